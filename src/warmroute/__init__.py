@@ -1,0 +1,1 @@
+"""A router that sends each LLM request where its prefix and LoRA adapter are warm."""
