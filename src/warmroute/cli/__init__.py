@@ -1,6 +1,7 @@
 """The command line. Each command lives in the module of its name, as `command`."""
 
 from importlib import import_module
+from typing import Any
 
 import click
 
@@ -18,6 +19,15 @@ class _Commands(click.Group):
             return None
         command: click.Command = import_module(f"warmroute.cli.{cmd_name}").command
         return command
+
+    def invoke(self, ctx: click.Context) -> Any:
+        from warmroute.config import ConfigError
+
+        try:
+            return super().invoke(ctx)
+        except ConfigError as error:
+            click.echo(error, err=True)
+            ctx.exit(2)
 
 
 @click.group(

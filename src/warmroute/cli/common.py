@@ -1,0 +1,119 @@
+"""Option types and output that several commands share."""
+
+import asyncio
+import logging
+import math
+import re
+import resource
+import signal
+from collections.abc import Iterable
+from contextlib import suppress
+from typing import Any
+
+import click
+
+from warmroute.core.parameters import parse_duration
+
+_SIZE = re.compile(r"(\d{1,15})\s*(?:([kmg])(i?))?b?", re.IGNORECASE)
+
+
+class Failed(click.ClickException):
+    """Bad input: a message and status 2, with no usage text."""
+
+    exit_code = 2
+
+
+class Seconds(click.ParamType[float]):
+    name = "duration"
+
+    def __init__(self, allow_zero: bool = False) -> None:
+        self._allow_zero = allow_zero
+
+    def convert(
+        self, value: Any, param: click.Parameter | None, ctx: click.Context | None
+    ) -> float:
+        try:
+            seconds = float(value)
+        except ValueError:
+            try:
+                seconds = parse_duration(value)
+            except ValueError as error:
+                self.fail(f'"{value}" {error}.', param, ctx)
+        if not (0 <= seconds < math.inf and (seconds or self._allow_zero)):
+            self.fail(f'"{value}" must be {"0 or more" if self._allow_zero else "above 0"}.')
+        return seconds
+
+
+class Size(click.ParamType[int]):
+    name = "size"
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> int:
+        match = _SIZE.fullmatch(str(value).strip())
+        if not match or not int(match[1]):
+            self.fail(
+                f'"{value}" should be a size above 0, such as 65536, 64Ki or 32M.', param, ctx
+            )
+        power = " kmg".index((match[2] or " ").lower())
+        return int(int(match[1]) * (1024 if match[3] else 1000) ** power)
+
+
+class Positive(click.FloatRange):
+    """A finite number above 0. click's own range lets "nan" through."""
+
+    def __init__(self) -> None:
+        super().__init__(0, min_open=True)
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        number = super().convert(value, param, ctx)
+        if not math.isfinite(number):
+            self.fail(f'"{value}" is not a finite number.', param, ctx)
+        return number
+
+
+class ListCommand(click.Command):
+    """Lets a repeatable option take several values at once: --endpoints A B C."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        repeatable = {name for param in self.params if param.multiple for name in param.opts}
+        spread: list[str] = []
+        option = None
+        for arg in args:
+            if arg.startswith("-"):
+                name = arg.partition("=")[0]
+                option = name if name in repeatable else None
+            elif option and spread[-1] != option:
+                spread.append(option)
+            spread.append(arg)
+        return super().parse_args(ctx, spread)
+
+
+PORT = click.IntRange(0, 65535)
+
+config_limit_option = click.option(
+    "--max-config-bytes", type=Size(), default="1Mi", help="Largest config or endpoints file."
+)
+
+
+def show_warnings(warnings: Iterable[object]) -> None:
+    for warning in warnings:
+        click.echo(f"warning: {warning}", err=True)
+
+
+def prepare_to_serve(level: int = logging.INFO) -> None:
+    logging.basicConfig(level=level, format="%(asctime)s %(levelname)s %(message)s")
+    # Each stream takes two descriptors, and the usual soft limit is 1,024.
+    with suppress(ValueError, OSError):
+        _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+
+
+def stop_signals() -> asyncio.Queue[signal.Signals]:
+    received: asyncio.Queue[signal.Signals] = asyncio.Queue()
+    for each in (signal.SIGINT, signal.SIGTERM):
+        asyncio.get_running_loop().add_signal_handler(each, received.put_nowait, each)
+    return received
+
+
+def cannot_listen(host: str, port: int, flag: str, error: OSError) -> Failed:
+    cause = (error.strerror or str(error)).rpartition(": ")[2]
+    return Failed(f"cannot listen on {host}:{port}: {cause}. Choose another with {flag}.")

@@ -1,0 +1,77 @@
+"""Which plugin types exist: ours, those of installed packages, and those only llm-d has."""
+
+import pkgutil
+from collections.abc import Mapping
+from functools import cache
+from importlib import import_module
+from importlib.metadata import entry_points
+
+import warmroute.plugins
+from warmroute.config.document import suggest
+from warmroute.core.plugin import TYPES, Plugin
+
+ENTRY_POINT_GROUP = "warmroute.plugins"
+
+# llm-d's types, in any release, that have no counterpart here.
+LLM_D_ONLY = frozenset(
+    """
+    agent-identity always-disagg-multimodal-decider always-disagg-pd-decider
+    burst-prefix-cache-producer concurrency-detector context-length-aware
+    data-parallel-profile-handler dcgm-data-source dcgm-extractor decision-tree-filter
+    destination-endpoint-served-verifier disagg-headers-handler disagg-profile-handler
+    disaggregatedset-rollout-screener edf-ordering-policy endpoint-attribute-filter
+    endpoint-attribute-scorer eviction-priority-then-time-ordering eviction-sheddable-filter
+    fcfs-ordering-policy global-strict-fairness-policy header-based-testing-filter
+    header-label-affinity-scorer header-profile-handler k8s-notification-source latency-scorer
+    latency-slo-admitter least-kv-cache-filter least-queue-filter low-queue-filter
+    mm-embeddings-cache-producer mm-embeddings-cache-scorer model-server-protocol-metrics
+    model-server-protocol-models models-data-extractor models-data-source
+    multicluster-approx-prefix-cache-producer multicluster-file-discovery
+    multicluster-kv-cache-utilization-scorer multicluster-metrics-data-source
+    multicluster-metrics-extractor multicluster-prefix-cache-scorer multicluster-queue-scorer
+    multicluster-session-affinity-filter p2p-source-producer pd-profile-handler
+    precise-prefix-cache-producer precise-prefix-cache-scorer predicted-latency-producer
+    predicted-latency-scorer prefill-header-handler prefix-based-pd-decider
+    priority-holdback-policy priority-then-time-eviction-order-policy probabilistic-admitter
+    program-aware-fairness request-attribute-reporter round-robin-fairness-policy
+    session-id-producer sglanghttp-parser sheddable-eviction-filter slo-aware-profile-handler
+    slo-aware-routing slo-deadline-ordering-policy slo-headroom-tier-filter
+    soft-reflective-ceiling-policy static-usage-limit-policy topology-affinity-filter
+    topology-affinity-scorer topology-extractor utilization-detector utilization-filter
+    vertexai-parser vllmgrpc-parser
+    """.split()  # noqa: SIM905
+)
+
+
+@cache
+def built_in() -> Mapping[str, type[Plugin]]:
+    for module in pkgutil.walk_packages(warmroute.plugins.__path__, "warmroute.plugins."):
+        import_module(module.name)
+    return {name: cls for name, cls in TYPES.items() if cls.__module__.startswith("warmroute.")}
+
+
+class UnknownType(Exception):
+    def __init__(self, message: str, hint: str = "") -> None:
+        super().__init__(message)
+        self.hint = hint
+
+
+def find(name: str) -> type[Plugin]:
+    """Another package's plugin is imported only when a config names its entry point."""
+    built_in()
+    if name in TYPES:
+        return TYPES[name]
+    installed = entry_points(group=ENTRY_POINT_GROUP)
+    if name in installed.names:
+        target = installed[name].value
+        try:
+            installed[name].load()
+        except Exception as error:
+            raise UnknownType(f'"{name}" could not be loaded from {target}: {error!r}') from error
+        if name not in TYPES:
+            raise UnknownType(f'{target} defines no plugin with type="{name}"')
+        return TYPES[name]
+    if name in LLM_D_ONLY:
+        message = f'"{name}" is an llm-d plugin that warmroute does not support'
+        raise UnknownType(message, "Remove it and the references to it.")
+    raise UnknownType(f'unknown plugin type "{name}"', suggest(name, [*TYPES, *installed.names]))

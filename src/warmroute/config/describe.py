@@ -1,0 +1,89 @@
+"""A config's resolved pipeline, and the plugin reference, as text."""
+
+import inspect
+import json
+from collections.abc import Iterator
+
+from pydantic import BaseModel
+
+from warmroute.config import catalog
+from warmroute.config.document import printable
+from warmroute.config.loader import Config
+from warmroute.config.validate import (
+    describe_default,
+    describe_type,
+    fields,
+    is_ignored,
+    nested_model,
+)
+from warmroute.core import Plugin
+
+_HEADINGS = {
+    "scorer": "Scorers",
+    "filter": "Filters",
+    "picker": "Pickers",
+    "handler": "Profile handlers",
+    "producer": "Producers",
+}
+_OTHERS = "Other types"
+
+
+def pipeline(config: Config) -> str:
+    scheduler = config.scheduler
+    shown: list[Plugin] = []
+
+    def line(plugin: Plugin, indent: str = "", note: str = "") -> str:
+        shown.append(plugin)
+        name = plugin.name if plugin.name == plugin.type else f"{plugin.name} ({plugin.type})"
+        given = plugin.params.model_dump(by_alias=True, exclude_unset=True, mode="json")
+        added = "[added]" if plugin.name in config.injected else ""
+        parts = (name, note, json.dumps(given) if given else "", added)
+        return f"{indent}{plugin.kind:<9} {printable('  '.join(filter(None, parts)))}"
+
+    lines = [line(scheduler.handler)]
+    for name, profile in scheduler.profiles.items():
+        lines.append(f"profile   {printable(name)}")
+        lines += [line(plugin, "  ") for plugin in profile.filters]
+        lines += [line(plugin, "  ", f"x {weight:g}") for plugin, weight in profile.scorers]
+        lines.append(line(profile.picker, "  "))
+    lines += [line(plugin) for plugin in scheduler.plugins if plugin not in shown]
+    return "\n".join(lines)
+
+
+def reference() -> str:
+    lines = [
+        "# Plugin reference",
+        "",
+        "`make docs` generates this page from the plugins' parameter types.",
+        "Parameter names match in any letter case.",
+    ]
+    for heading in (*_HEADINGS.values(), _OTHERS):
+        lines += ["", f"## {heading}"]
+        for name, cls in sorted(catalog.built_in().items()):
+            if _HEADINGS.get(cls.kind, _OTHERS) != heading:
+                continue
+            lines += ["", f"### {name}", "", inspect.cleandoc(cls.__doc__ or "")]
+            if rows := list(_rows(cls.Params, "", ())):
+                lines += [
+                    "",
+                    "| Parameter | Type | Default | Meaning |",
+                    "|---|---|---|---|",
+                    *rows,
+                ]
+    return "\n".join(lines) + "\n"
+
+
+def _rows(model: type[BaseModel], prefix: str, outer: tuple[type, ...]) -> Iterator[str]:
+    for name, field in fields(model).items():
+        inner, kind = nested_model(field.annotation), describe_type(field)
+        if field.description or not inner:
+            kind = "" if is_ignored(field) else kind
+            cells = (f"`{prefix}{name}`", kind, describe_default(field), field.description or "")
+            yield f"| {' | '.join(cells)} |"
+        if inner and inner not in (*outer, model):
+            dot = "[]." if kind == "list" else "."
+            yield from _rows(inner, prefix + name + dot, (*outer, model))
+
+
+if __name__ == "__main__":
+    print(reference(), end="")

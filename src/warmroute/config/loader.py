@@ -1,0 +1,149 @@
+"""Reads a whole config. Each load makes fresh plugins, with fresh state."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from importlib.resources import files
+from pathlib import Path
+from typing import cast
+
+from warmroute.config import older
+from warmroute.config.assembly import Assembly
+from warmroute.config.document import MAX_BYTES, Document, Problem, read_text, suggest
+from warmroute.config.profiles import build_profiles, find_handler
+from warmroute.config.schema import DataLayer, PluginEntry, Root
+from warmroute.config.validate import fields, validate
+from warmroute.core.scheduler import Scheduler
+from warmroute.plugins.sources.file_discovery import FileDiscovery
+from warmroute.plugins.sources.metrics import MetricsSource
+from warmroute.plugins.sources.parsers import Parser
+
+GATES = ("flowControl", "haPopulateNonLeaderDatastore")
+DEFAULT_PARSERS = ("openai-parser", "anthropic-parser", "vllmhttp-parser")
+
+
+@dataclass(frozen=True)
+class Config:
+    scheduler: Scheduler
+    warnings: Sequence[Problem]
+    # Names of the plugins that were added without being declared.
+    injected: frozenset[str]
+    # The APIs whose request bodies are read.
+    apis: frozenset[str]
+    metrics_source: MetricsSource.Params | None
+    discovery: FileDiscovery.Params | None
+
+
+def preset_text(name: str) -> str:
+    return (files("warmroute.config") / "presets" / f"{name}.yaml").read_text("utf-8")
+
+
+def load_file(path: str | Path, max_bytes: int = MAX_BYTES) -> Config:
+    return load_text(read_text(Path(path), max_bytes), str(path))
+
+
+def load_text(text: str, name: str = "config") -> Config:
+    """Raises ConfigError with every problem found. Opens no connection."""
+    document = Document(text, name)
+    root = _read_root(document)
+    _check_gates(root.feature_gates, document)
+    assembly = Assembly(document)
+    for index, raw in enumerate(root.plugins):
+        place = ("plugins", index)
+        if entry := validate(PluginEntry, raw, document, place):
+            for current in older.upgrade_plugin(entry, document, place):
+                assembly.declare(current, place)
+    profiles = build_profiles(root.scheduling_profiles, assembly)
+    assembly.profiles = tuple(profiles)
+    handler = find_handler(assembly)
+    apis = _apis(root, assembly)
+    metrics_source = _metrics_source(root.data_layer, assembly)
+    discovery = _discovery(root.data_layer, assembly)
+    assembly.set_up_all()
+    document.raise_errors()
+    assert handler is not None
+    return Config(
+        Scheduler(handler, profiles, assembly.ready),
+        sorted(document.warnings, key=lambda problem: problem.line),
+        frozenset(assembly.injected),
+        apis,
+        metrics_source,
+        discovery,
+    )
+
+
+def _read_root(document: Document) -> Root:
+    if not isinstance(document.data, dict):
+        found = "is empty" if document.data is None else "is not a mapping of keys to values"
+        hint = 'A config starts with "apiVersion: llm-d.ai/v1alpha1".'
+        document.error((), found, hint)
+        document.raise_errors()
+    older.upgrade_root(document)
+    if root := validate(Root, document.data, document, ()):
+        return root
+    # Go on with the lists, so that their problems are reported in the same run.
+    given = {key.lower(): value for key, value in document.data.items()}
+    if any(key not in map(str.lower, fields(Root)) for key in given) and "plugins" not in given:
+        document.raise_errors()
+    lists = {key: value for key, value in given.items() if isinstance(value, list)}
+    return Root.model_construct(
+        api_version="llm-d.ai/v1alpha1",
+        kind="EndpointPickerConfig",
+        plugins=lists.get("plugins", []),
+        scheduling_profiles=lists.get("schedulingprofiles", []),
+    )
+
+
+def _check_gates(gates: Sequence[str], document: Document) -> None:
+    for index, gate in enumerate(gates):
+        place = ("featureGates", index)
+        name, has_value, value = (part.strip() for part in gate.partition("="))
+        if has_value and value.lower() not in ("true", "false"):
+            document.error(place, f'"{name}" must be true or false, not "{value}"')
+        elif name in older.REMOVED_GATES:
+            document.warn(place, f'has no effect: the gate "{name}" no longer exists')
+        elif name not in GATES:
+            document.error(place, f'unknown gate "{name}"', suggest(name, GATES, "Known"))
+        elif name != "flowControl":
+            document.warn(place, "has no effect: there is no leader election")
+        elif value.lower() != "false":
+            document.error(
+                place, "flow control is an llm-d feature that warmroute does not support"
+            )
+
+
+def _apis(root: Root, assembly: Assembly) -> frozenset[str]:
+    references = root.request_handler.parsers or ([root.parser] if root.parser else [])
+    apis: frozenset[str] = frozenset()
+    for index, name in enumerate([r.plugin_ref for r in references] or DEFAULT_PARSERS):
+        if name in (*DEFAULT_PARSERS, "passthrough-parser") and name not in assembly.plugins:
+            assembly.inject(name)
+        place = ("requestHandler", "parsers", index) if not root.parser else ("parser",)
+        if parser := assembly.refer(name, (*place, "pluginRef"), Parser.kind):
+            apis |= cast(Parser, parser).apis
+    return apis
+
+
+def _metrics_source(layer: DataLayer, assembly: Assembly) -> MetricsSource.Params | None:
+    listed = []
+    for index, source in enumerate(layer.sources):
+        place = ("dataLayer", "sources", index)
+        listed.append(assembly.refer(source.plugin_ref, (*place, "pluginRef"), "source"))
+        for number, extractor in enumerate(source.extractors):
+            assembly.refer(extractor.plugin_ref, (*place, "extractors", number, "pluginRef"))
+    declared = assembly.of_kind(MetricsSource) if layer.inject_defaults else []
+    for plugin in (*listed, *declared):
+        if isinstance(plugin, MetricsSource):
+            return plugin.params
+    return MetricsSource.Params() if layer.inject_defaults else None
+
+
+def _discovery(layer: DataLayer, assembly: Assembly) -> FileDiscovery.Params | None:
+    chosen = None
+    if layer.discovery:
+        place = ("dataLayer", "discovery", "pluginRef")
+        chosen = assembly.refer(layer.discovery.plugin_ref, place, FileDiscovery.kind)
+    for plugin in assembly.of_kind(FileDiscovery):
+        if plugin is not chosen:
+            message = "has no effect unless dataLayer.discovery.pluginRef names it"
+            assembly.document.warn(assembly.place(plugin), message)
+    return chosen.params if isinstance(chosen, FileDiscovery) else None

@@ -1,0 +1,37 @@
+"""What a plugin is written against. The names here are public; the modules are not."""
+
+from warmroute.core.cycle import Cycle
+from warmroute.core.endpoint import Endpoint, Metrics
+from warmroute.core.ledger import Leg, Outcome, Usage
+from warmroute.core.parameters import Duration, Parameters
+from warmroute.core.plugin import (
+    Filter,
+    Picker,
+    Plugin,
+    Producer,
+    ProfileHandler,
+    Scorer,
+    Wiring,
+)
+from warmroute.core.request import Media, Refusal, Request
+
+__all__ = [
+    "Cycle",
+    "Duration",
+    "Endpoint",
+    "Filter",
+    "Leg",
+    "Media",
+    "Metrics",
+    "Outcome",
+    "Parameters",
+    "Picker",
+    "Plugin",
+    "Producer",
+    "ProfileHandler",
+    "Refusal",
+    "Request",
+    "Scorer",
+    "Usage",
+    "Wiring",
+]

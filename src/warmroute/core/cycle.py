@@ -1,0 +1,63 @@
+"""One attempt to place one request, and the record that it leaves."""
+
+from collections.abc import Sequence
+from random import Random
+from typing import Any
+
+from warmroute.core.endpoint import Endpoint
+from warmroute.core.request import Request
+
+
+class ProfileResult:
+    """Keeps the lists that plugins returned anyway, so an unread record costs next to nothing."""
+
+    __slots__ = ("filtered", "picks", "scored", "survivors", "totals")
+
+    def __init__(self) -> None:
+        self.filtered: list[tuple[str, Sequence[Endpoint], Sequence[Endpoint]]] = []
+        self.survivors: Sequence[Endpoint] = ()
+        self.scored: list[tuple[str, float, Sequence[float]]] = []
+        self.totals: Sequence[float] = ()
+        self.picks: Sequence[Endpoint] = ()
+
+    def record(self) -> dict[str, Any]:
+        names = [e.name for e in self.survivors]
+        return {
+            "filters": [
+                {"name": name, "dropped": [e.name for e in before if e not in after]}
+                for name, before, after in self.filtered
+            ],
+            "scorers": [
+                {"name": name, "weight": weight, "scores": dict(zip(names, scores, strict=True))}
+                for name, weight, scores in self.scored
+            ],
+            "totals": dict(zip(names, self.totals, strict=False)),
+            "picks": [e.name for e in self.picks],
+        }
+
+
+class Cycle:
+    __slots__ = ("candidates", "data", "now", "primary", "request", "results", "rng")
+
+    def __init__(
+        self, request: Request, candidates: Sequence[Endpoint], now: float, rng: Random
+    ) -> None:
+        self.request = request
+        # Every healthy endpoint that serves the model, before any filter.
+        self.candidates = candidates
+        self.now = now
+        self.rng = rng
+        # Scratch space, keyed by plugin.
+        self.data: dict[object, Any] = {}
+        self.results: dict[str, ProfileResult] = {}
+        self.primary = ""
+
+    def record(self) -> dict[str, Any]:
+        """What every filter dropped and every scorer gave, fit for JSON. It has no prompt text."""
+        return {
+            "request": self.request.id,
+            "model": self.request.model,
+            "candidates": [e.name for e in self.candidates],
+            "profiles": {name: result.record() for name, result in self.results.items()},
+            "primary": self.primary,
+        }

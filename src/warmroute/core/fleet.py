@@ -1,0 +1,138 @@
+"""Which servers exist, which are healthy, and which may serve a model."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from warmroute.core.endpoint import Endpoint, Metrics
+from warmroute.core.ledger import Ledger
+from warmroute.core.request import Refusal
+
+log = logging.getLogger(__name__)
+
+# Envoy's outlier detection also ejects after five, and backs off for repeat offenders.
+FAILURES_TO_EJECT = 5
+LONGEST_BAN_SECONDS = 30.0
+
+
+class Fleet:
+    def __init__(self, ledger: Ledger) -> None:
+        self.ledger = ledger
+        self.endpoints: dict[str, Endpoint] = {}
+        self.healthy: list[Endpoint] = []
+        # Only names that some server lists get an entry, so clients cannot grow this.
+        self._serving: dict[str, list[Endpoint]] = {}
+        self._listed: set[str] = set()
+
+    def add(self, endpoint: Endpoint) -> None:
+        if endpoint.id in self.endpoints:
+            self.remove(self.endpoints[endpoint.id])
+        self.endpoints[endpoint.id] = endpoint
+        self._reindex()
+
+    def remove(self, endpoint: Endpoint) -> None:
+        """Its open legs run to their end and are released on the departed object."""
+        del self.endpoints[endpoint.id]
+        endpoint.healthy, endpoint.trouble = False, "removed"
+        self.ledger.endpoint_reset(endpoint)
+        self._reindex()
+
+    def candidates(self, model: str) -> Sequence[Endpoint]:
+        """The healthy servers for a model, never empty."""
+        if found := self._serving.get(model):
+            return found
+        if not self.healthy:
+            raise Refusal(
+                503, "no_endpoints", "No model server is healthy.", "rejected-no-endpoints"
+            )
+        # SGLang selects an adapter as base:adapter but lists the two apart.
+        name = model if model in self._listed else model.rpartition(":")[2]
+        if name not in self._listed:
+            return self.healthy  # It may be an alias or a new adapter: the engine can judge.
+        found = [e for e in self.healthy if e.models is None or name in e.models]
+        if not found:
+            message = f'No healthy server has the model "{name}".'
+            raise Refusal(503, "model_unavailable", message, "rejected-no-endpoints")
+        self._serving[name] = found
+        return found
+
+    def lists(self, model: str) -> bool:
+        return model in self._listed
+
+    def models(self) -> list[Mapping[str, Any]]:
+        """The union of the healthy servers' model lists."""
+        union = {name: entry for e in self.healthy for name, entry in (e.models or {}).items()}
+        return list(union.values())
+
+    def set_models(self, endpoint: Endpoint, models: Mapping[str, Mapping[str, Any]]) -> None:
+        changed = endpoint.models is None or models.keys() != endpoint.models.keys()
+        endpoint.models = models
+        if changed:
+            self._reindex()
+
+    def observe(self, endpoint: Endpoint, metrics: Metrics, now: float) -> None:
+        if _restarted(endpoint.metrics, metrics):
+            log.info("%s restarted", endpoint.name)
+            self.ledger.endpoint_reset(endpoint)
+        endpoint.metrics, endpoint.scraped_at = metrics, now
+
+    def expire_metrics(self, before: float) -> None:
+        """Old load figures become unknown, so that a silent server does not look idle."""
+        for endpoint in self.endpoints.values():
+            if endpoint.scraped_at is not None and endpoint.scraped_at < before:
+                endpoint.metrics, endpoint.scraped_at = endpoint.metrics.without_load(), None
+
+    def passed_check(self, endpoint: Endpoint, now: float) -> None:
+        if not endpoint.healthy and now >= endpoint.banned_until and self._has(endpoint):
+            log.info("%s is healthy", endpoint.name)
+            endpoint.healthy, endpoint.trouble, endpoint.ready_at = True, "", now
+            self._reindex()
+
+    def eject(self, endpoint: Endpoint, trouble: str, *, cache_lost: bool = False) -> None:
+        """Take it out of service until it passes a health check."""
+        if not self._has(endpoint):
+            return
+        if trouble != endpoint.trouble:
+            log.warning("%s is out of service: %s", endpoint.name, trouble)
+        endpoint.trouble = trouble
+        if cache_lost:
+            self.ledger.endpoint_reset(endpoint)
+        if endpoint.healthy:
+            endpoint.healthy = False
+            self._reindex()
+
+    def succeeded(self, endpoint: Endpoint) -> None:
+        endpoint.failures_in_a_row = endpoint.ejections_in_a_row = 0
+
+    def failed(self, endpoint: Endpoint, model: str, now: float) -> None:
+        """A server can pass health checks and still fail requests, quickly enough to look idle."""
+        endpoint.failures_in_a_row += 1
+        if endpoint.failures_in_a_row < FAILURES_TO_EJECT or not endpoint.healthy:
+            return
+        # The fault may be in the requests, so the model's last server always stays.
+        if len(self._serving.get(model) or self.healthy) > 1:
+            ban = min(2.0 ** min(endpoint.ejections_in_a_row, 10), LONGEST_BAN_SECONDS)
+            endpoint.banned_until = now + ban
+            endpoint.ejections_in_a_row += 1
+            endpoint.failures_in_a_row = 0
+            self.eject(endpoint, f"{FAILURES_TO_EJECT} requests in a row failed")
+
+    def _has(self, endpoint: Endpoint) -> bool:
+        return self.endpoints.get(endpoint.id) is endpoint
+
+    def _reindex(self) -> None:
+        # New lists, because decision records still point at the old ones.
+        self.healthy = [e for e in self.endpoints.values() if e.healthy]
+        self._listed = set().union(*(e.models or () for e in self.endpoints.values()))
+        self._serving = {}
+
+
+def _restarted(old: Metrics, new: Metrics) -> bool:
+    if old.started_at is not None and new.started_at is not None:
+        # Derived from boot time, so it wobbles when the host's clock is adjusted.
+        return abs(new.started_at - old.started_at) > 2.0 or _fell(old, new)
+    return _fell(old, new)
+
+
+def _fell(old: Metrics, new: Metrics) -> bool:
+    return old.work_done is not None and new.work_done is not None and new.work_done < old.work_done

@@ -1,0 +1,129 @@
+"""The router's own account of the work that it has placed. It is never stale, unlike a scrape."""
+
+import logging
+from collections.abc import Callable, Sequence
+from enum import Enum
+from typing import Any, NamedTuple, Protocol
+
+from warmroute.core.cycle import Cycle
+from warmroute.core.endpoint import Endpoint
+from warmroute.core.plugin import Plugin
+
+log = logging.getLogger(__name__)
+
+
+class Outcome(Enum):
+    DONE = "done"
+    # The server answered with an error status, so it ran nothing.
+    REJECTED = "rejected"
+    # The request never reached the server.
+    UNSENT = "unsent"
+    # The connection broke or timed out after sending.
+    BROKEN = "broken"
+    CANCELLED = "cancelled"
+
+
+class Usage(NamedTuple):
+    """Token counts as the server reported them."""
+
+    prompt_tokens: int | None = None
+    output_tokens: int | None = None
+    cached_tokens: int | None = None
+
+
+NO_USAGE = Usage()
+
+
+class Progress(Protocol):
+    @property
+    def events(self) -> int:
+        """Stream events so far. Often one token each, but not always."""
+
+
+class _NoProgress:
+    events = 0
+
+
+class Leg:
+    """One request's stay on one server."""
+
+    __slots__ = (
+        "cycle",
+        "endpoint",
+        "finished_at",
+        "first_token_at",
+        "outcome",
+        "profile",
+        "progress",
+        "sent_at",
+        "usage",
+    )
+
+    def __init__(self, cycle: Cycle, profile: str, endpoint: Endpoint) -> None:
+        self.cycle = cycle
+        self.profile = profile
+        self.endpoint = endpoint
+        self.sent_at = cycle.now
+        self.first_token_at: float | None = None
+        self.finished_at: float | None = None
+        self.outcome: Outcome | None = None
+        self.usage = NO_USAGE
+        # Read when needed rather than reported, so that a token costs the ledger nothing.
+        self.progress: Progress = _NO_PROGRESS
+
+
+_NO_PROGRESS = _NoProgress()
+
+
+class Ledger:
+    """Changes only through these events, and passes each on to the plugins that listen."""
+
+    def __init__(self, plugins: Sequence[Plugin]) -> None:
+        self._on_send = _hooks(plugins, "on_send")
+        self._on_response = _hooks(plugins, "on_response")
+        self._on_first_token = _hooks(plugins, "on_first_token")
+        self._on_finish = _hooks(plugins, "on_finish")
+        self._on_endpoint_reset = _hooks(plugins, "on_endpoint_reset")
+
+    def sent(self, leg: Leg) -> None:
+        leg.endpoint.legs[leg] = None
+        leg.endpoint.in_flight += 1
+        _call(self._on_send, leg)
+
+    def responded(self, leg: Leg) -> dict[str, str]:
+        headers: dict[str, str] = {}
+        if self._on_response:
+            _call(self._on_response, leg, headers)
+        return headers
+
+    def first_token(self, leg: Leg, now: float) -> None:
+        if leg.first_token_at is None and leg.outcome is None:
+            leg.first_token_at = now
+            _call(self._on_first_token, leg)
+
+    def finished(self, leg: Leg, now: float, outcome: Outcome, usage: Usage = NO_USAGE) -> None:
+        """Safe to call twice: only the first call counts."""
+        if leg.outcome is not None:
+            return
+        leg.outcome, leg.finished_at, leg.usage = outcome, now, usage
+        del leg.endpoint.legs[leg]
+        leg.endpoint.in_flight -= 1
+        _call(self._on_finish, leg)
+
+    def endpoint_reset(self, endpoint: Endpoint) -> None:
+        _call(self._on_endpoint_reset, endpoint)
+        endpoint.state.clear()
+
+
+def _hooks(plugins: Sequence[Plugin], name: str) -> list[Callable[..., None]]:
+    inherited = getattr(Plugin, name)
+    return [getattr(p, name) for p in plugins if getattr(type(p), name) is not inherited]
+
+
+def _call(hooks: list[Callable[..., None]], *args: Any) -> None:
+    for hook in hooks:
+        try:
+            hook(*args)
+        except Exception:
+            # One faulty hook must not keep the others from releasing what they hold.
+            log.exception("hook %s failed", hook.__qualname__)

@@ -1,0 +1,57 @@
+"""The base of everything that a user writes in YAML."""
+
+import re
+from typing import Annotated, Any
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic.alias_generators import to_camel
+
+_SECONDS = {"ns": 1e-9, "us": 1e-6, "µs": 1e-6, "ms": 1e-3, "s": 1.0, "m": 60.0, "h": 3600.0}
+_TERM = re.compile(r"(\d{1,12}(?:\.\d{1,12})?)(ns|us|µs|ms|s|m|h)")
+
+
+def parse_duration(value: object) -> float:
+    """Seconds from Go's spelling, such as 200ms or 1m30s."""
+    text = str(value).strip().lower()
+    if text == "0":
+        return 0.0
+    if not text or _TERM.sub("", text):
+        raise ValueError("should be a duration with its unit, such as 200ms or 30s")
+    return sum(float(number) * _SECONDS[unit] for number, unit in _TERM.findall(text))
+
+
+Duration = Annotated[float, BeforeValidator(parse_duration), Field(json_schema_extra={"unit": "s"})]
+
+
+class Parameters(BaseModel):
+    """Fields are snake_case in Python and camelCase in YAML, where letter case is free."""
+
+    model_config = ConfigDict(
+        alias_generator=to_camel,
+        extra="forbid",
+        frozen=True,
+        allow_inf_nan=False,
+        coerce_numbers_to_str=True,
+        defer_build=True,
+    )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _match_any_case(cls, given: object) -> object:
+        if not isinstance(given, dict):
+            return given
+        known = {(f.alias or name).lower(): f.alias for name, f in cls.model_fields.items()}
+        matched = {}
+        for key, value in given.items():
+            spelled = known.get(str(key).lower())
+            if spelled in matched:
+                raise ValueError(f'"{spelled}" is given twice, in different letter case')
+            # A key with no value counts as left out, as it does in llm-d.
+            if value is not None or spelled is None:
+                matched[spelled or str(key)] = value
+        return matched
+
+
+def ignored(why: str, alias: str | None = None) -> Any:
+    """Declare a parameter that is accepted for llm-d's sake. Setting it earns a warning."""
+    return Field(None, alias=alias, description=f"No effect: {why}.", exclude=True)

@@ -1,0 +1,135 @@
+"""The kinds of plugin. Every method decides at once: no I/O, no clock, no global randomness."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, Protocol, TypeVar
+
+from warmroute.core.parameters import Parameters
+
+if TYPE_CHECKING:
+    from warmroute.core.cycle import Cycle
+    from warmroute.core.endpoint import Endpoint
+    from warmroute.core.ledger import Leg
+
+P = TypeVar("P", bound="Plugin")
+T = TypeVar("T")
+
+TYPES: dict[str, type[Plugin]] = {}
+
+
+class Wiring(Protocol):
+    """What a plugin may ask of the config that it was declared in."""
+
+    @property
+    def profiles(self) -> Sequence[str]: ...
+
+    @property
+    def plugins(self) -> Mapping[str, Plugin]:
+        """Plugins by name. It is complete only once every `setup` has run."""
+
+    def plugin(self, kind: type[P], name: str = "") -> P:
+        """The plugin of that name, by default `kind.type`.
+
+        A producer that is asked for by its type's name is added if it was not declared.
+        """
+
+    def warn(self, message: str) -> None: ...
+
+
+class Plugin:
+    """Subclass with `type="name-in-yaml"`. Hooks run for every declared plugin that has them."""
+
+    type: ClassVar[str] = ""
+    kind: ClassVar[str] = "hook"
+    # Set it if the plugin reads load from `Endpoint.metrics`: servers are then scraped often.
+    reads_metrics: ClassVar[bool] = False
+
+    class Params(Parameters):
+        pass
+
+    params: Any
+
+    def __init_subclass__(cls, type: str = "", **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        if not type:
+            return
+        if (taken := TYPES.get(type)) and taken.__module__ != cls.__module__:
+            raise TypeError(f'plugin type "{type}" is already defined in {taken.__module__}')
+        cls.type = type
+        TYPES[type] = cls
+
+    def __init__(self, name: str, params: Parameters) -> None:
+        self.name = name
+        self.params = params
+
+    def setup(self, wiring: Wiring) -> None:
+        """Find other plugins and make state. Raise ValueError to refuse the config."""
+
+    def on_send(self, leg: Leg) -> None:
+        """The pick is reserved and about to be sent."""
+
+    def on_response(self, leg: Leg, headers: dict[str, str]) -> None:
+        """The reply is about to be relayed. Entries added to `headers` go to the client."""
+
+    def on_first_token(self, leg: Leg) -> None:
+        """A streamed reply has produced text."""
+
+    def on_finish(self, leg: Leg) -> None:
+        """Called exactly once for each `on_send`; `leg.outcome` says how it ended."""
+
+    def on_endpoint_reset(self, endpoint: Endpoint) -> None:
+        """The server left or restarted, so nothing is warm there any more."""
+
+
+class Producer(Plugin, Generic[T]):
+    """Works out something that several plugins need: at most once a cycle, and only if asked."""
+
+    kind = "producer"
+
+    def produce(self, cycle: Cycle) -> T:
+        raise NotImplementedError
+
+    def of(self, cycle: Cycle) -> T:
+        data: dict[object, T] = cycle.data
+        if self not in data:
+            data[self] = self.produce(cycle)
+        return data[self]
+
+
+class Filter(Plugin):
+    kind = "filter"
+
+    def filter(self, cycle: Cycle, endpoints: Sequence[Endpoint]) -> Sequence[Endpoint]:
+        """Those that may serve the request. `endpoints` is not empty and must not be changed."""
+        raise NotImplementedError
+
+
+class Scorer(Plugin):
+    kind = "scorer"
+
+    def score(self, cycle: Cycle, endpoints: Sequence[Endpoint]) -> list[float]:
+        """One score for each endpoint, from 0 (worst) to 1 (best); others are clamped."""
+        raise NotImplementedError
+
+
+class Picker(Plugin):
+    kind = "picker"
+
+    def pick(
+        self, cycle: Cycle, endpoints: Sequence[Endpoint], totals: Sequence[float]
+    ) -> Sequence[Endpoint]:
+        """The endpoint to use, then any to fall back on."""
+        raise NotImplementedError
+
+
+class ProfileHandler(Plugin):
+    kind = "handler"
+
+    def next_profiles(self, cycle: Cycle) -> Sequence[str]:
+        """The profiles to run in this round, given `cycle.results`; none to end the cycle."""
+        raise NotImplementedError
+
+    def primary(self, cycle: Cycle) -> str:
+        """The profile whose pick answers the client."""
+        raise NotImplementedError

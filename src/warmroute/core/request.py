@@ -1,0 +1,55 @@
+"""A request as routing sees it, and the refusal that ends one early."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+
+class Media(NamedTuple):
+    """An image, video or sound in a prompt. A size of 0 is unknown."""
+
+    kind: Literal["image", "video", "audio"]
+    digest: bytes
+    width: int = 0
+    height: int = 0
+
+
+# UTF-8 text, or token ids as four little-endian bytes each.
+Prompt = Sequence[bytes | Media]
+
+
+@dataclass(slots=True, eq=False)
+class Request:
+    id: str = ""
+    model: str = ""
+    prompts: Sequence[Prompt] = field(default=(), repr=False)
+    stream: bool = False
+    max_output_tokens: int | None = None
+    cache_salt: str = field(default="", repr=False)
+    # Names are in lower case.
+    headers: Mapping[bytes, bytes] = field(default_factory=dict, repr=False)
+    # False for calls such as tokenize, which compute nothing and so warm no cache.
+    runs_model: bool = True
+    # What plugins worked out from the prompt, kept so that a retry need not repeat it.
+    derived: dict[object, Any] = field(default_factory=dict, repr=False)
+
+    def header(self, name: str) -> str:
+        """The header's value, or "" without one."""
+        return self.headers.get(name.lower().encode(), b"").decode("latin-1").strip()
+
+    def forget_prompt(self) -> None:
+        """Once the reply starts there is no retry, and a stream can outlive its prompt by far."""
+        self.prompts = ()
+        self.derived.clear()
+
+
+class Refusal(Exception):
+    """An answer that the router gives itself. Raise it from a plugin to turn a request away."""
+
+    def __init__(self, status: int, code: str, message: str, reason: str = "") -> None:
+        super().__init__(message)
+        self.status = status
+        self.code = code
+        self.message = message
+        # The value of llm-d's x-llm-d-request-dropped-reason header.
+        self.reason = reason

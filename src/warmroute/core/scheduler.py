@@ -1,0 +1,93 @@
+"""Runs a cycle: the handler picks profiles, and each profile filters, scores and picks."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from warmroute.core.cycle import Cycle, ProfileResult
+from warmroute.core.endpoint import Endpoint
+from warmroute.core.plugin import Filter, Picker, Plugin, ProfileHandler, Scorer
+from warmroute.core.request import Refusal
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(slots=True)
+class Profile:
+    filters: Sequence[Filter]
+    scorers: Sequence[tuple[Scorer, float]]
+    picker: Picker
+
+    def run(self, cycle: Cycle) -> ProfileResult:
+        result = ProfileResult()
+        endpoints = cycle.candidates
+        plugin: Plugin = self.picker
+        try:
+            for plugin in self.filters:
+                kept = plugin.filter(cycle, endpoints)
+                result.filtered.append((plugin.name, endpoints, kept))
+                if not kept:
+                    return result
+                endpoints = kept
+            result.survivors = endpoints
+            count = len(endpoints)
+            totals = [0.0] * count
+            shared = 0.0
+            for plugin, weight in self.scorers:
+                scores = plugin.score(cycle, endpoints)
+                if len(scores) != count:
+                    raise ValueError(f"gave {len(scores)} scores for {count} endpoints")
+                result.scored.append((plugin.name, weight, scores))
+                # The conditions clamp to 0..1, and NaN to 0. Most scorers rate all endpoints
+                # alike most of the time, and finding that out is cheaper than adding.
+                first = scores[0]
+                if scores.count(first) == count:
+                    shared += weight * (first if 0.0 <= first <= 1.0 else first > 1.0)
+                else:
+                    totals = [
+                        total + weight * (s if 0.0 <= s <= 1.0 else s > 1.0)
+                        for total, s in zip(totals, scores)  # noqa: B905
+                    ]
+            result.totals = [total + shared for total in totals] if shared else totals
+            plugin = self.picker
+            result.picks = plugin.pick(cycle, endpoints, result.totals)
+        except Refusal:
+            raise
+        except Exception as error:
+            raise _failure(plugin) from error
+        return result
+
+
+@dataclass(slots=True)
+class Scheduler:
+    handler: ProfileHandler
+    profiles: Mapping[str, Profile]
+    # Every plugin of the config, each after those that it depends on.
+    plugins: Sequence[Plugin]
+
+    def schedule(self, cycle: Cycle) -> Sequence[Endpoint]:
+        """The primary profile's picks, never empty."""
+        results = cycle.results
+        try:
+            while names := self.handler.next_profiles(cycle):
+                for name in names:
+                    if name in results:
+                        raise ValueError(f'asked for profile "{name}" twice')
+                    results[name] = self.profiles[name].run(cycle)
+            cycle.primary = self.handler.primary(cycle)
+            primary = results[cycle.primary]
+        except Refusal:
+            raise
+        except Exception as error:
+            raise _failure(self.handler) from error
+        if not primary.picks:
+            emptied = not primary.survivors
+            culprit = primary.filtered[-1][0] if emptied else "the picker"
+            message = f'No server passed {culprit} in profile "{cycle.primary}".'
+            raise Refusal(429, "no_eligible_endpoint", message, "rejected-saturated")
+        return primary.picks
+
+
+def _failure(plugin: Plugin) -> Refusal:
+    log.exception("plugin %s failed", plugin.name)
+    return Refusal(500, "plugin_failed", f'Routing plugin "{plugin.name}" failed.')

@@ -1,0 +1,36 @@
+"""Everything that flags can set. Times are in seconds."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from warmroute.config.document import MAX_BYTES
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    host: str = "127.0.0.1"
+    port: int = 8080
+    metrics_host: str = "127.0.0.1"
+    metrics_port: int = 9090
+    endpoints_file: Path | None = None
+    backend_key: str = field(default="", repr=False)
+    backend_ca_file: Path | None = None
+    allow_route: tuple[str, ...] = ()
+    name_endpoint: bool = False
+    retries: int = 2
+
+    refresh_metrics_interval: float = 0.05
+    metrics_staleness_threshold: float = 2.0
+    health_interval: float = 1.0
+    health_timeout: float = 3.0
+    connect_timeout: float = 3.0
+    response_timeout: float = 600.0
+    client_timeout: float = 60.0
+    drain_delay: float = 5.0
+    drain_timeout: float = 30.0
+
+    max_body_bytes: int = 32 << 20
+    max_header_bytes: int = 64 << 10
+    max_buffered_bytes: int = 512 << 20
+    max_json_depth: int = 128
+    max_config_bytes: int = MAX_BYTES

@@ -1,0 +1,192 @@
+"""The router's own Prometheus metrics, under llm-d's names.
+
+Requests update plain lists, and prometheus-client only renders them: its own histograms take
+a lock and a loop for each observation.
+"""
+
+from bisect import bisect_left
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from importlib.metadata import version
+from itertools import accumulate
+
+from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
+from prometheus_client.metrics_core import (
+    CounterMetricFamily,
+    GaugeMetricFamily,
+    HistogramMetricFamily,
+    Metric,
+)
+from prometheus_client.registry import Collector
+
+from warmroute.core import Leg, Outcome
+from warmroute.core.dispatch import Dispatcher
+from warmroute.plugins.producers.approx_prefix_cache import ApproxPrefixCache
+
+PREFIX = "llm_d_epp_"
+POOL = "warmroute"
+MAX_MODELS = 1000
+MAX_LABEL_CHARS = 200
+
+_SECONDS = (0.005, 0.025, 0.05, 0.1, 0.2, 0.4, 0.6, 1, 1.5, 2, 3, 5, 10, 20, 30, 60, 120, 300, 600)
+_PER_TOKEN = (0.001, 0.0025, 0.005, 0.01, 0.02, 0.03, 0.04, 0.05, 0.075, 0.1, 0.2, 0.5, 1, 5)
+_DECISION = (0.00002, 0.00005, 0.0001, 0.0002, 0.0005, 0.001, 0.002, 0.005, 0.01, 0.1)
+_BYTES = tuple(4**n for n in range(3, 14))
+_TOKENS = tuple(2**n for n in range(3, 21))
+
+
+class Histogram:
+    __slots__ = ("bounds", "counts", "total")
+
+    def __init__(self, bounds: Sequence[float]) -> None:
+        self.bounds = bounds
+        self.counts = [0] * (len(bounds) + 1)
+        self.total = 0.0
+
+    def add(self, value: float) -> None:
+        self.counts[bisect_left(self.bounds, value)] += 1
+        self.total += value
+
+    def render(self, family: HistogramMetricFamily, labels: Sequence[str]) -> None:
+        names = [*(str(float(bound)) for bound in self.bounds), "+Inf"]
+        buckets = list(zip(names, accumulate(self.counts), strict=True))
+        family.add_metric(labels, buckets, self.total)
+
+
+class ModelStats:
+    def __init__(self) -> None:
+        self.requests = self.running = 0
+        self.errors: Counter[str] = Counter()
+        self.duration, self.ttft = Histogram(_SECONDS), Histogram(_SECONDS)
+        self.tpot, self.ntpot = Histogram(_PER_TOKEN), Histogram(_PER_TOKEN)
+        self.request_bytes, self.response_bytes = Histogram(_BYTES), Histogram(_BYTES)
+        self.input, self.output, self.cached = (Histogram(_TOKENS) for _ in range(3))
+
+    def began(self, size: int) -> None:
+        self.requests += 1
+        self.running += 1
+        self.request_bytes.add(size)
+
+    def ended(self, leg: Leg | None, began_at: float, size: int, error: str) -> None:
+        self.running -= 1
+        if error:
+            self.errors[error] += 1
+        if leg is None or leg.outcome is not Outcome.DONE or leg.finished_at is None:
+            return
+        seconds = leg.finished_at - began_at
+        self.duration.add(seconds)
+        self.response_bytes.add(size)
+        prompt, output, cached = leg.usage
+        if prompt is not None:
+            self.input.add(prompt)
+        if cached is not None:
+            self.cached.add(cached)
+        if output:
+            self.output.add(output)
+            self.ntpot.add(seconds / output)
+        if leg.first_token_at is not None:
+            self.ttft.add(leg.first_token_at - began_at)
+            if (tokens := output or leg.progress.events) > 1:
+                self.tpot.add((leg.finished_at - leg.first_token_at) / (tokens - 1))
+
+
+_HISTOGRAMS = {
+    "duration": ("request_duration_seconds", "From a request's last byte to its reply's."),
+    "ttft": ("request_ttft_seconds", "Time to the first token of streamed replies."),
+    "tpot": ("request_streaming_tpot_seconds", "Time per token after the first."),
+    "ntpot": ("request_ntpot_seconds", "Duration over output tokens."),
+    "request_bytes": ("request_size_bytes", "Request bodies."),
+    "response_bytes": ("response_size_bytes", "Reply bodies."),
+    "input": ("request_input_tokens", "Prompt tokens, as the server reported them."),
+    "output": ("request_output_tokens", "Output tokens, as the server reported them."),
+    "cached": ("request_cached_tokens", "Prompt tokens that the server had cached."),
+}
+_MODEL_LABELS = ["model_name", "target_model_name"]
+
+
+class Telemetry(Collector):
+    def __init__(self, dispatcher: Dispatcher) -> None:
+        self.decision_seconds = Histogram(_DECISION)
+        self.retries = 0
+        self._dispatcher = dispatcher
+        self._models: dict[str, ModelStats] = {}
+        self._version = version("warmroute")
+        self._registry = CollectorRegistry(auto_describe=False)
+        self._registry.register(self)
+        ProcessCollector(registry=self._registry)
+
+    def model(self, name: str) -> ModelStats:
+        if stats := self._models.get(name):
+            return stats
+        # Made-up names get a tenth of the room, so that they cannot crowd out the real ones.
+        room = MAX_MODELS if self._dispatcher.fleet.lists(name) else MAX_MODELS // 10
+        if len(self._models) >= room or len(name) > MAX_LABEL_CHARS or not name.isprintable():
+            name = "other"
+        return self._models.get(name) or self._models.setdefault(name, ModelStats())
+
+    def page(self) -> bytes:
+        return generate_latest(self._registry)
+
+    def collect(self) -> Iterator[Metric]:
+        yield from self._requests()
+        yield from self._pool()
+        decisions = HistogramMetricFamily(
+            PREFIX + "scheduler_e2e_duration_seconds", "Time to read a request and place it."
+        )
+        self.decision_seconds.render(decisions, [])
+        yield decisions
+        yield CounterMetricFamily("warmroute_retries", "Requests sent again.", self.retries)
+        yield _gauge("info", "The running release.", ["version"], [([self._version], 1)])
+
+    def _requests(self) -> Iterator[Metric]:
+        models = [([name, name], stats) for name, stats in list(self._models.items())]
+        total = CounterMetricFamily(PREFIX + "request", "Requests.", labels=_MODEL_LABELS)
+        errors = CounterMetricFamily(
+            PREFIX + "request_error", "Requests that failed.", labels=[*_MODEL_LABELS, "error_code"]
+        )
+        for labels, stats in models:
+            total.add_metric(labels, stats.requests)
+            for code, count in list(stats.errors.items()):
+                errors.add_metric([*labels, code], count)
+        yield from (total, errors)
+        running = [(labels, stats.running) for labels, stats in models]
+        yield _gauge("request_running", "Requests not yet ended.", _MODEL_LABELS, running)
+        for attribute, (name, meaning) in _HISTOGRAMS.items():
+            family = HistogramMetricFamily(PREFIX + name, meaning, labels=_MODEL_LABELS)
+            for labels, stats in models:
+                if any((histogram := getattr(stats, attribute)).counts):
+                    histogram.render(family, labels)
+            yield family
+
+    def _pool(self) -> Iterator[Metric]:
+        fleet = self._dispatcher.fleet
+        healthy, everyone = fleet.healthy, list(fleet.endpoints.values())
+        yield _gauge("ready_endpoints", "Healthy servers.", ["name"], [([POOL], len(healthy))])
+        for name, attribute in (
+            ("average_queue_size", "waiting"),
+            ("average_running_requests", "running"),
+            ("average_kv_cache_utilization", "kv_usage"),
+        ):
+            known = [v for e in healthy if (v := getattr(e.metrics, attribute)) is not None]
+            rows = [([POOL], sum(known) / len(known))] if known else []
+            yield _gauge(name, "Mean over healthy servers that report it.", ["name"], rows)
+        labels = ["name", "model_server_endpoint"]
+        queues = [([POOL, e.name], q) for e in everyone if (q := e.metrics.waiting) is not None]
+        yield _gauge("per_endpoint_queue_size", "Requests waiting in a server.", labels, queues)
+        counts = [([POOL, e.name], e.in_flight) for e in everyone]
+        yield _gauge("inflight_requests", "Requests sent and not yet ended.", labels, counts)
+        sizes = [
+            ([plugin.name], sum(map(plugin.index.blocks, everyone)))
+            for plugin in self._dispatcher.scheduler.plugins
+            if isinstance(plugin, ApproxPrefixCache)
+        ]
+        yield _gauge("prefix_indexer_size", "Blocks in the prefix index.", ["plugin_name"], sizes)
+
+
+def _gauge(
+    name: str, meaning: str, labels: list[str], rows: Sequence[tuple[list[str], float]]
+) -> Metric:
+    family = GaugeMetricFamily(PREFIX + name, meaning, labels=labels)
+    for values, value in rows:
+        family.add_metric(values, value)
+    return family

@@ -1,0 +1,1 @@
+"""Simulated vLLM servers over real HTTP, for `warmroute fleet`."""

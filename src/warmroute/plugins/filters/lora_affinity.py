@@ -1,0 +1,32 @@
+from collections.abc import Sequence
+
+from pydantic import Field
+
+from warmroute.core import Cycle, Endpoint, Filter, Parameters
+
+
+class LoraAffinity(Filter, type="lora-affinity-filter"):
+    """Keep the servers that have the adapter or, now and then, those with room for it."""
+
+    reads_metrics = True
+
+    class Params(Parameters):
+        threshold: float = Field(
+            0.999, ge=0, le=1, description="The chance of keeping those that have it."
+        )
+
+    params: Params
+
+    def filter(self, cycle: Cycle, endpoints: Sequence[Endpoint]) -> Sequence[Endpoint]:
+        warm, roomy = [], []
+        for endpoint in endpoints:
+            metrics = endpoint.metrics
+            busy = metrics.running_adapters | metrics.waiting_adapters
+            if cycle.request.model in busy:
+                warm.append(endpoint)
+            # vLLM reports no limit before its first step, or without LoRA. That is not "full".
+            elif len(busy) < metrics.max_adapters or not metrics.max_adapters:
+                roomy.append(endpoint)
+        if warm and roomy:
+            return warm if cycle.rng.random() < self.params.threshold else roomy
+        return warm or roomy

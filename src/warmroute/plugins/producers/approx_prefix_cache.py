@@ -1,0 +1,87 @@
+from collections import Counter
+
+from pydantic import Field, model_validator
+
+from warmroute.core import Cycle, Endpoint, Leg, Outcome, Parameters, Wiring, hashing
+from warmroute.core.prefix_index import PrefixIndex
+from warmroute.plugins.producers.prefix import PrefixMatch, PrefixSource
+from warmroute.plugins.producers.tokens import BYTES_PER_TOKEN, TokenEstimate
+
+SMALLEST_BLOCK_TOKENS = 64
+
+
+class ApproxPrefixCache(PrefixSource, type="approx-prefix-cache-producer"):
+    """Estimate each server's prefix cache from the prompts that were sent there."""
+
+    class Params(Parameters):
+        auto_tune: bool = Field(
+            True, description="Size each server's index from the cache that it reports."
+        )
+        block_size_tokens: int = Field(16, description="Tokens a block; raised to at least 64.")
+        max_prefix_tokens_to_match: int = Field(
+            131_072, ge=0, description="Only this much of a prompt is matched."
+        )
+        max_prefix_blocks_to_match: int = Field(
+            2048, ge=0, description="The limit when the one in tokens is 0; 0 for none."
+        )
+        lru_capacity_per_server: int = Field(
+            31_250, gt=0, description="Blocks kept for a server whose cache size is unknown."
+        )
+
+        @model_validator(mode="after")
+        def _needs_a_block_size(self) -> "ApproxPrefixCache.Params":
+            if self.block_size_tokens <= 0 and not self.auto_tune:
+                raise ValueError("blockSizeTokens must be above 0 when autoTune is off")
+            return self
+
+    params: Params
+
+    def setup(self, wiring: Wiring) -> None:
+        self.index: PrefixIndex[Endpoint] = PrefixIndex()
+        self._tokens = wiring.plugin(TokenEstimate)
+        # One size for the index's life: a change would orphan every entry.
+        self.block_tokens = max(self.params.block_size_tokens, SMALLEST_BLOCK_TOKENS)
+        if tokens := self.params.max_prefix_tokens_to_match:
+            self._limit = max(1, tokens // self.block_tokens)
+        else:
+            self._limit = self.params.max_prefix_blocks_to_match or 1 << 62
+
+    def produce(self, cycle: Cycle) -> PrefixMatch:
+        chains = self._chains(cycle)
+        if len(chains) == 1:
+            return PrefixMatch(self.index.match(chains[0]), len(chains[0]), self.block_tokens)
+        blocks: Counter[Endpoint] = Counter()
+        for chain in chains:
+            blocks.update(self.index.match(chain))
+        return PrefixMatch(blocks, sum(map(len, chains)), self.block_tokens)
+
+    def on_send(self, leg: Leg) -> None:
+        cycle, endpoint = leg.cycle, leg.endpoint
+        if not cycle.request.runs_model:
+            return
+        self.of(cycle)  # Later hooks must see the match from before this write.
+        capacity = self.params.lru_capacity_per_server
+        if self.params.auto_tune and endpoint.metrics.cache_tokens:
+            capacity = endpoint.metrics.cache_tokens // self.block_tokens
+        writes = [self.index.add(endpoint, chain, capacity) for chain in self._chains(cycle)]
+        cycle.data[self, endpoint] = writes
+
+    def on_finish(self, leg: Leg) -> None:
+        if leg.outcome is Outcome.UNSENT or leg.outcome is Outcome.REJECTED:
+            for write in reversed(leg.cycle.data.get((self, leg.endpoint), ())):
+                self.index.undo(leg.endpoint, write)
+
+    def on_endpoint_reset(self, endpoint: Endpoint) -> None:
+        self.index.drop(endpoint)
+
+    def _chains(self, cycle: Cycle) -> list[list[int]]:
+        request = cycle.request
+        chains: list[list[int]] | None = request.derived.get(self)
+        if chains is None:
+            root = hashing.root(request.model, request.cache_salt)
+            size = self.block_tokens * BYTES_PER_TOKEN
+            chains = request.derived[self] = [
+                hashing.chain(prompt, root, size, self._limit)
+                for prompt in self._tokens.tokens(request).prompts
+            ]
+        return chains

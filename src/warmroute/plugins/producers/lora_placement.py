@@ -1,0 +1,60 @@
+from warmroute.core import Cycle, Endpoint, Leg, Outcome, Producer, Wiring
+
+# For a server that reports no limit: only a bound on memory.
+MOST_REMEMBERED = 64
+
+
+class Placement:
+    __slots__ = ("active", "loaded")
+
+    def __init__(self) -> None:
+        # Requests in flight for each adapter.
+        self.active: dict[str, int] = {}
+        # Adapters likely to be in GPU memory, least recently used first.
+        self.loaded: dict[str, None] = {}
+
+
+class LoraPlacement(Producer[dict[Endpoint, Placement]], type="lora-placement-producer"):
+    """Remember where adapters were sent. vLLM reports only those at work, and a scrape late."""
+
+    placements: dict[Endpoint, Placement]
+
+    def setup(self, wiring: Wiring) -> None:
+        self.placements = {}
+
+    def produce(self, cycle: Cycle) -> dict[Endpoint, Placement]:
+        return self.placements
+
+    def on_send(self, leg: Leg) -> None:
+        request, endpoint = leg.cycle.request, leg.endpoint
+        if not request.runs_model or not is_adapter(endpoint, request.model):
+            return
+        placement = self.placements.get(endpoint) or self.placements.setdefault(
+            endpoint, Placement()
+        )
+        placement.active[request.model] = placement.active.get(request.model, 0) + 1
+        leg.cycle.data[self, endpoint] = placement
+
+    def on_finish(self, leg: Leg) -> None:
+        placement: Placement | None = leg.cycle.data.get((self, leg.endpoint))
+        if placement is None:
+            return
+        adapter, active, loaded = leg.cycle.request.model, placement.active, placement.loaded
+        active[adapter] -= 1
+        if not active[adapter]:
+            del active[adapter]
+        if leg.outcome not in (Outcome.UNSENT, Outcome.REJECTED):
+            loaded.pop(adapter, None)
+            loaded[adapter] = None
+        slots = leg.endpoint.metrics.max_adapters or MOST_REMEMBERED
+        idle = [name for name in loaded if name not in active]
+        for name in idle[: max(0, len(idle) + len(active) - slots)]:
+            del loaded[name]
+
+    def on_endpoint_reset(self, endpoint: Endpoint) -> None:
+        self.placements.pop(endpoint, None)
+
+
+def is_adapter(endpoint: Endpoint, model: str) -> bool:
+    entry = endpoint.models.get(model) if endpoint.models else None
+    return bool(entry.get("parent")) if entry else model in endpoint.metrics.running_adapters

@@ -1,0 +1,99 @@
+"""What the session affinity scorer and filter share: which endpoint a session is pinned to."""
+
+from base64 import b64encode
+from collections import OrderedDict
+from collections.abc import Sequence
+from typing import Any, Literal
+
+from pydantic import Field
+from xxhash import xxh3_128_intdigest
+
+from warmroute.core import Cycle, Endpoint, Leg, Parameters, Plugin, Request, Wiring
+from warmroute.core.parameters import ignored
+
+HEADER_NAME = r"^[A-Za-z0-9_.-]+$"
+
+
+class TokenConfig(Parameters):
+    header: str = Field(
+        "x-session-token", pattern=HEADER_NAME, description="Carries the token both ways."
+    )
+
+
+class Source(Parameters):
+    header: str = Field("", description="A request header that holds the session id.")
+    attribute: Any = ignored("only headers are read")
+    producer: Any = ignored("only headers are read")
+
+
+class IdConfig(Parameters):
+    sources: list[Source] = Field(
+        default_factory=lambda: [Source(header="x-session-id")],
+        description="The first that has a value wins. By default, the header x-session-id.",
+    )
+    eviction_ttl_seconds: float = Field(300, gt=0, description="An unused pin lasts this long.")
+    eviction_sweep_seconds: Any = ignored("pins expire as they are read")
+    max_sessions: int = Field(100_000, gt=0, description="The oldest pins go beyond this.")
+
+
+class SessionAffinity(Plugin):
+    class Params(Parameters):
+        strategy: Literal["encoded_endpoint_header", "session_id"] = Field(
+            "encoded_endpoint_header",
+            description="Clients echo a token from the reply, or name their own session.",
+        )
+        profile_name: str = Field("", description="Whose pick is pinned; by default the primary.")
+        encoded_endpoint_header_config: TokenConfig = Field(default_factory=TokenConfig)
+        session_id_config: IdConfig = Field(default_factory=IdConfig)
+
+    params: Params
+
+    def setup(self, wiring: Wiring) -> None:
+        if self.params.profile_name and self.params.profile_name not in wiring.profiles:
+            raise ValueError(f'profileName "{self.params.profile_name}" is not a profile')
+        self._by_id = self.params.strategy == "session_id"
+        self._header = self.params.encoded_endpoint_header_config.header
+        self._pins: OrderedDict[int, tuple[str, float]] = OrderedDict()
+
+    def pinned(self, cycle: Cycle, endpoints: Sequence[Endpoint]) -> Endpoint | None:
+        if self._by_id:
+            token = self._pin(self._session(cycle.request), cycle.now)
+        else:
+            token = cycle.request.header(self._header)
+        return next((e for e in endpoints if self._token(e) == token), None) if token else None
+
+    def on_send(self, leg: Leg) -> None:
+        cycle = leg.cycle
+        if not self._by_id or leg.profile != (self.params.profile_name or cycle.primary):
+            return
+        if (session := self._session(cycle.request)) is None:
+            return
+        # A session that load pushed elsewhere keeps its pin while its server is a candidate.
+        if self.pinned(cycle, cycle.results[leg.profile].survivors) in (None, leg.endpoint):
+            self._pins[session] = (self._token(leg.endpoint), cycle.now)
+            self._pins.move_to_end(session)
+            if len(self._pins) > self.params.session_id_config.max_sessions:
+                self._pins.popitem(last=False)
+
+    def on_response(self, leg: Leg, headers: dict[str, str]) -> None:
+        result = leg.cycle.results.get(self.params.profile_name or leg.cycle.primary)
+        if not self._by_id and result and result.picks:
+            headers[self._header] = self._token(result.picks[0])
+
+    def _session(self, request: Request) -> int | None:
+        for source in self.params.session_id_config.sources:
+            if value := request.header(source.header):
+                return xxh3_128_intdigest(value.encode())  # A long id must not cost more memory.
+        return None
+
+    def _pin(self, session: int | None, now: float) -> str:
+        if session is None or session not in self._pins:
+            return ""
+        token, used_at = self._pins[session]
+        return token if now - used_at <= self.params.session_id_config.eviction_ttl_seconds else ""
+
+    def _token(self, endpoint: Endpoint) -> str:
+        if self not in endpoint.state:
+            endpoint.state[self] = b64encode(endpoint.id.encode()).decode()
+        token: str = endpoint.state[self]
+        return token

@@ -1,0 +1,1 @@
+"""Plugins that only carry settings, which the live router reads."""

@@ -1,0 +1,1 @@
+"""The front end of `warmroute serve`: an HTTP/1.1 proxy over the core."""

@@ -1,0 +1,184 @@
+"""One client's connection: requests in order, replies framed, and stalls timed out."""
+
+from __future__ import annotations
+
+import asyncio
+from http import HTTPStatus
+from typing import TYPE_CHECKING, cast
+
+from warmroute.core import Refusal
+from warmroute.proxy.reader import Incoming, Reader
+from warmroute.wire import errors, headers
+
+if TYPE_CHECKING:
+    from warmroute.proxy.exchange import Exchange
+    from warmroute.proxy.server import Proxy
+
+# Closing with unread input resets the connection, and the client may lose our answer.
+LINGER_SECONDS = 2.0
+# Longer than load balancers keep idle connections, so that they close first.
+IDLE_SECONDS = 650.0
+# A body must average this rate, or a trickle could hold buffer room for ever.
+SLOWEST_BYTES_PER_SECOND = 1024
+
+_STATUS_LINES = {s.value: b"HTTP/1.1 %d %b\r\n" % (s, s.phrase.encode()) for s in HTTPStatus}
+
+
+class ClientConnection(asyncio.Protocol):
+    transport: asyncio.Transport
+
+    def __init__(self, proxy: Proxy) -> None:
+        self.exchange: Exchange | None = None
+        self.blocked = False
+        self._proxy = proxy
+        self._reader = Reader(proxy.settings, proxy.budget)
+        self._request = Incoming()
+        self._chunked = self._closing = self._reading_paused = self._serving = False
+        # For `tick`: what the connection was waiting for, and for how long.
+        self._waiting_for: object = None
+        self._waited = 0.0
+
+    def start_reply(
+        self, status: int, lines: bytes, length: int | None, data: bytes, done: bool
+    ) -> None:
+        """Send the head and the first data in one write. Without a length it is chunked."""
+        request = self._request
+        if self._proxy.runtime.draining:
+            request.keep_alive = False
+        self._chunked = length is None and not request.http10
+        if length is None:
+            lines += b"transfer-encoding: chunked\r\n" if self._chunked else b""
+        elif status not in (204, 304):
+            lines += b"content-length: %d\r\n" % length
+        if not request.keep_alive:
+            lines += b"connection: close\r\n"
+        status_line = _STATUS_LINES.get(status) or b"HTTP/1.1 %d \r\n" % status
+        self.write(data, done, b"%b%b\r\n" % (status_line, lines))
+
+    def write(self, data: bytes, done: bool, head: bytes = b"") -> None:
+        if self._chunked:
+            end = b"0\r\n\r\n" if done else b""
+            data = b"%b%x\r\n%b\r\n%b" % (head, len(data), data, end) if data else head + end
+        elif head:
+            data = head + data
+        if not self.transport.is_closing():
+            self.transport.write(data)
+        if done:
+            self.exchange = self._waiting_for = None
+            if not self._request.keep_alive:
+                self._close()
+            elif self._reading_paused or self._reader.ready or self._reader.wants_continue:
+                self._serve()
+
+    def answer(self, status: int, body: bytes, lines: bytes = b"") -> None:
+        """A whole JSON reply of our own."""
+        lines += b"content-type: application/json\r\n"
+        data = b"" if self._request.method == b"HEAD" else body
+        self.start_reply(status, lines, len(body), data, True)
+
+    def refuse(self, refusal: Refusal, api: str = "", lines: bytes = b"") -> None:
+        if refusal.reason:
+            lines += headers.lines({"x-llm-d-request-dropped-reason": refusal.reason})
+        if refusal.status in (429, 503):
+            lines += b"retry-after: 1\r\n"
+        self.answer(refusal.status, errors.body(refusal, api), lines)
+
+    def close_if_idle(self) -> None:
+        if not (self.exchange or self._reader.partial or self._reader.ready):
+            self.transport.close()
+
+    def tick(self, seconds: float) -> None:
+        """Called for all connections from one timer, which is cheaper than a timer each."""
+        reader, limit = self._reader, self._proxy.settings.client_timeout
+        if unsent := self.transport.get_write_buffer_size():
+            if self._stuck(unsent, seconds, limit):
+                self.transport.abort()
+        elif self._closing:
+            if self._stuck("close", seconds, LINGER_SECONDS):
+                self.transport.close()
+        elif self.exchange:
+            self._waiting_for = None
+            self.exchange.tick(seconds)
+        elif reader.partial:
+            size = reader.partial.charged // int(SLOWEST_BYTES_PER_SECOND * limit + 1)
+            if self._stuck((reader.partial, size), seconds, limit):
+                message = f"The request stalled for {limit:g} seconds."
+                reader.refuse(Refusal(408, "request_timeout", message))
+                self._serve()
+        elif self._stuck("request", seconds, IDLE_SECONDS if self._request.method else limit):
+            self.transport.close()
+
+    def _stuck(self, on: object, seconds: float, limit: float) -> bool:
+        self._waited = self._waited + seconds if on == self._waiting_for else 0.0
+        self._waiting_for = on
+        return self._waited >= limit
+
+    def _serve(self) -> None:
+        if self._serving:  # An answer given on the spot leads back here.
+            return
+        self._serving = True
+        reader = self._reader
+        try:
+            while reader.ready and not (self.exchange or self.blocked or self._closing):
+                request = reader.ready.popleft()
+                if isinstance(request, Refusal):
+                    self._request = Incoming()
+                    self.refuse(request)
+                else:
+                    self._request = request
+                    self._proxy.handle(self, request)
+        finally:
+            self._serving = False
+        if self._closing or self.transport.is_closing():
+            return
+        if reader.wants_continue and not (self.exchange or reader.ready):
+            reader.wants_continue = False
+            self.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+        # Only pipelined requests pause reading, which also delays noticing that a client left.
+        if bool(reader.ready) != self._reading_paused:
+            self._pause_reading(bool(reader.ready))
+
+    def _pause_reading(self, paused: bool) -> None:
+        self._reading_paused = paused
+        (self.transport.pause_reading if paused else self.transport.resume_reading)()
+
+    def _close(self) -> None:
+        self._closing = True
+        unread = not self._request.method or self._reader.partial or self._reader.ready
+        self._reader.close()
+        if unread and not self.transport.is_closing():
+            if self._reading_paused:
+                self._pause_reading(False)
+            self.transport.write_eof()
+        else:
+            self.transport.close()
+
+    # asyncio's callbacks
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self.transport = cast(asyncio.Transport, transport)
+        self._proxy.connections.add(self)
+
+    def data_received(self, data: bytes) -> None:
+        self._reader.feed(data)
+        self._serve()
+
+    def connection_lost(self, error: Exception | None) -> None:
+        self._closing = True
+        self._proxy.connections.discard(self)
+        self._reader.close()
+        if exchange := self.exchange:
+            self.exchange = None
+            exchange.cancel()
+
+    def pause_writing(self) -> None:
+        self.blocked = True
+        if self.exchange:
+            self.exchange.pause(True)
+
+    def resume_writing(self) -> None:
+        self.blocked = False
+        if self.exchange:
+            self.exchange.pause(False)
+        else:
+            self._serve()

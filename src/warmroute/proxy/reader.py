@@ -1,0 +1,181 @@
+"""Turns a client's bytes into whole requests, within the limits. It does no I/O."""
+
+from __future__ import annotations
+
+from collections import deque
+
+from httptools import HttpParserError, HttpParserUpgrade, HttpRequestParser
+
+from warmroute.core import Refusal
+from warmroute.live.settings import Settings
+
+
+class Budget:
+    """Room left for request bodies, over all clients."""
+
+    __slots__ = ("free",)
+
+    def __init__(self, size: int) -> None:
+        self.free = size
+
+
+class Incoming:
+    __slots__ = ("body", "charged", "headers", "http10", "keep_alive", "method", "target")
+
+    def __init__(self) -> None:
+        self.method = self.target = b""
+        self.headers: dict[bytes, bytes] = {}
+        self.body: bytes | bytearray = b""
+        self.charged = 0
+        self.keep_alive = self.http10 = False
+
+    def release(self, budget: Budget) -> None:
+        budget.free += self.charged
+        self.body, self.charged = b"", 0
+
+
+class Reader:
+    """After a refusal it reads no more: where the next request would start is unknown."""
+
+    def __init__(self, settings: Settings, budget: Budget) -> None:
+        self.ready: deque[Incoming | Refusal] = deque()
+        # The request that is arriving, if any.
+        self.partial: Incoming | None = None
+        self.in_body = False
+        self.wants_continue = False
+        self._settings = settings
+        self._budget = budget
+        self._parser: HttpRequestParser | None = HttpRequestParser(self)
+        self._head_bytes = 0
+        self._unparsed = 0
+        self._upgrading = False
+
+    def feed(self, data: bytes) -> None:
+        while data and self._parser:
+            self._unparsed += len(data)
+            try:
+                self._parser.feed_data(data)
+            except HttpParserUpgrade as upgrade:
+                data = self._without_upgrade() + data[upgrade.args[0] :]
+                continue
+            except HttpParserError as error:
+                cause = error.__context__
+                malformed = Refusal(400, "malformed_request", f"Malformed HTTP: {error}.")
+                self.refuse(cause if isinstance(cause, Refusal) else malformed)
+            else:
+                # httptools gathers an unfinished header or trailer without telling us.
+                if self._unparsed > self._settings.max_header_bytes:
+                    self.refuse(self._head_too_large())
+            return
+
+    def refuse(self, refusal: Refusal) -> None:
+        self._stop()
+        self.ready.append(refusal.with_traceback(None))
+
+    def close(self) -> None:
+        self._stop()
+        while self.ready:
+            if isinstance(waiting := self.ready.pop(), Incoming):
+                waiting.release(self._budget)
+
+    def _stop(self) -> None:
+        if self.partial:
+            self.partial.release(self._budget)
+        self._parser = self.partial = None
+        self.wants_continue = False
+
+    def _without_upgrade(self) -> bytes:
+        """Java's client offers h2c on every request, and llhttp then skips the body.
+
+        Decline the offer by parsing the same head again without it.
+        """
+        request = self.partial
+        assert request is not None
+        self._parser, self._upgrading = HttpRequestParser(self), False
+        lines = [b"%b: %b\r\n" % pair for pair in request.headers.items() if pair[0] != b"upgrade"]
+        version = b"1.0" if request.http10 else b"1.1"
+        return b"%b %b HTTP/%b\r\n%b\r\n" % (
+            request.method,
+            request.target,
+            version,
+            b"".join(lines),
+        )
+
+    def _head_too_large(self) -> Refusal:
+        limit = self._settings.max_header_bytes
+        return Refusal(431, "headers_too_large", f"The headers exceed {limit:,} bytes.")
+
+    def _body_too_large(self) -> Refusal:
+        limit = self._settings.max_body_bytes
+        return Refusal(413, "body_too_large", f"The body exceeds {limit:,} bytes.")
+
+    # httptools' callbacks
+
+    def on_message_begin(self) -> None:
+        self.partial = Incoming()
+        self.in_body = False
+        self._head_bytes = 0
+
+    def on_url(self, part: bytes) -> None:
+        assert self.partial is not None
+        self.partial.target += part
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        if self.in_body:  # Trailers are dropped.
+            return
+        assert self.partial is not None
+        headers = self.partial.headers
+        self._head_bytes += len(name) + len(value) + 4
+        name = name.lower()
+        if name in headers:
+            value = headers[name] + (b"; " if name == b"cookie" else b", ") + value
+        headers[name] = value
+
+    def on_headers_complete(self) -> None:
+        request, parser, settings = self.partial, self._parser, self._settings
+        assert request is not None and parser is not None
+        headers = request.headers
+        request.method = parser.get_method()
+        request.keep_alive = parser.should_keep_alive()
+        if parser.get_http_version() != "1.1":
+            request.http10, request.keep_alive = True, False
+        self.in_body, self._unparsed = True, 0
+        if self._head_bytes + len(request.target) > settings.max_header_bytes:
+            raise self._head_too_large()
+        if request.method == b"CONNECT":
+            raise Refusal(405, "method_not_allowed", "CONNECT is not supported.")
+        if (coding := headers.get(b"transfer-encoding")) is not None:
+            if coding.strip().lower() != b"chunked" or request.http10:
+                raise Refusal(400, "malformed_request", "Only HTTP/1.1 chunked coding is read.")
+        elif int(headers.get(b"content-length", b"").lstrip(b"0").strip() or 0) > (
+            settings.max_body_bytes
+        ):
+            raise self._body_too_large()
+        self._upgrading = parser.should_upgrade()
+        if b"expect" in headers and not request.http10:
+            self.wants_continue = headers[b"expect"].strip().lower() == b"100-continue"
+
+    def on_body(self, data: bytes) -> None:
+        request = self.partial
+        assert request is not None
+        self._unparsed = 0
+        self._budget.free -= len(data)
+        request.charged += len(data)
+        if request.charged > self._settings.max_body_bytes:
+            raise self._body_too_large()
+        if self._budget.free < 0:
+            message = "The router is holding too many request bodies. Try again shortly."
+            raise Refusal(429, "router_busy", message, "rejected-saturated")
+        if not request.body:
+            request.body = data
+        else:
+            if not isinstance(request.body, bytearray):
+                request.body = bytearray(request.body)
+            request.body += data
+
+    def on_message_complete(self) -> None:
+        if self._upgrading:
+            return
+        assert self.partial is not None
+        self.ready.append(self.partial)
+        self.partial, self.wants_continue, self._unparsed = None, False, 0

@@ -1,0 +1,1 @@
+"""Parsing of what travels on the wire. Nothing here does I/O."""

@@ -1,0 +1,87 @@
+"""Which headers pass through the router."""
+
+import re
+from collections.abc import Mapping
+
+HOP_BY_HOP = frozenset(
+    {
+        b"connection",
+        b"keep-alive",
+        b"proxy-authenticate",
+        b"proxy-authorization",
+        b"proxy-connection",
+        b"te",
+        b"trailer",
+        b"transfer-encoding",
+        b"upgrade",
+        b"http2-settings",
+    }
+)
+
+# These name a server to contact. Only the router may set them.
+ROUTING = frozenset(
+    {
+        b"x-prefiller-host-port",
+        b"x-encoder-hosts-ports",
+        b"x-kv-cache-source-host-port",
+        b"x-data-parallel-host-port",
+        b"x-data-parallel-rank",
+        b"x-gateway-destination-endpoint",
+        b"x-gateway-destination-endpoint-scores",
+        b"x-gateway-destination-endpoint-served",
+        b"x-gateway-destination-endpoint-subset",
+        b"x-llm-d-request-dropped-reason",
+    }
+)
+
+# These are addressed to the router, under llm-d's current and earlier names.
+CONSUMED = frozenset(
+    {
+        b"x-llm-d-inference-objective",
+        b"x-llm-d-inference-fairness-id",
+        b"x-llm-d-model-name-rewrite",
+        b"x-gateway-inference-objective",
+        b"x-gateway-inference-fairness-id",
+        b"x-gateway-model-name-rewrite",
+        b"x-llm-d-slo-ttft-ms",
+        b"x-llm-d-slo-tpot-ms",
+        b"x-slo-ttft-ms",
+        b"x-slo-tpot-ms",
+        b"x-llm-d-video-fps",
+        b"x-llm-d-video-duration-seconds",
+        b"x-llm-d-video-resolution",
+    }
+)
+
+# Without accept-encoding the reply comes uncompressed, so its usage can be read.
+_REPLACED = frozenset({b"host", b"content-length", b"expect", b"accept-encoding", b"x-request-id"})
+_NOT_FORWARDED = HOP_BY_HOP | ROUTING | CONSUMED | _REPLACED
+_NOT_RELAYED = HOP_BY_HOP | {b"content-length", b"x-request-id"}
+_UNSAFE = re.compile(r"[^ -~]")
+
+
+def forwarded(headers: Mapping[bytes, bytes]) -> bytes:
+    """The lines of a client's headers that go on to the server."""
+    drop = _NOT_FORWARDED
+    if b"connection" in headers:
+        drop = _with_named(drop, headers[b"connection"])
+    return b"".join([b"%b: %b\r\n" % pair for pair in headers.items() if pair[0] not in drop])
+
+
+def relayed(headers: list[tuple[bytes, bytes]], connection: bytes) -> bytes:
+    """The lines of a server's headers that go back to the client."""
+    drop = _with_named(_NOT_RELAYED, connection) if connection else _NOT_RELAYED
+    return b"".join([b"%b: %b\r\n" % pair for pair in headers if pair[0] not in drop])
+
+
+def lines(headers: Mapping[str, str]) -> bytes:
+    """Headers of our own. Whatever text they were given, each stays one line."""
+    return "".join(
+        _UNSAFE.sub("?", f"{name}: {value}") + "\r\n" for name, value in headers.items()
+    ).encode()
+
+
+def _with_named(drop: frozenset[bytes], connection: bytes) -> frozenset[bytes]:
+    if connection in (b"keep-alive", b"close"):
+        return drop
+    return drop.union(name.strip() for name in connection.lower().split(b","))

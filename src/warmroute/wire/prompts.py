@@ -1,0 +1,119 @@
+"""The prompt of each API, in the order in which an engine would see it.
+
+Working on decoded JSON makes the result independent of a client's escaping and spacing.
+"""
+
+import json
+import struct
+from collections.abc import Callable
+from typing import Any
+
+import msgspec
+
+from warmroute.core import Media
+from warmroute.core.request import Prompt
+from warmroute.wire import media
+
+Fields = dict[str, Any]
+Parts = list[bytes | Media]
+
+_TEXT_TYPES = ("text", "input_text", "output_text")
+
+
+def completions(fields: Fields) -> list[Prompt]:
+    return _batch(fields.get("prompt"))
+
+
+def embeddings(fields: Fields) -> list[Prompt]:
+    return chat(fields) if "messages" in fields else _batch(fields.get("input"))
+
+
+def generate(fields: Fields) -> list[Prompt]:
+    return _batch(fields.get("token_ids"))
+
+
+def chat(fields: Fields) -> list[Prompt]:
+    parts = _tools(fields)
+    _add(fields.get("messages"), parts)
+    return [parts]
+
+
+def responses(fields: Fields) -> list[Prompt]:
+    parts: Parts = []
+    _add(fields.get("instructions"), parts)
+    parts += _tools(fields)
+    given = fields.get("input")
+    # A bare string is a first user message, and the next turn will spell it as one.
+    _add({"role": "user", "content": given} if type(given) is str else given, parts)
+    return [parts]
+
+
+def messages(fields: Fields) -> list[Prompt]:
+    system: Parts = []
+    _add(fields.get("system"), system)
+    parts = _tools(fields)
+    # This block differs in every request, and engines leave it out of the prompt.
+    parts += [part for part in system if part[:26] != b"x-anthropic-billing-header"]
+    _add(fields.get("messages"), parts)
+    return [parts]
+
+
+READERS: dict[str, Callable[[Fields], list[Prompt]]] = {
+    reader.__name__: reader
+    for reader in (completions, embeddings, generate, chat, responses, messages)
+}
+
+
+def _batch(given: object) -> list[Prompt]:
+    """Text, token ids, or a list of either."""
+    if type(given) is str:
+        return [[given.encode("utf-8", "surrogatepass")]]
+    if type(given) is not list or not given:
+        return []
+    if type(given[0]) is not int:
+        return [prompt for item in given for prompt in _batch(item)]
+    try:
+        return [[struct.pack(f"<{len(given)}I", *given)]]
+    except struct.error:
+        return []
+
+
+def _tools(fields: Fields) -> Parts:
+    return [_json(tools)] if (tools := fields.get("tools")) else []
+
+
+def _add(value: Any, parts: Parts) -> None:
+    kind = type(value)
+    if kind is str:
+        parts.append(value.encode("utf-8", "surrogatepass"))
+    elif kind is list:
+        for item in value:
+            _add(item, parts)
+    elif kind is dict:
+        if "role" in value:
+            _add(value["role"], parts)
+            _add(value.get("content"), parts)
+            if calls := value.get("tool_calls"):
+                parts.append(_json(calls))
+        else:
+            _add_block(value, parts)
+
+
+def _add_block(block: Fields, parts: Parts) -> None:
+    kind = block.get("type")
+    if kind in _TEXT_TYPES:
+        _add(block.get("text"), parts)
+    elif kind == "tool_result":
+        _add(block.get("content"), parts)
+    elif found := media.from_block(block):
+        parts.append(found)
+    else:
+        # Clients move this marker to the newest block at every turn.
+        parts.append(_json({key: v for key, v in block.items() if key != "cache_control"}))
+
+
+def _json(value: object) -> bytes:
+    try:
+        return msgspec.json.encode(value)
+    except UnicodeError:
+        return json.dumps(value).encode()
