@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: test lint demo
+.PHONY: test lint demo docs
 
 test: lint
 	$(BIN)/pytest -q
@@ -14,6 +14,9 @@ lint: .venv/dev
 
 demo: .venv/base
 	$(BIN)/warmroute demo
+
+docs: .venv/base
+	$(BIN)/python -m warmroute.config.describe > docs/plugins.md
 
 .venv/base: pyproject.toml
 	$(PYTHON) -m venv .venv

@@ -8,6 +8,7 @@ from warmroute.config.document import Document, Place, suggest
 from warmroute.config.schema import PluginEntry
 from warmroute.config.validate import validate
 from warmroute.core import Plugin, Producer
+from warmroute.core.plugin import TYPES
 
 P = TypeVar("P", bound=Plugin)
 
@@ -100,7 +101,7 @@ class Assembly:
 
     def plugin(self, kind: type[P], name: str = "") -> P:
         name = name or kind.type
-        if name not in self._places and issubclass(catalog.TYPES.get(name, Plugin), Producer):
+        if name not in self._places and issubclass(TYPES.get(name, Plugin), Producer):
             self.inject(name)
         found = self._find(name)
         if not isinstance(found, kind):
@@ -121,7 +122,7 @@ class Assembly:
         if name in self._broken:
             raise _AlreadyReported
         hint = suggest(name, self._places, "Defined here")
-        if name in catalog.TYPES:
+        if name in TYPES:
             hint = f'Declare it under plugins, as "- type: {name}".'
         raise _BadReference(f'no plugin named "{name}"', hint)
 

@@ -29,6 +29,11 @@ Body = bytes | bytearray
 def read(body: Body, api: str, request: Request, max_depth: int) -> Body:
     """Fill in `request`, and return the body to forward: the same object, if at all possible."""
     fields = parse(body, max_depth)
+    describe(fields, api, request)
+    return body if PEER_FIELDS.isdisjoint(fields) else _without_peers(body, fields)
+
+
+def describe(fields: dict[str, Any], api: str, request: Request) -> None:
     get = fields.get
     if type(model := get("model")) is str:
         request.model = model
@@ -40,7 +45,6 @@ def read(body: Body, api: str, request: Request, max_depth: int) -> Body:
         request.max_output_tokens = limit
     if request.runs_model:
         request.prompts = prompts.READERS[api](fields)
-    return body if PEER_FIELDS.isdisjoint(fields) else _without_peers(body, fields)
 
 
 def sanitize(body: Body, max_depth: int) -> Body:

@@ -1,0 +1,124 @@
+import asyncio
+import json
+import logging
+import statistics
+import sys
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager
+from random import Random
+from time import monotonic
+
+import aiohttp
+import click
+import uvloop
+from rich.console import Console
+from rich.table import Table
+
+from warmroute.cli import common
+from warmroute.config import load_text
+from warmroute.config.endpoints import from_urls
+from warmroute.config.loader import preset_text
+from warmroute.live.runtime import Runtime
+from warmroute.live.settings import Settings
+from warmroute.mock import replies
+from warmroute.mock.server import MockServer
+from warmroute.proxy.server import Proxy
+from warmroute.sim.spec import EngineSpec
+from warmroute.wire.replies import StreamWatcher
+
+SERVERS = 4
+ADAPTERS = ("legal", "medical", "support", "sql", "french", "poetry")
+SPEC = EngineSpec(block_tokens=64, adapter_slots=2)
+CHATS, TURNS, ANSWER_TOKENS = 18, 5, 16
+
+
+@click.command()
+@click.option("--port", type=common.PORT, default=0, help="The router's; 0 takes a free one.")
+@click.option(
+    "--stay/--no-stay",
+    default=None,
+    help="Keep running afterwards, to be tried.  [default: only at a terminal]",
+)
+def command(port: int, stay: bool | None) -> None:
+    """Run a simulated fleet, the router and some chats. It needs no GPU and no download."""
+    common.prepare_to_serve(logging.ERROR)
+    uvloop.run(_demo(port, sys.stdout.isatty() if stay is None else stay))
+
+
+async def _demo(port: int, stay: bool) -> None:
+    click.echo(
+        f"{CHATS} chats of {TURNS} turns with {len(ADAPTERS)} LoRA adapters, on {SERVERS} simulated"
+        f" vLLM servers that fit {SPEC.adapter_slots} adapters each..."
+    )
+    table = Table("policy", "cache hit rate", "median TTFT", "P90 TTFT", "adapter loads")
+    table.caption = "simulated servers, real router"
+    async with _stack("round-robin", 0) as (url, servers):
+        table.add_row("round-robin", *await _measure(url, servers))
+    async with _stack("default", port) as (url, servers):
+        table.add_row("warmroute", *await _measure(url, servers))
+        Console().print(table)
+        chat = {"model": "sql", "stream": True, "messages": [{"role": "user", "content": "Hi"}]}
+        when = "The router is running until Ctrl-C." if stay else "With --stay it keeps running."
+        click.echo(f"{when} Try:\n\n  curl -N {url} -d '{json.dumps(chat)}'\n")
+        if stay:
+            await common.stop_signals().get()
+
+
+@asynccontextmanager
+async def _stack(preset: str, port: int) -> AsyncIterator[tuple[str, list[MockServer]]]:
+    """Cold servers behind a new router."""
+    servers = [MockServer(SPEC, adapters=ADAPTERS) for _ in range(SERVERS)]
+    async with AsyncExitStack() as stack:
+        for server in servers:
+            await server.start()
+            stack.push_async_callback(server.stop)
+        endpoints = from_urls(server.url for server in servers)
+        runtime = Runtime(load_text(preset_text(preset)), endpoints, Settings(port=port))
+        runtime.start()
+        stack.callback(runtime.stop)
+        proxy = Proxy(runtime)
+        try:
+            await proxy.start()
+        except OSError as error:
+            raise common.cannot_listen("127.0.0.1", port, "--port", error) from None
+        stack.push_async_callback(proxy.stop)
+        async with asyncio.timeout(30):
+            while not all(e.healthy and e.scraped_at for e in endpoints):
+                await asyncio.sleep(0.01)
+        yield f"http://127.0.0.1:{proxy.port}/v1/chat/completions", servers
+
+
+async def _measure(url: str, servers: list[MockServer]) -> list[str]:
+    async with aiohttp.ClientSession(raise_for_status=True) as session:
+        chats = await asyncio.gather(*(_chat(session, url, number) for number in range(CHATS)))
+    deciles = statistics.quantiles([ttft for chat in chats for ttft in chat], n=10)
+    engines = [server.engine for server in servers]
+    hit_rate = sum(e.cached_tokens for e in engines) / sum(e.prompt_tokens for e in engines)
+    loads = sum(e.adapter_loads for e in engines)
+    return [
+        f"{hit_rate:.0%}",
+        f"{deciles[4] * 1e3:.0f} ms",
+        f"{deciles[8] * 1e3:.0f} ms",
+        str(loads),
+    ]
+
+
+async def _chat(session: aiohttp.ClientSession, url: str, number: int) -> list[float]:
+    """The TTFT of each turn."""
+    rng, adapter = Random(number), ADAPTERS[number % len(ADAPTERS)]
+    messages = [{"role": "system", "content": Random(adapter).randbytes(2000).hex()}]
+    ttfts: list[float] = []
+    await asyncio.sleep(rng.uniform(0, 1.0))
+    for turn in range(TURNS):
+        # The first turn brings a document of 3,000 tokens.
+        messages.append({"role": "user", "content": rng.randbytes(200 if turn else 6000).hex()})
+        request = {"model": adapter, "messages": messages, "max_tokens": ANSWER_TOKENS}
+        began_at, watcher = monotonic(), StreamWatcher()
+        async with session.post(url, json=request | {"stream": True}) as response:
+            async for data in response.content.iter_any():
+                watcher.feed(data)
+                if watcher.has_text and len(ttfts) == turn:
+                    ttfts.append(monotonic() - began_at)
+        messages.append({"role": "assistant", "content": replies.text(ANSWER_TOKENS)})
+        await asyncio.sleep(rng.uniform(0.05, 0.3))
+    return ttfts

@@ -1,0 +1,51 @@
+"""An engine's state as vLLM's Prometheus page."""
+
+import time
+from typing import Any
+
+from warmroute.sim.engine import Engine
+
+MAX_ADAPTER_SERIES = 100
+
+
+def _quoted(text: str) -> str:
+    return '"' + text.replace("\\", "\\\\").replace('"', '\\"').replace("\n", "\\n") + '"'
+
+
+class MetricsPage:
+    def __init__(self, engine: Engine[Any], model: str) -> None:
+        self._engine = engine
+        self._labels = f'{{engine="0",model_name={_quoted(model)}}}'
+        self._started_at = time.time()
+        # vLLM keeps a series for every combination of adapters, valued by when it last held.
+        self._adapter_series: dict[str, float] = {}
+
+    def render(self, with_adapters: bool) -> str:
+        engine, labels = self._engine, self._labels
+        now = engine.metrics()
+        blocks = now.cache_tokens // now.block_tokens
+        sizes = f'{{block_size="{now.block_tokens}",engine="0",num_gpu_blocks="{blocks}"}}'
+        families: dict[str, dict[str, Any]] = {
+            "process_start_time_seconds": {"": self._started_at},
+            "vllm:num_requests_running": {labels: now.running},
+            "vllm:num_requests_waiting": {labels: now.waiting},
+            "vllm:kv_cache_usage_perc": {labels: now.kv_usage},
+            "vllm:prefix_cache_queries_total": {labels: engine.prompt_tokens},
+            "vllm:prefix_cache_hits_total": {labels: engine.cached_tokens},
+            "vllm:num_preemptions_total": {labels: engine.preemptions},
+            "vllm:prompt_tokens_total": {labels: engine.prompt_tokens},
+            "vllm:cache_config_info": {sizes: 1},
+        }
+        if with_adapters:
+            names = _quoted(",".join(sorted(now.running_adapters)))
+            lists = f"running_lora_adapters={names},waiting_lora_adapters={names}"
+            series = self._adapter_series
+            series[f'{{max_lora="{now.max_adapters}",{lists}}}'] = time.time()
+            if len(series) > MAX_ADAPTER_SERIES:
+                del series[min(series, key=series.__getitem__)]
+            families["vllm:lora_requests_info"] = series
+        lines = []
+        for name, samples in families.items():
+            lines.append(f"# TYPE {name} {'counter' if name.endswith('_total') else 'gauge'}")
+            lines += [f"{name}{key} {float(value)}" for key, value in samples.items()]
+        return "\n".join(lines) + "\n"

@@ -1,0 +1,288 @@
+"""One simulated vLLM server: continuous batching, chunked prefill, prefix cache, LoRA slots.
+
+It has no clock. The caller calls `complete` when `ends_at` comes. Steps in which nothing but
+decoding happens are taken as one run, in closed form, so cost follows requests and not tokens.
+"""
+
+from __future__ import annotations
+
+import heapq
+import math
+from collections import deque
+from collections.abc import Sequence
+from random import Random
+from typing import Generic, TypeVar
+
+from warmroute.core import Metrics
+from warmroute.sim.kv_cache import KvCache
+from warmroute.sim.spec import EngineSpec
+
+T = TypeVar("T")
+
+
+class Job(Generic[T]):
+    """A request inside an engine. `blocks` names its whole prompt blocks; "" is no adapter."""
+
+    __slots__ = (
+        "adapter",
+        "blocks",
+        "cached_tokens",
+        "computed",
+        "engine",
+        "made",
+        "order",
+        "origin",
+        "output_tokens",
+        "owner",
+        "prompt_tokens",
+    )
+
+    def __init__(
+        self, owner: T, adapter: str, blocks: Sequence[int], prompt_tokens: int, output_tokens: int
+    ) -> None:
+        self.owner = owner
+        self.adapter = adapter
+        self.blocks = blocks
+        self.prompt_tokens = prompt_tokens
+        self.output_tokens = output_tokens
+        self.cached_tokens = self.computed = self.made = self.order = 0
+        # While decoding: the step at which it would have had no tokens.
+        self.origin: int | None = None
+        self.engine: Engine[T]
+
+    @property
+    def events(self) -> int:
+        """Tokens made, as of the engine's last `sync`."""
+        return self.made if self.origin is None else self.engine.steps_seen - self.origin
+
+
+class Engine(Generic[T]):
+    def __init__(self, spec: EngineSpec, rng: Random) -> None:
+        self.spec = spec
+        self.cache = KvCache(spec.cache_tokens, spec.block_tokens)
+        self.ends_at = math.inf
+        self.steps_seen = self.waiting = 0
+        self.adapter_loads = self.preemptions = self.prompt_tokens = self.cached_tokens = 0
+        self.running: dict[Job[T], None] = {}
+        self._rng = rng
+        self._arrivals = 0
+        # A queue for each adapter, so that those without a slot are passed over at no cost.
+        self._queues: dict[str, deque[Job[T]]] = {}
+        self._prefilling: list[Job[T]] = []
+        self._finishes: list[tuple[int, int, Job[T]]] = []
+        self._aborted: list[Job[T]] = []
+        self._active: dict[str, int] = {}
+        self._loaded: dict[str, None] = {}
+        self._decoding = self._context = self._steps = 0
+        # The run under way: `_count` steps, each `_growth` longer than the one before.
+        self._chunks: list[tuple[Job[T], int]] = []
+        self._started_at = self._first = self._growth = self._stall = 0.0
+        self._count = 0
+
+    def can_hold(self, job: Job[T]) -> bool:
+        return job.prompt_tokens + job.output_tokens < self.spec.cache_tokens
+
+    def submit(self, job: Job[T], now: float) -> None:
+        self._arrivals = job.order = self._arrivals + 1
+        job.engine = self
+        self._queues.setdefault(job.adapter, deque()).append(job)
+        self.waiting += 1
+        if self._count:
+            self._end_run_after_this_step(now)
+        else:
+            self._plan(now)
+
+    def abort(self, job: Job[T], now: float) -> None:
+        if job in self.running:
+            self._aborted.append(job)
+            self._end_run_after_this_step(now)
+        elif job in self._queues.get(job.adapter, ()):
+            self._dequeue(job)
+
+    def complete(self) -> tuple[list[Job[T]], list[Job[T]]]:
+        """End the run due at `ends_at`. Gives the jobs that made a first token, and a last."""
+        self.steps_seen = self._steps = self._steps + self._count
+        if grown := self._count * self._decoding:
+            self._context += grown
+            self.cache.grow(grown)
+        first, last = [], []
+        for job, tokens in self._chunks:
+            job.computed += tokens
+            if job.computed == job.prompt_tokens + job.made:
+                if not job.made:
+                    first.append(job)
+                self._start_decoding(job)
+        if self._aborted:
+            for job in self._aborted:
+                if job in self.running:
+                    self._remove(job)
+            first = [job for job in first if job in self.running]
+            self._aborted.clear()
+        while self._next_finish() <= self._steps:
+            last.append(heapq.heappop(self._finishes)[2])
+            self._remove(last[-1])
+        self._plan(self.ends_at)
+        return first, last
+
+    def sync(self, now: float) -> None:
+        """Bring each job's `events` up to date."""
+        if self._count > 1:
+            self.steps_seen = self._steps + self._steps_done(now)
+
+    def next_step_at(self, now: float) -> float:
+        return self._step_end(self._steps_done(now) + 1) if self._count else math.inf
+
+    def metrics(self) -> Metrics:
+        """As vLLM reports them: an adapter that is idle, or was never scheduled, is in no list."""
+        spec, adapters = self.spec, frozenset(self._active)
+        return Metrics(
+            self.waiting,
+            len(self.running),
+            1.0 - self.cache.room / spec.cache_tokens,
+            adapters,
+            adapters,
+            spec.adapter_slots,
+            spec.block_tokens,
+            spec.cache_tokens,
+            "vllm",
+        )
+
+    def _plan(self, now: float) -> None:
+        spec = self.spec
+        self._stall = 0.0
+        preempted = False
+        while self.cache.room < self._decoding + len(self._prefilling):
+            self._preempt(next(reversed(self.running)))
+            preempted = True
+        prefill = self._plan_prefill(admit=not preempted)
+        if self._chunks:
+            self._count = 1
+        elif self._decoding:
+            until_full = self.cache.room // self._decoding
+            self._count = min(int(self._next_finish()) - self._steps, until_full)
+        else:
+            self._count, self.ends_at = 0, math.inf
+            return
+        scale = 1.0 / spec.speed
+        if spec.noise:  # Over a run, the steps' noise averages out.
+            scale *= max(0.1, self._rng.gauss(1.0, spec.noise / math.sqrt(self._count)))
+        decode = self._decoding * spec.decode_seconds + self._context * spec.decode_context_seconds
+        self._first = (spec.step_seconds + decode + prefill + self._stall) * scale
+        self._growth = self._decoding * spec.decode_context_seconds * scale
+        self._started_at = now
+        self.ends_at = self._step_end(self._count)
+
+    def _plan_prefill(self, admit: bool) -> float:
+        self._chunks = []
+        seconds, budget = 0.0, self.spec.batch_tokens - self._decoding
+        while budget > 0:
+            index = len(self._chunks)
+            if index == len(self._prefilling) and not (admit and self.waiting and self._admit()):
+                break
+            job = self._prefilling[index]
+            tokens = min(budget, job.prompt_tokens + job.made - job.computed)
+            self._chunks.append((job, tokens))
+            seconds += self.spec.prefill_seconds(job.computed, tokens)
+            budget -= tokens
+        return seconds
+
+    def _admit(self) -> bool:
+        """Start the oldest waiting job whose adapter has a slot, if there is room for it."""
+        spec, queues = self.spec, self._queues
+        full = len(self._active) >= spec.adapter_slots
+        heads = [
+            queues[name][0] for name in (("", *self._active) if full else queues) if name in queues
+        ]
+        if not heads or len(self.running) >= spec.max_sequences:
+            return False
+        job = heads[0] if len(heads) == 1 else min(heads, key=lambda head: head.order)
+        private = self._private(job)
+        if not self.cache.fits(job.blocks, private + len(self.running) + 1):
+            return False
+        self._dequeue(job)
+        # The last token is always computed, to get the first of the output.
+        most = (job.prompt_tokens + job.made - 1) // spec.block_tokens
+        job.computed = min(self.cache.leading(job.blocks), most) * spec.block_tokens
+        if not job.made:
+            job.cached_tokens = job.computed
+            self.prompt_tokens += job.prompt_tokens
+            self.cached_tokens += job.computed
+        self.cache.take(job.blocks, private)
+        self.running[job] = None
+        self._prefilling.append(job)
+        if job.adapter:
+            self._use_adapter(job.adapter)
+        return True
+
+    def _use_adapter(self, name: str) -> None:
+        self._active[name] = self._active.get(name, 0) + 1
+        if name not in self._loaded:
+            if len(self._loaded) >= self.spec.adapter_slots:
+                del self._loaded[next(n for n in self._loaded if n not in self._active)]
+            self._loaded[name] = None
+            self._stall += self.spec.adapter_load_seconds
+            self.adapter_loads += 1
+
+    def _start_decoding(self, job: Job[T]) -> None:
+        self._prefilling.remove(job)
+        job.made += 1
+        job.origin = self._steps - job.made
+        self.cache.grow(1)
+        self._decoding += 1
+        self._context += job.prompt_tokens + job.made
+        heapq.heappush(self._finishes, (job.origin + job.output_tokens, job.order, job))
+
+    def _remove(self, job: Job[T]) -> None:
+        del self.running[job]
+        if job.origin is None:
+            self._prefilling.remove(job)
+        else:
+            job.made, job.origin = self._steps - job.origin, None
+            self._decoding -= 1
+            self._context -= job.prompt_tokens + job.made
+        self.cache.release(job.blocks, self._private(job), job.computed // self.spec.block_tokens)
+        if name := job.adapter:
+            self._active[name] -= 1
+            if not self._active[name]:
+                del self._active[name], self._loaded[name]
+                self._loaded[name] = None
+
+    def _preempt(self, job: Job[T]) -> None:
+        """As vLLM does: the newest job gives up its memory and is computed again later."""
+        self._remove(job)
+        self._queues.setdefault(job.adapter, deque()).appendleft(job)
+        self.waiting += 1
+        self.preemptions += 1
+
+    def _dequeue(self, job: Job[T]) -> None:
+        queue = self._queues[job.adapter]
+        queue.remove(job)
+        self.waiting -= 1
+        if not queue:
+            del self._queues[job.adapter]
+
+    def _private(self, job: Job[T]) -> int:
+        return job.prompt_tokens - len(job.blocks) * self.spec.block_tokens + job.made
+
+    def _next_finish(self) -> float:
+        """Entries of jobs that have stopped decoding are dropped as they surface."""
+        while self._finishes:
+            step, _, job = self._finishes[0]
+            if job.origin is not None and job.origin + job.output_tokens == step:
+                return step
+            heapq.heappop(self._finishes)
+        return math.inf
+
+    def _step_end(self, steps: int) -> float:
+        return self._started_at + steps * (self._first + self._growth * (steps - 1) / 2)
+
+    def _steps_done(self, now: float) -> int:
+        """The inverse of `_step_end`, within the run."""
+        elapsed, linear = max(now - self._started_at, 0.0), self._first - self._growth / 2
+        steps = 2 * elapsed / (linear + math.sqrt(linear * linear + 2 * self._growth * elapsed))
+        return min(int(steps + 1e-6), self._count - 1)
+
+    def _end_run_after_this_step(self, now: float) -> None:
+        if self._count > 1:
+            self._count = self._steps_done(now) + 1
+            self.ends_at = max(self._step_end(self._count), now)
