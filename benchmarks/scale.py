@@ -57,7 +57,8 @@ def streams(count=5000):
     async def hold(router):
         prompts = rig.Prompts(32_000)
         clients = [
-            await rig.connect(router.url, iter([prompts.request(stream=True)])) for _ in range(count)
+            await rig.connect(router.url, iter([prompts.request(stream=True)]))
+            for _ in range(count)
         ]
         async with asyncio.timeout(60):
             while min(client.events for client in clients) < 3:

@@ -1,5 +1,4 @@
 import asyncio
-import gc
 import logging
 import os
 import signal
@@ -18,7 +17,7 @@ from warmroute.config.document import read_text
 from warmroute.config.endpoints import from_urls
 from warmroute.config.loader import preset_text
 from warmroute.core import Endpoint
-from warmroute.live import admin
+from warmroute.live import admin, memory
 from warmroute.live.runtime import Runtime
 from warmroute.live.settings import Settings
 from warmroute.proxy.server import Proxy
@@ -132,9 +131,7 @@ async def _serve(config: Config, endpoints: Sequence[Endpoint], settings: Settin
         stack.push_async_callback(runner.cleanup)
         log.info("serving on http://%s:%d", settings.host, proxy.port)
         log.info("metrics on http://%s:%d/metrics", *runner.addresses[0][:2])
-        # Requests leave no reference cycles, so frequent collections would find nothing.
-        gc.freeze()
-        gc.set_threshold(20_000, 20, 100)
+        memory.tune()
 
         # At a terminal, no load balancer needs time to notice.
         delay = settings.drain_delay if await signals.get() == signal.SIGTERM else 0.0

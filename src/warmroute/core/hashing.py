@@ -13,18 +13,18 @@ def _splitter(block_bytes: int, count: int) -> Struct:
 
 def chain(data: bytes, seed: int, block_bytes: int, limit: int) -> list[int]:
     """Hashes of at most `limit` blocks, each seeded by the one before. A partial last counts."""
-    whole = min(len(data) // block_bytes, limit)
+    size = min(len(data), limit * block_bytes)
     hashes = [seed]
+    # map() reads each seed from the list just after extend() has appended it.
+    seeds = iter(hashes)
+    start = 0
     # In batches, so that a few cached splitters serve every length.
-    for start in range(0, whole, 128):
-        splitter = _splitter(block_bytes, min(128, whole - start))
-        blocks = splitter.unpack_from(data, start * block_bytes)
-        # map() reads each seed from the list just after extend() has appended it.
-        seeds = [hashes[-1]]
-        seeds.extend(map(xxh3_64_intdigest, blocks, seeds))
-        hashes += seeds[1:]
-    if whole < limit and len(data) > whole * block_bytes:
-        hashes.append(xxh3_64_intdigest(data[whole * block_bytes :], hashes[-1]))
+    while count := min((size - start) // block_bytes, 128):
+        blocks = _splitter(block_bytes, count).unpack_from(data, start)
+        hashes.extend(map(xxh3_64_intdigest, blocks, seeds))
+        start += count * block_bytes
+    if start < size:
+        hashes.append(xxh3_64_intdigest(data[start:], hashes[-1]))
     del hashes[0]
     return hashes
 

@@ -12,6 +12,7 @@ from warmroute.live.runtime import Runtime
 
 async def start(runtime: Runtime) -> web.AppRunner:
     async def metrics(_: web.Request) -> web.Response:
+        runtime.telemetry.fold()
         # A thousand models make a long page, which must not stall the streams.
         page = await asyncio.to_thread(runtime.telemetry.page)
         return web.Response(body=page, headers={"content-type": "text/plain; version=0.0.4"})

@@ -15,6 +15,8 @@ from urllib.parse import urlsplit
 
 from httptools import HttpParserError, HttpParserUpgrade, HttpResponseParser
 
+from warmroute.live.outbox import Outbox
+
 # uvicorn, which serves vLLM and SGLang, closes a connection after 5 idle seconds.
 IDLE_SECONDS = 3.0
 MAX_HEAD_BYTES = 256 << 10
@@ -45,7 +47,10 @@ class Receiver(Protocol):
 class Origin:
     """One server's address, and its idle connections."""
 
-    def __init__(self, url: str, tls: ssl.SSLContext | None, connect_timeout: float) -> None:
+    def __init__(
+        self, url: str, tls: ssl.SSLContext | None, connect_timeout: float, outbox: Outbox
+    ) -> None:
+        self.outbox = outbox
         parts = urlsplit(url)
         self.host, self.port = parts.hostname or "", parts.port or 80
         self.tls = tls
@@ -104,7 +109,7 @@ class Connection(asyncio.Protocol):
             return False
         self._receiver, self._resend = receiver, payload
         self.status, self.headers, self._done = 0, [], False
-        self.transport.writelines(payload)
+        self._origin.outbox.put(self.transport, *payload)
         return True
 
     def abandon(self) -> None:

@@ -15,6 +15,7 @@ from warmroute.core.dispatch import Dispatcher
 from warmroute.live.client import IDLE_SECONDS, Origin
 from warmroute.live.endpoints_file import EndpointsFile
 from warmroute.live.monitor import Monitor, Scrape
+from warmroute.live.outbox import Outbox
 from warmroute.live.settings import Settings
 from warmroute.live.telemetry import Telemetry
 
@@ -29,6 +30,7 @@ class Runtime:
         self.dispatcher = Dispatcher(config.scheduler, Random(), settings.retries)
         self.fleet = self.dispatcher.fleet
         self.telemetry = Telemetry(self.dispatcher)
+        self.outbox = Outbox()
         self.draining = False
         self.origins: dict[Endpoint, Origin] = {}
         self._fixed = endpoints
@@ -78,7 +80,9 @@ class Runtime:
 
     def _add(self, endpoint: Endpoint) -> None:
         tls = self._tls if endpoint.url.startswith("https:") else None
-        origin = self.origins[endpoint] = Origin(endpoint.url, tls, self.settings.connect_timeout)
+        origin = self.origins[endpoint] = Origin(
+            endpoint.url, tls, self.settings.connect_timeout, self.outbox
+        )
         self.fleet.add(endpoint)
         scrape = self._scrape(endpoint, origin)
         self._monitors[endpoint] = Monitor(endpoint, origin, scrape, self.fleet, self.settings)
@@ -92,7 +96,9 @@ class Runtime:
         if scheme == "https" or scheme != url.scheme or source.port:
             address = f"{url.netloc.rpartition(':')[0]}:{source.port or url.port}"
             tls = self._metrics_tls if scheme == "https" else None
-            origin = Origin(f"{scheme}://{address}{url.path}", tls, settings.connect_timeout)
+            origin = Origin(
+                f"{scheme}://{address}{url.path}", tls, settings.connect_timeout, self.outbox
+            )
         interval = source.interval or settings.refresh_metrics_interval
         if not any(plugin.reads_metrics for plugin in self.config.scheduler.plugins):
             slow = min(SLOW_SCRAPE_SECONDS, settings.metrics_staleness_threshold / 2)
@@ -122,6 +128,7 @@ class Runtime:
         while True:
             await asyncio.sleep(min(0.5, stale_after / 4))
             now = monotonic()
+            self.telemetry.fold()
             self.fleet.expire_metrics(now - stale_after)
             for monitor in self._monitors.values():
                 for origin in monitor.origins:

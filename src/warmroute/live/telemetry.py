@@ -1,14 +1,14 @@
 """The router's own Prometheus metrics, under llm-d's names.
 
-Requests update plain lists, and prometheus-client only renders them: its own histograms take
-a lock and a loop for each observation.
+A request only appends to lists, which are counted in bulk, and prometheus-client only renders
+them: its own histograms take a lock and a loop for each observation.
 """
 
-from bisect import bisect_left
+from bisect import bisect_right
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from importlib.metadata import version
-from itertools import accumulate
+from operator import add
 
 from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
 from prometheus_client.metrics_core import (
@@ -36,26 +36,34 @@ _TOKENS = tuple(2**n for n in range(3, 21))
 
 
 class Histogram:
-    __slots__ = ("bounds", "counts", "total")
+    __slots__ = ("_new", "add", "bounds", "counts", "total")
 
     def __init__(self, bounds: Sequence[float]) -> None:
         self.bounds = bounds
+        # Cumulative, as Prometheus has them.
         self.counts = [0] * (len(bounds) + 1)
         self.total = 0.0
+        self._new: list[float] = []
+        self.add = self._new.append
 
-    def add(self, value: float) -> None:
-        self.counts[bisect_left(self.bounds, value)] += 1
-        self.total += value
+    def fold(self) -> None:
+        if new := self._new:
+            new.sort()
+            added = [*(bisect_right(new, bound) for bound in self.bounds), len(new)]
+            self.counts = list(map(add, self.counts, added))
+            self.total += sum(new)
+            new.clear()
 
     def render(self, family: HistogramMetricFamily, labels: Sequence[str]) -> None:
         names = [*(str(float(bound)) for bound in self.bounds), "+Inf"]
-        buckets = list(zip(names, accumulate(self.counts), strict=True))
+        buckets = list(zip(names, self.counts, strict=True))
         family.add_metric(labels, buckets, self.total)
 
 
 class ModelStats:
     def __init__(self) -> None:
         self.requests = self.running = 0
+        self.folded_at = (0, 0)
         self.errors: Counter[str] = Counter()
         self.duration, self.ttft = Histogram(_SECONDS), Histogram(_SECONDS)
         self.tpot, self.ntpot = Histogram(_PER_TOKEN), Histogram(_PER_TOKEN)
@@ -123,6 +131,15 @@ class Telemetry(Collector):
         if len(self._models) >= room or len(name) > MAX_LABEL_CHARS or not name.isprintable():
             name = "other"
         return self._models.get(name) or self._models.setdefault(name, ModelStats())
+
+    def fold(self) -> None:
+        """Call it often, and before `page`."""
+        self.decision_seconds.fold()
+        for stats in self._models.values():
+            if (state := (stats.requests, stats.running)) != stats.folded_at:
+                stats.folded_at = state
+                for attribute in _HISTOGRAMS:
+                    getattr(stats, attribute).fold()
 
     def page(self) -> bytes:
         return generate_latest(self._registry)

@@ -31,6 +31,7 @@ class ClientConnection(asyncio.Protocol):
         self.exchange: Exchange | None = None
         self.blocked = False
         self._proxy = proxy
+        self._outbox = proxy.runtime.outbox
         self._reader = Reader(proxy.settings, proxy.budget)
         self._request = Incoming()
         self._chunked = self._closing = self._reading_paused = self._serving = False
@@ -61,8 +62,7 @@ class ClientConnection(asyncio.Protocol):
             data = b"%b%x\r\n%b\r\n%b" % (head, len(data), data, end) if data else head + end
         elif head:
             data = head + data
-        if not self.transport.is_closing():
-            self.transport.write(data)
+        self._outbox.put(self.transport, data)
         if done:
             self.exchange = self._waiting_for = None
             if not self._request.keep_alive:
@@ -83,9 +83,15 @@ class ClientConnection(asyncio.Protocol):
             lines += b"retry-after: 1\r\n"
         self.answer(refusal.status, errors.body(refusal, api), lines)
 
+    def close(self) -> None:
+        """After what has been written."""
+        self.exchange = None
+        self._outbox.flush()
+        self.transport.close()
+
     def close_if_idle(self) -> None:
         if not (self.exchange or self._reader.partial or self._reader.ready):
-            self.transport.close()
+            self.close()
 
     def tick(self, seconds: float) -> None:
         """Called for all connections from one timer, which is cheaper than a timer each."""
@@ -133,7 +139,7 @@ class ClientConnection(asyncio.Protocol):
             return
         if reader.wants_continue and not (self.exchange or reader.ready):
             reader.wants_continue = False
-            self.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+            self._outbox.put(self.transport, b"HTTP/1.1 100 Continue\r\n\r\n")
         # Only pipelined requests pause reading, which also delays noticing that a client left.
         if bool(reader.ready) != self._reading_paused:
             self._pause_reading(bool(reader.ready))
@@ -144,6 +150,7 @@ class ClientConnection(asyncio.Protocol):
 
     def _close(self) -> None:
         self._closing = True
+        self._outbox.flush()
         unread = not self._request.method or self._reader.partial or self._reader.ready
         self._reader.close()
         if unread and not self.transport.is_closing():

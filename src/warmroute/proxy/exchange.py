@@ -116,8 +116,7 @@ class Exchange:
         elif isinstance(self._watcher, StreamWatcher):
             client.write(errors.event(refusal, self._api), True)
         else:
-            client.exchange = None
-            client.transport.close()  # Half a JSON body must not pass for a whole one.
+            client.close()  # Half a JSON body must not pass for a whole one.
 
     # What the server's connection reports
 

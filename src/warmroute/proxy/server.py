@@ -60,7 +60,7 @@ class Proxy:
             if connection.exchange:
                 refusal = Refusal(503, "shutting_down", message, "rejected-shutting-down")
                 connection.exchange.abort(refusal)
-            connection.transport.close()
+            connection.close()
         await asyncio.sleep(0.02)  # Lets those last answers leave.
 
     def handle(self, client: ClientConnection, incoming: Incoming) -> None:

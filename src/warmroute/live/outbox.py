@@ -1,0 +1,31 @@
+"""Sends the writes of one turn of the event loop together, at its end.
+
+A write runs the kernel's whole TCP path, which evicts the interpreter from the CPU's caches.
+Python between two writes runs at half speed; in one stretch it does not.
+"""
+
+import asyncio
+from collections.abc import Sequence
+
+# A large write goes at once, so that backpressure is felt before more is read.
+LARGE_BYTES = 8192
+
+
+class Outbox:
+    def __init__(self) -> None:
+        self._writes: list[tuple[asyncio.Transport, Sequence[bytes | bytearray]]] = []
+        self._call_soon = asyncio.get_running_loop().call_soon
+
+    def put(self, transport: asyncio.Transport, *pieces: bytes | bytearray) -> None:
+        if not self._writes:
+            self._call_soon(self.flush)
+        self._writes.append((transport, pieces))
+        if len(pieces[-1]) > LARGE_BYTES:
+            self.flush()
+
+    def flush(self) -> None:
+        """Call it before closing a transport that may have writes here."""
+        writes, self._writes = self._writes, []
+        for transport, pieces in writes:
+            if not transport.is_closing():
+                transport.writelines(pieces)
