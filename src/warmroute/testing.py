@@ -68,6 +68,10 @@ class Call:
         return self.legs[-1].endpoint.name
 
     @property
+    def held(self) -> bool:
+        return not self.legs and not self.refusal
+
+    @property
     def record(self) -> dict[str, Any]:
         return self.legs[-1].cycle.record()
 
@@ -94,7 +98,7 @@ class Call:
 
 
 class Router:
-    """The real scheduler and ledger with no network. Set `now` to move time."""
+    """The real scheduler and ledger with no network. Time moves only by `advance`."""
 
     def __init__(
         self,
@@ -113,6 +117,14 @@ class Router:
         self.fleet = self.dispatcher.fleet
         for each in endpoints:
             self.fleet.add(each)
+
+    def advance(self, seconds: float) -> None:
+        """Move time on, placing held requests as they fall due."""
+        end, queue = self.now + seconds, self.dispatcher.queue
+        while queue.next_at <= end:
+            self.now = max(self.now, queue.next_at)
+            queue.release(self.now)
+        self.now = end
 
     def send(self, what: Request | str = "") -> Call:
         return Call(self, request(what) if isinstance(what, str) else what)

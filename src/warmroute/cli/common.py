@@ -8,6 +8,7 @@ import resource
 import signal
 from collections.abc import Iterable
 from contextlib import suppress
+from importlib.util import find_spec
 from typing import Any
 
 import click
@@ -117,3 +118,8 @@ def stop_signals() -> asyncio.Queue[signal.Signals]:
 def cannot_listen(host: str, port: int, flag: str, error: OSError) -> Failed:
     cause = (error.strerror or str(error)).rpartition(": ")[2]
     return Failed(f"cannot listen on {host}:{port}: {cause}. Choose another with {flag}.")
+
+
+def require(module: str, extra: str) -> None:
+    if find_spec(module) is None:
+        raise Failed(f"this needs {module}. Install it with: pip install 'warmroute[{extra}]'")

@@ -31,7 +31,7 @@ FILE = click.Path(path_type=Path, exists=True, dir_okay=False)
 def setting(flag: str, kind: Any, meaning: str) -> Callable[[Any], Any]:
     """An option whose default is that of the `Settings` field of the same name."""
     default = getattr(Settings, flag.removeprefix("--").replace("-", "_"))
-    if isinstance(kind, Seconds):
+    if isinstance(kind, Seconds) and default is not None:
         default = f"{default:g}s"
     return click.option(flag, type=kind, default=default, help=meaning)
 
@@ -41,6 +41,8 @@ def setting(flag: str, kind: Any, meaning: str) -> Callable[[Any], Any]:
 @setting("--endpoints-file", FILE, "A file that lists model servers. It is watched.")
 @click.option("--config-file", type=click.Path(path_type=Path), help="An EndpointPickerConfig.")
 @click.option("--config-text", help="The same, given inline.")
+@setting("--ttft-target-ms", common.Positive(), "Time to first token that requests should meet.")
+@setting("--tpot-target-ms", common.Positive(), "Time per output token that they should meet.")
 @setting("--host", str, "Address for clients.")
 @setting("--port", PORT, "Port for clients.")
 @setting("--metrics-host", str, "Address for metrics, probes and debug views.")
@@ -54,7 +56,11 @@ def setting(flag: str, kind: Any, meaning: str) -> Callable[[Any], Any]:
 @click.option("--allow-route", multiple=True, metavar="PATH...", help="More routes to forward.")
 @click.option("--name-endpoint", is_flag=True, help="Add x-warmroute-endpoint to replies.")
 @setting("--retries", click.IntRange(0, 100), "Other servers to try before a reply has begun.")
-@setting("--refresh-metrics-interval", Seconds(), "Between scrapes of a busy server.")
+@setting(
+    "--refresh-metrics-interval",
+    Seconds(),
+    "Between scrapes of a busy server.  [default: 50ms if a plugin needs it, else 1s]",
+)
 @setting("--metrics-staleness-threshold", Seconds(), "Older metrics count as unknown.")
 @setting("--health-interval", Seconds(), "Between health checks.")
 @setting("--health-timeout", Seconds(), "For a health check or a scrape.")
@@ -87,6 +93,11 @@ def command(
         raise click.UsageError("Name the model servers with --endpoints or --endpoints-file.")
     if settings.endpoints_file and config.discovery:
         common.show_warnings(["--endpoints-file replaces the config's file-discovery"])
+    has_targets = settings.ttft_target_ms or settings.tpot_target_ms
+    if has_targets and not any(plugin.reads_targets for plugin in config.scheduler.plugins):
+        common.show_warnings(
+            ["latency targets have no effect: no plugin in this config reads them"]
+        )
     if bad := [path for path in settings.allow_route if not path.startswith("/")]:
         raise Failed(f'--allow-route: "{bad[0]}" should be a path such as /v1/rerank')
     common.prepare_to_serve()

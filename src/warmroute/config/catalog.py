@@ -17,13 +17,13 @@ LLM_D_ONLY = frozenset(
     """
     agent-identity always-disagg-multimodal-decider always-disagg-pd-decider
     burst-prefix-cache-producer concurrency-detector context-length-aware
-    data-parallel-profile-handler dcgm-data-source dcgm-extractor decision-tree-filter
+    data-parallel-profile-handler dcgm-data-source dcgm-extractor
     destination-endpoint-served-verifier disagg-headers-handler disagg-profile-handler
     disaggregatedset-rollout-screener edf-ordering-policy endpoint-attribute-filter
     endpoint-attribute-scorer eviction-priority-then-time-ordering eviction-sheddable-filter
     fcfs-ordering-policy global-strict-fairness-policy header-based-testing-filter
     header-label-affinity-scorer header-profile-handler k8s-notification-source latency-scorer
-    latency-slo-admitter least-kv-cache-filter least-queue-filter low-queue-filter
+    latency-slo-admitter
     mm-embeddings-cache-producer mm-embeddings-cache-scorer model-server-protocol-metrics
     model-server-protocol-models models-data-extractor models-data-source
     multicluster-approx-prefix-cache-producer multicluster-file-discovery

@@ -80,7 +80,7 @@ def _rows(model: type[BaseModel], prefix: str, outer: tuple[type, ...]) -> Itera
             kind = "" if is_ignored(field) else kind
             cells = (f"`{prefix}{name}`", kind, describe_default(field), field.description or "")
             yield f"| {' | '.join(cells)} |"
-        if inner and inner not in (*outer, model):
+        if inner and not any(issubclass(seen, inner) for seen in (*outer, model)):
             dot = "[]." if kind == "list" else "."
             yield from _rows(inner, prefix + name + dot, (*outer, model))
 

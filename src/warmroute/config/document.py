@@ -38,10 +38,13 @@ class ConfigError(Exception):
 
     def __init__(self, problems: Iterable[Problem]) -> None:
         self.problems = sorted(dict.fromkeys(problems), key=lambda problem: problem.line)
+        super().__init__(self.problems)
+
+    def __str__(self) -> str:
         lines = [str(problem) for problem in self.problems[:MAX_PROBLEMS]]
         if len(self.problems) > MAX_PROBLEMS:
             lines.append(f"... and {len(self.problems) - MAX_PROBLEMS} more")
-        super().__init__("\n".join(lines))
+        return "\n".join(lines)
 
 
 def printable(text: str, limit: int = 600) -> str:

@@ -32,6 +32,18 @@ class Config:
     metrics_source: MetricsSource.Params | None
     discovery: FileDiscovery.Params | None
 
+    @property
+    def scrape_seconds(self) -> float:
+        """llm-d's 50 ms if a plugin routes by scraped load. Otherwise a second does."""
+        if self.metrics_source and self.metrics_source.interval:
+            return self.metrics_source.interval
+        return 0.05 if any(plugin.reads_metrics for plugin in self.scheduler.plugins) else 1.0
+
+
+def preset_names() -> list[str]:
+    folder = files("warmroute.config") / "presets"
+    return sorted(entry.name.removesuffix(".yaml") for entry in folder.iterdir())
+
 
 def preset_text(name: str) -> str:
     return (files("warmroute.config") / "presets" / f"{name}.yaml").read_text("utf-8")

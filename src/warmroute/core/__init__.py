@@ -13,6 +13,7 @@ from warmroute.core.plugin import (
     Scorer,
     Wiring,
 )
+from warmroute.core.queue import Hold
 from warmroute.core.request import Media, Refusal, Request
 
 __all__ = [
@@ -20,6 +21,7 @@ __all__ = [
     "Duration",
     "Endpoint",
     "Filter",
+    "Hold",
     "Leg",
     "Media",
     "Metrics",

@@ -5,22 +5,25 @@ from random import Random
 from typing import Any
 
 from warmroute.core.endpoint import Endpoint
+from warmroute.core.plugin import Picker
+from warmroute.core.queue import Hold
 from warmroute.core.request import Request
 
 
 class ProfileResult:
     """Keeps the lists that plugins returned anyway, so an unread record costs next to nothing."""
 
-    __slots__ = ("filtered", "picks", "scored", "survivors", "totals")
+    __slots__ = ("filtered", "picker", "picks", "scored", "survivors", "totals")
 
-    def __init__(self) -> None:
+    def __init__(self, picker: Picker) -> None:
+        self.picker = picker
         self.filtered: list[tuple[str, Sequence[Endpoint], Sequence[Endpoint]]] = []
         self.survivors: Sequence[Endpoint] = ()
         self.scored: list[tuple[str, float, Sequence[float]]] = []
         self.totals: Sequence[float] = ()
         self.picks: Sequence[Endpoint] = ()
 
-    def record(self) -> dict[str, Any]:
+    def record(self, cycle: "Cycle") -> dict[str, Any]:
         names = [e.name for e in self.survivors]
         return {
             "filters": [
@@ -33,11 +36,12 @@ class ProfileResult:
             ],
             "totals": dict(zip(names, self.totals, strict=False)),
             "picks": [e.name for e in self.picks],
+            "reasons": self.picker.explain(cycle) if self.picks else {},
         }
 
 
 class Cycle:
-    __slots__ = ("candidates", "data", "now", "primary", "request", "results", "rng")
+    __slots__ = ("candidates", "data", "hold", "now", "primary", "request", "results", "rng")
 
     def __init__(
         self, request: Request, candidates: Sequence[Endpoint], now: float, rng: Random
@@ -51,13 +55,15 @@ class Cycle:
         self.data: dict[object, Any] = {}
         self.results: dict[str, ProfileResult] = {}
         self.primary = ""
+        self.hold: Hold | None = None
 
     def record(self) -> dict[str, Any]:
         """What every filter dropped and every scorer gave, fit for JSON. It has no prompt text."""
         return {
             "request": self.request.id,
             "model": self.request.model,
+            "waited_ms": (self.now - self.request.arrived_at) * 1000,
             "candidates": [e.name for e in self.candidates],
-            "profiles": {name: result.record() for name, result in self.results.items()},
+            "profiles": {name: result.record(self) for name, result in self.results.items()},
             "primary": self.primary,
         }

@@ -1,4 +1,4 @@
-"""The life of a request: pick, reserve, send, retry, and release exactly once.
+"""The life of a request: wait, pick, reserve, send, retry, and release exactly once.
 
 Front ends only translate. They are told to send or refuse, and report back what happened.
 """
@@ -13,6 +13,7 @@ from warmroute.core.cycle import Cycle
 from warmroute.core.endpoint import Endpoint
 from warmroute.core.fleet import Fleet
 from warmroute.core.ledger import NO_USAGE, Ledger, Leg, Outcome, Usage
+from warmroute.core.queue import Hold, Queue
 from warmroute.core.request import Refusal, Request
 from warmroute.core.scheduler import Scheduler
 
@@ -33,12 +34,13 @@ class Dispatcher:
         self.retries = retries
         self.ledger = Ledger(scheduler.plugins)
         self.fleet = Fleet(self.ledger)
+        self.queue = Queue()
 
 
 class Flight:
     """One request, from `start` until `finish`, `cancel` or a refusal."""
 
-    __slots__ = ("_dispatcher", "_front", "_replying", "_tried", "leg", "request")
+    __slots__ = ("_dispatcher", "_front", "_hold", "_replying", "_tried", "leg", "request")
 
     def __init__(self, dispatcher: Dispatcher, request: Request, front: Front) -> None:
         self.request = request
@@ -48,16 +50,15 @@ class Flight:
         self._front: Front | None = front
         self._tried: tuple[Endpoint, ...] = ()
         self._replying = False
+        self._hold: Hold | None = None
 
     @property
     def retries(self) -> int:
         return len(self._tried)
 
     def start(self, now: float) -> None:
-        try:
-            self._place(self._dispatcher.fleet.candidates(self.request.model), now)
-        except Refusal as refusal:
-            self._refuse(refusal)
+        self.request.arrived_at = now
+        self._attempt(now)
 
     def respond(self, status: int, now: float) -> dict[str, str] | None:
         """The server answered. Gives headers to add, or None if the answer is to be discarded."""
@@ -104,14 +105,26 @@ class Flight:
     def cancel(self, now: float, *, sent: bool = True) -> None:
         """The client has gone."""
         self._front = None
+        if self._hold:
+            self._dispatcher.queue.remove(self._hold)
         if self.leg is not None:
             outcome = Outcome.CANCELLED if sent else Outcome.UNSENT
             self._dispatcher.ledger.finished(self.leg, now, outcome)
+
+    def _attempt(self, now: float) -> None:
+        try:
+            self._place(self._dispatcher.fleet.candidates(self.request.model), now)
+        except Refusal as refusal:
+            self._refuse(refusal)
 
     def _place(self, candidates: Sequence[Endpoint], now: float) -> None:
         dispatcher = self._dispatcher
         cycle = Cycle(self.request, candidates, now, dispatcher.rng)
         picks = dispatcher.scheduler.schedule(cycle)
+        # A retry has waited enough.
+        if cycle.hold and not self._tried and dispatcher.queue.add(cycle.hold, self._attempt, now):
+            self._hold = cycle.hold
+            return
         self.leg = leg = Leg(cycle, cycle.primary, picks[0])
         dispatcher.ledger.sent(leg)
         assert self._front is not None

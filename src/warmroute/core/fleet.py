@@ -75,6 +75,7 @@ class Fleet:
             log.info("%s restarted", endpoint.name)
             self.ledger.endpoint_reset(endpoint)
         endpoint.metrics, endpoint.scraped_at = metrics, now
+        self.ledger.scraped(endpoint)
 
     def expire_metrics(self, before: float) -> None:
         """Old load figures become unknown, so that a silent server does not look idle."""

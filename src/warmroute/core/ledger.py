@@ -83,6 +83,7 @@ class Ledger:
         self._on_response = _hooks(plugins, "on_response")
         self._on_first_token = _hooks(plugins, "on_first_token")
         self._on_finish = _hooks(plugins, "on_finish")
+        self._on_metrics = _hooks(plugins, "on_metrics")
         self._on_endpoint_reset = _hooks(plugins, "on_endpoint_reset")
 
     def sent(self, leg: Leg) -> None:
@@ -109,6 +110,9 @@ class Ledger:
         del leg.endpoint.legs[leg]
         leg.endpoint.in_flight -= 1
         _call(self._on_finish, leg)
+
+    def scraped(self, endpoint: Endpoint) -> None:
+        _call(self._on_metrics, endpoint)
 
     def endpoint_reset(self, endpoint: Endpoint) -> None:
         _call(self._on_endpoint_reset, endpoint)

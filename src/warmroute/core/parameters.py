@@ -55,3 +55,11 @@ class Parameters(BaseModel):
 def ignored(why: str, alias: str | None = None) -> Any:
     """Declare a parameter that is accepted for llm-d's sake. Setting it earns a warning."""
     return Field(None, alias=alias, description=f"No effect: {why}.", exclude=True)
+
+
+def search(low: float, high: float, *, only_if_given: bool = False) -> dict[str, Any]:
+    """As a field's `json_schema_extra`: the range that `warmroute tune` tries.
+
+    `only_if_given` is for a parameter that llm-d's plugin of the same name lacks.
+    """
+    return {"search": [low, high], "only_if_given": only_if_given}

@@ -44,6 +44,8 @@ class Plugin:
     kind: ClassVar[str] = "hook"
     # Set it if the plugin reads load from `Endpoint.metrics`: servers are then scraped often.
     reads_metrics: ClassVar[bool] = False
+    # Set it if the plugin reads a request's latency targets.
+    reads_targets: ClassVar[bool] = False
 
     class Params(Parameters):
         pass
@@ -77,6 +79,9 @@ class Plugin:
 
     def on_finish(self, leg: Leg) -> None:
         """Called exactly once for each `on_send`; `leg.outcome` says how it ended."""
+
+    def on_metrics(self, endpoint: Endpoint) -> None:
+        """`endpoint.metrics` has just been scraped."""
 
     def on_endpoint_reset(self, endpoint: Endpoint) -> None:
         """The server left or restarted, so nothing is warm there any more."""
@@ -121,6 +126,10 @@ class Picker(Plugin):
     ) -> Sequence[Endpoint]:
         """The endpoint to use, then any to fall back on."""
         raise NotImplementedError
+
+    def explain(self, cycle: Cycle) -> Mapping[str, Mapping[str, object]]:
+        """For the decision record: by endpoint name, what besides the totals decided."""
+        return {}
 
 
 class ProfileHandler(Plugin):

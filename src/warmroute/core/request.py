@@ -28,6 +28,10 @@ class Request:
     cache_salt: str = field(default="", repr=False)
     # Names are in lower case.
     headers: Mapping[bytes, bytes] = field(default_factory=dict, repr=False)
+    # Latency targets in seconds; 0 for none.
+    ttft_target: float = 0.0
+    tpot_target: float = 0.0
+    arrived_at: float = 0.0
     # False for calls such as tokenize, which compute nothing and so warm no cache.
     runs_model: bool = True
     # What plugins worked out from the prompt, kept so that a retry need not repeat it.
@@ -47,9 +51,12 @@ class Refusal(Exception):
     """An answer that the router gives itself. Raise it from a plugin to turn a request away."""
 
     def __init__(self, status: int, code: str, message: str, reason: str = "") -> None:
-        super().__init__(message)
+        super().__init__(status, code, message, reason)
         self.status = status
         self.code = code
         self.message = message
         # The value of llm-d's x-llm-d-request-dropped-reason header.
         self.reason = reason
+
+    def __str__(self) -> str:
+        return self.message

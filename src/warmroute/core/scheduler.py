@@ -19,7 +19,7 @@ class Profile:
     picker: Picker
 
     def run(self, cycle: Cycle) -> ProfileResult:
-        result = ProfileResult()
+        result = ProfileResult(self.picker)
         endpoints = cycle.candidates
         plugin: Plugin = self.picker
         try:

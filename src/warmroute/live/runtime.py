@@ -1,6 +1,7 @@
 """Ties the core to real servers. A front end needs this and nothing else."""
 
 import asyncio
+import math
 import ssl
 from collections.abc import Sequence
 from functools import cached_property
@@ -19,9 +20,6 @@ from warmroute.live.outbox import Outbox
 from warmroute.live.settings import Settings
 from warmroute.live.telemetry import Telemetry
 
-# For a config in which no plugin reads load: sizes and restarts still have to be noticed.
-SLOW_SCRAPE_SECONDS = 1.0
-
 
 class Runtime:
     def __init__(self, config: Config, endpoints: Sequence[Endpoint], settings: Settings) -> None:
@@ -36,6 +34,8 @@ class Runtime:
         self._fixed = endpoints
         self._monitors: dict[Endpoint, Monitor] = {}
         self._tasks: list[asyncio.Task[None]] = []
+        self._queue_timer: asyncio.TimerHandle | None = None
+        self.dispatcher.queue.on_earlier = self._time_queue
 
     @property
     def ready(self) -> bool:
@@ -78,6 +78,22 @@ class Runtime:
         for endpoint in wanted.values():
             self._add(endpoint)
 
+    def _time_queue(self, at: float) -> None:
+        if self._queue_timer:
+            self._queue_timer.cancel()
+        delay = at - monotonic()
+        # The loop's timers are in whole milliseconds, and an early one would spin.
+        delay = delay + 0.001 if delay > 0 else 0
+        self._queue_timer = asyncio.get_running_loop().call_later(delay, self._release_queue)
+
+    def _release_queue(self) -> None:
+        queue = self.dispatcher.queue
+        try:
+            queue.release(monotonic())
+        finally:
+            if queue.next_at < math.inf:
+                self._time_queue(queue.next_at)
+
     def _add(self, endpoint: Endpoint) -> None:
         tls = self._tls if endpoint.url.startswith("https:") else None
         origin = self.origins[endpoint] = Origin(
@@ -99,10 +115,9 @@ class Runtime:
             origin = Origin(
                 f"{scheme}://{address}{url.path}", tls, settings.connect_timeout, self.outbox
             )
-        interval = source.interval or settings.refresh_metrics_interval
-        if not any(plugin.reads_metrics for plugin in self.config.scheduler.plugins):
-            slow = min(SLOW_SCRAPE_SECONDS, settings.metrics_staleness_threshold / 2)
-            interval = max(interval, slow)
+        interval = settings.refresh_metrics_interval or min(
+            self.config.scrape_seconds, settings.metrics_staleness_threshold / 2
+        )
         return Scrape(origin, source.path.encode(), interval)
 
     @cached_property

@@ -18,8 +18,10 @@ class Settings:
     allow_route: tuple[str, ...] = ()
     name_endpoint: bool = False
     retries: int = 2
+    ttft_target_ms: float | None = None
+    tpot_target_ms: float | None = None
 
-    refresh_metrics_interval: float = 0.05
+    refresh_metrics_interval: float | None = None
     metrics_staleness_threshold: float = 2.0
     health_interval: float = 1.0
     health_timeout: float = 3.0

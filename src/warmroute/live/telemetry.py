@@ -153,6 +153,8 @@ class Telemetry(Collector):
         self.decision_seconds.render(decisions, [])
         yield decisions
         yield CounterMetricFamily("warmroute_retries", "Requests sent again.", self.retries)
+        held: list[tuple[list[str], float]] = [([], self._dispatcher.queue.size)]
+        yield _gauge("flow_control_queue_size", "Requests waiting in the router.", [], held)
         yield _gauge("info", "The running release.", ["version"], [([self._version], 1)])
 
     def _requests(self) -> Iterator[Metric]:

@@ -14,7 +14,7 @@ from warmroute.proxy import routes
 from warmroute.proxy.connection import ClientConnection
 from warmroute.proxy.exchange import Exchange
 from warmroute.proxy.reader import Budget, Incoming
-from warmroute.wire import body
+from warmroute.wire import body, headers
 
 log = logging.getLogger(__name__)
 
@@ -30,6 +30,8 @@ class Proxy:
         self.port = 0
         self._routes = routes.table(self.settings.allow_route)
         self._apis = runtime.config.apis
+        self._ttft_target = (self.settings.ttft_target_ms or 0) / 1000
+        self._tpot_target = (self.settings.tpot_target_ms or 0) / 1000
         # As unique as a UUID for each request, at a fraction of the cost.
         self._ids = map((secrets.token_hex(10) + "{:012x}").format, count())
 
@@ -45,6 +47,7 @@ class Proxy:
         self.runtime.draining = True
         await asyncio.sleep(delay)
         self._server.close()
+        self.runtime.dispatcher.queue.close(monotonic())
         deadline = monotonic() + self.settings.drain_timeout
         while self.connections and monotonic() < deadline:
             for connection in list(self.connections):
@@ -88,7 +91,11 @@ class Proxy:
             given.decode("latin-1") if given and usable else next(self._ids),
             headers=incoming.headers,
             runs_model=route.runs_model,
+            ttft_target=self._ttft_target,
+            tpot_target=self._tpot_target,
         )
+        if not headers.TARGETS.isdisjoint(incoming.headers):
+            headers.read_targets(request)
         depth = self.settings.max_json_depth
         if route.api in self._apis:
             incoming.body = body.read(incoming.body, route.api, request, depth)

@@ -3,6 +3,8 @@
 import re
 from collections.abc import Mapping
 
+from warmroute.core import Refusal, Request
+
 HOP_BY_HOP = frozenset(
     {
         b"connection",
@@ -35,7 +37,10 @@ ROUTING = frozenset(
 )
 
 # These are addressed to the router, under llm-d's current and earlier names.
-CONSUMED = frozenset(
+TARGETS = frozenset(
+    {b"x-llm-d-slo-ttft-ms", b"x-llm-d-slo-tpot-ms", b"x-slo-ttft-ms", b"x-slo-tpot-ms"}
+)
+CONSUMED = TARGETS | frozenset(
     {
         b"x-llm-d-inference-objective",
         b"x-llm-d-inference-fairness-id",
@@ -43,10 +48,6 @@ CONSUMED = frozenset(
         b"x-gateway-inference-objective",
         b"x-gateway-inference-fairness-id",
         b"x-gateway-model-name-rewrite",
-        b"x-llm-d-slo-ttft-ms",
-        b"x-llm-d-slo-tpot-ms",
-        b"x-slo-ttft-ms",
-        b"x-slo-tpot-ms",
         b"x-llm-d-video-fps",
         b"x-llm-d-video-duration-seconds",
         b"x-llm-d-video-resolution",
@@ -58,6 +59,22 @@ _REPLACED = frozenset({b"host", b"content-length", b"expect", b"accept-encoding"
 _NOT_FORWARDED = HOP_BY_HOP | ROUTING | CONSUMED | _REPLACED
 _NOT_RELAYED = HOP_BY_HOP | {b"content-length", b"x-request-id"}
 _UNSAFE = re.compile(r"[^ -~]")
+
+
+def read_targets(request: Request) -> None:
+    """A request's own latency targets replace the router's."""
+    request.ttft_target = _target(request, "ttft") or request.ttft_target
+    request.tpot_target = _target(request, "tpot") or request.tpot_target
+
+
+def _target(request: Request, kind: str) -> float:
+    for name in (f"x-llm-d-slo-{kind}-ms", f"x-slo-{kind}-ms"):
+        if text := request.header(name):
+            if not re.fullmatch(r"[0-9]{1,7}(\.[0-9]{1,20})?", text):
+                message = f"{name} must be a number of milliseconds below 10,000,000."
+                raise Refusal(400, "invalid_header", message)
+            return float(text) / 1000
+    return 0.0
 
 
 def forwarded(headers: Mapping[bytes, bytes]) -> bytes:

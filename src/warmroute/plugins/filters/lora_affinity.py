@@ -3,6 +3,7 @@ from collections.abc import Sequence
 from pydantic import Field
 
 from warmroute.core import Cycle, Endpoint, Filter, Parameters
+from warmroute.core.parameters import search
 
 
 class LoraAffinity(Filter, type="lora-affinity-filter"):
@@ -12,7 +13,11 @@ class LoraAffinity(Filter, type="lora-affinity-filter"):
 
     class Params(Parameters):
         threshold: float = Field(
-            0.999, ge=0, le=1, description="The chance of keeping those that have it."
+            0.999,
+            ge=0,
+            le=1,
+            json_schema_extra=search(0.5, 1.0),
+            description="The chance of keeping those that have it.",
         )
 
     params: Params

@@ -4,7 +4,7 @@ from typing import Any, Literal
 from pydantic import Field
 
 from warmroute.core import Cycle, Endpoint, Filter, Wiring
-from warmroute.core.parameters import ignored
+from warmroute.core.parameters import ignored, search
 from warmroute.plugins.producers.inflight_load import InFlightLoad, ReadsInFlightLoad
 from warmroute.plugins.producers.prefix import ReadsPrefix
 
@@ -14,7 +14,10 @@ class PrefixCacheAffinity(Filter, type="prefix-cache-affinity-filter"):
 
     class Params(ReadsPrefix, ReadsInFlightLoad):
         affinity_threshold: float = Field(
-            0.8, le=1, description="The cached share that makes a server sticky; 0 keeps all."
+            0.8,
+            le=1,
+            json_schema_extra=search(0.05, 1.0),
+            description="The cached share that makes a server sticky; 0 keeps all.",
         )
         exploration_probability: float = Field(
             0.0, ge=0, le=1, description="The chance of keeping all anyway."
@@ -23,6 +26,7 @@ class PrefixCacheAffinity(Filter, type="prefix-cache-affinity-filter"):
             18_000,
             ge=0,
             alias="maxTTFTPenaltyMs",
+            json_schema_extra=search(100, 30_000),
             description="Keep all if sticky servers are this much slower; 0 never does.",
         )
         ttft_source: Literal["prefillThroughput"] = Field(

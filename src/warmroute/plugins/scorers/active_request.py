@@ -4,14 +4,18 @@ from typing import Any
 from pydantic import Field
 
 from warmroute.core import Cycle, Endpoint, Parameters, Scorer
-from warmroute.core.parameters import ignored
+from warmroute.core.parameters import ignored, search
 
 
 class ActiveRequest(Scorer, type="active-request-scorer"):
     """Prefer few requests in flight, by the router's own count, which is never stale."""
 
     class Params(Parameters):
-        idle_threshold: int = Field(0, description="Up to this many requests still score 1.")
+        idle_threshold: int = Field(
+            0,
+            json_schema_extra=search(0, 32),
+            description="Up to this many requests still score 1.",
+        )
         max_busy_score: float = Field(
             1.0, description="Scales the scores of the others; outside 0 to 1 it means 1."
         )

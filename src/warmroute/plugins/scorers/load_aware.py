@@ -3,6 +3,7 @@ from collections.abc import Sequence
 from pydantic import Field
 
 from warmroute.core import Cycle, Endpoint, Parameters, Scorer
+from warmroute.core.parameters import search
 from warmroute.plugins import load
 
 DEFAULT_THRESHOLD = 128
@@ -15,7 +16,9 @@ class LoadAware(Scorer, type="load-aware-scorer"):
 
     class Params(Parameters):
         threshold: int = Field(
-            DEFAULT_THRESHOLD, description="Waiting requests that score 0; 0 means the default."
+            DEFAULT_THRESHOLD,
+            json_schema_extra=search(1, 256),
+            description="Waiting requests that score 0; 0 means the default.",
         )
 
     params: Params

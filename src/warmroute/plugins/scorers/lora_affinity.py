@@ -3,6 +3,7 @@ from collections.abc import Sequence
 from pydantic import Field
 
 from warmroute.core import Cycle, Endpoint, Parameters, Scorer, Wiring
+from warmroute.core.parameters import search
 from warmroute.plugins.producers.lora_placement import LoraPlacement, Placement
 
 
@@ -12,10 +13,34 @@ class LoraAffinity(Scorer, type="lora-affinity-scorer"):
     reads_metrics = True
 
     class Params(Parameters):
-        running_score: float = Field(1.0, ge=0, le=1, description="The adapter is running.")
-        free_slot_score: float = Field(0.8, ge=0, le=1, description="There is room to load it.")
-        waiting_score: float = Field(0.6, ge=0, le=1, description="No room, but it is queued.")
-        full_score: float = Field(0.0, ge=0, le=1, description="None of these.")
+        running_score: float = Field(
+            1.0,
+            ge=0,
+            le=1,
+            json_schema_extra=search(0.0, 1.0, only_if_given=True),
+            description="The adapter is running.",
+        )
+        free_slot_score: float = Field(
+            0.8,
+            ge=0,
+            le=1,
+            json_schema_extra=search(0.0, 1.0, only_if_given=True),
+            description="There is room to load it.",
+        )
+        waiting_score: float = Field(
+            0.6,
+            ge=0,
+            le=1,
+            json_schema_extra=search(0.0, 1.0, only_if_given=True),
+            description="No room, but it is queued.",
+        )
+        full_score: float = Field(
+            0.0,
+            ge=0,
+            le=1,
+            json_schema_extra=search(0.0, 1.0, only_if_given=True),
+            description="None of these.",
+        )
         remember_placements: bool = Field(
             False, description="Count adapters just sent, and idle ones still loaded, as running."
         )

@@ -3,6 +3,7 @@ from collections.abc import Sequence
 from pydantic import Field, model_validator
 
 from warmroute.core import Cycle, Endpoint, Scorer, Wiring
+from warmroute.core.parameters import search
 from warmroute.plugins.producers.prefix import ReadsPrefix
 
 
@@ -11,7 +12,11 @@ class PrefixCache(Scorer, type="prefix-cache-scorer"):
 
     class Params(ReadsPrefix):
         match_length_weight: float = Field(
-            0.0, ge=0, le=1, description="How much the match's length counts, against its share."
+            0.0,
+            ge=0,
+            le=1,
+            json_schema_extra=search(0.0, 1.0),
+            description="How much the match's length counts, against its share.",
         )
         match_length_scale_tokens: int = Field(8192, description="A length that counts in full.")
 

@@ -18,7 +18,7 @@ class MetricsSource(Plugin, type="metrics-data-source"):
         port: int | None = Field(None, ge=1, le=65535, description="By default, the endpoint's.")
         path: str = Field("/metrics", pattern=r"^/[!-~]*$", description="The metrics page.")
         interval: Duration | None = Field(
-            None, gt=0, description="Replaces --refresh-metrics-interval."
+            None, gt=0, description="Between scrapes, unless --refresh-metrics-interval is given."
         )
         insecure_skip_verify: bool = Field(False, description="Accept any certificate.")
         ca_cert_path: str = Field("", description="Certificates to trust.")

@@ -1,0 +1,60 @@
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import click
+
+from warmroute.cli import common, output, scenario
+from warmroute.config.loader import preset_names
+from warmroute.report import comparison
+from warmroute.sim.comparison import Comparison
+
+USUAL = ("default", "round-robin", "least-in-flight", "llm-d-lora", "cache-aware", "lmetric")
+
+
+@click.command(
+    cls=common.ListCommand,
+    epilog=f"Presets: {', '.join(preset_names())}. Without POLICIES: {', '.join(USUAL)}.",
+)
+@click.argument("policies", nargs=-1)
+@scenario.options
+@click.option("--seeds", type=click.IntRange(1, 100), default=2, help="Runs to average.")
+@click.option("--rate", type=common.Positive(), help="Run at this rate; search for no capacity.")
+@click.option(
+    "--tail", type=common.Positive(), help="Capacity also needs P99 TTFT within N targets."
+)
+@click.option("--html", type=click.Path(path_type=Path), help="Also write a page with curves.")
+@output.force_option
+def command(
+    policies: Sequence[str],
+    seeds: int,
+    rate: float | None,
+    tail: float | None,
+    html: Path | None,
+    force: bool,
+    jobs: int | None,
+    as_json: bool,
+    **given: Any,
+) -> None:
+    """Compare routing policies on simulated servers.
+
+    POLICIES are presets or config files; "all" stands for every preset. Capacity is the highest
+    rate at which 90% of requests meet both targets.
+    """
+    names = [n for p in policies or USUAL for n in (preset_names() if p == "all" else [p])]
+    texts = {name: scenario.policy_text(name) for name in names}
+    base = scenario.experiment(given)
+    if rate and tail:
+        raise click.UsageError("--tail limits the search for capacity, which --rate skips.")
+    if html:
+        output.check_writable(html, force)
+    job = Comparison(base, texts, range(base.seed, base.seed + seeds), rate, tail)
+    with output.progress("simulating", job.steps) as step:
+        report = job.run(jobs, step)
+    if as_json:
+        click.echo(json.dumps(report, indent=1))
+    else:
+        comparison.table(report).show()
+    if html:
+        output.write(html, comparison.html(report))

@@ -1,0 +1,157 @@
+"""The options that describe a simulated experiment, shared by `compare` and `tune`."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import click
+
+from warmroute.cli.common import Failed, Positive, show_warnings
+from warmroute.config import load_text
+from warmroute.config.document import printable, read_text, suggest
+from warmroute.config.loader import preset_names, preset_text
+from warmroute.sim.experiment import Experiment
+from warmroute.sim.simulation import Server
+from warmroute.sim.spec import EngineSpec
+from warmroute.workload import catalog, split, traces
+from warmroute.workload.catalog import Workload
+
+MAX_TRACE_BYTES = 256 << 20
+MAX_ADAPTERS = 10_000
+_FRACTION = click.FloatRange(0, 1, min_open=True, max_open=True)
+
+_OPTIONS = [
+    click.option(
+        "--workload",
+        default="lora",
+        metavar="NAME|FILE",
+        help=f"{', '.join(catalog.BUILT_IN)}, or a Mooncake or Azure trace.",
+    ),
+    click.option("--split", "shares", metavar="A=0.7,B=0.3", help="Adapters and their shares."),
+    click.option("--adapters", type=click.IntRange(0, MAX_ADAPTERS), help="Or this many, by Zipf."),
+    click.option("--zipf", type=click.FloatRange(0, 20), help="Its exponent.  [default: 1]"),
+    click.option(
+        "--burst",
+        type=click.FloatRange(1, 1000),
+        default=1.0,
+        help="Half the requests come at this many times the mean rate.",
+    ),
+    click.option("--ttft-target-ms", type=Positive(), help="[default: 2000; 5000 for a trace]"),
+    click.option("--tpot-target-ms", type=Positive(), help="[default: 50]"),
+    click.option(
+        "--hide-targets", is_flag=True, help="Score by the targets; do not tell the router."
+    ),
+    click.option("--no-stream", is_flag=True, help="The router sees only whole replies."),
+    click.option("--servers", type=click.IntRange(1, 1000), default=8, help="How many."),
+    click.option(
+        "--speeds",
+        type=Positive(),
+        multiple=True,
+        metavar="X...",
+        help="Dealt to the servers in turn; 1 is an 8B model on an H100.",
+    ),
+    click.option("--noise", type=click.FloatRange(0, 1), default=0.05, help="Of each step's time."),
+    click.option(
+        "--cache-tokens", type=click.IntRange(1024), default=409_600, help="KV cache size."
+    ),
+    click.option(
+        "--adapter-slots", type=click.IntRange(1), default=4, help="Adapters in one batch."
+    ),
+    click.option(
+        "--die-at", type=_FRACTION, multiple=True, help="A server dies this far into a run."
+    ),
+    click.option("--join-at", type=_FRACTION, multiple=True, help="One more server joins then."),
+    click.option(
+        "--requests", type=click.IntRange(50, 2_000_000), default=3000, help="In each run."
+    ),
+    click.option("--seed", type=int, default=1, help="The first seed."),
+    click.option("--jobs", type=click.IntRange(1, 1024), help="Processes.  [default: one a core]"),
+    click.option("--json", "as_json", is_flag=True, help="Print JSON in place of the table."),
+]
+
+
+def options(command: Callable[..., Any]) -> Callable[..., Any]:
+    for option in reversed(_OPTIONS):
+        command = option(command)
+    return command
+
+
+def experiment(given: dict[str, Any]) -> Experiment:
+    for name, value in given.items():
+        if any(number != number for number in (value if isinstance(value, tuple) else [value])):
+            raise Failed(f"--{name.replace('_', '-')} must be a number")
+    workload = replace(load_workload(given["workload"]), burst=given["burst"])
+    for kind in ("ttft", "tpot"):
+        if milliseconds := given[f"{kind}_target_ms"]:
+            workload = replace(workload, **{f"{kind}_target": milliseconds / 1000})
+    shares = _shares(workload, given["shares"], given["adapters"], given["zipf"])
+    return Experiment(
+        replace(workload, adapters=shares),
+        _servers(given),
+        given["requests"],
+        given["seed"],
+        tell_targets=not given["hide_targets"],
+        stream=not given["no_stream"],
+    )
+
+
+def load_workload(name: str) -> Workload:
+    if name in catalog.BUILT_IN:
+        return catalog.BUILT_IN[name]
+    if not Path(name).exists():
+        hint = suggest(name, catalog.BUILT_IN, "Built in")
+        raise Failed(f'"{name}" is neither a workload nor a file. {hint}')
+    try:
+        trace = traces.parse(read_text(Path(name), MAX_TRACE_BYTES))
+    except traces.TraceError as error:
+        place = f"{name}:{error.line}" if error.line else name
+        raise Failed(f"{place}: {printable(str(error), 300)}") from None
+    return catalog.from_trace(Path(name).stem, trace)
+
+
+def policy_text(name: str) -> str:
+    """A preset or a config file, checked."""
+    if name in preset_names():
+        return preset_text(name)
+    if not Path(name).exists():
+        hint = suggest(name, preset_names(), "Presets")
+        raise Failed(f'"{name}" is neither a preset nor a file. {hint}')
+    text = read_text(Path(name))
+    show_warnings(load_text(text, name).warnings)
+    return text
+
+
+def _shares(
+    workload: Workload, shares: str | None, count: int | None, exponent: float | None
+) -> dict[str, float]:
+    if shares is not None:
+        if count is not None or exponent is not None:
+            raise click.UsageError("Give --split, or --adapters and --zipf, not both.")
+        try:
+            named = split.parse(shares)
+        except ValueError as error:
+            raise Failed(f"--split: {error}") from None
+        return {"" if name == "base" else name: share for name, share in named.items()}
+    if exponent is not None and not (count or workload.adapters):
+        raise click.UsageError("--zipf needs --adapters.")
+    names = list(workload.adapters) if count is None else catalog.adapter_names(count)
+    return split.zipf(names, 1.0 if exponent is None else exponent)
+
+
+def _servers(given: dict[str, Any]) -> Sequence[Server]:
+    spec = EngineSpec(
+        cache_tokens=given["cache_tokens"],
+        adapter_slots=given["adapter_slots"],
+        noise=given["noise"],
+    )
+    speeds, count = given["speeds"] or (1.0,), given["servers"]
+    if len(given["die_at"]) > count:
+        raise Failed(f"--die-at is given more often than there are servers ({count})")
+    total = count + len(given["join_at"])
+    servers = [Server(replace(spec, speed=speeds[n % len(speeds)])) for n in range(total)]
+    for index, at in enumerate(given["die_at"]):
+        servers[index] = replace(servers[index], dies_at=at)
+    for index, at in enumerate(given["join_at"], count):
+        servers[index] = replace(servers[index], joins_at=at)
+    return servers

@@ -1,0 +1,86 @@
+"""The router's one queue: requests that are better off waiting here than in a server."""
+
+from __future__ import annotations
+
+import heapq
+import math
+from collections.abc import Callable
+from itertools import count
+
+# A bound on the work of re-placing them. Past it, requests go to their pick at once.
+MAX_HELD = 2048
+
+
+class Hold:
+    """A plugin's wish to place a request again later. Set it as `cycle.hold`.
+
+    The picker still gives its best pick, which is used if the wish cannot be granted.
+    """
+
+    __slots__ = ("_queue", "_resume", "until")
+
+    def __init__(self, until: float) -> None:
+        self.until = until
+        self._queue: Queue | None = None
+        self._resume: Callable[[float], None] | None = None
+
+    @property
+    def waiting(self) -> bool:
+        return self._resume is not None
+
+    def wake(self) -> None:
+        """Place it again as soon as the current event is over. Those woken first go first."""
+        if self._queue is not None and self._resume:
+            self._queue.schedule(self, -math.inf)
+
+
+class Queue:
+    def __init__(self) -> None:
+        self.size = 0
+        self.next_at = math.inf
+        # A front end with a real clock sets this, to move its timer.
+        self.on_earlier: Callable[[float], None] | None = None
+        self._due: list[tuple[float, int, Hold]] = []
+        self._order = count()
+        self._releasing = self._closed = False
+
+    def add(self, hold: Hold, resume: Callable[[float], None], now: float) -> bool:
+        if self._closed or self.size >= MAX_HELD or not now < hold.until < math.inf:
+            return False
+        hold._queue, hold._resume = self, resume
+        self.size += 1
+        self.schedule(hold, hold.until)
+        return True
+
+    def remove(self, hold: Hold) -> None:
+        if hold._resume:
+            hold._resume = None
+            self.size -= 1
+
+    def schedule(self, hold: Hold, at: float) -> None:
+        heapq.heappush(self._due, (at, next(self._order), hold))
+        if at < self.next_at:
+            self.next_at = at
+            if self.on_earlier:
+                self.on_earlier(at)
+
+    def release(self, now: float) -> None:
+        """Call it when `next_at` has come."""
+        if self._releasing:
+            return
+        self._releasing = True
+        try:
+            due = self._due
+            while due and (due[0][0] <= now or self._closed or not due[0][2].waiting):
+                hold = heapq.heappop(due)[2]
+                if resume := hold._resume:
+                    self.remove(hold)
+                    resume(now)
+            self.next_at = due[0][0] if due else math.inf
+        finally:
+            self._releasing = False
+
+    def close(self, now: float) -> None:
+        """For draining: let everyone go, and hold nobody from now on."""
+        self._closed = True
+        self.release(now)

@@ -1,0 +1,1 @@
+"""The default policy. `picker` is the plugin; the other files are what it knows."""

@@ -1,0 +1,1 @@
+"""Figures and pages, shared by the simulator and the load generator."""

@@ -1,0 +1,143 @@
+"""One policy on one workload: its figures at a rate, and the highest rate that it holds."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from warmroute.config import load_text
+from warmroute.core import hashing
+from warmroute.report.stats import Record, spread
+from warmroute.sim.kv_cache import KvCache
+from warmroute.sim.simulation import Clients, Server, Simulation
+from warmroute.workload.catalog import Workload
+from warmroute.workload.item import Item
+
+ATTAINMENT = 0.9
+# Caches fill during the first fifth, and the last requests enjoy a fleet that is emptying.
+SCORED = (0.2, 0.95)
+# The search ends when its bracket is this narrow, and interpolates within it.
+PRECISION = 1.04
+MOST_RUNS = 16
+
+
+@dataclass(frozen=True)
+class Point:
+    rate: float
+    attainment: float
+    ttft: dict[str, float | None]
+    tpot: dict[str, float | None]
+    hit_rate: float
+    adapter_loads: int
+    preemptions: int
+    failed: int
+    # Requests a second that ended while requests were still arriving.
+    throughput: float
+
+
+def scored(requests: int) -> slice:
+    return slice(int(requests * SCORED[0]), int(requests * SCORED[1]))
+
+
+def summarize(records: Sequence[Record], workload: Workload, rate: float) -> Point:
+    counted = records[scored(len(records))]
+    on_target = sum(r.meets(workload.ttft_target, workload.tpot_target) for r in counted)
+    start, end = counted[0].arrived_at, records[-1].arrived_at
+    ended = sum(r.finished_at is not None and start <= r.finished_at <= end for r in records)
+    return Point(
+        rate,
+        on_target / len(counted),
+        spread([r.ttft for r in counted]),
+        spread([r.tpot for r in counted]),
+        sum(r.cached_tokens for r in counted) / sum(r.prompt_tokens for r in counted),
+        adapter_loads=0,
+        preemptions=0,
+        failed=sum(r.finished_at is None for r in counted),
+        throughput=ended / (end - start) if end > start else 0.0,
+    )
+
+
+@dataclass(frozen=True)
+class Experiment:
+    workload: Workload
+    # `joins_at` and `dies_at` are fractions of the run here, so that they hold at any rate.
+    servers: Sequence[Server]
+    requests: int
+    seed: int
+    tell_targets: bool = True
+    stream: bool = True
+
+    @cached_property
+    def items(self) -> list[Item]:
+        return self.workload.items(self.requests, self.seed)
+
+    def run(self, config_text: str, rate: float) -> Point:
+        workload, length = self.workload, self.items[-1].at / rate
+        clients = Clients(stream=self.stream)
+        if self.tell_targets:
+            clients = Clients(workload.ttft_target, workload.tpot_target, self.stream)
+        servers = [
+            replace(s, joins_at=s.joins_at * length, dies_at=s.dies_at * length or s.dies_at)
+            for s in self.servers
+        ]
+        simulation = Simulation(load_text(config_text), servers, clients, self.seed)
+        records = simulation.run(self.items, rate)
+        engines = simulation.engines.values()
+        return replace(
+            summarize(records, workload, rate),
+            adapter_loads=sum(engine.adapter_loads for engine in engines),
+            preemptions=sum(engine.preemptions for engine in engines),
+        )
+
+    def capacity(
+        self, config_text: str, guess: float, step: float = 1.25, tail: float | None = None
+    ) -> tuple[float, list[Point]]:
+        """The highest rate with 90% on target, and the runs that found it, by rate.
+
+        With `tail`, P99 TTFT must also stay within that many targets.
+        """
+
+        def margin(point: Point) -> float:
+            spare = point.attainment - ATTAINMENT
+            if tail and (p99 := point.ttft["p99"]):
+                spare = min(spare, 0.1 * (1 - p99 / (tail * self.workload.ttft_target)))
+            return spare
+
+        points: list[Point] = []
+        good = bad = None
+        rate = guess
+        while len(points) < MOST_RUNS:
+            points.append(point := self.run(config_text, rate))
+            good, bad = (point, bad) if margin(point) >= 0 else (good, point)
+            if good and bad:
+                if bad.rate / good.rate <= PRECISION * 1.001:
+                    break
+                rate = (good.rate * bad.rate) ** 0.5
+            else:
+                rate = rate * step if good else rate / step
+                step = min(step**1.5, 4.0)
+        points.sort(key=lambda point: point.rate)
+        if not good or not bad:
+            return (good.rate if good else 0.0), points
+        share = margin(good) / (margin(good) - margin(bad))
+        return good.rate + share * (bad.rate - good.rate), points
+
+    def ceiling(self) -> float:
+        """The rate at which the work fills the fleet while every step meets the TPOT target.
+
+        It assumes one pooled cache, perfect balance and no limit on adapters.
+        """
+        spec = self.servers[0].spec
+        cache = KvCache(sum(server.spec.cache_tokens for server in self.servers), spec.block_tokens)
+        size, seconds = spec.block_tokens * 4, []
+        for item in self.items:
+            text, prompt, output = item.text(), item.prompt_tokens, item.output_tokens
+            blocks = hashing.chain(text, hashing.root(item.adapter, ""), size, len(text) // size)
+            cached = min(cache.leading(blocks) * spec.block_tokens, prompt - 1)
+            cache.take(blocks, 0)
+            cache.release(blocks, 0, len(blocks))
+            decode = spec.decode_seconds + spec.decode_context_seconds * (prompt + output / 2)
+            seconds.append(spec.prefill_seconds(cached, prompt - cached) + (output - 1) * decode)
+        counted = seconds[scored(len(seconds))]
+        spare = spec.step_seconds / self.workload.tpot_target
+        useful = sum(max(0.0, server.spec.speed - spare) for server in self.servers)
+        return useful * len(counted) / sum(counted)

@@ -1,0 +1,176 @@
+"""Searches a config's weights and parameters for the highest capacity."""
+
+import copy
+import math
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass
+from statistics import mean
+from typing import Any
+
+import yaml
+
+from warmroute.config import load_text
+from warmroute.config.document import Document
+from warmroute.config.validate import fields
+from warmroute.core import Scorer
+from warmroute.sim.comparison import find_capacity, run_at, workers
+from warmroute.sim.experiment import ATTAINMENT, Experiment, Point
+
+WEIGHTS = (0.1, 30.0)
+# Trials asked for at once. Fixed, so that the result does not depend on the number of cores.
+BATCH = 4
+
+
+@dataclass(frozen=True)
+class Knob:
+    """A number in the config. `holder[key]` sets it."""
+
+    name: str
+    holder: dict[str, Any]
+    key: str
+    start: float
+    low: float
+    high: float
+    whole: bool = False
+
+
+@dataclass(frozen=True)
+class Tuned:
+    config: str
+    # False if the winner did no better on the unseen seeds; `config` is then the input.
+    improved: bool
+    values: dict[str, tuple[float, float]]
+    # Capacities on the unseen seeds.
+    before: list[float]
+    after: list[float]
+
+
+class Space:
+    """What can be searched in a config. It adds no plugin, and no parameter that llm-d lacks."""
+
+    def __init__(self, text: str, name: str) -> None:
+        plugins = {plugin.name: plugin for plugin in load_text(text, name).scheduler.plugins}
+        self._root = copy.deepcopy(Document(text, name).data)
+        self.knobs = [*self._weights(plugins), *self._parameters(plugins)]
+
+    def text(self, values: Sequence[float]) -> str:
+        for knob, value in zip(self.knobs, values, strict=True):
+            knob.holder[knob.key] = round(value) if knob.whole else value
+        return yaml.safe_dump(self._root, sort_keys=False)
+
+    def _weights(self, plugins: dict[str, Any]) -> Iterator[Knob]:
+        key = _key(self._root, "schedulingProfiles")
+        if not self._root.get(key) and sum(isinstance(p, Scorer) for p in plugins.values()) > 1:
+            steps = [{"pluginRef": name} for name, _ in self._declared()]
+            self._root[key] = [{"name": "default", "plugins": steps}]
+        for profile in self._root.get(key) or ():
+            named = [
+                (step[_key(step, "pluginRef")], step) for step in _get(profile, "plugins") or ()
+            ]
+            scorers = [
+                (name, step) for name, step in named if isinstance(plugins[str(name)], Scorer)
+            ]
+            for index, (name, step) in enumerate(scorers if len(scorers) > 1 else ()):
+                start = float(1 if (given := _get(step, "weight")) is None else given)
+                label = f"{_get(profile, 'name')}[{index}] {name} weight"
+                if start > 0:
+                    low, high = min(WEIGHTS[0], start), max(WEIGHTS[1], start)
+                    yield Knob(label, step, _key(step, "weight"), start, low, high)
+
+    def _parameters(self, plugins: dict[str, Any]) -> Iterator[Knob]:
+        for name, entry in self._declared():
+            params = plugins[name].params
+            given = _get(entry, "parameters") or {}
+            for attribute, (alias, field) in zip(
+                type(params).model_fields, fields(type(params)).items(), strict=True
+            ):
+                extra = field.json_schema_extra if isinstance(field.json_schema_extra, dict) else {}
+                bounds: Any = extra.get("search")
+                if not bounds or (extra.get("only_if_given") and _key(given, alias) not in given):
+                    continue
+                entry[_key(entry, "parameters")] = given
+                start = getattr(params, attribute)
+                low, high = min(bounds[0], start), max(bounds[1], start)
+                whole = field.annotation is int
+                yield Knob(f"{name} {alias}", given, _key(given, alias), start, low, high, whole)
+
+    def _declared(self) -> list[tuple[str, dict[str, Any]]]:
+        entries = _get(self._root, "plugins") or ()
+        return [(str(_get(entry, "name") or _get(entry, "type")), entry) for entry in entries]
+
+
+@dataclass(frozen=True)
+class Search:
+    base: Experiment
+    text: str
+    space: Space
+    trials: int
+    check_seeds: Sequence[int]
+
+    def run(self, jobs: int | None, on_trial: Callable[[], None]) -> Tuned:
+        with workers(self.base, jobs) as pool:
+            start = self.base.ceiling() * 0.9 or 1.0
+            first = pool.submit(find_capacity, self.text, self.base.seed, start, 1.17, None)
+            capacity = first.result()[0] or start
+            values, best = self._search(pool, capacity, on_trial)
+            tuned = self.space.text(values)
+            pending = [
+                [pool.submit(find_capacity, text, s, guess, 1.04, None) for s in self.check_seeds]
+                for text, guess in ((self.text, capacity), (tuned, best))
+            ]
+            before, after = ([future.result()[0] for future in each] for each in pending)
+        improved = mean(after) > mean(before)
+        changes = {k.name: (k.start, v) for k, v in zip(self.space.knobs, values, strict=True)}
+        return Tuned(tuned if improved else self.text, improved, changes, before, after)
+
+    def _search(
+        self, pool: ProcessPoolExecutor, capacity: float, on_trial: Callable[[], None]
+    ) -> tuple[list[float], float]:
+        """One run a trial, just above the best capacity so far. Only a trial that holds that
+        rate is worth a full search for its own capacity."""
+        import optuna
+
+        optuna.logging.set_verbosity(optuna.logging.ERROR)
+        sampler = optuna.samplers.TPESampler(seed=self.base.seed, n_startup_trials=2 * BATCH)
+        study = optuna.create_study(direction="maximize", sampler=sampler)
+        knobs, seed = self.space.knobs, self.base.seed
+        best = [knob.start for knob in knobs]
+        for done in range(0, self.trials, BATCH):
+            trials = [study.ask() for _ in range(min(BATCH, self.trials - done))]
+            drawn = [[_draw(trial, knob) for knob in knobs] for trial in trials]
+            texts, rate = [self.space.text(values) for values in drawn], capacity * 1.01
+            points = [pool.submit(run_at, text, seed, rate) for text in texts]
+            searches = [
+                pool.submit(find_capacity, text, seed, rate * 1.04, 1.04, None)
+                if point.result().attainment >= ATTAINMENT
+                else None
+                for text, point in zip(texts, points, strict=True)
+            ]
+            for trial, values, point, search in zip(trials, drawn, points, searches, strict=True):
+                found = search.result()[0] if search else _rough_capacity(point.result())
+                study.tell(trial, found)
+                if search and found > capacity:
+                    best, capacity = values, found
+                on_trial()
+        return best, capacity
+
+
+def _rough_capacity(point: Point) -> float:
+    """Only to rank the losers for the sampler."""
+    return point.rate / 1.01 * math.sqrt(point.attainment / ATTAINMENT)
+
+
+def _draw(trial: Any, knob: Knob) -> float:
+    log = knob.low > 0 and knob.high / knob.low >= 10
+    value: float = trial.suggest_float(knob.name, knob.low, knob.high, log=log)
+    return round(value) if knob.whole else float(f"{value:.3g}")
+
+
+def _key(mapping: dict[str, Any], name: str) -> str:
+    """The name as this mapping spells it."""
+    return next((key for key in mapping if key.lower() == name.lower()), name)
+
+
+def _get(mapping: dict[str, Any], name: str) -> Any:
+    return mapping.get(_key(mapping, name))

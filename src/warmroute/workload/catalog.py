@@ -1,0 +1,67 @@
+"""Named workloads, and the options that reshape any of them."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import islice
+from random import Random
+
+from warmroute.workload import generated, split, traces
+from warmroute.workload.item import Item
+
+# In requests, so that a burst is the same traffic at any rate.
+BURST_CYCLE = 400
+
+
+@dataclass(frozen=True)
+class Workload:
+    name: str
+    source: Callable[[Random], Iterator[Item]]
+    ttft_target: float = 2.0
+    tpot_target: float = 0.05
+    # Shares by adapter; "" is the base model.
+    adapters: Mapping[str, float] = field(default_factory=dict)
+    # Half of the requests come at this many times the mean rate.
+    burst: float = 1.0
+
+    def items(self, count: int, seed: int) -> list[Item]:
+        """At one request a second on average. Divide each time by the rate wanted."""
+        items = list(islice(self.source(Random(f"items {seed}")), count))
+        if self.burst != 1:
+            items = [item._replace(at=_bunched(item.at, self.burst)) for item in items]
+        return _with_adapters(items, self.adapters, seed) if self.adapters else items
+
+
+def adapter_names(count: int) -> list[str]:
+    return [f"lora-{number}" for number in range(1, count + 1)]
+
+
+BUILT_IN = {
+    workload.name: workload
+    for workload in (
+        Workload("lora", generated.one_system_prompt, adapters=split.zipf(adapter_names(64), 1.0)),
+        Workload("prefix", generated.shared_prefix),
+        Workload("chat", generated.chat),
+        Workload("uniform", generated.no_reuse),
+    )
+}
+
+
+def from_trace(name: str, trace: Sequence[Item]) -> Workload:
+    # Traces have prompts that take seconds to prefill even on an idle server.
+    return Workload(name, partial(traces.replay, trace), ttft_target=5.0)
+
+
+def _bunched(at: float, factor: float) -> float:
+    cycle, within = divmod(at, BURST_CYCLE)
+    half = BURST_CYCLE / 2
+    fast, slow = min(within, half), max(within - half, 0)
+    return cycle * BURST_CYCLE + fast / factor + slow * (2 - 1 / factor)
+
+
+def _with_adapters(items: Sequence[Item], shares: Mapping[str, float], seed: int) -> list[Item]:
+    owners = [(i.conversation,) if i.conversation is not None else n for n, i in enumerate(items)]
+    distinct = dict.fromkeys(owners)
+    names = split.deal(shares, len(distinct), Random(f"adapters {seed}"))
+    dealt = dict(zip(distinct, names, strict=True))
+    return [item._replace(adapter=dealt[owner]) for item, owner in zip(items, owners, strict=True)]

@@ -1,0 +1,33 @@
+"""One request of a workload."""
+
+from collections.abc import Sequence
+from itertools import starmap
+from typing import NamedTuple
+
+# A run of tokens: its name and its length. Runs of one name hold the same text.
+Segment = tuple[int, int]
+
+
+class Item(NamedTuple):
+    # Seconds from the start.
+    at: float
+    segments: Sequence[Segment]
+    output_tokens: int
+    # "" for the base model.
+    adapter: str = ""
+    # Requests of one conversation share a number, and so an adapter.
+    conversation: int | None = None
+
+    @property
+    def prompt_tokens(self) -> int:
+        return sum(tokens for _, tokens in self.segments)
+
+    def text(self) -> bytes:
+        """ASCII, four bytes a token, as the simulated servers count them."""
+        return b"".join(starmap(_text, self.segments))
+
+
+def _text(name: int, tokens: int) -> bytes:
+    # The multiplier makes neighbouring names differ from the first character.
+    phrase = b"%015x " % (name * 0x9E3779B97F4A7C15 % (1 << 60))
+    return phrase * (tokens // 4) + phrase[: tokens % 4 * 4]

@@ -1,0 +1,80 @@
+import json
+import os
+import subprocess
+
+import pytest
+import yaml
+from click.testing import CliRunner
+
+from tests import processes
+from tests.harness import HEAD
+from warmroute.cli import main
+from warmroute.config import load_file
+from warmroute.config.loader import preset_text
+from warmroute.sim.tuning import Space
+
+SMALL = ["--servers", "2", "--requests", "300", "--seeds", "1"]
+
+
+def run(*args):
+    return CliRunner().invoke(main, [str(arg) for arg in args], catch_exceptions=False)
+
+
+def test_one_seed_gives_one_result_under_any_hash_seed():
+    command = [*processes.WARMROUTE, "compare", "all", *SMALL, "--rate", "12", "--json"]
+    first, second = (
+        subprocess.check_output(command, env=os.environ | {"PYTHONHASHSEED": seed}, timeout=120)
+        for seed in "12"
+    )
+    assert first == second
+    assert json.loads(first)["version"] == 1
+
+
+def test_the_table_and_the_page_keep_names_as_text(tmp_path):
+    (config := tmp_path / "<b>[red].yaml").write_text(preset_text("dynamo"))
+    page = tmp_path / "out.html"
+    args = ("compare", config, "round-robin", "--workload", "chat", *SMALL, "--html", page)
+    result = run(*args)
+    assert result.exit_code == 0 and "<b>[red].yaml" in result.output and "Simulated" in result.output
+    html = page.read_text()
+    assert "&lt;b&gt;" in html and "<b>" not in html and "http" not in html
+    assert html.count("<polyline") == 4
+    assert "--force" in run(*args).output and page.read_text() == html
+
+
+MISTAKES = {
+    "policy": (["llmd"], 'Did you mean "llm-d"?'),
+    "workload": (["--workload", "prefx"], 'Did you mean "prefix"?'),
+    "trace": (["--workload", __file__], "test_compare_and_tune.py:1: is neither"),
+    "split": (["--split", "a=0.5"], "total 0.5"),
+    "nan": (["--noise", "nan"], "--noise"),
+    "nowhere to write": (["--html", "/no/such/folder/x"], "cannot write"),
+}
+
+
+@pytest.mark.parametrize(("args", "message"), MISTAKES.values(), ids=MISTAKES)
+def test_mistakes(args, message):
+    result = run("compare", *args)
+    assert result.exit_code == 2 and message in result.output
+
+
+def test_tune_repairs_a_bad_weight_and_checks_it_on_other_seeds(tmp_path):
+    (given := tmp_path / "given.yaml").write_text(f"""{HEAD}
+plugins: [{{type: active-request-scorer}}, {{type: lora-affinity-scorer}}]
+schedulingProfiles:
+- name: default
+  plugins: [{{pluginRef: active-request-scorer, weight: 30}}, {{pluginRef: lora-affinity-scorer}}]
+""")
+    flags = ["--adapters", 8, "--zipf", 0, "--trials", 8, "-o", tmp_path / "tuned.yaml", "--json"]
+    report = json.loads(run("tune", given, *SMALL, *flags).output)
+    assert report["check_seeds"] == [2] and report["after"][0] > 1.2 * report["before"][0]
+    assert not load_file(tmp_path / "tuned.yaml").warnings
+
+
+@pytest.mark.parametrize("preset", ["llm-d-lora", "llm-d-recommended"])
+def test_tuning_adds_only_what_llm_d_knows(preset):
+    space = Space(preset_text(preset), preset)
+    tuned = yaml.safe_load(space.text([knob.high for knob in space.knobs]))
+    assert len(tuned["plugins"]) == len(yaml.safe_load(preset_text(preset))["plugins"])
+    added = {key for plugin in tuned["plugins"] for key in plugin.get("parameters", ())}
+    assert added and added <= {"matchLengthWeight", "affinityThreshold", "maxTTFTPenaltyMs"}

@@ -1,0 +1,73 @@
+from dataclasses import replace
+
+import pytest
+
+from tests.harness import HEAD
+from warmroute.config import load_text
+from warmroute.config.loader import preset_names, preset_text
+from warmroute.core import Scorer
+from warmroute.sim.experiment import Experiment
+from warmroute.sim.simulation import Clients, Server, Simulation
+from warmroute.sim.spec import EngineSpec
+from warmroute.workload.catalog import BUILT_IN
+from warmroute.workload.item import Item
+
+
+class Spy(Scorer, type="test-spy-scorer"):
+    reads_metrics = True
+
+    def setup(self, wiring):
+        self.seen = []
+
+    def score(self, cycle, endpoints):
+        (server,) = endpoints
+        made = [leg.progress.events for leg in server.legs]
+        self.seen.append((server.metrics.running, made, cycle.request.max_output_tokens))
+        return [0]
+
+
+@pytest.mark.parametrize(("stream", "made"), [(True, [2]), (False, [0])])
+def test_a_policy_sees_stale_scrapes_and_no_answer_length(stream, made):
+    config = load_text(HEAD + "plugins: [{type: test-spy-scorer}]")
+    items = [Item(at, [(n, 8)], 100) for n, at in enumerate([0.01, 0.025, 0.051])]
+    Simulation(config, [Server()], Clients(stream=stream), 0).run(items, 1)
+    (spy,) = (plugin for plugin in config.scheduler.plugins if isinstance(plugin, Spy))
+    assert spy.seen[1] == (0, made, None)
+    assert spy.seen[2][0] == 2
+
+
+@pytest.mark.parametrize("preset", preset_names())
+def test_every_preset_answers_everything_and_releases_it(preset):
+    servers = [Server(EngineSpec(cache_tokens=8000, noise=0.1, speed=s)) for s in (1, 1, 0.5)]
+    simulation = Simulation(load_text(preset_text(preset)), servers, Clients(2, 0.05), 0)
+    workload = replace(BUILT_IN["lora"], adapters=dict.fromkeys("abcdefghij", 0.1))
+    records = simulation.run(workload.items(300, 0), 30)
+    # The old decision tree refuses an adapter for which no server has a slot.
+    assert sum(r.finished_at is None for r in records) <= (30 if preset == "llm-d-tree" else 0)
+    assert not any(endpoint.in_flight for endpoint in simulation.engines)
+    assert sum(engine.preemptions for engine in simulation.engines.values()) > 0
+
+
+def test_servers_die_and_join():
+    servers = [Server(dies_at=10), Server(), Server(joins_at=15)]
+    simulation = Simulation(load_text(preset_text("round-robin")), servers, Clients(), 0)
+    records = simulation.run(BUILT_IN["uniform"].items(300, 0), 12)
+    failed = [r for r in records if r.finished_at is None]
+    assert failed and all(r.endpoint == "server-0" and r.first_token_at <= 10 for r in failed)
+    assert min(r.arrived_at for r in records if r.endpoint == "server-2") >= 15
+    assert max(r.arrived_at for r in records if r.endpoint == "server-0") <= 10
+
+
+def test_capacity_is_where_attainment_crosses_90_percent():
+    experiment = Experiment(BUILT_IN["uniform"], [Server()] * 2, 1200, 0)
+    config = preset_text("least-in-flight")
+    capacity, _ = experiment.capacity(config, guess=5)
+    assert capacity == pytest.approx(experiment.ceiling(), rel=0.12)
+    assert experiment.run(config, capacity * 0.95).attainment > 0.9
+    assert experiment.run(config, capacity * 1.05).attainment < 0.9
+
+
+def test_targets_out_of_reach_give_no_capacity():
+    workload = replace(BUILT_IN["uniform"], tpot_target=0.001)
+    experiment = Experiment(workload, [Server()], 50, 0)
+    assert experiment.capacity(preset_text("default"), 1)[0] == experiment.ceiling() == 0
