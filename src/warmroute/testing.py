@@ -6,7 +6,7 @@ from random import Random
 from typing import Any
 
 from warmroute.config import load_text
-from warmroute.core import Endpoint, Leg, Metrics, Refusal, Request, Usage
+from warmroute.core import Endpoint, Leg, Metrics, Outcome, Refusal, Request, Usage
 from warmroute.core.dispatch import Dispatcher, Flight
 from warmroute.core.ledger import NO_USAGE
 
@@ -53,6 +53,7 @@ class Call:
 
     def __init__(self, router: "Router", request: Request) -> None:
         self.legs: list[Leg] = []
+        self.dropped: list[Leg] = []
         self.refusal: Refusal | None = None
         self.headers: dict[str, str] = {}
         self._router = router
@@ -62,10 +63,11 @@ class Call:
 
     @property
     def endpoint(self) -> str:
-        """Where it was last sent. Raises its refusal, if it met one."""
+        """The server that is to answer it. Raises its refusal, if it met one."""
         if self.refusal:
             raise self.refusal
-        return self.legs[-1].endpoint.name
+        assert self.flight.leg is not None, "the request is held"
+        return self.flight.leg.endpoint.name
 
     @property
     def held(self) -> bool:
@@ -88,12 +90,19 @@ class Call:
     def send(self, leg: Leg) -> None:
         self.legs.append(leg)
 
+    def drop(self, leg: Leg) -> bool:
+        self.dropped.append(leg)
+        return True
+
     def refuse(self, refusal: Refusal) -> None:
         self.refusal = refusal
 
     def _respond(self) -> None:
         if not self._responded:
             self._responded = True
+            for leg in self.legs:  # Grows as each stage ends.
+                if leg.stage != "decode":
+                    self.flight.helped(leg, Outcome.DONE, self._router.now)
             self.headers = self.flight.respond(200, self._router.now) or {}
 
 

@@ -35,7 +35,9 @@ def test_the_table_and_the_page_keep_names_as_text(tmp_path):
     page = tmp_path / "out.html"
     args = ("compare", config, "round-robin", "--workload", "chat", *SMALL, "--html", page)
     result = run(*args)
-    assert result.exit_code == 0 and "<b>[red].yaml" in result.output and "Simulated" in result.output
+    assert (
+        result.exit_code == 0 and "<b>[red].yaml" in result.output and "Simulated" in result.output
+    )
     html = page.read_text()
     assert "&lt;b&gt;" in html and "<b>" not in html and "http" not in html
     assert html.count("<polyline") == 4

@@ -57,6 +57,10 @@ def test_the_decision_tree_puts_adapters_first_until_queues_are_long(queue, want
 
 
 def test_a_tree_cannot_contain_itself():
-    tree = {"type": "decision-tree-filter", "name": "t", "parameters": {"current": {"pluginRef": "t"}}}
+    tree = {
+        "type": "decision-tree-filter",
+        "name": "t",
+        "parameters": {"current": {"pluginRef": "t"}},
+    }
     with pytest.raises(ConfigError, match="depends on itself: t -> t"):
         Router([tree], [])

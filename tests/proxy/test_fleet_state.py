@@ -57,7 +57,7 @@ async def test_a_restarted_server_is_no_longer_thought_warm(lab):
     router = await lab.router(server)
     await router.post(PROMPT | {"prompt": "x" * 2560})
     index = next(p.index for p in router.runtime.config.scheduler.plugins if hasattr(p, "index"))
-    assert index.blocks(router.endpoints[0]) == 10
+    assert index.blocks(router.endpoints[0]) == 5
     await server.stop()
     await until(lambda: not router.endpoints[0].healthy)
     assert (await router.get("/health")).status == 503

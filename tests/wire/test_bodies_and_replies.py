@@ -1,5 +1,6 @@
 import itertools
 import json
+import re
 
 import pytest
 from httptools import HttpResponseParser
@@ -9,6 +10,7 @@ from hypothesis import strategies as st
 from tests.harness import FIXTURES, TOKEN
 from warmroute.core import Media, Refusal, Request
 from warmroute.wire import body, prompts, replies
+from warmroute.wire.cached_tokens import Corrector
 
 KEYS = st.sampled_from(
     ["model", "prompt", "messages", "role", "content", "type", "text", "tools", "input", "system",
@@ -100,3 +102,16 @@ def test_an_endless_line_takes_bounded_memory():
     assert len(watcher._rest) <= replies.MAX_LINE_BYTES
     watcher.feed(b"\n\n" + TOKEN)
     assert watcher.has_text
+
+
+@pytest.mark.parametrize("name", CAPTURES)
+@given(cuts=st.lists(st.floats(0, 1), max_size=30))
+def test_d3_cached_tokens_are_corrected_wherever_the_reply_is_cut(name, cuts):
+    data, corrector = captured(name), Corrector(3)
+    edges = [0, *sorted(int(cut * len(data)) for cut in cuts), len(data)]
+    relayed = b"".join(corrector.feed(data[a:b], False) for a, b in itertools.pairwise(edges))
+    relayed += corrector.feed(b"", True)
+    watcher = replies.StreamWatcher() if "stream" in name else replies.BodyWatcher()
+    watcher.feed(relayed)
+    assert watcher.usage == (*CAPTURES[name][:2], 3)
+    assert re.sub(rb"\d", b"", relayed) == re.sub(rb"\d", b"", data)

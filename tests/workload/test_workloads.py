@@ -127,7 +127,12 @@ def test_splits(text):
 
 @pytest.mark.parametrize(
     ("text", "message"),
-    [("a=0.7,b=0.2", "total 0.9,"), ("a=1,a=0", "twice"), ("a", "NAME=SHARE"), ("a=nan", "0 or more")],
+    [
+        ("a=0.7,b=0.2", "total 0.9,"),
+        ("a=1,a=0", "twice"),
+        ("a", "NAME=SHARE"),
+        ("a=nan", "0 or more"),
+    ],
 )
 def test_bad_splits(text, message):
     with pytest.raises(ValueError, match=message):

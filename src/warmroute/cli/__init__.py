@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-COMMANDS = ("serve", "check", "fleet", "demo", "compare", "tune")
+COMMANDS = ("serve", "sidecar", "check", "fleet", "demo", "compare", "tune")
 
 
 class _Commands(click.Group):

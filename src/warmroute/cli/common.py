@@ -6,7 +6,7 @@ import math
 import re
 import resource
 import signal
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from importlib.util import find_spec
 from typing import Any
@@ -93,6 +93,31 @@ PORT = click.IntRange(0, 65535)
 config_limit_option = click.option(
     "--max-config-bytes", type=Size(), default="1Mi", help="Largest config or endpoints file."
 )
+
+
+def together(*options: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    def apply(command: Any) -> Any:
+        for option in reversed(options):
+            command = option(command)
+        return command
+
+    return apply
+
+
+def ignored_options(reasons: Mapping[str, str]) -> Callable[[Any], Any]:
+    """llm-d's flags that mean nothing here. Each is accepted, with a warning."""
+
+    def option(name: str) -> Callable[[Any], Any]:
+        def warn(_: click.Context, __: click.Parameter, value: str | None) -> None:
+            if value is not None:
+                show_warnings([f"--{name} has no effect: {reasons[name]}"])
+
+        flags = [f"--{name}", f"-{name}"] if len(name) == 1 else [f"--{name}"]
+        return click.option(
+            *flags, is_flag=False, flag_value="", hidden=True, expose_value=False, callback=warn
+        )
+
+    return together(*map(option, reasons))
 
 
 def show_warnings(warnings: Iterable[object]) -> None:

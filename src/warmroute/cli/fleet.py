@@ -1,19 +1,23 @@
-import logging
 from collections.abc import Sequence
 from contextlib import AsyncExitStack
+from pathlib import Path
 
 import click
 import uvloop
+import yaml
 
-from warmroute.cli import common
+from warmroute.cli import common, output, scenario
 from warmroute.mock.server import MockServer
+from warmroute.sim.network import Network, labels
 from warmroute.sim.spec import EngineSpec
-
-log = logging.getLogger(__name__)
 
 
 @click.command(cls=common.ListCommand)
 @click.option("--servers", type=click.IntRange(1, 1000), default=4, help="How many.")
+@scenario.layout_options
+@click.option("--encode", type=click.IntRange(0), default=0, help="Of those, encode servers.")
+@click.option("--endpoints-file", type=click.Path(path_type=Path), help="Write their list here.")
+@output.force_option
 @click.option("--host", default="127.0.0.1", help="Address to listen on.")
 @click.option("--port", type=common.PORT, default=8000, help="The first; 0 takes any free ones.")
 @click.option("--model", default="base", help="Name of the base model.")
@@ -24,6 +28,13 @@ log = logging.getLogger(__name__)
 @click.option("--speed", type=common.Positive(), default=1.0, help="1 is an 8B model on an H100.")
 def command(
     servers: int,
+    prefill: int,
+    encode: int,
+    racks: int,
+    rack_gbps: float,
+    cross_rack_gbps: float,
+    endpoints_file: Path | None,
+    force: bool,
     host: str,
     port: int,
     model: str,
@@ -38,6 +49,12 @@ def command(
         raise common.Failed(f"{servers} servers from --port {port} would pass port 65535")
     if block_tokens > cache_tokens:
         raise common.Failed("--block-tokens cannot exceed --cache-tokens")
+    if prefill + encode >= servers:
+        raise common.Failed(f"--prefill and --encode must leave some of the {servers} to decode")
+    if endpoints_file:
+        output.check_writable(endpoints_file, force)
+    elif prefill or encode or racks > 1:
+        raise common.Failed("roles and racks are labels, which need --endpoints-file to be seen")
     spec = EngineSpec(
         cache_tokens=cache_tokens,
         block_tokens=block_tokens,
@@ -46,10 +63,17 @@ def command(
     )
     names = [name for given in adapters for name in given.split(",") if name]
     common.prepare_to_serve()
-    uvloop.run(_run([MockServer(spec, model, names, seed) for seed in range(servers)], host, port))
+    network = Network(rack_gbps, cross_rack_gbps)
+    mocks = [
+        MockServer(spec, model, names, n, labels(n, prefill, encode, racks), network)
+        for n in range(servers)
+    ]
+    uvloop.run(_run(mocks, host, port, endpoints_file))
 
 
-async def _run(servers: Sequence[MockServer], host: str, first_port: int) -> None:
+async def _run(
+    servers: Sequence[MockServer], host: str, first_port: int, file: Path | None
+) -> None:
     signals = common.stop_signals()
     async with AsyncExitStack() as stack:
         for index, server in enumerate(servers):
@@ -59,5 +83,10 @@ async def _run(servers: Sequence[MockServer], host: str, first_port: int) -> Non
             except OSError as error:
                 raise common.cannot_listen(host, port, "--port", error) from None
             stack.push_async_callback(server.stop)
+        if file:
+            entries = [{"address": host, "port": s.port, "labels": s.labels} for s in servers]
+            output.write(
+                file, yaml.safe_dump({"version": 1, "endpoints": entries}, sort_keys=False)
+            )
         click.echo("\n".join(f"http://{host}:{server.port}" for server in servers))
         await signals.get()

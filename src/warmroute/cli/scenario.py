@@ -1,17 +1,18 @@
 """The options that describe a simulated experiment, shared by `compare` and `tune`."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import click
 
-from warmroute.cli.common import Failed, Positive, show_warnings
+from warmroute.cli.common import Failed, Positive, show_warnings, together
 from warmroute.config import load_text
 from warmroute.config.document import printable, read_text, suggest
 from warmroute.config.loader import preset_names, preset_text
 from warmroute.sim.experiment import Experiment
+from warmroute.sim.network import Network, labels
 from warmroute.sim.simulation import Server
 from warmroute.sim.spec import EngineSpec
 from warmroute.workload import catalog, split, traces
@@ -21,7 +22,14 @@ MAX_TRACE_BYTES = 256 << 20
 MAX_ADAPTERS = 10_000
 _FRACTION = click.FloatRange(0, 1, min_open=True, max_open=True)
 
-_OPTIONS = [
+layout_options = together(
+    click.option("--prefill", type=click.IntRange(0), default=0, help="Of those, prefill servers."),
+    click.option("--racks", type=click.IntRange(1), default=1, help="Servers are dealt to them."),
+    click.option("--rack-gbps", type=Positive(), default=400.0, help="KV transfer within a rack."),
+    click.option("--cross-rack-gbps", type=Positive(), default=50.0, help="And between racks."),
+)
+
+options = together(
     click.option(
         "--workload",
         default="lora",
@@ -51,6 +59,7 @@ _OPTIONS = [
         metavar="X...",
         help="Dealt to the servers in turn; 1 is an 8B model on an H100.",
     ),
+    layout_options,
     click.option("--noise", type=click.FloatRange(0, 1), default=0.05, help="Of each step's time."),
     click.option(
         "--cache-tokens", type=click.IntRange(1024), default=409_600, help="KV cache size."
@@ -68,13 +77,7 @@ _OPTIONS = [
     click.option("--seed", type=int, default=1, help="The first seed."),
     click.option("--jobs", type=click.IntRange(1, 1024), help="Processes.  [default: one a core]"),
     click.option("--json", "as_json", is_flag=True, help="Print JSON in place of the table."),
-]
-
-
-def options(command: Callable[..., Any]) -> Callable[..., Any]:
-    for option in reversed(_OPTIONS):
-        command = option(command)
-    return command
+)
 
 
 def experiment(given: dict[str, Any]) -> Experiment:
@@ -93,6 +96,7 @@ def experiment(given: dict[str, Any]) -> Experiment:
         given["seed"],
         tell_targets=not given["hide_targets"],
         stream=not given["no_stream"],
+        network=Network(given["rack_gbps"], given["cross_rack_gbps"]),
     )
 
 
@@ -149,7 +153,15 @@ def _servers(given: dict[str, Any]) -> Sequence[Server]:
     if len(given["die_at"]) > count:
         raise Failed(f"--die-at is given more often than there are servers ({count})")
     total = count + len(given["join_at"])
-    servers = [Server(replace(spec, speed=speeds[n % len(speeds)])) for n in range(total)]
+    if given["prefill"] >= count:
+        raise Failed(f"--prefill must leave some of the {count} servers to decode")
+    servers = [
+        Server(
+            replace(spec, speed=speeds[n % len(speeds)]),
+            labels(n, given["prefill"], 0, given["racks"]),
+        )
+        for n in range(total)
+    ]
     for index, at in enumerate(given["die_at"]):
         servers[index] = replace(servers[index], dies_at=at)
     for index, at in enumerate(given["join_at"], count):

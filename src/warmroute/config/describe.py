@@ -23,6 +23,7 @@ _HEADINGS = {
     "filter": "Filters",
     "picker": "Pickers",
     "handler": "Profile handlers",
+    "decider": "Deciders",
     "producer": "Producers",
 }
 _OTHERS = "Other types"

@@ -8,10 +8,19 @@ from warmroute.config.schema import PluginEntry
 RENAMED_TYPES = {
     "by-label-selector": "label-selector-filter",
     "kv-cache-scorer": "kv-cache-utilization-scorer",
+    "prefill-header-handler": "disagg-headers-handler",
     "tokenizer": "token-producer",
 }
 REMOVED_GATES = frozenset({"dataLayer", "prepareDataPlugins", "enableLegacyMetrics"})
 
+_FLAT_STAGES = {
+    "decodeprofile": ("profiles", "decode"),
+    "prefillprofile": ("profiles", "prefill"),
+    "encodeprofile": ("profiles", "encode"),
+    "deciderpluginname": ("deciders", "prefill"),
+    "prefilldeciderpluginname": ("deciders", "prefill"),
+    "encodedeciderpluginname": ("deciders", "encode"),
+}
 _INDEX = "approx-prefix-cache-producer"
 _BYTE_SIZES = ("hashblocksize", "blocksize")
 _INDEX_KEYS = (
@@ -46,7 +55,55 @@ def upgrade_plugin(entry: PluginEntry, document: Document, place: Place) -> list
         document.warn((*place, "parameters"), message, "They were moved to one of its own.")
         parameters["prefixMatchInfoProducerName"] = f"{name}-index"
         entries.append(_entry(_INDEX, f"{name}-index", _scorer_index(index)))
+    elif kind == "disagg-profile-handler":
+        _nest_stages(parameters, document, (*place, "parameters"))
+    elif kind == "pd-profile-handler":
+        message = 'is now "disagg-profile-handler", with "profiles" and "deciders"'
+        document.warn((*place, "type"), message)
+        kind, entries = "disagg-profile-handler", _from_pd(name, parameters, document, place)
     return [*entries, _entry(kind, name, parameters)]
+
+
+def _nest_stages(parameters: dict[str, Any], document: Document, place: Place) -> None:
+    flat = _take(parameters, tuple(_FLAT_STAGES))
+    if flat and _take(dict(parameters), ("profiles", "deciders")):
+        document.error(place, f'"{next(iter(flat))}" cannot be mixed with "profiles" or "deciders"')
+    elif flat:
+        document.warn(place, 'stages are now named under "profiles" and "deciders"')
+        _nest(flat, parameters)
+
+
+def _nest(flat: dict[str, Any], parameters: dict[str, Any]) -> None:
+    for key, value in flat.items():
+        group, stage = _FLAT_STAGES[key.lower()]
+        parameters.setdefault(group, {})[stage] = value
+
+
+def _from_pd(
+    name: str, parameters: dict[str, Any], document: Document, place: Place
+) -> list[PluginEntry]:
+    """Rewrites the parameters, and gives the decider that the oldest form had built in."""
+    for key in _take(parameters, ("prefixpluginname", "prefixplugintype")):
+        document.warn((*place, "parameters", key), "has no effect: the decider names its index")
+    old = _take(parameters, ("threshold", "hashblocksize", "prefixmatchinfoproducername"))
+    flat = _take(parameters, tuple(_FLAT_STAGES))
+    for key in _take(parameters, ("profiles", "deciders")):
+        document.error((*place, "parameters", key), "belongs to disagg-profile-handler")
+    _nest(flat, parameters)
+    deciders = parameters.setdefault("deciders", {})
+    has_threshold = any(key.lower() != "prefixmatchinfoproducername" for key in old)
+    if "prefill" not in deciders and has_threshold:
+        deciders["prefill"] = f"{name}-threshold"
+        return [_entry("byte-threshold-pd-decider", deciders["prefill"], old)]
+    for key in old:
+        document.warn((*place, "parameters", key), "has no effect: it is up to the decider")
+    if "prefill" not in deciders:
+        # Today's default is a declared decider. Before deciders existed, it always split.
+        today = "prefix-based-pd-decider"
+        deciders["prefill"] = today if today in str(document.data) else f"{name}-always"
+        if deciders["prefill"] != today:
+            return [_entry("always-disagg-pd-decider", deciders["prefill"], {})]
+    return []
 
 
 def _scorer_index(parameters: dict[str, Any]) -> dict[str, Any]:

@@ -41,7 +41,22 @@ class ProfileResult:
 
 
 class Cycle:
-    __slots__ = ("candidates", "data", "hold", "now", "primary", "request", "results", "rng")
+    __slots__ = (
+        "candidates",
+        "data",
+        "encoders",
+        "hold",
+        "may_split",
+        "must_split",
+        "now",
+        "peer",
+        "prefill",
+        "primary",
+        "primary_port",
+        "request",
+        "results",
+        "rng",
+    )
 
     def __init__(
         self, request: Request, candidates: Sequence[Endpoint], now: float, rng: Random
@@ -56,6 +71,17 @@ class Cycle:
         self.results: dict[str, ProfileResult] = {}
         self.primary = ""
         self.hold: Hold | None = None
+        # Servers that work on the prompt before the primary pick answers.
+        self.prefill: Endpoint | None = None
+        self.encoders: Sequence[Endpoint] = ()
+        # False if those would be ignored: the request generates nothing, or helpers have failed.
+        self.may_split = True
+        # True if a decode server cannot compute a prompt by itself.
+        self.must_split = False
+        # The pick of the stage chosen before this one, for plugins that go by distance.
+        self.peer: Endpoint | None = None
+        # With sidecars: the port on the pick's host that takes requests for all its ranks.
+        self.primary_port = 0
 
     def record(self) -> dict[str, Any]:
         """What every filter dropped and every scorer gave, fit for JSON. It has no prompt text."""
@@ -66,4 +92,6 @@ class Cycle:
             "candidates": [e.name for e in self.candidates],
             "profiles": {name: result.record(self) for name, result in self.results.items()},
             "primary": self.primary,
+            "prefill": self.prefill.name if self.prefill else None,
+            "encoders": [e.name for e in self.encoders],
         }

@@ -1,13 +1,13 @@
-"""The life of a request: wait, pick, reserve, send, retry, and release exactly once.
+"""The life of a request: wait, pick, reserve, run the legs, retry, and release exactly once.
 
-Front ends only translate. They are told to send or refuse, and report back what happened.
+Front ends only translate. They are told to send, drop or refuse, and report what happened.
 """
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from random import Random
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from warmroute.core.cycle import Cycle
 from warmroute.core.endpoint import Endpoint
@@ -21,26 +21,57 @@ from warmroute.core.scheduler import Scheduler
 RETRY_STATUSES = frozenset({502, 503, 504})
 
 
+class Handoff(NamedTuple):
+    """How a prefill's result reaches the decode server."""
+
+    # Both legs are sent at once, and the servers meet by themselves.
+    concurrent: bool = False
+    # A decode server can compute the prompt itself.
+    local_fallback: bool = True
+    # Only the decode leg is sent; a sidecar there runs the others.
+    delegated: bool = False
+
+
 class Front(Protocol):
-    def send(self, leg: Leg) -> None: ...
+    def send(self, leg: Leg) -> None:
+        """Start the leg. An encode or prefill leg must not end before this returns."""
+
+    def drop(self, leg: Leg) -> bool:
+        """Hang up on a leg, and report nothing more about it. False if it had not left yet."""
 
     def refuse(self, refusal: Refusal) -> None: ...
 
 
 class Dispatcher:
-    def __init__(self, scheduler: Scheduler, rng: Random, retries: int = 2) -> None:
+    def __init__(
+        self, scheduler: Scheduler, rng: Random, retries: int = 2, handoff: Handoff | None = None
+    ) -> None:
         self.scheduler = scheduler
         self.rng = rng
         self.retries = retries
+        self.handoff = handoff or Handoff()
         self.ledger = Ledger(scheduler.plugins)
         self.fleet = Fleet(self.ledger)
         self.queue = Queue()
 
 
 class Flight:
-    """One request, from `start` until `finish`, `cancel` or a refusal."""
+    """One request, from `start` until `finish`, `cancel` or a refusal.
 
-    __slots__ = ("_dispatcher", "_front", "_hold", "_replying", "_tried", "leg", "request")
+    `leg` answers the client. Before it run its helpers: every encode leg, then the prefill leg.
+    """
+
+    __slots__ = (
+        "_dispatcher",
+        "_front",
+        "_helpers",
+        "_hold",
+        "_replying",
+        "_tried",
+        "_unsent",
+        "leg",
+        "request",
+    )
 
     def __init__(self, dispatcher: Dispatcher, request: Request, front: Front) -> None:
         self.request = request
@@ -48,32 +79,48 @@ class Flight:
         self._dispatcher = dispatcher
         # None once the flight is over, which also breaks the reference cycle with the front.
         self._front: Front | None = front
+        self._helpers: Sequence[Leg] = ()
+        self._unsent: Sequence[Leg] = ()
         self._tried: tuple[Endpoint, ...] = ()
         self._replying = False
         self._hold: Hold | None = None
-
-    @property
-    def retries(self) -> int:
-        return len(self._tried)
 
     def start(self, now: float) -> None:
         self.request.arrived_at = now
         self._attempt(now)
 
+    def helped(self, leg: Leg, outcome: Outcome, now: float, usage: Usage = NO_USAGE) -> None:
+        """An encode or prefill leg has ended. REJECTED means that the request is at fault."""
+        if leg.outcome is not None:
+            return
+        dispatcher = self._dispatcher
+        dispatcher.ledger.finished(leg, now, outcome, usage)
+        if outcome is Outcome.DONE:
+            dispatcher.fleet.succeeded(leg.endpoint)
+            self._send_next()
+        elif not self._replying:
+            if outcome is not Outcome.REJECTED:
+                dispatcher.fleet.failed(leg.endpoint, self.request.model, now)
+            self._replace_helper(leg, now)
+
     def respond(self, status: int, now: float) -> dict[str, str] | None:
         """The server answered. Gives headers to add, or None if the answer is to be discarded."""
-        leg = self.leg
+        leg, dispatcher = self.leg, self._dispatcher
         assert leg is not None
-        if status >= 500:
-            self._dispatcher.fleet.failed(leg.endpoint, self.request.model, now)
-        # A 404 for a listed model: the adapter was unloaded since, or this engine lacks the route.
-        elsewhere = status == 404 and self.request.model in (leg.endpoint.models or ())
-        if (elsewhere or status in RETRY_STATUSES) and (others := self._alternatives(leg)):
-            self._dispatcher.ledger.finished(leg, now, Outcome.REJECTED)
-            self._retry(others, now)
-            return None
+        if status >= 400:
+            if status >= 500:
+                dispatcher.fleet.failed(leg.endpoint, self.request.model, now)
+            # For a listed model: the adapter was unloaded since, or this engine lacks the route.
+            elsewhere = status == 404 and self.request.model in (leg.endpoint.models or ())
+            if (elsewhere or status in RETRY_STATUSES) and (others := self._alternatives(leg)):
+                dispatcher.ledger.finished(leg, now, Outcome.REJECTED)
+                self._retry(others, now)
+                return None
         self._replying = True
-        headers = self._dispatcher.ledger.responded(leg)
+        if self._helpers and dispatcher.handoff.delegated:
+            for helper in self._helpers:
+                dispatcher.ledger.finished(helper, now, _outcome(status))
+        headers = dispatcher.ledger.responded(leg)
         self.request.forget_prompt()
         return headers
 
@@ -84,14 +131,15 @@ class Flight:
     def finish(self, status: int, now: float, usage: Usage = NO_USAGE) -> None:
         leg = self.leg
         assert leg is not None
-        self._front = None
         if status < 400:
             self._dispatcher.fleet.succeeded(leg.endpoint)
-        outcome = Outcome.DONE if status < 400 else Outcome.REJECTED
-        self._dispatcher.ledger.finished(leg, now, outcome, usage)
+        self._dispatcher.ledger.finished(leg, now, _outcome(status), usage)
+        if self._helpers:
+            self._drop_open_legs(now)
+        self._front = None
 
     def fail(self, outcome: Outcome, refusal: Refusal, now: float) -> None:
-        """The leg got no whole answer. Try elsewhere if the client has seen none of it."""
+        """`leg` got no whole answer. Try elsewhere if the client has seen none of it."""
         leg = self.leg
         if leg is None or self._front is None:
             return
@@ -100,58 +148,135 @@ class Flight:
         if others := self._alternatives(leg):
             self._retry(others, now)
         else:
-            self._refuse(refusal)
+            self._refuse(refusal, now)
 
-    def cancel(self, now: float, *, sent: bool = True) -> None:
+    def cancel(self, now: float) -> None:
         """The client has gone."""
-        self._front = None
         if self._hold:
             self._dispatcher.queue.remove(self._hold)
-        if self.leg is not None:
-            outcome = Outcome.CANCELLED if sent else Outcome.UNSENT
-            self._dispatcher.ledger.finished(self.leg, now, outcome)
+        self._drop_open_legs(now)
+        self._front = None
 
     def _attempt(self, now: float) -> None:
         try:
             self._place(self._dispatcher.fleet.candidates(self.request.model), now)
         except Refusal as refusal:
-            self._refuse(refusal)
+            self._refuse(refusal, now)
 
-    def _place(self, candidates: Sequence[Endpoint], now: float) -> None:
+    def _place(self, candidates: Sequence[Endpoint], now: float, may_split: bool = True) -> None:
         dispatcher = self._dispatcher
         cycle = Cycle(self.request, candidates, now, dispatcher.rng)
+        cycle.may_split = may_split and self.request.generates
+        cycle.must_split = not dispatcher.handoff.local_fallback
         picks = dispatcher.scheduler.schedule(cycle)
         # A retry has waited enough.
         if cycle.hold and not self._tried and dispatcher.queue.add(cycle.hold, self._attempt, now):
             self._hold = cycle.hold
             return
+        if cycle.must_split and self.leg and self.leg.cycle.prefill and not cycle.prefill:
+            raise _helper_failure("prefill")
         self.leg = leg = Leg(cycle, cycle.primary, picks[0])
-        dispatcher.ledger.sent(leg)
         assert self._front is not None
-        self._front.send(leg)
+        self._helpers = _helper_legs(leg) if cycle.prefill or cycle.encoders else ()
+        dispatcher.ledger.sent(leg)
+        for helper in reversed(self._helpers):
+            dispatcher.ledger.sent(helper)
+        if self._helpers and not dispatcher.handoff.delegated:
+            self._unsent = [*self._helpers, leg]
+            self._send_next()
+        else:
+            self._front.send(leg)
+
+    def _send_next(self) -> None:
+        """The next stage, once the one before has ended."""
+        unsent, front = self._unsent, self._front
+        if not unsent or not front:
+            return
+        if any(leg.outcome is None and leg not in unsent for leg in self._helpers):
+            return
+        stage = unsent[0].stage
+        together = stage == "prefill" and self._dispatcher.handoff.concurrent
+        due = [leg for leg in unsent if together or leg.stage == stage]
+        self._unsent = unsent[len(due) :]
+        for leg in due:
+            front.send(leg)
+
+    def _replace_helper(self, failed: Leg, now: float) -> None:
+        """Plan again without it: with another helper while retries last, and then with none."""
+        dispatcher, leg = self._dispatcher, self.leg
+        assert leg is not None
+        again = failed.outcome is not Outcome.REJECTED and len(self._tried) < dispatcher.retries
+        self._tried += (failed.endpoint,)
+        others = self._untried()
+        if others and (again or dispatcher.handoff.local_fallback):
+            self._retry(others, now, may_split=again)
+        else:
+            self._refuse(_helper_failure(failed.stage), now)
 
     def _alternatives(self, leg: Leg) -> list[Endpoint]:
         if self._replying or len(self._tried) >= self._dispatcher.retries:
             return []
         self._tried += (leg.endpoint,)
+        others, cycle = self._untried(), leg.cycle
+        if len(cycle.results) > 1 or self._helpers:
+            return others
+        return [e for e in cycle.results[leg.profile].picks if e in others] or others
+
+    def _untried(self) -> list[Endpoint]:
         try:
             serving = self._dispatcher.fleet.candidates(self.request.model)
         except Refusal:
             return []
-        others = [e for e in serving if e not in self._tried]
-        fallbacks = [e for e in leg.cycle.results[leg.profile].picks if e in others]
-        return fallbacks or others
+        return [e for e in serving if e not in self._tried]
 
-    def _retry(self, others: Sequence[Endpoint], now: float) -> None:
+    def _retry(self, others: Sequence[Endpoint], now: float, may_split: bool = True) -> None:
+        self._drop_open_legs(now)
         try:
-            self._place(others, now)
+            self._place(others, now, may_split)
         except Refusal as refusal:
             if refusal.status == 429:  # Filters left nobody, but the cause is the failed server.
                 message = "The model server failed, and no other is eligible."
                 refusal = Refusal(502, "backend_failed", message)
-            self._refuse(refusal)
+            self._refuse(refusal, now)
 
-    def _refuse(self, refusal: Refusal) -> None:
+    def _drop_open_legs(self, now: float) -> None:
+        unsent, self._unsent = self._unsent, ()
+        for leg in (*self._helpers, self.leg):
+            if leg and leg.outcome is None and self._front:
+                left = leg not in unsent and self._front.drop(leg)
+                outcome = Outcome.CANCELLED if left else Outcome.UNSENT
+                self._dispatcher.ledger.finished(leg, now, outcome)
+
+    def _refuse(self, refusal: Refusal, now: float) -> None:
+        self._drop_open_legs(now)
         front, self._front = self._front, None
         assert front is not None
         front.refuse(refusal)
+
+
+def _outcome(status: int) -> Outcome:
+    return Outcome.DONE if status < 400 else Outcome.REJECTED
+
+
+def _helper_failure(stage: str) -> Refusal:
+    return Refusal(502, "backend_failed", f"The {stage} server failed, and nothing can stand in.")
+
+
+def _helper_legs(leg: Leg) -> list[Leg]:
+    """In the order of execution. A server does not hand work to itself."""
+    cycle = leg.cycle
+    if not cycle.may_split or cycle.prefill is leg.endpoint:
+        cycle.prefill = None
+    reader = cycle.prefill or leg.endpoint
+    cycle.encoders = [e for e in cycle.encoders if e is not reader and cycle.may_split]
+    stages = [("encode", e) for e in cycle.encoders]
+    if cycle.prefill:
+        stages.append(("prefill", cycle.prefill))
+    return [Leg(cycle, _profile_of(cycle, e), e, stage) for stage, e in stages]
+
+
+def _profile_of(cycle: Cycle, helper: Endpoint) -> str:
+    others = (
+        name for name, r in cycle.results.items() if name != cycle.primary and helper in r.picks
+    )
+    return next(others, "")

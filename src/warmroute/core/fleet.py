@@ -70,6 +70,11 @@ class Fleet:
         if changed:
             self._reindex()
 
+    def set_labels(self, endpoint: Endpoint, labels: Mapping[str, str]) -> None:
+        if labels != endpoint.labels:
+            endpoint.labels = labels
+            self._reindex()
+
     def observe(self, endpoint: Endpoint, metrics: Metrics, now: float) -> None:
         if _restarted(endpoint.metrics, metrics):
             log.info("%s restarted", endpoint.name)

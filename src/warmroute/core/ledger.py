@@ -56,13 +56,19 @@ class Leg:
         "profile",
         "progress",
         "sent_at",
+        "stage",
         "usage",
     )
 
-    def __init__(self, cycle: Cycle, profile: str, endpoint: Endpoint) -> None:
+    def __init__(
+        self, cycle: Cycle, profile: str, endpoint: Endpoint, stage: str = "decode"
+    ) -> None:
         self.cycle = cycle
+        # "encode", "prefill" or "decode". A decode leg prefills too, unless `cycle.prefill` is set.
+        self.stage = stage
         self.profile = profile
         self.endpoint = endpoint
+        # When it was reserved. A later stage leaves only after the ones before.
         self.sent_at = cycle.now
         self.first_token_at: float | None = None
         self.finished_at: float | None = None

@@ -34,6 +34,8 @@ class Request:
     arrived_at: float = 0.0
     # False for calls such as tokenize, which compute nothing and so warm no cache.
     runs_model: bool = True
+    # False for embeddings too, which have no decode to split from their prefill.
+    generates: bool = True
     # What plugins worked out from the prompt, kept so that a retry need not repeat it.
     derived: dict[object, Any] = field(default_factory=dict, repr=False)
 

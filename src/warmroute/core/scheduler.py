@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from warmroute.core.cycle import Cycle, ProfileResult
 from warmroute.core.endpoint import Endpoint
@@ -64,10 +64,15 @@ class Scheduler:
     profiles: Mapping[str, Profile]
     # Every plugin of the config, each after those that it depends on.
     plugins: Sequence[Plugin]
+    _on_picked: list[Plugin] = field(init=False)
+
+    def __post_init__(self) -> None:
+        self._on_picked = [p for p in self.plugins if type(p).on_picked is not Plugin.on_picked]
 
     def schedule(self, cycle: Cycle) -> Sequence[Endpoint]:
         """The primary profile's picks, never empty."""
         results = cycle.results
+        plugin: Plugin = self.handler
         try:
             while names := self.handler.next_profiles(cycle):
                 for name in names:
@@ -76,10 +81,12 @@ class Scheduler:
                     results[name] = self.profiles[name].run(cycle)
             cycle.primary = self.handler.primary(cycle)
             primary = results[cycle.primary]
+            for plugin in self._on_picked:
+                plugin.on_picked(cycle)
         except Refusal:
             raise
         except Exception as error:
-            raise _failure(self.handler) from error
+            raise _failure(plugin) from error
         if not primary.picks:
             emptied = not primary.survivors
             culprit = primary.filtered[-1][0] if emptied else "the picker"

@@ -20,6 +20,7 @@ from warmroute.live.outbox import Outbox
 # uvicorn, which serves vLLM and SGLang, closes a connection after 5 idle seconds.
 IDLE_SECONDS = 3.0
 MAX_HEAD_BYTES = 256 << 10
+MAX_FETCH_BYTES = 64 << 20
 
 Payload = tuple[bytes, bytes | bytearray]
 
@@ -262,18 +263,20 @@ class _Fetch:
             self.result.set_result(failure)
 
 
-async def get(
-    origin: Origin, target: bytes, lines: bytes, timeout: float, max_bytes: int = 16 << 20
+async def fetch(
+    origin: Origin, target: bytes, lines: bytes, timeout: float, body: bytes | None = None
 ) -> tuple[int, bytes]:
-    """Status and body. Raises FetchError."""
-    fetch = _Fetch(max_bytes)
-    timer = asyncio.get_running_loop().call_later(timeout, fetch.on_failure, Failure.SILENT)
-    connection = origin.send(b"GET", target, lines, b"", fetch)
+    """GET, or POST if there is a body. Gives status and body, or raises FetchError."""
+    if body is not None:
+        lines += b"content-length: %d\r\n" % len(body)
+    whole = _Fetch(MAX_FETCH_BYTES)
+    timer = asyncio.get_running_loop().call_later(timeout, whole.on_failure, Failure.SILENT)
+    connection = origin.send(b"GET" if body is None else b"POST", target, lines, body or b"", whole)
     try:
-        result = await fetch.result
+        result = await whole.result
     finally:
         timer.cancel()
-        if not fetch.complete:
+        if not whole.complete:
             connection.abandon()
     if isinstance(result, Failure):
         raise FetchError(result)

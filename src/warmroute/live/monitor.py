@@ -8,7 +8,7 @@ from time import monotonic
 
 from warmroute.core import Endpoint
 from warmroute.core.fleet import Fleet
-from warmroute.live.client import Failure, FetchError, Origin, get
+from warmroute.live.client import Failure, FetchError, Origin, fetch
 from warmroute.live.settings import Settings
 from warmroute.wire import engine_metrics, models
 
@@ -38,7 +38,8 @@ class Monitor:
         settings: Settings,
     ) -> None:
         self.endpoint = endpoint
-        self.origins = {origin, scrape.origin} if scrape else {origin}
+        # Every pool that leads to this server, to be tidied and closed.
+        self.origins = {endpoint.url: origin} | ({"metrics": scrape.origin} if scrape else {})
         self._origin = origin
         self._fleet = fleet
         self._settings = settings
@@ -53,7 +54,7 @@ class Monitor:
     def stop(self) -> None:
         for task in self._tasks:
             task.cancel()
-        for origin in self.origins:
+        for origin in self.origins.values():
             origin.close()
 
     async def _repeat(self, step: Callable[[], Awaitable[float]]) -> None:
@@ -68,7 +69,7 @@ class Monitor:
     async def _check(self) -> float:
         endpoint, settings = self.endpoint, self._settings
         try:
-            status, _ = await get(self._origin, b"/health", self._lines, settings.health_timeout)
+            status, _ = await fetch(self._origin, b"/health", self._lines, settings.health_timeout)
         except FetchError as error:
             self._failed(error.failure.value, gone=error.failure is Failure.REFUSED)
         else:
@@ -118,7 +119,7 @@ class Monitor:
 
     async def _read(self, origin: Origin, path: bytes) -> bytes | None:
         try:
-            status, body = await get(origin, path, self._lines, self._settings.health_timeout)
+            status, body = await fetch(origin, path, self._lines, self._settings.health_timeout)
         except FetchError as error:
             if self.endpoint.healthy:
                 self._say(path.decode(), f"reading {path.decode()} failed: it {error}")

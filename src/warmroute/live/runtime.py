@@ -19,13 +19,16 @@ from warmroute.live.monitor import Monitor, Scrape
 from warmroute.live.outbox import Outbox
 from warmroute.live.settings import Settings
 from warmroute.live.telemetry import Telemetry
+from warmroute.wire.connectors import CONNECTORS
 
 
 class Runtime:
     def __init__(self, config: Config, endpoints: Sequence[Endpoint], settings: Settings) -> None:
         self.config = config
         self.settings = settings
-        self.dispatcher = Dispatcher(config.scheduler, Random(), settings.retries)
+        self.dispatcher = Dispatcher(
+            config.scheduler, Random(), settings.retries, CONNECTORS[settings.connector].handoff
+        )
         self.fleet = self.dispatcher.fleet
         self.telemetry = Telemetry(self.dispatcher)
         self.outbox = Outbox()
@@ -70,13 +73,23 @@ class Runtime:
         wanted = {endpoint.id: endpoint for endpoint in (*self._fixed, *discovered)}
         for current in list(self.fleet.endpoints.values()):
             if (new := wanted.get(current.id)) and new.url == current.url:
-                current.labels = wanted.pop(current.id).labels
+                self.fleet.set_labels(current, wanted.pop(current.id).labels)
             else:
                 self.fleet.remove(current)
                 self._monitors.pop(current).stop()
                 del self.origins[current]
         for endpoint in wanted.values():
             self._add(endpoint)
+
+    def origin_on_port(self, endpoint: Endpoint, port: int) -> Origin:
+        """Another port of the endpoint's host."""
+        url = urlsplit(endpoint.url)
+        other = url._replace(netloc=f"{url.netloc.rpartition(':')[0]}:{port}").geturl()
+        origins = self._monitors[endpoint].origins
+        if other not in origins:
+            tls = self.origins[endpoint].tls
+            origins[other] = Origin(other, tls, self.settings.connect_timeout, self.outbox)
+        return origins[other]
 
     def _time_queue(self, at: float) -> None:
         if self._queue_timer:
@@ -146,5 +159,5 @@ class Runtime:
             self.telemetry.fold()
             self.fleet.expire_metrics(now - stale_after)
             for monitor in self._monitors.values():
-                for origin in monitor.origins:
+                for origin in monitor.origins.values():
                     origin.close_idle(now - IDLE_SECONDS)

@@ -11,13 +11,15 @@ class Settings:
     host: str = "127.0.0.1"
     port: int = 8080
     metrics_host: str = "127.0.0.1"
-    metrics_port: int = 9090
+    metrics_port: int | None = 9090
     endpoints_file: Path | None = None
     backend_key: str = field(default="", repr=False)
     backend_ca_file: Path | None = None
     allow_route: tuple[str, ...] = ()
     name_endpoint: bool = False
     retries: int = 2
+    connector: str = "nixlv2"
+    bootstrap_port: int = 8998
     ttft_target_ms: float | None = None
     tpot_target_ms: float | None = None
 

@@ -19,7 +19,7 @@ from prometheus_client.metrics_core import (
 )
 from prometheus_client.registry import Collector
 
-from warmroute.core import Leg, Outcome
+from warmroute.core import Cycle, Leg, Outcome
 from warmroute.core.dispatch import Dispatcher
 from warmroute.plugins.producers.approx_prefix_cache import ApproxPrefixCache
 
@@ -109,6 +109,7 @@ _HISTOGRAMS = {
     "output": ("request_output_tokens", "Output tokens, as the server reported them."),
     "cached": ("request_cached_tokens", "Prompt tokens that the server had cached."),
 }
+_PLANS = ("decode-only", "encode-decode", "prefill-decode", "encode-prefill-decode")
 _MODEL_LABELS = ["model_name", "target_model_name"]
 
 
@@ -116,6 +117,7 @@ class Telemetry(Collector):
     def __init__(self, dispatcher: Dispatcher) -> None:
         self.decision_seconds = Histogram(_DECISION)
         self.retries = 0
+        self._plans = [0] * len(_PLANS)
         self._dispatcher = dispatcher
         self._models: dict[str, ModelStats] = {}
         self._version = version("warmroute")
@@ -131,6 +133,10 @@ class Telemetry(Collector):
         if len(self._models) >= room or len(name) > MAX_LABEL_CHARS or not name.isprintable():
             name = "other"
         return self._models.get(name) or self._models.setdefault(name, ModelStats())
+
+    def decided(self, cycle: Cycle, now: float) -> None:
+        self.decision_seconds.add(now - cycle.now)
+        self._plans[bool(cycle.encoders) + 2 * bool(cycle.prefill)] += 1
 
     def fold(self) -> None:
         """Call it often, and before `page`."""
@@ -152,6 +158,12 @@ class Telemetry(Collector):
         )
         self.decision_seconds.render(decisions, [])
         yield decisions
+        plans = CounterMetricFamily(
+            PREFIX + "disagg_decision", "Placements.", labels=["decision_type"]
+        )
+        for name, count in zip(_PLANS, self._plans, strict=True):
+            plans.add_metric([name], count)
+        yield plans
         yield CounterMetricFamily("warmroute_retries", "Requests sent again.", self.retries)
         held: list[tuple[list[str], float]] = [([], self._dispatcher.queue.size)]
         yield _gauge("flow_control_queue_size", "Requests waiting in the router.", [], held)

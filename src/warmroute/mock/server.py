@@ -1,9 +1,10 @@
 """One simulated vLLM server's HTTP API. A token is four bytes of the prompt."""
 
+import asyncio
 import secrets
 import struct
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from functools import partial
 from random import Random
 from typing import Any
@@ -15,6 +16,7 @@ from warmroute.mock import replies
 from warmroute.mock.metrics_page import MetricsPage
 from warmroute.mock.runner import Listener, Runner
 from warmroute.sim.engine import Engine, Job
+from warmroute.sim.network import RACK_LABEL, Network
 from warmroute.sim.spec import EngineSpec
 from warmroute.wire import body, prompts
 
@@ -32,12 +34,20 @@ _APIS = {
 
 class MockServer:
     def __init__(
-        self, spec: EngineSpec, model: str = "base", adapters: Iterable[str] = (), seed: int = 0
+        self,
+        spec: EngineSpec,
+        model: str = "base",
+        adapters: Iterable[str] = (),
+        seed: int = 0,
+        labels: Mapping[str, str] | None = None,
+        network: Network | None = None,
     ) -> None:
         self.model = model
         self.adapters = dict.fromkeys(adapters)
         self.engine: Engine[Listener] = Engine(spec, Random(seed))
         self.port = 0
+        self.labels = labels or {}
+        self._network = network or Network()
         self._runner = Runner(self.engine)
         self._page = MetricsPage(self.engine, model)
 
@@ -80,9 +90,10 @@ class MockServer:
         with_usage = isinstance(options, dict) and bool(options.get("include_usage"))
         name = http.headers.get("x-request-id") or secrets.token_hex(8)
         reply = replies.BY_API[api](name, request.model or self.model, int(time.time()), with_usage)
+        handoff = await self._hand_off(fields.get("kv_transfer_params"), job)
         if not request.stream or api == "embeddings":
             await self._runner.run(job)
-            return web.json_response(reply.whole(_usage(job)))
+            return web.json_response(reply.whole(_usage(job)) | handoff)
         response = web.StreamResponse(headers={"content-type": "text/event-stream; charset=utf-8"})
         await response.prepare(http)
         chunked = http.version >= (1, 1)
@@ -99,6 +110,22 @@ class MockServer:
         await self._runner.run(job)
         await response.write_eof(reply.closing(_usage(job)))
         return response
+
+    async def _hand_off(self, params: object, job: Job[Listener]) -> dict[str, Any]:
+        """vLLM's NIXL protocol. A decode waits for its KV; a prefill's reply says where that is."""
+        rack = self.labels.get(RACK_LABEL)
+        if isinstance(params, dict) and params.get("do_remote_prefill"):
+            if params.get("remote_num_tokens") != job.prompt_tokens:
+                raise Refusal(400, "BadRequestError", "kv_transfer_params are for another prompt.")
+            job.prefilled, near = True, params.get("remote_rack") == rack
+            await asyncio.sleep(
+                self._network.transfer_seconds(self.engine.uncached_tokens(job), near)
+            )
+        elif isinstance(params, dict) and params.get("do_remote_decode"):
+            source = {"remote_port": self.port, "remote_rack": rack}
+            flags = {"do_remote_prefill": True, "do_remote_decode": False}
+            return {"kv_transfer_params": flags | source | {"remote_num_tokens": job.prompt_tokens}}
+        return {}
 
     def _job(self, request: Request, api: str) -> Job[Listener]:
         model = request.model or self.model

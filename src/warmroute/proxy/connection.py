@@ -156,7 +156,8 @@ class ClientConnection(asyncio.Protocol):
         if unread and not self.transport.is_closing():
             if self._reading_paused:
                 self._pause_reading(False)
-            self.transport.write_eof()
+            if self.transport.can_write_eof():
+                self.transport.write_eof()
         else:
             self.transport.close()
 

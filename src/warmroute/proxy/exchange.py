@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import asyncio
 from time import monotonic
 from typing import TYPE_CHECKING
 
-from warmroute.core import Leg, Outcome, Refusal, Request
+from warmroute.core import Cycle, Leg, Outcome, Refusal, Request
 from warmroute.core.dispatch import Flight
 from warmroute.live.client import Connection, Failure
+from warmroute.proxy.helpers import Helpers
 from warmroute.proxy.reader import Incoming
 from warmroute.wire import errors, headers
+from warmroute.wire.cached_tokens import Corrector
 from warmroute.wire.replies import BodyWatcher, StreamWatcher
 
 if TYPE_CHECKING:
@@ -22,7 +25,10 @@ class Exchange:
         "_api",
         "_began_at",
         "_client",
+        "_corrector",
+        "_cycle",
         "_flight",
+        "_helpers",
         "_id_line",
         "_incoming",
         "_proxy",
@@ -52,7 +58,11 @@ class Exchange:
         self._flight = Flight(proxy.runtime.dispatcher, request, self)
         self._stats = proxy.runtime.telemetry.model(request.model)
         self._upstream: Connection | None = None
+        # Of the latest attempt.
+        self._cycle: Cycle | None = None
+        self._helpers: Helpers | None = None
         # Set when the reply starts.
+        self._corrector: Corrector | None = None
         self._watcher: StreamWatcher | BodyWatcher | None = None
         self._relayed = self._relayed_at_tick = 0
         self._silent_for = 0.0
@@ -63,13 +73,10 @@ class Exchange:
 
     def cancel(self) -> None:
         """The client has gone."""
-        sent = bool(self._upstream and self._upstream.transport)
-        self._hang_up()
-        self._flight.cancel(monotonic(), sent=sent)
+        self._flight.cancel(monotonic())
         self._end("client_closed")
 
     def abort(self, refusal: Refusal) -> None:
-        self._hang_up()
         self._flight.cancel(monotonic())
         self.refuse(refusal)
 
@@ -78,6 +85,8 @@ class Exchange:
             self._upstream.pause(paused)
 
     def tick(self, seconds: float) -> None:
+        if self._helpers:
+            self._helpers.give_up_on_hung_servers()
         leg = self._flight.leg
         if self._relayed != self._relayed_at_tick or self._upstream is None or leg is None:
             self._relayed_at_tick, self._silent_for = self._relayed, 0.0
@@ -93,20 +102,32 @@ class Exchange:
     # What the core asks of a front end
 
     def send(self, leg: Leg) -> None:
-        runtime, incoming = self._proxy.runtime, self._incoming
-        if self._flight.retries:
-            runtime.telemetry.retries += 1
+        runtime, cycle = self._proxy.runtime, leg.cycle
+        if cycle is not self._cycle:
+            if self._cycle:
+                runtime.telemetry.retries += 1
+            runtime.telemetry.decided(cycle, monotonic())
+            self._cycle, self._helpers = cycle, None
+            if (cycle.prefill or cycle.encoders) and not runtime.dispatcher.handoff.delegated:
+                self._helpers = Helpers(runtime, self._flight, self._incoming, self._api)
+        helpers = self._helpers
+        if helpers is None:
+            self._send_decode(leg, self._id_line, self._incoming.body)
+        elif leg.stage == "decode":
+            helpers.when_ready(
+                leg, lambda: self._send_decode(leg, helpers.id_line, helpers.decode_body())
+            )
         else:
-            runtime.telemetry.decision_seconds.add(monotonic() - leg.sent_at)
-        body = incoming.body
-        lines = b"%b%bcontent-length: %d\r\n" % (
-            headers.forwarded(incoming.headers),
-            self._id_line,
-            len(body),
-        )
-        self._silent_for = 0.0
-        origin = runtime.origins[leg.endpoint]
-        self._upstream = origin.send(incoming.method, incoming.target, lines, body, self)
+            helpers.start(leg)
+
+    def drop(self, leg: Leg) -> bool:
+        if self._helpers:
+            self._helpers.drop(leg)
+        if leg.stage != "decode":
+            return True
+        connected = bool(self._upstream and self._upstream.transport)
+        self._hang_up()
+        return connected
 
     def refuse(self, refusal: Refusal) -> None:
         self._end(refusal.code)
@@ -125,6 +146,8 @@ class Exchange:
         if watcher is None:
             self._begin_reply(reply, data, done)
             return
+        if self._corrector:
+            data = self._corrector.feed(data, done)
         self._watch(watcher, reply, data, done)
         self._client.write(data, done)
 
@@ -138,6 +161,28 @@ class Exchange:
         )
         refusal = Refusal(status, code, f"The model server {failure.value}.")
         self._flight.fail(Outcome.BROKEN if failure.sent else Outcome.UNSENT, refusal, monotonic())
+
+    def _send_decode(self, leg: Leg, lines: bytes, body: bytes | bytearray) -> None:
+        runtime, incoming = self._proxy.runtime, self._incoming
+        origin = runtime.origins.get(leg.endpoint)
+        if origin is None:  # It left while its helpers worked.
+            asyncio.get_running_loop().call_soon(self._fail_if_open, leg)
+            return
+        if runtime.dispatcher.handoff.delegated:
+            lines += headers.for_sidecar(leg)
+            if leg.cycle.primary_port:
+                origin = runtime.origin_on_port(leg.endpoint, leg.cycle.primary_port)
+        lines = b"%b%bcontent-length: %d\r\n" % (
+            headers.forwarded(incoming.headers),
+            lines,
+            len(body),
+        )
+        self._silent_for = 0.0
+        self._upstream = origin.send(incoming.method, incoming.target, lines, body, self)
+
+    def _fail_if_open(self, leg: Leg) -> None:
+        if leg.outcome is None:
+            self.on_failure(Failure.UNREACHABLE)
 
     def _begin_reply(self, reply: Connection, data: bytes, done: bool) -> None:
         """The head waited for this first data, so that until now a retry was still possible."""
@@ -157,8 +202,11 @@ class Exchange:
         lines = headers.relayed(reply.headers, by_name.get(b"connection", b"")) + self._id_line
         if added:
             lines += headers.lines(added)
+        if self._helpers and self._helpers.cached_tokens is not None:
+            self._corrector = Corrector(self._helpers.cached_tokens)
+            data = self._corrector.feed(data, done)
         length = len(data) if done else None
-        if not (done or streamed) and b"content-length" in by_name:
+        if not (done or streamed or self._corrector) and b"content-length" in by_name:
             length = int(by_name[b"content-length"])
         self._watch(watcher, reply, data, done)
         self._client.start_reply(reply.status, lines, length, data, done)

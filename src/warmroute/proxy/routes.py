@@ -21,11 +21,11 @@ INFERENCE = {
     b"/detokenize": Route("tokenize", runs_model=False),
 }
 
+UNREAD = Route("", runs_model=False, post_only=False)
 _READ_IF_ALLOWED = {b"/inference/v1/generate": Route("generate")}
 
 
 def table(allowed: Iterable[str]) -> dict[bytes, Route]:
     """Whole paths only: with prefixes, "/.." would lead to the closed routes."""
     extra = (path.encode().rstrip(b"/") for path in allowed)
-    unread = Route("", runs_model=False, post_only=False)
-    return {path: _READ_IF_ALLOWED.get(path, unread) for path in extra} | INFERENCE
+    return {path: _READ_IF_ALLOWED.get(path, UNREAD) for path in extra} | INFERENCE

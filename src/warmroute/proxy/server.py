@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import secrets
+import ssl
 from itertools import count
 from time import monotonic
 
@@ -22,12 +23,15 @@ MAX_REQUEST_ID_BYTES = 256
 
 
 class Proxy:
-    def __init__(self, runtime: Runtime) -> None:
+    def __init__(
+        self, runtime: Runtime, port: int | None = None, tls: ssl.SSLContext | None = None
+    ) -> None:
         self.runtime = runtime
         self.settings = runtime.settings
         self.budget = Budget(self.settings.max_buffered_bytes)
         self.connections: set[ClientConnection] = set()
-        self.port = 0
+        self.port = self.settings.port if port is None else port
+        self._tls = tls
         self._routes = routes.table(self.settings.allow_route)
         self._apis = runtime.config.apis
         self._ttft_target = (self.settings.ttft_target_ms or 0) / 1000
@@ -37,7 +41,11 @@ class Proxy:
 
     async def start(self) -> None:
         self._server = await asyncio.get_running_loop().create_server(
-            lambda: ClientConnection(self), self.settings.host, self.settings.port, backlog=4096
+            lambda: ClientConnection(self),
+            self.settings.host,
+            self.port,
+            backlog=4096,
+            ssl=self._tls,
         )
         self.port = self._server.sockets[0].getsockname()[1]
         self._ticker = asyncio.create_task(self._tick())
@@ -67,7 +75,7 @@ class Proxy:
         await asyncio.sleep(0.02)  # Lets those last answers leave.
 
     def handle(self, client: ClientConnection, incoming: Incoming) -> None:
-        route = self._routes.get(incoming.target) or self._find_route(incoming)
+        route = self._routes.get(incoming.target) or self.find_route(incoming)
         try:
             if route is None:
                 self._answer_locally(client, incoming)
@@ -91,6 +99,7 @@ class Proxy:
             given.decode("latin-1") if given and usable else next(self._ids),
             headers=incoming.headers,
             runs_model=route.runs_model,
+            generates=route.runs_model and route.api != "embeddings",
             ttft_target=self._ttft_target,
             tpot_target=self._tpot_target,
         )
@@ -101,9 +110,10 @@ class Proxy:
             incoming.body = body.read(incoming.body, route.api, request, depth)
         else:
             incoming.body = body.sanitize(incoming.body, depth)
+            request.generates = request.generates and bool(body.raw_fields(incoming.body))
         return request
 
-    def _find_route(self, incoming: Incoming) -> routes.Route | None:
+    def find_route(self, incoming: Incoming) -> routes.Route | None:
         """Also respells the target, so that the server gets the very path that was checked."""
         path, mark, query = incoming.target.partition(b"?")
         if not path.startswith(b"/"):  # The absolute form. Its host is not ours to contact.

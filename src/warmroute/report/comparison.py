@@ -35,11 +35,15 @@ def table(report: Report) -> Table:
                 _percentiles(runs, "tpot"),
                 f"{mean(run['hit_rate'] for run in runs):.0%}",
                 f"{mean(run['adapter_loads'] for run in runs):,.0f}",
+                f"{mean(run['split_share'] for run in runs):.0%}",
             ]
         )
-    columns += ["hit rate", "adapter loads"]
-    if not searched:
-        for row in (columns, *rows):
+    columns += ["hit rate", "adapter loads", "split"]
+    any_split = any(run["split_share"] for policy in report["policies"] for run in policy["runs"])
+    for row in (columns, *rows):
+        if not any_split:
+            del row[-1]
+        if not searched:
             del row[1]
     return Table(title, columns, rows)
 

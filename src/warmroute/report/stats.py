@@ -15,6 +15,8 @@ class Record:
     # None if it failed.
     finished_at: float | None = None
     cached_tokens: int = 0
+    # Another server did its prefill.
+    split: bool = False
 
     @property
     def ttft(self) -> float | None:

@@ -34,6 +34,7 @@ class Job(Generic[T]):
         "origin",
         "output_tokens",
         "owner",
+        "prefilled",
         "prompt_tokens",
     )
 
@@ -46,6 +47,8 @@ class Job(Generic[T]):
         self.prompt_tokens = prompt_tokens
         self.output_tokens = output_tokens
         self.cached_tokens = self.computed = self.made = self.order = 0
+        # Its prompt's KV has come from another server.
+        self.prefilled = False
         # While decoding: the step at which it would have had no tokens.
         self.origin: int | None = None
         self.engine: Engine[T]
@@ -61,7 +64,7 @@ class Engine(Generic[T]):
         self.spec = spec
         self.cache = KvCache(spec.cache_tokens, spec.block_tokens)
         self.ends_at = math.inf
-        self.steps_seen = self.waiting = 0
+        self.steps_seen = self.waiting = self.transferred_tokens = 0
         self.adapter_loads = self.preemptions = self.prompt_tokens = self.cached_tokens = 0
         self.running: dict[Job[T], None] = {}
         self._rng = rng
@@ -81,6 +84,9 @@ class Engine(Generic[T]):
 
     def can_hold(self, job: Job[T]) -> bool:
         return job.prompt_tokens + job.output_tokens < self.spec.cache_tokens
+
+    def uncached_tokens(self, job: Job[T]) -> int:
+        return job.prompt_tokens - self.cache.leading(job.blocks) * self.spec.block_tokens
 
     def submit(self, job: Job[T], now: float) -> None:
         self._arrivals = job.order = self._arrivals + 1
@@ -207,6 +213,9 @@ class Engine(Generic[T]):
             job.cached_tokens = job.computed
             self.prompt_tokens += job.prompt_tokens
             self.cached_tokens += job.computed
+            if job.prefilled:
+                self.transferred_tokens += job.prompt_tokens - job.computed
+                job.computed = job.prompt_tokens - 1
         self.cache.take(job.blocks, private)
         self.running[job] = None
         self._prefilling.append(job)

@@ -1,13 +1,14 @@
 """One policy on one workload: its figures at a rate, and the highest rate that it holds."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from warmroute.config import load_text
 from warmroute.core import hashing
 from warmroute.report.stats import Record, spread
 from warmroute.sim.kv_cache import KvCache
+from warmroute.sim.network import Network
 from warmroute.sim.simulation import Clients, Server, Simulation
 from warmroute.workload.catalog import Workload
 from warmroute.workload.item import Item
@@ -27,6 +28,7 @@ class Point:
     ttft: dict[str, float | None]
     tpot: dict[str, float | None]
     hit_rate: float
+    split_share: float
     adapter_loads: int
     preemptions: int
     failed: int
@@ -49,6 +51,7 @@ def summarize(records: Sequence[Record], workload: Workload, rate: float) -> Poi
         spread([r.ttft for r in counted]),
         spread([r.tpot for r in counted]),
         sum(r.cached_tokens for r in counted) / sum(r.prompt_tokens for r in counted),
+        sum(r.split for r in counted) / len(counted),
         adapter_loads=0,
         preemptions=0,
         failed=sum(r.finished_at is None for r in counted),
@@ -65,6 +68,7 @@ class Experiment:
     seed: int
     tell_targets: bool = True
     stream: bool = True
+    network: Network = field(default_factory=Network)
 
     @cached_property
     def items(self) -> list[Item]:
@@ -79,7 +83,7 @@ class Experiment:
             replace(s, joins_at=s.joins_at * length, dies_at=s.dies_at * length or s.dies_at)
             for s in self.servers
         ]
-        simulation = Simulation(load_text(config_text), servers, clients, self.seed)
+        simulation = Simulation(load_text(config_text), servers, clients, self.seed, self.network)
         records = simulation.run(self.items, rate)
         engines = simulation.engines.values()
         return replace(

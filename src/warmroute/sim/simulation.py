@@ -6,9 +6,12 @@ the count of events so far, and usage at the end.
 
 from __future__ import annotations
 
+import heapq
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
+from itertools import count
 from operator import attrgetter
 from random import Random
 
@@ -17,6 +20,7 @@ from warmroute.core import Endpoint, Leg, Outcome, Refusal, Request, Usage, hash
 from warmroute.core.dispatch import Dispatcher, Flight
 from warmroute.report.stats import Record
 from warmroute.sim.engine import Engine, Job
+from warmroute.sim.network import RACK_LABEL, Network
 from warmroute.sim.spec import EngineSpec
 from warmroute.workload.item import Item
 
@@ -58,63 +62,102 @@ class _Call:
         self.flight = Flight(simulation.dispatcher, request, self)
 
     def send(self, leg: Leg) -> None:
-        simulation, item, record = self.simulation, self.item, self.record
+        simulation, item, text = self.simulation, self.item, self.text
         engine = simulation.engines[leg.endpoint]
         size = engine.spec.block_tokens * 4
-        blocks = hashing.chain(
-            self.text, hashing.root(item.adapter, ""), size, len(self.text) // size
-        )
-        job = Job(self, item.adapter, blocks, record.prompt_tokens, item.output_tokens)
-        record.endpoint, record.first_token_at = leg.endpoint.name, None
-        if not engine.can_hold(job):
-            self.flight.finish(400, simulation.now)
-            return
-        if simulation.clients.stream:
-            leg.progress = job
-        simulation.calls[leg] = self
-        engine.submit(job, simulation.now)
+        blocks = hashing.chain(text, hashing.root(item.adapter, ""), size, len(text) // size)
+        output = item.output_tokens if leg.stage == "decode" else 1
+        job = Job((self, leg), item.adapter, blocks, self.record.prompt_tokens, output)
+        simulation.jobs[leg] = job
+        if leg.stage == "decode":
+            self.record.endpoint, self.record.first_token_at = leg.endpoint.name, None
+            if simulation.clients.stream:
+                leg.progress = job
+        if not leg.endpoint.healthy:  # It died while the prefill ran.
+            simulation.later(0, lambda: self.fail(leg, Outcome.UNSENT))
+        elif not engine.can_hold(job):
+            simulation.later(0, lambda: self.fail(leg, Outcome.REJECTED))
+        elif leg.stage == "decode" and (source := leg.cycle.prefill):
+            job.prefilled = True
+            near = source.labels.get(RACK_LABEL) == leg.endpoint.labels.get(RACK_LABEL)
+            seconds = simulation.network.transfer_seconds(engine.uncached_tokens(job), near)
+            simulation.later(seconds, lambda: simulation.submit(leg))
+        else:
+            simulation.submit(leg)
+
+    def drop(self, leg: Leg) -> bool:
+        if job := self.simulation.jobs.pop(leg, None):
+            self.simulation.engines[leg.endpoint].abort(job, self.simulation.now)
+        return True
 
     def refuse(self, refusal: Refusal) -> None:
         if refusal.code == "plugin_failed":
             raise refusal
 
-    def first_token(self, job: Job[_Call], now: float) -> None:
-        self.record.first_token_at, self.record.cached_tokens = now, job.cached_tokens
-        if self.simulation.clients.stream:
-            self.text = b""
-            self.flight.respond(200, now)
-            self.flight.first_token(now)
+    def fail(self, leg: Leg, outcome: Outcome) -> None:
+        self.simulation.jobs.pop(leg, None)
+        now = self.simulation.now
+        if leg.outcome is not None:
+            return
+        if leg.stage != "decode":
+            self.flight.helped(leg, outcome, now)
+        elif outcome is Outcome.REJECTED:
+            self.flight.finish(400, now)
+        else:
+            self.flight.fail(outcome, _CRASHED, now)
 
-    def finish(self, job: Job[_Call], now: float) -> None:
+    def first_token(self, leg: Leg, job: _Job, now: float) -> None:
+        if not job.prefilled:
+            self.record.cached_tokens = job.cached_tokens
+        if leg.stage == "decode":
+            self.record.first_token_at, self.record.split = now, job.prefilled
+            if self.simulation.clients.stream:
+                self.text = b""
+                self.flight.respond(200, now)
+                self.flight.first_token(now)
+
+    def finish(self, leg: Leg, job: _Job, now: float) -> None:
+        del self.simulation.jobs[leg]
+        usage = Usage(job.prompt_tokens, job.output_tokens, self.record.cached_tokens)
+        if leg.stage != "decode":
+            self.flight.helped(leg, Outcome.DONE, now, usage)
+            return
         self.record.finished_at = now
         if not self.simulation.clients.stream:
             self.flight.respond(200, now)
-        assert self.flight.leg is not None
-        del self.simulation.calls[self.flight.leg]
-        self.flight.finish(200, now, Usage(job.prompt_tokens, job.output_tokens, job.cached_tokens))
+        self.flight.finish(200, now, usage)
+
+
+_Job = Job[tuple[_Call, Leg]]
 
 
 class Simulation:
     def __init__(
-        self, config: Config, servers: Sequence[Server], clients: Clients, seed: int
+        self,
+        config: Config,
+        servers: Sequence[Server],
+        clients: Clients,
+        seed: int,
+        network: Network | None = None,
     ) -> None:
         self.clients = clients
         self.now = 0.0
         self.dispatcher = Dispatcher(config.scheduler, Random(f"router {seed}"))
-        self.calls: dict[Leg, _Call] = {}
-        self.engines: dict[Endpoint, Engine[_Call]] = {}
+        self.jobs: dict[Leg, _Job] = {}
+        self.network = network or Network()
+        self.engines: dict[Endpoint, Engine[tuple[_Call, Leg]]] = {}
         self._scrape_seconds = config.scrape_seconds if config.metrics_source else math.inf
         self._scraped = -1.0
-        # Joins and deaths, the next last.
-        self._changes: list[tuple[float, int, Endpoint]] = []
+        # Joins, deaths and the ends of transfers.
+        self._timers: list[tuple[float, int, Callable[[], None]]] = []
+        self._order = count()
         for number, server in enumerate(servers):
             endpoint = Endpoint(f"server-{number}", f"http://server-{number}:8000", server.labels)
             self.engines[endpoint] = Engine(server.spec, Random(f"engine {seed} {number}"))
-            self._changes.append((server.joins_at, number, endpoint))
+            self.later(server.joins_at, partial(self._join, endpoint))
             if server.dies_at < math.inf:
-                self._changes.append((server.dies_at, len(servers) + number, endpoint))
-        self._changes.sort(key=lambda change: change[:2], reverse=True)
-        self._alive: list[Engine[_Call]] = []
+                self.later(server.dies_at, partial(self._die, endpoint))
+        self._alive: list[Engine[tuple[_Call, Leg]]] = []
 
     def run(self, items: Sequence[Item], rate: float) -> list[Record]:
         """Until every request has ended. Arrival times are the items' over `rate`."""
@@ -128,16 +171,26 @@ class Simulation:
             call = _Call(self, item, self.now)
             records.append(call.record)
             call.flight.start(self.now)
-        queue = self.dispatcher.queue
-        while self.calls or queue.size:
-            self._advance(min([queue.next_at, *(engine.ends_at for engine in self._alive)]))
+        while self.jobs or self.dispatcher.queue.size:
+            self._advance(min([self._next_at(), *(engine.ends_at for engine in self._alive)]))
         return records
+
+    def later(self, seconds: float, action: Callable[[], None]) -> None:
+        heapq.heappush(self._timers, (self.now + seconds, next(self._order), action))
+
+    def submit(self, leg: Leg) -> None:
+        if leg in self.jobs:
+            self.engines[leg.endpoint].submit(self.jobs[leg], self.now)
+
+    def _next_at(self) -> float:
+        held = self.dispatcher.queue.next_at
+        return min(held, self._timers[0][0]) if self._timers else held
 
     def _advance(self, until: float) -> None:
         """Up to a moment at which the router decides, with all that it would know by then."""
-        queue, changes = self.dispatcher.queue, self._changes
+        queue, timers = self.dispatcher.queue, self._timers
         while True:
-            at = max(min(until, queue.next_at, changes[-1][0] if changes else until), self.now)
+            at = max(min(until, self._next_at()), self.now)
             # Of the scrapes since the last decision, only the latest can matter.
             tick = at // self._scrape_seconds if self._scrape_seconds < math.inf else -1.0
             scrape_at = tick * self._scrape_seconds if tick > self._scraped else math.inf
@@ -152,16 +205,15 @@ class Simulation:
                 continue
             for engine in self._alive:
                 engine.sync(self.now)
-            if changes and changes[-1][0] <= at:
-                self._change(changes.pop()[2])
+            if timers and timers[0][0] <= at:
+                heapq.heappop(timers)[2]()
             elif queue.next_at <= at:
                 queue.release(self.now)
             else:
                 return
 
     def _run_engines(self, until: float) -> bool:
-        """False if it stopped early because a held request was woken."""
-        queue = self.dispatcher.queue
+        """False if it stopped early because something else fell due."""
         while self._alive:
             engine = min(self._alive, key=_ends_at)
             if engine.ends_at > until:
@@ -169,27 +221,30 @@ class Simulation:
             now = self.now = engine.ends_at
             first, last = engine.complete()
             for job in first:
-                job.owner.first_token(job, now)
+                call, leg = job.owner
+                call.first_token(leg, job, now)
             for job in last:
-                job.owner.finish(job, now)
-            if queue.next_at < until:
+                call, leg = job.owner
+                call.finish(leg, job, now)
+            if self._next_at() < until:
                 return False
         self.now = max(until, self.now)
         return True
 
-    def _change(self, endpoint: Endpoint) -> None:
+    def _join(self, endpoint: Endpoint) -> None:
         fleet, engine = self.dispatcher.fleet, self.engines[endpoint]
-        if engine not in self._alive:
-            self._alive.append(engine)
-            fleet.add(endpoint)
-            fleet.passed_check(endpoint, self.now)
-            if self._scrape_seconds < math.inf:
-                fleet.observe(endpoint, engine.metrics(), self.now)
-            return
-        self._alive.remove(engine)
-        fleet.remove(endpoint)
+        self._alive.append(engine)
+        fleet.add(endpoint)
+        fleet.passed_check(endpoint, self.now)
+        if self._scrape_seconds < math.inf:
+            fleet.observe(endpoint, engine.metrics(), self.now)
+
+    def _die(self, endpoint: Endpoint) -> None:
+        self._alive.remove(self.engines[endpoint])
+        self.dispatcher.fleet.remove(endpoint)
         for leg in list(endpoint.legs):
-            self.calls.pop(leg).flight.fail(Outcome.BROKEN, _CRASHED, self.now)
+            if leg in self.jobs:
+                self.jobs[leg].owner[0].fail(leg, Outcome.BROKEN)
 
 
 _ends_at = attrgetter("ends_at")

@@ -24,16 +24,17 @@ _decode = msgspec.json.Decoder().decode
 _decode_fields = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 
 Body = bytes | bytearray
+Fields = dict[str, Any]
 
 
 def read(body: Body, api: str, request: Request, max_depth: int) -> Body:
     """Fill in `request`, and return the body to forward: the same object, if at all possible."""
     fields = parse(body, max_depth)
     describe(fields, api, request)
-    return body if PEER_FIELDS.isdisjoint(fields) else _without_peers(body, fields)
+    return body if PEER_FIELDS.isdisjoint(fields) else _without_peers(body)
 
 
-def describe(fields: dict[str, Any], api: str, request: Request) -> None:
+def describe(fields: Fields, api: str, request: Request) -> None:
     get = fields.get
     if type(model := get("model")) is str:
         request.model = model
@@ -55,10 +56,10 @@ def sanitize(body: Body, max_depth: int) -> Body:
         if refusal.code == "json_too_deep":
             raise
         return body
-    return body if PEER_FIELDS.isdisjoint(fields) else _without_peers(body, fields)
+    return body if PEER_FIELDS.isdisjoint(fields) else _without_peers(body)
 
 
-def parse(body: Body, max_depth: int) -> dict[str, Any]:
+def parse(body: Body, max_depth: int) -> Fields:
     try:
         try:
             fields = _decode(body)
@@ -86,10 +87,21 @@ def _too_deep(max_depth: int) -> Refusal:
     return Refusal(400, "json_too_deep", f"The body nests deeper than {max_depth} levels.")
 
 
-def _without_peers(body: Body, fields: dict[str, Any]) -> bytes:
+def raw_fields(body: Body) -> Fields:
+    """An object's fields, left encoded so that they keep their digits and escapes. Else none."""
     try:
-        # Raw values keep their digits and escapes.
-        raw = _decode_fields(body)
-        return msgspec.json.encode({k: v for k, v in raw.items() if k not in PEER_FIELDS})
-    except ValueError:
-        return json.dumps({k: v for k, v in fields.items() if k not in PEER_FIELDS}).encode()
+        return _decode_fields(body)
+    except (ValueError, RecursionError):
+        pass
+    try:
+        fields = json.loads(body)
+    except (ValueError, RecursionError):
+        return {}
+    return {
+        key.encode("utf-8", "replace").decode(): msgspec.Raw(json.dumps(value))
+        for key, value in (fields.items() if type(fields) is dict else ())
+    }
+
+
+def _without_peers(body: Body) -> bytes:
+    return msgspec.json.encode({k: v for k, v in raw_fields(body).items() if k not in PEER_FIELDS})

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping
 
-from warmroute.core import Refusal, Request
+from warmroute.core import Leg, Refusal, Request
 
 HOP_BY_HOP = frozenset(
     {
@@ -75,6 +75,17 @@ def _target(request: Request, kind: str) -> float:
                 raise Refusal(400, "invalid_header", message)
             return float(text) / 1000
     return 0.0
+
+
+def for_sidecar(leg: Leg) -> bytes:
+    """The lines that tell a sidecar which helpers to use."""
+    cycle = leg.cycle
+    named = {
+        "x-prefiller-host-port": cycle.prefill.address if cycle.prefill else "",
+        "x-encoder-hosts-ports": ",".join(encoder.address for encoder in cycle.encoders),
+        "x-data-parallel-host-port": leg.endpoint.address if cycle.primary_port else "",
+    }
+    return lines({name: value for name, value in named.items() if value})
 
 
 def forwarded(headers: Mapping[bytes, bytes]) -> bytes:

@@ -3,3 +3,6 @@ apiVersion: llm-d.ai/v1alpha1
 kind: EndpointPickerConfig
 plugins:
 - type: risk-picker
+- type: approx-prefix-cache-producer
+  # Half the hashing of llm-d's 64. A miss this short costs a server a few milliseconds.
+  parameters: {blockSizeTokens: 128}

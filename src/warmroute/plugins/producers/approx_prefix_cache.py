@@ -8,6 +8,7 @@ from warmroute.plugins.producers.prefix import PrefixMatch, PrefixSource
 from warmroute.plugins.producers.tokens import BYTES_PER_TOKEN, TokenEstimate
 
 SMALLEST_BLOCK_TOKENS = 64
+_RAN_NOTHING = (Outcome.UNSENT, Outcome.REJECTED)
 
 
 class ApproxPrefixCache(PrefixSource, type="approx-prefix-cache-producer"):
@@ -49,7 +50,10 @@ class ApproxPrefixCache(PrefixSource, type="approx-prefix-cache-producer"):
     def produce(self, cycle: Cycle) -> PrefixMatch:
         chains = self._chains(cycle)
         if len(chains) == 1:
-            return PrefixMatch(self.index.match(chains[0]), len(chains[0]), self.block_tokens)
+            chain = chains[0]
+            matched = self.index.match(chain)
+            deepest = chain[max(matched.values()) - 1] if matched else 0
+            return PrefixMatch(matched, len(chain), self.block_tokens, deepest)
         blocks: Counter[Endpoint] = Counter()
         for chain in chains:
             blocks.update(self.index.match(chain))
@@ -57,7 +61,7 @@ class ApproxPrefixCache(PrefixSource, type="approx-prefix-cache-producer"):
 
     def on_send(self, leg: Leg) -> None:
         cycle, endpoint = leg.cycle, leg.endpoint
-        if not cycle.request.runs_model:
+        if not cycle.request.runs_model or leg.stage == "encode":
             return
         self.of(cycle)  # Later hooks must see the match from before this write.
         capacity = self.params.lru_capacity_per_server
@@ -67,7 +71,7 @@ class ApproxPrefixCache(PrefixSource, type="approx-prefix-cache-producer"):
         cycle.data[self, endpoint] = writes
 
     def on_finish(self, leg: Leg) -> None:
-        if leg.outcome is Outcome.UNSENT or leg.outcome is Outcome.REJECTED:
+        if leg.outcome in _RAN_NOTHING and leg.stage != "encode":
             for write in reversed(leg.cycle.data.get((self, leg.endpoint), ())):
                 self.index.undo(leg.endpoint, write)
 

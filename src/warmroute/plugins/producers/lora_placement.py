@@ -13,6 +13,10 @@ class Placement:
         # Adapters likely to be in GPU memory, least recently used first.
         self.loaded: dict[str, None] = {}
 
+    def waits(self, adapter: str, slots: int) -> bool:
+        """Whether it is among the active ones that came too late to get a slot."""
+        return 0 < slots < len(self.active) and adapter in list(self.active)[slots:]
+
 
 class LoraPlacement(Producer[dict[Endpoint, Placement]], type="lora-placement-producer"):
     """Remember where adapters were sent. vLLM reports only those at work, and a scrape late."""
@@ -27,7 +31,9 @@ class LoraPlacement(Producer[dict[Endpoint, Placement]], type="lora-placement-pr
 
     def on_send(self, leg: Leg) -> None:
         request, endpoint = leg.cycle.request, leg.endpoint
-        if not request.runs_model or not is_adapter(endpoint, request.model):
+        if not is_adapter(endpoint, request.model) or not request.runs_model:
+            return
+        if leg.stage == "encode":
             return
         placement = self.placements.get(endpoint) or self.placements.setdefault(
             endpoint, Placement()
@@ -37,7 +43,7 @@ class LoraPlacement(Producer[dict[Endpoint, Placement]], type="lora-placement-pr
 
     def on_finish(self, leg: Leg) -> None:
         placement: Placement | None = leg.cycle.data.get((self, leg.endpoint))
-        if placement is None:
+        if placement is None or leg.stage == "encode":
             return
         adapter, active, loaded = leg.cycle.request.model, placement.active, placement.loaded
         active[adapter] -= 1

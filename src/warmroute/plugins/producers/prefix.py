@@ -14,6 +14,8 @@ class PrefixMatch(NamedTuple):
     blocks: dict[Endpoint, int]
     total_blocks: int
     block_tokens: int
+    # Names the longest prefix that anyone holds; 0 if there is none.
+    deepest: int = 0
 
 
 class PrefixSource(Producer[PrefixMatch]):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from bisect import bisect
 from itertools import islice
+from operator import sub
 
 from warmroute.core import Endpoint, Leg
 from warmroute.plugins.risk.lengths import Lengths
@@ -12,11 +13,15 @@ from warmroute.plugins.risk.speed import Pace, Work
 # Harm is estimated from a sample of this many streams, which bounds a decision's cost.
 STREAMS_SAMPLED = 16
 
+# A time, and the totals by then of context * seconds, prefill tokens, their area, adapter loads.
+Mark = tuple[float, float, float, float, float]
+
 
 class Stay:
     """One request on a server."""
 
     __slots__ = (
+        "alone",
         "area",
         "leg",
         "lengths",
@@ -26,6 +31,7 @@ class Stay:
         "server",
         "stalled_before",
         "starts_at",
+        "tells",
         "work",
         "worth",
     )
@@ -44,8 +50,11 @@ class Stay:
     stalled_before: float
     # Less than 1 once it has missed its TTFT target and has no more to lose.
     worth: float
+    # Whether we will hear when its prefill ends, and whether it was the only one when sent.
+    tells: bool
+    alone: bool
     # The server's running totals when its observed stretch began, if it is a sample.
-    mark: tuple[float, float, float, float, float] | None
+    mark: Mark | None
 
 
 class Server:
@@ -65,6 +74,7 @@ class Server:
         "pace",
         "pending",
         "prefill_seconds",
+        "sample_at",
         "stays",
     )
 
@@ -80,7 +90,7 @@ class Server:
         self.context = self.foreign = 0.0
         # The share of the KV cache that a context token takes. Shared prefixes make it smaller.
         self.kv_share = 0.0
-        self.prefill_seconds = 0.0
+        self.prefill_seconds = self.sample_at = 0.0
         self.adapter_loads = 0
         self._pending_work = self._pending_prompts = 0.0
         self._tokens_done = self._area_done = self._context_seconds = self._updated_at = 0.0
@@ -92,6 +102,13 @@ class Server:
         self._pending_work += stay.work
         self.prefill_seconds = stay.stalled_before = self.prefill_seconds + stay.work
         self.free_at = stay.starts_at = (self.free_at if self.free_at > now else now) + stay.work
+
+    def host(self, stay: Stay, now: float) -> None:
+        """Like `add`, for a request that takes no place in the line for prefill."""
+        self._tick(now)
+        self.stays[stay] = None
+        self.context += stay.prompt
+        stay.stalled_before, stay.starts_at = self.prefill_seconds, now + stay.work
 
     def started(self, stay: Stay, now: float) -> None:
         """Its prefill is over."""
@@ -113,24 +130,21 @@ class Server:
         while self.pending:
             first = next(iter(self.pending))
             overdue = now - first.starts_at
-            if overdue <= 0 or first.leg.cycle.request.stream:
+            if overdue <= 0 or first.tells:
                 # What is late by some time is likely to be later still; a hung server shows so.
                 return max(self.free_at - now, overdue / 4, 0.0)
             # A reply that is not streamed never tells, so take the prediction for it.
             self.started(first, max(first.starts_at, self._updated_at))
         return 0.0
 
-    def mark(self, now: float) -> tuple[float, float, float, float, float]:
+    def mark(self, now: float) -> Mark:
         self._tick(now)
         return now, self._context_seconds, self._tokens_done, self._area_done, self.adapter_loads
 
-    def work_since(self, mark: tuple[float, ...], steps: float, now: float) -> Work:
-        seconds, context, tokens, area, loads = map(
-            float.__sub__, map(float, self.mark(now)), map(float, mark)
-        )
-        return Work(
-            steps, steps * (context / seconds + self.foreign) if seconds else 0, tokens, area, loads
-        )
+    def work_since(self, mark: Mark, steps: float, now: float) -> Work:
+        seconds, context_seconds, tokens, area, loads = map(sub, self.mark(now), mark)
+        context = context_seconds / seconds + self.foreign if seconds else 0.0
+        return Work(steps, steps * context, tokens, area, loads)
 
     def harm(self, now: float, wait: float, work: float, step: float, per_event: float) -> float:
         """How many more of the streams here would miss their TPOT target after `work` seconds
@@ -144,11 +158,13 @@ class Server:
         for stay in islice(reversed(self.stays), 0, None, stride):
             leg = stay.leg
             gain = leg.cycle.request.tpot_target - step
-            if gain <= 0:
+            if gain <= 0 or not stay.worth:
                 continue
             if leg.first_token_at is not None:
                 made = leg.progress.events * per_event
                 stall = now + wait - leg.first_token_at - made * step
+            elif leg.cycle.prefill and stay.tells:
+                continue  # Its prompt is still elsewhere, and its tokens are not being timed yet.
             else:
                 stall = self.prefill_seconds - stay.stalled_before
                 made = max(1.0, (now + wait - stay.starts_at - stall) / step)

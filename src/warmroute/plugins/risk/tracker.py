@@ -4,7 +4,9 @@ from warmroute.core import Cycle, Endpoint, Leg, Outcome, Producer, Wiring
 from warmroute.plugins.producers.lora_placement import LoraPlacement
 from warmroute.plugins.producers.prefix import ReadsPrefix
 from warmroute.plugins.producers.tokens import TokenEstimate
+from warmroute.plugins.producers.topology import Topology
 from warmroute.plugins.risk.lengths import Lengths
+from warmroute.plugins.risk.popularity import Popularity
 from warmroute.plugins.risk.server import Server, Stay
 from warmroute.plugins.risk.speed import Speed, Work
 
@@ -14,6 +16,11 @@ STEPS_TO_FIRST_TOKEN = 1.5
 EAGER_SAMPLES, SAMPLE_SECONDS = 20, 0.1
 # A stream that began late is still someone's answer. A guess.
 WORTH_WHEN_LATE = 0.1
+# Requests that the running means cover.
+MEMORY = 200
+# Seconds a token within a host, rack, zone, region, and apart or unlabelled. Guesses.
+FIRST_TRANSFER_GUESS = (2e-6, 5e-6, 10e-6, 10e-6, 10e-6)
+SHORTEST_TIMED_TRANSFER = 1024
 
 
 class Servers(dict[Endpoint, Server]):
@@ -34,79 +41,93 @@ class Tracker(Producer[Servers], type="speed-producer"):
         self.prefix = self.params.prefix_source(wiring)
         self.tokens = wiring.plugin(TokenEstimate)
         self.placements = wiring.plugin(LoraPlacement).placements
+        self.topology = wiring.plugin(Topology)
         self.servers = Servers()
         self.speed = Speed()
         # By the bit length of the prompt's size.
         self.lengths = [Lengths() for _ in range(64)]
+        self.popularity = Popularity()
+        # Seconds to move a token's KV, by distance.
+        self.transfer = list(FIRST_TRANSFER_GUESS)
         self.tokens_per_event = 1.0
-        self.mean_prompt = 0.0
+        # Over recent requests. Work is in seconds, given the best cache hit on offer.
+        self.mean_work = self.mean_prompt = 1.0
+        self.mean_answer = self.lengths[0].mean
         # The share of recent requests that met their targets.
         self.attainment = 1.0
-        self._sampled_at: dict[Server, float] = {}
-        self._sent = 0
+        self._arrivals = 0
 
     def produce(self, cycle: Cycle) -> Servers:
         return self.servers
 
+    def arrived(self, prompt: int, work: float, prefix: int) -> None:
+        if self._arrivals < MEMORY:
+            self._arrivals += 1
+        self.mean_prompt += (prompt - self.mean_prompt) / self._arrivals
+        self.mean_work += (work + 1e-9 - self.mean_work) / self._arrivals
+        self.popularity.count(prefix)
+
     def on_send(self, leg: Leg) -> None:
         cycle, endpoint, now = leg.cycle, leg.endpoint, leg.sent_at
         request = cycle.request
-        if not request.runs_model:
+        if not request.runs_model or leg.stage == "encode":
             return
         server, prices = self.servers[endpoint], self.speed.prices
-        blocks, _, block_tokens = self.prefix.of(cycle)
-        stay = cycle.data[leg.endpoint, self] = Stay()
-        stay.leg, stay.server, stay.worth, stay.mark = leg, server, 1.0, None
+        blocks, _, block_tokens, _ = self.prefix.of(cycle)
+        stay = cycle.data[leg] = Stay()
+        stay.leg, stay.server, stay.mark, stay.alone = leg, server, None, False
         stay.prompt = prompt = self.tokens.tokens(request).total
         cached = min(blocks.get(endpoint, 0) * block_tokens, prompt)
         stay.new = new = prompt - cached
         stay.area = area = new * (cached + new / 2)
         stay.work = (new * prices.prefill_tokens + area * prices.prefill_area) * server.pace.factor
         stay.lengths = self.lengths[prompt.bit_length()]
-        self._sent += 1
-        self.mean_prompt += (prompt - self.mean_prompt) / min(self._sent, 200)
+        # A prefill leg has no tokens to be slow with, and its end shows when its prefill ended.
+        stay.worth = 1.0 if leg.stage == "decode" else 0.0
+        stay.tells = request.stream or leg.stage != "decode"
         if server.pending:
             server.wait(now)
-        blocked = loads = False
-        if placement := self.placements.get(endpoint):
-            active, slots = placement.active, endpoint.metrics.max_adapters
-            loads = active.get(request.model) == 1 and request.model not in placement.loaded
-            blocked = 0 < slots < len(active) and request.model in list(active)[slots:]
-        eager = server.pace.samples < EAGER_SAMPLES
-        if not blocked and (eager or now >= self._sampled_at.get(server, 0) + SAMPLE_SECONDS):
-            self._sampled_at[server] = now
-            stay.mark = server.mark(now)
-        if loads:
-            server.adapter_loads += 1
-            stay.work += prices.adapter_loads * server.pace.factor
-        server.add(stay, now)
-        if blocked:  # It waits for a slot, and others pass it.
-            server.started(stay, now)
-            stay.worth = WORTH_WHEN_LATE
-        elif request.stream and len(server.pending) > 1 and stay.mark:
-            stay.mark = (-1.0, 0, 0, 0, 0)
+        placement = self.placements.get(endpoint)
+        blocked = bool(placement and placement.waits(request.model, endpoint.metrics.max_adapters))
+        if not blocked and (server.pace.samples < EAGER_SAMPLES or now >= server.sample_at):
+            server.sample_at = now + SAMPLE_SECONDS
+            stay.mark, stay.alone = server.mark(now), not server.pending
+        if placement and placement.active.get(request.model) == 1:
+            loads = request.model not in placement.loaded
+            server.adapter_loads += loads
+            stay.work += loads * prices.adapter_loads * server.pace.factor
+        if cycle.prefill and leg.stage == "decode":
+            server.host(stay, now)
+        elif blocked:  # It waits for a slot, and others pass it.
+            stay.worth *= WORTH_WHEN_LATE
+            server.host(stay, now)
+        else:
+            server.add(stay, now)
 
     def on_first_token(self, leg: Leg) -> None:
-        stay: Stay | None = leg.cycle.data.get((leg.endpoint, self))
+        stay: Stay | None = leg.cycle.data.get(leg)
         if stay is None or leg.first_token_at is None:
             return
         server, now, request = stay.server, leg.first_token_at, leg.cycle.request
-        if stay in server.pending:
-            server.started(stay, now)
         if 0 < request.ttft_target < now - request.arrived_at:
             stay.worth = WORTH_WHEN_LATE
+        if stay in server.pending:
+            self._prefilled(stay, now)
+        elif leg.cycle.prefill and not server.pending:
+            self._transferred(stay, leg.cycle.prefill, now)
         if stay.mark:
-            if stay.mark[0] >= 0 and not server.pending:
-                work = server.work_since(stay.mark, STEPS_TO_FIRST_TOKEN, now)
-                self._observe(server, work, now - leg.sent_at)
             stay.mark = server.mark(now)
 
     def on_finish(self, leg: Leg) -> None:
-        stay: Stay | None = leg.cycle.data.pop((leg.endpoint, self), None)
+        stay: Stay | None = leg.cycle.data.pop(leg, None)
         if stay is None or leg.finished_at is None:
             return
         server, now = stay.server, leg.finished_at
-        if leg.outcome is Outcome.DONE:
+        if leg.outcome is Outcome.DONE and leg.stage == "prefill":
+            leg.cycle.data[self, "prefilled at"] = now
+            if stay in server.pending:
+                self._prefilled(stay, now)
+        elif leg.outcome is Outcome.DONE:
             if stay in server.pending:
                 server.started(stay, now)
             self._learn(stay, now)
@@ -122,8 +143,25 @@ class Tracker(Producer[Servers], type="speed-producer"):
             server.kv_share += (share - server.kv_share) / 3
 
     def on_endpoint_reset(self, endpoint: Endpoint) -> None:
-        if server := self.servers.pop(endpoint, None):
-            self._sampled_at.pop(server, None)
+        self.servers.pop(endpoint, None)
+
+    def _prefilled(self, stay: Stay, now: float) -> None:
+        server = stay.server
+        server.started(stay, now)
+        # With other prefills before or beside it, its TTFT says little about its own.
+        if stay.mark and stay.alone and not server.pending:
+            work = server.work_since(stay.mark, STEPS_TO_FIRST_TOKEN, now)
+            self._observe(server, work, now - stay.leg.sent_at)
+
+    def _transferred(self, stay: Stay, source: Endpoint, now: float) -> None:
+        server, speed = stay.server, self.speed.prices
+        began_at = stay.leg.cycle.data.get((self, "prefilled at"), now)
+        step = (speed.steps + speed.context * server.context) * server.pace.factor
+        if stay.new >= SHORTEST_TIMED_TRANSFER and began_at < now:
+            level = self.topology.distance(source, server.endpoint)
+            seen = (now - began_at - STEPS_TO_FIRST_TOKEN * step) / stay.new
+            # Towards the median, which a decode server's other delays do not move.
+            self.transfer[level] *= 1.1 if seen > self.transfer[level] else 1 / 1.1
 
     def _learn(self, stay: Stay, now: float) -> None:
         leg, request = stay.leg, stay.leg.cycle.request
@@ -133,14 +171,17 @@ class Tracker(Producer[Servers], type="speed-producer"):
             began_at = stay.starts_at if first_at is None else first_at
             late = 0 < request.ttft_target < began_at - request.arrived_at
             slow = 0 < request.tpot_target * (tokens - 1) < now - began_at
-            self.attainment += (float(not (late or slow)) - self.attainment) / 200
+            self.attainment += (float(not (late or slow)) - self.attainment) / MEMORY
         if not stay.mark:
             return
         if tokens:
             stay.lengths.add(tokens)
+            self.mean_answer += (tokens - self.mean_answer) / MEMORY
         if events > 16:
             self.tokens_per_event += (tokens / events - self.tokens_per_event) / 20
         if first_at is None and not request.stream:
+            if leg.cycle.prefill:  # Part of its time was spent on another server.
+                return
             steps = tokens + STEPS_TO_FIRST_TOKEN - 1
         elif first_at is not None and tokens > 8:
             steps = tokens - 1

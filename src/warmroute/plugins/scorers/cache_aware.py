@@ -41,7 +41,7 @@ class CacheAware(Scorer, type="cache-aware-scorer"):
         uneven = most > max(
             least + params.balance_abs_threshold, least * params.balance_rel_threshold
         )
-        blocks, total, _ = self._prefix.of(cycle)
+        blocks, total, _, _ = self._prefix.of(cycle)
         hits = [blocks.get(e, 0) for e in endpoints]
         if uneven or max(hits) <= params.cache_threshold * total:
             return load.lowest_is_best(counts)

@@ -33,7 +33,7 @@ class NoHitLru(Scorer, type="no-hit-lru-scorer"):
         return [max(0.0, 1.0 - ranks[e] / (len(endpoints) - 1)) for e in endpoints]
 
     def on_send(self, leg: Leg) -> None:
-        if leg.cycle.data.get(self):
+        if leg.cycle.data.get(self) and leg.stage != "encode":
             self._used.pop(leg.endpoint, None)
             self._used[leg.endpoint] = None
             if len(self._used) > self.params.lru_size:

@@ -1,0 +1,107 @@
+import ssl
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import click
+import uvloop
+
+from warmroute.cli import common, serving
+from warmroute.cli.common import Failed
+from warmroute.live.runtime import Runtime
+from warmroute.proxy import sidecar
+from warmroute.wire.connectors import CONNECTORS
+
+PORT = click.IntRange(1, 65535)
+_HAS_NO_EFFECT = {
+    "enable-ssrf-protection": "the allow-list always applies",
+    "inference-pool": "peers come from --peers or --peers-file",
+    "inference-pool-name": "peers come from --peers or --peers-file",
+    "inference-pool-namespace": "peers come from --peers or --peers-file",
+    "pool-group": "peers come from --peers or --peers-file",
+    "ec-connector": "ec_transfer_params are passed on whenever an encoder returns them",
+    "prefill-max-retries": "see --retries",
+    "zap-log-level": "there is one log level",
+    "zap-encoder": "there is one log format",
+    "v": "there is one log level",
+}
+
+
+def switch(flag: str, meaning: str) -> Callable[[Any], Any]:
+    """As Go reads them: --flag, or --flag=false."""
+    return click.option(
+        flag, type=bool, is_flag=False, flag_value=True, default=False, help=meaning
+    )
+
+
+@click.command(cls=common.ListCommand)
+@click.option("--port", type=PORT, default=8000, help="Port for the router.")
+@click.option("--model-server-port", "--vllm-port", type=PORT, default=8200, help="The engine's.")
+@click.option("--peers", multiple=True, metavar="HOST:PORT...", help="Helpers that may be used.")
+@click.option("--peers-file", "endpoints_file", type=serving.FILE, help="Or an endpoints file.")
+@click.option(
+    "--kv-connector",
+    "--connector",
+    "connector",
+    type=click.Choice([name for name in CONNECTORS if name != "sidecar"]),
+    default="nixlv2",
+    help="How a prefill reaches the engine.",
+)
+@click.option(
+    "--data-parallel-size", type=click.IntRange(1, 64), default=1, help="Ranks, a port each."
+)
+@switch("--secure-proxy", "Serve TLS, with tls.crt and tls.key from --cert-path.")
+@click.option("--cert-path", type=click.Path(path_type=Path), help="Their folder.")
+@switch("--prefiller-use-tls", "Use HTTPS for --peers that name no scheme.")
+@switch("--decoder-use-tls", "Use HTTPS for the engine.")
+@click.option("--metrics-port", type=common.PORT, help="For the sidecar's own metrics.")
+@serving.options
+@common.ignored_options(_HAS_NO_EFFECT)
+def command(
+    model_server_port: int,
+    peers: Sequence[str],
+    data_parallel_size: int,
+    secure_proxy: bool,
+    cert_path: Path | None,
+    prefiller_use_tls: bool,
+    decoder_use_tls: bool,
+    **given: Any,
+) -> None:
+    """Run encode and prefill legs beside a decode server, as the router's headers say."""
+    settings, ranks = serving.settings(**given), range(data_parallel_size)
+    if abs(settings.port - model_server_port) < data_parallel_size:
+        raise Failed("--port and --model-server-port must be at least --data-parallel-size apart")
+    scheme = "https" if decoder_use_tls else "http"
+    local = [f"{scheme}://127.0.0.1:{model_server_port + rank}" for rank in ranks]
+    decoders = serving.endpoints("--model-server-port", local)
+    for decoder in decoders:
+        decoder.namespace = "this host"  # So that no peer can take its name.
+    named = [peer for each in peers for peer in each.split(",")]
+    prefix = "https://" if prefiller_use_tls else ""
+    allowed = serving.endpoints("--peers", [p if "://" in p else prefix + p for p in named if p])
+    if not (allowed or settings.endpoints_file):
+        common.show_warnings(["without --peers or --peers-file, every split request gets 403"])
+    tls = _tls(secure_proxy, cert_path)
+
+    async def serve() -> None:
+        picker = sidecar.AsTold(decoders, settings.port)
+        runtime = Runtime(sidecar.config(picker), [*decoders, *allowed], settings)
+        picker.fleet = runtime.fleet
+        ports = [settings.port + rank for rank in ranks]
+        await serving.run(runtime, [sidecar.Sidecar(runtime, port, tls) for port in ports])
+
+    common.prepare_to_serve()
+    uvloop.run(serve())
+
+
+def _tls(wanted: bool, folder: Path | None) -> ssl.SSLContext | None:
+    if wanted != bool(folder):
+        raise Failed("--secure-proxy and --cert-path go together; no certificate is made up")
+    if not folder:
+        return None
+    tls = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    try:
+        tls.load_cert_chain(folder / "tls.crt", folder / "tls.key")
+    except OSError as error:
+        raise Failed(f"cannot load tls.crt and tls.key from {folder}: {error}") from None
+    return tls

@@ -1,0 +1,186 @@
+"""Runs one attempt's encode and prefill legs, and gives the decode leg its body."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+from collections.abc import Callable
+from time import monotonic
+
+import msgspec
+
+from warmroute.core import Leg, Outcome, Usage
+from warmroute.core.dispatch import Flight
+from warmroute.core.ledger import NO_USAGE
+from warmroute.live.client import Failure, FetchError, Origin, fetch
+from warmroute.live.runtime import Runtime
+from warmroute.proxy.reader import Incoming
+from warmroute.wire import body, connectors, headers
+from warmroute.wire.body import Fields
+from warmroute.wire.connectors import Connector, Prefiller
+from warmroute.wire.replies import BodyWatcher
+
+log = logging.getLogger(__name__)
+
+# Requests at once to one encoder, for one client's request.
+ENCODES_AT_ONCE = 16
+_JSON = b"content-type: application/json\r\n"
+
+
+class _Failed(Exception):
+    def __init__(self, outcome: Outcome) -> None:
+        self.outcome = outcome
+
+
+class Helpers:
+    def __init__(self, runtime: Runtime, flight: Flight, incoming: Incoming, api: str) -> None:
+        # What the prefill server had cached, once it has said.
+        self.cached_tokens: int | None = None
+        self._runtime = runtime
+        self._flight = flight
+        self._incoming = incoming
+        self._api = api
+        self._fields = body.raw_fields(incoming.body)
+        self._encodes: list[Fields] | None = None
+        self._encoded: Fields = {}
+        self._connector: Connector | None = None
+        self._prefill_reply: Fields = {}
+        self._tasks: dict[Leg, asyncio.Task[None]] = {}
+        # A decode leg that runs at once with the prefill needs its connector first.
+        self._on_prepared: Callable[[], None] | None = None
+        # Engines pair the legs by this, and clients may repeat their own ids.
+        self.id_line = b"x-request-id: %b-%08x\r\n" % (
+            flight.request.id.encode("latin-1"),
+            runtime.dispatcher.rng.getrandbits(32),
+        )
+
+    def start(self, leg: Leg) -> None:
+        self._tasks[leg] = asyncio.create_task(self._run(leg))
+
+    def drop(self, leg: Leg) -> None:
+        if task := self._tasks.pop(leg, None):
+            task.cancel()
+        self._on_prepared = None
+
+    def when_ready(self, leg: Leg, send_decode: Callable[[], None]) -> None:
+        if leg.cycle.prefill and not self._connector:
+            self._on_prepared = send_decode
+        else:
+            send_decode()
+
+    def decode_body(self) -> bytes:
+        fields = self._with_encodings()
+        if self._connector:
+            fields = self._connector.decode(fields, self._prefill_reply)
+        self._fields, self._encodes = {}, None
+        return msgspec.json.encode(fields)
+
+    async def _run(self, leg: Leg) -> None:
+        usage = NO_USAGE
+        try:
+            if leg.stage == "encode":
+                await self._encode(leg)
+            else:
+                usage = await self._prefill(leg)
+            outcome = Outcome.DONE
+        except _Failed as failure:
+            outcome = failure.outcome
+        except Exception:
+            log.exception("the %s leg failed", leg.stage)
+            outcome = Outcome.BROKEN
+        del self._tasks[leg]
+        self._flight.helped(leg, outcome, monotonic(), usage)
+
+    async def _encode(self, leg: Leg) -> None:
+        """The items are dealt to the encoders in turn."""
+        if self._encodes is None:
+            self._encodes = connectors.encode_requests(self._fields) if self._api == "chat" else []
+        encoders = leg.cycle.encoders
+        mine = list(enumerate(self._encodes))[encoders.index(leg.endpoint) :: len(encoders)]
+        queue = iter(mine)
+
+        async def work() -> None:
+            for index, fields in queue:
+                lines = _JSON + self.id_line[:-2] + b"-enc-%d\r\n" % index
+                if key := self._incoming.headers.get(b"authorization"):
+                    lines += b"authorization: %b\r\n" % key
+                reply = body.raw_fields(await self._post(leg, lines, fields))
+                self._encoded |= body.raw_fields(
+                    msgspec.json.encode(reply.get("ec_transfer_params"))
+                )
+
+        workers = [asyncio.create_task(work()) for _ in mine[:ENCODES_AT_ONCE]]
+        try:
+            await asyncio.gather(*workers)
+        finally:
+            for worker in workers:
+                worker.cancel()
+
+    async def _prefill(self, leg: Leg) -> Usage:
+        runtime = self._runtime
+        kind = connectors.CONNECTORS[runtime.settings.connector]
+        host, port = self._origin(leg).host, runtime.settings.bootstrap_port
+        engines = await self._engines(leg, host, port) if kind.needs_engines else {}
+        self._connector = kind(self._api, Prefiller(host, port, engines), runtime.dispatcher.rng)
+        fields = self._connector.prefill(self._with_encodings())
+        lines = headers.forwarded(self._incoming.headers) + self.id_line
+        send_decode, self._on_prepared = self._on_prepared, None
+        if send_decode:
+            send_decode()
+        answer = await self._post(leg, lines + self._connector.prefill_lines, fields)
+        if kind.handoff.local_fallback:  # SGLang's reply is a stream, and says nothing of use.
+            self._prefill_reply = body.raw_fields(answer)
+            watcher = BodyWatcher()
+            watcher.feed(answer)
+            self.cached_tokens = watcher.usage.cached_tokens or 0
+            return watcher.usage
+        return NO_USAGE
+
+    async def _engines(self, leg: Leg, host: str, port: int) -> dict[str, str]:
+        """Kept until the server restarts."""
+        state, runtime = leg.endpoint.state, self._runtime
+        if Prefiller not in state:
+            url = f"http://{leg.endpoint.address.rpartition(':')[0]}:{port}"
+            origin = Origin(url, None, runtime.settings.connect_timeout, runtime.outbox)
+            try:
+                _, answer = await fetch(origin, b"/query", b"", runtime.settings.health_timeout)
+                state[Prefiller] = connectors.mooncake_engines(answer)
+            except (FetchError, ValueError) as error:
+                log.warning("%s: cannot read %s/query: %s", leg.endpoint.name, url, error)
+                raise _Failed(Outcome.UNSENT) from None
+            finally:
+                origin.close()
+        engines: dict[str, str] = state[Prefiller]
+        return engines
+
+    async def _post(self, leg: Leg, lines: bytes, fields: Fields) -> bytes:
+        runtime, data = self._runtime, msgspec.json.encode(fields)
+        timeout = runtime.settings.response_timeout
+        try:
+            status, answer = await fetch(
+                self._origin(leg), self._incoming.target, lines, timeout, data
+            )
+        except FetchError as error:
+            if error.failure is Failure.REFUSED:
+                runtime.fleet.eject(leg.endpoint, error.failure.value, cache_lost=True)
+            raise _Failed(Outcome.BROKEN if error.failure.sent else Outcome.UNSENT) from None
+        if status >= 300:
+            ours = status < 500 and status not in (404, 429)
+            raise _Failed(Outcome.REJECTED if ours else Outcome.UNSENT)
+        return answer
+
+    def _origin(self, leg: Leg) -> Origin:
+        if leg.endpoint not in self._runtime.origins:  # It left while an earlier stage ran.
+            raise _Failed(Outcome.UNSENT)
+        return self._runtime.origins[leg.endpoint]
+
+    def _with_encodings(self) -> Fields:
+        return (
+            self._fields | {"ec_transfer_params": self._encoded} if self._encoded else self._fields
+        )
+
+    def give_up_on_hung_servers(self) -> None:
+        for leg in list(self._tasks):
+            if leg.endpoint.trouble == Failure.SILENT.value:
+                self.drop(leg)
+                self._flight.helped(leg, Outcome.BROKEN, monotonic())
