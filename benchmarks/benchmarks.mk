@@ -1,11 +1,24 @@
 # Run benchmarks one at a time, on a quiet machine. See docs/performance.md.
-.PHONY: bench-overhead bench-scale
+.PHONY: bench-overhead bench-scale bench-policies bench-live bench-client
+
+# A folder with Mooncake's conversation_trace.jsonl and synthetic_trace.jsonl.
+TRACES ?= ../shared/data/traces
+PARTS ?= capacities conditions ablation adapters orders
 
 bench-overhead: .venv/dev .peers/ready
 	$(BIN)/python -m benchmarks.overhead
 
 bench-scale: .venv/dev
 	$(BIN)/python -m benchmarks.scale
+
+bench-policies: .venv/dev
+	$(BIN)/python -m benchmarks.policies $(TRACES) $(PARTS)
+
+bench-live: .venv/dev .peers/ready
+	$(BIN)/python -m benchmarks.live $(TRACES)
+
+bench-client: .venv/dev .real/ready
+	$(BIN)/python -m benchmarks.client
 
 .peers/ready: benchmarks/requirements.txt
 	$(PYTHON) -m venv .peers/python

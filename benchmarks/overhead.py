@@ -1,6 +1,8 @@
 """Router CPU per request and per streamed chunk, beside the Rust routers and nginx."""
 
 import argparse
+import json
+import tempfile
 from functools import partial
 from statistics import median
 
@@ -8,6 +10,7 @@ import uvloop
 
 from benchmarks import rig
 from tests import processes
+from warmroute.config.loader import preset_text
 
 SIZES = {"1 KB": (1_000, 10_000), "32 KB": (32_000, 3_000), "400 KB": (400_000, 500)}
 STREAMS, EVENTS = 128, 300
@@ -41,13 +44,42 @@ def row(name, values, digits=0):
     print(f"| {name} | " + " | ".join(f"{value:,.{digits}f}" for value in values) + " |")
 
 
+def split_costs(urls, runs):
+    """Every request split over a prefill and a decode server, against none."""
+    roles = ["prefill", "decode"] * (len(urls) // 2)
+    entries = [
+        {"address": "127.0.0.1", "port": url.rpartition(":")[2], "labels": {"llm-d.ai/role": role}}
+        for url, role in zip(urls, roles, strict=True)
+    ]
+    costs = {"plain": [], "split": []}
+    with tempfile.NamedTemporaryFile("w") as listing:
+        print(json.dumps({"endpoints": entries}), file=listing, flush=True)
+        for _ in range(runs):
+            with processes.router(urls) as router:
+                costs["plain"].append(uvloop.run(measure(router))[1:3])
+            config = preset_text("pd-decode-first")
+            with processes.router(
+                [], "--endpoints-file", listing.name, "--config-text", config
+            ) as router:
+                costs["split"].append(uvloop.run(measure(router))[1:3])
+    plain, split = ([*map(median, zip(*each, strict=True))] for each in costs.values())
+    print("| CPU, µs | 32 KB | 400 KB |\n|---|---|---|")
+    row("plain, default policy", plain)
+    row("split, pd-decode-first", split)
+    row("ratio (target 2.5)", [s / p for s, p in zip(split, plain, strict=True)], 2)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--runs", type=int, default=3)
     parser.add_argument("--only", nargs="+", choices=ROUTERS, default=list(ROUTERS))
+    parser.add_argument("--split", action="store_true", help="measure split requests instead")
     args = parser.parse_args()
     runs = {name: [] for name in args.only}
     with rig.instant_servers(8, 100, EVENTS) as urls:
+        if args.split:
+            split_costs(urls, args.runs)
+            return
         # Routers take turns, so that a noisy minute does not fall on one of them.
         for _ in range(args.runs):
             for name in runs:

@@ -4,24 +4,25 @@ import asyncio
 import sys
 import time
 from collections import deque
+from unittest import mock
 
 import uvloop
 
 from benchmarks import rig
 from tests import processes
 from warmroute.config.loader import preset_text
-from warmroute.core import Usage
+from warmroute.core import Usage, queue
 from warmroute.testing import Router, endpoint, request
 
 
-def decision_microseconds(servers, size, in_flight, count=3000):
+def decision_microseconds(servers, size, in_flight, count=3000, **targets):
     """Hashing, scoring, picking and every ledger event of a request; the best of five runs."""
     idle = {"waiting": 0, "running": 1, "max_adapters": 4, "cache_tokens": 409_600}
     fleet = [endpoint(f"s{n}", models=["base"], kv_usage=n / 999, **idle) for n in range(servers)]
     router, prompts, calls = Router(preset_text("default"), fleet), rig.Prompts(size), deque()
     times = []
     for _ in range(6):
-        requests = [request(prompts.text(), stream=True) for _ in range(count)]
+        requests = [request(prompts.text(), stream=True, **targets) for _ in range(count)]
         began = time.process_time()
         for each in requests:
             router.now += 0.01
@@ -41,6 +42,14 @@ def decisions():
             f"decision, {size // 1000} KB prompt: {few:.0f} µs among 8 servers, {many:.0f} µs among"
             f" 100, ratio {many / few:.2f} (target: under 3)"
         )
+
+
+def busy_decisions():
+    """With targets, so that harm is weighed. Nothing is held, as then no pick would be timed."""
+    with mock.patch.object(queue, "MAX_HELD", 0):
+        for servers in (8, 100):
+            cost = decision_microseconds(servers, 32_000, 2000, ttft_target=2, tpot_target=0.5)
+            print(f"decision, 2,000 in flight on {servers}: {cost:.0f} µs (target: under 500)")
 
 
 def idle():
@@ -90,6 +99,6 @@ def start_up():
 
 
 if __name__ == "__main__":
-    for part in (decisions, idle, streams, memory, start_up):
+    for part in (decisions, busy_decisions, idle, streams, memory, start_up):
         if part.__name__ in sys.argv or len(sys.argv) == 1:
             part()

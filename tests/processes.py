@@ -82,7 +82,9 @@ def router(urls, *flags):
     """`warmroute serve`, once all its servers are healthy."""
     port, metrics_port = free_port(), free_port()
     ports = ["--port", port, "--metrics-port", metrics_port]
-    with running([*WARMROUTE, "serve", "--endpoints", *urls, *ports, *flags]) as program:
+    with running(
+        [*WARMROUTE, "serve", *(f"--endpoints={url}" for url in urls), *ports, *flags]
+    ) as program:
         program.url, program.admin_url = (f"http://127.0.0.1:{p}" for p in (port, metrics_port))
         program.endpoints = lambda: json.loads(fetch(program.admin_url + "/debug/endpoints"))[
             "endpoints"

@@ -11,6 +11,7 @@ from click.testing import CliRunner
 from tests import processes
 from tests.harness import HEAD, PROMPT
 from warmroute.cli import COMMANDS, main
+from warmroute.config.loader import preset_text
 
 
 def run(*args):
@@ -84,3 +85,46 @@ def test_the_demo_beats_round_robin_on_cache_hits():
     output = subprocess.check_output([*processes.WARMROUTE, "demo"], text=True, timeout=120)
     baseline, ours = map(int, re.findall(r"(\d+)%", output))
     assert ours > baseline + 10 and "curl" in output
+
+
+def test_a_fleet_with_roles_is_split_through_a_sidecar_with_llm_d_s_flags(tmp_path):
+    listing, port = tmp_path / "endpoints.yaml", processes.free_port()
+    with processes.fleet(2, "--prefill", 1, "--racks", 2, "--endpoints-file", listing) as fleet:
+        prefill, decode = (url.rpartition(":")[2] for url in fleet.urls)
+        flags = f"--port={port} --vllm-port={decode} --connector=nixlv2 --secure-proxy=false -v=4"
+        command = [
+            *processes.WARMROUTE,
+            "sidecar",
+            *flags.split(),
+            "--peers",
+            f"127.0.0.1:{prefill}",
+        ]
+        listing.write_text(listing.read_text().replace(decode, str(port)))
+        config = ("--config-text", preset_text("pd-decode-first"), "--connector", "sidecar")
+        with (
+            processes.running(command) as sidecar,
+            processes.router([], "--endpoints-file", listing, *config) as router,
+        ):
+            processes.fetch(router.url + "/v1/completions", PROMPT | {"prompt": "x" * 8000})
+            assert "--v has no effect" in sidecar.output
+        page = processes.fetch(fleet.urls[0] + "/metrics").decode()
+        assert re.search(r"prompt_tokens_total\S+ 2000", page)
+
+
+def test_calibrating_on_a_fleet_server_gives_a_file_that_compare_takes(tmp_path):
+    file = tmp_path / "engine.json"
+    with processes.fleet(1, "--cache-tokens", 6400, "--adapters", "a") as fleet:
+        command = [
+            "calibrate",
+            fleet.urls[0],
+            "-o",
+            file,
+            "--max-sequences",
+            2,
+            "--longest-prompt",
+            1024,
+        ]
+        subprocess.run([*processes.WARMROUTE, *map(str, command)], check=True, timeout=120)
+    assert json.loads(file.read_text())["engine"]["cache_tokens"] == 6400
+    flags = ["--engine", file, "--requests", 50, "--seeds", 1, "--rate", 1]
+    assert run("compare", "default", *flags).exit_code == 0

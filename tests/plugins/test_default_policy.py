@@ -1,11 +1,25 @@
-"""Faults seen in other routers, which the policy that needs no config must not have."""
+"""The policy that needs no config. S1 to S3 are faults seen in other routers."""
 
 from collections import Counter
+from dataclasses import replace
+from random import Random
+from statistics import mean
+from types import SimpleNamespace
 
 import pytest
 
+from warmroute.config import load_text
 from warmroute.config.loader import preset_text
+from warmroute.core import Metrics, Usage
+from warmroute.core.queue import Queue
+from warmroute.plugins.risk.tracker import Tracker
+from warmroute.report.stats import spread
+from warmroute.sim.simulation import Clients, Server, Simulation
+from warmroute.sim.spec import EngineSpec
 from warmroute.testing import Router, endpoint, request
+from warmroute.workload.catalog import BUILT_IN, adapter_names
+from warmroute.workload.item import Item
+from warmroute.workload.split import zipf
 
 
 @pytest.fixture
@@ -45,3 +59,118 @@ def test_adapters_stay_together_between_requests(router):
         for adapter, call in calls.items():
             places[adapter].add(call.finish().endpoint)
     assert all(len(seen) == 1 for seen in places.values())
+
+
+def simulate(items, rate, servers=None, clients=None, config="default"):
+    loaded = load_text(preset_text(config))
+    simulation = Simulation(loaded, servers or [Server()] * 4, clients or Clients(2, 0.05), 0)
+    simulation.records = simulation.run(items, rate)
+    simulation.tracker = next((p for p in loaded.scheduler.plugins if isinstance(p, Tracker)), None)
+    return simulation
+
+
+def on_target(simulation):
+    return mean(record.meets(2, 0.05) for record in simulation.records)
+
+
+@pytest.mark.parametrize("stream", [True, False])
+@pytest.mark.parametrize("speed", [10, 1, 0.01])
+def test_speeds_are_learned_from_a_cold_start_on_any_hardware(speed, stream):
+    spec = EngineSpec(speed=speed, noise=0.05)
+    servers = [Server(spec), Server(replace(spec, speed=speed / 2))]
+    items = BUILT_IN["chat"].items(1200, 0)
+    tracker = simulate(items, 6 * speed, servers, Clients(stream=stream)).tracker
+    prices = tracker.speed.prices
+    for server, true in zip(tracker.servers.values(), (speed, speed / 2), strict=True):
+        prefill = 2000 * (prices.prefill_tokens + 2000 * prices.prefill_area)
+        step = prices.steps + 20_000 * prices.context
+        learned = (prefill * server.pace.factor * true, step * server.pace.factor * true)
+        assert learned == pytest.approx((spec.prefill_seconds(1000, 2000), 0.0076), rel=0.3)
+
+
+def test_tokens_are_counted_from_usage_when_a_chunk_holds_several():
+    router = Router(preset_text("default"), [endpoint("a")])
+    for _ in range(100):
+        call = router.send(request("Hi", stream=True)).first_token()
+        call.legs[0].progress = SimpleNamespace(events=50)
+        router.advance(1)
+        call.finish(Usage(1, 150))
+    tracker = next(p for p in router.dispatcher.scheduler.plugins if isinstance(p, Tracker))
+    assert tracker.tokens_per_event == pytest.approx(3, rel=0.02)
+    assert call.record["profiles"]["default"]["reasons"]["a"]["step_ms"] == pytest.approx(
+        1000 / 149, rel=0.3
+    )
+
+
+@pytest.mark.parametrize("adapter", ["", "hot"])
+def test_a_hot_prefix_or_adapter_spreads_with_load_and_contracts_after(adapter):
+    rng, items, at = Random(0), [], 0.0
+    for number, busy in enumerate([False] * 40 + [True] * 1500 + [False] * 80):
+        at += rng.expovariate(35) if busy else 3.0
+        items.append(Item(at, [(0, 6144), (number + 1, 100)], 150, adapter))
+    records = simulate(items, 1).records
+    used = [
+        len({r.endpoint for r in part})
+        for part in (records[:40], records[1000:1500], records[-40:])
+    ]
+    assert used[0] == 1 and used[1] >= 3 and used[2] == 1
+    assert mean(record.meets(2, 0.05) for record in records) > 0.97
+
+
+@pytest.fixture
+def holds(monkeypatch):
+    asked, add = [], Queue.add
+    monkeypatch.setattr(Queue, "add", lambda *args: asked.append(args[3]) or add(*args))
+    return asked
+
+
+def test_holding_is_bounded_and_beats_llm_d_on_adapters(holds):
+    items = replace(BUILT_IN["lora"], adapters=zipf(adapter_names(32), 1)).items(2000, 0)
+    ours, theirs = (simulate(items, 45, config=name) for name in ("default", "llm-d-lora"))
+    assert holds and spread([record.ttft for record in ours.records])["p99"] < 3 * 2
+    assert on_target(ours) > 0.9 > on_target(theirs) + 0.1
+
+
+def test_nothing_is_held_without_targets(holds):
+    simulate(BUILT_IN["lora"].items(1000, 0), 60, clients=Clients())
+    assert not holds
+
+
+def test_holding_stops_when_targets_are_out_of_reach(holds):
+    simulate(BUILT_IN["lora"].items(2000, 0), 40, clients=Clients(2, 0.001))
+    assert holds and max(holds) < 25
+
+
+def test_a_long_prefill_avoids_young_streams_and_says_why():
+    router = Router(preset_text("default"), [endpoint("a"), endpoint("b")])
+    targets = {"stream": True, "ttft_target": 60, "tpot_target": 0.05}
+    young, old = (
+        router.send(request(text, **targets)).first_token() for text in ("short", "longer " * 99)
+    )
+    old.legs[0].progress = SimpleNamespace(events=5000)
+    call = router.send(request("x" * 200_000, **targets))
+    reasons = call.record["profiles"]["default"]["reasons"]
+    assert call.endpoint == old.endpoint != young.endpoint
+    assert (
+        reasons[young.endpoint]["harm_misses"] > 0.3 and reasons[old.endpoint]["harm_misses"] == 0
+    )
+    assert reasons[old.endpoint]["ttft_ms"] > reasons[old.endpoint]["prefill_ms"] > 1000
+
+
+def test_it_composes_with_filters_and_scorers():
+    fleet = [
+        endpoint(n, labels={"gpu": g}, kv_usage=u)
+        for n, g, u in (("a", "x", 0), ("b", "y", 1), ("c", "y", 0))
+    ]
+    only_y = {"type": "by-label", "parameters": {"label": "gpu", "validValues": ["y"]}}
+    router = Router(
+        [only_y, {"type": "kv-cache-utilization-scorer"}, {"type": "risk-picker"}], fleet
+    )
+    assert {router.send(str(n)).finish().endpoint for n in range(20)} == {"c"}
+
+
+def test_load_from_other_routers_is_seen_in_scrapes(router):
+    router.send("x" * 8000).finish()
+    for each in router.fleet.healthy:
+        router.fleet.observe(each, Metrics(waiting=0, running=0 if each.name == "s5" else 40), 0)
+    assert {router.send(f"{n} " * 99).finish().endpoint for n in range(9)} == {"s5"}

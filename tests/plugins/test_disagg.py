@@ -176,7 +176,8 @@ def test_the_default_policy_chooses_the_pair_itself():
     ]
     router = Router(preset_text("default"), [*fleet, placed("e", "encode")])
     for n in range(40):
-        router.send(request(f"busy {n}", stream=True)).first_token()
-    assert {plan(router.send(f"{n} " * 20_000)) for n in range(9)} <= {"p1 d1", "p2 d2"}
+        router.send(request(f"busy {n}", stream=True, tpot_target=0.03)).first_token()
+    long = [request(f"{n} " * 20_000, tpot_target=0.03) for n in range(9)]
+    assert {plan(router.send(each)) for each in long} <= {"p1 d1", "p2 d2"}
     assert plan(router.send("0 " * 20_000)) in ("d1", "d2")
     assert plan(router.send(Request(prompts=PICTURE))).startswith("e ")

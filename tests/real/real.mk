@@ -6,12 +6,12 @@ VLLM_VERSION := 0.32.0
 .PHONY: test-real bench-real
 
 test-real: .venv/dev $(REAL)/ready
-	$(BIN)/pytest -q -o addopts=--import-mode=importlib tests/real
+	$(BIN)/pytest -q -rP --show-capture=stdout -o addopts=--import-mode=importlib tests/real
 
 bench-real: .venv/dev $(REAL)/ready
 	$(BIN)/python -m benchmarks.real_ttft
 
-$(REAL)/ready: $(REAL)/adapters $(REAL)/model.gguf $(REAL)/llama
+$(REAL)/ready: $(REAL)/adapters $(REAL)/model.gguf $(REAL)/llama $(REAL)/inference-perf/installed
 	touch $@
 
 $(REAL)/uv:
@@ -40,3 +40,9 @@ $(REAL)/model.gguf: $(REAL)/model/model.safetensors
 
 $(REAL)/llama:
 	micromamba create -q -y -p $(abspath $@) -c conda-forge 'llama.cpp=9222=cpu*'
+
+# It needs Python 3.12.
+$(REAL)/inference-perf/installed: | $(REAL)/uv
+	micromamba create -q -y -p $(abspath $(@D)) -c conda-forge python=3.12
+	$(REAL)/uv pip install -q -p $(@D)/bin/python --compile-bytecode inference-perf==0.7.0
+	touch $@

@@ -1,3 +1,4 @@
+import math
 from dataclasses import replace
 
 import pytest
@@ -7,6 +8,7 @@ from warmroute.config import load_text
 from warmroute.config.loader import preset_names, preset_text
 from warmroute.core import Scorer
 from warmroute.sim.experiment import Experiment
+from warmroute.sim.network import labels
 from warmroute.sim.simulation import Clients, Server, Simulation
 from warmroute.sim.spec import EngineSpec
 from warmroute.workload.catalog import BUILT_IN
@@ -71,3 +73,22 @@ def test_targets_out_of_reach_give_no_capacity():
     workload = replace(BUILT_IN["uniform"], tpot_target=0.001)
     experiment = Experiment(workload, [Server()], 50, 0)
     assert experiment.capacity(preset_text("default"), 1)[0] == experiment.ceiling() == 0
+
+
+@pytest.mark.parametrize("preset", ["default", "pd-decode-first", "pd-prefill-first"])
+def test_split_requests_survive_the_death_of_a_prefill_server(preset):
+    servers = [Server(labels=labels(n, 2, 0, 2), dies_at=math.inf if n else 10) for n in range(4)]
+    simulation = Simulation(load_text(preset_text(preset)), servers, Clients(2, 0.02), 0)
+    records = simulation.run(BUILT_IN["uniform"].items(400, 0), 20)
+    assert all(r.finished_at and r.endpoint in ("server-2", "server-3") for r in records)
+    assert sum(r.split for r in records) > 50
+    assert not any(endpoint.in_flight for endpoint in simulation.engines)
+
+
+def test_a_transfer_between_racks_takes_longer():
+    def ttft(racks):
+        servers = [Server(labels=labels(n, 1, 0, racks)) for n in range(2)]
+        simulation = Simulation(load_text(preset_text("pd-decode-first")), servers, Clients(), 0)
+        return simulation.run([Item(0, [(0, 8000)], 2)], 1)[0].ttft
+
+    assert ttft(2) - ttft(1) == pytest.approx(8000 * 131_072 * 8 * (1 / 50e9 - 1 / 400e9))

@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-COMMANDS = ("serve", "sidecar", "check", "fleet", "demo", "compare", "tune")
+COMMANDS = ("serve", "sidecar", "check", "fleet", "demo", "bench", "compare", "tune", "calibrate")
 
 
 class _Commands(click.Group):

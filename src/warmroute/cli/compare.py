@@ -39,10 +39,13 @@ def command(
 ) -> None:
     """Compare routing policies on simulated servers.
 
-    POLICIES are presets or config files; "all" stands for every preset. Capacity is the highest
+    POLICIES are presets or config files; "all" stands for every preset that suits the fleet.
+    Capacity is the highest
     rate at which 90% of requests meet both targets.
     """
-    names = [n for p in policies or USUAL for n in (preset_names() if p == "all" else [p])]
+    fitting = [name for name in preset_names() if name.startswith("pd-") == bool(given["prefill"])]
+    usual = ["default", *fitting] if given["prefill"] else USUAL
+    names = [n for p in policies or usual for n in (["default", *fitting] if p == "all" else [p])]
     texts = {name: scenario.policy_text(name) for name in names}
     base = scenario.experiment(given)
     if rate and tail:

@@ -1,6 +1,8 @@
 from collections.abc import Sequence
 from contextlib import AsyncExitStack
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import click
 import uvloop
@@ -22,9 +24,7 @@ from warmroute.sim.spec import EngineSpec
 @click.option("--port", type=common.PORT, default=8000, help="The first; 0 takes any free ones.")
 @click.option("--model", default="base", help="Name of the base model.")
 @click.option("--adapters", multiple=True, metavar="NAME...", help="LoRA adapters to serve.")
-@click.option("--adapter-slots", type=click.IntRange(1), default=4, help="Adapters in one batch.")
-@click.option("--cache-tokens", type=click.IntRange(64), default=409_600, help="KV cache size.")
-@click.option("--block-tokens", type=click.IntRange(1), default=64, help="KV block size.")
+@scenario.engine_options
 @click.option("--speed", type=common.Positive(), default=1.0, help="1 is an 8B model on an H100.")
 def command(
     servers: int,
@@ -39,28 +39,19 @@ def command(
     port: int,
     model: str,
     adapters: Sequence[str],
-    adapter_slots: int,
-    cache_tokens: int,
-    block_tokens: int,
     speed: float,
+    **engine: Any,
 ) -> None:
     """Run simulated vLLM servers, and print their URLs."""
     if port + servers > 65536:
         raise common.Failed(f"{servers} servers from --port {port} would pass port 65535")
-    if block_tokens > cache_tokens:
-        raise common.Failed("--block-tokens cannot exceed --cache-tokens")
     if prefill + encode >= servers:
         raise common.Failed(f"--prefill and --encode must leave some of the {servers} to decode")
     if endpoints_file:
         output.check_writable(endpoints_file, force)
     elif prefill or encode or racks > 1:
         raise common.Failed("roles and racks are labels, which need --endpoints-file to be seen")
-    spec = EngineSpec(
-        cache_tokens=cache_tokens,
-        block_tokens=block_tokens,
-        adapter_slots=adapter_slots,
-        speed=speed,
-    )
+    spec = replace(scenario.engine_spec(engine, EngineSpec(block_tokens=64)), speed=speed)
     names = [name for given in adapters for name in given.split(",") if name]
     common.prepare_to_serve()
     network = Network(rack_gbps, cross_rack_gbps)

@@ -11,6 +11,7 @@ from warmroute.cli.common import Failed, Positive, show_warnings, together
 from warmroute.config import load_text
 from warmroute.config.document import printable, read_text, suggest
 from warmroute.config.loader import preset_names, preset_text
+from warmroute.sim import spec_file
 from warmroute.sim.experiment import Experiment
 from warmroute.sim.network import Network, labels
 from warmroute.sim.simulation import Server
@@ -21,6 +22,15 @@ from warmroute.workload.catalog import Workload
 MAX_TRACE_BYTES = 256 << 20
 MAX_ADAPTERS = 10_000
 _FRACTION = click.FloatRange(0, 1, min_open=True, max_open=True)
+
+engine_options = together(
+    click.option("--engine", type=click.Path(path_type=Path), help="A file from `calibrate`."),
+    click.option(
+        "--cache-tokens", type=click.IntRange(64), help="KV cache size.  [default: 409600]"
+    ),
+    click.option("--block-tokens", type=click.IntRange(1), help="KV block size."),
+    click.option("--adapter-slots", type=click.IntRange(1), help="Adapters a batch.  [default: 4]"),
+)
 
 layout_options = together(
     click.option("--prefill", type=click.IntRange(0), default=0, help="Of those, prefill servers."),
@@ -61,12 +71,7 @@ options = together(
     ),
     layout_options,
     click.option("--noise", type=click.FloatRange(0, 1), default=0.05, help="Of each step's time."),
-    click.option(
-        "--cache-tokens", type=click.IntRange(1024), default=409_600, help="KV cache size."
-    ),
-    click.option(
-        "--adapter-slots", type=click.IntRange(1), default=4, help="Adapters in one batch."
-    ),
+    engine_options,
     click.option(
         "--die-at", type=_FRACTION, multiple=True, help="A server dies this far into a run."
     ),
@@ -114,6 +119,15 @@ def load_workload(name: str) -> Workload:
     return catalog.from_trace(Path(name).stem, trace)
 
 
+def engine_spec(given: dict[str, Any], default: EngineSpec) -> EngineSpec:
+    names = ("cache_tokens", "block_tokens", "adapter_slots")
+    spec = spec_file.load(given["engine"]) if given["engine"] else default
+    spec = replace(spec, **{name: given[name] for name in names if given[name]})
+    if spec.block_tokens > spec.cache_tokens:
+        raise Failed("--block-tokens cannot exceed --cache-tokens")
+    return spec
+
+
 def policy_text(name: str) -> str:
     """A preset or a config file, checked."""
     if name in preset_names():
@@ -144,11 +158,7 @@ def _shares(
 
 
 def _servers(given: dict[str, Any]) -> Sequence[Server]:
-    spec = EngineSpec(
-        cache_tokens=given["cache_tokens"],
-        adapter_slots=given["adapter_slots"],
-        noise=given["noise"],
-    )
+    spec = replace(engine_spec(given, EngineSpec()), noise=given["noise"])
     speeds, count = given["speeds"] or (1.0,), given["servers"]
     if len(given["die_at"]) > count:
         raise Failed(f"--die-at is given more often than there are servers ({count})")

@@ -40,7 +40,7 @@ class Parameters(BaseModel):
     def _match_any_case(cls, given: object) -> object:
         if not isinstance(given, dict):
             return given
-        known = {(f.alias or name).lower(): f.alias for name, f in cls.model_fields.items()}
+        known = {key.lower(): key for key in (f.alias or n for n, f in cls.model_fields.items())}
         matched = {}
         for key, value in given.items():
             spelled = known.get(str(key).lower())

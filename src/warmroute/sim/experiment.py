@@ -6,6 +6,7 @@ from functools import cached_property
 
 from warmroute.config import load_text
 from warmroute.core import hashing
+from warmroute.report.capacity import ATTAINMENT, search
 from warmroute.report.stats import Record, spread
 from warmroute.sim.kv_cache import KvCache
 from warmroute.sim.network import Network
@@ -13,7 +14,6 @@ from warmroute.sim.simulation import Clients, Server, Simulation
 from warmroute.workload.catalog import Workload
 from warmroute.workload.item import Item
 
-ATTAINMENT = 0.9
 # Caches fill during the first fifth, and the last requests enjoy a fleet that is emptying.
 SCORED = (0.2, 0.95)
 # The search ends when its bracket is this narrow, and interpolates within it.
@@ -100,30 +100,17 @@ class Experiment:
         With `tail`, P99 TTFT must also stay within that many targets.
         """
 
-        def margin(point: Point) -> float:
+        points: list[Point] = []
+
+        def margin_at(rate: float) -> float:
+            points.append(point := self.run(config_text, rate))
             spare = point.attainment - ATTAINMENT
             if tail and (p99 := point.ttft["p99"]):
                 spare = min(spare, 0.1 * (1 - p99 / (tail * self.workload.ttft_target)))
             return spare
 
-        points: list[Point] = []
-        good = bad = None
-        rate = guess
-        while len(points) < MOST_RUNS:
-            points.append(point := self.run(config_text, rate))
-            good, bad = (point, bad) if margin(point) >= 0 else (good, point)
-            if good and bad:
-                if bad.rate / good.rate <= PRECISION * 1.001:
-                    break
-                rate = (good.rate * bad.rate) ** 0.5
-            else:
-                rate = rate * step if good else rate / step
-                step = min(step**1.5, 4.0)
-        points.sort(key=lambda point: point.rate)
-        if not good or not bad:
-            return (good.rate if good else 0.0), points
-        share = margin(good) / (margin(good) - margin(bad))
-        return good.rate + share * (bad.rate - good.rate), points
+        found, _ = search(margin_at, guess, step, PRECISION, MOST_RUNS)
+        return found, sorted(points, key=lambda point: point.rate)
 
     def ceiling(self) -> float:
         """The rate at which the work fills the fleet while every step meets the TPOT target.

@@ -10,6 +10,8 @@ class EngineSpec:
     # From the FLOP count: for each prefill token, and for each position before it.
     prefill_token_seconds: float = 26e-6
     prefill_position_seconds: float = 1e-9
+    # For each prompt in a step. Calibration puts a request's fixed costs here.
+    prefill_chunk_seconds: float = 0.0
     # For each decoding sequence, and for each token of its context (128 KiB at 3 TB/s).
     decode_seconds: float = 30e-6
     decode_context_seconds: float = 44e-9
@@ -28,4 +30,5 @@ class EngineSpec:
 
     def prefill_seconds(self, start: int, count: int) -> float:
         position = start + count / 2
-        return count * (self.prefill_token_seconds + self.prefill_position_seconds * position)
+        each = self.prefill_token_seconds + self.prefill_position_seconds * position
+        return self.prefill_chunk_seconds + count * each

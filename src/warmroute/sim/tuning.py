@@ -14,8 +14,9 @@ from warmroute.config import load_text
 from warmroute.config.document import Document
 from warmroute.config.validate import fields
 from warmroute.core import Scorer
+from warmroute.report.capacity import ATTAINMENT
 from warmroute.sim.comparison import find_capacity, run_at, workers
-from warmroute.sim.experiment import ATTAINMENT, Experiment, Point
+from warmroute.sim.experiment import Experiment, Point
 
 WEIGHTS = (0.1, 30.0)
 # Trials asked for at once. Fixed, so that the result does not depend on the number of cores.

@@ -10,7 +10,7 @@ MAX_LINE_BYTES = 64 * 1024
 _USAGE_BYTES = 2048
 
 # Quotes inside a JSON string are escaped, so generated text cannot imitate these keys.
-_TEXT = re.compile(
+TEXT = re.compile(
     rb'"(?:content|text|delta|reasoning|reasoning_content|thinking|arguments|partial_json)"'
     rb': ?"[^"]'
 )
@@ -38,7 +38,7 @@ class StreamWatcher:
         self.events += data.count(b"data:")
         if b'_tokens"' in data:
             self._counts.update(_COUNT.findall(data))
-        if not self.has_text and _TEXT.search(data):
+        if not self.has_text and TEXT.search(data):
             self.has_text = True
 
     @property
@@ -68,7 +68,11 @@ class BodyWatcher:
 
     @property
     def usage(self) -> Usage:
-        return _usage(dict(_COUNT.findall(self._found)))
+        return read_usage(self._found)
+
+
+def read_usage(data: bytes) -> Usage:
+    return _usage(dict(_COUNT.findall(data)))
 
 
 def _usage(counts: dict[bytes, bytes]) -> Usage:

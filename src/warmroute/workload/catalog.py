@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import partial
 from itertools import islice
 from random import Random
 
@@ -16,7 +15,10 @@ BURST_CYCLE = 400
 @dataclass(frozen=True)
 class Workload:
     name: str
-    source: Callable[[Random], Iterator[Item]]
+    # What makes its requests: a generator, or a recorded trace.
+    generate: Callable[[Random], Iterator[Item]] | None = None
+    trace: Sequence[Item] = ()
+    random_start: bool = True
     ttft_target: float = 2.0
     tpot_target: float = 0.05
     # Shares by adapter; "" is the base model.
@@ -24,9 +26,14 @@ class Workload:
     # Half of the requests come at this many times the mean rate.
     burst: float = 1.0
 
-    def items(self, count: int, seed: int) -> list[Item]:
+    def items(self, count: int, seed: int, skip: int = 0) -> list[Item]:
         """At one request a second on average. Divide each time by the rate wanted."""
-        items = list(islice(self.source(Random(f"items {seed}")), count))
+        rng = Random(f"items {seed}")
+        if self.generate:
+            stream = self.generate(rng)
+        else:
+            stream = traces.replay(self.trace, rng.randrange(len(self.trace)) * self.random_start)
+        items = list(islice(stream, skip, skip + count))
         if self.burst != 1:
             items = [item._replace(at=_bunched(item.at, self.burst)) for item in items]
         return _with_adapters(items, self.adapters, seed) if self.adapters else items
@@ -49,7 +56,7 @@ BUILT_IN = {
 
 def from_trace(name: str, trace: Sequence[Item]) -> Workload:
     # Traces have prompts that take seconds to prefill even on an idle server.
-    return Workload(name, partial(traces.replay, trace), ttft_target=5.0)
+    return Workload(name, trace=trace, ttft_target=5.0)
 
 
 def _bunched(at: float, factor: float) -> float:

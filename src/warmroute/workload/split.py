@@ -44,12 +44,16 @@ def zipf(names: Sequence[str], exponent: float) -> dict[str, float]:
     return {name: weight / total for name, weight in zip(names, weights, strict=True)}
 
 
-def deal(shares: Mapping[str, float], count: int, rng: Random) -> list[str]:
-    """`count` names in random order, each within one of its share."""
-    counts = {name: int(share * count) for name, share in shares.items()}
-    by_remainder = sorted(shares, key=lambda name: counts[name] - shares[name] * count)
-    for name in by_remainder[: count - sum(counts.values())]:
-        counts[name] += 1
-    names = [name for name, times in counts.items() for _ in range(times)]
+def counts(shares: Mapping[str, float], total: int) -> dict[str, int]:
+    """Each within one of its share."""
+    found = {name: int(share * total) for name, share in shares.items()}
+    by_remainder = sorted(shares, key=lambda name: found[name] - shares[name] * total)
+    for name in by_remainder[: total - sum(found.values())]:
+        found[name] += 1
+    return found
+
+
+def deal(shares: Mapping[str, float], total: int, rng: Random) -> list[str]:
+    names = [name for name, times in counts(shares, total).items() for _ in range(times)]
     rng.shuffle(names)
     return names

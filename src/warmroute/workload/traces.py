@@ -56,10 +56,9 @@ def _spread(times: Sequence[float]) -> Iterator[float]:
         yield from sorted(stamp + rng.random() * width for _ in range(ticks[stamp]))
 
 
-def replay(trace: Sequence[Item], rng: Random) -> Iterator[Item]:
-    """At one request a second, from a random place, over and over with fresh text each time."""
+def replay(trace: Sequence[Item], start: int) -> Iterator[Item]:
+    """At one request a second, from request `start`, over and over with fresh text each time."""
     scale = (len(trace) - 1) / trace[-1].at
-    start = rng.randrange(len(trace))
     for index in count(start):
         lap, item = index // len(trace), trace[index % len(trace)]
         at = (item.at - trace[start].at) * scale + lap * len(trace)

@@ -4,16 +4,27 @@ from typing import NamedTuple
 
 from warmroute.core import Cycle, Endpoint, Hold
 from warmroute.plugins.risk.prices import Prices
-from warmroute.plugins.risk.server import Server
+
+# All searched for, like the prices. A TTFT predicted within this share of its target is safe.
+ON_TIME = 0.95
+# Harm above the first is worth waiting for while there is time; above the second, even after.
+HARM_WORTH_A_WAIT, HARM_WORTH_A_MISS = 0.03, 0.3
+# In TTFT targets. A freed slot wakes those who want it, so they need not look as often.
+LOOK_AGAIN, LOOK_FOR_SLOT = 0.02, 0.25
 
 
 class _Waiter(NamedTuple):
     hold: Hold
-    arrived_at: float
     target: float
     # The last moment at which it can leave and be on time.
     due_at: float
     candidates: frozenset[Endpoint]
+
+    def claim(self, now: float) -> float:
+        """1 while it can be on time. After that little, until it is a whole target late."""
+        if now < self.due_at:
+            return 1.0
+        return 1e-3 + ((now - self.due_at) / (ON_TIME * self.target)) ** 4
 
 
 class Holding:
@@ -21,28 +32,25 @@ class Holding:
         self._prices = prices
         self._by_adapter: dict[str, list[_Waiter]] = {}
 
-    def consider(
-        self, cycle: Cycle, server: Server, ttft: float, harm: float, blocked: bool, adapter: str
-    ) -> None:
+    def consider(self, cycle: Cycle, ttft: float, harm: float, blocked: bool, adapter: str) -> None:
         """`ttft` and the rest describe the best placement on offer now."""
         prices, request, now = self._prices, cycle.request, cycle.now
         target = request.ttft_target
         used = now - request.arrived_at + ttft
         patience = prices.longest_hold * target - used
-        slack = prices.x_jit * target - used
-        if not blocked and harm <= prices.x_give_up and used <= target:
+        slack = ON_TIME * target - used
+        if not blocked and harm <= HARM_WORTH_A_MISS and used <= target:
             # Its own target is worth more than the harm, so it leaves just in time.
-            patience = min(patience, slack - target / 100) if harm > prices.x_hold_harm else 0.0
-        elif not blocked and harm <= prices.x_hold_harm:
+            patience = min(patience, slack - target / 100) if harm > HARM_WORTH_A_WAIT else 0.0
+        elif not blocked and harm <= HARM_WORTH_A_WAIT:
             return
         if patience <= 0:
             return
-        # A freed slot wakes those who want it, so they need not look as often.
-        look_again = target * (0.25 if blocked and adapter else prices.x_poll)
+        look_again = target * (LOOK_FOR_SLOT if blocked else LOOK_AGAIN)
         cycle.hold = hold = Hold(now + min(patience + target / 200, look_again))
-        if blocked and adapter:
+        if blocked:
             due_at = request.arrived_at + target - ttft
-            waiter = _Waiter(hold, request.arrived_at, target, due_at, frozenset(cycle.candidates))
+            waiter = _Waiter(hold, target, due_at, frozenset(cycle.candidates))
             self._by_adapter[adapter] = [*self._waiters(adapter), waiter]
 
     def adapter_sent(self, adapter: str) -> None:
@@ -59,12 +67,7 @@ class Holding:
             if not waiters:
                 del self._by_adapter[adapter]
             elif endpoint in waiters[0].candidates:
-                value = sum(
-                    1.0
-                    if now < w.due_at
-                    else self._prices.x_aging * (now - w.due_at) / w.target + 1e-3
-                    for w in waiters
-                )
+                value = sum(waiter.claim(now) for waiter in waiters)
                 if value > best:
                     best, chosen = value, adapter
         self.adapter_sent(chosen)

@@ -3,7 +3,7 @@ from math import inf
 
 from warmroute.core import Cycle, Endpoint, Leg, Picker, Wiring
 from warmroute.plugins.filters.role import ROLE_LABEL, Decode, Encode, Prefill
-from warmroute.plugins.risk.holding import Holding
+from warmroute.plugins.risk.holding import ON_TIME, Holding
 from warmroute.plugins.risk.pairs import pair_quotes
 from warmroute.plugins.risk.prices import Prices
 from warmroute.plugins.risk.quote import Quote, Quoter
@@ -65,7 +65,7 @@ class Risk(Picker, type="risk-picker"):
         _, _, prefiller, ttft, _, _, _, blocked, decoder = quotes[index]
         trusted = tracker.speed.samples >= SAMPLES_TO_HOLD
         if request.ttft_target and trusted and tracker.attainment > ATTAINMENT_TO_HOLD:
-            self._holding.consider(cycle, prefiller, ttft, risks[index][0], blocked, quoter.adapter)
+            self._holding.consider(cycle, ttft, risks[index][0], blocked, quoter.adapter)
         if prefiller is not decoder:
             cycle.prefill = prefiller.endpoint
         if self._encoders and (items := tracker.tokens.of(cycle).media):
@@ -118,11 +118,11 @@ class Risk(Picker, type="risk-picker"):
                 break
             harm = late = 0.0
             if server.stays and prices.harm:
-                harm = server.harm(cycle.now, wait, work, step * prices.x_future, per_event)
+                harm = server.harm(cycle.now, wait, work, step, per_event)
             if request.ttft_target:
                 targets = (waited + ttft) / request.ttft_target
-                if targets > prices.x_jit and not blocked:
-                    late = prices.late * min((targets - prices.x_jit) / (1 - prices.x_jit), 1.0)
+                if targets > ON_TIME and not blocked:
+                    late = prices.late * min((targets - ON_TIME) / (1 - ON_TIME), 1.0)
                 late += prices.tail * max(0.0, targets - max(prices.longest_hold, 2.0))
             risks.append((harm, late))
             if (cost := cost + prices.harm * harm + late) < lowest:

@@ -21,28 +21,17 @@ class Prices(Parameters):
     harm: float = _price(1.0, "For each stream that this prefill would push past its TPOT target.")
     # Searched. Below 1, since a request sent to be on time can still miss its TPOT target.
     late: float = _price(0.6, "For missing its own TTFT target.")
-    # Searched.
-    tail: float = _price(5.0, "For each TTFT target of delay beyond the longest hold.")
+    # The rest are searched.
+    tail: float = _price(8.0, "For each TTFT target of delay beyond the longest hold.")
     miss: float = _price(4.0, "For avoidable prefill as long as an average request's work.")
-    step: float = _price(3.5, "For a decode step as long as the TPOT target.")
-    delay: float = _price(0.3, "For a TTFT as long as its target.")
-    slot: float = _price(2.0, "For taking one more adapter slot.")
-    blocked: float = _price(6.0, "For having to wait for a slot or for KV memory.")
-    stall: float = _price(1.0, "Stands in for harm without a TPOT target.")
-    # Searched: a prefix with a twentieth of one server's share of traffic is copied at half price.
-    spread: float = _price(20.0, "How readily a popular prefix is copied to more servers.")
-    # Searched, under the limit that P99 TTFT stays within three targets.
+    step: float = _price(5.0, "For a decode step as long as the TPOT target.")
+    delay: float = _price(0.1, "For a TTFT as long as its target.")
+    slot: float = _price(4.0, "For taking one more adapter slot.")
+    blocked: float = _price(6.0, "For having to wait for an adapter slot.")
+    transfer: float = _price(0.06, "For a KV transfer as long as an average request's work.")
+    stall: float = _price(0.3, "Stands in for harm without a TPOT target.")
+    # A prefix with a twelfth of one server's share of traffic is copied at half price. Five times
+    # this overfills the caches.
+    spread: float = _price(12.0, "How readily a popular prefix is copied to more servers.")
+    # Within the limit that P99 TTFT stays within three targets.
     longest_hold: float = Field(2.4, ge=0, description="In TTFT targets; 0 never holds.")
-    x_home: float = 0.25
-    x_gather: float = 1.0
-    x_hold_harm: float = 0.08
-    x_give_up: float = 0.45
-    x_future: float = 1.2
-    x_jit: float = 0.95
-    x_poll: float = 0.04
-    x_aging: float = 1.0
-    x_kv: float = 0.95
-    x_implied: float = 8.0
-    x_nt_delay: float = 1.0
-    x_xfer: float = 1.0
-    x_local: float = 0.0

@@ -8,12 +8,18 @@ from warmroute.plugins.risk.prices import Prices
 from warmroute.plugins.risk.server import Server
 from warmroute.plugins.risk.tracker import STEPS_TO_FIRST_TOKEN, Tracker
 
-# Without targets, time is priced against stand-ins that scale with the hardware: a TPOT of this
-# many empty steps, and a TTFT of this many such tokens. Searched.
-IMPLIED_TPOT_STEPS, IMPLIED_TTFT_TOKENS = 8.0, 40.0
+# These constants were searched for, like the prices. Without targets, time is priced against
+# stand-ins that scale with the hardware: so many steps of an empty server.
+IMPLIED_TPOT_STEPS, IMPLIED_TTFT_STEPS = 8, 10
+# Streams make up for a stall of this many steps without notice.
+HARMLESS_STALL_STEPS = 16
+# Guesses that leave capacity unchanged; they make copies contract when load falls. The first is
+# the price of using a later copy of a prefix, as a share of the price of making one. The second
+# is that of an adapter's slot, shared among the requests in it.
+LATER_COPY, SHARED_SLOT = 0.25, 1.0
 
 # Cost, a tie-breaker, the server that prefills, then in seconds: TTFT, the wait there, the
-# prefill and a decode step there; whether it cannot start; and the server that decodes.
+# prefill and a decode step there; whether it must wait for a slot; and the server that decodes.
 # A plain tuple, because one is made for every server in every decision.
 Quote = tuple[float, float, Server, float, float, float, float, bool, Server]
 
@@ -50,16 +56,13 @@ class Quoter:
             tracker.arrived(
                 prompt, self.least_work + lengths.mean * speed.context * prompt, match.deepest
             )
-        # A copy of a popular prefix is paid for once and used by many.
+        # A copy of a popular prefix is paid for once and used by many. The discount is steep,
+        # because copying the middling ones too would evict the rest.
         heat = tracker.popularity.share(match.deepest) * fleet_size * prices.spread if best else 0.0
-        self.per_avoidable = prices.miss / tracker.mean_work / (1 + heat * heat)
-        tpot = request.tpot_target or prices.x_implied * speed.steps
+        self.per_avoidable = prices.miss / tracker.mean_work / (1 + heat**4)
+        tpot = request.tpot_target or IMPLIED_TPOT_STEPS * speed.steps
         self.per_step = prices.step / tpot
-        self.per_delay = (
-            prices.delay / request.ttft_target
-            if request.ttft_target
-            else prices.x_nt_delay / (IMPLIED_TTFT_TOKENS * tpot)
-        )
+        self.per_delay = prices.delay / (request.ttft_target or IMPLIED_TTFT_STEPS * speed.steps)
         self.per_stall = 0.0 if request.tpot_target else prices.stall / (tpot * tracker.mean_answer)
 
     def quotes(self, servers: Sequence[Server]) -> list[Quote]:
@@ -72,10 +75,9 @@ class Quoter:
         blocks, size, now, random = match.blocks, match.block_tokens, cycle.now, cycle.rng.random
         cold = prompt * (per_token + per_area * prompt / 2)
         cold_cost = per_avoidable * (cold - least)
-        # Copies after the first cost a little, so that they fall out of use when load allows.
         home = next((e for e, n in blocks.items() if n * size >= best), None)
-        away = self.prices.x_home * (per_avoidable + per_delay) * (cold - least)
-        full = self.prices.x_kv
+        away = LATER_COPY * (per_avoidable + per_delay) * (cold - least)
+        harmless = HARMLESS_STALL_STEPS * empty_step
         quotes = []
         for server in servers:
             endpoint = server.endpoint
@@ -87,18 +89,18 @@ class Quoter:
                 work = cold - cached * (per_token + per_area * cached / 2)
                 cost = per_avoidable * (work - least) + away
             context = server.context + server.foreign + prompt
-            blocked = context * server.kv_share > full and bool(server.stays)
+            blocked = False
             if adapter:
-                slot_cost, loads, waits = self.slot(server, tracker.placements.get(endpoint))
-                cost, work, blocked = cost + slot_cost, work + loads * load, blocked or waits
-            if blocked:
-                cost += self.prices.blocked
+                slot_cost, loads, blocked = self.slot(server, tracker.placements.get(endpoint))
+                cost, work = cost + slot_cost, work + loads * load
             pace = server.pace.factor
             work *= pace
             wait = server.wait(now) if server.pending else 0.0
             step = (empty_step + per_context * context) * pace
             ttft = wait + work + step * STEPS_TO_FIRST_TOKEN
-            cost += per_step * step + per_delay * ttft + per_stall * work * endpoint.in_flight
+            cost += per_step * step + per_delay * ttft
+            if work > harmless:
+                cost += per_stall * (work - harmless) * endpoint.in_flight
             quotes.append((cost, random(), server, ttft, wait, work, step, blocked, server))
         return quotes
 
@@ -108,12 +110,11 @@ class Quoter:
             return self.prices.slot, True, False
         active, slots = placement.active, server.endpoint.metrics.max_adapters
         if sharing := active.get(self.adapter):
-            # Shared among its requests, so an adapter gathers on one server when load allows.
-            cost = self.prices.x_gather / (1 + sharing)
-            return cost, False, placement.waits(self.adapter, slots)
+            waits = placement.waits(self.adapter, slots)
+            return SHARED_SLOT / (1 + sharing) + waits * self.prices.blocked, False, waits
         loads = self.adapter not in placement.loaded
         if not 0 < slots <= len(active):
             return self.prices.slot, loads, False
         # Best where few adapters queue already, and one is about to finish.
         queued, soonest = len(active) - slots, min(*active.values(), 10)
-        return self.prices.slot + queued + soonest / 5, loads, True
+        return self.prices.slot + self.prices.blocked + queued + soonest / 5, loads, True

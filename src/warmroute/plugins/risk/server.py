@@ -70,7 +70,6 @@ class Server:
         "endpoint",
         "foreign",
         "free_at",
-        "kv_share",
         "pace",
         "pending",
         "prefill_seconds",
@@ -88,8 +87,6 @@ class Server:
         self.free_at = 0.0
         # Prompt tokens of all requests here, and of those that other routers sent.
         self.context = self.foreign = 0.0
-        # The share of the KV cache that a context token takes. Shared prefixes make it smaller.
-        self.kv_share = 0.0
         self.prefill_seconds = self.sample_at = 0.0
         self.adapter_loads = 0
         self._pending_work = self._pending_prompts = 0.0

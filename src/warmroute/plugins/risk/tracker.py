@@ -138,9 +138,6 @@ class Tracker(Producer[Servers], type="speed-producer"):
         others = (metrics.running or 0) + (metrics.waiting or 0) - endpoint.in_flight
         # One either way is only the time that the scrape took.
         server.foreign += (max(0, others - 1) * self.mean_prompt - server.foreign) / 2
-        if metrics.kv_usage and server.context and not metrics.waiting:
-            share = metrics.kv_usage / (server.context + server.foreign)
-            server.kv_share += (share - server.kv_share) / 3
 
     def on_endpoint_reset(self, endpoint: Endpoint) -> None:
         self.servers.pop(endpoint, None)

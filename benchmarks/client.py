@@ -1,0 +1,111 @@
+"""What the load generator itself costs, beside inference-perf."""
+
+import json
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import psutil
+import yaml
+
+from benchmarks import rig
+from tests import processes
+from tests.real.servers import REAL
+
+BENCH = [*processes.WARMROUTE, "bench"]
+TOKENS = 200
+
+
+def summary(folder):
+    return json.loads(Path(folder, "summary_lifecycle_metrics.json").read_text())
+
+
+def watch(command):
+    """CPU seconds, and the peak of proportional memory in MB, over all its processes."""
+    cpu, peak = {}, 0
+    with processes.running(command, {"HF_HUB_OFFLINE": "1"}) as program:
+        root = psutil.Process(program.pid)
+        while program.process.poll() is None:
+            try:
+                family = [root, *root.children(recursive=True)]
+                cpu |= {each.pid: sum(each.cpu_times()[:2]) for each in family}
+                peak = max(peak, sum(each.memory_full_info().pss for each in family) / 1e6)
+            except psutil.Error:
+                pass
+            time.sleep(0.1)
+        assert program.process.returncode == 0, program.output
+    return sum(cpu.values()), peak
+
+
+def cpu_per_token():
+    """The difference between a long and a short run, which leaves out starting up."""
+
+    def seconds(command, url, requests):
+        fixed = {"min": TOKENS, "max": TOKENS, "mean": TOKENS, "std_dev": 0, "total_count": 2000}
+        with tempfile.TemporaryDirectory() as folder:
+            config = {
+                "load": {
+                    "type": "concurrent",
+                    "num_workers": 1,
+                    "stages": [{"num_requests": requests, "concurrency_level": 50}],
+                },
+                "api": {"type": "completion", "streaming": True},
+                "server": {"type": "vllm", "model_name": "base", "base_url": url},
+                "tokenizer": {"pretrained_model_name_or_path": str(REAL / "model")},
+                "data": {
+                    "type": "random",
+                    "input_distribution": fixed,
+                    "output_distribution": fixed,
+                },
+                "storage": {"local_storage": {"path": f"{folder}/out"}},
+            }
+            Path(folder, "c.yaml").write_text(yaml.safe_dump(config))
+            used = watch([*command, "-c", f"{folder}/c.yaml"])[0]
+            assert summary(f"{folder}/out")["successes"]["count"] == requests
+            return used
+
+    with rig.instant_servers(1, 100, TOKENS) as (url,):
+        ours, theirs = (
+            (seconds(command, url, 400) - seconds(command, url, 50)) / (350 * TOKENS) * 1e6
+            for command in (BENCH, [REAL / "inference-perf/bin/inference-perf"])
+        )
+    print(
+        f"CPU a token: {ours:.0f} µs, inference-perf {theirs:.0f} µs,"
+        f" ratio {ours / theirs:.2f} (target 0.2)"
+    )
+
+
+def send_delay():
+    with rig.instant_servers(1, 100, 8) as (url,), tempfile.TemporaryDirectory() as folder:
+        flags = ["--rate", 1000, "--duration", 15, "--output-tokens", 8, "--out", folder]
+        with processes.running([*BENCH, url, *flags]) as program:
+            assert program.process.wait() == 0, program.output
+        late = summary(folder)["load_summary"]["schedule_delay"]["p99"]
+    print(f"P99 send delay at 1,000 streams a second: {late * 1000:.1f} ms (target: under 5)")
+
+
+def million():
+    with rig.instant_servers(1) as (url,), tempfile.TemporaryDirectory() as folder:
+        flags = ["--concurrency", 64, "--requests", 1_000_000, "--no-stream", "--workers", 2]
+        peak = watch(
+            [*BENCH, url, *flags, "--input-tokens", 16, "--output-tokens", 1, "--out", folder]
+        )[1]
+        assert summary(folder)["successes"]["count"] == 1_000_000
+    print(f"a million requests: {peak:.0f} MB at the peak (target: under 500)")
+
+
+def first_request():
+    with rig.instant_servers(1, 100, 1) as (url,), tempfile.TemporaryDirectory() as folder:
+        began = time.monotonic()
+        watch(
+            [*BENCH, url, "--requests", 1, "--output-tokens", 1, "--per-request", "--out", folder]
+        )
+        (first,) = json.loads(Path(folder, "per_request_lifecycle_metrics.json").read_text())
+    print(f"first request after {first['start_time'] - began:.2f} s (target: under 2)")
+
+
+if __name__ == "__main__":
+    for part in (cpu_per_token, send_delay, million, first_request):
+        if part.__name__ in sys.argv or len(sys.argv) == 1:
+            part()

@@ -1,0 +1,139 @@
+"""Reads a bench config, lays flags over it, and checks what single fields cannot."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from warmroute.config.document import Document, Place
+from warmroute.config.endpoints import from_url
+from warmroute.config.validate import validate
+from warmroute.loadgen.schema import MAX_REQUESTS, BenchConfig, Data, Load
+from warmroute.workload import split
+
+_USED_BY = {
+    "path": ("shareGPT", "jsonl"),
+    "corpus_file_path": ("synthetic",),
+    "input_distribution": ("random", "synthetic"),
+    "output_distribution": ("random", "synthetic", "shareGPT", "jsonl"),
+    "shared_prefix": ("shared_prefix",),
+    "workload": ("workload",),
+}
+
+
+def read(document: Document, flags: Mapping[str, Any]) -> BenchConfig:
+    """`flags` are keyed by dotted path. Raises ConfigError; warnings stay on the document."""
+    if document.data is None and not flags:
+        document.error((), "is empty")
+    elif not isinstance(document.data, dict | None):
+        document.error((), "is not a mapping of keys to values")
+    document.raise_errors()
+    root = _lower(document.data)
+    if isinstance(older := root.pop("loadgen", None), dict | None):
+        if older and (both := _lower(older).keys() & _lower(root.get("load")).keys()):
+            document.error(("loadgen", min(both)), 'is also given under "load"')
+        root["load"] = (
+            _lower(older) | _lower(root["load"])
+            if older and "load" in root
+            else root.get("load", older)
+        )
+    else:
+        document.error(("loadgen",), "should be a mapping of keys to values")
+    for path, value in flags.items():
+        *sections, key = path.split(".")
+        holder = root
+        for name in sections:
+            holder[name] = _lower(holder.get(name))
+            holder = holder[name]
+        holder[key] = value
+    if config := validate(BenchConfig, root, document, ()):
+        _check(config, document)
+    document.raise_errors()
+    assert config is not None
+    return config
+
+
+def replays_trace(config: BenchConfig) -> str:
+    """The trace file or simulator workload that gives the requests, if one does."""
+    trace = config.load.trace or config.data.trace
+    return trace.file if trace else config.data.workload if config.data.type == "workload" else ""
+
+
+def _lower(mapping: object) -> dict[str, Any]:
+    return {key.lower(): v for key, v in mapping.items()} if isinstance(mapping, dict) else {}
+
+
+def _check(config: BenchConfig, document: Document) -> None:
+    load = config.load
+    try:
+        from_url(config.server.base_url)
+    except ValueError as error:
+        document.error(("server", "base_url"), str(error))
+    _check_stages(load, bool(replays_trace(config)), document)
+    _check_split(load, bool(replays_trace(config)), document)
+    _check_data(config.data, ("data",), document)
+    if load.trace and config.data.trace and load.trace.file != config.data.trace.file:
+        document.error(("data", "trace"), "names another file than load.trace")
+    constraints = config.report.goodput.constraints
+    if not config.api.streaming and (timed := constraints.keys() & {"ttft", "tpot", "itl"}):
+        document.error(("report", "goodput"), f"a {min(timed)} target needs api.streaming")
+    if load.sweep and not constraints:
+        document.error(("load", "sweep"), "needs targets", "Set report.goodput.constraints.")
+    if load.sweep and load.type in ("concurrent", "trace_replay"):
+        document.error(("load", "sweep"), f"varies a rate, which a {load.type} load does not have")
+    for name, value in (*config.api.headers.items(), ("api_key", config.server.api_key)):
+        if not (name + value).isascii() or not (name + value).isprintable() or ":" in name:
+            place = ("server", name) if name == "api_key" else ("api", "headers")
+            document.error(place, "must be one line of ASCII text")
+
+
+def _check_stages(load: Load, has_trace: bool, document: Document) -> None:
+    if load.type == "trace_replay":
+        if not has_trace:
+            document.error(("load",), "trace_replay needs load.trace")
+        return
+    if not load.stages and not load.sweep:
+        document.error(("load",), "has no stages", "Add one, such as {rate: 1, duration: 30}.")
+    closed = load.type == "concurrent"
+    for index, stage in enumerate(load.stages):
+        place = ("load", "stages", index)
+        if closed and not (stage.concurrency_level and stage.num_requests):
+            document.error(place, "a concurrent stage needs concurrency_level and num_requests")
+        elif not closed and not (stage.rate and (stage.duration or stage.num_requests)):
+            document.error(place, "needs rate and duration")
+        elif not 1 <= stage.count <= MAX_REQUESTS:
+            document.error(
+                place, f"makes {stage.count:,} requests; the range is 1 to {MAX_REQUESTS:,}"
+            )
+        for key in ("rate", "duration") if closed else ("concurrency_level",):
+            if getattr(stage, key):
+                document.warn((*place, key), f"has no effect on a {load.type} load")
+
+
+def _check_split(load: Load, has_trace: bool, document: Document) -> None:
+    given = [key for key in ("lora_traffic_split", "traffic_split") if getattr(load, key)]
+    if len(given) + (load.zipf is not None) > 1:
+        document.error(
+            ("load",), "gives more than one of lora_traffic_split, traffic_split and zipf"
+        )
+    for key in given:
+        shares = getattr(load, key)
+        try:
+            split.normalized([(share.name, share.split) for share in shares])
+        except ValueError as error:
+            document.error(("load", key), str(error))
+        for index, share in enumerate(shares):
+            place = ("load", key, index, "data")
+            if share.data and (has_trace or share.data.trace or share.data.type == "workload"):
+                document.error(place, "an adapter's own data cannot be, or be mixed with, a trace")
+            elif share.data:
+                _check_data(share.data, place, document)
+
+
+def _check_data(data: Data, place: Place, document: Document) -> None:
+    if data.type in ("shareGPT", "jsonl") and not data.path:
+        document.error(place, f"{data.type} data needs the path of a local file")
+    if data.type == "workload" and not data.workload:
+        document.error(place, '"workload" is missing')
+    for key, types in _USED_BY.items():
+        if key in data.model_fields_set and (data.type not in types or data.trace):
+            why = "with a trace" if data.trace else f"on {data.type} data"
+            document.warn((*place, key), f"has no effect {why}")

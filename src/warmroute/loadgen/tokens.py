@@ -1,0 +1,48 @@
+"""An optional Hugging Face tokenizer, for exact lengths."""
+
+from pathlib import Path
+from typing import Any
+
+from warmroute.workload.words import WORDS
+
+
+class Counter:
+    """Without a tokenizer, it estimates four bytes a token."""
+
+    def __init__(self, tokenizer: Any = None) -> None:
+        self._tokenizer = tokenizer
+        self.exact = tokenizer is not None
+
+    def count(self, text: str) -> int:
+        if not self.exact:
+            return -(-len(text.encode("utf-8", "replace")) // 4)
+        clean = text.encode("utf-8", "replace").decode()
+        return len(self._tokenizer.encode(clean, add_special_tokens=False).ids)
+
+    def words(self) -> list[str]:
+        """Those that are one token each, after another word."""
+        single = [w for w in WORDS if self.count(f" the {w}") == self.count(" the") + 1]
+        if len(single) < 16:
+            raise ValueError("it does not give common English words a token each")
+        return single
+
+
+def load(name: str, token: str) -> Counter:
+    """From a tokenizer.json, its folder, or the Hugging Face hub. Raises ValueError."""
+    try:
+        from tokenizers import Tokenizer
+    except ImportError:
+        raise ValueError("install it with: pip install 'warmroute[tokenizer]'") from None
+    path = Path(name)
+    try:
+        if path.exists():
+            tokenizer = Tokenizer.from_file(str(path / "tokenizer.json" if path.is_dir() else path))
+        else:
+            tokenizer = Tokenizer.from_pretrained(name, token=token or None)
+        tokenizer.truncation = tokenizer.padding = None
+        compiled = tokenizer.compile()
+    except Exception as error:  # The library raises plain Exception.
+        raise ValueError(str(error).partition("\n")[0]) from None
+    counter = Counter(compiled)
+    counter.words()
+    return counter

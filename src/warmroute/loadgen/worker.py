@@ -1,0 +1,130 @@
+"""One process's part of one stage."""
+
+import asyncio
+import gc
+import math
+import signal
+from collections import defaultdict
+from collections.abc import Iterator
+from multiprocessing.connection import Connection as Pipe
+from operator import sub
+from time import monotonic
+
+import uvloop
+
+from warmroute.live.client import IDLE_SECONDS, Failure
+from warmroute.loadgen.call import Call
+from warmroute.loadgen.plan import Plan, Schedule
+from warmroute.report.results import Gaps, Row
+
+REPORT_SECONDS = 0.2
+# Requests sent in a row before replies get a turn, when the client has fallen behind.
+SENDS_IN_A_ROW = 16
+
+
+def work(
+    plan: Plan, schedule: Schedule, number: int, workers: int, start: float, pipe: Pipe
+) -> None:
+    """Sends lists of rows, and at the end the gaps between tokens. Any message stops it."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    gc.freeze()
+    gc.set_threshold(20_000, 20, 100)
+    uvloop.run(_Worker(plan, schedule, start, pipe).run(number, workers))
+
+
+class _Worker:
+    def __init__(self, plan: Plan, schedule: Schedule, start: float, pipe: Pipe) -> None:
+        self._plan, self._schedule, self._start, self._pipe = plan, schedule, start, pipe
+        self._open: dict[Call, None] = {}  # oldest first
+        self._rows: list[Row] = []
+        self._new_gaps: dict[tuple[str, str], list[float]] = defaultdict(list)
+        self._gaps: dict[tuple[str, str], Gaps] = defaultdict(Gaps)
+        self._indexes: Iterator[int] = iter(())
+
+    async def run(self, number: int, workers: int) -> None:
+        schedule = self._schedule
+        self._origin = self._plan.target.connect()
+        self._indexes = iter(range(number, schedule.count, workers))
+        self._idle = asyncio.Event()
+        sending = asyncio.create_task(
+            self._send_all(len(range(number, schedule.concurrency, workers)))
+        )
+        while not self._pipe.poll() and not sending.done():
+            await asyncio.wait([sending], timeout=REPORT_SECONDS)
+            self._tidy()
+        if sending.done():
+            sending.result()
+        self._pipe.send(dict(self._gaps))
+
+    async def _send_all(self, concurrency: int) -> None:
+        await asyncio.sleep(max(0.0, self._start - monotonic()))
+        if (times := self._schedule.times) is None:
+            for _ in range(concurrency):
+                self._send_next()
+        else:
+            in_a_row = 0
+            for index in self._indexes:
+                planned = self._start + float(times[index])
+                in_a_row += 1
+                while (early := planned - monotonic()) > 0.0005 or in_a_row > SENDS_IN_A_ROW:
+                    in_a_row = 0
+                    await asyncio.sleep(max(0.0, early))
+                self._send(index, planned)
+        while self._open:
+            self._idle.clear()
+            await self._idle.wait()
+
+    def _send_next(self) -> None:
+        if (index := next(self._indexes, None)) is not None:
+            self._send(index, math.inf)
+
+    def _send(self, index: int, planned: float) -> None:
+        plan, origin = self._plan, self._origin
+        adapter, ask = self._schedule.ask(index)
+        lines, body = plan.target.request(adapter, ask)
+        now = monotonic()
+        row = Row(self._schedule.stage, adapter, min(planned, now), now, len(body))
+        call = Call(row, ask, plan.target.forces_length, plan.counter, self._ended)
+        self._open[call] = None
+        call.connection = origin.send(b"POST", plan.target.path, lines, body, call)
+        origin.outbox.flush()
+
+    def _ended(self, call: Call) -> None:
+        del self._open[call], call.connection
+        row, times = call.row, call.times
+        self._rows.append(row)
+        if times and not row.cause:
+            gaps = self._new_gaps[row.adapter, row.backend]
+            gaps += map(sub, times[1:], times)
+            # Tokens that shared an event with another came no time after it.
+            gaps += [0.0] * min(int(row.output_tokens) - len(times), 100_000)
+        if self._schedule.times is None:
+            self._open[call] = None  # Stands in until the next is sent, so that we are not idle.
+            asyncio.get_running_loop().call_soon(self._replace, call)
+        elif not self._open:
+            self._idle.set()
+
+    def _replace(self, call: Call) -> None:
+        """A turn later, when the finished request's connection is back in the pool."""
+        del self._open[call]
+        self._send_next()
+        if not self._open:
+            self._idle.set()
+
+    def _tidy(self) -> None:
+        now = monotonic()
+        cutoff = now - self._plan.config.load.request_timeout
+        for call in list(self._open):
+            if call.row.start > cutoff:
+                break
+            if math.isnan(call.row.end):
+                call.connection.abandon()
+                call.on_failure(Failure.SILENT)
+        self._origin.close_idle(now - IDLE_SECONDS)
+        for key, gaps in self._new_gaps.items():
+            self._gaps[key].add(gaps)
+        self._new_gaps.clear()
+        if self._rows:
+            self._pipe.send(self._rows)
+            self._rows = []

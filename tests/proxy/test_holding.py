@@ -1,0 +1,46 @@
+"""The queue, on the real clock."""
+
+import asyncio
+
+from tests.harness import HEAD, post, until
+from warmroute.core import Hold, Plugin, queue
+
+CONFIG = HEAD + "plugins: [{type: test-hold-for-target}]"
+
+
+class HoldForTarget(Plugin, type="test-hold-for-target"):
+    def on_picked(self, cycle):
+        cycle.hold = Hold(cycle.request.arrived_at + cycle.request.ttft_target)
+
+
+async def test_a_held_request_leaves_when_due_and_headers_replace_the_flag(lab):
+    server = await lab.scripted()
+    router = await lab.router(server, config=CONFIG, ttft_target_ms=60_000)
+    slow = asyncio.create_task(router.post())
+    await until(lambda: router.runtime.dispatcher.queue.size)
+    for header in ("x-llm-d-slo-ttft-ms", "x-slo-ttft-ms"):
+        assert (await router.post(headers={header: "20.5"})).status == 200
+        assert header not in server.requests[-1].headers
+    assert len(server.requests) == 2
+    assert (await router.post(headers={"x-llm-d-slo-tpot-ms": "soon"})).status == 400
+    await router.proxy.drain(delay=0)
+    assert (await slow).status == 200
+
+
+async def test_a_client_that_leaves_while_held_is_never_sent(lab):
+    server = await lab.scripted()
+    router = await lab.router(server, config=CONFIG, ttft_target_ms=60_000)
+    _, writer = await router.connect()
+    writer.write(post())
+    await until(lambda: router.runtime.dispatcher.queue.size)
+    writer.close()
+    await until(lambda: not router.runtime.dispatcher.queue.size)
+    router.runtime.dispatcher.queue.close(0)
+    assert router.in_flight == [0]
+    await router.settled()
+
+
+async def test_a_full_queue_sends_at_once(lab, monkeypatch):
+    monkeypatch.setattr(queue, "MAX_HELD", 0)
+    router = await lab.router(await lab.scripted(), config=CONFIG, ttft_target_ms=600_000)
+    assert (await asyncio.wait_for(router.post(), 10)).status == 200
