@@ -39,7 +39,8 @@ def test_it_agrees_with_a_plain_lru(steps, capacity):
     index, plain = PrefixIndex(), Plain()
     for action, holder, text in steps:
         if action == "add":
-            index.add(holder, chain(text), capacity)
+            index.match(hashes := chain(text))
+            index.add(holder, hashes, capacity)
             plain.add(holder, chain(text), capacity)
         else:
             index.drop(holder)

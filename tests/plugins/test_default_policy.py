@@ -174,3 +174,26 @@ def test_load_from_other_routers_is_seen_in_scrapes(router):
     for each in router.fleet.healthy:
         router.fleet.observe(each, Metrics(waiting=0, running=0 if each.name == "s5" else 40), 0)
     assert {router.send(f"{n} " * 99).finish().endpoint for n in range(9)} == {"s5"}
+
+
+def test_a_server_that_was_slow_for_a_while_is_tried_again():
+    router = Router(preset_text("default"), [endpoint(name) for name in "abc"])
+
+    def serve(slow):
+        calls = [router.send(f"{router.now} {n} " * 99) for n in range(3)]
+        for seconds, is_slow in ((1, False), (9, True)):
+            router.advance(seconds)
+            for call in calls:
+                if (call.endpoint == slow) == is_slow:
+                    call.finish(Usage(1, 100))
+        return {call.endpoint for call in calls}
+
+    def price_ratio():
+        reasons = router.send().finish().record["profiles"]["default"]["reasons"]
+        return reasons["c"]["price_misses"] / reasons["a"]["price_misses"]
+
+    assert "c" not in [serve(slow="c") for _ in range(15)][-1]
+    before = price_ratio() - 1
+    for _ in range(300):
+        serve(slow=None)
+    assert before > 0.1 and price_ratio() - 1 < before / 4

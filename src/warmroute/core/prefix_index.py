@@ -12,7 +12,7 @@ from __future__ import annotations
 from array import array
 from collections import OrderedDict
 from collections.abc import Hashable, Sequence
-from typing import Generic, NamedTuple, TypeVar
+from typing import Generic, TypeVar
 
 H = TypeVar("H", bound=Hashable)
 
@@ -41,9 +41,8 @@ class _Shelf(Generic[H]):
         self.blocks = 0
 
 
-class Write(NamedTuple):
-    stamp: int
-    blocks_already_held: int
+# Its stamp, and how many of its blocks were held already.
+Write = tuple[int, int]
 
 
 class PrefixIndex(Generic[H]):
@@ -51,6 +50,8 @@ class PrefixIndex(Generic[H]):
         self._by_first_hash: dict[int, _Node[H]] = {}
         self._shelves: dict[H, _Shelf[H]] = {}
         self._stamp = 0
+        # The latest match, until the tree changes: a write of the same chain usually follows.
+        self._matched: tuple[Sequence[int], list[_Node[H]], int] | None = None
 
     def blocks(self, holder: H) -> int:
         return shelf.blocks if (shelf := self._shelves.get(holder)) else 0
@@ -58,6 +59,7 @@ class PrefixIndex(Generic[H]):
     def match(self, hashes: Sequence[int]) -> dict[H, int]:
         """How many leading blocks each holder has. Those with none are left out."""
         path, depth = self._walk(hashes)
+        self._matched = hashes, path, depth
         matched: dict[H, int] = {}
         for node in path:
             matched.update(dict.fromkeys(node.holders, node.end if node.end < depth else depth))
@@ -67,7 +69,8 @@ class PrefixIndex(Generic[H]):
         """Make the chain the holder's newest, then evict from the tails of its oldest."""
         shelf = self._shelves.get(holder) or self._shelves.setdefault(holder, _Shelf())
         self._stamp = stamp = self._stamp + 1
-        path, depth = self._walk(hashes)
+        matched, self._matched = self._matched, None
+        path, depth = matched[1:] if matched and matched[0] is hashes else self._walk(hashes)
         if path and depth < path[-1].end:
             path[-1] = self._split(path[-1], depth)
         # A first hash that is in use elsewhere in the tree is a collision: leave the rest out.
@@ -91,13 +94,13 @@ class PrefixIndex(Generic[H]):
         while shelf.blocks > capacity:
             oldest = next(iter(writes))
             self._cut(holder, shelf, oldest, writes[oldest].end - (shelf.blocks - capacity))
-        return Write(stamp, held)
+        return stamp, held
 
     def undo(self, holder: H, write: Write) -> None:
         """Take back the blocks that a write added, except those that a later one has used."""
-        shelf = self._shelves.get(holder)
-        if shelf and write.stamp in shelf.writes:
-            self._cut(holder, shelf, write.stamp, write.blocks_already_held)
+        shelf, (stamp, held) = self._shelves.get(holder), write
+        if shelf and stamp in shelf.writes:
+            self._cut(holder, shelf, stamp, held)
 
     def drop(self, holder: H) -> None:
         if shelf := self._shelves.pop(holder, None):
@@ -129,6 +132,7 @@ class PrefixIndex(Generic[H]):
 
     def _cut(self, holder: H, shelf: _Shelf[H], stamp: int, keep: int) -> None:
         """Shorten a write to `keep` blocks, or to where newer writes share it."""
+        self._matched = None
         node: _Node[H] | None = shelf.writes[stamp]
         while node is not None and node.holders.get(holder) == stamp:
             if node.end <= keep:

@@ -30,7 +30,8 @@ class _Waiter(NamedTuple):
 class Holding:
     def __init__(self, prices: Prices) -> None:
         self._prices = prices
-        self._by_adapter: dict[str, list[_Waiter]] = {}
+        # Those that wait for an adapter slot.
+        self.by_adapter: dict[str, list[_Waiter]] = {}
 
     def consider(self, cycle: Cycle, ttft: float, harm: float, blocked: bool, adapter: str) -> None:
         """`ttft` and the rest describe the best placement on offer now."""
@@ -51,30 +52,26 @@ class Holding:
         if blocked:
             due_at = request.arrived_at + target - ttft
             waiter = _Waiter(hold, target, due_at, frozenset(cycle.candidates))
-            self._by_adapter[adapter] = [*self._waiters(adapter), waiter]
+            self.by_adapter[adapter] = [*self._waiters(adapter), waiter]
 
     def adapter_sent(self, adapter: str) -> None:
         """It has a slot now, which the others that want it can share."""
-        for waiter in self._by_adapter.pop(adapter, ()):
+        for waiter in self.by_adapter.pop(adapter, ()):
             waiter.hold.wake()
 
     def slot_freed(self, endpoint: Endpoint, now: float) -> None:
         """It goes to the adapter with the most requests that can still be on time. Those that
         cannot count for more as they age, or they would starve."""
         best, chosen = 0.0, ""
-        for adapter in list(self._by_adapter):
+        for adapter in list(self.by_adapter):
             waiters = self._waiters(adapter)
             if not waiters:
-                del self._by_adapter[adapter]
+                del self.by_adapter[adapter]
             elif endpoint in waiters[0].candidates:
                 value = sum(waiter.claim(now) for waiter in waiters)
                 if value > best:
                     best, chosen = value, adapter
         self.adapter_sent(chosen)
 
-    @property
-    def wants_slots(self) -> bool:
-        return bool(self._by_adapter)
-
     def _waiters(self, adapter: str) -> list[_Waiter]:
-        return [waiter for waiter in self._by_adapter.get(adapter, ()) if waiter.hold.waiting]
+        return [waiter for waiter in self.by_adapter.get(adapter, ()) if waiter.hold.waiting]

@@ -10,8 +10,8 @@ from warmroute.plugins.risk.quote import Quote, Quoter
 from warmroute.plugins.risk.server import Server
 from warmroute.plugins.risk.tracker import Tracker
 
-# Quotes that are weighed for harm, and kept for the record. It bounds a decision's cost.
-SHORTLIST = 12
+# Placements that are weighed for harm. It bounds a decision's cost.
+MOST_WEIGHED = 12
 # Nothing is held on the strength of fewer timings than this.
 SAMPLES_TO_HOLD = 30
 # With fewer requests on target than this, the targets are out of reach and holding only delays.
@@ -48,57 +48,56 @@ class Risk(Picker, type="risk-picker"):
         if endpoints is not self._sorted_from:
             self._sort_by_role(endpoints)
         quoter = Quoter(cycle, tracker, self.params, len(endpoints))
-        quotes = quoter.quotes(self._decoders)
+        # The decode servers, then the pairs.
+        decoders, pairs = self._decoders, []
         if self._prefillers and cycle.may_split:
-            pairs = pair_quotes(quoter, quoter.quotes(self._prefillers), quotes)
-            quotes = pairs if pairs and cycle.must_split else quotes + pairs
+            pairs = pair_quotes(quoter, self._prefillers, decoders)
+            decoders = [] if pairs and cycle.must_split else decoders
+        prices = quoter.local_prices(decoders)
+        if pairs:
+            prices += [pair.price for pair in pairs]
         if any(totals):
             bonus = dict(zip(endpoints, totals, strict=True))
-            quotes = [(quote[0] - bonus[quote[8].endpoint], *quote[1:]) for quote in quotes]
-        quotes.sort()
-        del quotes[SHORTLIST:]
-        risks: list[tuple[float, float]] = []
-        cycle.data[self] = quotes, risks
-        index = (
-            self._weigh(cycle, quotes, risks) if request.ttft_target or request.tpot_target else 0
-        )
-        _, _, prefiller, ttft, _, _, _, blocked, decoder = quotes[index]
-        trusted = tracker.speed.samples >= SAMPLES_TO_HOLD
-        if request.ttft_target and trusted and tracker.attainment > ATTAINMENT_TO_HOLD:
-            self._holding.consider(cycle, ttft, risks[index][0], blocked, quoter.adapter)
-        if prefiller is not decoder:
-            cycle.prefill = prefiller.endpoint
+            hosts = (*decoders, *(pair.decoder for pair in pairs))
+            prices = [price - bonus[s.endpoint] for price, s in zip(prices, hosts, strict=True)]
+        chosen = self._weigh(quoter, decoders, pairs, prices)
+        if (
+            request.ttft_target
+            and tracker.speed.samples >= SAMPLES_TO_HOLD
+            and tracker.attainment > ATTAINMENT_TO_HOLD
+        ):
+            self._holding.consider(cycle, chosen.ttft, chosen.harm, chosen.blocked, quoter.adapter)
+        if chosen.prefiller is not chosen.decoder:
+            cycle.prefill = chosen.prefiller.endpoint
         if self._encoders and (items := tracker.tokens.of(cycle).media):
             cycle.encoders = sorted(self._encoders, key=lambda e: e.in_flight)[:items]
-        return [decoder.endpoint]
+        return [chosen.decoder.endpoint]
 
     def explain(self, cycle: Cycle) -> Mapping[str, Mapping[str, object]]:
-        quotes, risks = cycle.data.get(self, ((), ()))
-        reasons = {}
-        for index, (cost, _, prefiller, ttft, wait, work, step, blocked, decoder) in enumerate(
-            quotes
-        ):
-            # None where the price alone had already ruled it out.
-            harm, late = risks[index] if index < len(risks) else (None, None)
-            names = dict.fromkeys((prefiller.endpoint.name, decoder.endpoint.name))
+        """Those that their price alone ruled out have nothing else."""
+        decoders, prices, weighed = cycle.data.get(self, ((), (), ()))
+        priced = zip(decoders, prices, strict=False)
+        reasons = {server.endpoint.name: {"price_misses": price} for server, price in priced}
+        for quote in weighed:
+            names = dict.fromkeys((quote.prefiller.endpoint.name, quote.decoder.endpoint.name))
             reasons[" > ".join(names)] = {
-                "ttft_ms": ttft * 1000,
-                "wait_ms": wait * 1000,
-                "prefill_ms": work * 1000,
-                "step_ms": step * 1000,
-                "blocked": blocked,
-                "price_misses": cost,
-                "harm_misses": harm,
-                "late_misses": late,
+                "price_misses": quote.price,
+                "harm_misses": quote.harm,
+                "late_misses": quote.late,
+                "ttft_ms": quote.ttft * 1000,
+                "wait_ms": quote.wait * 1000,
+                "prefill_ms": quote.work * 1000,
+                "step_ms": quote.step * 1000,
+                "blocked": quote.blocked,
             }
         return reasons
 
     def on_send(self, leg: Leg) -> None:
-        if self._holding.wants_slots:
+        if self._holding.by_adapter:
             self._holding.adapter_sent(leg.cycle.request.model)
 
     def on_finish(self, leg: Leg) -> None:
-        if self._holding.wants_slots and (placed := self._tracker.placements.get(leg.endpoint)):
+        if self._holding.by_adapter and (placed := self._tracker.placements.get(leg.endpoint)):
             has_room = len(placed.active) < leg.endpoint.metrics.max_adapters
             if has_room and leg.cycle.request.model not in placed.active:
                 self._holding.slot_freed(leg.endpoint, leg.finished_at or 0.0)
@@ -107,27 +106,43 @@ class Risk(Picker, type="risk-picker"):
         self._sorted_from = ()
 
     def _weigh(
-        self, cycle: Cycle, quotes: Sequence[Quote], risks: list[tuple[float, float]]
-    ) -> int:
-        """Add harm and lateness, cheapest quote first, until no other can win."""
-        prices, request = self.params, cycle.request
-        waited, per_event = cycle.now - request.arrived_at, self._tracker.tokens_per_event
-        lowest, chosen = inf, 0
-        for index, (cost, _, server, ttft, wait, work, step, blocked, _) in enumerate(quotes):
-            if cost >= lowest:
+        self, quoter: Quoter, decoders: list[Server], pairs: list[Quote], prices: list[float]
+    ) -> Quote:
+        """Add harm and lateness, cheapest price first, until no other can win."""
+        cycle, request = quoter.cycle, quoter.cycle.request
+        weighed: list[Quote] = []
+        cycle.data[self] = decoders, prices, weighed
+        # From a random place, so that ties do not all fall to one server.
+        start = int(cycle.rng.random() * len(prices))
+        order = [*range(start, len(prices)), *range(start)]
+        order.sort(key=prices.__getitem__)
+        lowest = inf
+        for index in order[:MOST_WEIGHED]:
+            price = prices[index]
+            if price >= lowest:
                 break
-            harm = late = 0.0
-            if server.stays and prices.harm:
-                harm = server.harm(cycle.now, wait, work, step, per_event)
-            if request.ttft_target:
-                targets = (waited + ttft) / request.ttft_target
-                if targets > ON_TIME and not blocked:
-                    late = prices.late * min((targets - ON_TIME) / (1 - ON_TIME), 1.0)
-                late += prices.tail * max(0.0, targets - max(prices.longest_hold, 2.0))
-            risks.append((harm, late))
-            if (cost := cost + prices.harm * harm + late) < lowest:
-                lowest, chosen = cost, index
+            if index < len(decoders):
+                quote = quoter.quote(decoders[index], price)
+            else:
+                quote = pairs[index - len(decoders)]
+            if request.ttft_target or request.tpot_target:
+                price += self._risk(cycle, quote)
+            weighed.append(quote)
+            if price < lowest:
+                lowest, chosen = price, quote
         return chosen
+
+    def _risk(self, cycle: Cycle, quote: Quote) -> float:
+        prices, request, server = self.params, cycle.request, quote.prefiller
+        if server.stays and prices.harm:
+            per_event = self._tracker.tokens_per_event
+            quote.harm = server.harm(cycle.now, quote.wait, quote.work, quote.step, per_event)
+        if request.ttft_target:
+            targets = (cycle.now - request.arrived_at + quote.ttft) / request.ttft_target
+            if targets > ON_TIME and not quote.blocked:
+                quote.late = prices.late * min((targets - ON_TIME) / (1 - ON_TIME), 1.0)
+            quote.late += prices.tail * max(0.0, targets - max(prices.longest_hold, 2.0))
+        return prices.harm * quote.harm + quote.late
 
     def _sort_by_role(self, endpoints: Sequence[Endpoint]) -> None:
         """Kept for as long as the fleet hands over the same list."""

@@ -1,9 +1,12 @@
 """What a request would cost on each server, before harm and lateness."""
 
 from collections.abc import Sequence
+from math import inf
 
-from warmroute.core import Cycle
-from warmroute.plugins.producers.lora_placement import Placement, is_adapter
+import msgspec
+
+from warmroute.core import Cycle, Endpoint
+from warmroute.plugins.producers.lora_placement import is_adapter
 from warmroute.plugins.risk.prices import Prices
 from warmroute.plugins.risk.server import Server
 from warmroute.plugins.risk.tracker import STEPS_TO_FIRST_TOKEN, Tracker
@@ -18,23 +21,37 @@ HARMLESS_STALL_STEPS = 16
 # is that of an adapter's slot, shared among the requests in it.
 LATER_COPY, SHARED_SLOT = 0.25, 1.0
 
-# Cost, a tie-breaker, the server that prefills, then in seconds: TTFT, the wait there, the
-# prefill and a decode step there; whether it must wait for a slot; and the server that decodes.
-# A plain tuple, because one is made for every server in every decision.
-Quote = tuple[float, float, Server, float, float, float, float, bool, Server]
+
+class Quote(msgspec.Struct, gc=False):
+    """One placement, in misses and seconds. The wait, prefill and step are the prefiller's."""
+
+    price: float
+    prefiller: Server
+    decoder: Server
+    ttft: float
+    wait: float
+    work: float
+    step: float
+    # It would have to wait for an adapter slot.
+    blocked: bool
+    harm: float = 0.0
+    late: float = 0.0
 
 
 class Quoter:
     """For one decision."""
 
     __slots__ = (
+        "_away",
+        "_best",
+        "_cold",
+        "_least",
+        "_per_avoidable",
+        "_per_stall",
         "adapter",
-        "best_cached",
         "cycle",
-        "least_work",
-        "per_avoidable",
+        "match",
         "per_delay",
-        "per_stall",
         "per_step",
         "prices",
         "prompt",
@@ -43,69 +60,88 @@ class Quoter:
 
     def __init__(self, cycle: Cycle, tracker: Tracker, prices: Prices, fleet_size: int) -> None:
         self.cycle, self.tracker, self.prices = cycle, tracker, prices
-        request, speed = cycle.request, tracker.speed.prices
-        match = tracker.prefix.of(cycle)
+        request = cycle.request
+        empty_step, per_context, per_token, per_area, _ = tracker.speed.prices
+        self.match = blocks, _, size, deepest = tracker.prefix.of(cycle)
         self.prompt = prompt = tracker.tokens.tokens(request).total
         self.adapter = request.model if is_adapter(cycle.candidates[0], request.model) else ""
-        best = max(match.blocks.values(), default=0) * match.block_tokens
-        self.best_cached = best = min(best, prompt)
-        new = prompt - best
-        self.least_work = new * (speed.prefill_tokens + speed.prefill_area * (best + new / 2))
-        lengths = tracker.lengths[prompt.bit_length()]
+        # The prefill on a server with nothing cached, and on one with the best match.
+        self._cold = least = prompt * (per_token + per_area * prompt / 2)
+        self._best = best = max(blocks.values()) if blocks else 0
+        if best:
+            new = prompt - best * size
+            least = new * (per_token + per_area * (prompt - new / 2)) if new > 0 else 0.0
+        self._least = least
         if cycle.now == request.arrived_at:
-            tracker.arrived(
-                prompt, self.least_work + lengths.mean * speed.context * prompt, match.deepest
-            )
+            answer = tracker.lengths[prompt.bit_length()].mean
+            tracker.arrived(prompt, least + answer * per_context * prompt, deepest)
         # A copy of a popular prefix is paid for once and used by many. The discount is steep,
         # because copying the middling ones too would evict the rest.
-        heat = tracker.popularity.share(match.deepest) * fleet_size * prices.spread if best else 0.0
-        self.per_avoidable = prices.miss / tracker.mean_work / (1 + heat**4)
-        tpot = request.tpot_target or IMPLIED_TPOT_STEPS * speed.steps
+        heat = tracker.popularity.share(deepest) * fleet_size * prices.spread if best else 0.0
+        self._per_avoidable = prices.miss / tracker.mean_work / (1 + heat**4)
+        tpot = request.tpot_target or IMPLIED_TPOT_STEPS * empty_step
         self.per_step = prices.step / tpot
-        self.per_delay = prices.delay / (request.ttft_target or IMPLIED_TTFT_STEPS * speed.steps)
-        self.per_stall = 0.0 if request.tpot_target else prices.stall / (tpot * tracker.mean_answer)
+        self.per_delay = prices.delay / (request.ttft_target or IMPLIED_TTFT_STEPS * empty_step)
+        self._per_stall = 0 if request.tpot_target else prices.stall / (tpot * tracker.mean_answer)
+        self._away = LATER_COPY * (self._per_avoidable + self.per_delay) * (self._cold - least)
 
-    def quotes(self, servers: Sequence[Server]) -> list[Quote]:
-        """For doing all of it on one server."""
-        tracker, cycle, prompt, adapter = self.tracker, self.cycle, self.prompt, self.adapter
-        per_step, per_delay, per_stall = self.per_step, self.per_delay, self.per_stall
-        per_avoidable, least, best = self.per_avoidable, self.least_work, self.best_cached
-        empty_step, per_context, per_token, per_area, load = tracker.speed.prices
-        match = tracker.prefix.of(cycle)
-        blocks, size, now, random = match.blocks, match.block_tokens, cycle.now, cycle.rng.random
-        cold = prompt * (per_token + per_area * prompt / 2)
-        cold_cost = per_avoidable * (cold - least)
-        home = next((e for e, n in blocks.items() if n * size >= best), None)
-        away = LATER_COPY * (per_avoidable + per_delay) * (cold - least)
-        harmless = HARMLESS_STALL_STEPS * empty_step
-        quotes = []
+    def local_prices(self, servers: Sequence[Server]) -> list[float]:
+        """For doing all of it on each. This loop is most of a decision's cost."""
+        per_delay, per_stall, per_avoidable = self.per_delay, self._per_stall, self._per_avoidable
+        cold, least, best, away = self._cold, self._least, self._best, self._away
+        empty_step, per_context, _, _, load = self.tracker.speed.prices
+        blocks, now, adapter = self.match.blocks, self.cycle.now, self.adapter
+        # A step's length is priced for itself, and as part of the TTFT.
+        per_second = self.per_step + per_delay * STEPS_TO_FIRST_TOKEN
+        per_load = per_second * per_context
+        empty = per_second * empty_step + per_load * self.prompt
+        cold_price = per_avoidable * (cold - least) + away
+        harmless = HARMLESS_STALL_STEPS * empty_step if per_stall else inf
+        # The first to have had the prefix.
+        for home in blocks:
+            if blocks[home] == best:
+                break
+        found = []
         for server in servers:
             endpoint = server.endpoint
             if endpoint not in blocks:
-                work, cost = cold, cold_cost + away
-            elif (cached := blocks[endpoint] * size) >= best:
-                work, cost = least, 0.0 if endpoint is home else away
+                work, price = cold, cold_price
+            elif blocks[endpoint] == best:
+                work, price = least, 0.0 if endpoint is home else away
             else:
-                work = cold - cached * (per_token + per_area * cached / 2)
-                cost = per_avoidable * (work - least) + away
-            context = server.context + server.foreign + prompt
-            blocked = False
+                work = self._work(endpoint)
+                price = per_avoidable * (work - least) + away
             if adapter:
-                slot_cost, loads, blocked = self.slot(server, tracker.placements.get(endpoint))
-                cost, work = cost + slot_cost, work + loads * load
+                slot_price, loads, _ = self.slot(server)
+                price, work = price + slot_price, work + loads * load
             pace = server.pace.factor
-            work *= pace
-            wait = server.wait(now) if server.pending else 0.0
-            step = (empty_step + per_context * context) * pace
-            ttft = wait + work + step * STEPS_TO_FIRST_TOKEN
-            cost += per_step * step + per_delay * ttft
-            if work > harmless:
-                cost += per_stall * (work - harmless) * endpoint.in_flight
-            quotes.append((cost, random(), server, ttft, wait, work, step, blocked, server))
-        return quotes
+            price += pace * (
+                empty + per_load * (server.context + server.foreign) + per_delay * work
+            )
+            if server.pending:
+                price += per_delay * server.wait(now)
+            if work * pace > harmless:
+                price += per_stall * (work * pace - harmless) * endpoint.in_flight
+            found.append(price)
+        return found
 
-    def slot(self, server: Server, placement: Placement | None) -> tuple[float, bool, bool]:
+    def quote(self, server: Server, price: float) -> Quote:
+        """The times behind one of those prices."""
+        speed, pace = self.tracker.speed.prices, server.pace.factor
+        work, blocked = self._work(server.endpoint), False
+        if self.adapter:
+            _, loads, blocked = self.slot(server)
+            work += loads * speed.adapter_loads
+        wait = server.wait(self.cycle.now) if server.pending else 0.0
+        step = (
+            speed.steps + speed.context * (server.context + server.foreign + self.prompt)
+        ) * pace
+        ttft = wait + work * pace + step * STEPS_TO_FIRST_TOKEN
+        return Quote(price, server, server, ttft, wait, work * pace, step, blocked)
+
+    def slot(self, server: Server) -> tuple[float, bool, bool]:
         """The price of the adapter's slot, whether it must be loaded, and whether it must wait."""
+        placement = self.tracker.placements.get(server.endpoint)
         if placement is None:
             return self.prices.slot, True, False
         active, slots = placement.active, server.endpoint.metrics.max_adapters
@@ -118,3 +154,9 @@ class Quoter:
         # Best where few adapters queue already, and one is about to finish.
         queued, soonest = len(active) - slots, min(*active.values(), 10)
         return self.prices.slot + self.prices.blocked + queued + soonest / 5, loads, True
+
+    def _work(self, endpoint: Endpoint) -> float:
+        if (blocks := self.match.blocks.get(endpoint, 0)) == self._best:
+            return self._least
+        speed, cached = self.tracker.speed.prices, blocks * self.match.block_tokens
+        return self._cold - cached * (speed.prefill_tokens + speed.prefill_area * cached / 2)

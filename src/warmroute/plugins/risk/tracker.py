@@ -16,6 +16,8 @@ STEPS_TO_FIRST_TOKEN = 1.5
 EAGER_SAMPLES, SAMPLE_SECONDS = 20, 0.1
 # A stream that began late is still someone's answer. A guess.
 WORTH_WHEN_LATE = 0.1
+# A server that has had no work for this long is no longer trusted to differ. A guess.
+FORGIVE_SECONDS = 30.0
 # Requests that the running means cover.
 MEMORY = 200
 # Seconds a token within a host, rack, zone, region, and apart or unlabelled. Guesses.
@@ -177,7 +179,8 @@ class Tracker(Producer[Servers], type="speed-producer"):
         if events > 16:
             self.tokens_per_event += (tokens / events - self.tokens_per_event) / 20
         if first_at is None and not request.stream:
-            if leg.cycle.prefill:  # Part of its time was spent on another server.
+            # Without usage its work is unknown, and a split one spent time elsewhere.
+            if leg.cycle.prefill or (request.generates and not tokens):
                 return
             steps = tokens + STEPS_TO_FIRST_TOKEN - 1
         elif first_at is not None and tokens > 8:
@@ -193,4 +196,8 @@ class Tracker(Producer[Servers], type="speed-producer"):
     def _observe(self, server: Server, work: Work, seconds: float) -> None:
         self.speed.observe(server.pace, work, seconds)
         if self.speed.samples % 32 == 0:
+            for each in self.servers.values():
+                # A server that was once found slow gets no work, and so no chance to disprove it.
+                if not each.stays and server.sample_at - each.sample_at > FORGIVE_SECONDS:
+                    each.pace.factor **= 0.8
             self.speed.rebase([each.pace for each in self.servers.values()])
