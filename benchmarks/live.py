@@ -21,10 +21,10 @@ from warmroute.workload.catalog import adapter_names
 SEED = 101
 # Rate and requests.
 LOADS = {
-    "conversation": (10, 1000),
-    "synthetic": (10, 1000),
-    "lora": (80, 3200),
-    "prefix": (80, 3200),
+    "conversation": (10, 800),
+    "synthetic": (10, 800),
+    "lora": (80, 2800),
+    "prefix": (80, 2800),
 }
 
 

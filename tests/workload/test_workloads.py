@@ -54,6 +54,7 @@ BAD = {
     "other block size": (MOONCAKE.replace("[7, 8]", "[7, 8, 1]"), 1, "are 2 blocks of 512"),
     "huge": (MOONCAKE.replace("600", "1e99"), 1, "below 10,000,000"),
     "negative": (AZURE.replace("374", "-374"), 2, "ContextTokens must be"),
+    "thousands": (AZURE.replace("374", "2.000"), 2, "plain digits"),
     "date": (AZURE.replace("2023-11-17", "17/11/2023"), 3, "should look like"),
     "short row": (AZURE.replace(",109", ""), 3, "has 2 columns"),
 }

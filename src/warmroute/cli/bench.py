@@ -12,7 +12,7 @@ from rich.console import Console
 from rich.progress import Progress
 
 from warmroute.cli import bench_flags, common, output, scenario
-from warmroute.cli.common import Failed, show_warnings
+from warmroute.cli.common import Between, Failed, show_warnings
 from warmroute.config.document import ConfigError, Document, read_text
 from warmroute.loadgen import files, settings, tokens
 from warmroute.loadgen.plan import Plan
@@ -31,7 +31,7 @@ PATH = click.Path(path_type=Path)
 @bench_flags.options
 @click.option(
     "--fail-below",
-    type=click.FloatRange(0, 100),
+    type=Between(0, 100),
     metavar="PERCENT",
     help="Exit with 1 if any adapter has fewer requests on target.",
 )

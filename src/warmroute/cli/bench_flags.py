@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from warmroute.cli.common import Failed, Positive, Seconds, together
+from warmroute.cli.common import Between, Failed, Positive, Seconds, together
 from warmroute.config.document import read_text
 from warmroute.loadgen.schema import MAX_REQUESTS, MAX_TOKENS
 from warmroute.workload import catalog, split
@@ -25,7 +25,7 @@ options = together(
     click.option(
         "--split", "shares", metavar="A=0.7,B=0.3", help="Models or adapters, and shares."
     ),
-    click.option("--zipf", type=click.FloatRange(0, 20), help="Or a Zipf law over all adapters."),
+    click.option("--zipf", type=Between(0, 20), help="Or a Zipf law over all adapters."),
     click.option(
         "--rate", type=Positive(), multiple=True, metavar="N...", help="A stage for each."
     ),

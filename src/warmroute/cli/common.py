@@ -58,17 +58,19 @@ class Size(click.ParamType[int]):
         return int(int(match[1]) * (1024 if match[3] else 1000) ** power)
 
 
-class Positive(click.FloatRange):
-    """A finite number above 0. click's own range lets "nan" through."""
-
-    def __init__(self) -> None:
-        super().__init__(0, min_open=True)
+class Between(click.FloatRange):
+    """click's own range lets "nan" through."""
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
         number = super().convert(value, param, ctx)
         if not math.isfinite(number):
             self.fail(f'"{value}" is not a finite number.', param, ctx)
         return number
+
+
+class Positive(Between):
+    def __init__(self) -> None:
+        super().__init__(0, min_open=True)
 
 
 class ListCommand(click.Command):

@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from warmroute.cli.common import Failed, Positive, show_warnings, together
+from warmroute.cli.common import Between, Failed, Positive, show_warnings, together
 from warmroute.config import load_text
 from warmroute.config.document import printable, read_text, suggest
 from warmroute.config.loader import preset_names, preset_text
@@ -21,7 +21,7 @@ from warmroute.workload.catalog import Workload
 
 MAX_TRACE_BYTES = 256 << 20
 MAX_ADAPTERS = 10_000
-_FRACTION = click.FloatRange(0, 1, min_open=True, max_open=True)
+_FRACTION = Between(0, 1, min_open=True, max_open=True)
 
 engine_options = together(
     click.option("--engine", type=click.Path(path_type=Path), help="A file from `calibrate`."),
@@ -48,10 +48,10 @@ options = together(
     ),
     click.option("--split", "shares", metavar="A=0.7,B=0.3", help="Adapters and their shares."),
     click.option("--adapters", type=click.IntRange(0, MAX_ADAPTERS), help="Or this many, by Zipf."),
-    click.option("--zipf", type=click.FloatRange(0, 20), help="Its exponent.  [default: 1]"),
+    click.option("--zipf", type=Between(0, 20), help="Its exponent.  [default: 1]"),
     click.option(
         "--burst",
-        type=click.FloatRange(1, 1000),
+        type=Between(1, 1000),
         default=1.0,
         help="Half the requests come at this many times the mean rate.",
     ),
@@ -70,7 +70,7 @@ options = together(
         help="Dealt to the servers in turn; 1 is an 8B model on an H100.",
     ),
     layout_options,
-    click.option("--noise", type=click.FloatRange(0, 1), default=0.05, help="Of each step's time."),
+    click.option("--noise", type=Between(0, 1), default=0.05, help="Of each step's time."),
     engine_options,
     click.option(
         "--die-at", type=_FRACTION, multiple=True, help="A server dies this far into a run."
@@ -86,9 +86,6 @@ options = together(
 
 
 def experiment(given: dict[str, Any]) -> Experiment:
-    for name, value in given.items():
-        if any(number != number for number in (value if isinstance(value, tuple) else [value])):
-            raise Failed(f"--{name.replace('_', '-')} must be a number")
     workload = replace(load_workload(given["workload"]), burst=given["burst"])
     for kind in ("ttft", "tpot"):
         if milliseconds := given[f"{kind}_target_ms"]:

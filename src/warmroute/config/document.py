@@ -16,6 +16,11 @@ MAX_PROBLEMS = 50
 Place = tuple[str | int, ...]
 
 _Loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+_PASTED = {
+    "\t": "Indent with spaces, not tabs.",
+    "\xa0": "Replace the no-break space there with a plain one.",
+    "```": "Remove the Markdown fence.",
+}
 _TAG = "tag:yaml.org,2002:"
 
 
@@ -133,8 +138,8 @@ class Document:
             return self._build(roots[0], ()) if roots else None
         except yaml.MarkedYAMLError as error:
             line = error.problem_mark.line + 1 if error.problem_mark else 1
-            tabbed = "\t" in "".join(text.split("\n")[line - 1 : line])
-            hint = "Indent with spaces, not tabs." if tabbed else ""
+            near = "".join(text.split("\n")[max(0, line - 2) : line])
+            hint = next((hint for mark, hint in _PASTED.items() if mark in near), "")
             raise self._fatal(line, f"is not valid YAML: {error.problem}", hint) from None
         except (yaml.YAMLError, UnicodeError):
             bad = next((i for i, c in enumerate(text) if not (c.isprintable() or c in "\t\r\n")), 0)

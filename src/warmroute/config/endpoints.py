@@ -15,7 +15,7 @@ _HOST = re.compile(r"[A-Za-z0-9_.:%-]{1,253}")
 
 
 class _Entry(Parameters):
-    name: str = Field("", pattern=r"^[!-~]*$", max_length=253)
+    name: str = Field("", pattern=r"^[^\x00-\x1f\x7f]*$", max_length=253)
     namespace: str = Field("default", pattern=r"^[!-~]+$", max_length=253)
     address: str = Field(min_length=1)
     port: int = Field(ge=1, le=65535)

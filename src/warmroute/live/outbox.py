@@ -1,7 +1,7 @@
 """Sends the writes of one turn of the event loop together, at its end.
 
 A write runs the kernel's whole TCP path, which evicts the interpreter from the CPU's caches.
-Python between two writes runs at half speed; in one stretch it does not.
+Python runs faster in one stretch than between writes.
 """
 
 import asyncio

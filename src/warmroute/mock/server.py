@@ -102,7 +102,7 @@ class MockServer:
             data = b"".join(map(reply.token, numbers))
             if numbers.start == 0:
                 data = reply.opening(_usage(job)) + data
-            # Straight to the socket: awaiting a write for each token would triple the cost.
+            # Straight to the socket: awaiting a write for each token would be most of the cost.
             if http.transport and not http.transport.is_closing():
                 http.transport.write(b"%x\r\n%b\r\n" % (len(data), data) if chunked else data)
 

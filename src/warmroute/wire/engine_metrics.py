@@ -1,6 +1,6 @@
 """Picks the few wanted lines from a Prometheus page.
 
-A full parse of vLLM's 73 KB page takes hundreds of times longer. With several engines behind
+A full parse of vLLM's 73 KB page takes milliseconds. With several engines behind
 one port, counts are summed and KV usage is that of the fullest.
 """
 

@@ -19,7 +19,7 @@ MAX_TOKENS = 10_000_000
 
 _AZURE_COLUMNS = ("timestamp", "contexttokens", "generatedtokens")
 _TIME = re.compile(
-    r"(\d{4})-(\d\d)-(\d\d)[ T](\d\d?):(\d\d):(\d\d)([.,]\d+)? ?(?:Z|([+-]\d\d):?(\d\d))?"
+    r"(\d{4})[-/](\d\d)[-/](\d\d)[ T](\d\d?):(\d\d):(\d\d)([.,]\d+)? ?(?:Z|([+-]\d\d):?(\d\d))?"
 )
 
 
@@ -152,6 +152,7 @@ def _number(value: Any, name: str, line: int, limit: float) -> float:
 def _tokens(value: Any, name: str, line: int) -> int:
     """A request with none still takes one."""
     number = _number(value, name, line, MAX_TOKENS)
-    if not number.is_integer():
-        raise TraceError(line, f'{name} must be a whole number; found "{value}"')
+    # "1.000" would pass for 1, but a spreadsheet may have meant a thousand.
+    if not number.is_integer() or re.fullmatch(r"\d+\.000", str(value)):
+        raise TraceError(line, f'{name} must be a whole number in plain digits; found "{value}"')
     return max(1, int(number))

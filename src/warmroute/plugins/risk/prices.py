@@ -1,7 +1,6 @@
 """The policy's prices, in missed targets. docs/default-policy.md has what each is worth.
 
 "Searched" means chosen on development seeds of the simulator, one setting for all workloads.
-Capacity changes by a percent or two when such a price is halved or doubled.
 """
 
 from pydantic import Field
