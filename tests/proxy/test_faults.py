@@ -1,6 +1,7 @@
 """Clients that leave, servers that fail, and limits."""
 
 import asyncio
+import gc
 import json
 
 import pytest
@@ -17,6 +18,8 @@ from tests.harness import (
     reply,
     until,
 )
+from warmroute.core import Leg, Request
+from warmroute.core.dispatch import Flight
 from warmroute.live import runtime
 
 
@@ -238,3 +241,23 @@ async def test_a_client_that_stops_reading_is_dropped(lab):
     await read_message(reader, with_body=False)
     await router.settled()
     assert not router.proxy.connections
+
+
+@pytest.mark.parametrize("config", ["default", "round-robin"])
+async def test_s5_a_request_s_records_are_freed_without_the_collector(lab, config):
+    def alive():
+        return sum(isinstance(each, Flight | Leg | Request) for each in gc.get_objects())
+
+    flaky = await lab.scripted(answers(reply(503)))
+    router = await lab.router(flaky, *await lab.vllm(), config=config, ttft_target_ms=1000)
+    gc.collect()
+    gc.disable()
+    try:
+        before = alive()
+        for number in range(30):
+            await router.post(PROMPT | {"prompt": f"{number} " * 500, "stream": number % 2 == 0})
+        await router.settled()
+        # The mock server's handler may still hold its last one.
+        assert alive() - before <= 2
+    finally:
+        gc.enable()

@@ -54,6 +54,8 @@ def _entries(text: str, path: str) -> Iterator[tuple[int, tuple[int, ...], Any]]
 def _sample(entry: Any) -> Sample | None:
     fields = {key.lower(): v for key, v in entry.items()} if isinstance(entry, dict) else {}
     limit = fields.get("max_tokens", fields.get("output_tokens"))
+    if isinstance(limit, float) and limit.is_integer():  # As pandas writes a column with gaps.
+        limit = int(limit)
     if limit is not None and not (type(limit) is int and 1 <= limit <= MAX_TOKENS):
         raise ValueError(f"max_tokens must be a whole number from 1 to {MAX_TOKENS:,}")
     if isinstance(prompt := fields.get("prompt"), str):

@@ -83,8 +83,8 @@ def _mooncake(rows: Sequence[tuple[int, str]]) -> Iterator[Item]:
         sizes += filter(None, [prompt % MOONCAKE_BLOCK_TOKENS])
         if ids is None:
             ids = [(line, n) for n in range(len(sizes))]
-        elif not isinstance(ids, list) or not all(isinstance(i, int | str) for i in ids):
-            raise TraceError(line, "hash_ids must be a list of whole numbers")
+        elif not isinstance(ids, list) or not all(isinstance(i, int | float | str) for i in ids):
+            raise TraceError(line, "hash_ids must be a list of numbers")
         if len(ids) != len(sizes):
             message = f"has {len(ids)} hash_ids, but {prompt} tokens are {len(sizes)} blocks of 512"
             raise TraceError(line, message)

@@ -20,6 +20,8 @@ HARMLESS_STALL_STEPS = 16
 # the price of using a later copy of a prefix, as a share of the price of making one. The second
 # is that of an adapter's slot, shared among the requests in it.
 LATER_COPY, SHARED_SLOT = 0.25, 1.0
+# Likewise. It keeps an idle adapter where it is, even if loading one has seemed to cost nothing.
+ADAPTER_LOAD = 0.5
 
 
 class Quote(msgspec.Struct, gc=False):
@@ -113,7 +115,7 @@ class Quoter:
                 price = per_avoidable * (work - least) + away
             if adapter:
                 slot_price, loads, _ = self.slot(server)
-                price, work = price + slot_price, work + loads * load
+                price, work = price + slot_price + loads * ADAPTER_LOAD, work + loads * load
             pace = server.pace.factor
             price += pace * (
                 empty + per_load * (server.context + server.foreign) + per_delay * work
