@@ -126,7 +126,7 @@ def holds(monkeypatch):
 
 def test_holding_is_bounded_and_beats_llm_d_on_adapters(holds):
     items = replace(BUILT_IN["lora"], adapters=zipf(adapter_names(32), 1)).items(2000, 0)
-    ours, theirs = (simulate(items, 45, config=name) for name in ("default", "llm-d-lora"))
+    ours, theirs = (simulate(items, 40, config=name) for name in ("default", "llm-d-lora"))
     assert holds and spread([record.ttft for record in ours.records])["p99"] < 3 * 2
     assert on_target(ours) > 0.9 > on_target(theirs) + 0.1
 

@@ -25,7 +25,7 @@ class Prices(Parameters):
     miss: float = _price(4.0, "For avoidable prefill as long as an average request's work.")
     step: float = _price(5.0, "For a decode step as long as the TPOT target.")
     delay: float = _price(0.1, "For a TTFT as long as its target.")
-    slot: float = _price(4.0, "For taking one more adapter slot.")
+    slot: float = _price(4.0, "For taking a server's last adapter slot; less for earlier ones.")
     blocked: float = _price(6.0, "For having to wait for an adapter slot.")
     transfer: float = _price(0.06, "For a KV transfer as long as an average request's work.")
     stall: float = _price(0.3, "Stands in for harm without a TPOT target.")

@@ -22,6 +22,8 @@ HARMLESS_STALL_STEPS = 16
 LATER_COPY, SHARED_SLOT = 0.25, 1.0
 # Likewise. It keeps an idle adapter where it is, even if loading one has seemed to cost nothing.
 ADAPTER_LOAD = 0.5
+# For pricing only, until the server has reported its own number.
+GUESSED_SLOTS = 4
 
 
 class Quote(msgspec.Struct, gc=False):
@@ -144,15 +146,18 @@ class Quoter:
     def slot(self, server: Server) -> tuple[float, bool, bool]:
         """The price of the adapter's slot, whether it must be loaded, and whether it must wait."""
         placement = self.tracker.placements.get(server.endpoint)
+        slots = server.endpoint.metrics.max_adapters
         if placement is None:
-            return self.prices.slot, True, False
-        active, slots = placement.active, server.endpoint.metrics.max_adapters
+            return self.prices.slot / (slots or GUESSED_SLOTS), True, False
+        active = placement.active
         if sharing := active.get(self.adapter):
             waits = placement.waits(self.adapter, slots)
             return SHARED_SLOT / (1 + sharing) + waits * self.prices.blocked, False, waits
         loads = self.adapter not in placement.loaded
         if not 0 < slots <= len(active):
-            return self.prices.slot, loads, False
+            # Cheaper while there are others to spare, so that a hot adapter spreads in time.
+            taken = min((len(active) + 1) / (slots or GUESSED_SLOTS), 1.0)
+            return self.prices.slot * taken, loads, False
         # Best where few adapters queue already, and one is about to finish.
         queued, soonest = len(active) - slots, min(*active.values(), 10)
         return self.prices.slot + self.prices.blocked + queued + soonest / 5, loads, True
