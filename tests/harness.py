@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import aiohttp
+import yaml
+from prometheus_client.parser import text_string_to_metric_families
 
 from warmroute.config import load_text
 from warmroute.config.endpoints import from_urls
@@ -24,6 +26,13 @@ STREAM_HEAD = (
 )
 TOKEN = b'data: {"choices":[{"delta":{"content":"hi"}}]}\n\n'
 PROMPT = {"model": "base", "prompt": "Say something.", "max_tokens": 2}
+
+
+def config(*plugins, **sections):
+    """Each plugin is a type, or a type and its parameters."""
+    pairs = [(p, {}) if isinstance(p, str) else p for p in plugins]
+    entries = [{"type": kind, "parameters": parameters} for kind, parameters in pairs]
+    return HEAD + yaml.safe_dump({"plugins": entries, **sections})
 
 
 def chunk(data):
@@ -176,6 +185,14 @@ class Running:
         async with self.session.get((self.admin_url if admin else self.url) + path) as response:
             return Message(f"- {response.status}", response.headers, await response.read())
 
+    async def metric(self, name, **labels):
+        """The sum of its samples that have these labels."""
+        families = text_string_to_metric_families((await self.get("/metrics", True)).body.decode())
+        samples = (sample for family in families for sample in family.samples)
+        return sum(
+            s.value for s in samples if s.name == name and labels.items() <= s.labels.items()
+        )
+
     async def settled(self):
         """Everything that requests held has been given back."""
         await until(lambda: not any(self.in_flight))
@@ -193,9 +210,9 @@ class Lab:
         self.stack.callback(server.stop)
         return server
 
-    async def vllm(self, count=1, adapters=(), port=0, **spec):
+    async def vllm(self, count=1, adapters=(), port=0, kv_events=None, **spec):
         spec = EngineSpec(**{"speed": 20, "block_tokens": 16, **spec})
-        servers = [MockServer(spec, adapters=adapters) for _ in range(count)]
+        servers = [MockServer(spec, adapters=adapters, kv_events=kv_events) for _ in range(count)]
         for server in servers:
             await server.start(port)
             self.stack.push_async_callback(server.stop)

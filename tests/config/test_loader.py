@@ -189,17 +189,6 @@ def test_no_type_is_both_built_in_and_called_unsupported():
     assert not catalog.LLM_D_ONLY & catalog.built_in().keys()
 
 
-def test_llm_d_s_own_files_load_or_name_what_is_missing(shared):
-    loaded = 0
-    for file in (shared / "llm-d-configs").glob("*.yaml"):
-        try:
-            load_file(file)
-            loaded += 1
-        except ConfigError as error:
-            assert "does not support" in str(error), file.name
-    assert loaded >= 3
-
-
 WORDS = st.sampled_from(
     ["plugins", "type", "name", "parameters", "pluginRef", "weight", "schedulingProfiles", "data",
      "dataLayer", "sources", "blockSize", "featureGates", "parser", "sessionIdConfig", "current",

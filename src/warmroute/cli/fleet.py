@@ -1,3 +1,4 @@
+import re
 from collections.abc import Sequence
 from contextlib import AsyncExitStack
 from dataclasses import replace
@@ -24,6 +25,13 @@ from warmroute.sim.spec import EngineSpec
 @click.option("--port", type=common.PORT, default=8000, help="The first; 0 takes any free ones.")
 @click.option("--model", default="base", help="Name of the base model.")
 @click.option("--adapters", multiple=True, metavar="NAME...", help="LoRA adapters to serve.")
+@click.option(
+    "--kv-events",
+    is_flag=False,
+    flag_value="",
+    metavar="[tcp://HOST:PORT]",
+    help="Publish KV events: on free ports, or to a listener.",
+)
 @scenario.engine_options
 @click.option("--speed", type=common.Positive(), default=1.0, help="1 is an 8B model on an H100.")
 def command(
@@ -40,6 +48,7 @@ def command(
     model: str,
     adapters: Sequence[str],
     speed: float,
+    kv_events: str | None,
     **engine: Any,
 ) -> None:
     """Run simulated vLLM servers, and print their URLs."""
@@ -51,12 +60,16 @@ def command(
         output.check_writable(endpoints_file, force)
     elif prefill or encode or racks > 1:
         raise common.Failed("roles and racks are labels, which need --endpoints-file to be seen")
+    if kv_events is not None:
+        common.require("zmq", "events")
+        if not re.fullmatch(r"(tcp://[\w.-]+:\d{1,5})?", kv_events):
+            raise common.Failed(f'--kv-events: "{kv_events}" should be like tcp://127.0.0.1:5557')
     spec = replace(scenario.engine_spec(engine, EngineSpec(block_tokens=64)), speed=speed)
     names = [name for given in adapters for name in given.split(",") if name]
     common.prepare_to_serve()
     network = Network(rack_gbps, cross_rack_gbps)
     mocks = [
-        MockServer(spec, model, names, n, labels(n, prefill, encode, racks), network)
+        MockServer(spec, model, names, n, labels(n, prefill, encode, racks), network, kv_events)
         for n in range(servers)
     ]
     uvloop.run(_run(mocks, host, port, endpoints_file))

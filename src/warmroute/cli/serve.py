@@ -11,6 +11,8 @@ from warmroute.cli.serving import FILE, setting
 from warmroute.config import Config, load_file, load_text
 from warmroute.config.loader import preset_text
 from warmroute.live.runtime import Runtime
+from warmroute.plugins.producers.precise_prefix_cache import PrecisePrefixCache
+from warmroute.plugins.producers.tokens import TokenEstimate
 from warmroute.proxy.server import Proxy
 from warmroute.wire.connectors import CONNECTORS
 
@@ -18,6 +20,7 @@ from warmroute.wire.connectors import CONNECTORS
 @click.command(cls=common.ListCommand)
 @click.option("--endpoints", multiple=True, metavar="URL...", help="The model servers.")
 @setting("--endpoints-file", FILE, "A file that lists model servers. It is watched.")
+@setting("--objectives-file", FILE, "Priorities and model rewrites. It is watched.")
 @click.option("--config-file", type=click.Path(path_type=Path), help="An EndpointPickerConfig.")
 @click.option("--config-text", help="The same, given inline.")
 @setting("--ttft-target-ms", Positive(), "Time to first token that requests should meet.")
@@ -41,6 +44,7 @@ def command(
     settings = serving.settings(**given)
     config = _config(config_file, config_text, settings.max_config_bytes)
     common.show_warnings(config.warnings)
+    _require_extras(config)
     fixed = serving.endpoints("--endpoints", endpoints)
     if not (fixed or settings.endpoints_file or config.discovery):
         raise click.UsageError("Name the model servers with --endpoints or --endpoints-file.")
@@ -58,6 +62,15 @@ def command(
 
     common.prepare_to_serve()
     uvloop.run(serve())
+
+
+def _require_extras(config: Config) -> None:
+    for plugin in config.scheduler.plugins:
+        if isinstance(plugin, PrecisePrefixCache):
+            common.require("zmq", "events")
+        elif isinstance(plugin, TokenEstimate) and plugin.params.local:
+            common.require("tokenizers", "tokenizer")
+            common.require("jinja2", "tokenizer")
 
 
 def _config(file: Path | None, text: str | None, max_bytes: int) -> Config:

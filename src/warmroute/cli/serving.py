@@ -84,6 +84,8 @@ async def run(runtime: Runtime, proxies: Sequence[Proxy]) -> None:
             runtime.start()
         except OSError as error:
             raise Failed(f"cannot load a certificate file: {error}") from None
+        except ValueError as error:
+            raise Failed(str(error)) from None
         for proxy in proxies:
             try:
                 await proxy.start()

@@ -25,6 +25,7 @@ _HEADINGS = {
     "handler": "Profile handlers",
     "decider": "Deciders",
     "producer": "Producers",
+    **dict.fromkeys(("detector", "fairness", "ordering", "limit", "admitter"), "Flow control"),
 }
 _OTHERS = "Other types"
 
@@ -48,6 +49,12 @@ def pipeline(config: Config) -> str:
         lines += [line(plugin, "  ", f"x {weight:g}") for plugin, weight in profile.scorers]
         lines.append(line(profile.picker, "  "))
     lines += [line(plugin) for plugin in scheduler.plugins if plugin not in shown]
+    if rules := scheduler.flow_rules:
+        others = {"other": rules.other_band, "other negative": rules.other_negative_band}
+        for priority, band in (*rules.bands.items(), *others.items()):
+            policies = printable(f"{band.fairness.name}, {band.ordering.name}")
+            room = f"{band.max_requests:,} requests, {band.max_bytes:,} bytes"
+            lines.append(f"band      {priority}: {policies}, {room}")
     return "\n".join(lines)
 
 
@@ -58,7 +65,7 @@ def reference() -> str:
         "`make docs` generates this page from the plugins' parameter types.",
         "Parameter names match in any letter case.",
     ]
-    for heading in (*_HEADINGS.values(), _OTHERS):
+    for heading in (*dict.fromkeys(_HEADINGS.values()), _OTHERS):
         lines += ["", f"## {heading}"]
         for name, cls in sorted(catalog.built_in().items()):
             if _HEADINGS.get(cls.kind, _OTHERS) != heading:

@@ -98,13 +98,14 @@ def read_text(path: Path, max_bytes: int = MAX_BYTES) -> str:
 
 
 class Document:
-    def __init__(self, text: str, name: str) -> None:
+    def __init__(self, text: str, name: str, *, many: bool = False) -> None:
+        """With `many`, `data` is the list of the file's YAML documents."""
         self.name = name
         self.errors: list[Problem] = []
         self.warnings: list[Problem] = []
         self._lines: dict[Place, int] = {}
         self._nodes = 0
-        self.data = self._parse(text.removeprefix("\ufeff"))
+        self.data = self._parse(text.removeprefix("\ufeff"), many)
 
     def error(self, place: Place, message: str, hint: str = "") -> None:
         self.errors.append(Problem(self.name, self._line(place), place, message, hint))
@@ -125,16 +126,18 @@ class Document:
     def _fatal(self, line: int, message: str, hint: str = "") -> ConfigError:
         return ConfigError([*self.errors, Problem(self.name, line, (), message, hint)])
 
-    def _parse(self, text: str) -> Any:
+    def _parse(self, text: str, many: bool) -> Any:
         if text.lstrip().startswith(("{", "[")):
             text = text.replace("\t", " ")  # JSON may be indented with tabs; YAML may not.
         try:
             self._check_depth(text)
             roots = [node for node in yaml.compose_all(text, _Loader) if node.tag != _TAG + "null"]
+            self._scalars = yaml.SafeLoader("")
+            if many:
+                return [self._build(root, (number,)) for number, root in enumerate(roots)]
             if len(roots) > 1:
                 message = "holds more than one YAML document"
                 raise self._fatal(roots[1].start_mark.line + 1, message, "Keep only one.")
-            self._scalars = yaml.SafeLoader("")
             return self._build(roots[0], ()) if roots else None
         except yaml.MarkedYAMLError as error:
             line = error.problem_mark.line + 1 if error.problem_mark else 1

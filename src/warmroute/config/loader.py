@@ -1,12 +1,12 @@
 """Reads a whole config. Each load makes fresh plugins, with fresh state."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from importlib.resources import files
 from pathlib import Path
 from typing import cast
 
-from warmroute.config import older
+from warmroute.config import flow_control, older
 from warmroute.config.assembly import Assembly
 from warmroute.config.document import MAX_BYTES, Document, Problem, read_text, suggest
 from warmroute.config.profiles import build_profiles, find_handler
@@ -15,6 +15,7 @@ from warmroute.config.validate import fields, validate
 from warmroute.core.scheduler import Scheduler
 from warmroute.plugins.sources.file_discovery import FileDiscovery
 from warmroute.plugins.sources.metrics import MetricsSource
+from warmroute.plugins.sources.models import ModelsSource
 from warmroute.plugins.sources.parsers import Parser
 
 GATES = ("flowControl", "haPopulateNonLeaderDatastore")
@@ -31,13 +32,17 @@ class Config:
     apis: frozenset[str]
     metrics_source: MetricsSource.Params | None
     discovery: FileDiscovery.Params | None
+    models_source: ModelsSource.Params = field(default_factory=ModelsSource.Params)
 
     @property
     def scrape_seconds(self) -> float:
         """llm-d's 50 ms if a plugin routes by scraped load. Otherwise a second does."""
         if self.metrics_source and self.metrics_source.interval:
             return self.metrics_source.interval
-        return 0.05 if any(plugin.reads_metrics for plugin in self.scheduler.plugins) else 1.0
+        readers = {plugin.name for plugin in self.scheduler.plugins if plugin.reads_metrics}
+        if not self.scheduler.flow_rules:
+            readers -= self.injected  # The default detector then only sheds, which can lag.
+        return 0.05 if readers else 1.0
 
 
 def preset_names() -> list[str]:
@@ -57,7 +62,7 @@ def load_text(text: str, name: str = "config") -> Config:
     """Raises ConfigError with every problem found. Opens no connection."""
     document = Document(text, name)
     root = _read_root(document)
-    _check_gates(root.feature_gates, document)
+    flow_control_on = _check_gates(root.feature_gates, document)
     assembly = Assembly(document)
     for index, raw in enumerate(root.plugins):
         place = ("plugins", index)
@@ -70,16 +75,20 @@ def load_text(text: str, name: str = "config") -> Config:
     apis = _apis(root, assembly)
     metrics_source = _metrics_source(root.data_layer, assembly)
     discovery = _discovery(root.data_layer, assembly)
+    detector = flow_control.find_detector(root.flow_control, root.saturation_detector, assembly)
+    rules = flow_control.build_rules(root.flow_control, assembly) if flow_control_on else None
+    flow_control.warn_of_unused(root.flow_control, rules, assembly)
     assembly.set_up_all()
     document.raise_errors()
     assert handler is not None
     return Config(
-        Scheduler(handler, profiles, assembly.ready),
+        Scheduler(handler, profiles, assembly.ready, detector, rules),
         sorted(document.warnings, key=lambda problem: problem.line),
         frozenset(assembly.injected),
         apis,
         metrics_source,
         discovery,
+        next((source.params for source in assembly.of_kind(ModelsSource)), ModelsSource.Params()),
     )
 
 
@@ -105,7 +114,9 @@ def _read_root(document: Document) -> Root:
     )
 
 
-def _check_gates(gates: Sequence[str], document: Document) -> None:
+def _check_gates(gates: Sequence[str], document: Document) -> bool:
+    """Whether flow control is on."""
+    on = False
     for index, gate in enumerate(gates):
         place = ("featureGates", index)
         name, has_value, value = (part.strip() for part in gate.partition("="))
@@ -117,10 +128,9 @@ def _check_gates(gates: Sequence[str], document: Document) -> None:
             document.error(place, f'unknown gate "{name}"', suggest(name, GATES, "Known"))
         elif name != "flowControl":
             document.warn(place, "has no effect: there is no leader election")
-        elif value.lower() != "false":
-            document.error(
-                place, "flow control is an llm-d feature that warmroute does not support"
-            )
+        else:
+            on = value.lower() != "false"
+    return on
 
 
 def _apis(root: Root, assembly: Assembly) -> frozenset[str]:

@@ -2,15 +2,21 @@
 
 from typing import Any
 
-from warmroute.config.document import Document, Place
+from warmroute.config import catalog
+from warmroute.config.document import Document, Place, nearest
 from warmroute.config.schema import PluginEntry
+from warmroute.config.validate import fields, validate
+from warmroute.plugins.flow.utilization import Utilization
 
 RENAMED_TYPES = {
     "by-label-selector": "label-selector-filter",
     "kv-cache-scorer": "kv-cache-utilization-scorer",
+    "model-server-protocol-metrics": "core-metrics-extractor",
+    "model-server-protocol-models": "models-data-extractor",
     "prefill-header-handler": "disagg-headers-handler",
     "tokenizer": "token-producer",
 }
+INLINE_DETECTOR = "saturation-detector"
 REMOVED_GATES = frozenset({"dataLayer", "prepareDataPlugins", "enableLegacyMetrics"})
 
 _FLAT_STAGES = {
@@ -21,6 +27,9 @@ _FLAT_STAGES = {
     "prefilldeciderpluginname": ("deciders", "prefill"),
     "encodedeciderpluginname": ("deciders", "encode"),
 }
+_OLD_API = "inference.networking.x-k8s.io/v1alpha1"
+_THRESHOLDS = ("queuedepththreshold", "kvcacheutilthreshold", "metricsstalenessthreshold")
+_PRECISE = "precise-prefix-cache-producer"
 _INDEX = "approx-prefix-cache-producer"
 _BYTE_SIZES = ("hashblocksize", "blocksize")
 _INDEX_KEYS = (
@@ -38,6 +47,17 @@ def upgrade_root(document: Document) -> None:
     if "data" in root and "dataLayer" not in root:
         document.warn(("data",), 'is now called "dataLayer"')
         root["dataLayer"] = root.pop("data")
+    detector, plugins = _get(root, "saturationdetector"), _get(root, "plugins")
+    if isinstance(detector, dict) and (thresholds := _take(detector, _THRESHOLDS)):
+        message = "its thresholds are now parameters of a utilization-detector"
+        hint = "Declare one, and name it in flowControl.saturationDetector.pluginRef."
+        document.warn(("saturationDetector",), message, hint)
+        # Checked here, where a mistake can still be shown in its place.
+        valid = validate(Utilization.Params, thresholds, document, ("saturationDetector",))
+        if isinstance(plugins, list):
+            entry = {"type": Utilization.type, "name": INLINE_DETECTOR}
+            plugins.append(entry | {"parameters": thresholds if valid else {}})
+            detector.setdefault("pluginRef", INLINE_DETECTOR)
 
 
 def upgrade_plugin(entry: PluginEntry, document: Document, place: Place) -> list[PluginEntry]:
@@ -47,7 +67,10 @@ def upgrade_plugin(entry: PluginEntry, document: Document, place: Place) -> list
         kind = RENAMED_TYPES[kind]
         document.warn((*place, "type"), f'"{entry.type}" is now called "{kind}"')
     entries = []
-    if kind == _INDEX and (size := _take(parameters, ("blocksize",))):
+    mode = _take_mode(parameters, document, place) if kind == "prefix-cache-scorer" else ""
+    if kind == "precise-prefix-cache-scorer" or mode == "cache_tracking":
+        kind, entries = "prefix-cache-scorer", _from_precise(name, parameters, document, place)
+    elif kind == _INDEX and (size := _take(parameters, ("blocksize",))):
         document.warn((*place, "parameters"), '"blockSize" is now called "blockSizeTokens"')
         parameters.setdefault("blockSizeTokens", *size.values())
     elif kind == "prefix-cache-scorer" and (index := _take(parameters, _INDEX_KEYS)):
@@ -61,7 +84,65 @@ def upgrade_plugin(entry: PluginEntry, document: Document, place: Place) -> list
         message = 'is now "disagg-profile-handler", with "profiles" and "deciders"'
         document.warn((*place, "type"), message)
         kind, entries = "disagg-profile-handler", _from_pd(name, parameters, document, place)
-    return [*entries, _entry(kind, name, parameters)]
+    entries.append(_entry(kind, name, parameters))
+    if _is_old(document):
+        for each in entries:
+            _drop_strays(each, document, place)
+    return entries
+
+
+def _is_old(document: Document) -> bool:
+    return bool(_get(document.data, "apiversion") == _OLD_API)
+
+
+def _drop_strays(entry: PluginEntry, document: Document, place: Place) -> None:
+    """llm-d used to skip unknown parameters. One that looks like a typo stays an error."""
+    if plugin := catalog.built_in().get(entry.type):
+        for key in list(entry.parameters):
+            if not nearest(key, fields(plugin.Params)):
+                del entry.parameters[key]
+                message = f"has no effect: {entry.type} has no such parameter"
+                document.warn((*place, "parameters", key), message)
+
+
+def _take_mode(parameters: dict[str, Any], document: Document, place: Place) -> str:
+    for key, mode in _take(parameters, ("mode",)).items():
+        if mode == "cache_tracking":
+            return str(mode)
+        if mode == "estimate":
+            document.warn((*place, "parameters", key), "is now the only mode; remove it")
+        else:
+            document.error((*place, "parameters", key), "should be estimate or cache_tracking")
+    return ""
+
+
+def _from_precise(
+    name: str, parameters: dict[str, Any], document: Document, place: Place
+) -> list[PluginEntry]:
+    """Leaves the scorer's parameters, and gives the producer unless one is declared."""
+    index = _take(parameters, tuple(key.lower() for key in parameters))
+    # Up to llm-d v0.8 it scaled its scores, and those releases knew only the old apiVersion.
+    relative = _is_old(document)
+    if isinstance(indexer := _get(index, "indexerconfig"), dict):
+        for nested in _take(indexer, ("tokenprocessorconfig",)).values():
+            index["tokenProcessorConfig"], relative = nested, True
+        for key in _take(indexer, ("tokenizerspoolconfig", "prefixstoreconfig")):
+            where = (*place, "parameters", "indexerConfig", key)
+            document.warn(where, "has no effect: tokens come from the token-producer")
+    today = f"a {_PRECISE}, and a prefix-cache-scorer that names it"
+    document.warn((*place, "type"), f"is now {today}{' and has relative: true' * relative}")
+    declared = [
+        str(_get(entry, "name") or _PRECISE)
+        for entry in _get(document.data, "plugins")
+        if _get(entry, "type") == _PRECISE
+    ]
+    if len(declared) > 1:
+        document.error(place, f"cannot choose between {' and '.join(declared)}")
+    elif declared and index:
+        document.warn((*place, "parameters"), f'has no effect: "{declared[0]}" is the index')
+    source = declared[0] if declared else f"{name}-index"
+    parameters.update(prefixMatchInfoProducerName=source, relative=relative)
+    return [] if declared else [_entry(_PRECISE, source, index)]
 
 
 def _nest_stages(parameters: dict[str, Any], document: Document, place: Place) -> None:
@@ -116,6 +197,11 @@ def _scorer_index(parameters: dict[str, Any]) -> dict[str, Any]:
         if isinstance(blocks, int) and isinstance(size, int):
             parameters["maxPrefixTokensToMatch"] = blocks * size
     return parameters
+
+
+def _get(mapping: object, key: str) -> Any:
+    given = mapping.items() if isinstance(mapping, dict) else ()
+    return next((value for name, value in given if name.lower() == key), None)
 
 
 def _take(parameters: dict[str, Any], keys: tuple[str, ...]) -> dict[str, Any]:

@@ -5,6 +5,7 @@ from typing import Any, cast
 
 from warmroute.config.assembly import Assembly
 from warmroute.config.document import Place
+from warmroute.config.older import INLINE_DETECTOR
 from warmroute.config.schema import ProfileEntry, ProfileStep
 from warmroute.config.validate import validate
 from warmroute.core import Filter, Picker, Plugin, ProfileHandler, Scorer
@@ -16,7 +17,9 @@ Step = tuple[Plugin, float, Place]
 def build_profiles(entries: Sequence[Any], assembly: Assembly) -> dict[str, Profile]:
     document = assembly.document
     if not entries:
-        declared = [(p, 1.0, assembly.place(p)) for p in assembly.plugins.values()]
+        # Thresholds that an old file gave inline never filtered.
+        plugins = (p for p in assembly.plugins.values() if p.name != INLINE_DETECTOR)
+        declared = [(p, 1.0, assembly.place(p)) for p in plugins]
         return {"default": _profile(declared, assembly)}
     profiles = {}
     for index, raw in enumerate(entries):

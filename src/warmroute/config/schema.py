@@ -8,8 +8,8 @@ from typing import Any, Literal
 
 from pydantic import Field
 
-from warmroute.core import Parameters
-from warmroute.core.parameters import ignored
+from warmroute.core import Duration, Parameters
+from warmroute.core.parameters import Quantity, ignored
 
 
 class Reference(Parameters):
@@ -48,6 +48,27 @@ class RequestHandler(Parameters):
     parsers: list[Reference] = Field(default_factory=list)
 
 
+class BandEntry(Parameters):
+    priority: int = 0
+    max_requests: Quantity = 0
+    max_bytes: Quantity = 0
+    fairness_policy_ref: str = ""
+    ordering_policy_ref: str = ""
+
+
+class FlowControl(Parameters):
+    max_requests: Quantity = 0
+    max_bytes: Quantity = 0
+    default_request_ttl: Duration = Field(60.0, alias="defaultRequestTTL")
+    no_endpoint_request_ttl: Duration | None = Field(None, alias="noEndpointRequestTTL")
+    priority_bands: list[BandEntry] = Field(default_factory=list)
+    default_priority_band: BandEntry = Field(default_factory=BandEntry)
+    default_negative_priority_band: BandEntry | None = None
+    usage_limit_policy_plugin_ref: str = ""
+    saturation_detector: Reference | None = None
+    enable_eviction: Any = ignored("a request that has been sent is never taken back")
+
+
 class Root(Parameters):
     api_version: Literal["llm-d.ai/v1alpha1", "inference.networking.x-k8s.io/v1alpha1"]
     kind: Literal["EndpointPickerConfig"]
@@ -58,5 +79,5 @@ class Root(Parameters):
     data_layer: DataLayer = Field(default_factory=DataLayer)
     request_handler: RequestHandler = Field(default_factory=RequestHandler)
     parser: Reference | None = None
-    flow_control: Any = ignored("flow control is not supported")
-    saturation_detector: Any = ignored("no request is shed")
+    flow_control: FlowControl = Field(default_factory=FlowControl)
+    saturation_detector: Reference | None = None

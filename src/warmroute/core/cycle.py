@@ -45,6 +45,7 @@ class Cycle:
         "candidates",
         "data",
         "encoders",
+        "first",
         "hold",
         "may_split",
         "must_split",
@@ -70,6 +71,8 @@ class Cycle:
         self.data: dict[object, Any] = {}
         self.results: dict[str, ProfileResult] = {}
         self.primary = ""
+        # False after a hold or a failure.
+        self.first = True
         self.hold: Hold | None = None
         # Servers that work on the prompt before the primary pick answers.
         self.prefill: Endpoint | None = None

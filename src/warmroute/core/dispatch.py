@@ -12,7 +12,9 @@ from typing import NamedTuple, Protocol
 from warmroute.core.cycle import Cycle
 from warmroute.core.endpoint import Endpoint
 from warmroute.core.fleet import Fleet
+from warmroute.core.gate import Gate
 from warmroute.core.ledger import NO_USAGE, Ledger, Leg, Outcome, Usage
+from warmroute.core.objectives import Objectives
 from warmroute.core.queue import Hold, Queue
 from warmroute.core.request import Refusal, Request
 from warmroute.core.scheduler import Scheduler
@@ -53,6 +55,20 @@ class Dispatcher:
         self.ledger = Ledger(scheduler.plugins)
         self.fleet = Fleet(self.ledger)
         self.queue = Queue()
+        self.objectives = Objectives()
+        self.gate: Gate | None = None
+        if scheduler.flow_rules and scheduler.detector:
+            self.gate = Gate(scheduler.flow_rules, scheduler.detector, self.fleet, self.queue)
+
+    @property
+    def waiting(self) -> int:
+        """Requests that are held, or at the gate."""
+        gate = self.gate
+        return self.queue.size + (len(gate.waiting) - gate.timer_is_set if gate else 0)
+
+    def saturation(self, now: float) -> float:
+        detector, healthy = self.scheduler.detector, self.fleet.healthy
+        return detector.saturation(healthy, now) if detector and healthy else float(not healthy)
 
 
 class Flight:
@@ -66,6 +82,7 @@ class Flight:
         "_front",
         "_helpers",
         "_hold",
+        "_may_hold",
         "_replying",
         "_tried",
         "_unsent",
@@ -84,10 +101,21 @@ class Flight:
         self._tried: tuple[Endpoint, ...] = ()
         self._replying = False
         self._hold: Hold | None = None
+        self._may_hold = True
 
-    def start(self, now: float) -> None:
-        self.request.arrived_at = now
-        self._attempt(now)
+    def start(self, now: float, arrived_at: float | None = None) -> None:
+        """`arrived_at` is earlier than `now` if the prompt was tokenised first."""
+        request, dispatcher = self.request, self._dispatcher
+        request.arrived_at = now if arrived_at is None else arrived_at
+        if dispatcher.gate and request.runs_model:
+            dispatcher.gate.enter(request, self._admitted, now)
+            # Holding it again later would undo the order in which the gate lets requests go.
+            self._may_hold = request not in dispatcher.gate.waiting
+        elif request.priority < 0 and dispatcher.fleet.healthy and dispatcher.saturation(now) >= 1:
+            message = "The model servers are saturated, and this request is sheddable."
+            self._refuse(Refusal(429, "saturated", message, "rejected-saturated"), now)
+        else:
+            self._attempt(now)
 
     def helped(self, leg: Leg, outcome: Outcome, now: float, usage: Usage = NO_USAGE) -> None:
         """An encode or prefill leg has ended. REJECTED means that the request is at fault."""
@@ -154,8 +182,16 @@ class Flight:
         """The client has gone."""
         if self._hold:
             self._dispatcher.queue.remove(self._hold)
+        elif self._dispatcher.gate:
+            self._dispatcher.gate.leave(self.request)
         self._drop_open_legs(now)
         self._front = None
+
+    def _admitted(self, now: float, refusal: Refusal | None) -> None:
+        if refusal:
+            self._refuse(refusal, now)
+        else:
+            self._attempt(now)
 
     def _attempt(self, now: float) -> None:
         try:
@@ -168,10 +204,12 @@ class Flight:
         cycle = Cycle(self.request, candidates, now, dispatcher.rng)
         cycle.may_split = may_split and self.request.generates
         cycle.must_split = not dispatcher.handoff.local_fallback
+        cycle.first = not (self._hold or self._tried)
         picks = dispatcher.scheduler.schedule(cycle)
         # A retry has waited enough.
-        if cycle.hold and not self._tried and dispatcher.queue.add(cycle.hold, self._attempt, now):
-            self._hold = cycle.hold
+        hold = cycle.hold if self._may_hold and not self._tried else None
+        if hold and dispatcher.queue.add(hold, self._attempt, now):
+            self._hold = hold
             return
         if cycle.must_split and self.leg and self.leg.cycle.prefill and not cycle.prefill:
             raise _helper_failure("prefill")

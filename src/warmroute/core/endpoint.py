@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
@@ -54,6 +55,8 @@ class Endpoint:
     trouble: str = "not checked yet"
     metrics: Metrics = field(default_factory=Metrics)
     scraped_at: float | None = None
+    # When the next scrape should have come. Idle servers are scraped less often.
+    scrape_due_at: float = math.inf
     # Entries of its /v1/models by name; None until that has been read.
     models: Mapping[str, Mapping[str, Any]] | None = None
     # The ledger's open legs, oldest first, and how many they are.
@@ -61,6 +64,7 @@ class Endpoint:
     in_flight: int = 0
     # For plugins, keyed by plugin. Emptied when the server leaves or restarts.
     state: dict[object, Any] = field(default_factory=dict, repr=False)
+    resets: int = 0
     failures_in_a_row: int = 0
     ejections_in_a_row: int = 0
     banned_until: float = 0.0

@@ -59,6 +59,10 @@ class Fleet:
     def lists(self, model: str) -> bool:
         return model in self._listed
 
+    def may_serve(self, model: str) -> bool:
+        """False if the servers list their models, and this is not among them."""
+        return model in self._listed or not self._listed
+
     def models(self) -> list[Mapping[str, Any]]:
         """The union of the healthy servers' model lists."""
         union = {name: entry for e in self.healthy for name, entry in (e.models or {}).items()}
@@ -102,6 +106,8 @@ class Fleet:
             log.warning("%s is out of service: %s", endpoint.name, trouble)
         endpoint.trouble = trouble
         if cache_lost:
+            # Or its return would count as a second restart, and wipe what was learned since.
+            endpoint.metrics.started_at = endpoint.metrics.work_done = None
             self.ledger.endpoint_reset(endpoint)
         if endpoint.healthy:
             endpoint.healthy = False

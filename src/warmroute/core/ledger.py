@@ -77,6 +77,11 @@ class Leg:
         # Read when needed rather than reported, so that a token costs the ledger nothing.
         self.progress: Progress = _NO_PROGRESS
 
+    @property
+    def prefills(self) -> bool:
+        """Whether this is the leg that computes the prompt."""
+        return self.stage == ("prefill" if self.cycle.prefill else "decode")
+
 
 _NO_PROGRESS = _NoProgress()
 
@@ -123,6 +128,7 @@ class Ledger:
     def endpoint_reset(self, endpoint: Endpoint) -> None:
         _call(self._on_endpoint_reset, endpoint)
         endpoint.state.clear()
+        endpoint.resets += 1
 
 
 def _hooks(plugins: Sequence[Plugin], name: str) -> list[Callable[..., None]]:

@@ -1,5 +1,6 @@
 """The base of everything that a user writes in YAML."""
 
+import math
 import re
 from typing import Annotated, Any
 
@@ -8,6 +9,8 @@ from pydantic.alias_generators import to_camel
 
 _SECONDS = {"ns": 1e-9, "us": 1e-6, "µs": 1e-6, "ms": 1e-3, "s": 1.0, "m": 60.0, "h": 3600.0}
 _TERM = re.compile(r"(\d{1,12}(?:\.\d{1,12})?)(ns|us|µs|ms|s|m|h)")
+# Not "m", which is a thousandth there.
+_QUANTITY = re.compile(r"(\d{1,18}(?:\.\d{1,9})?(?:[eE]\+?\d{1,2})?)(?:([kKMGT])(i?))?")
 
 
 def parse_duration(value: object) -> float:
@@ -21,6 +24,18 @@ def parse_duration(value: object) -> float:
 
 
 Duration = Annotated[float, BeforeValidator(parse_duration), Field(json_schema_extra={"unit": "s"})]
+
+
+def parse_quantity(value: object) -> int:
+    """A whole number from Kubernetes' spelling, such as 1k, 1e9 or 10Gi."""
+    found = _QUANTITY.fullmatch(str(value).strip())
+    if not found:
+        raise ValueError("should be a quantity of 0 or more, such as 5000, 1k or 10Gi")
+    power = " kmgt".index((found[2] or " ").lower())
+    return math.ceil(float(found[1]) * math.pow(1024 if found[3] else 1000, power))
+
+
+Quantity = Annotated[int, BeforeValidator(parse_quantity)]
 
 
 class Parameters(BaseModel):

@@ -68,6 +68,9 @@ class Plugin:
     def setup(self, wiring: Wiring) -> None:
         """Find other plugins and make state. Raise ValueError to refuse the config."""
 
+    def on_admit(self, cycle: Cycle) -> None:
+        """Before a request's first placement. Raise `Refusal` to turn it away."""
+
     def on_picked(self, cycle: Cycle) -> None:
         """All profiles have run. The plan in `cycle` can still be changed."""
 

@@ -42,15 +42,19 @@ class Queue:
         self.on_earlier: Callable[[float], None] | None = None
         self._due: list[tuple[float, int, Hold]] = []
         self._order = count()
-        self._releasing = self._closed = False
+        self._releasing = self.closed = False
 
     def add(self, hold: Hold, resume: Callable[[float], None], now: float) -> bool:
-        if self._closed or self.size >= MAX_HELD or not now < hold.until < math.inf:
+        if self.closed or self.size >= MAX_HELD or not now < hold.until < math.inf:
             return False
+        self.add_timer(hold, resume)
+        return True
+
+    def add_timer(self, hold: Hold, resume: Callable[[float], None]) -> None:
+        """Never refused. The flow-control gate has one, for all the requests that wait at it."""
         hold._queue, hold._resume = self, resume
         self.size += 1
         self.schedule(hold, hold.until)
-        return True
 
     def remove(self, hold: Hold) -> None:
         if hold._resume:
@@ -71,7 +75,7 @@ class Queue:
         self._releasing = True
         try:
             due = self._due
-            while due and (due[0][0] <= now or self._closed or not due[0][2].waiting):
+            while due and (due[0][0] <= now or self.closed or not due[0][2].waiting):
                 hold = heapq.heappop(due)[2]
                 if resume := hold._resume:
                     self.remove(hold)
@@ -82,5 +86,5 @@ class Queue:
 
     def close(self, now: float) -> None:
         """For draining: let everyone go, and hold nobody from now on."""
-        self._closed = True
+        self.closed = True
         self.release(now)

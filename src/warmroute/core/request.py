@@ -36,6 +36,15 @@ class Request:
     runs_model: bool = True
     # False for embeddings too, which have no decode to split from their prefill.
     generates: bool = True
+    # Under overload, higher priorities go first and tenants share. Below 0, it may be shed.
+    priority: int = 0
+    tenant: str = "default-flow"
+    # Of its body, in bytes.
+    size: int = 0
+    # The model that the client named, if `model` is a rewrite of it.
+    client_model: str = ""
+    # The engine's own tokens for each prompt, if they are known: four little-endian bytes each.
+    token_ids: Sequence[bytes] = field(default=(), repr=False)
     # What plugins worked out from the prompt, kept so that a retry need not repeat it.
     derived: dict[object, Any] = field(default_factory=dict, repr=False)
 
@@ -45,7 +54,7 @@ class Request:
 
     def forget_prompt(self) -> None:
         """Once the reply starts there is no retry, and a stream can outlive its prompt by far."""
-        self.prompts = ()
+        self.prompts = self.token_ids = ()
         self.derived.clear()
 
 

@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 
 from warmroute.core.cycle import Cycle, ProfileResult
 from warmroute.core.endpoint import Endpoint
+from warmroute.core.flow import Detector
+from warmroute.core.gate import FlowRules
 from warmroute.core.plugin import Filter, Picker, Plugin, ProfileHandler, Scorer
 from warmroute.core.request import Refusal
 
@@ -64,9 +66,15 @@ class Scheduler:
     profiles: Mapping[str, Profile]
     # Every plugin of the config, each after those that it depends on.
     plugins: Sequence[Plugin]
+    # Without one, no request is shed.
+    detector: Detector | None = None
+    # Without them, flow control is off.
+    flow_rules: FlowRules | None = None
+    _on_admit: list[Plugin] = field(init=False)
     _on_picked: list[Plugin] = field(init=False)
 
     def __post_init__(self) -> None:
+        self._on_admit = [p for p in self.plugins if type(p).on_admit is not Plugin.on_admit]
         self._on_picked = [p for p in self.plugins if type(p).on_picked is not Plugin.on_picked]
 
     def schedule(self, cycle: Cycle) -> Sequence[Endpoint]:
@@ -74,6 +82,10 @@ class Scheduler:
         results = cycle.results
         plugin: Plugin = self.handler
         try:
+            if self._on_admit and cycle.first:
+                for plugin in self._on_admit:
+                    plugin.on_admit(cycle)
+                plugin = self.handler
             while names := self.handler.next_profiles(cycle):
                 for name in names:
                     if name in results:

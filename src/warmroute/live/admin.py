@@ -1,6 +1,5 @@
 """The metrics port: Prometheus metrics, probes and debug views."""
 
-import asyncio
 from time import monotonic
 from typing import Any
 
@@ -12,16 +11,15 @@ from warmroute.live.runtime import Runtime
 
 async def start(runtime: Runtime) -> web.AppRunner:
     async def metrics(_: web.Request) -> web.Response:
-        runtime.telemetry.fold()
-        # A thousand models make a long page, which must not stall the streams.
-        page = await asyncio.to_thread(runtime.telemetry.page)
+        page = await runtime.telemetry.page()
         return web.Response(body=page, headers={"content-type": "text/plain; version=0.0.4"})
 
     async def healthz(_: web.Request) -> web.Response:
         return web.Response(text="ok\n")
 
     async def readyz(_: web.Request) -> web.Response:
-        if runtime.ready:
+        # With flow control, requests must reach an empty pool's router for it to be scaled up.
+        if runtime.ready or (runtime.dispatcher.gate and not runtime.draining):
             return web.Response(text="ok\n")
         why = "draining" if runtime.draining else "no healthy model server"
         return web.Response(status=503, text=why + "\n")

@@ -15,7 +15,6 @@ from warmroute.wire import engine_metrics, models
 log = logging.getLogger(__name__)
 
 FAILED_CHECKS_TO_EJECT = 3
-CHECKS_PER_MODEL_LIST = 2
 # An idle server's page does not change, and each scrape costs the engine too.
 IDLE_SCRAPE_SECONDS = 0.5
 MISSING_PAGE_SECONDS = 5.0
@@ -34,12 +33,16 @@ class Monitor:
         endpoint: Endpoint,
         origin: Origin,
         scrape: Scrape | None,
+        listing: Scrape,
         fleet: Fleet,
         settings: Settings,
     ) -> None:
         self.endpoint = endpoint
         # Every pool that leads to this server, to be tidied and closed.
-        self.origins = {endpoint.url: origin} | ({"metrics": scrape.origin} if scrape else {})
+        self.origins = {endpoint.url: origin, "models": listing.origin}
+        if scrape:
+            self.origins["metrics"] = scrape.origin
+        self._listing = listing
         self._origin = origin
         self._fleet = fleet
         self._settings = settings
@@ -79,7 +82,8 @@ class Monitor:
             else:
                 self._failed_checks = 0
                 self._checks += 1
-                if not endpoint.healthy or self._checks % CHECKS_PER_MODEL_LIST == 0:
+                every = max(1, round(self._listing.interval / settings.health_interval))
+                if not endpoint.healthy or self._checks % every == 0:
                     await self._list_models()
                 self._fleet.passed_check(endpoint, monotonic())
         return settings.health_interval
@@ -90,7 +94,7 @@ class Monitor:
             self._fleet.eject(self.endpoint, trouble, cache_lost=gone)
 
     async def _list_models(self) -> None:
-        body = await self._read(self._origin, b"/v1/models")
+        body = await self._read(self._listing.origin, self._listing.path)
         if body is not None and (listed := models.read(body)) is not None:
             self._fleet.set_models(self.endpoint, listed)
 
@@ -106,10 +110,12 @@ class Monitor:
             return IDLE_SCRAPE_SECONDS if endpoint.metrics.engine else MISSING_PAGE_SECONDS
         missing = [n for n in ("waiting", "running", "kv_usage") if getattr(metrics, n) is None]
         self._say("metrics", f"its metrics lack {' and '.join(missing)}" if missing else "")
-        self._fleet.observe(endpoint, metrics, monotonic())
+        self._fleet.observe(endpoint, metrics, now := monotonic())
+        endpoint.scrape_due_at = now + scrape.interval
         if endpoint.in_flight or metrics.running or metrics.waiting:
             return scrape.interval
         idle = min(IDLE_SCRAPE_SECONDS, self._settings.metrics_staleness_threshold / 2)
+        endpoint.scrape_due_at = now + max(idle, scrape.interval)
         # In short naps, so that work which arrives meanwhile is scraped on time.
         for _ in range(int(idle / scrape.interval) - 1):
             await asyncio.sleep(scrape.interval)

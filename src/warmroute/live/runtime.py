@@ -1,25 +1,41 @@
 """Ties the core to real servers. A front end needs this and nothing else."""
 
 import asyncio
+import logging
 import math
 import ssl
-from collections.abc import Sequence
-from functools import cached_property
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from random import Random
 from time import monotonic
+from typing import TYPE_CHECKING, TypeVar
 from urllib.parse import urlsplit
 
-from warmroute.config import Config
+from warmroute.config import Config, ConfigError
+from warmroute.config import endpoints as endpoints_file
+from warmroute.config import objectives as objectives_file
+from warmroute.config.endpoints import from_url
 from warmroute.core import Endpoint
 from warmroute.core.dispatch import Dispatcher
+from warmroute.core.objectives import Objectives
 from warmroute.live.client import IDLE_SECONDS, Origin
-from warmroute.live.endpoints_file import EndpointsFile
 from warmroute.live.monitor import Monitor, Scrape
 from warmroute.live.outbox import Outbox
 from warmroute.live.settings import Settings
 from warmroute.live.telemetry import Telemetry
+from warmroute.live.tokenizing import Tokenizing
+from warmroute.live.watched_file import WatchedFile
+from warmroute.plugins.producers.precise_prefix_cache import PrecisePrefixCache
+from warmroute.plugins.producers.tokens import TokenEstimate
+from warmroute.plugins.sources.page import Page
 from warmroute.wire.connectors import CONNECTORS
+
+if TYPE_CHECKING:
+    from warmroute.live.kv_subscriber import Subscriber
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 
 class Runtime:
@@ -34,6 +50,12 @@ class Runtime:
         self.outbox = Outbox()
         self.draining = False
         self.origins: dict[Endpoint, Origin] = {}
+        self.tokenizing: Tokenizing | None = None
+        if gate := self.dispatcher.gate:
+            # Or low priorities could fill the buffer, and high ones be refused unread.
+            gate.max_bytes = min(gate.max_bytes, settings.max_buffered_bytes // 2)
+        self._subscribers: list[Subscriber] = []
+        self._contexts: dict[Page, ssl.SSLContext] = {}
         self._fixed = endpoints
         self._monitors: dict[Endpoint, Monitor] = {}
         self._tasks: list[asyncio.Task[None]] = []
@@ -45,21 +67,19 @@ class Runtime:
         return bool(self.fleet.healthy) and not self.draining
 
     def start(self) -> None:
-        """Raises ConfigError for a bad endpoints file, and OSError for a bad certificate file."""
+        """Raises ConfigError for a bad file, OSError for a bad certificate, and ValueError."""
         settings, discovery = self.settings, self.config.discovery
-        source = self.config.metrics_source
-        if settings.backend_ca_file or (
-            source and (source.ca_cert_path or source.client_cert_path)
-        ):
-            _ = self._tls, self._metrics_tls
-        listed = []
+        for page in (self.config.metrics_source, self.config.models_source):
+            if page and (settings.backend_ca_file or page.ca_cert_path or page.client_cert_path):
+                self._tls(page)
+        self._start_cache_knowledge()
+        if settings.objectives_file:
+            self._follow(settings.objectives_file, "objectives", _objectives, self._set_objectives)
         if path := settings.endpoints_file or (discovery and Path(discovery.path)):
-            file = EndpointsFile(path, settings.max_config_bytes)
-            listed = file.read()
-            if settings.endpoints_file or (discovery and discovery.watch_file):
-                watch = file.watch(settings.health_interval / 2, self.set_endpoints)
-                self._tasks.append(asyncio.create_task(watch))
-        self.set_endpoints(listed)
+            watch = bool(settings.endpoints_file or (discovery and discovery.watch_file))
+            self._follow(path, "endpoints", _endpoints, self.set_endpoints, watch)
+        else:
+            self.set_endpoints([])
         self._tasks.append(asyncio.create_task(self._tidy()))
 
     def stop(self) -> None:
@@ -67,6 +87,10 @@ class Runtime:
             task.cancel()
         for monitor in self._monitors.values():
             monitor.stop()
+        for subscriber in self._subscribers:
+            subscriber.stop()
+        if self.tokenizing:
+            self.tokenizing.stop()
 
     def set_endpoints(self, discovered: Sequence[Endpoint]) -> None:
         """Servers whose name and address are unchanged keep their state."""
@@ -75,9 +99,7 @@ class Runtime:
             if (new := wanted.get(current.id)) and new.url == current.url:
                 self.fleet.set_labels(current, wanted.pop(current.id).labels)
             else:
-                self.fleet.remove(current)
-                self._monitors.pop(current).stop()
-                del self.origins[current]
+                self._remove(current)
         for endpoint in wanted.values():
             self._add(endpoint)
 
@@ -87,8 +109,7 @@ class Runtime:
         other = url._replace(netloc=f"{url.netloc.rpartition(':')[0]}:{port}").geturl()
         origins = self._monitors[endpoint].origins
         if other not in origins:
-            tls = self.origins[endpoint].tls
-            origins[other] = Origin(other, tls, self.settings.connect_timeout, self.outbox)
+            origins[other] = self._origin(other)
         return origins[other]
 
     def _time_queue(self, at: float) -> None:
@@ -107,49 +128,89 @@ class Runtime:
             if queue.next_at < math.inf:
                 self._time_queue(queue.next_at)
 
+    def _follow(
+        self,
+        path: Path,
+        what: str,
+        parse: Callable[[str, str], T],
+        apply: Callable[[T], None],
+        watch: bool = True,
+    ) -> None:
+        file = WatchedFile(path, self.settings.max_config_bytes, parse)
+        apply(file.read())
+        if watch:
+            watching = file.watch(self.settings.health_interval / 2, what, apply)
+            self._tasks.append(asyncio.create_task(watching))
+
+    def _set_objectives(self, objectives: Objectives) -> None:
+        self.dispatcher.objectives = objectives
+        if not self.dispatcher.gate and any(p > 0 for p in objectives.priorities.values()):
+            log.warning("priorities above 0 have no effect without the flowControl feature gate")
+
+    def _start_cache_knowledge(self) -> None:
+        plugins = self.config.scheduler.plugins
+        if precise := [p for p in plugins if isinstance(p, PrecisePrefixCache)]:
+            from warmroute.live.kv_subscriber import Subscriber  # pyzmq is optional.
+
+            for producer in precise:
+                self._subscribers.append(Subscriber(producer, self.settings))
+        for plugin in plugins:
+            if isinstance(plugin, TokenEstimate) and (precise or plugin.params.has_source):
+                params, key = plugin.params, self.settings.backend_key
+                origin = self._origin(from_url(params.engine.url).url) if params.engine else None
+                self.tokenizing = Tokenizing(params, origin, self.fleet, self.origins, key)
+                self.telemetry.tokenizations = self.tokenizing.outcomes
+                if params.has_source:
+                    break
+
     def _add(self, endpoint: Endpoint) -> None:
-        tls = self._tls if endpoint.url.startswith("https:") else None
-        origin = self.origins[endpoint] = Origin(
-            endpoint.url, tls, self.settings.connect_timeout, self.outbox
-        )
+        config, settings, scrape = self.config, self.settings, None
+        origin = self.origins[endpoint] = self._origin(endpoint.url)
         self.fleet.add(endpoint)
-        scrape = self._scrape(endpoint, origin)
-        self._monitors[endpoint] = Monitor(endpoint, origin, scrape, self.fleet, self.settings)
-
-    def _scrape(self, endpoint: Endpoint, origin: Origin) -> Scrape | None:
-        source, settings = self.config.metrics_source, self.settings
-        if source is None:
-            return None
-        url = urlsplit(endpoint.url)
-        scheme = source.scheme or url.scheme
-        if scheme == "https" or scheme != url.scheme or source.port:
-            address = f"{url.netloc.rpartition(':')[0]}:{source.port or url.port}"
-            tls = self._metrics_tls if scheme == "https" else None
-            origin = Origin(
-                f"{scheme}://{address}{url.path}", tls, settings.connect_timeout, self.outbox
+        if source := config.metrics_source:
+            interval = settings.refresh_metrics_interval or min(
+                config.scrape_seconds, settings.metrics_staleness_threshold / 2
             )
-        interval = settings.refresh_metrics_interval or min(
-            self.config.scrape_seconds, settings.metrics_staleness_threshold / 2
-        )
-        return Scrape(origin, source.path.encode(), interval)
+            scrape = Scrape(self._page_origin(endpoint, source), source.path.encode(), interval)
+        models = config.models_source
+        interval = models.interval or 2 * settings.health_interval
+        listing = Scrape(self._page_origin(endpoint, models), models.path.encode(), interval)
+        self._monitors[endpoint] = Monitor(endpoint, origin, scrape, listing, self.fleet, settings)
+        for subscriber in self._subscribers:
+            subscriber.add(endpoint, origin)
 
-    @cached_property
-    def _tls(self) -> ssl.SSLContext:
-        return ssl.create_default_context(cafile=self.settings.backend_ca_file)
+    def _remove(self, endpoint: Endpoint) -> None:
+        self.fleet.remove(endpoint)
+        self._monitors.pop(endpoint).stop()
+        del self.origins[endpoint]
+        for subscriber in self._subscribers:
+            subscriber.remove(endpoint)
+        if self.tokenizing:
+            self.tokenizing.forget(endpoint)
 
-    @cached_property
-    def _metrics_tls(self) -> ssl.SSLContext:
-        source = self.config.metrics_source
-        if source is None:
-            return self._tls
-        tls = ssl.create_default_context(
-            cafile=source.ca_cert_path or self.settings.backend_ca_file
-        )
-        if source.insecure_skip_verify:
-            tls.check_hostname, tls.verify_mode = False, ssl.CERT_NONE
-        if source.client_cert_path:
-            tls.load_cert_chain(source.client_cert_path, source.client_key_path or None)
-        return tls
+    def _page_origin(self, endpoint: Endpoint, page: Page) -> Origin:
+        url = urlsplit(endpoint.url)
+        scheme = page.scheme or url.scheme
+        if scheme == url.scheme == "http" and not page.port:
+            return self.origins[endpoint]
+        address = f"{url.netloc.rpartition(':')[0]}:{page.port or url.port}"
+        return self._origin(f"{scheme}://{address}{url.path}", page)
+
+    def _origin(self, url: str, page: Page | None = None) -> Origin:
+        tls = self._tls(page or Page()) if url.startswith("https:") else None
+        return Origin(url, tls, self.settings.connect_timeout, self.outbox)
+
+    def _tls(self, page: Page) -> ssl.SSLContext:
+        if page not in self._contexts:
+            tls = ssl.create_default_context(
+                cafile=page.ca_cert_path or self.settings.backend_ca_file
+            )
+            if page.insecure_skip_verify:
+                tls.check_hostname, tls.verify_mode = False, ssl.CERT_NONE
+            if page.client_cert_path:
+                tls.load_cert_chain(page.client_cert_path, page.client_key_path or None)
+            self._contexts[page] = tls
+        return self._contexts[page]
 
     async def _tidy(self) -> None:
         stale_after = self.settings.metrics_staleness_threshold
@@ -161,3 +222,19 @@ class Runtime:
             for monitor in self._monitors.values():
                 for origin in monitor.origins.values():
                     origin.close_idle(now - IDLE_SECONDS)
+            if self.tokenizing and self.tokenizing.origin:
+                self.tokenizing.origin.close_idle(now - IDLE_SECONDS)
+
+
+def _endpoints(text: str, name: str) -> list[Endpoint]:
+    found, problems = endpoints_file.from_text(text, name)
+    if problems:
+        log.warning("skipping bad endpoints: %s", ConfigError(problems))
+    return found
+
+
+def _objectives(text: str, name: str) -> Objectives:
+    found, document = objectives_file.from_text(text, name)
+    for warning in document.warnings:
+        log.warning("%s", warning)
+    return found

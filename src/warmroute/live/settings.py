@@ -13,6 +13,7 @@ class Settings:
     metrics_host: str = "127.0.0.1"
     metrics_port: int | None = 9090
     endpoints_file: Path | None = None
+    objectives_file: Path | None = None
     backend_key: str = field(default="", repr=False)
     backend_ca_file: Path | None = None
     allow_route: tuple[str, ...] = ()

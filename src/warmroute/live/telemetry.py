@@ -4,6 +4,7 @@ A request only appends to lists, which are counted in bulk, and prometheus-clien
 them: its own histograms take a lock and a loop for each observation.
 """
 
+import asyncio
 from bisect import bisect_right
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -13,7 +14,6 @@ from operator import add
 from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
 from prometheus_client.metrics_core import (
     CounterMetricFamily,
-    GaugeMetricFamily,
     HistogramMetricFamily,
     Metric,
 )
@@ -21,9 +21,9 @@ from prometheus_client.registry import Collector
 
 from warmroute.core import Cycle, Leg, Outcome
 from warmroute.core.dispatch import Dispatcher
-from warmroute.plugins.producers.approx_prefix_cache import ApproxPrefixCache
+from warmroute.live import plugin_metrics
+from warmroute.live.plugin_metrics import PREFIX, by_key, counter, gauge
 
-PREFIX = "llm_d_epp_"
 POOL = "warmroute"
 MAX_MODELS = 1000
 MAX_LABEL_CHARS = 200
@@ -119,36 +119,58 @@ class Telemetry(Collector):
         self.retries = 0
         self._plans = [0] * len(_PLANS)
         self._dispatcher = dispatcher
-        self._models: dict[str, ModelStats] = {}
+        # By the model that was served, and the one asked for if that differs.
+        self._models: dict[tuple[str, str], ModelStats] = {}
+        self.tokenizations: Counter[str] = Counter()
+        self._gate_seconds = Histogram(_SECONDS)
+        if dispatcher.gate:
+            dispatcher.gate.on_wait = self._gate_seconds.add
+        self._snapshot: list[Metric] = []
         self._version = version("warmroute")
         self._registry = CollectorRegistry(auto_describe=False)
         self._registry.register(self)
         ProcessCollector(registry=self._registry)
 
-    def model(self, name: str) -> ModelStats:
-        if stats := self._models.get(name):
+    def model(self, name: str, asked: str = "") -> ModelStats:
+        if stats := self._models.get((name, asked)):
             return stats
         # Made-up names get a tenth of the room, so that they cannot crowd out the real ones.
-        room = MAX_MODELS if self._dispatcher.fleet.lists(name) else MAX_MODELS // 10
-        if len(self._models) >= room or len(name) > MAX_LABEL_CHARS or not name.isprintable():
-            name = "other"
-        return self._models.get(name) or self._models.setdefault(name, ModelStats())
+        dispatcher, key = self._dispatcher, (name, asked)
+        real = dispatcher.fleet.lists(name) and (
+            not asked or asked in dispatcher.objectives.rewrites
+        )
+        unfit = any(len(label) > MAX_LABEL_CHARS or not label.isprintable() for label in key)
+        if unfit or len(self._models) >= (MAX_MODELS if real else MAX_MODELS // 10):
+            key = ("other", "")
+        return self._models.get(key) or self._models.setdefault(key, ModelStats())
 
     def decided(self, cycle: Cycle, now: float) -> None:
         self.decision_seconds.add(now - cycle.now)
         self._plans[bool(cycle.encoders) + 2 * bool(cycle.prefill)] += 1
 
     def fold(self) -> None:
-        """Call it often, and before `page`."""
+        """Call it often."""
         self.decision_seconds.fold()
+        self._gate_seconds.fold()
         for stats in self._models.values():
             if (state := (stats.requests, stats.running)) != stats.folded_at:
                 stats.folded_at = state
                 for attribute in _HISTOGRAMS:
                     getattr(stats, attribute).fold()
 
-    def page(self) -> bytes:
-        return generate_latest(self._registry)
+    async def page(self) -> bytes:
+        self.fold()
+        dispatcher = self._dispatcher
+        # Plugins' state is read here, on the loop, where it cannot change meanwhile.
+        self._snapshot = [
+            *plugin_metrics.flow_control(dispatcher),
+            *plugin_metrics.prefix_indexes(dispatcher),
+        ]
+        if rows := by_key(self.tokenizations):
+            meaning = "How prompts got their tokens, or why not."
+            self._snapshot.append(counter("warmroute_tokenizations", meaning, ["outcome"], rows))
+        # A thousand models make a long page, which must not stall the streams.
+        return await asyncio.to_thread(generate_latest, self._registry)
 
     def collect(self) -> Iterator[Metric]:
         yield from self._requests()
@@ -165,12 +187,16 @@ class Telemetry(Collector):
             plans.add_metric([name], count)
         yield plans
         yield CounterMetricFamily("warmroute_retries", "Requests sent again.", self.retries)
-        held: list[tuple[list[str], float]] = [([], self._dispatcher.queue.size)]
-        yield _gauge("flow_control_queue_size", "Requests waiting in the router.", [], held)
-        yield _gauge("info", "The running release.", ["version"], [([self._version], 1)])
+        yield from self._snapshot
+        if self._dispatcher.gate:
+            name = PREFIX + "flow_control_request_queue_duration_seconds"
+            waits = HistogramMetricFamily(name, "Time at the gate, of requests that went on.")
+            self._gate_seconds.render(waits, [])
+            yield waits
+        yield gauge(PREFIX + "info", "The running release.", ["version"], [([self._version], 1)])
 
     def _requests(self) -> Iterator[Metric]:
-        models = [([name, name], stats) for name, stats in list(self._models.items())]
+        models = [([asked or name, name], s) for (name, asked), s in list(self._models.items())]
         total = CounterMetricFamily(PREFIX + "request", "Requests.", labels=_MODEL_LABELS)
         errors = CounterMetricFamily(
             PREFIX + "request_error", "Requests that failed.", labels=[*_MODEL_LABELS, "error_code"]
@@ -181,7 +207,7 @@ class Telemetry(Collector):
                 errors.add_metric([*labels, code], count)
         yield from (total, errors)
         running = [(labels, stats.running) for labels, stats in models]
-        yield _gauge("request_running", "Requests not yet ended.", _MODEL_LABELS, running)
+        yield gauge(PREFIX + "request_running", "Requests not yet ended.", _MODEL_LABELS, running)
         for attribute, (name, meaning) in _HISTOGRAMS.items():
             family = HistogramMetricFamily(PREFIX + name, meaning, labels=_MODEL_LABELS)
             for labels, stats in models:
@@ -192,7 +218,9 @@ class Telemetry(Collector):
     def _pool(self) -> Iterator[Metric]:
         fleet = self._dispatcher.fleet
         healthy, everyone = fleet.healthy, list(fleet.endpoints.values())
-        yield _gauge("ready_endpoints", "Healthy servers.", ["name"], [([POOL], len(healthy))])
+        yield gauge(
+            PREFIX + "ready_endpoints", "Healthy servers.", ["name"], [([POOL], len(healthy))]
+        )
         for name, attribute in (
             ("average_queue_size", "waiting"),
             ("average_running_requests", "running"),
@@ -200,24 +228,13 @@ class Telemetry(Collector):
         ):
             known = [v for e in healthy if (v := getattr(e.metrics, attribute)) is not None]
             rows = [([POOL], sum(known) / len(known))] if known else []
-            yield _gauge(name, "Mean over healthy servers that report it.", ["name"], rows)
+            yield gauge(PREFIX + name, "Mean over healthy servers that report it.", ["name"], rows)
         labels = ["name", "model_server_endpoint"]
         queues = [([POOL, e.name], q) for e in everyone if (q := e.metrics.waiting) is not None]
-        yield _gauge("per_endpoint_queue_size", "Requests waiting in a server.", labels, queues)
+        yield gauge(
+            PREFIX + "per_endpoint_queue_size", "Requests waiting in a server.", labels, queues
+        )
         counts = [([POOL, e.name], e.in_flight) for e in everyone]
-        yield _gauge("inflight_requests", "Requests sent and not yet ended.", labels, counts)
-        sizes = [
-            ([plugin.name], sum(map(plugin.index.blocks, everyone)))
-            for plugin in self._dispatcher.scheduler.plugins
-            if isinstance(plugin, ApproxPrefixCache)
-        ]
-        yield _gauge("prefix_indexer_size", "Blocks in the prefix index.", ["plugin_name"], sizes)
-
-
-def _gauge(
-    name: str, meaning: str, labels: list[str], rows: Sequence[tuple[list[str], float]]
-) -> Metric:
-    family = GaugeMetricFamily(PREFIX + name, meaning, labels=labels)
-    for values, value in rows:
-        family.add_metric(values, value)
-    return family
+        yield gauge(
+            PREFIX + "inflight_requests", "Requests sent and not yet ended.", labels, counts
+        )

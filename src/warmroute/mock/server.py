@@ -7,18 +7,22 @@ import time
 from collections.abc import Iterable, Mapping
 from functools import partial
 from random import Random
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from aiohttp import web
 
-from warmroute.core import Media, Refusal, Request, Usage, hashing
+from warmroute.core import Media, Refusal, Request, Usage
 from warmroute.mock import replies
 from warmroute.mock.metrics_page import MetricsPage
 from warmroute.mock.runner import Listener, Runner
 from warmroute.sim.engine import Engine, Job
 from warmroute.sim.network import RACK_LABEL, Network
+from warmroute.sim.reporting_cache import Blocks, ReportingCache
 from warmroute.sim.spec import EngineSpec
 from warmroute.wire import body, prompts
+
+if TYPE_CHECKING:
+    from warmroute.mock.publisher import Publisher
 
 DEFAULT_OUTPUT_TOKENS = 16
 MEDIA_TOKENS = 256
@@ -41,7 +45,11 @@ class MockServer:
         seed: int = 0,
         labels: Mapping[str, str] | None = None,
         network: Network | None = None,
+        kv_events: str | None = None,
     ) -> None:
+        """`kv_events` is a listener's address, or "" to publish on a free port."""
+        self._kv_events = kv_events
+        self._publisher: Publisher | None = None
         self.model = model
         self.adapters = dict.fromkeys(adapters)
         self.engine: Engine[Listener] = Engine(spec, Random(seed))
@@ -62,6 +70,7 @@ class MockServer:
         app.router.add_post("/tokenize", self._tokenize)
         app.router.add_post("/v1/{verb:load|unload}_lora_adapter", self._change_adapters)
         app.router.add_post("/reset_prefix_cache", self._reset_cache)
+        app.router.add_get("/kv_event_sources", self._event_sources)
         app.router.add_get("/health", self._health)
         app.router.add_get("/metrics", self._metrics)
         app.router.add_get("/v1/models", self._models)
@@ -75,9 +84,19 @@ class MockServer:
         await self._app.setup()
         await web.TCPSite(self._app, host, port, backlog=4096).start()
         self.port = self._app.addresses[0][1]
+        if self._kv_events is not None:
+            from warmroute.mock.publisher import Publisher  # pyzmq is optional.
+
+            self._publisher = Publisher(
+                host, f"kv@{host}:{self.port}@{self.model}", self._kv_events
+            )
+            spec, report = self.engine.spec, self._publisher.report
+            self.engine.cache = ReportingCache(spec.cache_tokens, spec.block_tokens, report)
 
     async def stop(self) -> None:
         """Like a crash: open replies break off."""
+        if self._publisher:
+            self._publisher.stop()
         await self._app.cleanup()
 
     async def _generate(self, api: str, http: web.Request) -> web.StreamResponse:
@@ -134,12 +153,10 @@ class MockServer:
         prompt = _prompt_bytes(request)
         if not prompt:
             raise Refusal(400, "BadRequestError", "The prompt is missing or empty.")
-        size = self.engine.spec.block_tokens * 4
-        root = hashing.root(model, request.cache_salt)
-        blocks = hashing.chain(prompt, root, size, len(prompt) // size)
         output = 1 if api == "embeddings" else request.max_output_tokens or DEFAULT_OUTPUT_TOKENS
         adapter = "" if model == self.model else model
-        job = Job(Listener(None), adapter, blocks, -(-len(prompt) // 4), output)
+        blocks = Blocks(prompt, self.engine.spec.block_tokens, adapter, request.cache_salt)
+        job = Job(Listener(None), adapter, blocks, len(prompt) // 4, output)
         if not self.engine.can_hold(job):
             limit = self.engine.spec.cache_tokens
             message = f"This model's maximum context length is {limit} tokens."
@@ -150,8 +167,8 @@ class MockServer:
         fields = body.parse(await http.read(), 128)
         read = prompts.chat if "messages" in fields else prompts.completions
         data = _prompt_bytes(Request(prompts=read(fields)))
-        count = -(-len(data) // 4)
-        tokens = struct.unpack(f"<{count}I", data.ljust(count * 4, b"\0"))
+        count = len(data) // 4
+        tokens = struct.unpack(f"<{count}I", data)
         limit = self.engine.spec.cache_tokens
         return web.json_response({"count": count, "max_model_len": limit, "tokens": tokens})
 
@@ -171,6 +188,9 @@ class MockServer:
         self.engine.cache.clear_unused()
         return web.Response()
 
+    async def _event_sources(self, _: web.Request) -> web.Response:
+        return web.json_response(self._publisher.sources if self._publisher else {})
+
     async def _health(self, _: web.Request) -> web.Response:
         return web.Response()
 
@@ -189,11 +209,12 @@ class MockServer:
 
 
 def _prompt_bytes(request: Request) -> bytes:
-    return b"".join(
+    data = b"".join(
         part.digest * (MEDIA_TOKENS // 2) if isinstance(part, Media) else part
         for prompt in request.prompts
         for part in prompt
     )
+    return data + bytes(-len(data) % 4)
 
 
 def _usage(job: Job[Listener]) -> Usage:

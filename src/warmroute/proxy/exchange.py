@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import logging
 from time import monotonic
 from typing import TYPE_CHECKING
 
@@ -11,13 +12,15 @@ from warmroute.core.dispatch import Flight
 from warmroute.live.client import Connection, Failure
 from warmroute.proxy.helpers import Helpers
 from warmroute.proxy.reader import Incoming
-from warmroute.wire import errors, headers
-from warmroute.wire.cached_tokens import Corrector
+from warmroute.wire import body, errors, headers
 from warmroute.wire.replies import BodyWatcher, StreamWatcher
+from warmroute.wire.reply_edits import Editor
 
 if TYPE_CHECKING:
     from warmroute.proxy.connection import ClientConnection
     from warmroute.proxy.server import Proxy
+
+log = logging.getLogger(__name__)
 
 
 class Exchange:
@@ -25,8 +28,8 @@ class Exchange:
         "_api",
         "_began_at",
         "_client",
-        "_corrector",
         "_cycle",
+        "_editor",
         "_flight",
         "_helpers",
         "_id_line",
@@ -36,6 +39,7 @@ class Exchange:
         "_relayed_at_tick",
         "_silent_for",
         "_stats",
+        "_tokenizing",
         "_upstream",
         "_watcher",
     )
@@ -56,20 +60,35 @@ class Exchange:
         self._began_at = now
         self._id_line = b"x-request-id: %b\r\n" % request.id.encode("latin-1")
         self._flight = Flight(proxy.runtime.dispatcher, request, self)
-        self._stats = proxy.runtime.telemetry.model(request.model)
+        self._stats = proxy.runtime.telemetry.model(request.model, request.client_model)
+        self._tokenizing: asyncio.Task[None] | None = None
         self._upstream: Connection | None = None
         # Of the latest attempt.
         self._cycle: Cycle | None = None
         self._helpers: Helpers | None = None
         # Set when the reply starts.
-        self._corrector: Corrector | None = None
+        self._editor: Editor | None = None
         self._watcher: StreamWatcher | BodyWatcher | None = None
         self._relayed = self._relayed_at_tick = 0
         self._silent_for = 0.0
 
     def start(self) -> None:
-        self._stats.began(len(self._incoming.body))
+        request, tokenizing = self._flight.request, self._proxy.runtime.tokenizing
+        self._stats.began(request.size)
+        if tokenizing and request.prompts:
+            fields = body.parse(self._incoming.body, self._proxy.settings.max_json_depth)
+            if task := tokenizing.begin(request, self._api, fields):
+                self._tokenizing = task
+                task.add_done_callback(self._tokenized)
+                return
         self._flight.start(self._began_at)
+
+    def _tokenized(self, task: asyncio.Task[None]) -> None:
+        if not task.cancelled() and (error := task.exception()):
+            log.error("tokenising failed", exc_info=error)
+        if self._tokenizing:
+            self._tokenizing = None
+            self._flight.start(monotonic(), self._began_at)
 
     def cancel(self) -> None:
         """The client has gone."""
@@ -146,8 +165,8 @@ class Exchange:
         if watcher is None:
             self._begin_reply(reply, data, done)
             return
-        if self._corrector:
-            data = self._corrector.feed(data, done)
+        if self._editor:
+            data = self._editor.feed(data, done)
         self._watch(watcher, reply, data, done)
         self._client.write(data, done)
 
@@ -162,7 +181,7 @@ class Exchange:
         refusal = Refusal(status, code, f"The model server {failure.value}.")
         self._flight.fail(Outcome.BROKEN if failure.sent else Outcome.UNSENT, refusal, monotonic())
 
-    def _send_decode(self, leg: Leg, lines: bytes, body: bytes | bytearray) -> None:
+    def _send_decode(self, leg: Leg, lines: bytes, data: bytes | bytearray) -> None:
         runtime, incoming = self._proxy.runtime, self._incoming
         origin = runtime.origins.get(leg.endpoint)
         if origin is None:  # It left while its helpers worked.
@@ -175,10 +194,10 @@ class Exchange:
         lines = b"%b%bcontent-length: %d\r\n" % (
             headers.forwarded(incoming.headers),
             lines,
-            len(body),
+            len(data),
         )
         self._silent_for = 0.0
-        self._upstream = origin.send(incoming.method, incoming.target, lines, body, self)
+        self._upstream = origin.send(incoming.method, incoming.target, lines, data, self)
 
     def _fail_if_open(self, leg: Leg) -> None:
         if leg.outcome is None:
@@ -202,11 +221,14 @@ class Exchange:
         lines = headers.relayed(reply.headers, by_name.get(b"connection", b"")) + self._id_line
         if added:
             lines += headers.lines(added)
-        if self._helpers and self._helpers.cached_tokens is not None:
-            self._corrector = Corrector(self._helpers.cached_tokens)
-            data = self._corrector.feed(data, done)
+        request, cached = self._flight.request, None
+        if self._helpers:
+            cached = self._helpers.cached_tokens
+        if cached is not None or request.client_model:
+            self._editor = Editor(cached, request.model, request.client_model)
+            data = self._editor.feed(data, done)
         length = len(data) if done else None
-        if not (done or streamed or self._corrector) and b"content-length" in by_name:
+        if not (done or streamed or self._editor) and b"content-length" in by_name:
             length = int(by_name[b"content-length"])
         self._watch(watcher, reply, data, done)
         self._client.start_reply(reply.status, lines, length, data, done)
@@ -230,5 +252,8 @@ class Exchange:
             self._upstream = None
 
     def _end(self, error: str) -> None:
+        if self._tokenizing:
+            self._tokenizing.cancel()
+            self._tokenizing = None
         self._incoming.release(self._proxy.budget)
         self._stats.ended(self._flight.leg, self._began_at, self._relayed, error)

@@ -32,6 +32,7 @@ class Proxy:
         self.connections: set[ClientConnection] = set()
         self.port = self.settings.port if port is None else port
         self._tls = tls
+        self._dispatcher = runtime.dispatcher
         self._routes = routes.table(self.settings.allow_route)
         self._apis = runtime.config.apis
         self._ttft_target = (self.settings.ttft_target_ms or 0) / 1000
@@ -103,11 +104,18 @@ class Proxy:
             ttft_target=self._ttft_target,
             tpot_target=self._tpot_target,
         )
-        if not headers.TARGETS.isdisjoint(incoming.headers):
-            headers.read_targets(request)
+        request.size = len(incoming.body)
+        objectives, model = self._dispatcher.objectives, ""
+        if not headers.OURS.isdisjoint(incoming.headers):
+            model = headers.read_ours(request, objectives.priorities)
         depth = self.settings.max_json_depth
         if route.api in self._apis:
             incoming.body = body.read(incoming.body, route.api, request, depth)
+            if objectives.rewrites:
+                model = objectives.rewrite(request.model, self._dispatcher.rng) or model
+            if model and model != request.model and request.model:
+                incoming.body = body.with_model(incoming.body, model)
+                request.client_model, request.model = request.model, model
         else:
             incoming.body = body.sanitize(incoming.body, depth)
             request.generates = request.generates and bool(body.raw_fields(incoming.body))

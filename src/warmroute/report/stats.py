@@ -17,6 +17,8 @@ class Record:
     cached_tokens: int = 0
     # Another server did its prefill.
     split: bool = False
+    # Why the router turned it away.
+    refusal: str = ""
 
     @property
     def ttft(self) -> float | None:

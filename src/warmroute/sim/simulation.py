@@ -1,7 +1,7 @@
 """The simulator's front end: the real scheduler against modelled servers, in virtual time.
 
 The scheduler is told only what a live router would see: prompt text, scrapes, the first token,
-the count of events so far, and usage at the end.
+the count of events so far, usage at the end, and KV events if the config asks for them.
 """
 
 from __future__ import annotations
@@ -16,11 +16,14 @@ from operator import attrgetter
 from random import Random
 
 from warmroute.config import Config
-from warmroute.core import Endpoint, Leg, Outcome, Refusal, Request, Usage, hashing
+from warmroute.core import Endpoint, Leg, Outcome, Refusal, Request, Usage
 from warmroute.core.dispatch import Dispatcher, Flight
+from warmroute.core.kv_events import Event
+from warmroute.plugins.producers.precise_prefix_cache import PrecisePrefixCache
 from warmroute.report.stats import Record
 from warmroute.sim.engine import Engine, Job
 from warmroute.sim.network import RACK_LABEL, Network
+from warmroute.sim.reporting_cache import Blocks, ReportingCache
 from warmroute.sim.spec import EngineSpec
 from warmroute.workload.item import Item
 
@@ -58,14 +61,17 @@ class _Call:
             stream=clients.stream,
             ttft_target=clients.ttft_target,
             tpot_target=clients.tpot_target,
+            size=len(self.text),
+            priority=item.priority,
+            tenant=item.tenant,
+            token_ids=[self.text] if simulation.precise else (),
         )
         self.flight = Flight(simulation.dispatcher, request, self)
 
     def send(self, leg: Leg) -> None:
         simulation, item, text = self.simulation, self.item, self.text
         engine = simulation.engines[leg.endpoint]
-        size = engine.spec.block_tokens * 4
-        blocks = hashing.chain(text, hashing.root(item.adapter, ""), size, len(text) // size)
+        blocks = Blocks(text, engine.spec.block_tokens, item.adapter)
         output = item.output_tokens if leg.stage == "decode" else 1
         job = Job((self, leg), item.adapter, blocks, self.record.prompt_tokens, output)
         simulation.jobs[leg] = job
@@ -93,6 +99,7 @@ class _Call:
     def refuse(self, refusal: Refusal) -> None:
         if refusal.code == "plugin_failed":
             raise refusal
+        self.record.refusal = refusal.reason or refusal.code
 
     def fail(self, leg: Leg, outcome: Outcome) -> None:
         self.simulation.jobs.pop(leg, None)
@@ -148,6 +155,7 @@ class Simulation:
         self.engines: dict[Endpoint, Engine[tuple[_Call, Leg]]] = {}
         self._scrape_seconds = config.scrape_seconds if config.metrics_source else math.inf
         self._scraped = -1.0
+        self.precise = [p for p in config.scheduler.plugins if isinstance(p, PrecisePrefixCache)]
         # Joins, deaths and the ends of transfers.
         self._timers: list[tuple[float, int, Callable[[], None]]] = []
         self._order = count()
@@ -236,8 +244,17 @@ class Simulation:
         self._alive.append(engine)
         fleet.add(endpoint)
         fleet.passed_check(endpoint, self.now)
+        for producer in self.precise:
+            producer.caches.begin(endpoint, whole=True)
+        if self.precise:
+            spec, report = engine.spec, partial(self._report, endpoint)
+            engine.cache = ReportingCache(spec.cache_tokens, spec.block_tokens, report)
         if self._scrape_seconds < math.inf:
             fleet.observe(endpoint, engine.metrics(), self.now)
+
+    def _report(self, endpoint: Endpoint, event: Event) -> None:
+        for producer in self.precise if endpoint.healthy else ():
+            producer.caches.apply(endpoint, [event])
 
     def _die(self, endpoint: Endpoint) -> None:
         self._alive.remove(self.engines[endpoint])

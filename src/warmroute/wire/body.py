@@ -103,5 +103,9 @@ def raw_fields(body: Body) -> Fields:
     }
 
 
+def with_model(body: Body, model: str) -> bytes:
+    return msgspec.json.encode(raw_fields(body) | {"model": model})
+
+
 def _without_peers(body: Body) -> bytes:
     return msgspec.json.encode({k: v for k, v in raw_fields(body).items() if k not in PEER_FIELDS})

@@ -5,6 +5,9 @@ from collections.abc import Mapping
 
 from warmroute.core import Leg, Refusal, Request
 
+# For an objective, a tenant, or a model to rewrite to.
+MAX_NAME_CHARS = 256
+
 HOP_BY_HOP = frozenset(
     {
         b"connection",
@@ -40,7 +43,7 @@ ROUTING = frozenset(
 TARGETS = frozenset(
     {b"x-llm-d-slo-ttft-ms", b"x-llm-d-slo-tpot-ms", b"x-slo-ttft-ms", b"x-slo-tpot-ms"}
 )
-CONSUMED = TARGETS | frozenset(
+OURS = TARGETS | frozenset(
     {
         b"x-llm-d-inference-objective",
         b"x-llm-d-inference-fairness-id",
@@ -48,6 +51,10 @@ CONSUMED = TARGETS | frozenset(
         b"x-gateway-inference-objective",
         b"x-gateway-inference-fairness-id",
         b"x-gateway-model-name-rewrite",
+    }
+)
+CONSUMED = OURS | frozenset(
+    {
         b"x-llm-d-video-fps",
         b"x-llm-d-video-duration-seconds",
         b"x-llm-d-video-resolution",
@@ -61,10 +68,20 @@ _NOT_RELAYED = HOP_BY_HOP | {b"content-length", b"x-request-id"}
 _UNSAFE = re.compile(r"[^ -~]")
 
 
-def read_targets(request: Request) -> None:
-    """A request's own latency targets replace the router's."""
+def read_ours(request: Request, priorities: Mapping[str, int]) -> str:
+    """Fills in its own latency targets, priority and tenant. Gives the model to rewrite it to."""
     request.ttft_target = _target(request, "ttft") or request.ttft_target
     request.tpot_target = _target(request, "tpot") or request.tpot_target
+    request.priority = priorities.get(_name(request, "inference-objective"), 0)
+    request.tenant = _name(request, "inference-fairness-id") or request.tenant
+    return _name(request, "model-name-rewrite")
+
+
+def _name(request: Request, kind: str) -> str:
+    text = request.header(f"x-llm-d-{kind}") or request.header(f"x-gateway-{kind}")
+    if len(text) > MAX_NAME_CHARS:
+        raise Refusal(400, "invalid_header", f"x-llm-d-{kind} exceeds {MAX_NAME_CHARS} bytes.")
+    return text.encode("latin-1").decode("utf-8", "replace")
 
 
 def _target(request: Request, kind: str) -> float:

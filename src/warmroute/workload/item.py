@@ -17,6 +17,9 @@ class Item(NamedTuple):
     adapter: str = ""
     # Requests of one conversation share a number, and so an adapter.
     conversation: int | None = None
+    # For flow control.
+    priority: int = 0
+    tenant: str = "default-flow"
 
     @property
     def prompt_tokens(self) -> int:

@@ -5,7 +5,7 @@ from pydantic import Field
 from warmroute.core import Cycle, Endpoint, Wiring
 from warmroute.core.parameters import search
 from warmroute.plugins.deciders.base import Decider
-from warmroute.plugins.producers.prefix import ReadsPrefix
+from warmroute.plugins.producers.prefix import ReadsBestPrefix
 from warmroute.plugins.producers.tokens import TokenEstimate
 
 
@@ -15,7 +15,7 @@ class PrefixBased(Decider, type="prefix-based-pd-decider"):
     Under prefill-first there is no pick yet, and the best match among the decode servers counts.
     """
 
-    class Params(ReadsPrefix):
+    class Params(ReadsBestPrefix):
         non_cached_tokens: int = Field(
             0,
             ge=0,
@@ -36,6 +36,6 @@ class PrefixBased(Decider, type="prefix-based-pd-decider"):
         prompt = self._tokens.of(cycle).total
         if prompt < self.params.prompt_tokens:
             return False
-        blocks, _, size, _ = self._prefix.of(cycle)
+        blocks, size = self._prefix.held(cycle), self._prefix.of(cycle).block_tokens
         cached = max((blocks.get(e, 0) for e in decoders), default=0) * size
         return 0 < self.params.non_cached_tokens <= prompt - cached

@@ -8,6 +8,11 @@ from warmroute.plugins.producers.prefix import PrefixMatch, PrefixSource
 from warmroute.plugins.producers.tokens import BYTES_PER_TOKEN, TokenEstimate
 
 SMALLEST_BLOCK_TOKENS = 64
+# A server's capacity is corrected by these factors, which are guesses. A hit that we did not
+# expect is seen only when a request lands there by chance, so it counts for more than a miss.
+SHRINK, GROW, RECOVER = 0.99, 1.08, 1.0003
+# The least and the most of that correction, where the server reports its cache and where not.
+KNOWN_RANGE, UNKNOWN_RANGE = (0.25, 2.0), (0.001, 4.0)
 _RAN_NOTHING = (Outcome.UNSENT, Outcome.REJECTED)
 
 
@@ -16,7 +21,8 @@ class ApproxPrefixCache(PrefixSource, type="approx-prefix-cache-producer"):
 
     class Params(Parameters):
         auto_tune: bool = Field(
-            True, description="Size each server's index from the cache that it reports."
+            True,
+            description="Size each server's index from the cache and the hits that it reports.",
         )
         block_size_tokens: int = Field(16, description="Tokens a block; raised to at least 64.")
         max_prefix_tokens_to_match: int = Field(
@@ -40,6 +46,7 @@ class ApproxPrefixCache(PrefixSource, type="approx-prefix-cache-producer"):
     def setup(self, wiring: Wiring) -> None:
         self.index: PrefixIndex[Endpoint] = PrefixIndex()
         self._tokens = wiring.plugin(TokenEstimate)
+        self.corrections: dict[Endpoint, float] = {}
         # One size for the index's life: a change would orphan every entry.
         self.block_tokens = max(self.params.block_size_tokens, SMALLEST_BLOCK_TOKENS)
         if tokens := self.params.max_prefix_tokens_to_match:
@@ -48,35 +55,73 @@ class ApproxPrefixCache(PrefixSource, type="approx-prefix-cache-producer"):
             self._limit = self.params.max_prefix_blocks_to_match or 1 << 62
 
     def produce(self, cycle: Cycle) -> PrefixMatch:
-        chains = self._chains(cycle)
+        chains, size = self._chains(cycle), self.block_tokens
+        if cycle.request.token_ids:  # Our blocks are bytes of text; readers count real tokens.
+            tokens = self._tokens.tokens(cycle.request)
+            size = max(1, round(size * tokens.total / max(tokens.estimated, 1)))
         if len(chains) == 1:
             chain = chains[0]
             matched = self.index.match(chain)
             deepest = chain[max(matched.values()) - 1] if matched else 0
-            return PrefixMatch(matched, len(chain), self.block_tokens, deepest)
+            return PrefixMatch(matched, len(chain), size, deepest)
         blocks: Counter[Endpoint] = Counter()
         for chain in chains:
             blocks.update(self.index.match(chain))
-        return PrefixMatch(blocks, sum(map(len, chains)), self.block_tokens)
+        return PrefixMatch(blocks, sum(map(len, chains)), size)
 
     def on_send(self, leg: Leg) -> None:
         cycle, endpoint = leg.cycle, leg.endpoint
         if not cycle.request.runs_model or leg.stage == "encode":
             return
         self.of(cycle)  # Later hooks must see the match from before this write.
-        capacity = self.params.lru_capacity_per_server
-        if self.params.auto_tune and endpoint.metrics.cache_tokens:
-            capacity = endpoint.metrics.cache_tokens // self.block_tokens
+        capacity = self.capacity(endpoint)
         writes = [self.index.add(endpoint, chain, capacity) for chain in self._chains(cycle)]
-        cycle.data[self, endpoint] = writes
+        cycle.data[self, endpoint] = writes, self._tokens.tokens(cycle.request).total
 
     def on_finish(self, leg: Leg) -> None:
-        if leg.outcome in _RAN_NOTHING and leg.stage != "encode":
-            for write in reversed(leg.cycle.data.get((self, leg.endpoint), ())):
-                self.index.undo(leg.endpoint, write)
+        if leg.outcome in _RAN_NOTHING:
+            if leg.stage != "encode" and (sent := leg.cycle.data.get((self, leg.endpoint))):
+                for write in reversed(sent[0]):
+                    self.index.undo(leg.endpoint, write)
+        elif leg.usage.cached_tokens is not None and leg.prefills:
+            self._check_prediction(leg, leg.usage.prompt_tokens, leg.usage.cached_tokens)
 
     def on_endpoint_reset(self, endpoint: Endpoint) -> None:
         self.index.drop(endpoint)
+        self.accuracy.pop(endpoint, None)
+        self.corrections.pop(endpoint, None)
+
+    def capacity(self, endpoint: Endpoint) -> int:
+        """In blocks."""
+        blocks = self.params.lru_capacity_per_server
+        if self.params.auto_tune and endpoint.metrics.cache_tokens:
+            blocks = endpoint.metrics.cache_tokens // self.block_tokens
+        return int(blocks * self.corrections.get(endpoint, 1.0))
+
+    def _check_prediction(self, leg: Leg, prompt: int | None, delivered: int) -> None:
+        endpoint, sent = leg.endpoint, leg.cycle.data.get((self, leg.endpoint))
+        if not (sent and sent[1] and prompt):
+            return
+        blocks, total, size, _ = self.of(leg.cycle)
+        held = blocks.get(endpoint, 0)
+        predicted = min(held * size * prompt // sent[1], prompt)
+        self.compare(endpoint, predicted, delivered)
+        if not (self.params.auto_tune and endpoint.healthy):
+            return
+        # Blocks round both figures, and text is not evenly spread over tokens.
+        slack = size + endpoint.metrics.block_tokens + prompt // 8
+        factor = self.corrections.get(endpoint, 1.0)
+        if predicted > delivered + slack:
+            factor *= SHRINK
+        elif delivered > predicted + slack and held < total:
+            # Unless the index is full, it did not forget this prefix: another router sent it.
+            factor *= GROW if self.index.blocks(endpoint) >= self.capacity(endpoint) else 1.0
+        elif factor < 1.0:
+            factor *= RECOVER
+        else:
+            return
+        least, most = KNOWN_RANGE if endpoint.metrics.cache_tokens else UNKNOWN_RANGE
+        self.corrections[endpoint] = min(max(factor, least), most)
 
     def _chains(self, cycle: Cycle) -> list[list[int]]:
         request = cycle.request

@@ -33,11 +33,11 @@ class InFlightLoad(Producer[dict[Endpoint, int]], type="inflight-load-producer")
             wiring.plugin(PrefixSource, name)
         self._plugins = wiring.plugins
         # Entries go when they reach zero, so a departed endpoint leaves nothing behind.
-        self._tokens: dict[Endpoint, int] = {}
+        self.tokens: dict[Endpoint, int] = {}
         self._charges: dict[Leg, int] = {}
 
     def produce(self, cycle: Cycle) -> dict[Endpoint, int]:
-        return self._tokens
+        return self.tokens
 
     def costs(self, cycle: Cycle, endpoints: Sequence[Endpoint]) -> list[int]:
         """The tokens that this request would add to each."""
@@ -53,7 +53,7 @@ class InFlightLoad(Producer[dict[Endpoint, int]], type="inflight-load-producer")
     def on_send(self, leg: Leg) -> None:
         if charge := self.costs(leg.cycle, [leg.endpoint])[0]:
             self._charges[leg] = charge
-            self._tokens[leg.endpoint] = self._tokens.get(leg.endpoint, 0) + charge
+            self.tokens[leg.endpoint] = self.tokens.get(leg.endpoint, 0) + charge
 
     def on_first_token(self, leg: Leg) -> None:
         if not self.params.add_estimated_output_tokens:
@@ -61,9 +61,9 @@ class InFlightLoad(Producer[dict[Endpoint, int]], type="inflight-load-producer")
 
     def on_finish(self, leg: Leg) -> None:
         if charge := self._charges.pop(leg, 0):
-            self._tokens[leg.endpoint] -= charge
-            if not self._tokens[leg.endpoint]:
-                del self._tokens[leg.endpoint]
+            self.tokens[leg.endpoint] -= charge
+            if not self.tokens[leg.endpoint]:
+                del self.tokens[leg.endpoint]
 
     def _output(self, prompt: int, limit: int | None) -> int:
         if not self.params.add_estimated_output_tokens:

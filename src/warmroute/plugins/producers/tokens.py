@@ -1,8 +1,8 @@
 from typing import Any, Literal, NamedTuple
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
-from warmroute.core import Cycle, Media, Parameters, Producer, Request
+from warmroute.core import Cycle, Duration, Media, Parameters, Producer, Request
 from warmroute.core.parameters import ignored
 from warmroute.core.request import Prompt
 
@@ -15,8 +15,10 @@ MAX_MEDIA_BYTES = 4 << 20
 class Tokens(NamedTuple):
     # For each prompt, four bytes a token.
     prompts: list[bytes]
+    # The engine's count if that is known, and otherwise `estimated`.
     total: int
     media: int
+    estimated: int
 
 
 class Resolution(Parameters):
@@ -44,14 +46,47 @@ class Estimate(Parameters):
     video: Any = ignored("a video or sound counts as one image of the default size")
 
 
+class Engine(Parameters):
+    url: str = Field(
+        "http://localhost:8000",
+        pattern=r"^https?://[!-~]+$",
+        description="A server with vLLM's render or tokenize route.",
+    )
+    timeout: Duration = Field(5.0, gt=0, description="After this, the estimate is used.")
+    mm_timeout: Any = ignored("prompts with media are estimated")
+
+
+class Local(Parameters):
+    path: str = Field(min_length=1, description="A model's folder, or its tokenizer.json.")
+
+
 class TokenEstimate(Producer[Tokens], type="token-producer"):
-    """Estimate tokens without a tokenizer: four bytes of UTF-8 each, and a run for each image."""
+    """Count a prompt's tokens. The estimate is four bytes of UTF-8 each, and a run for an image.
+
+    Real tokens come from `vllm` or `local`. With neither, a precise index asks the model servers.
+    """
 
     class Params(Parameters):
         estimate: Estimate = Field(default_factory=Estimate)
-        model_name: Any = ignored("tokens are estimated")
-        vllm: Any = ignored("tokens are estimated")
-        uds_tokenizer_config: Any = ignored("tokens are estimated")
+        vllm: Engine | None = None
+        model_name: str = Field("", description="The base model there. Alone, it selects vllm.")
+        local: Local | None = None
+        uds_tokenizer_config: Any = ignored("tokens come from vllm, local or the model servers")
+
+        @model_validator(mode="after")
+        def _one_source(self) -> "TokenEstimate.Params":
+            if self.vllm and self.local:
+                raise ValueError('give "vllm" or "local", not both')
+            return self
+
+        @property
+        def has_source(self) -> bool:
+            return bool(self.engine or self.local)
+
+        @property
+        def engine(self) -> Engine | None:
+            alone = self.model_name and not (self.local or self.uds_tokenizer_config)
+            return self.vllm or (Engine() if alone else None)
 
     params: Params
 
@@ -81,7 +116,8 @@ class TokenEstimate(Producer[Tokens], type="token-producer"):
                 media += sum(isinstance(part, Media) for part in prompt)
             prompts.append(data)
             total += -(-size // BYTES_PER_TOKEN)
-        return Tokens(prompts[:MAX_PROMPTS], total, media)
+        known = request.token_ids and sum(map(len, request.token_ids)) // 4
+        return Tokens(prompts[:MAX_PROMPTS], known or total, media, total)
 
     def _with_media(self, prompt: Prompt, room: int) -> tuple[bytes, int]:
         parts, size = [], 0

@@ -76,7 +76,7 @@ class Quoter:
             new = prompt - best * size
             least = new * (per_token + per_area * (prompt - new / 2)) if new > 0 else 0.0
         self._least = least
-        if cycle.now == request.arrived_at:
+        if cycle.first:
             answer = tracker.lengths[prompt.bit_length()].mean
             tracker.arrived(prompt, least + answer * per_context * prompt, deepest)
         # A copy of a popular prefix is paid for once and used by many. The discount is steep,

@@ -2,7 +2,7 @@
 
 from warmroute.core import Cycle, Endpoint, Leg, Outcome, Producer, Wiring
 from warmroute.plugins.producers.lora_placement import LoraPlacement
-from warmroute.plugins.producers.prefix import ReadsPrefix
+from warmroute.plugins.producers.prefix import ReadsBestPrefix
 from warmroute.plugins.producers.tokens import TokenEstimate
 from warmroute.plugins.producers.topology import Topology
 from warmroute.plugins.risk.lengths import Lengths
@@ -34,7 +34,7 @@ class Servers(dict[Endpoint, Server]):
 class Tracker(Producer[Servers], type="speed-producer"):
     """Learn each server's prefill and decode speed, and the lengths of answers, from replies."""
 
-    class Params(ReadsPrefix):
+    class Params(ReadsBestPrefix):
         pass
 
     params: Params

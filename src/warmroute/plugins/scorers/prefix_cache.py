@@ -19,6 +19,9 @@ class PrefixCache(Scorer, type="prefix-cache-scorer"):
             description="How much the match's length counts, against its share.",
         )
         match_length_scale_tokens: int = Field(8192, description="A length that counts in full.")
+        relative: bool = Field(
+            False, description="Scale from the shortest match (0) to the longest (1) instead."
+        )
 
         @model_validator(mode="after")
         def _needs_a_scale(self) -> "PrefixCache.Params":
@@ -35,6 +38,12 @@ class PrefixCache(Scorer, type="prefix-cache-scorer"):
         blocks, total, size, _ = self._prefix.of(cycle)
         if not blocks:
             return [0.0] * len(endpoints)
+        if self.params.relative:
+            hits = [blocks[e] for e in endpoints if e in blocks]
+            low, high = min(hits, default=0), max(hits, default=0)
+            if low == high:
+                return [float(e in blocks) for e in endpoints]
+            return [(blocks.get(e, low) - low) / (high - low) for e in endpoints]
         weight, scale = self.params.match_length_weight, self.params.match_length_scale_tokens
         if not weight:
             return [blocks[e] / total if e in blocks else 0.0 for e in endpoints]

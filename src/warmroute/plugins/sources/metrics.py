@@ -1,9 +1,10 @@
-from typing import Any, Literal
+from typing import Any
 
 from pydantic import Field
 
 from warmroute.core import Duration, Parameters, Plugin
 from warmroute.core.parameters import ignored
+from warmroute.plugins.sources.page import Page
 
 
 class MetricsSource(Plugin, type="metrics-data-source"):
@@ -11,19 +12,11 @@ class MetricsSource(Plugin, type="metrics-data-source"):
 
     kind = "source"
 
-    class Params(Parameters):
-        scheme: Literal["http", "https"] | None = Field(
-            None, description="By default, that of the endpoint."
-        )
-        port: int | None = Field(None, ge=1, le=65535, description="By default, the endpoint's.")
+    class Params(Page):
         path: str = Field("/metrics", pattern=r"^/[!-~]*$", description="The metrics page.")
         interval: Duration | None = Field(
             None, gt=0, description="Between scrapes, unless --refresh-metrics-interval is given."
         )
-        insecure_skip_verify: bool = Field(False, description="Accept any certificate.")
-        ca_cert_path: str = Field("", description="Certificates to trust.")
-        client_cert_path: str = Field("", description="A certificate to present.")
-        client_key_path: str = Field("", description="Its key.")
 
     params: Params
 

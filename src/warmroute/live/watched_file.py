@@ -1,28 +1,32 @@
-"""Follows an endpoints file. Reading it by path each time survives renames and symlink swaps."""
+"""Follows a file. Reading it by path each time survives renames and symlink swaps."""
 
 import asyncio
 import logging
 from collections.abc import Callable
 from pathlib import Path
+from typing import Generic, TypeVar
 
-from warmroute.config import ConfigError, endpoints
+from warmroute.config import ConfigError
 from warmroute.config.document import read_text
-from warmroute.core import Endpoint
 
 log = logging.getLogger(__name__)
 
+T = TypeVar("T")
 
-class EndpointsFile:
-    def __init__(self, path: Path, max_bytes: int) -> None:
+
+class WatchedFile(Generic[T]):
+    def __init__(self, path: Path, max_bytes: int, parse: Callable[[str, str], T]) -> None:
+        """`parse` takes the text and the file's name, and raises ConfigError."""
         self._path = path
         self._max_bytes = max_bytes
+        self._parser = parse
         self._applied = ""
 
-    def read(self) -> list[Endpoint]:
+    def read(self) -> T:
         """Raises ConfigError."""
         return self._parse(read_text(self._path, self._max_bytes))
 
-    async def watch(self, interval: float, apply: Callable[[list[Endpoint]], None]) -> None:
+    async def watch(self, interval: float, what: str, apply: Callable[[T], None]) -> None:
         seen, complaint = self._applied, ""
         while True:
             await asyncio.sleep(interval)
@@ -35,12 +39,9 @@ class EndpointsFile:
                 seen = text
             except ConfigError as error:
                 if str(error) != complaint:
-                    log.error("keeping the current endpoints: %s", error)
+                    log.error("keeping the current %s: %s", what, error)
                 complaint = str(error)
 
-    def _parse(self, text: str) -> list[Endpoint]:
+    def _parse(self, text: str) -> T:
         self._applied = text
-        found, problems = endpoints.from_text(text, str(self._path))
-        if problems:
-            log.warning("skipping bad endpoints: %s", ConfigError(problems))
-        return found
+        return self._parser(text, str(self._path))

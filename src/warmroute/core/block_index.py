@@ -1,0 +1,182 @@
+"""Which server holds which KV blocks, in which tier, by the servers' own word.
+
+Engines' hashes cannot be reproduced, so each block also gets a key of ours, chained over its
+tokens as a request's are. Engines evict single blocks, so `PrefixIndex`'s runs do not fit here.
+"""
+
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from itertools import groupby, repeat
+from struct import Struct
+from typing import Generic, TypeVar
+
+from xxhash import xxh3_64_intdigest
+
+from warmroute.core import hashing
+from warmroute.core.kv_events import Removed, Stored
+
+H = TypeVar("H", bound=Hashable)
+
+MAX_TIERS = 8
+_BUCKET_BITS = 11
+_RECORD = Struct("<QQ")
+
+
+class _Shelf:
+    """One holder's copies in one tier, as engine hash -> our key. A key may be there twice.
+
+    Records are packed into buckets, which takes a sixth of the memory of a dict.
+    """
+
+    __slots__ = ("_buckets",)
+
+    def __init__(self) -> None:
+        self._buckets = [bytearray() for _ in range(1 << _BUCKET_BITS)]
+
+    def add(self, engine_hash: int, key: int) -> None:
+        name = _spread(engine_hash)
+        self._buckets[name >> (64 - _BUCKET_BITS)] += _RECORD.pack(name, key)
+
+    def find(self, engine_hash: int, take: bool = False) -> int | None:
+        name = _spread(engine_hash)
+        bucket = self._buckets[name >> (64 - _BUCKET_BITS)]
+        if (at := bucket.find(name.to_bytes(8, "little"))) < 0:
+            return None
+        key: int = _RECORD.unpack_from(bucket, at)[1]
+        if take:
+            del bucket[at : at + _RECORD.size]
+        return key
+
+    def __iter__(self) -> Iterator[int]:
+        return (key for bucket in self._buckets for _, key in _RECORD.iter_unpack(bucket))
+
+
+def _spread(engine_hash: int) -> int:
+    """One to one, and random enough that a name never matches across two records."""
+    mixed = (engine_hash + 1) * 0x9E3779B97F4A7C15 & 0xFFFFFFFFFFFFFFFF
+    return mixed ^ mixed >> 32
+
+
+class BlockIndex(Generic[H]):
+    def __init__(self, weights: Mapping[str, float]) -> None:
+        self.blocks = 0
+        self._weights = weights
+        # For each tier, best first: key -> a bit for each holder.
+        self._tiers: dict[str, dict[int, int]] = {}
+        self._bits: dict[H, int] = {}
+        self._holders: dict[int, H] = {}
+        self._shelves: dict[H, dict[str, _Shelf]] = {}
+
+    def store(self, holder: H, event: Stored) -> bool:
+        """False if it builds on a block that is not known, and so was left out."""
+        keys = self._keys(holder, event)
+        if None in keys or not self._open(holder, event.tier):
+            return False
+        shelf, masks = self._shelves[holder][event.tier], self._tiers[event.tier]
+        bit = self._bits[holder]
+        for engine_hash, key in zip(event.hashes, keys, strict=True):
+            assert key is not None
+            shelf.add(engine_hash, key)
+            # Most blocks have one holder, and then share its number instead of making one.
+            masks[key] = mask | bit if (mask := masks.get(key)) else bit
+        self.blocks += len(keys)
+        return True
+
+    def remove(self, holder: H, event: Removed) -> bool:
+        """False if a block was not known."""
+        shelf = self._shelves.get(holder, {}).get(event.tier)
+        if shelf is None:
+            return False
+        masks, bit, known = self._tiers[event.tier], self._bits[holder], True
+        for engine_hash in event.hashes:
+            if (key := shelf.find(engine_hash, take=True)) is None:
+                known = False
+                continue
+            self.blocks -= 1
+            if shelf.find(engine_hash) is None:
+                _clear(masks, key, bit)
+        return known
+
+    def drop(self, holder: H) -> None:
+        if bit := self._bits.pop(holder, 0):
+            del self._holders[bit]
+            for tier, shelf in self._shelves.pop(holder).items():
+                for key in shelf:
+                    self.blocks -= 1
+                    _clear(self._tiers[tier], key, bit)
+
+    def match(self, keys: Sequence[int]) -> tuple[dict[H, int], dict[H, float]]:
+        """Each holder's unbroken run from the first block, and that run weighted by tier.
+
+        Python steps follow the places where the set of holders changes, not the blocks.
+        """
+        weights = [self._weights.get(tier, 1.0) for tier in self._tiers]
+        runs: dict[H, int] = {}
+        discounts: dict[H, float] = {}
+        alive, depth = -1, 0
+        lookups = [map(masks.get, keys, repeat(0)) for masks in self._tiers.values()]
+        for masks, stretch in groupby(zip(*lookups, strict=True)):
+            present = 0
+            for mask in masks:
+                present |= mask
+            if depth:
+                runs.update(dict.fromkeys(self._named(alive & ~present), depth))
+            if not (alive := alive & present):
+                break
+            length, rest = len(list(stretch)), alive & ~masks[0]
+            depth += length
+            for mask, weight in zip(masks[1:], weights[1:], strict=True):
+                for holder in self._named(rest & mask):
+                    discounts[holder] = discounts.get(holder, 0) + (weights[0] - weight) * length
+                rest &= ~mask
+        if depth:
+            runs.update(dict.fromkeys(self._named(alive), depth))
+        return runs, {h: run * weights[0] - discounts.get(h, 0) for h, run in runs.items()}
+
+    def _named(self, mask: int) -> Iterator[H]:
+        while mask:
+            bit = mask & -mask
+            yield self._holders[bit]
+            mask ^= bit
+
+    def _keys(self, holder: H, event: Stored) -> Sequence[int | None]:
+        if not event.tokens:
+            return [self._find(holder, engine_hash) for engine_hash in event.hashes]
+        seed: int | None = hashing.root(event.adapter, event.cache_salt)
+        if event.parent is not None:
+            seed = self._find(holder, event.parent)
+        if seed is None:
+            return [None]
+        size = event.block_tokens * 4
+        if not event.extras:
+            return hashing.chain(event.tokens, seed, size, len(event.hashes))
+        keys = []
+        for number in range(len(event.hashes)):
+            block = event.tokens[number * size : (number + 1) * size]
+            keys.append(seed := xxh3_64_intdigest(block + event.extras.get(number, b""), seed))
+        return keys
+
+    def _find(self, holder: H, engine_hash: int) -> int | None:
+        found = (shelf.find(engine_hash) for shelf in self._shelves.get(holder, {}).values())
+        return next((key for key in found if key is not None), None)
+
+    def _open(self, holder: H, tier: str) -> bool:
+        if tier not in self._tiers:
+            if len(self._tiers) >= MAX_TIERS:
+                return False
+            tiers = {**self._tiers, tier: {}}
+            best_first = sorted(tiers, key=lambda name: -self._weights.get(name, 1.0))
+            self._tiers = {name: tiers[name] for name in best_first}
+        if holder not in self._bits:
+            used = sum(self._holders)
+            self._bits[holder] = bit = ~used & (used + 1)
+            self._holders[bit], self._shelves[holder] = holder, {}
+        if tier not in self._shelves[holder]:
+            self._shelves[holder][tier] = _Shelf()
+        return True
+
+
+def _clear(masks: dict[int, int], key: int, bit: int) -> None:
+    if rest := masks.get(key, 0) & ~bit:
+        masks[key] = rest
+    else:
+        masks.pop(key, None)

@@ -1,0 +1,95 @@
+"""Metrics of flow control and of the prefix indexes, read from them when a page is asked for."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from time import monotonic
+
+from prometheus_client.metrics_core import CounterMetricFamily, GaugeMetricFamily, Metric
+
+from warmroute.core.dispatch import Dispatcher
+from warmroute.plugins.producers.approx_prefix_cache import ApproxPrefixCache
+from warmroute.plugins.producers.precise_prefix_cache import PrecisePrefixCache
+from warmroute.plugins.producers.prefix import PrefixSource
+
+PREFIX = "llm_d_epp_"
+
+Rows = Iterable[tuple[Sequence[str], float]]
+
+_PER_SERVER = ["plugin_name", "model_server_endpoint"]
+_ACCURACY = {
+    "requests": ("requests", "Replies that reported their cached tokens."),
+    "exact": ("exact_requests", "Those for which the prediction was right to the token."),
+    "predicted": ("predicted_tokens", "Cached tokens that the index predicted for them."),
+    "delivered": ("delivered_tokens", "Cached tokens that they reported."),
+    "error": ("error_tokens", "The sum of the absolute differences."),
+}
+
+
+def gauge(name: str, meaning: str, labels: list[str], rows: Rows) -> Metric:
+    family = GaugeMetricFamily(name, meaning, labels=labels)
+    for values, value in rows:
+        family.add_metric(values, value)
+    return family
+
+
+def counter(name: str, meaning: str, labels: list[str], rows: Rows) -> Metric:
+    family = CounterMetricFamily(name, meaning, labels=labels)
+    for values, value in rows:
+        family.add_metric(values, value)
+    return family
+
+
+def by_key(counts: Mapping[str, int], *first: str) -> Rows:
+    return [([*first, key], count) for key, count in counts.items()]
+
+
+def flow_control(dispatcher: Dispatcher) -> Iterator[Metric]:
+    name, gate = PREFIX + "flow_control_", dispatcher.gate
+    yield gauge(
+        name + "queue_size", "Requests waiting in the router.", [], [([], dispatcher.waiting)]
+    )
+    saturation = dispatcher.saturation(monotonic())
+    yield gauge(name + "pool_saturation", "1 is full.", [], [([], saturation)])
+    if gate:
+        yield gauge(name + "queue_bytes", "Bodies waiting at the gate.", [], [([], gate.size)])
+        yield counter(name + "requests", "How waits ended.", ["outcome"], by_key(gate.outcomes))
+
+
+def prefix_indexes(dispatcher: Dispatcher) -> Iterator[Metric]:
+    servers = dispatcher.fleet.endpoints.values()
+    sources = [p for p in dispatcher.scheduler.plugins if isinstance(p, PrefixSource)]
+    estimates = [source for source in sources if isinstance(source, ApproxPrefixCache)]
+    precise = [source for source in sources if isinstance(source, PrecisePrefixCache)]
+    sizes = [([p.name], sum(map(p.index.blocks, servers))) for p in estimates]
+    sizes += [([p.name], p.caches.index.blocks) for p in precise]
+    yield gauge(PREFIX + "prefix_indexer_size", "Blocks in the index.", ["plugin_name"], sizes)
+    for field, (name, meaning) in _ACCURACY.items():
+        rows = [
+            ([source.name, endpoint.name], getattr(accuracy, field))
+            for source in sources
+            for endpoint, accuracy in source.accuracy.items()
+        ]
+        yield counter(f"warmroute_prefix_{name}", meaning, _PER_SERVER, rows)
+    rows = [([p.name, e.name], p.capacity(e) * p.block_tokens) for p in estimates for e in servers]
+    yield gauge(
+        "warmroute_prefix_capacity_tokens", "Of the estimate, corrected.", _PER_SERVER, rows
+    )
+    if not precise:
+        return
+    rows = [
+        ([p.name, e.name], e in p.caches.servers and p.caches.servers[e].whole)
+        for p in precise
+        for e in servers
+    ]
+    yield gauge("warmroute_prefix_precise", "1 if events give the whole cache.", _PER_SERVER, rows)
+    yield counter(
+        "warmroute_prefix_fallbacks",
+        "Requests placed on the estimate.",
+        ["plugin_name", "missing"],
+        [row for p in precise for row in by_key(p.fallbacks, p.name)],
+    )
+    yield counter(
+        "warmroute_kv_events",
+        "KV events, and troubles with them.",
+        ["plugin_name", "kind"],
+        [row for p in precise for row in by_key(p.caches.counts, p.name)],
+    )

@@ -1,0 +1,25 @@
+"""What the saturation detectors share."""
+
+from collections.abc import Sequence
+
+from warmroute.core import Endpoint, Filter
+from warmroute.core.flow import Detector
+from warmroute.plugins.filters.role import ROLE_LABEL, Decode, Prefill
+
+
+class ByRole(Detector, Filter):
+    """The fleet is as saturated as the fuller of its prefill and decode servers."""
+
+    def saturation(self, endpoints: Sequence[Endpoint], now: float) -> float:
+        groups = (
+            [e for e in endpoints if e.labels.get(ROLE_LABEL) in roles]
+            for roles in (Prefill.roles, Decode.roles)
+        )
+        return max(
+            (sum(self.load(e, now) for e in group) / len(group) for group in groups if group),
+            default=1.0,
+        )
+
+    def load(self, endpoint: Endpoint, now: float) -> float:
+        """1 means full."""
+        raise NotImplementedError

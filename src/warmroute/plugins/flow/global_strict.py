@@ -1,0 +1,10 @@
+from collections.abc import Mapping
+
+from warmroute.core.flow import Fairness, Flow
+
+
+class GlobalStrict(Fairness, type="global-strict-fairness-policy"):
+    """Only the ordering counts, so tenants are not isolated."""
+
+    def choose(self, flows: Mapping[str, Flow]) -> Flow:
+        return min(flows.values(), key=lambda flow: flow.tickets[0])

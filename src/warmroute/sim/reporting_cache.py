@@ -1,0 +1,60 @@
+"""A KV cache that says what it stores and evicts, as an engine with KV events does."""
+
+from collections.abc import Callable, Sequence
+from itertools import groupby, islice
+
+from warmroute.core import hashing
+from warmroute.core.kv_events import Cleared, Event, Removed, Stored
+from warmroute.sim.kv_cache import KvCache
+
+
+class Blocks(list[int]):
+    """The hashes of a prompt's whole blocks, with what a report of them needs."""
+
+    def __init__(self, text: bytes, block_tokens: int, adapter: str, cache_salt: str = "") -> None:
+        size = block_tokens * 4
+        root = hashing.root(adapter, cache_salt)
+        super().__init__(hashing.chain(text, root, size, len(text) // size))
+        self.text, self.adapter, self.cache_salt = text, adapter, cache_salt
+
+
+class ReportingCache(KvCache):
+    def __init__(
+        self, capacity_tokens: int, block_tokens: int, report: Callable[[Event], None]
+    ) -> None:
+        super().__init__(capacity_tokens, block_tokens)
+        self._report = report
+
+    def take(self, blocks: Sequence[int], private: int) -> None:
+        assert isinstance(blocks, Blocks)
+        is_new = [block not in self._users and block not in self._unused for block in blocks]
+        super().take(blocks, private)
+        start, size = 0, self.block_tokens
+        for new, run in groupby(is_new):
+            end = start + len(list(run))
+            if new:
+                parent, tokens = blocks[start - 1] if start else None, blocks.text
+                tokens = tokens[start * size * 4 : end * size * 4]
+                names = ("gpu", blocks.adapter, "" if start else blocks.cache_salt)
+                self._report(Stored(blocks[start:end], parent, tokens, size, *names))
+            start = end
+
+    def grow(self, tokens: int) -> None:
+        surplus = len(self._unused) - max(self.room - tokens, 0) // self.block_tokens
+        self._removed(list(islice(self._unused, max(surplus, 0))))
+        super().grow(tokens)
+
+    def release(self, blocks: Sequence[int], private: int, computed: int) -> None:
+        self._removed([block for block in blocks[computed:] if self._users[block] == 1])
+        super().release(blocks, private, computed)
+
+    def clear_unused(self) -> None:
+        if self._users:
+            self._removed(list(self._unused))
+        else:
+            self._report(Cleared())
+        super().clear_unused()
+
+    def _removed(self, blocks: list[int]) -> None:
+        if blocks:
+            self._report(Removed(blocks))

@@ -1,0 +1,122 @@
+"""vLLM's and SGLang's KV events: msgpack batches whose events are arrays or maps."""
+
+import struct
+from typing import Any, NamedTuple
+
+import msgspec
+
+from warmroute.core.kv_events import Cleared, Event, Removed, Stored
+
+END_OF_REPLAY = b"\xff" * 8
+
+_FIELDS = {
+    "BlockStored": (
+        "block_hashes",
+        "parent_block_hash",
+        "token_ids",
+        "block_size",
+        "lora_id",
+        "medium",
+        "lora_name",
+        "extra_keys",
+        "group_idx",
+        "kv_cache_spec_kind",
+    ),
+    "BlockRemoved": ("block_hashes", "medium", "group_idx"),
+}
+# Other kinds keep only a window of the prompt, so a block there proves no hit.
+_WHOLE_PROMPT_KINDS = (None, "full_attention", "mla_attention", "sink_full_attention")
+_MAX_GROUPS = 1024
+_MAX_NAME_CHARS = 1024
+
+
+class Batch(NamedTuple):
+    time: float
+    events: list[Event]
+    # Events that could not be read.
+    failures: int
+
+
+class Decoder:
+    """For one publisher, because removals name a cache group but not its kind."""
+
+    def __init__(self) -> None:
+        self._other_groups: set[object] = set()
+
+    def decode(self, payload: bytes) -> Batch:
+        try:
+            time, raw, *_ = msgspec.msgpack.decode(payload)
+        except (ValueError, TypeError, RecursionError, OverflowError):
+            return Batch(0.0, [], 1)
+        if type(raw) is not list:
+            return Batch(0.0, [], 1)
+        events, failures = [], 0
+        for each in raw:
+            try:
+                if event := self._event(each):
+                    events.append(event)
+            except (ValueError, TypeError, LookupError, struct.error):
+                failures += 1
+        return Batch(time if type(time) is float else 0.0, events, failures)
+
+    def _event(self, raw: Any) -> Event | None:
+        """None for one that does not matter, which includes those of types yet to come."""
+        tag = raw["type"] if type(raw) is dict else raw[0] if type(raw) is list else None
+        if _text(tag) == "AllBlocksCleared":
+            return Cleared()
+        if tag not in _FIELDS:
+            return None
+        fields = raw if type(raw) is dict else dict(zip(_FIELDS[tag], raw[1:], strict=False))
+        group = fields.get("group_idx")
+        if fields.get("kv_cache_spec_kind") not in _WHOLE_PROMPT_KINDS:
+            if len(self._other_groups) < _MAX_GROUPS:
+                self._other_groups.add(group)
+            return None
+        if group in self._other_groups:
+            return None
+        if type(hashes := fields["block_hashes"]) is not list:
+            raise TypeError
+        hashes, tier = [*map(_hash, hashes)], _text(fields.get("medium") or "gpu").lower()
+        return Removed(hashes, tier) if tag == "BlockRemoved" else _stored(fields, hashes, tier)
+
+
+def _stored(fields: dict[str, Any], hashes: list[int], tier: str) -> Stored:
+    tokens, size = fields.get("token_ids") or (), fields.get("block_size") or 0
+    if type(size) is not int or (tokens and len(tokens) != size * len(hashes)):
+        raise ValueError
+    adapter = _text(fields.get("lora_name") or "")
+    if not adapter and (number := fields.get("lora_id")):
+        adapter = f"\0{number}"  # It has no name, so no request can match it.
+    given = fields.get("parent_block_hash")
+    parent, salt, extras = None if given is None else _hash(given), "", {}
+    for block, keys in enumerate(fields.get("extra_keys") or ()):
+        if not keys or keys == [adapter]:
+            continue
+        keys = [key[1] if _is_tagged(key) else key for key in keys]
+        if adapter and keys[0] == adapter:
+            del keys[0]
+        if block == 0 and parent is None and keys and type(keys[-1]) is str:
+            salt = keys.pop()
+        if keys:
+            extras[block] = msgspec.msgpack.encode(keys)
+    packed = struct.pack(f"<{len(tokens)}I", *tokens)
+    return Stored(hashes, parent, packed, size, tier, adapter, salt, extras)
+
+
+def _is_tagged(key: object) -> bool:
+    return type(key) is list and len(key) > 1 and key[0] in ("lora", "cache_salt")
+
+
+def _hash(value: object) -> int:
+    """Unsigned, signed, or the last eight bytes of a digest."""
+    if type(value) is int:
+        return value & 0xFFFFFFFFFFFFFFFF
+    if type(value) is bytes and value:
+        return int.from_bytes(value[-8:])
+    raise TypeError
+
+
+def _text(value: object) -> str:
+    if type(value) is not str or len(value) > _MAX_NAME_CHARS:
+        raise TypeError
+    return value

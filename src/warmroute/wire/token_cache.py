@@ -1,0 +1,127 @@
+"""Remembers prompts' tokens, so that a prompt which extends an earlier one costs only its end.
+
+Tokens can merge across the join, and chat templates rewrite their last turn. So the old prompt's
+end is tokenised with and without the new part, and the difference is spliced on.
+"""
+
+from collections import OrderedDict
+from typing import Any, NamedTuple
+
+import msgspec
+from xxhash import xxh3_64_intdigest
+
+from warmroute.core import hashing
+
+Fields = dict[str, Any]
+
+MAX_BYTES = 128 << 20
+_ENTRY_BYTES = 400
+_BLOCK_BYTES = 256
+# How much of the old prompt's end is tokenised again, and how many of its tokens must agree.
+_OVERLAP_CHARS, _AGREEING_TOKENS = 256, 4
+# What an engine's tokens depend on, besides the prompt and the tools.
+_SETTINGS = (
+    "add_generation_prompt",
+    "add_special_tokens",
+    "chat_template",
+    "chat_template_kwargs",
+    "continue_final_message",
+    "reasoning_effort",
+)
+_PREAMBLE = ("documents", "tool_choice", "tools")
+
+
+class Earlier(NamedTuple):
+    size: int
+    digest: int
+    # Its characters or messages.
+    length: int
+    tokens: bytes
+
+
+class Subject:
+    """One text or one chat, as a tokenizer is to get it."""
+
+    def __init__(self, model: str, content: str | list[Any], body: Fields) -> None:
+        """Raises UnicodeError for text that cannot be sent on."""
+        self.content = content
+        self._key = "prompt" if isinstance(content, str) else "messages"
+        self._settings = {"model": model} | {k: body[k] for k in _SETTINGS if k in body}
+        preamble = {key: body[key] for key in _PREAMBLE if key in body}
+        self.whole = self._settings | preamble | {self._key: content}
+        # Requests of one kind get the same treatment from a chat template.
+        self.kind = xxh3_64_intdigest(msgspec.json.encode([self._key, self._settings, *preamble]))
+        # The salt keeps tenants from timing each other's prompts.
+        context = msgspec.json.encode([preamble, body.get("cache_salt")])
+        seed = xxh3_64_intdigest(context, self.kind)
+        self.data = (
+            content.encode() if isinstance(content, str) else msgspec.json.encode(content)[:-1]
+        )
+        blocks = len(self.data) // _BLOCK_BYTES
+        self.chain = hashing.chain(self.data, seed, _BLOCK_BYTES, blocks)
+        self.chain = self.chain or [xxh3_64_intdigest(self.data, seed)]
+
+    def ends(self, earlier: Earlier) -> tuple[Fields, Fields] | None:
+        """The old prompt's end, without and with the new part; None if that would save little."""
+        content, length = self.content, earlier.length
+        if earlier.size < max(len(self.data) - earlier.size, 4 * _OVERLAP_CHARS):
+            return None
+        end: Any
+        if isinstance(content, str):
+            end = content[max(0, length - _OVERLAP_CHARS) : length]
+        else:
+            # Templates treat what follows the last user message specially.
+            users = [n for n in range(length) if _get(content[n], "role") == "user"]
+            if not users:
+                return None
+            end = [_shortened(content[users[-1]]), *content[users[-1] + 1 : length]]
+        return self._settings | {self._key: end}, self._settings | {
+            self._key: end + content[length:]
+        }
+
+
+def splice(tokens: bytes, old_end: bytes, new_end: bytes) -> bytes | None:
+    """None if `tokens` does not end as `old_end` does."""
+    pairs = zip(memoryview(old_end).cast("I"), memoryview(new_end).cast("I"), strict=False)
+    fork = next(
+        (n for n, (a, b) in enumerate(pairs) if a != b), min(len(old_end), len(new_end)) // 4
+    )
+    if fork < _AGREEING_TOKENS or not tokens.endswith(old_end[(fork - _AGREEING_TOKENS) * 4 :]):
+        return None
+    return tokens[: len(tokens) - (len(old_end) - fork * 4)] + new_end[fork * 4 :]
+
+
+class TokenCache:
+    def __init__(self, max_bytes: int = MAX_BYTES) -> None:
+        self._room = max_bytes
+        # By the hash of the prompt's last whole block, least recently used first.
+        self._entries: OrderedDict[int, Earlier] = OrderedDict()
+
+    def find(self, subject: Subject) -> Earlier | None:
+        """The longest earlier prompt that this one starts with."""
+        for key in filter(self._entries.__contains__, reversed(subject.chain)):
+            earlier = self._entries[key]
+            if xxh3_64_intdigest(memoryview(subject.data)[: earlier.size]) == earlier.digest:
+                self._entries.move_to_end(key)
+                return earlier
+        return None
+
+    def add(self, subject: Subject, tokens: bytes) -> None:
+        data, key = subject.data, subject.chain[-1]
+        if replaced := self._entries.pop(key, None):
+            self._room += len(replaced.tokens) + _ENTRY_BYTES
+        self._entries[key] = Earlier(
+            len(data), xxh3_64_intdigest(data), len(subject.content), tokens
+        )
+        self._room -= len(tokens) + _ENTRY_BYTES
+        while self._room < 0:
+            self._room += len(self._entries.popitem(last=False)[1].tokens) + _ENTRY_BYTES
+
+
+def _get(message: object, key: str) -> object:
+    return message.get(key) if isinstance(message, dict) else None
+
+
+def _shortened(message: Fields) -> Fields:
+    text = message.get("content")
+    return message | {"content": text[-_OVERLAP_CHARS:]} if isinstance(text, str) else message

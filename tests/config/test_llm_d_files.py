@@ -1,0 +1,153 @@
+"""llm-d's own files, and its older spellings."""
+
+import re
+from pathlib import Path
+
+import pytest
+import yaml
+
+from tests.harness import config
+from tests.processes import free_port
+from warmroute.config import ConfigError, catalog, load_file, load_text, older
+from warmroute.testing import Router, endpoint
+
+PRECISE, SCORER = "precise-prefix-cache-producer", "precise-prefix-cache-scorer"
+UNSUPPORTED = {
+    "epp-burst-prefix-cache-config": "burst-prefix-cache-producer",
+    "epp-mm-embeddings-cache-config": "mm-embeddings-cache-producer",
+    "sim-epp-gpu-config": "dcgm-data-source",
+    "sim-program-aware-config": "program-aware-fairness",
+    "soft-reflective-ceiling-epp-config": "soft-reflective-ceiling-policy",
+}
+
+
+async def test_they_serve_a_request_or_name_the_missing_type(shared, lab):
+    servers, served = await lab.vllm(2, kv_events=""), 0
+    for file in (shared / "llm-d-configs").glob("*.yaml"):
+        if missing := UNSUPPORTED.get(file.stem):
+            with pytest.raises(ConfigError, match=f'"{missing}" is an llm-d plugin that .* not'):
+                load_file(file)
+            continue
+        load_file(file)
+        text = file.read_text().replace("http://localhost:8000", servers[0].url)
+        text = text.replace("0.0.0.0:5557", f"127.0.0.1:{free_port()}")
+        assert (await (await lab.router(*servers, config=text)).post()).status == 200, file.name
+        served += 1
+    assert served == 14
+
+
+def old(text):
+    return text.replace("llm-d.ai/", "inference.networking.x-k8s.io/")
+
+
+NESTED = {"indexerConfig": {"tokenProcessorConfig": {"blockSize": 64}, "tokenizersPoolConfig": {}}}
+SCORERS = {
+    "today's": (config((SCORER, {"speculativeIndexing": True})), False),
+    "bound to a producer": (config(SCORER, PRECISE), False),
+    "up to v0.8": (old(config(SCORER)), True),
+    "up to v0.4": (config((SCORER, NESTED)), True),
+    "v0.2": (old(config(("prefix-cache-scorer", {"mode": "cache_tracking"}))), True),
+}
+
+
+@pytest.mark.parametrize(("text", "relative"), SCORERS.values(), ids=SCORERS)
+def test_the_precise_scorer_becomes_a_producer_and_a_scorer(text, relative):
+    loaded = load_text(text)
+    (index,) = (plugin for plugin in loaded.scheduler.plugins if plugin.type == PRECISE)
+    ((scorer, _),) = loaded.scheduler.profiles["default"].scorers
+    assert scorer.params.prefix_match_info_producer_name == index.name
+    assert scorer.params.relative == relative
+    assert f"is now a {PRECISE}" in "".join(map(str, loaded.warnings))
+
+
+def test_relative_scores_run_from_the_shortest_hit_to_the_longest():
+    fleet = [endpoint(name) for name in "abcd"]
+    router = Router(config(("prefix-cache-scorer", {"relative": True})), [])
+    for blocks, server in zip((1, 2, 5), fleet, strict=False):
+        router.fleet.add(server)
+        router.send("x" * 256 * blocks)
+        router.fleet.eject(server, "test")
+    router.fleet.add(fleet[3])
+    for server in fleet:
+        router.fleet.passed_check(server, 0)
+    scores = router.send("x" * 9999).record["profiles"]["default"]["scorers"][0]["scores"]
+    assert scores == {"a": 0, "b": 0.25, "c": 1, "d": 0}
+
+
+def test_inline_thresholds_become_a_detector_that_filters_nothing():
+    loaded = load_text(config("queue-scorer", saturationDetector={"queueDepthThreshold": 9}))
+    assert loaded.scheduler.detector.params.queue_depth_threshold == 9
+    assert not loaded.scheduler.profiles["default"].filters
+    assert "now parameters of a utilization-detector" in str(loaded.warnings[0])
+
+
+def test_an_old_file_may_carry_stray_parameters_but_no_typos():
+    stray = config(("load-aware-scorer", {"colour": "red"}))
+    assert "has no such parameter" in str(load_text(old(stray)).warnings[0])
+    for text in (stray, old(stray.replace("colour", "treshold"))):
+        with pytest.raises(ConfigError, match="has no parameter"):
+            load_text(text)
+
+
+def flow(*plugins, gate=True, **section):
+    return config(*plugins, featureGates=[f"flowControl={gate}"], flowControl=section)
+
+
+ERRORS = {
+    "negative limit": (flow(maxBytes=-1), "flowControl.maxBytes: should be a quantity"),
+    "repeated band": (flow(priorityBands=[{"priority": 1}] * 2), "already has priority 1"),
+    "wrong kind": (
+        flow("queue-scorer", defaultPriorityBand={"fairnessPolicyRef": "queue-scorer"}),
+        "is a scorer, but a fairness",
+    ),
+    "undeclared": (flow(saturationDetector={"pluginRef": "concurrency-detector"}), "Declare it"),
+    "inline": (config(saturationDetector={"queueDepthThreshold": 0}), "saturationDetector.queue"),
+    "two indexes": (
+        config(SCORER, PRECISE).rstrip() + f"\n- {{type: {PRECISE}, name: b}}",
+        "cannot choose",
+    ),
+}
+
+
+@pytest.mark.parametrize(("text", "message"), ERRORS.values(), ids=ERRORS)
+def test_errors(text, message):
+    with pytest.raises(ConfigError) as error:
+        load_text(yaml.safe_dump(yaml.safe_load(text)))
+    assert message in str(error.value)
+
+
+WARNINGS = {
+    "gate off": (flow(gate=False, maxRequests=5), "with its gate off"),
+    "unused policy": (flow("token-fairness-policy"), "unless flow control is on and refers"),
+    "eviction": (flow(enableEviction=True), "never taken back"),
+    "unread index": (config(PRECISE, "prefix-cache-scorer"), "reads the estimate unless"),
+}
+
+
+@pytest.mark.parametrize(("text", "message"), WARNINGS.values(), ids=WARNINGS)
+def test_warnings(text, message):
+    assert message in str(*load_text(text).warnings)
+
+
+def listed_types():
+    page = (Path(__file__).parents[2] / "docs/llm-d.md").read_text()
+    rows = [
+        row.split("|") for row in page.splitlines() if re.match(r"\| `.*\| (yes|older|no) ", row)
+    ]
+    return {name: row[2].strip() for row in rows for name in re.findall(r"`([\w-]+)`", row[1])}
+
+
+def test_the_docs_give_each_type_its_true_status():
+    listed = listed_types()
+    assert {name for name in listed if listed[name] == "no"} == catalog.LLM_D_ONLY
+    assert {name for name in listed if listed[name] == "yes"} <= catalog.built_in().keys()
+    upgraded = {*older.RENAMED_TYPES, SCORER, "pd-profile-handler"}
+    assert {name for name in listed if listed[name] == "older"} == upgraded
+
+
+def test_every_type_in_llm_d_s_files_is_in_the_docs(shared):
+    files = (shared / "llm-d-configs").glob("*.yaml")
+    used = {
+        entry["type"] for file in files for entry in yaml.safe_load(file.read_text())["plugins"]
+    }
+    assert used <= listed_types().keys()

@@ -1,0 +1,55 @@
+from random import Random
+
+import pytest
+
+from warmroute.config import ConfigError
+from warmroute.config.objectives import from_text
+
+HEAD = "apiVersion: llm-d.ai/v1alpha2, kind: "
+
+
+def objective(rest):
+    return f"---\n{{{HEAD}InferenceObjective, {rest}}}\n"
+
+
+def rewrite(*rules):
+    return f"---\n{{{HEAD}InferenceModelRewrite, spec: {{rules: [{', '.join(rules)}]}}}}\n"
+
+
+def rule(target, model=""):
+    matches = f"matches: [{{model: {{type: Exact, value: {model}}}}}], " if model else ""
+    return f"{{{matches}targets: [{{modelRewrite: {target}}}]}}"
+
+
+def test_exact_beats_catch_all_and_then_the_first_rule_wins():
+    text = rewrite(rule("any"), rule("first", "m")) + rewrite(rule("second", "m"))
+    objectives, document = from_text(text, "f")
+    assert [objectives.rewrite(model, Random(1)) for model in ("m", "n")] == ["first", "any"]
+    assert 'f:4: [1].spec.rules[0]: has no effect on "m"' in str(document.warnings[0])
+
+
+def test_kubectl_s_list_is_read():
+    item = objective("metadata: {name: a, uid: x}, spec: {priority: 3}, status: {}")[4:]
+    assert from_text(f"kind: List\nitems:\n- {item}", "f")[0].priorities == {"a": 3}
+
+
+GOLD = objective("metadata: {name: gold}, spec: {poolRef: {name: p}}")
+BAD = {
+    "empty": ("# nothing\n", "is empty"),
+    "no name": (objective("spec: {}"), '"name" is missing'),
+    "twice": (GOLD * 2, 'f:4: [1].metadata: another objective is named "gold"'),
+    "two pools": (GOLD + GOLD.replace("gold", "b").replace(": p}", ": q}"), "another pool"),
+    "typo": (objective("metadata: {name: a}, spec: {priorty: 1}"), 'Did you mean "priority"'),
+    "another kind": (f"{{{HEAD}Pod}}", "should be 'InferenceObjective' or"),
+    "some weights": (
+        rewrite("{targets: [{modelRewrite: a, weight: 1}, {modelRewrite: b}]}"),
+        "every target a weight",
+    ),
+}
+
+
+@pytest.mark.parametrize(("text", "message"), BAD.values(), ids=BAD)
+def test_mistakes_are_named(text, message):
+    with pytest.raises(ConfigError) as error:
+        from_text(text, "f")
+    assert message in str(error.value)
