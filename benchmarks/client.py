@@ -7,6 +7,7 @@ import time
 from pathlib import Path
 
 import psutil
+import uvloop
 import yaml
 
 from benchmarks import rig
@@ -67,12 +68,16 @@ def cpu_per_token():
 
     with rig.instant_servers(1, 100, TOKENS) as (url,):
         ours, theirs = (
-            (seconds(command, url, 400) - seconds(command, url, 50)) / (350 * TOKENS) * 1e6
+            (seconds(command, url, 1000) - seconds(command, url, 50)) / (950 * TOKENS) * 1e6
             for command in (BENCH, [REAL / "inference-perf/bin/inference-perf"])
         )
+        # The floor: a client that reads each event as it comes, and only counts it.
+        began = time.process_time()
+        events = uvloop.run(rig.send(url, rig.Prompts(1000), 300, 50, stream=True))
+        floor = (time.process_time() - began) / events * 1e6
     print(
-        f"CPU a token: {ours:.0f} µs, inference-perf {theirs:.0f} µs,"
-        f" ratio {ours / theirs:.2f} (target 0.2)"
+        f"CPU a token: {ours:.1f} µs, inference-perf {theirs:.1f} µs,"
+        f" ratio {ours / theirs:.2f} (target 0.2); reading alone {floor:.1f} µs"
     )
 
 

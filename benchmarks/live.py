@@ -8,14 +8,16 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from statistics import mean
 
 from benchmarks import rig
 from tests import processes
 from warmroute.cli.scenario import load_workload
+from warmroute.config import load_text
 from warmroute.config.loader import preset_text
 from warmroute.report.stats import Record
-from warmroute.sim.experiment import Experiment, summarize
-from warmroute.sim.simulation import Server
+from warmroute.sim.experiment import scored
+from warmroute.sim.simulation import Clients, Server, Simulation
 from warmroute.workload.catalog import adapter_names
 
 SEED = 101
@@ -28,7 +30,7 @@ LOADS = {
 }
 
 
-def attainment(url, source, workload, rate, requests):
+def run_live(url, source, workload, rate, requests):
     with tempfile.TemporaryDirectory() as folder:
         flags = ["--workload", source, "--rate", rate, "--requests", requests, "--seed", SEED]
         if workload.adapters:
@@ -51,7 +53,16 @@ def attainment(url, source, workload, rate, requests):
         for row in rows
         for info in [row["info"]]
     ]
-    return summarize(sorted(records, key=lambda r: r.arrived_at), workload, rate).attainment
+    return missed(sorted(records, key=lambda r: r.arrived_at), workload)
+
+
+def missed(records, workload):
+    """Of all requests, and of those that `compare` scores, which leaves out the first fifth."""
+    shares = (
+        mean(not r.meets(workload.ttft_target, workload.tpot_target) for r in part)
+        for part in (records, records[scored(len(records))])
+    )
+    return "{:.1%} ({:.1%})".format(*shares)
 
 
 def main(traces, *names):
@@ -71,13 +82,11 @@ def main(traces, *names):
                 if ours
                 else rig.peer("vllm-router", fleet.urls) as router,
             ):
-                found.append(attainment(router.url, source, workload, rate, requests))
-        virtual = Experiment(workload, [Server()] * 8, requests, SEED)
-        found.append(virtual.run(preset_text("default"), rate).attainment)
-        print(
-            f"| {name}, {rate}/s | {' | '.join(f'{1 - share:.1%}' for share in found)} |",
-            flush=True,
-        )
+                found.append(run_live(router.url, source, workload, rate, requests))
+        clients = Clients(workload.ttft_target, workload.tpot_target)
+        virtual = Simulation(load_text(preset_text("default")), [Server()] * 8, clients, SEED)
+        found.append(missed(virtual.run(workload.items(requests, SEED), rate), workload))
+        print(f"| {name}, {rate}/s | {' | '.join(found)} |", flush=True)
 
 
 if __name__ == "__main__":

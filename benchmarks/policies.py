@@ -31,8 +31,8 @@ PEERS = [
     "lmetric",
 ]
 TO_TUNE = {
-    "conversation": ["llm-d", "llm-d-recommended"],
-    "synthetic": ["llm-d", "llm-d-recommended"],
+    "conversation": ["llm-d", "llm-d-recommended", "cache-aware"],
+    "synthetic": ["llm-d", "llm-d-recommended", "cache-aware"],
     "lora": ["llm-d-lora", "cache-aware"],
     "prefix": ["llm-d", "cache-aware"],
     "uniform": ["llm-d"],
