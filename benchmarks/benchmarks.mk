@@ -1,5 +1,5 @@
 # Run benchmarks one at a time, on a quiet machine. See docs/performance.md.
-.PHONY: bench-overhead bench-scale bench-policies bench-live bench-client
+.PHONY: bench-overhead bench-scale bench-policies bench-live bench-client bench-events bench-overload
 
 # A folder with Mooncake's conversation_trace.jsonl and synthetic_trace.jsonl.
 TRACES ?= ../shared/data/traces
@@ -19,6 +19,12 @@ bench-live: .venv/dev .peers/ready
 
 bench-client: .venv/dev .real/ready
 	$(BIN)/python -m benchmarks.client
+
+bench-events: .venv/dev
+	$(BIN)/python -m benchmarks.kv_events
+
+bench-overload: .venv/dev
+	$(BIN)/python -m benchmarks.overload
 
 .peers/ready: benchmarks/requirements.txt
 	$(PYTHON) -m venv .peers/python

@@ -61,6 +61,13 @@ def test_the_adapter_and_salt_are_told_from_other_extras(keys):
     assert (event.adapter, event.cache_salt, event.extras) == ("a", "s", {})
 
 
+def test_only_like_removals_in_a_row_are_merged():
+    steps = [(1, "GPU"), (2, "GPU"), (3, "CPU"), (4, "CPU")]
+    raw = [{"type": "BlockRemoved", "block_hashes": [n], "medium": tier} for n, tier in steps]
+    events = decode(*raw[:3], ["AllBlocksCleared"], raw[3]).events
+    assert events[:2] + events[3:] == [Removed([1, 2]), Removed([3], "cpu"), Removed([4], "cpu")]
+
+
 def test_a_sliding_window_s_blocks_are_left_out():
     removals = [["BlockRemoved", [group], None, group] for group in (0, 1)]
     window = AS_MAP | {"group_idx": 1, "kv_cache_spec_kind": "sliding_window"}

@@ -21,7 +21,7 @@ REPLAY_TIMEOUT, REPLAY_PAUSE = 2.0, 30.0
 def open_socket(context: zmq.asyncio.Context, kind: int) -> zmq.asyncio.Socket:
     socket = context.socket(kind)
     socket.linger, socket.ipv6, socket.maxmsgsize = 0, True, MAX_MESSAGE_BYTES
-    socket.rcvhwm, socket.tcp_keepalive, socket.tcp_keepalive_idle = 10_000, 1, 30
+    socket.tcp_keepalive, socket.tcp_keepalive_idle = 1, 30
     return socket
 
 

@@ -51,7 +51,7 @@ class Decoder:
         if type(raw) is not list:
             return Batch(0.0, [], 1)
         events, failures = [], 0
-        for each in raw:
+        for each in _merge_removals(raw):
             try:
                 if event := self._event(each):
                     events.append(event)
@@ -78,6 +78,23 @@ class Decoder:
             raise TypeError
         hashes, tier = [*map(_hash, hashes)], _text(fields.get("medium") or "gpu").lower()
         return Removed(hashes, tier) if tag == "BlockRemoved" else _stored(fields, hashes, tier)
+
+
+def _merge_removals(events: list[Any]) -> list[Any]:
+    """vLLM makes an event of each evicted block, and one of many is far cheaper to handle."""
+    merged: list[Any] = []
+    last: dict[str, Any] = {}
+    for event in events:
+        is_removal = type(event) is dict and event.get("type") == "BlockRemoved"
+        if not (is_removal and type(hashes := event.get("block_hashes")) is list):
+            last = {}
+        elif last and event | {"block_hashes": last["block_hashes"]} == last:
+            last["block_hashes"] += hashes
+            continue
+        else:
+            last = event
+        merged.append(event)
+    return merged
 
 
 def _stored(fields: dict[str, Any], hashes: list[int], tier: str) -> Stored:

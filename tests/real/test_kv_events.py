@@ -1,0 +1,107 @@
+"""The precise index against real vLLM's events and its own count of cached tokens."""
+
+import json
+from contextlib import ExitStack
+from random import Random
+
+import pytest
+from prometheus_client.parser import text_string_to_metric_families
+
+from tests import processes
+from tests.harness import config
+from tests.real import servers
+from tests.real.servers import ADAPTERS, MODEL, REAL
+
+PRECISE = "precise-prefix-cache-producer"
+# With VLLM_HOST_IP, this binds a free port on loopback, which the router then has to find.
+EVENTS = {"enable_kv_cache_events": True, "endpoint": "tcp://*:0", "replay_endpoint": "tcp://*:0"}
+# 93 blocks, so that a few chats fill the cache.
+FLAGS = [*servers.WITH_ADAPTERS, "--kv-events-config", json.dumps(EVENTS)]
+FLAGS += ["--kv-cache-memory-bytes", 137_000_000]
+
+
+def metric(router, name, **labels):
+    families = text_string_to_metric_families(
+        processes.fetch(router.admin_url + "/metrics").decode()
+    )
+    samples = (s for family in families for s in family.samples if s.name == f"warmroute_{name}")
+    return sum(s.value for s in samples if labels.items() <= s.labels.items())
+
+
+class Traffic:
+    """Chats and completions that grow, repeat, and come back after they were evicted."""
+
+    def __init__(self):
+        self.rng, self.histories, self.hits = Random(1), {}, 0
+
+    def ask(self, router):
+        rng = self.rng
+        seat = min(rng.randrange(12), rng.randrange(12))
+        opening = (
+            f"Story {seat % 6}. " + "The ship sailed on through the night, far from land. " * 24
+        )
+        lines = self.histories.setdefault(seat, [opening])
+        if len(lines) > 8:
+            del lines[1:]
+        elif rng.random() < 0.7:
+            lines += [f"Day {rng.randrange(99)} passed.", "What then? " * rng.randrange(1, 9)]
+        body = {"model": (MODEL, *ADAPTERS[:2])[seat % 3], "max_tokens": 2, "temperature": 0}
+        if seat % 4 == 3:
+            body["cache_salt"] = "tenant"
+        if seat % 2:
+            roles = ["user", "assistant"] * len(lines)
+            body["messages"] = [
+                {"role": r, "content": c} for r, c in zip(roles, lines, strict=False)
+            ]
+        else:
+            body["prompt"] = " ".join(lines)
+        path = "/v1/chat/completions" if seat % 2 else "/v1/completions"
+        usage = json.loads(processes.fetch(router.url + path, body))["usage"]
+        self.hits += bool(usage["prompt_tokens_details"]["cached_tokens"])
+
+    def check(self, router, count):
+        """Every request must have been predicted, by the events and not by the estimate."""
+        router.wait_until(lambda: metric(router, "prefix_precise"))
+        names = ("prefix_requests_total", "prefix_exact_requests_total")
+        before = [metric(router, name, plugin_name=PRECISE) for name in names]
+        for _ in range(count):
+            self.ask(router)
+        after = [metric(router, name, plugin_name=PRECISE) for name in names]
+        assert after[0] - before[0] == count
+        return after[1] - before[1]
+
+
+@pytest.fixture(scope="module")
+def engine():
+    with ExitStack() as stack:
+        port = processes.free_port()
+        yield lambda: servers.ready(stack.enter_context(servers.start_vllm(FLAGS, port=port)))
+
+
+def test_predictions_equal_vllm_s_across_evictions_a_reset_and_a_restart(engine):
+    server, traffic = engine(), Traffic()
+    for _ in range(3):  # Before the router starts, so that it must ask for a replay.
+        traffic.ask(server)
+    with processes.router([server.url], "--config-text", config("risk-picker", PRECISE)) as router:
+        exact = traffic.check(router, 60)
+        processes.fetch(server.url + "/reset_prefix_cache", {})
+        # vLLM announces a reset only with its next request's events.
+        exact += traffic.check(router, 25)
+        server.kill()
+        router.wait_until(lambda: not metric(router, "prefix_precise"))
+        server = engine()
+        exact += traffic.check(router, 25)
+        kinds = {
+            k: metric(router, "kv_events_total", kind=k)
+            for k in ("removed", "cleared", "malformed")
+        }
+        extended = metric(router, "tokenizations_total", outcome="extended")
+    print(f"{exact:.0f} of 110 exact, {traffic.hits} hits, {extended:.0f} spliced, {kinds}")
+    assert exact >= 0.99 * 110
+    assert kinds["removed"] and kinds["cleared"] and not kinds["malformed"]
+    assert 30 < traffic.hits < 100 and extended
+
+    local = ("token-producer", {"local": {"path": str(REAL / "model")}})
+    with processes.router([server.url], "--config-text", config(local, PRECISE)) as router:
+        hits = traffic.hits
+        assert traffic.check(router, 15) == 15 and traffic.hits > hits
