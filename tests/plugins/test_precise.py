@@ -168,3 +168,12 @@ def test_the_estimate_s_capacity_is_corrected_by_reported_hits(configured):
             index.accuracy.clear()
     assert index.capacity(server) == pytest.approx(480, rel=0.25)
     assert index.accuracy[server].error < 0.1 * 1000 * 1024
+
+
+def test_misses_on_recent_entries_leave_the_capacity_alone():
+    kind = "approx-prefix-cache-producer"
+    router = Router(config((kind, {"lruCapacityPerServer": 480})), [server := endpoint("a")])
+    for turn in range(400):
+        hit = turn < 60 and turn % 2
+        router.send(f"{turn // 2:4}" * 1024).finish(Usage(1024, 1, 1024 * hit))
+    assert plugin(router.dispatcher.scheduler, kind).capacity(server) == 480

@@ -41,8 +41,8 @@ class _Shelf(Generic[H]):
         self.blocks = 0
 
 
-# Its stamp, and how many of its blocks were held already.
-Write = tuple[int, int]
+# Its stamp, how many of its blocks were held already, and the stamp that the last of those had.
+Write = tuple[int, int, int]
 
 
 class PrefixIndex(Generic[H]):
@@ -79,12 +79,12 @@ class PrefixIndex(Generic[H]):
             leaf = _Node(array("Q", hashes[depth:]), parent, len(hashes), {})
             self._by_first_hash[hashes[depth]] = leaf
             path.append(leaf)
-        held = 0
+        held = last_used = 0
         writes = shelf.writes
         for node in path:
             earlier = node.holders.get(holder)
             if earlier is not None:
-                held = node.end
+                held, last_used = node.end, earlier
                 if writes.get(earlier) is node:
                     del writes[earlier]
             node.holders[holder] = stamp
@@ -94,11 +94,17 @@ class PrefixIndex(Generic[H]):
         while shelf.blocks > capacity:
             oldest = next(iter(writes))
             self._cut(holder, shelf, oldest, writes[oldest].end - (shelf.blocks - capacity))
-        return stamp, held
+        return stamp, held, last_used
+
+    def age(self, holder: H, write: Write) -> float:
+        """Of the blocks that it found: 0 if they had just been used, 1 if they were next to go."""
+        shelf, (stamp, _, last_used) = self._shelves.get(holder), write
+        oldest = next(iter(shelf.writes), stamp) if shelf else stamp
+        return (stamp - last_used) / max(stamp - oldest, stamp - last_used)
 
     def undo(self, holder: H, write: Write) -> None:
         """Take back the blocks that a write added, except those that a later one has used."""
-        shelf, (stamp, held) = self._shelves.get(holder), write
+        shelf, (stamp, held, _) = self._shelves.get(holder), write
         if shelf and stamp in shelf.writes:
             self._cut(holder, shelf, stamp, held)
 

@@ -8,9 +8,11 @@ from warmroute.plugins.producers.prefix import PrefixMatch, PrefixSource
 from warmroute.plugins.producers.tokens import BYTES_PER_TOKEN, TokenEstimate
 
 SMALLEST_BLOCK_TOKENS = 64
-# A server's capacity is corrected by these factors, which are guesses. A hit that we did not
-# expect is seen only when a request lands there by chance, so it counts for more than a miss.
-SHRINK, GROW, RECOVER = 0.99, 1.08, 1.0003
+# Only entries of this age test the capacity. A younger one misses for other reasons, such as
+# its first request still waiting.
+OLD = 0.8
+# A server's capacity moves by this factor each time, or the larger while far too high. Guesses.
+STEP, LONG_STEP = 1.02, 1.2
 # The least and the most of that correction, where the server reports its cache and where not.
 KNOWN_RANGE, UNKNOWN_RANGE = (0.25, 2.0), (0.001, 4.0)
 _RAN_NOTHING = (Outcome.UNSENT, Outcome.REJECTED)
@@ -110,14 +112,18 @@ class ApproxPrefixCache(PrefixSource, type="approx-prefix-cache-producer"):
             return
         # Blocks round both figures, and text is not evenly spread over tokens.
         slack = size + endpoint.metrics.block_tokens + prompt // 8
+        if max(predicted, delivered) <= slack:
+            return
         factor = self.corrections.get(endpoint, 1.0)
-        if predicted > delivered + slack:
-            factor *= SHRINK
-        elif delivered > predicted + slack and held < total:
+        used, capacity = self.index.blocks(endpoint), self.capacity(endpoint)
+        if delivered > predicted + slack and held < total:
             # Unless the index is full, it did not forget this prefix: another router sent it.
-            factor *= GROW if self.index.blocks(endpoint) >= self.capacity(endpoint) else 1.0
-        elif factor < 1.0:
-            factor *= RECOVER
+            factor *= STEP if used >= capacity else 1.0
+        elif predicted > slack and self.index.age(endpoint, sent[0][0]) > OLD:
+            if predicted > delivered + slack:
+                factor /= LONG_STEP if 2 * used < capacity else STEP
+            elif factor < 1.0:
+                factor *= STEP
         else:
             return
         least, most = KNOWN_RANGE if endpoint.metrics.cache_tokens else UNKNOWN_RANGE
