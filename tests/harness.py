@@ -3,15 +3,17 @@
 import asyncio
 import json
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import aiohttp
 import yaml
-from prometheus_client.parser import text_string_to_metric_families
 
+from tests import processes
 from warmroute.config import load_text
 from warmroute.config.endpoints import from_urls
 from warmroute.config.loader import preset_text
+from warmroute.extproc.server import Options, Picker
 from warmroute.live import admin
 from warmroute.live.runtime import Runtime
 from warmroute.live.settings import Settings
@@ -153,9 +155,10 @@ class Scripted:
 
 
 class Running:
-    def __init__(self, stack, runtime, proxy, session, admin_port):
+    def __init__(self, stack, runtime, proxy, session, admin_port, port):
+        """`proxy` is the front end: the proxy, or the picker behind the Envoy on `port`."""
         self.runtime, self.proxy, self.session, self.fleet = runtime, proxy, session, runtime.fleet
-        self.url = f"http://127.0.0.1:{proxy.port}"
+        self.port, self.url = port, f"http://127.0.0.1:{port}"
         self.admin_url = f"http://127.0.0.1:{admin_port}"
         self._stack = stack
 
@@ -168,7 +171,7 @@ class Running:
         return [endpoint.in_flight for endpoint in self.endpoints]
 
     async def connect(self):
-        reader, writer = await asyncio.open_connection("127.0.0.1", self.proxy.port)
+        reader, writer = await asyncio.open_connection("127.0.0.1", self.port)
         self._stack.callback(writer.transport.abort)
         return reader, writer
 
@@ -186,12 +189,7 @@ class Running:
             return Message(f"- {response.status}", response.headers, await response.read())
 
     async def metric(self, name, **labels):
-        """The sum of its samples that have these labels."""
-        families = text_string_to_metric_families((await self.get("/metrics", True)).body.decode())
-        samples = (sample for family in families for sample in family.samples)
-        return sum(
-            s.value for s in samples if s.name == name and labels.items() <= s.labels.items()
-        )
+        return processes.metric((await self.get("/metrics", True)).body, name, **labels)
 
     async def settled(self):
         """Everything that requests held has been given back."""
@@ -218,14 +216,27 @@ class Lab:
             self.stack.push_async_callback(server.stop)
         return servers
 
-    async def router(self, *servers, config="default", wait=True, **options):
+    async def picker(self, *servers, envoy=True, reply_bodies=True, grpc=None, **options):
+        """`warmroute epp`, by default behind a real Envoy."""
+        ports = {"grpc_port": 0, "grpc_health_port": 0, "secure_serving": False}
+        front = partial(Picker, options=Options(**ports | (grpc or {})))
+        running = await self.router(
+            *servers, front=front, retries=0, connector="sidecar", **options
+        )
+        if envoy:
+            started = processes.envoy(running.proxy.port, reply_bodies)
+            program = await asyncio.to_thread(self.stack.enter_context, started)
+            running.port, running.url = program.port, program.url
+        return running
+
+    async def router(self, *servers, config="default", wait=True, front=Proxy, **options):
         options = {"health_interval": 0.03, "name_endpoint": True, **options}
         settings = Settings(port=0, metrics_port=0, **options)
         text = config if "\n" in config else preset_text(config)
         runtime = Runtime(load_text(text), from_urls(s.url for s in servers), settings)
         runtime.start()
         self.stack.callback(runtime.stop)
-        proxy = Proxy(runtime)
+        proxy = front(runtime)
         await proxy.start()
         self.stack.push_async_callback(proxy.stop)
         runner = await admin.start(runtime)
@@ -233,4 +244,4 @@ class Lab:
         session = await self.stack.enter_async_context(aiohttp.ClientSession())
         if wait:
             await until(lambda: all(e.healthy for e in runtime.fleet.endpoints.values()))
-        return Running(self.stack, runtime, proxy, session, runner.addresses[0][1])
+        return Running(self.stack, runtime, proxy, session, runner.addresses[0][1], proxy.port)

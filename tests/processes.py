@@ -10,8 +10,13 @@ import tempfile
 import time
 import urllib.request
 from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from prometheus_client.parser import text_string_to_metric_families
 
 WARMROUTE = [sys.executable, "-m", "warmroute"]
+ROOT = Path(__file__).parents[1]
+ENVOY = ROOT / ".venv/envoy/envoy/_bin/envoy"
 _given = set()
 
 
@@ -25,12 +30,21 @@ def free_port():
             return port
 
 
-def fetch(url, body=None, timeout=60):
+def fetch(url, body=None, timeout=60, headers=None):
     data = None if body is None else json.dumps(body).encode()
-    request = urllib.request.Request(url, data, {"content-type": "application/json"})
+    headers = {"content-type": "application/json"} | (headers or {})
+    request = urllib.request.Request(url, data, headers)
     opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
     with opener.open(request, timeout=timeout) as response:
         return response.read()
+
+
+def metric(page, name, **labels):
+    """The sum of its samples that have these labels."""
+    samples = (
+        s for family in text_string_to_metric_families(page.decode()) for s in family.samples
+    )
+    return sum(s.value for s in samples if s.name == name and labels.items() <= s.labels.items())
 
 
 class Program:
@@ -77,14 +91,38 @@ def running(command, env=None, cwd=None):
             program.kill()
 
 
+def listens(port):
+    with socket.create_connection(("127.0.0.1", port)):
+        return True
+
+
 @contextmanager
-def router(urls, *flags):
-    """`warmroute serve`, once all its servers are healthy."""
+def envoy(picker_port, reply_bodies=True, edit=lambda text: text):
+    """Real Envoy, with the config that is shipped."""
+    text, port = (ROOT / "deploy/chart/envoy.yaml").read_text(), free_port()
+    text = edit(text.replace("8081", str(port)).replace("9002", str(picker_port)))
+    if not reply_bodies:
+        text = text.replace("response_body_mode: FULL_DUPLEX_STREAMED", "response_body_mode: NONE")
+    command = [ENVOY, "--config-yaml", text, "--concurrency", 1, "--disable-hot-restart"]
+    with running(command) as program:
+        program.port, program.url = port, f"http://127.0.0.1:{port}"
+        yield program.wait_until(lambda: listens(port))
+
+
+@contextmanager
+def router(urls, *flags, command="serve", env=None):
+    """`warmroute serve` or `epp`, once all its servers are healthy."""
     port, metrics_port = free_port(), free_port()
     ports = ["--port", port, "--metrics-port", metrics_port]
+    if command == "epp":
+        ports[:1] = ["--secure-serving=false", "--grpc-health-port", free_port(), "--grpc-port"]
     with running(
-        [*WARMROUTE, "serve", *(f"--endpoints={url}" for url in urls), *ports, *flags]
+        [*WARMROUTE, command, *(f"--endpoints={url}" for url in urls), *ports, *flags], env
     ) as program:
+        program.port = port
+        program.metric = lambda name, **labels: metric(
+            fetch(program.admin_url + "/metrics"), name, **labels
+        )
         program.url, program.admin_url = (f"http://127.0.0.1:{p}" for p in (port, metrics_port))
         program.endpoints = lambda: json.loads(fetch(program.admin_url + "/debug/endpoints"))[
             "endpoints"

@@ -2,8 +2,11 @@
 
 import asyncio
 import json
+import socket
+from unittest import mock
 
 from tests.harness import FIXTURES, HEAD, PROMPT, answers, hang, post, reply, until
+from warmroute.live import discovery
 
 QUEUE = HEAD + "plugins: [{type: queue-scorer}]\n"
 
@@ -133,3 +136,24 @@ async def test_the_endpoints_file_is_followed_and_a_bad_one_changes_nothing(lab,
     await until(lambda: len(router.endpoints) == 1)
     assert (await router.post()).status == 200
     assert first.open_requests == 1
+
+
+async def test_a_dns_name_s_addresses_are_followed_and_a_failed_lookup_changes_nothing(lab, caplog):
+    server, answers = await lab.scripted(), ["127.0.0.1"]
+    loop = asyncio.get_running_loop()
+
+    async def lookup(name, port, **_):
+        assert name == "vllm.test"
+        if not answers:
+            raise socket.gaierror("no answer")
+        return [(socket.AF_INET, 1, 6, "", (host, port)) for host in answers * 2]
+
+    with mock.patch.object(discovery, "asyncio", wraps=asyncio) as patched:
+        patched.get_running_loop.return_value = mock.Mock(getaddrinfo=lookup, wraps=loop)
+        router = await lab.router(endpoints_dns=(f"vllm.test:{server.port}",))
+        await until(lambda: router.fleet.healthy)
+        answers.clear()
+        await until(lambda: "cannot resolve vllm.test" in caplog.text)
+        assert [e.url for e in router.fleet.healthy] == [server.url]
+        answers += ["127.0.0.1", "127.0.0.2"]
+        await until(lambda: len(router.endpoints) == 2)

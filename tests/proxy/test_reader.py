@@ -6,8 +6,9 @@ from hypothesis import strategies as st
 
 from tests.harness import chunk, post
 from warmroute.core import Refusal
+from warmroute.live.intake import Budget
 from warmroute.live.settings import Settings
-from warmroute.proxy.reader import Budget, Reader
+from warmroute.proxy.reader import Reader
 
 START = b"POST /v1/completions HTTP/1.1\r\n"
 CHUNKED = START + b"transfer-encoding: chunked\r\n\r\n"

@@ -5,13 +5,13 @@ VLLM_VERSION := 0.32.0
 
 .PHONY: test-real bench-real
 
-test-real: .venv/dev $(REAL)/ready
+test-real: .venv/dev .venv/envoy $(REAL)/ready
 	$(BIN)/pytest -q -rP --show-capture=stdout -o addopts=--import-mode=importlib tests/real
 
 bench-real: .venv/dev $(REAL)/ready
 	$(BIN)/python -m benchmarks.real_ttft
 
-$(REAL)/ready: $(REAL)/adapters $(REAL)/model.gguf $(REAL)/llama $(REAL)/inference-perf/installed
+$(REAL)/ready: $(REAL)/adapters $(REAL)/model.gguf $(REAL)/llama $(REAL)/inference-perf/installed $(REAL)/k8s
 	touch $@
 
 $(REAL)/uv:
@@ -40,6 +40,10 @@ $(REAL)/model.gguf: $(REAL)/model/model.safetensors
 
 $(REAL)/llama:
 	micromamba create -q -y -p $(abspath $@) -c conda-forge 'llama.cpp=9222=cpu*'
+
+$(REAL)/k8s:
+	micromamba create -q -y -p $(abspath $@) -c conda-forge kubernetes-server=1.34.3 \
+		kubernetes-client=1.34.3 etcd=3.4.16 kubernetes-helm=4.2.0 valkey-server=9.1.0
 
 # It needs Python 3.12.
 $(REAL)/inference-perf/installed: | $(REAL)/uv

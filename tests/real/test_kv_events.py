@@ -5,7 +5,6 @@ from contextlib import ExitStack
 from random import Random
 
 import pytest
-from prometheus_client.parser import text_string_to_metric_families
 
 from tests import processes
 from tests.harness import config
@@ -18,14 +17,6 @@ EVENTS = {"enable_kv_cache_events": True, "endpoint": "tcp://*:0", "replay_endpo
 # 93 blocks, so that a few chats fill the cache.
 FLAGS = [*servers.WITH_ADAPTERS, "--kv-events-config", json.dumps(EVENTS)]
 FLAGS += ["--kv-cache-memory-bytes", 137_000_000]
-
-
-def metric(router, name, **labels):
-    families = text_string_to_metric_families(
-        processes.fetch(router.admin_url + "/metrics").decode()
-    )
-    samples = (s for family in families for s in family.samples if s.name == f"warmroute_{name}")
-    return sum(s.value for s in samples if labels.items() <= s.labels.items())
 
 
 class Traffic:
@@ -61,12 +52,12 @@ class Traffic:
 
     def check(self, router, count):
         """Every request must have been predicted, by the events and not by the estimate."""
-        router.wait_until(lambda: metric(router, "prefix_precise"))
+        router.wait_until(lambda: router.metric("warmroute_prefix_precise"))
         names = ("prefix_requests_total", "prefix_exact_requests_total")
-        before = [metric(router, name, plugin_name=PRECISE) for name in names]
+        before = [router.metric("warmroute_" + name, plugin_name=PRECISE) for name in names]
         for _ in range(count):
             self.ask(router)
-        after = [metric(router, name, plugin_name=PRECISE) for name in names]
+        after = [router.metric("warmroute_" + name, plugin_name=PRECISE) for name in names]
         assert after[0] - before[0] == count
         return after[1] - before[1]
 
@@ -88,14 +79,14 @@ def test_predictions_equal_vllm_s_across_evictions_a_reset_and_a_restart(engine)
         # vLLM announces a reset only with its next request's events.
         exact += traffic.check(router, 25)
         server.kill()
-        router.wait_until(lambda: not metric(router, "prefix_precise"))
+        router.wait_until(lambda: not router.metric("warmroute_prefix_precise"))
         server = engine()
         exact += traffic.check(router, 25)
         kinds = {
-            k: metric(router, "kv_events_total", kind=k)
+            k: router.metric("warmroute_kv_events_total", kind=k)
             for k in ("removed", "cleared", "malformed")
         }
-        extended = metric(router, "tokenizations_total", outcome="extended")
+        extended = router.metric("warmroute_tokenizations_total", outcome="extended")
     print(f"{exact:.0f} of 110 exact, {traffic.hits} hits, {extended:.0f} spliced, {kinds}")
     assert exact >= 0.99 * 110
     assert kinds["removed"] and kinds["cleared"] and not kinds["malformed"]

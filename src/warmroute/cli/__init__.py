@@ -5,7 +5,18 @@ from typing import Any
 
 import click
 
-COMMANDS = ("serve", "sidecar", "check", "fleet", "demo", "bench", "compare", "tune", "calibrate")
+COMMANDS = (
+    "serve",
+    "epp",
+    "sidecar",
+    "check",
+    "fleet",
+    "demo",
+    "bench",
+    "compare",
+    "tune",
+    "calibrate",
+)
 
 
 class _Commands(click.Group):

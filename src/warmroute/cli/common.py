@@ -106,6 +106,13 @@ def together(*options: Callable[[Any], Any]) -> Callable[[Any], Any]:
     return apply
 
 
+def switch(flag: str, meaning: str, default: bool = False) -> Callable[[Any], Any]:
+    """As Go reads them: --flag, or --flag=false."""
+    return click.option(
+        flag, type=bool, is_flag=False, flag_value=True, default=default, help=meaning
+    )
+
+
 def ignored_options(reasons: Mapping[str, str]) -> Callable[[Any], Any]:
     """llm-d's flags that mean nothing here. Each is accepted, with a warning."""
 
@@ -129,6 +136,8 @@ def show_warnings(warnings: Iterable[object]) -> None:
 
 def prepare_to_serve(level: int = logging.INFO) -> None:
     logging.basicConfig(level=level, format="%(asctime)s %(levelname)s %(message)s")
+    for chatty in ("httpx", "httpx2"):
+        logging.getLogger(chatty).setLevel(logging.WARNING)
     # Each stream takes two descriptors, and the usual soft limit is 1,024.
     with suppress(ValueError, OSError):
         _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)

@@ -1,4 +1,4 @@
-"""What `serve` and `sidecar` share: their common options, and running until told to stop."""
+"""What `serve`, `epp` and `sidecar` share: their common options, and running until told to stop."""
 
 import asyncio
 import logging
@@ -7,7 +7,8 @@ import signal
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AsyncExitStack
 from pathlib import Path
-from typing import Any
+from time import monotonic
+from typing import Any, Protocol
 
 import click
 
@@ -19,7 +20,6 @@ from warmroute.core import Endpoint
 from warmroute.live import admin, memory
 from warmroute.live.runtime import Runtime
 from warmroute.live.settings import Settings
-from warmroute.proxy.server import Proxy
 
 log = logging.getLogger(__name__)
 
@@ -27,38 +27,58 @@ KEY_VARIABLE = "WARMROUTE_BACKEND_KEY"
 FILE = click.Path(path_type=Path, exists=True, dir_okay=False)
 
 
-def setting(flag: str, kind: Any, meaning: str) -> Callable[[Any], Any]:
+def setting(flag: str, kind: Any, meaning: str, **more: Any) -> Callable[[Any], Any]:
     """An option whose default is that of the `Settings` field of the same name."""
     default = getattr(Settings, flag.removeprefix("--").replace("-", "_"))
     if isinstance(kind, Seconds) and default is not None:
         default = f"{default:g}s"
-    return click.option(flag, type=kind, default=default, help=meaning)
+    return click.option(flag, type=kind, default=default, help=meaning, **more)
 
 
 options = common.together(
-    setting("--host", str, "Address for clients."),
-    setting("--metrics-host", str, "Address for metrics, probes and debug views."),
+    setting("--host", str, "Address for clients.", envvar="WARMROUTE_HOST", show_envvar=True),
+    setting(
+        "--metrics-host",
+        str,
+        "Address for metrics, probes and debug views.",
+        envvar="WARMROUTE_METRICS_HOST",
+        show_envvar=True,
+    ),
     click.option(
         "--backend-key-file",
         type=FILE,
         help=f"Holds the key for reading servers' models and metrics. Or set {KEY_VARIABLE}.",
     ),
     setting("--backend-ca-file", FILE, "Certificates to trust for HTTPS servers."),
-    setting("--bootstrap-port", PORT, "Of prefill servers, for sglang and mooncake."),
-    setting("--retries", click.IntRange(0, 100), "Other servers to try before a reply has begun."),
     setting("--health-interval", Seconds(), "Between health checks."),
     setting("--health-timeout", Seconds(), "For a health check or a scrape."),
     setting("--connect-timeout", Seconds(), "For connecting to a server."),
-    setting("--response-timeout", Seconds(), "Longest silence from a server."),
-    setting("--client-timeout", Seconds(), "Longest stall of a client, sending or reading."),
     setting("--drain-delay", Seconds(allow_zero=True), "Keep accepting this long after SIGTERM."),
     setting("--drain-timeout", Seconds(allow_zero=True), "Then give open requests this long."),
     setting("--max-body-bytes", Size(), "Largest request body."),
-    setting("--max-header-bytes", Size(), "Largest request head."),
     setting("--max-buffered-bytes", Size(), "Total of the bodies whose reply has not begun."),
     setting("--max-json-depth", click.IntRange(1, 256), "Deepest nesting in a body."),
     common.config_limit_option,
 )
+proxy_options = common.together(
+    setting("--bootstrap-port", PORT, "Of prefill servers, for sglang and mooncake."),
+    setting("--retries", click.IntRange(0, 100), "Other servers to try before a reply has begun."),
+    setting("--response-timeout", Seconds(), "Longest silence from a server."),
+    setting("--client-timeout", Seconds(), "Longest stall of a client, sending or reading."),
+    setting("--max-header-bytes", Size(), "Largest request head."),
+)
+
+
+class FrontEnd(Protocol):
+    port: int
+    # Names the flag that sets the port.
+    flag: str
+
+    async def start(self) -> None: ...
+
+    async def drain(self, delay: float) -> None: ...
+
+    async def stop(self) -> None: ...
 
 
 def settings(backend_key_file: Path | None, **given: Any) -> Settings:
@@ -76,7 +96,7 @@ def endpoints(flag: str, urls: Iterable[str]) -> list[Endpoint]:
         raise Failed(f"{flag}: {error}") from None
 
 
-async def run(runtime: Runtime, proxies: Sequence[Proxy]) -> None:
+async def run(runtime: Runtime, fronts: Sequence[FrontEnd]) -> None:
     signals, settings = common.stop_signals(), runtime.settings
     async with AsyncExitStack() as stack:
         stack.callback(runtime.stop)
@@ -86,14 +106,23 @@ async def run(runtime: Runtime, proxies: Sequence[Proxy]) -> None:
             raise Failed(f"cannot load a certificate file: {error}") from None
         except ValueError as error:
             raise Failed(str(error)) from None
-        for proxy in proxies:
+        if runtime.seat:
+            # Connections wait for a worker that restarts, and must not find it knowing nothing.
+            deadline = monotonic() + settings.health_timeout
+            while not runtime.settled and monotonic() < deadline:
+                await asyncio.sleep(0.005)
+        leads = not (runtime.seat and runtime.seat.number)
+        for front in fronts:
             try:
-                await proxy.start()
+                await front.start()
             except OSError as error:
-                raise common.cannot_listen(settings.host, proxy.port, "--port", error) from None
-            stack.push_async_callback(proxy.stop)
-            log.info("serving on %s:%d", settings.host, proxy.port)
-        if settings.metrics_port is not None:
+                raise common.cannot_listen(settings.host, front.port, front.flag, error) from None
+            except ValueError as error:
+                raise Failed(str(error)) from None
+            stack.push_async_callback(front.stop)
+            if leads:
+                log.info("serving on %s:%d", settings.host, front.port)
+        if settings.metrics_port is not None and leads:
             try:
                 runner = await admin.start(runtime)
             except OSError as error:
@@ -106,6 +135,6 @@ async def run(runtime: Runtime, proxies: Sequence[Proxy]) -> None:
         # At a terminal, no load balancer needs time to notice.
         delay = settings.drain_delay if await signals.get() == signal.SIGTERM else 0.0
         log.info("draining; signal again to stop at once")
-        drains = [asyncio.create_task(proxy.drain(delay)) for proxy in proxies]
+        drains = [asyncio.create_task(front.drain(delay)) for front in fronts]
         waits = [asyncio.create_task(asyncio.wait(drains)), asyncio.create_task(signals.get())]
         await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)

@@ -1,13 +1,15 @@
+import os
 import ssl
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import click
 import uvloop
 
-from warmroute.cli import common, serving
-from warmroute.cli.common import Failed
+from warmroute.cli import common, routing, serving
+from warmroute.cli.common import Failed, switch
+from warmroute.config.pool import Pool
 from warmroute.live.runtime import Runtime
 from warmroute.proxy import sidecar
 from warmroute.wire.connectors import CONNECTORS
@@ -15,10 +17,6 @@ from warmroute.wire.connectors import CONNECTORS
 PORT = click.IntRange(1, 65535)
 _HAS_NO_EFFECT = {
     "enable-ssrf-protection": "the allow-list always applies",
-    "inference-pool": "peers come from --peers or --peers-file",
-    "inference-pool-name": "peers come from --peers or --peers-file",
-    "inference-pool-namespace": "peers come from --peers or --peers-file",
-    "pool-group": "peers come from --peers or --peers-file",
     "ec-connector": "ec_transfer_params are passed on whenever an encoder returns them",
     "prefill-max-retries": "see --retries",
     "zap-log-level": "there is one log level",
@@ -27,18 +25,15 @@ _HAS_NO_EFFECT = {
 }
 
 
-def switch(flag: str, meaning: str) -> Callable[[Any], Any]:
-    """As Go reads them: --flag, or --flag=false."""
-    return click.option(
-        flag, type=bool, is_flag=False, flag_value=True, default=False, help=meaning
-    )
-
-
 @click.command(cls=common.ListCommand)
 @click.option("--port", type=PORT, default=8000, help="Port for the router.")
 @click.option("--model-server-port", "--vllm-port", type=PORT, default=8200, help="The engine's.")
 @click.option("--peers", multiple=True, metavar="HOST:PORT...", help="Helpers that may be used.")
 @click.option("--peers-file", "endpoints_file", type=serving.FILE, help="Or an endpoints file.")
+@click.option("--inference-pool", default="", metavar="[NAMESPACE/]NAME", help="Or a pool's pods.")
+@click.option("--inference-pool-name", default="", hidden=True)
+@click.option("--inference-pool-namespace", default="", hidden=True)
+@routing.pool_group_option
 @click.option(
     "--kv-connector",
     "--connector",
@@ -56,6 +51,7 @@ def switch(flag: str, meaning: str) -> Callable[[Any], Any]:
 @switch("--decoder-use-tls", "Use HTTPS for the engine.")
 @click.option("--metrics-port", type=common.PORT, help="For the sidecar's own metrics.")
 @serving.options
+@serving.proxy_options
 @common.ignored_options(_HAS_NO_EFFECT)
 def command(
     model_server_port: int,
@@ -68,7 +64,8 @@ def command(
     **given: Any,
 ) -> None:
     """Run encode and prefill legs beside a decode server, as the router's headers say."""
-    settings, ranks = serving.settings(**given), range(data_parallel_size)
+    pool = _pool(given)
+    settings, ranks = serving.settings(pool=pool, **given), range(data_parallel_size)
     if abs(settings.port - model_server_port) < data_parallel_size:
         raise Failed("--port and --model-server-port must be at least --data-parallel-size apart")
     scheme = "https" if decoder_use_tls else "http"
@@ -79,8 +76,9 @@ def command(
     named = [peer for each in peers for peer in each.split(",")]
     prefix = "https://" if prefiller_use_tls else ""
     allowed = serving.endpoints("--peers", [p if "://" in p else prefix + p for p in named if p])
-    if not (allowed or settings.endpoints_file):
-        common.show_warnings(["without --peers or --peers-file, every split request gets 403"])
+    if not (allowed or settings.endpoints_file or pool):
+        ways = "--peers, --peers-file or --inference-pool"
+        common.show_warnings([f"without {ways}, every split request gets 403"])
     tls = _tls(secure_proxy, cert_path)
 
     async def serve() -> None:
@@ -92,6 +90,17 @@ def command(
 
     common.prepare_to_serve()
     uvloop.run(serve())
+
+
+def _pool(given: dict[str, Any]) -> Pool | None:
+    """Takes its flags out of `given`."""
+    namespace, _, name = given.pop("inference_pool").rpartition("/")
+    older = given.pop("inference_pool_namespace"), given.pop("inference_pool_name")
+    namespace, name = namespace or older[0] or os.environ.get("NAMESPACE", ""), name or older[1]
+    group = given.pop("pool_group")
+    if name:
+        common.require("lightkube", "kubernetes")
+    return Pool(namespace, name, group, with_objectives=False) if name else None
 
 
 def _tls(wanted: bool, folder: Path | None) -> ssl.SSLContext | None:

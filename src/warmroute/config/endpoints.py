@@ -48,6 +48,10 @@ def from_url(text: str) -> Endpoint:
     return Endpoint(address + path, f"{url.scheme}://{address}{path}")
 
 
+def at(host: str, port: int, scheme: str = "http") -> Endpoint:
+    return from_url(f"{scheme}://{f'[{host}]' if ':' in host else host}:{port}")
+
+
 def from_urls(texts: Iterable[str]) -> list[Endpoint]:
     endpoints: dict[str, Endpoint] = {}
     for endpoint in map(from_url, texts):
@@ -92,7 +96,7 @@ def _endpoint(entry: _Entry) -> Endpoint:
     host = entry.address.strip().strip("[]")
     if not _HOST.fullmatch(host) or host.count(":") == 1:
         raise ValueError("address must be a host name or IP address, without scheme or port")
-    endpoint = from_url(f"{entry.scheme}://{f'[{host}]' if ':' in host else host}:{entry.port}")
+    endpoint = at(host, entry.port, entry.scheme)
     endpoint.name, endpoint.namespace = entry.name or endpoint.name, entry.namespace
     endpoint.labels = {key: _label(key, value) for key, value in entry.labels.items()}
     return endpoint

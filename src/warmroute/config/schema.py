@@ -39,9 +39,9 @@ class DataLayer(Parameters):
     sources: list[Source] = Field(default_factory=list)
     inject_defaults: bool = True
     discovery: Reference | None = None
-    peer_discovery: Any = ignored("replicas do not share state")
-    cross_replica_syncer_plugin_ref: Any = ignored("replicas do not share state")
-    cross_replica_sync_interval: Any = ignored("replicas do not share state")
+    peer_discovery: Any = ignored("replicas share through --store")
+    cross_replica_syncer_plugin_ref: Any = ignored("replicas share through --store")
+    cross_replica_sync_interval: Any = ignored("replicas share through --store")
 
 
 class RequestHandler(Parameters):

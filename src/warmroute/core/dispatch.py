@@ -103,6 +103,10 @@ class Flight:
         self._hold: Hold | None = None
         self._may_hold = True
 
+    @property
+    def over(self) -> bool:
+        return self._front is None
+
     def start(self, now: float, arrived_at: float | None = None) -> None:
         """`arrived_at` is earlier than `now` if the prompt was tokenised first."""
         request, dispatcher = self.request, self._dispatcher
@@ -130,6 +134,18 @@ class Flight:
             if outcome is not Outcome.REJECTED:
                 dispatcher.fleet.failed(leg.endpoint, self.request.model, now)
             self._replace_helper(leg, now)
+
+    def served_by(self, address: str, now: float) -> None:
+        """The gateway says who answered, which may be one of the fallbacks."""
+        leg, dispatcher = self.leg, self._dispatcher
+        assert leg is not None
+        if address == leg.endpoint.address or leg.cycle.primary_port:
+            return
+        if other := next((e for e in leg.cycle.candidates if e.address == address), None):
+            dispatcher.ledger.finished(leg, now, Outcome.UNSENT)
+            dispatcher.fleet.failed(leg.endpoint, self.request.model, now)
+            self.leg = Leg(leg.cycle, leg.profile, other)
+            dispatcher.ledger.sent(self.leg)
 
     def respond(self, status: int, now: float) -> dict[str, str] | None:
         """The server answered. Gives headers to add, or None if the answer is to be discarded."""
@@ -195,7 +211,10 @@ class Flight:
 
     def _attempt(self, now: float) -> None:
         try:
-            self._place(self._dispatcher.fleet.candidates(self.request.model), now)
+            candidates = self._dispatcher.fleet.candidates(self.request.model)
+            if self.request.subset is not None:
+                candidates = _within(self.request.subset, candidates)
+            self._place(candidates, now)
         except Refusal as refusal:
             self._refuse(refusal, now)
 
@@ -290,6 +309,16 @@ class Flight:
         front, self._front = self._front, None
         assert front is not None
         front.refuse(refusal)
+
+
+def _within(subset: frozenset[str], candidates: Sequence[Endpoint]) -> list[Endpoint]:
+    def is_allowed(address: str) -> bool:
+        return address in subset or address.rpartition(":")[0].strip("[]") in subset
+
+    if allowed := [e for e in candidates if is_allowed(e.address)]:
+        return allowed
+    message = "No healthy server is in the gateway's subset."
+    raise Refusal(503, "no_endpoints", message, "rejected-no-endpoints")
 
 
 def _outcome(status: int) -> Outcome:

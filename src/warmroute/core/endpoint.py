@@ -10,6 +10,8 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from warmroute.core.ledger import Leg
 
+NOT_CHECKED = "not checked yet"
+
 
 @dataclass(slots=True)
 class Metrics:
@@ -52,7 +54,7 @@ class Endpoint:
     healthy: bool = False
     ready_at: float = 0.0
     # Why it is out of service.
-    trouble: str = "not checked yet"
+    trouble: str = NOT_CHECKED
     metrics: Metrics = field(default_factory=Metrics)
     scraped_at: float | None = None
     # When the next scrape should have come. Idle servers are scraped less often.

@@ -1,6 +1,7 @@
 """Which servers exist, which are healthy, and which may serve a model."""
 
 import logging
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -79,11 +80,14 @@ class Fleet:
             endpoint.labels = labels
             self._reindex()
 
-    def observe(self, endpoint: Endpoint, metrics: Metrics, now: float) -> None:
+    def observe(
+        self, endpoint: Endpoint, metrics: Metrics, now: float, due_at: float = math.inf
+    ) -> None:
+        """`due_at` is when the next scrape should come."""
         if _restarted(endpoint.metrics, metrics):
             log.info("%s restarted", endpoint.name)
             self.ledger.endpoint_reset(endpoint)
-        endpoint.metrics, endpoint.scraped_at = metrics, now
+        endpoint.metrics, endpoint.scraped_at, endpoint.scrape_due_at = metrics, now, due_at
         self.ledger.scraped(endpoint)
 
     def expire_metrics(self, before: float) -> None:
@@ -98,7 +102,7 @@ class Fleet:
             endpoint.healthy, endpoint.trouble, endpoint.ready_at = True, "", now
             self._reindex()
 
-    def eject(self, endpoint: Endpoint, trouble: str, *, cache_lost: bool = False) -> None:
+    def eject(self, endpoint: Endpoint, trouble: str, cache_lost: bool = False) -> None:
         """Take it out of service until it passes a health check."""
         if not self._has(endpoint):
             return

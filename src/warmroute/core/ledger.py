@@ -55,6 +55,7 @@ class Leg:
         "outcome",
         "profile",
         "progress",
+        "remote",
         "sent_at",
         "stage",
         "usage",
@@ -74,6 +75,8 @@ class Leg:
         self.finished_at: float | None = None
         self.outcome: Outcome | None = None
         self.usage = NO_USAGE
+        # Another worker or replica placed it. Its request has no prompt and no headers.
+        self.remote = False
         # Read when needed rather than reported, so that a token costs the ledger nothing.
         self.progress: Progress = _NO_PROGRESS
 
@@ -96,6 +99,12 @@ class Ledger:
         self._on_finish = _hooks(plugins, "on_finish")
         self._on_metrics = _hooks(plugins, "on_metrics")
         self._on_endpoint_reset = _hooks(plugins, "on_endpoint_reset")
+
+    def listen(self, plugin: Plugin) -> None:
+        """Tell it of each leg, after the others."""
+        self._on_send.append(plugin.on_send)
+        self._on_first_token.append(plugin.on_first_token)
+        self._on_finish.append(plugin.on_finish)
 
     def sent(self, leg: Leg) -> None:
         leg.endpoint.legs[leg] = None

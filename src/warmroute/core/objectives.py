@@ -1,6 +1,6 @@
 """Priorities by objective name, and weighted rewrites of model names."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from random import Random
 from typing import NamedTuple
@@ -21,3 +21,12 @@ class Objectives:
         """The model to serve in its place, or "" if no rule matches."""
         split = self.rewrites.get(model) or self.rewrites.get("")
         return rng.choices(split.models, split.weights)[0] if split else ""
+
+
+def merge(parts: Iterable[Objectives]) -> Objectives:
+    """Earlier ones win."""
+    priorities: dict[str, int] = {}
+    rewrites: dict[str, Split] = {}
+    for part in parts:
+        priorities, rewrites = {**part.priorities, **priorities}, {**part.rewrites, **rewrites}
+    return Objectives(priorities, rewrites)

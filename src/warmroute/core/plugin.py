@@ -46,6 +46,8 @@ class Plugin:
     reads_metrics: ClassVar[bool] = False
     # Set it if the plugin reads a request's latency targets.
     reads_targets: ClassVar[bool] = False
+    # Set it if its hooks are also to see the legs of other workers and replicas.
+    sees_peers: ClassVar[bool] = False
 
     class Params(Parameters):
         pass
@@ -91,6 +93,20 @@ class Plugin:
 
     def on_endpoint_reset(self, endpoint: Endpoint) -> None:
         """The server left or restarted, so nothing is warm there any more."""
+
+    def share(self, leg: Leg) -> object:
+        """Plain data for its peers' `adopt`, after `on_send`. Never a prompt's text."""
+        return None
+
+    def adopt(self, leg: Leg, data: Any) -> None:
+        """Before `on_send` of a remote leg, with what the same plugin shared there."""
+
+    def snapshot(self, endpoint: Endpoint) -> object:
+        """Plain data about what is warm there, for a new peer's `restore`."""
+        return None
+
+    def restore(self, endpoint: Endpoint, data: Any) -> None:
+        pass
 
 
 class Producer(Plugin, Generic[T]):

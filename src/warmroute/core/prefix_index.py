@@ -102,6 +102,19 @@ class PrefixIndex(Generic[H]):
         oldest = next(iter(shelf.writes), stamp) if shelf else stamp
         return (stamp - last_used) / max(stamp - oldest, stamp - last_used)
 
+    def chains(self, holder: H, most_hashes: int) -> list[array[int]]:
+        """The holder's newest chains, oldest first: adding them rebuilds its part of the index."""
+        found: list[array[int]] = []
+        shelf = self._shelves.get(holder)
+        for last in reversed(shelf.writes.values()) if shelf else ():
+            if (most_hashes := most_hashes - last.end) < 0:
+                break
+            chain, node = array("Q", last.hashes), last.parent
+            while node is not None:
+                chain[:0], node = node.hashes, node.parent
+            found.append(chain)
+        return found[::-1]
+
     def undo(self, holder: H, write: Write) -> None:
         """Take back the blocks that a write added, except those that a later one has used."""
         shelf, (stamp, held, _) = self._shelves.get(holder), write

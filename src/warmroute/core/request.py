@@ -45,6 +45,8 @@ class Request:
     client_model: str = ""
     # The engine's own tokens for each prompt, if they are known: four little-endian bytes each.
     token_ids: Sequence[bytes] = field(default=(), repr=False)
+    # If a gateway narrows the choice: the addresses or hosts that it allows.
+    subset: frozenset[str] | None = None
     # What plugins worked out from the prompt, kept so that a retry need not repeat it.
     derived: dict[object, Any] = field(default_factory=dict, repr=False)
 

@@ -11,7 +11,7 @@ from warmroute.live.runtime import Runtime
 
 async def start(runtime: Runtime) -> web.AppRunner:
     async def metrics(_: web.Request) -> web.Response:
-        page = await runtime.telemetry.page()
+        page = await runtime.metrics_page()
         return web.Response(body=page, headers={"content-type": "text/plain; version=0.0.4"})
 
     async def healthz(_: web.Request) -> web.Response:
@@ -19,7 +19,7 @@ async def start(runtime: Runtime) -> web.AppRunner:
 
     async def readyz(_: web.Request) -> web.Response:
         # With flow control, requests must reach an empty pool's router for it to be scaled up.
-        if runtime.ready or (runtime.dispatcher.gate and not runtime.draining):
+        if runtime.ready or (runtime.dispatcher.gate and runtime.settled and not runtime.draining):
             return web.Response(text="ok\n")
         why = "draining" if runtime.draining else "no healthy model server"
         return web.Response(status=503, text=why + "\n")

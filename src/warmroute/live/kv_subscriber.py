@@ -75,8 +75,6 @@ class Subscriber:
         self._by_topic.clear()
 
     def stop(self) -> None:
-        for endpoint in list(self._links):
-            self.remove(endpoint)
         if self._listener:
             self._listener.cancel()
         self._context.destroy()

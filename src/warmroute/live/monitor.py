@@ -2,12 +2,12 @@
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
 from time import monotonic
+from typing import Any, Protocol
 
-from warmroute.core import Endpoint
-from warmroute.core.fleet import Fleet
+from warmroute.core import Endpoint, Metrics
 from warmroute.live.client import Failure, FetchError, Origin, fetch
 from warmroute.live.settings import Settings
 from warmroute.wire import engine_metrics, models
@@ -27,6 +27,18 @@ class Scrape:
     interval: float
 
 
+class Findings(Protocol):
+    """The fleet, or what passes findings on to each worker's."""
+
+    def passed_check(self, endpoint: Endpoint, now: float) -> None: ...
+
+    def eject(self, endpoint: Endpoint, trouble: str, cache_lost: bool = False) -> None: ...
+
+    def set_models(self, endpoint: Endpoint, models: Mapping[str, Mapping[str, Any]]) -> None: ...
+
+    def observe(self, endpoint: Endpoint, metrics: Metrics, now: float, due_at: float) -> None: ...
+
+
 class Monitor:
     def __init__(
         self,
@@ -34,14 +46,10 @@ class Monitor:
         origin: Origin,
         scrape: Scrape | None,
         listing: Scrape,
-        fleet: Fleet,
+        fleet: Findings,
         settings: Settings,
     ) -> None:
         self.endpoint = endpoint
-        # Every pool that leads to this server, to be tidied and closed.
-        self.origins = {endpoint.url: origin, "models": listing.origin}
-        if scrape:
-            self.origins["metrics"] = scrape.origin
         self._listing = listing
         self._origin = origin
         self._fleet = fleet
@@ -57,8 +65,6 @@ class Monitor:
     def stop(self) -> None:
         for task in self._tasks:
             task.cancel()
-        for origin in self.origins.values():
-            origin.close()
 
     async def _repeat(self, step: Callable[[], Awaitable[float]]) -> None:
         while True:
@@ -110,12 +116,10 @@ class Monitor:
             return IDLE_SCRAPE_SECONDS if endpoint.metrics.engine else MISSING_PAGE_SECONDS
         missing = [n for n in ("waiting", "running", "kv_usage") if getattr(metrics, n) is None]
         self._say("metrics", f"its metrics lack {' and '.join(missing)}" if missing else "")
-        self._fleet.observe(endpoint, metrics, now := monotonic())
-        endpoint.scrape_due_at = now + scrape.interval
-        if endpoint.in_flight or metrics.running or metrics.waiting:
-            return scrape.interval
         idle = min(IDLE_SCRAPE_SECONDS, self._settings.metrics_staleness_threshold / 2)
-        endpoint.scrape_due_at = now + max(idle, scrape.interval)
+        if endpoint.in_flight or metrics.running or metrics.waiting:
+            idle = 0.0
+        self._fleet.observe(endpoint, metrics, now := monotonic(), now + max(idle, scrape.interval))
         # In short naps, so that work which arrives meanwhile is scraped on time.
         for _ in range(int(idle / scrape.interval) - 1):
             await asyncio.sleep(scrape.interval)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from time import monotonic
+from typing import TypeVar
 
 from prometheus_client.metrics_core import CounterMetricFamily, GaugeMetricFamily, Metric
 
@@ -12,6 +13,7 @@ from warmroute.plugins.producers.prefix import PrefixSource
 
 PREFIX = "llm_d_epp_"
 
+P = TypeVar("P")
 Rows = Iterable[tuple[Sequence[str], float]]
 
 _PER_SERVER = ["plugin_name", "model_server_endpoint"]
@@ -42,26 +44,14 @@ def by_key(counts: Mapping[str, int], *first: str) -> Rows:
     return [([*first, key], count) for key, count in counts.items()]
 
 
-def flow_control(dispatcher: Dispatcher) -> Iterator[Metric]:
+def own(dispatcher: Dispatcher) -> Iterator[Metric]:
+    """Those in which workers differ."""
     name, gate = PREFIX + "flow_control_", dispatcher.gate
-    yield gauge(
-        name + "queue_size", "Requests waiting in the router.", [], [([], dispatcher.waiting)]
-    )
-    saturation = dispatcher.saturation(monotonic())
-    yield gauge(name + "pool_saturation", "1 is full.", [], [([], saturation)])
+    yield GaugeMetricFamily(name + "queue_size", "Requests waiting here.", dispatcher.waiting)
     if gate:
-        yield gauge(name + "queue_bytes", "Bodies waiting at the gate.", [], [([], gate.size)])
+        yield GaugeMetricFamily(name + "queue_bytes", "Bodies waiting at the gate.", gate.size)
         yield counter(name + "requests", "How waits ended.", ["outcome"], by_key(gate.outcomes))
-
-
-def prefix_indexes(dispatcher: Dispatcher) -> Iterator[Metric]:
-    servers = dispatcher.fleet.endpoints.values()
-    sources = [p for p in dispatcher.scheduler.plugins if isinstance(p, PrefixSource)]
-    estimates = [source for source in sources if isinstance(source, ApproxPrefixCache)]
-    precise = [source for source in sources if isinstance(source, PrecisePrefixCache)]
-    sizes = [([p.name], sum(map(p.index.blocks, servers))) for p in estimates]
-    sizes += [([p.name], p.caches.index.blocks) for p in precise]
-    yield gauge(PREFIX + "prefix_indexer_size", "Blocks in the index.", ["plugin_name"], sizes)
+    sources = _plugins(dispatcher, PrefixSource)
     for field, (name, meaning) in _ACCURACY.items():
         rows = [
             ([source.name, endpoint.name], getattr(accuracy, field))
@@ -69,27 +59,40 @@ def prefix_indexes(dispatcher: Dispatcher) -> Iterator[Metric]:
             for endpoint, accuracy in source.accuracy.items()
         ]
         yield counter(f"warmroute_prefix_{name}", meaning, _PER_SERVER, rows)
+    if precise := _plugins(dispatcher, PrecisePrefixCache):
+        yield counter(
+            "warmroute_prefix_fallbacks",
+            "Requests placed on the estimate.",
+            ["plugin_name", "missing"],
+            [row for p in precise for row in by_key(p.fallbacks, p.name)],
+        )
+        yield counter(
+            "warmroute_kv_events",
+            "KV events, and troubles with them.",
+            ["plugin_name", "kind"],
+            [row for p in precise for row in by_key(p.caches.counts, p.name)],
+        )
+
+
+def common(dispatcher: Dispatcher) -> Iterator[Metric]:
+    saturation = dispatcher.saturation(monotonic())
+    yield GaugeMetricFamily(PREFIX + "flow_control_pool_saturation", "1 is full.", saturation)
+    servers = dispatcher.fleet.endpoints.values()
+    estimates = _plugins(dispatcher, ApproxPrefixCache)
+    precise = _plugins(dispatcher, PrecisePrefixCache)
+    sizes = [([p.name], sum(map(p.index.blocks, servers))) for p in estimates]
+    sizes += [([p.name], p.caches.index.blocks) for p in precise]
+    yield gauge(PREFIX + "prefix_indexer_size", "Blocks in the index.", ["plugin_name"], sizes)
     rows = [([p.name, e.name], p.capacity(e) * p.block_tokens) for p in estimates for e in servers]
-    yield gauge(
-        "warmroute_prefix_capacity_tokens", "Of the estimate, corrected.", _PER_SERVER, rows
-    )
-    if not precise:
-        return
-    rows = [
-        ([p.name, e.name], e in p.caches.servers and p.caches.servers[e].whole)
-        for p in precise
-        for e in servers
-    ]
-    yield gauge("warmroute_prefix_precise", "1 if events give the whole cache.", _PER_SERVER, rows)
-    yield counter(
-        "warmroute_prefix_fallbacks",
-        "Requests placed on the estimate.",
-        ["plugin_name", "missing"],
-        [row for p in precise for row in by_key(p.fallbacks, p.name)],
-    )
-    yield counter(
-        "warmroute_kv_events",
-        "KV events, and troubles with them.",
-        ["plugin_name", "kind"],
-        [row for p in precise for row in by_key(p.caches.counts, p.name)],
-    )
+    yield gauge("warmroute_prefix_capacity_tokens", "Of the estimate.", _PER_SERVER, rows)
+    if precise:
+        rows = [
+            ([p.name, e.name], e in p.caches.servers and p.caches.servers[e].whole)
+            for p in precise
+            for e in servers
+        ]
+        yield gauge("warmroute_prefix_precise", "1 if events give it all.", _PER_SERVER, rows)
+
+
+def _plugins(dispatcher: Dispatcher, kind: type[P]) -> list[P]:
+    return [plugin for plugin in dispatcher.scheduler.plugins if isinstance(plugin, kind)]

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from warmroute.config.document import MAX_BYTES
+from warmroute.config.pool import Pool
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -13,6 +14,10 @@ class Settings:
     metrics_host: str = "127.0.0.1"
     metrics_port: int | None = 9090
     endpoints_file: Path | None = None
+    endpoints_dns: tuple[str, ...] = ()
+    pool: Pool | None = None
+    store: str = field(default="", repr=False)
+    store_channel: str = "warmroute"
     objectives_file: Path | None = None
     backend_key: str = field(default="", repr=False)
     backend_ca_file: Path | None = None

@@ -7,13 +7,14 @@ them: its own histograms take a lock and a loop for each observation.
 import asyncio
 from bisect import bisect_right
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from importlib.metadata import version
 from operator import add
 
-from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
+from prometheus_client import ProcessCollector, generate_latest
 from prometheus_client.metrics_core import (
     CounterMetricFamily,
+    GaugeMetricFamily,
     HistogramMetricFamily,
     Metric,
 )
@@ -21,6 +22,7 @@ from prometheus_client.registry import Collector
 
 from warmroute.core import Cycle, Leg, Outcome
 from warmroute.core.dispatch import Dispatcher
+from warmroute.core.sharing import Sharing
 from warmroute.live import plugin_metrics
 from warmroute.live.plugin_metrics import PREFIX, by_key, counter, gauge
 
@@ -113,7 +115,7 @@ _PLANS = ("decode-only", "encode-decode", "prefill-decode", "encode-prefill-deco
 _MODEL_LABELS = ["model_name", "target_model_name"]
 
 
-class Telemetry(Collector):
+class Telemetry:
     def __init__(self, dispatcher: Dispatcher) -> None:
         self.decision_seconds = Histogram(_DECISION)
         self.retries = 0
@@ -125,11 +127,10 @@ class Telemetry(Collector):
         self._gate_seconds = Histogram(_SECONDS)
         if dispatcher.gate:
             dispatcher.gate.on_wait = self._gate_seconds.add
-        self._snapshot: list[Metric] = []
+        self.sharing: Sharing | None = None
+        self.store_connected: Callable[[], bool] | None = None
         self._version = version("warmroute")
-        self._registry = CollectorRegistry(auto_describe=False)
-        self._registry.register(self)
-        ProcessCollector(registry=self._registry)
+        self._process = ProcessCollector(registry=None)
 
     def model(self, name: str, asked: str = "") -> ModelStats:
         if stats := self._models.get((name, asked)):
@@ -158,42 +159,43 @@ class Telemetry(Collector):
                 for attribute in _HISTOGRAMS:
                     getattr(stats, attribute).fold()
 
-    async def page(self) -> bytes:
+    def own(self) -> list[Metric]:
+        """The metrics in which workers differ."""
         self.fold()
-        dispatcher = self._dispatcher
-        # Plugins' state is read here, on the loop, where it cannot change meanwhile.
-        self._snapshot = [
-            *plugin_metrics.flow_control(dispatcher),
-            *plugin_metrics.prefix_indexes(dispatcher),
-        ]
+        found = [*self._requests(), *self._decisions(), *plugin_metrics.own(self._dispatcher)]
         if rows := by_key(self.tokenizations):
             meaning = "How prompts got their tokens, or why not."
-            self._snapshot.append(counter("warmroute_tokenizations", meaning, ["outcome"], rows))
-        # A thousand models make a long page, which must not stall the streams.
-        return await asyncio.to_thread(generate_latest, self._registry)
+            found.append(counter("warmroute_tokenizations", meaning, ["outcome"], rows))
+        if self.sharing:
+            peers = len(self.sharing.peers)
+            found.append(GaugeMetricFamily("warmroute_peers", "Other workers and replicas.", peers))
+        if self.store_connected:
+            state = self.store_connected()
+            found.append(GaugeMetricFamily("warmroute_store_connected", "1 or 0.", state))
+        return [*found, *self._process.collect()]
 
-    def collect(self) -> Iterator[Metric]:
-        yield from self._requests()
-        yield from self._pool()
+    async def page(self, others: Mapping[int, list[Metric]] | None = None) -> bytes:
+        """`others` has what the other workers' `own` gave, if there are workers."""
+        families = self.own() if others is None else _by_worker({0: self.own(), **others})
+        families += [*self._pool(), *plugin_metrics.common(self._dispatcher)]
+        families.append(gauge(PREFIX + "info", "The release.", ["version"], [([self._version], 1)]))
+        # A thousand models make a long page, which must not stall the streams.
+        return await asyncio.to_thread(generate_latest, _Fixed(families))
+
+    def _decisions(self) -> Iterator[Metric]:
         decisions = HistogramMetricFamily(
             PREFIX + "scheduler_e2e_duration_seconds", "Time to read a request and place it."
         )
         self.decision_seconds.render(decisions, [])
         yield decisions
-        plans = CounterMetricFamily(
-            PREFIX + "disagg_decision", "Placements.", labels=["decision_type"]
-        )
-        for name, count in zip(_PLANS, self._plans, strict=True):
-            plans.add_metric([name], count)
-        yield plans
+        plans = by_key(dict(zip(_PLANS, self._plans, strict=True)))
+        yield counter(PREFIX + "disagg_decision", "Placements.", ["decision_type"], plans)
         yield CounterMetricFamily("warmroute_retries", "Requests sent again.", self.retries)
-        yield from self._snapshot
         if self._dispatcher.gate:
             name = PREFIX + "flow_control_request_queue_duration_seconds"
             waits = HistogramMetricFamily(name, "Time at the gate, of requests that went on.")
             self._gate_seconds.render(waits, [])
             yield waits
-        yield gauge(PREFIX + "info", "The running release.", ["version"], [([self._version], 1)])
 
     def _requests(self) -> Iterator[Metric]:
         models = [([asked or name, name], s) for (name, asked), s in list(self._models.items())]
@@ -238,3 +240,24 @@ class Telemetry(Collector):
         yield gauge(
             PREFIX + "inflight_requests", "Requests sent and not yet ended.", labels, counts
         )
+
+
+class _Fixed(Collector):
+    def __init__(self, families: list[Metric]) -> None:
+        self._families = families
+
+    def collect(self) -> list[Metric]:
+        return self._families
+
+
+def _by_worker(pages: Mapping[int, list[Metric]]) -> list[Metric]:
+    """Labelled rather than summed: a sum would fall when one worker restarts, and spoil rates."""
+    merged: dict[str, Metric] = {}
+    for number, families in pages.items():
+        for family in families:
+            into = merged.setdefault(
+                family.name, Metric(family.name, family.documentation, family.type)
+            )
+            worker = {"worker": str(number)}
+            into.samples += [s._replace(labels=s.labels | worker) for s in family.samples]
+    return list(merged.values())

@@ -37,6 +37,8 @@ class IdConfig(Parameters):
 
 
 class SessionAffinity(Plugin):
+    sees_peers = True
+
     class Params(Parameters):
         strategy: Literal["encoded_endpoint_header", "session_id"] = Field(
             "encoded_endpoint_header",
@@ -64,21 +66,37 @@ class SessionAffinity(Plugin):
 
     def on_send(self, leg: Leg) -> None:
         cycle = leg.cycle
-        if not self._by_id or leg.profile != (self.params.profile_name or cycle.primary):
+        if (
+            leg.remote
+            or not self._by_id
+            or leg.profile != (self.params.profile_name or cycle.primary)
+        ):
             return
         if (session := self._session(cycle.request)) is None:
             return
         # A session that load pushed elsewhere keeps its pin while its server is a candidate.
         if self.pinned(cycle, cycle.results[leg.profile].survivors) in (None, leg.endpoint):
-            self._pins[session] = (self._token(leg.endpoint), cycle.now)
-            self._pins.move_to_end(session)
-            if len(self._pins) > self.params.session_id_config.max_sessions:
-                self._pins.popitem(last=False)
+            self._set_pin(session, leg)
+
+    def share(self, leg: Leg) -> bytes:
+        session = self._session(leg.cycle.request) if self._by_id else None
+        pinned_here = self._pin(session, leg.sent_at) == self._token(leg.endpoint)
+        return session.to_bytes(16) if session and pinned_here else b""
+
+    def adopt(self, leg: Leg, data: bytes) -> None:
+        if data:
+            self._set_pin(int.from_bytes(data), leg)
 
     def on_response(self, leg: Leg, headers: dict[str, str]) -> None:
         result = leg.cycle.results.get(self.params.profile_name or leg.cycle.primary)
         if not self._by_id and result and result.picks:
             headers[self._header] = self._token(result.picks[0])
+
+    def _set_pin(self, session: int, leg: Leg) -> None:
+        self._pins[session] = (self._token(leg.endpoint), leg.sent_at)
+        self._pins.move_to_end(session)
+        if len(self._pins) > self.params.session_id_config.max_sessions:
+            self._pins.popitem(last=False)
 
     def _session(self, request: Request) -> int | None:
         for source in self.params.session_id_config.sources:

@@ -77,10 +77,7 @@ class ClientConnection(asyncio.Protocol):
         self.start_reply(status, lines, len(body), data, True)
 
     def refuse(self, refusal: Refusal, api: str = "", lines: bytes = b"") -> None:
-        if refusal.reason:
-            lines += headers.lines({"x-llm-d-request-dropped-reason": refusal.reason})
-        if refusal.status in (429, 503):
-            lines += b"retry-after: 1\r\n"
+        lines += headers.lines(errors.headers(refusal))
         self.answer(refusal.status, errors.body(refusal, api), lines)
 
     def close(self) -> None:

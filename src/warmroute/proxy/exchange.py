@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import logging
 from time import monotonic
 from typing import TYPE_CHECKING
 
@@ -12,15 +11,13 @@ from warmroute.core.dispatch import Flight
 from warmroute.live.client import Connection, Failure
 from warmroute.proxy.helpers import Helpers
 from warmroute.proxy.reader import Incoming
-from warmroute.wire import body, errors, headers
+from warmroute.wire import errors, headers
 from warmroute.wire.replies import BodyWatcher, StreamWatcher
 from warmroute.wire.reply_edits import Editor
 
 if TYPE_CHECKING:
     from warmroute.proxy.connection import ClientConnection
     from warmroute.proxy.server import Proxy
-
-log = logging.getLogger(__name__)
 
 
 class Exchange:
@@ -73,22 +70,9 @@ class Exchange:
         self._silent_for = 0.0
 
     def start(self) -> None:
-        request, tokenizing = self._flight.request, self._proxy.runtime.tokenizing
-        self._stats.began(request.size)
-        if tokenizing and request.prompts:
-            fields = body.parse(self._incoming.body, self._proxy.settings.max_json_depth)
-            if task := tokenizing.begin(request, self._api, fields):
-                self._tokenizing = task
-                task.add_done_callback(self._tokenized)
-                return
-        self._flight.start(self._began_at)
-
-    def _tokenized(self, task: asyncio.Task[None]) -> None:
-        if not task.cancelled() and (error := task.exception()):
-            log.error("tokenising failed", exc_info=error)
-        if self._tokenizing:
-            self._tokenizing = None
-            self._flight.start(monotonic(), self._began_at)
+        flight, intake = self._flight, self._proxy.intake
+        self._stats.began(flight.request.size)
+        self._tokenizing = intake.start(flight, self._api, self._incoming.body, self._began_at)
 
     def cancel(self) -> None:
         """The client has gone."""
@@ -188,9 +172,9 @@ class Exchange:
             asyncio.get_running_loop().call_soon(self._fail_if_open, leg)
             return
         if runtime.dispatcher.handoff.delegated:
-            lines += headers.for_sidecar(leg)
+            lines += headers.lines(headers.for_sidecar(leg))
             if leg.cycle.primary_port:
-                origin = runtime.origin_on_port(leg.endpoint, leg.cycle.primary_port)
+                origin = runtime.servers.origin_on_port(leg.endpoint, leg.cycle.primary_port)
         lines = b"%b%bcontent-length: %d\r\n" % (
             headers.forwarded(incoming.headers),
             lines,

@@ -7,16 +7,9 @@ from collections import deque
 from httptools import HttpParserError, HttpParserUpgrade, HttpRequestParser
 
 from warmroute.core import Refusal
+from warmroute.live.intake import Budget
 from warmroute.live.settings import Settings
-
-
-class Budget:
-    """Room left for request bodies, over all clients."""
-
-    __slots__ = ("free",)
-
-    def __init__(self, size: int) -> None:
-        self.free = size
+from warmroute.wire import errors
 
 
 class Incoming:
@@ -105,10 +98,6 @@ class Reader:
         limit = self._settings.max_header_bytes
         return Refusal(431, "headers_too_large", f"The headers exceed {limit:,} bytes.")
 
-    def _body_too_large(self) -> Refusal:
-        limit = self._settings.max_body_bytes
-        return Refusal(413, "body_too_large", f"The body exceeds {limit:,} bytes.")
-
     # httptools' callbacks
 
     def on_message_begin(self) -> None:
@@ -150,7 +139,7 @@ class Reader:
         elif int(headers.get(b"content-length", b"").lstrip(b"0").strip() or 0) > (
             settings.max_body_bytes
         ):
-            raise self._body_too_large()
+            raise errors.body_too_large(self._settings.max_body_bytes)
         self._upgrading = parser.should_upgrade()
         if b"expect" in headers and not request.http10:
             self.wants_continue = headers[b"expect"].strip().lower() == b"100-continue"
@@ -162,10 +151,9 @@ class Reader:
         self._budget.free -= len(data)
         request.charged += len(data)
         if request.charged > self._settings.max_body_bytes:
-            raise self._body_too_large()
+            raise errors.body_too_large(self._settings.max_body_bytes)
         if self._budget.free < 0:
-            message = "The router is holding too many request bodies. Try again shortly."
-            raise Refusal(429, "router_busy", message, "rejected-saturated")
+            raise errors.buffer_full()
         if not request.body:
             request.body = data
         else:

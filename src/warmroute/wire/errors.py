@@ -20,3 +20,17 @@ def event(refusal: Refusal, api: str) -> bytes:
     """The last event of a broken stream. The blank line first ends any half-sent event."""
     name = b"event: error\n" if api in ("messages", "responses") else b""
     return b"\n\n%bdata: %b\n\n" % (name, body(refusal, api))
+
+
+def headers(refusal: Refusal) -> dict[str, str]:
+    found = {"x-llm-d-request-dropped-reason": refusal.reason} if refusal.reason else {}
+    return found | {"retry-after": "1"} if refusal.status in (429, 503) else found
+
+
+def body_too_large(limit: int) -> Refusal:
+    return Refusal(413, "body_too_large", f"The body exceeds {limit:,} bytes.")
+
+
+def buffer_full() -> Refusal:
+    message = "The router is holding too many request bodies. Try again shortly."
+    return Refusal(429, "router_busy", message, "rejected-saturated")

@@ -94,15 +94,15 @@ def _target(request: Request, kind: str) -> float:
     return 0.0
 
 
-def for_sidecar(leg: Leg) -> bytes:
-    """The lines that tell a sidecar which helpers to use."""
+def for_sidecar(leg: Leg) -> dict[str, str]:
+    """The headers that tell a sidecar which helpers to use."""
     cycle = leg.cycle
     named = {
         "x-prefiller-host-port": cycle.prefill.address if cycle.prefill else "",
         "x-encoder-hosts-ports": ",".join(encoder.address for encoder in cycle.encoders),
         "x-data-parallel-host-port": leg.endpoint.address if cycle.primary_port else "",
     }
-    return lines({name: value for name, value in named.items() if value})
+    return {name: value for name, value in named.items() if value}
 
 
 def forwarded(headers: Mapping[bytes, bytes]) -> bytes:
@@ -119,11 +119,13 @@ def relayed(headers: list[tuple[bytes, bytes]], connection: bytes) -> bytes:
     return b"".join([b"%b: %b\r\n" % pair for pair in headers if pair[0] not in drop])
 
 
-def lines(headers: Mapping[str, str]) -> bytes:
+def safe(headers: Mapping[str, str]) -> dict[str, bytes]:
     """Headers of our own. Whatever text they were given, each stays one line."""
-    return "".join(
-        _UNSAFE.sub("?", f"{name}: {value}") + "\r\n" for name, value in headers.items()
-    ).encode()
+    return {_UNSAFE.sub("?", k): _UNSAFE.sub("?", v).encode() for k, v in headers.items()}
+
+
+def lines(headers: Mapping[str, str]) -> bytes:
+    return b"".join(b"%b: %b\r\n" % (name.encode(), value) for name, value in safe(headers).items())
 
 
 def _with_named(drop: frozenset[bytes], connection: bytes) -> frozenset[bytes]:

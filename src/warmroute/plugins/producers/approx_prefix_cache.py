@@ -1,4 +1,6 @@
+from array import array
 from collections import Counter
+from collections.abc import Sequence
 
 from pydantic import Field, model_validator
 
@@ -8,6 +10,8 @@ from warmroute.plugins.producers.prefix import PrefixMatch, PrefixSource
 from warmroute.plugins.producers.tokens import BYTES_PER_TOKEN, TokenEstimate
 
 SMALLEST_BLOCK_TOKENS = 64
+# Hashes of one server that a new peer is sent.
+SNAPSHOT_HASHES = 100_000
 # Only entries of this age test the capacity. A younger one misses for other reasons, such as
 # its first request still waiting.
 OLD = 0.8
@@ -20,6 +24,8 @@ _RAN_NOTHING = (Outcome.UNSENT, Outcome.REJECTED)
 
 class ApproxPrefixCache(PrefixSource, type="approx-prefix-cache-producer"):
     """Estimate each server's prefix cache from the prompts that were sent there."""
+
+    sees_peers = True
 
     class Params(Parameters):
         auto_tune: bool = Field(
@@ -93,6 +99,19 @@ class ApproxPrefixCache(PrefixSource, type="approx-prefix-cache-producer"):
         self.accuracy.pop(endpoint, None)
         self.corrections.pop(endpoint, None)
 
+    def share(self, leg: Leg) -> list[bytes]:
+        return [array("Q", chain).tobytes() for chain in self._chains(leg.cycle)]
+
+    def adopt(self, leg: Leg, data: list[bytes]) -> None:
+        leg.cycle.request.derived[self] = [array("Q", chain) for chain in data]
+
+    def snapshot(self, endpoint: Endpoint) -> list[bytes]:
+        return [chain.tobytes() for chain in self.index.chains(endpoint, SNAPSHOT_HASHES)]
+
+    def restore(self, endpoint: Endpoint, data: list[bytes]) -> None:
+        for chain in data:
+            self.index.add(endpoint, array("Q", chain), self.capacity(endpoint))
+
     def capacity(self, endpoint: Endpoint) -> int:
         """In blocks."""
         blocks = self.params.lru_capacity_per_server
@@ -107,7 +126,8 @@ class ApproxPrefixCache(PrefixSource, type="approx-prefix-cache-producer"):
         blocks, total, size, _ = self.of(leg.cycle)
         held = blocks.get(endpoint, 0)
         predicted = min(held * size * prompt // sent[1], prompt)
-        self.compare(endpoint, predicted, delivered)
+        if not leg.remote:
+            self.compare(endpoint, predicted, delivered)
         if not (self.params.auto_tune and endpoint.healthy):
             return
         # Blocks round both figures, and text is not evenly spread over tokens.
@@ -129,9 +149,9 @@ class ApproxPrefixCache(PrefixSource, type="approx-prefix-cache-producer"):
         least, most = KNOWN_RANGE if endpoint.metrics.cache_tokens else UNKNOWN_RANGE
         self.corrections[endpoint] = min(max(factor, least), most)
 
-    def _chains(self, cycle: Cycle) -> list[list[int]]:
+    def _chains(self, cycle: Cycle) -> Sequence[Sequence[int]]:
         request = cycle.request
-        chains: list[list[int]] | None = request.derived.get(self)
+        chains: Sequence[Sequence[int]] | None = request.derived.get(self)
         if chains is None:
             root = hashing.root(request.model, request.cache_salt)
             size = self.block_tokens * BYTES_PER_TOKEN

@@ -12,6 +12,8 @@ from warmroute.plugins.producers.tokens import TokenEstimate
 class InFlightLoad(Producer[dict[Endpoint, int]], type="inflight-load-producer"):
     """Count the tokens that were sent to each server and that it has yet to compute."""
 
+    sees_peers = True
+
     class Params(Parameters):
         add_estimated_output_tokens: bool = Field(
             False, description="Also count likely output, and hold all until the reply ends."
@@ -23,7 +25,9 @@ class InFlightLoad(Producer[dict[Endpoint, int]], type="inflight-load-producer")
         prefix_match_info_producer_name: str = Field(
             "", description="The prefix index to read; by default the usual one, if it is in use."
         )
-        sync_cross_replica_state: Any = ignored("counts are local to the process")
+        sync_cross_replica_state: Any = ignored(
+            "counts are shared whenever there are workers or --store"
+        )
 
     params: Params
 

@@ -21,6 +21,7 @@ class Placement:
 class LoraPlacement(Producer[dict[Endpoint, Placement]], type="lora-placement-producer"):
     """Remember where adapters were sent. vLLM reports only those at work, and a scrape late."""
 
+    sees_peers = True
     placements: dict[Endpoint, Placement]
 
     def setup(self, wiring: Wiring) -> None:
@@ -59,6 +60,13 @@ class LoraPlacement(Producer[dict[Endpoint, Placement]], type="lora-placement-pr
 
     def on_endpoint_reset(self, endpoint: Endpoint) -> None:
         self.placements.pop(endpoint, None)
+
+    def snapshot(self, endpoint: Endpoint) -> list[str]:
+        return list(placement.loaded) if (placement := self.placements.get(endpoint)) else []
+
+    def restore(self, endpoint: Endpoint, data: list[str]) -> None:
+        placement = self.placements.setdefault(endpoint, Placement())
+        placement.loaded = placement.loaded or dict.fromkeys(data[-MOST_REMEMBERED:])
 
 
 def is_adapter(endpoint: Endpoint, model: str) -> bool:

@@ -2,7 +2,7 @@ from typing import Any, Literal, NamedTuple
 
 from pydantic import Field, model_validator
 
-from warmroute.core import Cycle, Duration, Media, Parameters, Producer, Request
+from warmroute.core import Cycle, Duration, Leg, Media, Parameters, Producer, Request
 from warmroute.core.parameters import ignored
 from warmroute.core.request import Prompt
 
@@ -66,6 +66,8 @@ class TokenEstimate(Producer[Tokens], type="token-producer"):
     Real tokens come from `vllm` or `local`. With neither, a precise index asks the model servers.
     """
 
+    sees_peers = True
+
     class Params(Parameters):
         estimate: Estimate = Field(default_factory=Estimate)
         vllm: Engine | None = None
@@ -102,6 +104,12 @@ class TokenEstimate(Producer[Tokens], type="token-producer"):
         if found is None:
             found = request.derived[self] = self._estimate(request)
         return found
+
+    def share(self, leg: Leg) -> int:
+        return self.tokens(leg.cycle.request).estimated
+
+    def adopt(self, leg: Leg, data: int) -> None:
+        leg.cycle.request.derived[self] = Tokens([], int(data), 0, int(data))
 
     def _estimate(self, request: Request) -> Tokens:
         prompts, total, media = [], 0, 0

@@ -25,7 +25,7 @@ class Risk(Picker, type="risk-picker"):
     With role labels, it also chooses whether to split a request, and between which servers.
     """
 
-    reads_targets = True
+    reads_targets = sees_peers = True
 
     class Params(Prices):
         pass

@@ -157,10 +157,10 @@ class Server:
             gain = leg.cycle.request.tpot_target - step
             if gain <= 0 or not stay.worth:
                 continue
-            if leg.first_token_at is not None:
+            if leg.first_token_at is not None and not leg.remote:
                 made = leg.progress.events * per_event
                 stall = now + wait - leg.first_token_at - made * step
-            elif leg.cycle.prefill and stay.tells:
+            elif leg.cycle.prefill and stay.tells and leg.first_token_at is None:
                 continue  # Its prompt is still elsewhere, and its tokens are not being timed yet.
             else:
                 stall = self.prefill_seconds - stay.stalled_before

@@ -34,6 +34,8 @@ class Servers(dict[Endpoint, Server]):
 class Tracker(Producer[Servers], type="speed-producer"):
     """Learn each server's prefill and decode speed, and the lengths of answers, from replies."""
 
+    sees_peers = True
+
     class Params(ReadsBestPrefix):
         pass
 

@@ -1,0 +1,20 @@
+FROM python:3.13-slim AS build
+COPY pyproject.toml README.md LICENSE requirements-dev.txt /source/
+COPY src /source/src
+RUN python -m venv /opt/warmroute \
+ && /opt/warmroute/bin/pip install --no-cache-dir -c /source/requirements-dev.txt \
+    '/source[envoy,events,kubernetes,replicas,tokenizer]'
+
+FROM python:3.13-slim AS base
+COPY --from=build /opt/warmroute /opt/warmroute
+ENV PATH=/opt/warmroute/bin:$PATH WARMROUTE_HOST=0.0.0.0 WARMROUTE_METRICS_HOST=0.0.0.0
+USER 65532:65532
+EXPOSE 8080 9002 9003 9090
+
+# `--target epp` takes the place of llm-d's picker image, whose charts pass only flags.
+FROM base AS epp
+ENTRYPOINT ["warmroute", "epp"]
+
+FROM base
+ENTRYPOINT ["warmroute"]
+CMD ["--help"]

@@ -1,0 +1,122 @@
+{{- include "warmroute.check" . }}
+{{- $v := .Values }}
+{{- $drain := add $v.drainDelaySeconds $v.drainTimeoutSeconds }}
+apiVersion: apps/v1
+kind: Deployment
+metadata: {{- include "warmroute.metadata" . | nindent 2 }}
+spec:
+  replicas: {{ $v.replicas }}
+  strategy:
+    rollingUpdate: {maxUnavailable: 0, maxSurge: 1}
+  selector:
+    matchLabels: {{- include "warmroute.labels" . | nindent 6 }}
+  template:
+    metadata:
+      labels: {{- include "warmroute.labels" . | nindent 8 }}
+      annotations:
+        checksum/config: {{ include (print .Template.BasePath "/config.yaml") . | sha256sum }}
+    spec:
+      serviceAccountName: {{ .Release.Name | quote }}
+      terminationGracePeriodSeconds: {{ add $drain 5 }}
+      enableServiceLinks: false
+      imagePullSecrets: {{ toJson $v.imagePullSecrets }}
+      nodeSelector: {{ toJson $v.nodeSelector }}
+      tolerations: {{ toJson $v.tolerations }}
+      affinity: {{ toJson $v.affinity }}
+      securityContext:
+        runAsNonRoot: true
+        runAsUser: 65532
+        seccompProfile: {type: RuntimeDefault}
+      containers:
+      - name: warmroute
+        image: {{ $v.image | quote }}
+        command: [warmroute]
+        args:
+        - {{ ternary "epp" "serve" (eq $v.mode "picker") }}
+        - --pool-namespace={{ .Release.Namespace }}
+        {{- if $v.pool.name }}
+        - --pool-name={{ $v.pool.name }}
+        {{- else }}
+        {{- $terms := list }}
+        {{- range $key, $value := $v.pool.selector }}{{ $terms = append $terms (print $key "=" $value) }}{{ end }}
+        - --endpoint-selector={{ join "," $terms }}
+        - --endpoint-target-ports={{ join "," $v.pool.targetPorts }}
+        {{- end }}
+        - --workers={{ $v.workers }}
+        - --drain-delay={{ $v.drainDelaySeconds }}s
+        - --drain-timeout={{ $v.drainTimeoutSeconds }}s
+        {{- with $v.ttftTargetMs }}
+        - --ttft-target-ms={{ . }}
+        {{- end }}
+        {{- with $v.tpotTargetMs }}
+        - --tpot-target-ms={{ . }}
+        {{- end }}
+        {{- if $v.config }}
+        - --config-file=/etc/warmroute/config.yaml
+        {{- end }}
+        {{- if $v.envoy.enabled }}
+        - --secure-serving=false
+        {{- end }}
+        {{- range $v.extraArgs }}
+        - {{ . | quote }}
+        {{- end }}
+        env:
+        - {name: WARMROUTE_HOST, value: {{ ternary "127.0.0.1" "0.0.0.0" $v.envoy.enabled }}}
+        - {name: WARMROUTE_METRICS_HOST, value: 0.0.0.0}
+        {{- if $v.store.secret }}
+        - name: WARMROUTE_STORE
+          valueFrom: {secretKeyRef: {name: {{ $v.store.secret | quote }}, key: url}}
+        {{- else if $v.store.url }}
+        - {name: WARMROUTE_STORE, value: {{ $v.store.url | quote }}}
+        {{- end }}
+        {{- range $v.extraEnv }}
+        - {{ toJson . }}
+        {{- end }}
+        ports:
+        - {name: metrics, containerPort: 9090}
+        {{- if eq $v.mode "standalone" }}
+        - {name: http, containerPort: 8080}
+        {{- else if not $v.envoy.enabled }}
+        - {name: grpc, containerPort: 9002}
+        {{- end }}
+        livenessProbe:
+          httpGet: {path: /healthz, port: metrics}
+          timeoutSeconds: 5
+          failureThreshold: 6
+        readinessProbe:
+          {{- if include "warmroute.forGateway" . }}
+          grpc: {port: 9003, service: readiness}
+          {{- else }}
+          httpGet: {path: /readyz, port: metrics}
+          {{- end }}
+          periodSeconds: 2
+        resources: {{ toJson $v.resources }}
+        securityContext: {{- include "warmroute.restricted" . | nindent 10 }}
+        volumeMounts:
+        - {name: config, mountPath: /etc/warmroute}
+        - {name: tmp, mountPath: /tmp}
+      {{- if $v.envoy.enabled }}
+      # As an init container that keeps running, it is stopped only after the picker has drained.
+      initContainers:
+      - name: envoy
+        restartPolicy: Always
+        image: {{ $v.envoy.image | quote }}
+        args: [--config-path, /etc/warmroute/envoy.yaml, --disable-hot-restart, --concurrency, {{ mul 2 $v.workers | quote }}]
+        ports:
+        - {name: http, containerPort: 8081}
+        readinessProbe:
+          tcpSocket: {port: http}
+          periodSeconds: 2
+        {{- if not $v.envoy.replyBodies }}
+        # The picker may not know of every open reply.
+        lifecycle:
+          preStop: {sleep: {seconds: {{ $v.drainTimeoutSeconds }}}}
+        {{- end }}
+        resources: {{ toJson $v.envoy.resources }}
+        securityContext: {{- include "warmroute.restricted" . | nindent 10 }}
+        volumeMounts:
+        - {name: config, mountPath: /etc/warmroute}
+      {{- end }}
+      volumes:
+      - {name: config, configMap: {name: {{ .Release.Name | quote }}}}
+      - {name: tmp, emptyDir: {sizeLimit: 16Mi}}

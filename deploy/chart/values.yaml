@@ -1,0 +1,44 @@
+# standalone: the router is the proxy, on port 8080.
+# picker: a gateway's endpoint picker on port 9002, or with envoy.enabled, Envoy's on port 8080.
+mode: standalone
+
+# Build it from the Dockerfile; none is published.
+image: warmroute:0.1.0
+imagePullSecrets: []
+
+pool:
+  # An existing InferencePool, or the one to create. Without a name, pods go by the selector alone.
+  name: ""
+  create: false
+  selector: {}
+  targetPorts: [8000]
+
+ttftTargetMs: null
+tpotTargetMs: null
+# An EndpointPickerConfig, as text. Without one, the default policy runs.
+config: ""
+
+workers: 1
+replicas: 1
+# Needed for more than one replica: a Valkey or Redis URL, or a Secret that has one under "url".
+store:
+  url: ""
+  secret: ""
+
+drainDelaySeconds: 5
+drainTimeoutSeconds: 60
+
+envoy:
+  enabled: false
+  image: envoyproxy/envoy:distroless-v1.40.2
+  # false is cheaper; see docs/envoy.md.
+  replyBodies: true
+  resources: {}
+
+extraArgs: []
+extraEnv: []
+resources:
+  requests: {cpu: "1", memory: 1Gi}
+nodeSelector: {}
+tolerations: []
+affinity: {}

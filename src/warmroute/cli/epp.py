@@ -1,0 +1,84 @@
+import re
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+import click
+
+from warmroute.cli import common, routing, serving
+from warmroute.cli.common import PORT, switch
+
+_ENGINE_IS_RECOGNISED = "the engine is recognised from its metrics"
+_HAS_NO_EFFECT = {
+    "ha-enable-leader-election": "all replicas are active; give them --store",
+    "metrics-endpoint-auth": "the metrics port has no authentication",
+    "tracing": "no spans are exported",
+    "enable-pprof": "there is no profiler",
+    "enable-cert-reload": "a certificate is always reloaded",
+    "health-checking": "health is always served on both gRPC ports",
+    "emit-endpoint-scores": "scores are not sent to the gateway",
+    "allow-experimental-plugins": "they are always allowed",
+    "grpc-max-send-msg-size": "bodies are sent in small pieces",
+    "refresh-prometheus-metrics-interval": "metrics are current when they are read",
+    **dict.fromkeys(("zap-encoder", "zap-time-encoding", "zap-devel"), "there is one log format"),
+    **dict.fromkeys(("v", "zap-log-level", "zap-stacktrace-level"), "there is one log level"),
+    **{
+        f"model-server-metrics-{name}": "set it on a metrics-data-source in the config"
+        for name in ("path", "port", "scheme", "https-insecure-skip-verify")
+    },
+    **{
+        f"{name}-metric": _ENGINE_IS_RECOGNISED
+        for name in (
+            "total-queued-requests",
+            "total-running-requests",
+            "kv-cache-usage-percentage",
+            "lora-info",
+            "cache-info",
+        )
+    },
+}
+
+
+class _GoCommand(common.ListCommand):
+    """Older charts write -pool-name, as Go allows."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        doubled = [re.sub(r"^-(?=[a-z][a-z-]+(=|$)|v=)", "--", arg) for arg in args]
+        return super().parse_args(ctx, doubled)
+
+
+@click.command(cls=_GoCommand)
+@routing.options
+@click.option("--grpc-port", type=PORT, default=9002, help="Port for Envoy.")
+@click.option("--grpc-health-port", type=PORT, default=9003, help="Port for gRPC health, no TLS.")
+@switch("--secure-serving", "Serve TLS; --secure-serving=false does not.", default=True)
+@click.option(
+    "--cert-path",
+    type=click.Path(path_type=Path),
+    help="Has tls.crt and tls.key; else self-signed.",
+)
+@switch("--disable-endpoint-subset-filter", "Ignore the gateway's subset hints.")
+@click.option(
+    "--grpc-max-recv-msg-size", type=common.Size(), default="4Mi", help="Largest message."
+)
+@serving.options
+@common.ignored_options(_HAS_NO_EFFECT)
+def command(**given: Any) -> None:
+    """Pick endpoints for Envoy, by the Gateway API Inference Extension's protocol."""
+    for module in ("grpc", "grpc_health", "envoy", "cryptography"):
+        common.require(module, "envoy")
+    from warmroute.extproc.server import Options, Picker
+
+    options = Options(**{field.name: given.pop(field.name) for field in fields(Options)})
+    if options.cert_path and not options.secure_serving:
+        common.show_warnings(["--cert-path has no effect with --secure-serving=false"])
+    if any(
+        re.search(r"^[^\[]*[A-Za-z]", e.address)
+        for e in serving.endpoints("--endpoints", given["endpoints"])
+    ):
+        common.show_warnings(["Envoy takes only IP addresses as destinations; see --endpoints-dns"])
+    ports = {"--grpc-port": options.grpc_port, "--grpc-health-port": options.grpc_health_port}
+    # Envoy sends the request, so only Envoy can send it again, and a sidecar runs any other legs.
+    routing.run(
+        lambda runtime: Picker(runtime, options), ports, retries=0, connector="sidecar", **given
+    )

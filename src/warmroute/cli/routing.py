@@ -1,0 +1,165 @@
+"""What `serve` and `epp` share: finding servers, the config, and running as workers or replicas."""
+
+import os
+import re
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import click
+import uvloop
+
+from warmroute.cli import common, serving, workers
+from warmroute.cli.common import PORT, Failed, Positive, Seconds
+from warmroute.cli.serving import FILE, setting
+from warmroute.config import Config, load_file, load_text
+from warmroute.config.loader import preset_text
+from warmroute.config.pool import OLDER_GROUP, POOL_GROUP, Pool, Selection
+from warmroute.live.crew import Seat
+from warmroute.live.runtime import Runtime
+from warmroute.live.settings import Settings
+from warmroute.plugins.producers.precise_prefix_cache import PrecisePrefixCache
+from warmroute.plugins.producers.tokens import TokenEstimate
+
+pool_group_option = click.option(
+    "--pool-group",
+    type=click.Choice([POOL_GROUP, OLDER_GROUP]),
+    default=POOL_GROUP,
+    help="The pool's API group.",
+)
+
+options = common.together(
+    click.option("--endpoints", multiple=True, metavar="URL...", help="The model servers."),
+    setting("--endpoints-file", FILE, "A file that lists model servers. It is watched."),
+    click.option(
+        "--endpoints-dns", multiple=True, metavar="NAME:PORT...", help="Each address is a server."
+    ),
+    click.option("--pool-name", default="", help="An InferencePool in Kubernetes."),
+    click.option("--endpoint-selector", default="", help="Or pods by label, such as app=vllm."),
+    click.option("--endpoint-target-ports", multiple=True, metavar="PORT...", help="Their ports."),
+    click.option("--pool-namespace", default="", help="By default $NAMESPACE, or else our own."),
+    pool_group_option,
+    setting("--objectives-file", FILE, "Priorities and model rewrites. It is watched."),
+    click.option("--config-file", type=click.Path(path_type=Path), help="An EndpointPickerConfig."),
+    click.option("--config-text", help="The same, given inline."),
+    setting("--ttft-target-ms", Positive(), "Time to first token that requests should meet."),
+    setting("--tpot-target-ms", Positive(), "Time per output token that they should meet."),
+    click.option("--workers", "count", type=click.IntRange(1, 64), default=1, help="Processes."),
+    click.option(
+        "--store",
+        default="",
+        envvar="WARMROUTE_STORE",
+        show_envvar=True,
+        metavar="URL",
+        help="A Valkey or Redis through which replicas share what they know.",
+    ),
+    click.option("--store-channel", help="By default warmroute, and the pool's name if any."),
+    setting("--metrics-port", PORT, "Port for metrics, probes and debug views."),
+    click.option("--allow-route", multiple=True, metavar="PATH...", help="More routes to forward."),
+    click.option("--name-endpoint", is_flag=True, help="Add x-warmroute-endpoint to replies."),
+    setting(
+        "--refresh-metrics-interval",
+        Seconds(),
+        "Between scrapes of a busy server.  [default: 50ms if a plugin needs it, else 1s]",
+    ),
+    setting("--metrics-staleness-threshold", Seconds(), "Older metrics count as unknown."),
+)
+
+
+def run(
+    front: Callable[[Runtime], serving.FrontEnd],
+    ports: Mapping[str, int],
+    *,
+    endpoints: Sequence[str],
+    config_file: Path | None,
+    config_text: str | None,
+    count: int,
+    store_channel: str | None,
+    **given: Any,
+) -> None:
+    """`ports` are the front end's, by flag."""
+    pool = _pool(given)
+    if store_channel and not given["store"]:
+        common.show_warnings(["--store-channel has no effect without --store"])
+    named = f":{pool.namespace}/{pool.name}" if pool and pool.name else ""
+    settings = serving.settings(
+        pool=pool, store_channel=store_channel or f"warmroute{named}", **given
+    )
+    config = _config(config_file, config_text, settings.max_config_bytes)
+    common.show_warnings(config.warnings)
+    fixed = serving.endpoints("--endpoints", endpoints)
+    if not (fixed or settings.endpoints_file or settings.endpoints_dns or pool or config.discovery):
+        ways = "--endpoints, --endpoints-file, --endpoints-dns, --pool-name or --endpoint-selector"
+        raise click.UsageError(f"Name the model servers with {ways}.")
+    _check(settings, config, count)
+
+    def work(seat: Seat | None) -> None:
+        async def serve() -> None:
+            runtime = Runtime(config, fixed, settings, seat)
+            await serving.run(runtime, [front(runtime)])
+
+        uvloop.run(serve())
+
+    common.prepare_to_serve()
+    if count == 1:
+        work(None)
+    else:
+        workers.supervise(count, work, settings.host, ports, bind="--port" in ports)
+
+
+def _pool(given: dict[str, Any]) -> Pool | None:
+    """Takes its flags out of `given`."""
+    name, selector, group = map(given.pop, ("pool_name", "endpoint_selector", "pool_group"))
+    namespace = given.pop("pool_namespace")
+    ports = [
+        port.strip() for each in given.pop("endpoint_target_ports") for port in each.split(",")
+    ]
+    if name and selector:
+        raise click.UsageError("Give --pool-name or --endpoint-selector, not both.")
+    if bool(selector) != bool(ports):
+        raise click.UsageError("--endpoint-selector and --endpoint-target-ports go together.")
+    if not all(map(_is_port, ports)) or len(set(ports)) < len(ports):
+        raise Failed("--endpoint-target-ports should be different ports, such as 8000,8001")
+    if not (name or selector):
+        common.show_warnings(["--pool-namespace has no effect without a pool"] * bool(namespace))
+        return None
+    common.require("lightkube", "kubernetes")
+    selection = Selection(selector, tuple(map(int, ports))) if selector else None
+    return Pool(namespace or os.environ.get("NAMESPACE", ""), name, group, selection)
+
+
+def _is_port(text: str) -> bool:
+    return bool(re.fullmatch(r"[0-9]{1,5}", text)) and 0 < int(text) < 65536
+
+
+def _check(settings: Settings, config: Config, count: int) -> None:
+    plugins = config.scheduler.plugins
+    if settings.endpoints_file and config.discovery:
+        common.show_warnings(["--endpoints-file replaces the config's file-discovery"])
+    has_targets = settings.ttft_target_ms or settings.tpot_target_ms
+    if has_targets and not any(plugin.reads_targets for plugin in plugins):
+        common.show_warnings(["latency targets have no effect: no plugin here reads them"])
+    if bad := [path for path in settings.allow_route if not path.startswith("/")]:
+        raise Failed(f'--allow-route: "{bad[0]}" should be a path such as /v1/rerank')
+    for address in settings.endpoints_dns:
+        name, _, port = address.rpartition(":")
+        if not (re.fullmatch(r"[\w-]{1,63}(\.[\w-]{1,63})*\.?", name, re.ASCII) and _is_port(port)):
+            raise Failed(f'--endpoints-dns: "{address}" should be like vllm.default.svc:8000')
+    if settings.store:
+        common.require("redis", "replicas")
+    for plugin in plugins:
+        if isinstance(plugin, PrecisePrefixCache):
+            common.require("zmq", "events")
+            if count > 1 and plugin.params.kv_events_config.zmq_endpoint:
+                raise Failed("workers cannot share one zmqEndpoint; remove it, and each will dial")
+        elif isinstance(plugin, TokenEstimate) and plugin.params.local:
+            common.require("tokenizers", "tokenizer")
+            common.require("jinja2", "tokenizer")
+
+
+def _config(file: Path | None, text: str | None, max_bytes: int) -> Config:
+    if file and text is not None:
+        raise click.UsageError("Give --config-file or --config-text, not both.")
+    if file:
+        return load_file(file, max_bytes)
+    return load_text(preset_text("default")) if text is None else load_text(text, "--config-text")

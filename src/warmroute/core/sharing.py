@@ -1,0 +1,246 @@
+"""Routers exchange their ledgers' events, and so route as one.
+
+A peer's request becomes a leg in our ledger, marked `remote`, which plugins see like any other.
+Messages may be lost: a gap in a peer's numbers makes us drop its legs and ask for them again.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from itertools import count
+from typing import Any
+
+import msgspec
+
+from warmroute.core.cycle import Cycle
+from warmroute.core.dispatch import Dispatcher
+from warmroute.core.ledger import Ledger, Leg, Outcome, Usage
+from warmroute.core.parameters import Parameters
+from warmroute.core.plugin import Plugin
+from warmroute.core.request import Request
+
+VERSION = 1
+HEARTBEAT_SECONDS, SILENCE_SECONDS = 0.5, 3.0
+MAX_PEERS, MAX_LEGS_A_PEER = 1024, 100_000
+
+
+class _Event(msgspec.Struct, array_like=True, gc=False):
+    pass
+
+
+class Sent(_Event, tag=0):
+    number: int
+    endpoint: str
+    stage: str
+    prefill: str
+    model: str
+    stream: bool
+    generates: bool
+    ttft_target: float
+    tpot_target: float
+    waited: float
+    # By plugin name, what `Plugin.share` gave.
+    data: dict[str, Any]
+    # It is told again to a peer that asked, so its times mean nothing.
+    late: bool = False
+
+
+class FirstToken(_Event, tag=1):
+    number: int
+
+
+class Finished(_Event, tag=2):
+    number: int
+    outcome: Outcome
+    usage: Usage
+    events: int
+
+
+class Ask(_Event, tag=3):
+    """For a peer's open legs, and perhaps for what it knows to be warm."""
+
+    peer: str
+    warm: bool
+
+
+class Warm(_Event, tag=4):
+    peer: str
+    endpoint: str
+    data: dict[str, Any]
+
+
+Event = Sent | FirstToken | Finished | Ask | Warm
+
+
+class Message(msgspec.Struct, array_like=True):
+    version: int
+    sender: str
+    number: int
+    events: list[Event]
+
+
+@dataclass(slots=True)
+class _Peer:
+    heard_at: float
+    number: int
+    legs: dict[int, tuple[Leg, bool]] = field(default_factory=dict)
+
+
+class Sharing(Plugin):
+    def __init__(self, name: str, dispatcher: Dispatcher, wake: Callable[[], None]) -> None:
+        """`name` is unique to this process. `wake` is called when there is something to `take`."""
+        super().__init__(name, Parameters())
+        self.peers: dict[str, _Peer] = {}
+        self.unreadable = 0
+        self.wants_warmth = True
+        self._dispatcher, self._wake = dispatcher, wake
+        self._plugins = {p.name: p for p in dispatcher.scheduler.plugins if p.sees_peers}
+        self._sharers = [p for p in self._plugins.values() if type(p).share is not Plugin.share]
+        self._ledger = Ledger(list(self._plugins.values()))
+        self._open: dict[Leg, Sent] = {}
+        self._pending: list[Event] = []
+        self._warming: dict[str, Iterator[str]] = {}
+        self._leg_numbers, self._message_numbers = count(), count()
+        self._decode = msgspec.msgpack.Decoder(Message).decode
+        dispatcher.ledger.listen(self)
+
+    @property
+    def has_news(self) -> bool:
+        return bool(self._pending or self._warming)
+
+    def take(self) -> bytes:
+        """The next message for all peers. One without events is a heartbeat."""
+        events, self._pending = self._pending, []
+        # One server's worth at a time, which keeps messages small and the loop free.
+        for peer, names in list(self._warming.items())[:1]:
+            if endpoint := self._dispatcher.fleet.endpoints.get(name := next(names, "")):
+                found = ((key, p.snapshot(endpoint)) for key, p in self._plugins.items())
+                events.append(Warm(peer, name, {key: data for key, data in found if data}))
+            elif not name:
+                del self._warming[peer]
+        message = Message(VERSION, self.name, next(self._message_numbers), events)
+        return msgspec.msgpack.encode(message)
+
+    def receive(self, data: bytes, now: float) -> None:
+        try:
+            message = self._decode(data)
+            if message.version != VERSION:
+                raise ValueError
+            if peer := self._peer(message, now):
+                for event in message.events:
+                    self._apply(event, message.sender, peer, now)
+        except (ValueError, TypeError, LookupError, OverflowError, RecursionError):
+            self.unreadable += 1
+
+    def expire(self, now: float) -> list[str]:
+        """Forget the load of peers that have fallen silent, and name them."""
+        silent = [name for name, p in self.peers.items() if now - p.heard_at > SILENCE_SECONDS]
+        for name in silent:
+            self._drop_legs(self.peers.pop(name), now)
+        return silent
+
+    # Our own ledger's events
+
+    def on_send(self, leg: Leg) -> None:
+        cycle, request = leg.cycle, leg.cycle.request
+        if request.runs_model:
+            self._open[leg] = sent = Sent(
+                next(self._leg_numbers),
+                leg.endpoint.id,
+                leg.stage,
+                cycle.prefill.id if cycle.prefill else "",
+                # Only a name that a server lists: clients can put anything here.
+                request.model if self._dispatcher.fleet.lists(request.model) else "",
+                request.stream,
+                request.generates,
+                request.ttft_target,
+                request.tpot_target,
+                cycle.now - request.arrived_at,
+                {plugin.name: plugin.share(leg) for plugin in self._sharers},
+            )
+            self._say(sent)
+
+    def on_first_token(self, leg: Leg) -> None:
+        if sent := self._open.get(leg):
+            self._say(FirstToken(sent.number))
+
+    def on_finish(self, leg: Leg) -> None:
+        if (sent := self._open.pop(leg, None)) and leg.outcome:
+            self._say(Finished(sent.number, leg.outcome, leg.usage, leg.progress.events))
+
+    def _say(self, event: Event) -> None:
+        if not self._pending:
+            self._wake()
+        self._pending.append(event)
+
+    # Peers' events
+
+    def _peer(self, message: Message, now: float) -> _Peer | None:
+        peer = self.peers.get(message.sender)
+        if peer is None:
+            if message.sender == self.name or len(self.peers) >= MAX_PEERS:
+                return None
+            peer = self.peers[message.sender] = _Peer(now, -2)
+        elif message.number <= peer.number:  # It came by two ways.
+            return None
+        if message.number != peer.number + 1:
+            self._drop_legs(peer, now)
+            # A peer that has only just started knows nothing that is warm.
+            warm = self.wants_warmth and message.number > 0
+            self._say(Ask(message.sender, warm))
+            self.wants_warmth = self.wants_warmth and not warm
+        peer.heard_at, peer.number = now, message.number
+        return peer
+
+    def _apply(self, event: Event, sender: str, peer: _Peer, now: float) -> None:
+        if type(event) is Sent:
+            if event.number not in peer.legs and len(peer.legs) < MAX_LEGS_A_PEER:
+                self._begin(event, peer, now)
+        elif type(event) is Finished:
+            if found := peer.legs.pop(event.number, None):
+                leg, late = found
+                leg.progress = event
+                outcome = Outcome.CANCELLED if late and event.outcome is Outcome.DONE else None
+                self._ledger.finished(leg, now, outcome or event.outcome, event.usage)
+        elif type(event) is FirstToken:
+            if found := peer.legs.get(event.number):
+                self._ledger.first_token(found[0], now)
+        elif type(event) is Ask and event.peer == self.name:
+            self._answer(sender, event.warm)
+        elif type(event) is Warm and event.peer == self.name:
+            endpoint = self._dispatcher.fleet.endpoints.get(event.endpoint)
+            for name in event.data.keys() & self._plugins.keys() if endpoint else ():
+                assert endpoint is not None
+                self._plugins[name].restore(endpoint, event.data[name])
+
+    def _begin(self, event: Sent, peer: _Peer, now: float) -> None:
+        endpoints = self._dispatcher.fleet.endpoints
+        if (endpoint := endpoints.get(event.endpoint)) is None:
+            return
+        request = Request("", event.model, (), event.stream)
+        request.generates, request.arrived_at = event.generates, now - event.waited
+        request.ttft_target, request.tpot_target = event.ttft_target, event.tpot_target
+        cycle = Cycle(request, (endpoint,), now, self._dispatcher.rng)
+        cycle.prefill = endpoints.get(event.prefill)
+        leg = Leg(cycle, "", endpoint, event.stage)
+        leg.remote = True
+        for name, data in event.data.items():
+            if plugin := self._plugins.get(name):
+                plugin.adopt(leg, data)
+        peer.legs[event.number] = leg, event.late
+        self._ledger.sent(leg)
+        request.forget_prompt()
+
+    def _answer(self, asker: str, warm: bool) -> None:
+        for leg, sent in self._open.items():
+            self._say(msgspec.structs.replace(sent, late=True))
+            if leg.first_token_at is not None:
+                self._say(FirstToken(sent.number))
+        if warm:
+            self._warming[asker] = iter(list(self._dispatcher.fleet.endpoints))
+            self._wake()
+
+    def _drop_legs(self, peer: _Peer, now: float) -> None:
+        while peer.legs:
+            self._ledger.finished(peer.legs.popitem()[1][0], now, Outcome.CANCELLED)

@@ -1,0 +1,1 @@
+"""The front end of `warmroute epp`: Envoy's external processor."""

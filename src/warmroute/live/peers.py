@@ -1,0 +1,65 @@
+"""Carries this process's ledger events to other workers and replicas, and theirs back."""
+
+import asyncio
+import logging
+import secrets
+from collections.abc import Callable
+from time import monotonic
+
+from warmroute.core.dispatch import Dispatcher
+from warmroute.core.sharing import HEARTBEAT_SECONDS, Sharing
+
+log = logging.getLogger(__name__)
+
+# Under load, events are gathered for this long. An idle router sends at once.
+BATCH_SECONDS = 0.005
+
+
+class Peers:
+    def __init__(self, dispatcher: Dispatcher) -> None:
+        self.sharing = Sharing(secrets.token_hex(8), dispatcher, self._wake)
+        # Each takes a message and returns at once.
+        self.links: list[Callable[[bytes], None]] = []
+        self._loop = asyncio.get_running_loop()
+        self._timer: asyncio.Handle | None = None
+        self._sent_at = 0.0
+        self._task: asyncio.Task[None] | None = None
+
+    def start(self) -> None:
+        """Once the endpoints are known: news about any other server is dropped."""
+        self._task = self._task or asyncio.create_task(self._beat())
+
+    def stop(self) -> None:
+        if self._task:
+            self._task.cancel()
+        self._send()
+
+    def receive(self, message: bytes) -> None:
+        if self._task:
+            before = self.sharing.unreadable
+            self.sharing.receive(message, monotonic())
+            if self.sharing.unreadable and not before:
+                log.warning("a peer's message cannot be read; does it run another release?")
+
+    def _wake(self) -> None:
+        if self._timer is None:
+            delay = self._sent_at + BATCH_SECONDS - monotonic()
+            self._timer = self._loop.call_later(max(delay, 0), self._send)
+
+    def _send(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+        self._timer, self._sent_at = None, monotonic()
+        message = self.sharing.take()
+        for link in self.links:
+            link(message)
+        if self.sharing.has_news:
+            self._wake()
+
+    async def _beat(self) -> None:
+        while True:
+            if monotonic() - self._sent_at > HEARTBEAT_SECONDS / 2:
+                self._send()
+            for name in self.sharing.expire(monotonic()):
+                log.info("peer %s is silent, so its load no longer counts", name)
+            await asyncio.sleep(HEARTBEAT_SECONDS)

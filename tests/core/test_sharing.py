@@ -1,0 +1,125 @@
+import msgspec
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tests.harness import config
+from warmroute.config.loader import preset_text
+from warmroute.core import Outcome, Refusal, Usage
+from warmroute.core.sharing import Sharing
+from warmroute.testing import Router, endpoint, request
+
+SECRET = "The launch code is 1234. " * 100
+
+
+class Replica(Router):
+    def __init__(self, name, text=None):
+        idle = {"models": ["base"], "adapters": ["x", "y"], "max_adapters": 2}
+        fleet = [endpoint(n, **idle) for n in "abcd"]
+        super().__init__(text or preset_text("default"), fleet, seed=ord(name))
+        self.sharing = Sharing(name, self.dispatcher, lambda: None)
+
+    @property
+    def load(self):
+        return {e.name: e.in_flight for e in self.fleet.endpoints.values() if e.in_flight}
+
+
+def exchange(*replicas):
+    """Until all is said. Gives everything that was."""
+    said = b""
+    for _ in range(8):
+        for sender in replicas:
+            said += (message := sender.sharing.take())
+            for receiver in replicas:
+                receiver.sharing.receive(message, receiver.now)
+    return said
+
+
+def test_a_peer_s_load_prefixes_and_adapters_count_as_ours_and_no_text_leaves():
+    one, two = Replica("1"), Replica("2")
+    exchange(one, two)
+    calls = [one.send(SECRET), one.send(request("Hi", "x", {"authorization": "launch key"}))]
+    one.send(request("Hi", "launch model")).finish()
+    assert b"launch" not in exchange(one, two)
+    assert two.load == one.load != {}
+    for call in calls:
+        call.finish(Usage(600, 10, 0))
+    exchange(one, two)
+    assert not two.load
+    assert two.send(SECRET + "Go on.").endpoint == calls[0].endpoint
+    assert two.send(request("Other", "x")).endpoint == calls[1].endpoint
+
+
+def test_a_request_that_never_ran_is_taken_back_everywhere():
+    one, two = Replica("1"), Replica("2")
+    exchange(one, two)
+    one.dispatcher.retries = 0
+    one.send(SECRET).flight.fail(Outcome.UNSENT, Refusal(502, "", ""), 0)
+    exchange(one, two)
+    (index,) = (p.index for p in two.dispatcher.scheduler.plugins if hasattr(p, "index"))
+    assert not any(map(index.blocks, two.fleet.endpoints.values()))
+
+
+def test_a_new_replica_warms_up_from_the_others():
+    one, late = Replica("1"), Replica("2")
+    homes = {n: one.send(f"{n} {SECRET}").finish().endpoint for n in range(12)}
+    adapter = one.send(request("Hi", "y")).finish().endpoint
+    one.send("Still open").first_token()
+    one.sharing.take()
+    exchange(one, late)
+    assert late.load == one.load != {}
+    assert {n: late.send(f"{n} {SECRET}").finish().endpoint for n in homes} == homes
+    assert late.send(request("Other", "y")).endpoint == adapter
+
+
+def test_a_dead_peer_s_load_expires():
+    one, two = Replica("1"), Replica("2")
+    one.send(SECRET)
+    exchange(one, two)
+    assert (two.sharing.expire(2.9), len(two.load)) == ([], 1)
+    assert (two.sharing.expire(3.1), two.load) == (["1"], {})
+
+
+def test_session_pins_are_shared():
+    text = config(("session-affinity-scorer", {"strategy": "session_id"}))
+    one, two = Replica("1", text), Replica("2", text)
+    exchange(one, two)
+    asks = [request(headers={"x-session-id": f"launch {n}"}) for n in range(10)]
+    homes = [one.send(ask).endpoint for ask in asks]
+    assert b"launch" not in exchange(one, two)
+    assert [two.send(ask).endpoint for ask in asks] == homes
+
+
+@given(
+    st.lists(
+        st.tuples(
+            st.sampled_from(["send", "first", "finish", "tell", "lose", "twice"]), st.booleans()
+        )
+    )
+)
+def test_counts_agree_again_whatever_was_lost_or_repeated(steps):
+    replicas, calls = [Replica("1"), Replica("2")], []
+    for action, second in steps:
+        me, other = replicas[second], replicas[not second]
+        if action == "send":
+            calls.append(me.send(request(SECRET, "x", stream=True)))
+        elif action == "first" and calls:
+            calls[-1].first_token()
+        elif action == "finish" and calls:
+            calls.pop(0).finish()
+        elif action in ("tell", "lose", "twice"):
+            message = me.sharing.take()
+            for _ in range(("lose", "tell", "twice").index(action)):
+                other.sharing.receive(message, 0)
+    exchange(*replicas)
+    assert replicas[0].load == replicas[1].load
+    assert sum(replicas[0].load.values()) == len(calls)
+
+
+def test_a_message_that_cannot_be_read_is_counted_and_changes_nothing():
+    one, two = Replica("1"), Replica("2")
+    one.send(SECRET)
+    _, *rest = good = msgspec.msgpack.decode(one.sharing.take())
+    good[3][0][-2]["approx-prefix-cache-producer"] = [b"odd"]
+    for message in (b"", b"\xc1", *map(msgspec.msgpack.encode, ([2, *rest], good))):
+        two.sharing.receive(message, 0)
+    assert (two.sharing.unreadable, two.load) == (4, {})

@@ -1,0 +1,192 @@
+"""The chart and pool discovery against a real API server. The router has only the chart's role."""
+
+import json
+import os
+import signal
+import urllib.error
+from contextlib import ExitStack
+from pathlib import Path
+
+import pytest
+import yaml
+
+from tests import processes
+from tests.harness import PROMPT, config
+from tests.real.cluster import Cluster, render
+from tests.real.traffic import failures, next_servers, steady
+
+CRDS = Path(__file__).parents[3] / "shared/data/crds"
+PORT = processes.free_port()
+POOL = {"name": "pool", "create": True, "selector": {"app": "vllm"}, "targetPorts": [PORT]}
+VALUES = {
+    "standalone": {"pool": POOL, "workers": 2, "ttftTargetMs": 2000, "tpotTargetMs": 50},
+    "by selector": {"pool": POOL | {"name": "", "create": False}, "config": config("risk-picker")},
+    "for a gateway": {"pool": POOL, "mode": "picker", "replicas": 2, "store": {"secret": "s"}},
+    "with Envoy": {
+        "pool": POOL,
+        "mode": "picker",
+        "envoy": {"enabled": True, "replyBodies": False},
+    },
+}
+
+
+def schemaless(group, version, kind):
+    served = {"name": version, "served": True, "storage": True}
+    schema = {"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": True}}
+    names = {"kind": kind, "plural": f"{kind.lower()}s"}
+    notes = {"api-approved.kubernetes.io": "unapproved"}
+    return {
+        "apiVersion": "apiextensions.k8s.io/v1",
+        "kind": "CustomResourceDefinition",
+        "metadata": {"name": f"{names['plural']}.{group}", "annotations": notes},
+        "spec": {
+            "group": group,
+            "names": names,
+            "scope": "Namespaced",
+            "versions": [served | {"schema": schema}],
+        },
+    }
+
+
+@pytest.fixture(scope="module")
+def cluster(tmp_path_factory):
+    with Cluster(tmp_path_factory.mktemp("cluster")) as cluster:
+        cluster.start_api()
+        if CRDS.is_dir():
+            cluster.kubectl("apply", "--server-side", "-f", CRDS, check=False)
+        else:  # Then the chart's InferencePool is not checked against its schema.
+            cluster.apply(schemaless("inference.networking.k8s.io", "v1", "InferencePool"))
+            for kind in ("InferenceObjective", "InferenceModelRewrite"):
+                cluster.apply(schemaless("llm-d.ai", "v1alpha2", kind))
+        cluster.kubectl("wait", "crd", "--all", "--for=condition=Established")
+        with ExitStack() as stack:
+            for number in range(2, 7):
+                flags = ["--host", f"127.0.0.{number}", "--port", PORT, "--adapters", "v2"]
+                stack.enter_context(processes.fleet(1, *flags))
+            yield cluster
+
+
+@pytest.fixture
+def install(cluster):
+    """Applies the chart, and runs its container's command with its service account's token."""
+
+    def start(name):
+        cluster.apply(text := render(VALUES[name]))
+        stack.callback(cluster.kubectl, "delete", "-f-", given=text)
+        objects = {each["kind"]: each for each in yaml.safe_load_all(text)}
+        command, *flags = objects["Deployment"]["spec"]["template"]["spec"]["containers"][0]["args"]
+        flags = [flag for flag in flags if not flag.startswith("--config-file")]
+        if text := objects["ConfigMap"]["data"]["config.yaml"]:
+            flags += ["--config-text", text]
+        token = cluster.kubectl("create", "token", "router").strip()
+        env = {"KUBECONFIG": cluster.kubeconfig(token, "router")}
+        router = processes.router([], *flags, "--name-endpoint", command=command, env=env)
+        program = stack.enter_context(router)
+        program.env = env
+        return program
+
+    with ExitStack() as stack:
+        yield start
+    cluster.kubectl("delete", "pods", "--all", "--force", "--wait=false", check=False)
+
+
+def has(router, *pods):
+    names = [f"{pod}-rank-0" for pod in pods]
+    router.wait_until(
+        lambda: sorted(e["name"] for e in router.endpoints() if e["healthy"]) == names
+    )
+    return set(names)
+
+
+@pytest.mark.parametrize("name", VALUES)
+def test_the_chart_passes_server_side_validation_and_the_restricted_standard(cluster, name):
+    level = "pod-security.kubernetes.io/warn"
+    cluster.kubectl("label", "--overwrite", "namespace", "default", f"{level}=restricted")
+    try:
+        assert "deployment.apps/router" in cluster.apply(render(VALUES[name]), "--dry-run=server")
+    finally:
+        cluster.kubectl("label", "namespace", "default", f"{level}-")
+
+
+def test_m5_pods_come_and_go_and_the_api_restarts_with_no_failed_request(cluster, install):
+    cluster.add_pod("a", "127.0.0.2")
+    cluster.add_pod("other", "127.0.0.6", labels={"app": "other"})
+    router = install("standalone")
+    has(router, "a")
+    with steady(router.url) as results:
+        cluster.add_pod("b", "127.0.0.3")
+        cluster.add_pod("c", "127.0.0.4", finalizers=["example.com/hold"])
+        cluster.add_pod("d", "127.0.0.5")
+        assert has(router, "a", "b", "c", "d") == next_servers(router, results)
+        cluster.set_status("a", ready=False)
+        assert has(router, "b", "c", "d") == next_servers(router, results)
+        cluster.set_status("a", ready=True)
+        cluster.kubectl("delete", "pod", "c", "--wait=false")  # Terminating, yet ready.
+        cluster.set_status("d", ready=True, podIP=None, podIPs=None)
+        assert has(router, "a", "b") == next_servers(router, results)
+
+        cluster.api.kill()
+        router.wait_until(lambda: "so keeping those known" in router.output)
+        assert has(router, "a", "b") == next_servers(router, results)
+    assert not failures(results)
+    # A pod is deleted while the watch is down. The leader is paused so that it cannot see it go.
+    leader = int(Path(f"/proc/{router.pid}/task/{router.pid}/children").read_text().split()[0])
+    os.kill(leader, signal.SIGSTOP)
+    cluster.start_api()
+    cluster.kubectl("delete", "pod", "b", "--force", check=False)
+    cluster.kubectl("patch", "pod", "c", "--type=merge", "-p", '{"metadata":{"finalizers":null}}')
+    os.kill(leader, signal.SIGCONT)
+    with steady(router.url) as results:
+        assert has(router, "a") == next_servers(router, results)
+    assert not failures(results) and "does not allow" not in router.output
+
+
+def test_the_picker_follows_objectives_rewrites_and_a_changed_pool(cluster, install):
+    cluster.add_pod("a", "127.0.0.2")
+    cluster.add_pod("b", "127.0.0.3", labels={"app": "next"})
+    picker = install("with Envoy")
+    has(picker, "a")
+    head = {"apiVersion": "llm-d.ai/v1alpha2", "metadata": {"name": "one"}}
+    rules = [{"matches": [{"model": {"value": "sql"}}], "targets": [{"modelRewrite": "v2"}]}]
+    for kind, spec in (("Objective", {"priority": 5}), ("ModelRewrite", {"rules": rules})):
+        cluster.apply(
+            head | {"kind": f"Inference{kind}", "spec": spec | {"poolRef": {"name": "pool"}}}
+        )
+    with processes.envoy(picker.port) as envoy:
+        url, ask = envoy.url + "/v1/completions", PROMPT | {"model": "sql"}
+        picker.wait_until(lambda: json.loads(processes.fetch(url, ask))["model"] == "sql")
+        assert picker.metric("llm_d_epp_request_total", target_model_name="v2")
+        assert "priorities above 0 have no effect" in picker.output
+        patch = '{"spec":{"selector":{"matchLabels":{"app":"next"}}}}'
+        with steady(envoy.url) as results:
+            cluster.add_pod("c", "127.0.0.4")
+            has(picker, "a", "c")
+            cluster.set_status("a", ready=False)
+            assert has(picker, "c") == next_servers(picker, results)
+        assert not failures(results)
+        cluster.kubectl("patch", "inferencepool", "pool", "--type=merge", "-p", patch)
+        has(picker, "b")
+
+
+def test_pods_by_selector_need_no_pool(cluster, install):
+    cluster.add_pod("a", "127.0.0.2")
+    has(install("by selector"), "a")
+
+
+def test_the_sidecar_s_allow_list_is_the_pool(cluster, install):
+    cluster.add_pod("a", "127.0.0.2")
+    env, port = install("standalone").env, processes.free_port()
+    with processes.fleet(1) as decoder:
+        flags = ["--port", port, "--model-server-port", decoder.urls[0].rpartition(":")[2]]
+        command = [*processes.WARMROUTE, "sidecar", *flags, "--inference-pool", "default/pool"]
+        with processes.running(command, env) as sidecar:
+
+            def ask(host):
+                peer = {"x-prefiller-host-port": f"{host}:{PORT}"}
+                return processes.fetch(
+                    f"http://127.0.0.1:{port}/v1/completions", PROMPT, headers=peer
+                )
+
+            sidecar.wait_until(lambda: ask("127.0.0.2"))
+            with pytest.raises(urllib.error.HTTPError, match="403"):
+                ask("127.0.0.3")
