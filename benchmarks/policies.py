@@ -156,14 +156,19 @@ def ablation():
             "delay",
             "slot",
             "blocked",
+            "stall",
             "longestHold",
         ):
             config = yaml.safe_load(preset_text("default"))
             config["plugins"][0]["parameters"] = {price: 0}
             variants.append(variant(folder, f"{price} 0", yaml.safe_dump(config)))
         for workload, rate in list(NEAR_CAPACITY.items())[:4]:
-            found, _ = compare(workload, variants, *ONE_SEED, "--rate", rate, requests=6000)
+            found, _ = compare(workload, variants, *SEEDS, "--rate", rate, requests=6000)
             columns[f"{workload}, {rate}/s"] = {name: on_target(p) for name, p in found.items()}
+        for workload in ("lora", "prefix"):
+            flags = [*SEEDS, "--rate", 95, "--hide-targets"]
+            found, _ = compare(workload, variants, *flags, requests=6000)
+            columns[f"{workload}, 95/s, no targets"] = {n: on_target(p) for n, p in found.items()}
     table("On target, P99 TTFT", columns)
 
 

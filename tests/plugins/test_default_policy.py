@@ -1,6 +1,5 @@
 """The policy that needs no config. S1 to S3 are faults seen in other routers."""
 
-from collections import Counter
 from dataclasses import replace
 from random import Random
 from statistics import mean
@@ -197,3 +196,11 @@ def test_a_server_that_was_slow_for_a_while_is_tried_again():
     for _ in range(300):
         serve(slow=None)
     assert before > 0.1 and price_ratio() - 1 < before / 4
+
+
+def test_a_few_short_prompts_spread_over_servers_that_differ_only_by_noise():
+    items = [Item(n / 20, [(n, 4)], 50) for n in range(1000)]
+    servers = [Server(EngineSpec(speed=speed)) for speed in (1.06, 1, 1, 0.97)]
+    records = Simulation(load_text(preset_text("default")), servers, Clients(), 1).run(items, 1)
+    shares = Counter(record.endpoint for record in records[500:])
+    assert len(shares) == 4 and max(shares.values()) < 200

@@ -22,6 +22,10 @@ HARMLESS_STALL_STEPS = 16
 LATER_COPY, SHARED_SLOT = 0.25, 1.0
 # Likewise. It keeps an idle adapter where it is, even if loading one has seemed to cost nothing.
 ADAPTER_LOAD = 0.5
+# Guesses that matter under light load or short prompts, where a server that was timed a little
+# faster would get every request. A sequence costs a step as much as this much context, and
+# servers within this factor of the usual speed count as alike while they are empty.
+SEQUENCE_TOKENS, ALIKE = 256, 1.25
 # For pricing only, until the server has reported its own number.
 GUESSED_SLOTS = 4
 
@@ -119,9 +123,9 @@ class Quoter:
                 slot_price, loads, _ = self.slot(server)
                 price, work = price + slot_price + loads * ADAPTER_LOAD, work + loads * load
             pace = server.pace.factor
-            price += pace * (
-                empty + per_load * (server.context + server.foreign) + per_delay * work
-            )
+            context = server.context + server.foreign + SEQUENCE_TOKENS * endpoint.in_flight
+            price += pace * per_load * context
+            price += (empty + per_delay * work) * (1.0 if 1 / ALIKE < pace < ALIKE else pace)
             if server.pending:
                 price += per_delay * server.wait(now)
             if work * pace > harmless:
