@@ -1,5 +1,6 @@
 # Run benchmarks one at a time, on a quiet machine. See docs/performance.md.
-.PHONY: bench-overhead bench-scale bench-policies bench-live bench-client bench-events bench-overload
+.PHONY: bench-overhead bench-scale bench-policies bench-live bench-client bench-events bench-overload \
+	bench-picker bench-replicas
 
 # A folder with Mooncake's conversation_trace.jsonl and synthetic_trace.jsonl.
 TRACES ?= ../shared/data/traces
@@ -25,6 +26,12 @@ bench-events: .venv/dev
 
 bench-overload: .venv/dev
 	$(BIN)/python -m benchmarks.overload
+
+bench-picker: .venv/dev .venv/envoy .real/k8s
+	$(BIN)/python -m benchmarks.picker
+
+bench-replicas: .venv/dev .peers/ready .real/k8s
+	$(BIN)/python -m benchmarks.replicas
 
 .peers/ready: benchmarks/requirements.txt
 	$(PYTHON) -m venv .peers/python

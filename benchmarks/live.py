@@ -30,7 +30,7 @@ LOADS = {
 }
 
 
-def run_live(url, source, workload, rate, requests):
+def replay(url, source, workload, rate, requests):
     with tempfile.TemporaryDirectory() as folder:
         flags = ["--workload", source, "--rate", rate, "--requests", requests, "--seed", SEED]
         if workload.adapters:
@@ -40,7 +40,7 @@ def run_live(url, source, workload, rate, requests):
             ]
         command = [*processes.WARMROUTE, "bench", url, *flags, "--model", "base", "--workers", 1]
         command += ["--per-request", "--out", folder]
-        subprocess.run([*map(str, command)], check=True, stdout=subprocess.DEVNULL)
+        subprocess.run([*map(str, command)], check=True, capture_output=True)
         rows = json.loads(Path(folder, "per_request_lifecycle_metrics.json").read_text())
     records = [
         Record(
@@ -48,12 +48,13 @@ def run_live(url, source, workload, rate, requests):
             info["input_tokens"],
             info["output_tokens"],
             first_token_at=info["first_token_time"],
+            cached_tokens=info["cached_tokens"] or 0,
             finished_at=None if row["error"] else info["last_token_time"],
         )
         for row in rows
         for info in [row["info"]]
     ]
-    return missed(sorted(records, key=lambda r: r.arrived_at), workload)
+    return sorted(records, key=lambda r: r.arrived_at)
 
 
 def missed(records, workload):
@@ -82,7 +83,7 @@ def main(traces, *names):
                 if ours
                 else rig.peer("vllm-router", fleet.urls) as router,
             ):
-                found.append(run_live(router.url, source, workload, rate, requests))
+                found.append(missed(replay(router.url, source, workload, rate, requests), workload))
         clients = Clients(workload.ttft_target, workload.tpot_target)
         virtual = Simulation(load_text(preset_text("default")), [Server()] * 8, clients, SEED)
         found.append(missed(virtual.run(workload.items(requests, SEED), rate), workload))

@@ -25,18 +25,18 @@ ROUTERS = {
 }
 
 
-async def measure(router):
+async def measure(router, share=1.0, streams=STREAMS):
     """Microseconds for each size, then for a chunk."""
     costs = []
     for size, count in SIZES.values():
-        prompts = rig.Prompts(size)
+        prompts, count = rig.Prompts(size), int(count * share)
         await rig.send(router.url, prompts, count // 5)
         before = rig.cpu_seconds(router)
         await rig.send(router.url, prompts, count)
         costs.append((rig.cpu_seconds(router) - before) / count * 1e6)
     before = rig.cpu_seconds(router)
-    events = await rig.send(router.url, rig.Prompts(1000), STREAMS, STREAMS, stream=True)
-    assert events == STREAMS * EVENTS, f"only {events} events arrived"
+    events = await rig.send(router.url, rig.Prompts(1000), streams, streams, stream=True)
+    assert events == streams * EVENTS, f"only {events} events arrived"
     return [*costs, (rig.cpu_seconds(router) - before) / events * 1e6]
 
 

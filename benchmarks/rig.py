@@ -140,10 +140,13 @@ async def connect(url, requests):
     return (await loop.create_connection(lambda: Client(requests), "127.0.0.1", port))[1]
 
 
-async def send(url, prompts, count, clients=32, stream=False):
-    """Gives the number of token events received."""
+async def send(url, prompts, count, clients=32, stream=False, apart=0.0):
+    """Gives the number of token events received. Clients take turns if `url` is a list."""
     requests = (prompts.request(stream) for _ in range(count))
-    everyone = [await connect(url, requests) for _ in range(clients)]
+    everyone, urls = [], [url] if isinstance(url, str) else url
+    for number in range(clients):
+        everyone.append(await connect(urls[number % len(urls)], requests))
+        await asyncio.sleep(apart)
     await asyncio.wait_for(asyncio.gather(*(client.done for client in everyone)), 400)
     for client in everyone:
         client.transport.close()

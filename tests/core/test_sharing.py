@@ -64,7 +64,10 @@ def test_a_new_replica_warms_up_from_the_others():
     homes = {n: one.send(f"{n} {SECRET}").finish().endpoint for n in range(12)}
     adapter = one.send(request("Hi", "y")).finish().endpoint
     one.send("Still open").first_token()
-    one.sharing.take()
+    for _ in range(20):
+        one.sharing.take()
+    (sibling := Replica("3")).sharing.take()
+    exchange(sibling, late)  # It is heard first, and knows nothing.
     exchange(one, late)
     assert late.load == one.load != {}
     assert {n: late.send(f"{n} {SECRET}").finish().endpoint for n in homes} == homes

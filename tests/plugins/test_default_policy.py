@@ -1,5 +1,6 @@
 """The policy that needs no config. S1 to S3 are faults seen in other routers."""
 
+from collections import Counter
 from dataclasses import replace
 from random import Random
 from statistics import mean

@@ -36,17 +36,22 @@ def splitting(how, pair, folder):
     prefill, decode = (int(server.url.rpartition(":")[2]) for server in pair)
     with ExitStack() as stack:
         flags = ["--config-text", CONFIG]
-        if how == "sidecar":
+        if how != "serve":
             port = processes.free_port()
             command = ["sidecar", "--port", port, "--vllm-port", decode, "--peers", pair[0].url]
             stack.enter_context(processes.running([*processes.WARMROUTE, *command]))
-            decode, flags = port, [*flags, "--connector", "sidecar"]
+            decode, flags = port, flags + ["--connector", "sidecar"] * (how == "sidecar")
         entries = [
             {"address": "127.0.0.1", "port": port, "labels": {"llm-d.ai/role": role}}
             for role, port in (("prefill", prefill), ("decode", decode))
         ]
         (listing := folder / how).write_text(json.dumps({"endpoints": entries}))
-        yield stack.enter_context(processes.router([], "--endpoints-file", listing, *flags))
+        flags += ["--endpoints-file", listing]
+        command = "epp" if how == "epp" else "serve"
+        router = stack.enter_context(processes.router([], *flags, command=command))
+        if how == "epp":
+            router.url = stack.enter_context(processes.envoy(router.port)).url
+        yield router
 
 
 def ask(url, text, **more):
@@ -60,7 +65,7 @@ def prompt_tokens(server, source):
     return float(re.search(rf'prompt_tokens_by_source_total\S+source="{source}"}} (\S+)', page)[1])
 
 
-@pytest.mark.parametrize("how", ["serve", "sidecar"])
+@pytest.mark.parametrize("how", ["serve", "sidecar", "epp"])
 def test_a_long_prompt_is_transferred_and_a_short_one_is_not(pair, how, tmp_path):
     prefill, decode = pair
     text = f"Summarise: {f'The {how} sends each request to a warm server. ' * 30}"

@@ -71,6 +71,10 @@ class Endpoint:
     ejections_in_a_row: int = 0
     banned_until: float = 0.0
 
+    def anew(self) -> Endpoint:
+        """The same server, with nothing known about it."""
+        return Endpoint(self.name, self.url, self.labels, self.namespace)
+
     @property
     def id(self) -> str:
         return f"{self.namespace}/{self.name}"

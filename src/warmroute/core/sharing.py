@@ -93,7 +93,9 @@ class Sharing(Plugin):
         super().__init__(name, Parameters())
         self.peers: dict[str, _Peer] = {}
         self.unreadable = 0
-        self.wants_warmth = True
+        # A new peer is asked what is warm if it has sent more messages than the last one asked.
+        # The older a peer, the more it knows; one that started along with us knows nothing.
+        self.warm_above = 0
         self._dispatcher, self._wake = dispatcher, wake
         self._plugins = {p.name: p for p in dispatcher.scheduler.plugins if p.sees_peers}
         self._sharers = [p for p in self._plugins.values() if type(p).share is not Plugin.share]
@@ -186,10 +188,9 @@ class Sharing(Plugin):
             return None
         if message.number != peer.number + 1:
             self._drop_legs(peer, now)
-            # A peer that has only just started knows nothing that is warm.
-            warm = self.wants_warmth and message.number > 0
+            if warm := peer.number < 0 and message.number > self.warm_above:
+                self.warm_above = message.number
             self._say(Ask(message.sender, warm))
-            self.wants_warmth = self.wants_warmth and not warm
         peer.heard_at, peer.number = now, message.number
         return peer
 

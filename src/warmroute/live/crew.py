@@ -71,10 +71,7 @@ class Crew:
     # The leader's findings, which take effect here and in every other worker
 
     def tell_endpoints(self, to: int | None = None) -> None:
-        known = self._fleet.endpoints.values()
-        self._tell(
-            "endpoints", [Endpoint(e.name, e.url, e.labels, e.namespace) for e in known], to=to
-        )
+        self._tell("endpoints", [e.anew() for e in self._fleet.endpoints.values()], to=to)
 
     def tell_objectives(self, to: int | None = None) -> None:
         self._tell("objectives", self._runtime.dispatcher.objectives, to=to)

@@ -4,7 +4,8 @@ import asyncio
 import logging
 from collections.abc import Callable, Sequence
 from contextlib import aclosing
-from functools import partial
+from functools import cache, partial
+from time import monotonic
 from typing import Any
 
 from lightkube import ApiError, AsyncClient, ConfigError
@@ -29,6 +30,7 @@ _KINDS = {
 }
 
 
+@cache
 def _resource(group: str, version: str, kind: str, plural: str) -> Any:
     """Generic, so that objects stay plain data and a field of a newer release does no harm."""
     return create_namespaced_resource(group, version, kind, plural)
@@ -118,12 +120,13 @@ class PoolWatch:
         """The first of `kinds` that exists. A lost watch starts over, or would miss deletions."""
         what, pause, said = kinds[0].__name__, FIRST_RETRY_SECONDS, ""
         while True:
+            began = monotonic()
             try:
                 async with asyncio.timeout(RELIST_SECONDS) as limit:
                     kind, objects, version = await self._list(kinds, selectors)
                     if said:
                         log.info("following each %s again", what)
-                    pause, said = FIRST_RETRY_SECONDS, ""
+                    said = ""
                     changed(list(objects.values()))
                     events: Any = self._client.watch(kind, resource_version=version, **selectors)
                     async with aclosing(events):
@@ -145,6 +148,8 @@ class PoolWatch:
                         level, "cannot follow each %s, so keeping those known: %s", what, trouble
                     )
                     said = trouble
+                if monotonic() - began > LONGEST_RETRY_SECONDS:
+                    pause = FIRST_RETRY_SECONDS
                 absent = optional and code in (403, 404)
                 await asyncio.sleep(ABSENT_RETRY_SECONDS if absent else pause)
                 pause = min(2 * pause, LONGEST_RETRY_SECONDS)

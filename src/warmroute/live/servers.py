@@ -45,8 +45,8 @@ class Servers:
                 self._fleet.remove(current)
                 self._disconnect(current)
         for new in wanted.values():
-            # A copy: a source may offer the same object again after it has left.
-            self._add(Endpoint(new.name, new.url, new.labels, new.namespace))
+            # A source may offer the same object again after it has left.
+            self._add(new.anew() if new.resets else new)
 
     def stop(self) -> None:
         for endpoint in list(self._pools):

@@ -76,7 +76,7 @@ class Store:
                     limit.reschedule(loop.time() + SILENCE_SECONDS)
                 if message["type"] == "subscribe":
                     log.info("sharing with replicas through %s", self._where)
-                    self.connected = self._peers.sharing.wants_warmth = True
+                    self.connected, self._peers.sharing.warm_above = True, 0
                 elif message["type"] == "message" and message["data"][:size] != self._crew:
                     self._peers.receive(message["data"][size:])
 

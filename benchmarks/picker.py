@@ -1,0 +1,134 @@
+"""The picker's CPU behind Envoy beside a bare echo picker, the cost of sharing, and sizing."""
+
+import sys
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from statistics import median
+
+import uvloop
+
+from benchmarks import rig
+from benchmarks.overhead import EVENTS, SIZES, measure, row
+from benchmarks.scale import decision_microseconds
+from tests import processes
+from tests.real.cluster import valkey
+
+RUNS = 3
+
+
+@contextmanager
+def behind_envoy(picker, **options):
+    with picker as program, processes.envoy(program.port, **options) as envoy:
+        program.url = envoy.url
+        yield program
+
+
+@contextmanager
+def echo(urls):
+    port, server = processes.free_port(), urls[0].removeprefix("http://")
+    with processes.running(
+        [sys.executable, "-m", "benchmarks.echo_picker", port, server]
+    ) as program:
+        program.port = port
+        yield program.wait_until(lambda: processes.listens(port))
+
+
+def in_turns(contenders, measuring):
+    runs = {name: [] for name in contenders}
+    for _ in range(RUNS):
+        for name, start in contenders.items():
+            with start() as program:
+                runs[name].append(uvloop.run(measuring(program)))
+    return {name: [*map(median, zip(*costs, strict=True))] for name, costs in runs.items()}
+
+
+def against_echo():
+    with rig.instant_servers(8, 50, EVENTS) as urls:
+        epp = partial(processes.router, urls, command="epp")
+        contenders = {
+            "echo picker": lambda: behind_envoy(echo(urls)),
+            "warmroute epp": lambda: behind_envoy(epp()),
+            "without reply bodies": lambda: behind_envoy(epp(), reply_bodies=False),
+        }
+        costs = in_turns(contenders, partial(measure, share=0.25, streams=64))
+    print(f"| CPU, µs | {' | '.join(SIZES)} | chunk |\n|---|---|---|---|---|")
+    for name, values in costs.items():
+        row(name, values)
+    pairs = zip(costs["warmroute epp"], costs["echo picker"], strict=True)
+    row("warmroute over echo (target 1.3)", [ours / bare for ours, bare in pairs], 2)
+
+
+@contextmanager
+def pair(urls, *flags, workers=False, command="serve"):
+    """Two processes that each take half of the clients."""
+    with ExitStack() as stack:
+        flags = [*flags, "--workers", 2] if workers else flags
+        start = partial(processes.router, urls, *flags, command=command)
+        starts = [start()] if workers else [start(), start()]
+        yield [
+            stack.enter_context(each if command == "serve" else behind_envoy(each))
+            for each in starts
+        ]
+
+
+async def measure_pair(programs, share=1.0):
+    costs = []
+    for size, count in SIZES.values():
+        prompts, count = rig.Prompts(size), int(count * share)
+        urls = [program.url for program in programs]
+        await rig.send(urls, prompts, count // 5)
+        before = sum(map(rig.cpu_seconds, programs))
+        await rig.send(urls, prompts, count)
+        costs.append((sum(map(rig.cpu_seconds, programs)) - before) / count * 1e6)
+    return costs
+
+
+def sharing():
+    print(f"\n| CPU of both, µs a request | {' | '.join(SIZES)} |\n|---|---|---|---|")
+    with rig.instant_servers(8) as urls, valkey() as store:
+        for command, share in (("epp", 0.25), ("serve", 1.0)):
+            two = partial(pair, urls, command=command)
+            contenders = {"two apart": two, "two replicas": partial(two, "--store", store.url)}
+            if command == "serve":  # One Envoy thread has one connection, so it feeds one worker.
+                contenders["two workers"] = partial(two, workers=True)
+            costs = in_turns(contenders, partial(measure_pair, share=share))
+            row(f"{command}, two apart", apart := costs.pop("two apart"))
+            for name, values in costs.items():
+                ratios = [shared / alone for shared, alone in zip(values, apart, strict=True)]
+                row(f"{command}, {name}, over that (target 1.3)", ratios, 2)
+
+
+def sizing():
+    """100k tokens in and 1k out at 50 tokens a second, on 100 servers, at 2 requests a second."""
+
+    async def cores(program):
+        prompts = rig.Prompts(400_000, shared_part=0.95)
+        sending = rig.send(program.url, prompts, 80, 40, stream=True, apart=0.5)
+        before = rig.cpu_seconds(program)
+        assert await sending == 80 * 1000
+        return (rig.cpu_seconds(program) - before) / 80
+
+    print("\n| 100k in, 1k out | CPU a request | Cores at 100/s | MB |\n|---|---|---|---|")
+    with rig.instant_servers(100, 50, 1000) as urls:
+        epp = partial(processes.router, urls, command="epp")
+        for name, start in {
+            "serve": lambda: processes.router(urls),
+            "epp": lambda: behind_envoy(epp()),
+            "epp, without reply bodies": lambda: behind_envoy(epp(), reply_bodies=False),
+        }.items():
+            with start() as program:
+                each = uvloop.run(cores(program))
+                size = rig.megabytes(program)
+            print(f"| {name} | {each * 1000:.0f} ms | {each * 100:.1f} | {size:.0f} |", flush=True)
+
+
+def thousand():
+    for size in (1_000, 400_000):
+        cost = decision_microseconds(1000, size, in_flight=1000, count=400)
+        print(f"a decision among 1,000 servers, {size // 1000} KB prompt: {cost:.0f} µs")
+
+
+if __name__ == "__main__":
+    for part in (against_echo, sharing, sizing, thousand):
+        if part.__name__ in sys.argv or len(sys.argv) == 1:
+            part()
