@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: test lint demo docs
+.PHONY: test lint demo docs fuzz soak
 
 test: lint .venv/envoy
 	$(BIN)/pytest -q
@@ -17,6 +17,15 @@ demo: .venv/base
 
 docs: .venv/base
 	$(BIN)/python -m warmroute.config.describe > docs/plugins.md
+
+FUZZ_SECONDS ?= 600
+
+fuzz: .venv/dev
+	$(BIN)/pip install -q atheris==3.0.0
+	for parser in http sse metrics events; do $(BIN)/python -m tests.fuzz $$parser $(FUZZ_SECONDS) || exit; done
+
+soak: .venv/dev
+	$(BIN)/python -m tests.test_soak 200000
 
 .venv/base: pyproject.toml
 	$(PYTHON) -m venv .venv

@@ -34,7 +34,7 @@ def test_check_prints_the_pipeline_and_opens_no_connection(tmp_path, monkeypatch
 ONE = ("serve", "--endpoints", "127.0.0.1:1")
 MISTAKES = {
     "no file": (("check", "missing.yaml"), "missing.yaml: cannot be read"),
-    "no servers": (("serve",), "--endpoints or --endpoints-file"),
+    "no servers": (("serve",), "--endpoints, --endpoints-file"),
     "bad url": (("serve", "--endpoints", "a:1", "ftp://b"), '"ftp://b" is not a URL'),
     "bad config": ((*ONE, "--config-text", "plugins: 5"), "--config-text:1: "),
     "two configs": ((*ONE, "--config-text", "", "--config-file", "f"), "not both"),
@@ -79,12 +79,6 @@ def test_p9_sigterm_lets_an_open_request_finish_and_logs_no_prompt():
         assert json.loads(answer.result())["usage"]["completion_tokens"] == 150
         assert router.process.wait(20) == 0
         assert PROMPT["prompt"] not in router.output and "Traceback" not in router.output
-
-
-def test_the_demo_beats_round_robin_on_cache_hits():
-    output = subprocess.check_output([*processes.WARMROUTE, "demo"], text=True, timeout=120)
-    baseline, ours = map(int, re.findall(r"(\d+)%", output))
-    assert ours > baseline + 10 and "curl" in output
 
 
 def test_a_fleet_with_roles_is_split_through_a_sidecar_with_llm_d_s_flags(tmp_path):

@@ -205,3 +205,13 @@ def test_a_few_short_prompts_spread_over_servers_that_differ_only_by_noise():
     records = Simulation(load_text(preset_text("default")), servers, Clients(), 1).run(items, 1)
     shares = Counter(record.endpoint for record in records[500:])
     assert len(shares) == 4 and max(shares.values()) < 200
+
+
+def test_an_idle_adapter_stays_beside_a_busy_one_even_if_another_server_is_free():
+    names = ["x", "y"]
+    fleet = [endpoint(name, adapters=names, max_adapters=2) for name in "ab"]
+    router = Router(preset_text("default"), fleet[:1])
+    for name in names:
+        router.send(request("Hi", name)).finish()
+    router.fleet.add(fleet[1])
+    assert [router.send(request("Other", name)).endpoint for name in names] == ["a", "a"]

@@ -249,7 +249,10 @@ async def test_s5_a_request_s_records_are_freed_without_the_collector(lab, confi
         return sum(isinstance(each, Flight | Leg | Request) for each in gc.get_objects())
 
     flaky = await lab.scripted(answers(reply(503)))
-    router = await lab.router(flaky, *await lab.vllm(), config=config, ttft_target_ms=1000)
+    router = await lab.router(
+        flaky, *await lab.vllm(), config=config, ttft_target_ms=1000, decisions=0
+    )
+    router.runtime.journal.on_end.clear()  # The dashboard's sample.
     gc.collect()
     gc.disable()
     try:

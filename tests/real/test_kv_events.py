@@ -14,9 +14,9 @@ from tests.real.servers import ADAPTERS, MODEL, REAL
 PRECISE = "precise-prefix-cache-producer"
 # With VLLM_HOST_IP, this binds a free port on loopback, which the router then has to find.
 EVENTS = {"enable_kv_cache_events": True, "endpoint": "tcp://*:0", "replay_endpoint": "tcp://*:0"}
-# 93 blocks, so that a few chats fill the cache.
+# 67 blocks, so that a few chats fill the cache.
 FLAGS = [*servers.WITH_ADAPTERS, "--kv-events-config", json.dumps(EVENTS)]
-FLAGS += ["--kv-cache-memory-bytes", 137_000_000]
+FLAGS += ["--kv-cache-memory-bytes", 100_000_000]
 
 
 class Traffic:
@@ -29,7 +29,7 @@ class Traffic:
         rng = self.rng
         seat = min(rng.randrange(12), rng.randrange(12))
         opening = (
-            f"Story {seat % 6}. " + "The ship sailed on through the night, far from land. " * 24
+            f"Story {seat % 6}. " + "The ship sailed on through the night, far from land. " * 30
         )
         lines = self.histories.setdefault(seat, [opening])
         if len(lines) > 8:
@@ -89,7 +89,7 @@ def test_predictions_equal_vllm_s_across_evictions_a_reset_and_a_restart(engine)
         extended = router.metric("warmroute_tokenizations_total", outcome="extended")
     print(f"{exact:.0f} of 110 exact, {traffic.hits} hits, {extended:.0f} spliced, {kinds}")
     assert exact >= 0.99 * 110
-    assert kinds["removed"] and kinds["cleared"] and not kinds["malformed"]
+    assert kinds["removed"] >= 15 and kinds["cleared"] and not kinds["malformed"]
     assert 30 < traffic.hits < 100 and extended
 
     local = ("token-producer", {"local": {"path": str(REAL / "model")}})

@@ -10,6 +10,7 @@ COMMANDS = (
     "epp",
     "sidecar",
     "check",
+    "explain",
     "fleet",
     "demo",
     "bench",

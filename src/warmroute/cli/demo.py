@@ -4,7 +4,10 @@ import logging
 import statistics
 import sys
 from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from dataclasses import replace
+from itertools import count
+from pathlib import Path
 from random import Random
 from time import monotonic
 
@@ -14,7 +17,7 @@ import uvloop
 from rich.console import Console
 from rich.table import Table
 
-from warmroute.cli import common
+from warmroute.cli import common, routing, serving
 from warmroute.config import load_text
 from warmroute.config.endpoints import from_urls
 from warmroute.config.loader import preset_text
@@ -29,6 +32,8 @@ from warmroute.wire.replies import StreamWatcher
 SERVERS = 4
 ADAPTERS = ("legal", "medical", "support", "sql", "french", "poetry")
 SPEC = EngineSpec(block_tokens=64, adapter_slots=2)
+SETTINGS = Settings(port=0, metrics_port=0, ttft_target_ms=1000, tpot_target_ms=50)
+STAY_MINUTES = 30
 CHATS, TURNS, ANSWER_TOKENS = 18, 5, 16
 
 
@@ -39,53 +44,71 @@ CHATS, TURNS, ANSWER_TOKENS = 18, 5, 16
     default=None,
     help="Keep running afterwards, to be tried.  [default: only at a terminal]",
 )
-def command(port: int, stay: bool | None) -> None:
+@click.option("--metrics-port", type=common.PORT, default=0, help="The dashboard's, likewise.")
+@routing.record_option
+def command(port: int, stay: bool | None, metrics_port: int, record: Path | None) -> None:
     """Run a simulated fleet, the router and some chats. It needs no GPU and no download."""
     common.prepare_to_serve(logging.ERROR)
-    uvloop.run(_demo(port, sys.stdout.isatty() if stay is None else stay))
+    with routing.recording(record, 256 << 20) as recording:
+        ours = replace(SETTINGS, port=port, metrics_port=metrics_port, recording=recording)
+        uvloop.run(_demo(ours, sys.stdout.isatty() if stay is None else stay))
 
 
-async def _demo(port: int, stay: bool) -> None:
+async def _demo(settings: Settings, stay: bool) -> None:
     click.echo(
         f"{CHATS} chats of {TURNS} turns with {len(ADAPTERS)} LoRA adapters, on {SERVERS} simulated"
         f" vLLM servers that fit {SPEC.adapter_slots} adapters each..."
     )
     table = Table("policy", "cache hit rate", "median TTFT", "P90 TTFT", "adapter loads")
     table.caption = "simulated servers, real router"
-    async with _stack("round-robin", 0) as (url, servers):
+    async with _stack("round-robin", SETTINGS) as (url, _, servers):
         table.add_row("round-robin", *await _measure(url, servers))
-    async with _stack("default", port) as (url, servers):
+    async with _stack("default", settings) as (url, dashboard, servers):
         table.add_row("warmroute", *await _measure(url, servers))
         Console().print(table)
         chat = {"model": "sql", "stream": True, "messages": [{"role": "user", "content": "Hi"}]}
-        when = "The router is running until Ctrl-C." if stay else "With --stay it keeps running."
-        click.echo(f"{when} Try:\n\n  curl -N {url} -d '{json.dumps(chat)}'\n")
+        when = f"Until Ctrl-C or for {STAY_MINUTES} minutes," if stay else "With --stay,"
+        click.echo(f"{when} the router and the chats keep running.\n\n  Dashboard: {dashboard}")
+        click.echo(f"  curl -N {url} -d '{json.dumps(chat)}'\n")
         if stay:
-            await common.stop_signals().get()
+            chatting = asyncio.create_task(_keep_chatting(url))
+            with suppress(TimeoutError):
+                await asyncio.wait_for(common.stop_signals().get(), STAY_MINUTES * 60)
+            chatting.cancel()
+            await asyncio.wait([chatting])
 
 
 @asynccontextmanager
-async def _stack(preset: str, port: int) -> AsyncIterator[tuple[str, list[MockServer]]]:
-    """Cold servers behind a new router."""
+async def _stack(
+    preset: str, settings: Settings
+) -> AsyncIterator[tuple[str, str, list[MockServer]]]:
+    """Cold servers behind a new router. Gives its chat URL, its dashboard's, and the servers."""
     servers = [MockServer(SPEC, adapters=ADAPTERS) for _ in range(SERVERS)]
     async with AsyncExitStack() as stack:
         for server in servers:
             await server.start()
             stack.push_async_callback(server.stop)
         endpoints = from_urls(server.url for server in servers)
-        runtime = Runtime(load_text(preset_text(preset)), endpoints, Settings(port=port))
-        runtime.start()
-        stack.callback(runtime.stop)
+        for number, endpoint in enumerate(endpoints, 1):
+            endpoint.name = f"vllm-{number}"
+        runtime = Runtime(load_text(preset_text(preset)), endpoints, settings)
         proxy = Proxy(runtime)
-        try:
-            await proxy.start()
-        except OSError as error:
-            raise common.cannot_listen("127.0.0.1", port, "--port", error) from None
-        stack.push_async_callback(proxy.stop)
+        port = await serving.start(runtime, [proxy], stack)
         async with asyncio.timeout(30):
             while not all(e.healthy and e.scraped_at for e in endpoints):
                 await asyncio.sleep(0.01)
-        yield f"http://127.0.0.1:{proxy.port}/v1/chat/completions", servers
+        chat = f"http://127.0.0.1:{proxy.port}/v1/chat/completions"
+        yield chat, f"http://127.0.0.1:{port}/", servers
+
+
+async def _keep_chatting(url: str) -> None:
+    async def one_after_another() -> None:
+        for number in numbers:
+            await _chat(session, url, number)
+
+    numbers = count(CHATS)
+    async with aiohttp.ClientSession(raise_for_status=True) as session:
+        await asyncio.gather(*(one_after_another() for _ in range(CHATS // 2)))
 
 
 async def _measure(url: str, servers: list[MockServer]) -> list[str]:
@@ -113,8 +136,9 @@ async def _chat(session: aiohttp.ClientSession, url: str, number: int) -> list[f
         # The first turn brings a document of 3,000 tokens.
         messages.append({"role": "user", "content": rng.randbytes(200 if turn else 6000).hex()})
         request = {"model": adapter, "messages": messages, "max_tokens": ANSWER_TOKENS}
+        request |= {"stream": True, "stream_options": {"include_usage": True}}
         began_at, watcher = monotonic(), StreamWatcher()
-        async with session.post(url, json=request | {"stream": True}) as response:
+        async with session.post(url, json=request) as response:
             async for data in response.content.iter_any():
                 watcher.feed(data)
                 if watcher.has_text and len(ttfts) == turn:

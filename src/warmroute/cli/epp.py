@@ -11,8 +11,8 @@ from warmroute.cli.common import PORT, switch
 _ENGINE_IS_RECOGNISED = "the engine is recognised from its metrics"
 _HAS_NO_EFFECT = {
     "ha-enable-leader-election": "all replicas are active; give them --store",
-    "metrics-endpoint-auth": "the metrics port has no authentication",
-    "tracing": "no spans are exported",
+    "metrics-endpoint-auth": "/metrics is always open",
+    "tracing": "spans are sent if --otlp-endpoint is given",
     "enable-pprof": "there is no profiler",
     "enable-cert-reload": "a certificate is always reloaded",
     "health-checking": "health is always served on both gRPC ports",

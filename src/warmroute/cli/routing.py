@@ -2,7 +2,10 @@
 
 import os
 import re
-from collections.abc import Callable, Mapping, Sequence
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -16,11 +19,17 @@ from warmroute.config import Config, load_file, load_text
 from warmroute.config.loader import preset_text
 from warmroute.config.pool import OLDER_GROUP, POOL_GROUP, Pool, Selection
 from warmroute.live.crew import Seat
+from warmroute.live.recorder import Recording
 from warmroute.live.runtime import Runtime
 from warmroute.live.settings import Settings
 from warmroute.plugins.producers.precise_prefix_cache import PrecisePrefixCache
 from warmroute.plugins.producers.tokens import TokenEstimate
 
+KEYS_VARIABLE = "WARMROUTE_API_KEYS"
+
+record_option = click.option(
+    "--record", type=click.Path(path_type=Path), help="Write the traffic here, without its text."
+)
 pool_group_option = click.option(
     "--pool-group",
     type=click.Choice([POOL_GROUP, OLDER_GROUP]),
@@ -40,7 +49,11 @@ options = common.together(
     click.option("--pool-namespace", default="", help="By default $NAMESPACE, or else our own."),
     pool_group_option,
     setting("--objectives-file", FILE, "Priorities and model rewrites. It is watched."),
-    click.option("--config-file", type=click.Path(path_type=Path), help="An EndpointPickerConfig."),
+    click.option(
+        "--config-file",
+        type=click.Path(path_type=Path),
+        help="An EndpointPickerConfig. It is watched.",
+    ),
     click.option("--config-text", help="The same, given inline."),
     setting("--ttft-target-ms", Positive(), "Time to first token that requests should meet."),
     setting("--tpot-target-ms", Positive(), "Time per output token that they should meet."),
@@ -54,6 +67,18 @@ options = common.together(
         help="A Valkey or Redis through which replicas share what they know.",
     ),
     click.option("--store-channel", help="By default warmroute, and the pool's name if any."),
+    click.option(
+        "--api-key-file",
+        type=FILE,
+        help=f"Keys that clients must give, one a line. Or set {KEYS_VARIABLE}.",
+    ),
+    setting("--decisions", click.IntRange(0, 1_000_000), "Recent requests kept for explain."),
+    click.option("--access-log", metavar="FILE", help="Append a JSON line a request; - is stdout."),
+    click.option(
+        "--otlp-endpoint", default="", metavar="URL", help="Send spans by OTLP over HTTP."
+    ),
+    record_option,
+    click.option("--record-max-bytes", type=common.Size(), default="256Mi", help="Then it stops."),
     setting("--metrics-port", PORT, "Port for metrics, probes and debug views."),
     click.option("--allow-route", multiple=True, metavar="PATH...", help="More routes to forward."),
     click.option("--name-endpoint", is_flag=True, help="Add x-warmroute-endpoint to replies."),
@@ -75,12 +100,19 @@ def run(
     config_text: str | None,
     count: int,
     store_channel: str | None,
+    api_key_file: Path | None,
+    access_log: str | None,
+    record: Path | None,
+    record_max_bytes: int,
     **given: Any,
 ) -> None:
     """`ports` are the front end's, by flag."""
     pool = _pool(given)
     if store_channel and not given["store"]:
         common.show_warnings(["--store-channel has no effect without --store"])
+    given["api_keys"] = frozenset(map(str.encode, serving.secrets(api_key_file, KEYS_VARIABLE)))
+    if url := given["otlp_endpoint"].rstrip("/").removesuffix("/v1/traces"):
+        given["otlp_endpoint"] = serving.endpoints("--otlp-endpoint", [url])[0].url
     named = f":{pool.namespace}/{pool.name}" if pool and pool.name else ""
     settings = serving.settings(
         pool=pool, store_channel=store_channel or f"warmroute{named}", **given
@@ -92,6 +124,7 @@ def run(
         ways = "--endpoints, --endpoints-file, --endpoints-dns, --pool-name or --endpoint-selector"
         raise click.UsageError(f"Name the model servers with {ways}.")
     _check(settings, config, count)
+    settings = replace(settings, config_file=config_file, access_log=_open_log(access_log))
 
     def work(seat: Seat | None) -> None:
         async def serve() -> None:
@@ -101,10 +134,39 @@ def run(
         uvloop.run(serve())
 
     common.prepare_to_serve()
-    if count == 1:
-        work(None)
-    else:
-        workers.supervise(count, work, settings.host, ports, bind="--port" in ports)
+    with recording(record, record_max_bytes) as begun:
+        settings = replace(settings, recording=begun)
+        if count == 1:
+            work(None)
+        else:
+            workers.supervise(count, work, settings.host, ports, bind="--port" in ports)
+
+
+@contextmanager
+def recording(path: Path | None, max_bytes: int) -> Iterator[Recording | None]:
+    """One that stays empty is removed, so that a failed start can simply be tried again."""
+    if path is None:
+        yield None
+        return
+    try:
+        begun = Recording.create(path, max_bytes)
+    except OSError as error:
+        raise Failed(f"cannot record to {path}: {error.strerror}") from None
+    empty = os.fstat(begun.descriptor).st_size
+    try:
+        yield begun
+    finally:
+        if os.fstat(begun.descriptor).st_size == empty:
+            path.unlink(missing_ok=True)
+
+
+def _open_log(name: str | None) -> int | None:
+    if name is None or name == "-":
+        return None if name is None else sys.stdout.fileno()
+    try:
+        return os.open(name, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o640)
+    except OSError as error:
+        raise Failed(f"cannot write {name}: {error.strerror}") from None
 
 
 def _pool(given: dict[str, Any]) -> Pool | None:

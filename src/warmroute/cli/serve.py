@@ -1,3 +1,5 @@
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 import click
@@ -12,8 +14,11 @@ from warmroute.wire.connectors import CONNECTORS
 @routing.options
 @setting("--port", common.PORT, "Port for clients.")
 @setting("--connector", click.Choice(list(CONNECTORS)), "How a prefill reaches its decode server.")
+@click.option(
+    "--cert-path", type=click.Path(path_type=Path), help="Serve TLS with its tls.crt and tls.key."
+)
 @serving.options
 @serving.proxy_options
-def command(**given: Any) -> None:
+def command(cert_path: Path | None, **given: Any) -> None:
     """Route OpenAI and Anthropic API requests to model servers."""
-    routing.run(Proxy, {"--port": given["port"]}, **given)
+    routing.run(partial(Proxy, tls=serving.tls(cert_path)), {"--port": given["port"]}, **given)

@@ -4,6 +4,7 @@ import asyncio
 import logging
 import os
 import signal
+import ssl
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AsyncExitStack
 from pathlib import Path
@@ -23,7 +24,7 @@ from warmroute.live.settings import Settings
 
 log = logging.getLogger(__name__)
 
-KEY_VARIABLE = "WARMROUTE_BACKEND_KEY"
+KEY_VARIABLE, TOKEN_VARIABLE = "WARMROUTE_BACKEND_KEY", "WARMROUTE_DEBUG_TOKEN"
 FILE = click.Path(path_type=Path, exists=True, dir_okay=False)
 
 
@@ -48,6 +49,11 @@ options = common.together(
         "--backend-key-file",
         type=FILE,
         help=f"Holds the key for reading servers' models and metrics. Or set {KEY_VARIABLE}.",
+    ),
+    click.option(
+        "--debug-token-file",
+        type=FILE,
+        help=f"Holds the token for debug views and the dashboard. Or set {TOKEN_VARIABLE}.",
     ),
     setting("--backend-ca-file", FILE, "Certificates to trust for HTTPS servers."),
     setting("--health-interval", Seconds(), "Between health checks."),
@@ -81,12 +87,36 @@ class FrontEnd(Protocol):
     async def stop(self) -> None: ...
 
 
-def settings(backend_key_file: Path | None, **given: Any) -> Settings:
-    file = backend_key_file
-    key = (read_text(file) if file else os.environ.get(KEY_VARIABLE, "")).strip()
-    if not (key.isascii() and key.isprintable()) or (file and not key):
-        raise Failed(f"{file or KEY_VARIABLE}: the key must be one line of ASCII text")
-    return Settings(backend_key=key, **given)
+def settings(
+    backend_key_file: Path | None, debug_token_file: Path | None, **given: Any
+) -> Settings:
+    def one(file: Path | None, variable: str) -> str:
+        if len(found := secrets(file, variable)) > 1:
+            raise Failed(f"{file or variable}: the key must be one line of ASCII text")
+        return "".join(found)
+
+    key, token = one(backend_key_file, KEY_VARIABLE), one(debug_token_file, TOKEN_VARIABLE)
+    return Settings(backend_key=key, debug_token=token, **given)
+
+
+def secrets(file: Path | None, variable: str) -> list[str]:
+    """One on each line of the file, or else of the environment variable."""
+    text = read_text(file) if file else os.environ.get(variable, "")
+    found = list(filter(None, map(str.strip, text.splitlines())))
+    if not all(key.isascii() and key.isprintable() for key in found) or (file and not found):
+        raise Failed(f"{file or variable}: the key must be one line of ASCII text")
+    return found
+
+
+def tls(folder: Path | None) -> ssl.SSLContext | None:
+    if not folder:
+        return None
+    context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    try:
+        context.load_cert_chain(folder / "tls.crt", folder / "tls.key", password="")
+    except OSError as error:
+        raise Failed(f"cannot load tls.crt and tls.key from {folder}: {error}") from None
+    return context
 
 
 def endpoints(flag: str, urls: Iterable[str]) -> list[Endpoint]:
@@ -96,40 +126,49 @@ def endpoints(flag: str, urls: Iterable[str]) -> list[Endpoint]:
         raise Failed(f"{flag}: {error}") from None
 
 
-async def run(runtime: Runtime, fronts: Sequence[FrontEnd]) -> None:
-    signals, settings = common.stop_signals(), runtime.settings
-    async with AsyncExitStack() as stack:
-        stack.callback(runtime.stop)
+async def start(runtime: Runtime, fronts: Sequence[FrontEnd], stack: AsyncExitStack) -> int | None:
+    """Until `stack` closes. Gives the metrics port, if this process serves it."""
+    settings = runtime.settings
+    stack.callback(runtime.stop)
+    try:
+        runtime.start()
+    except OSError as error:
+        raise Failed(f"cannot load a certificate file: {error}") from None
+    except ValueError as error:
+        raise Failed(str(error)) from None
+    if runtime.seat:
+        # Connections wait for a worker that restarts, and must not find it knowing nothing.
+        deadline = monotonic() + settings.health_timeout
+        while not runtime.settled and monotonic() < deadline:
+            await asyncio.sleep(0.005)
+    leads = not (runtime.seat and runtime.seat.number)
+    for front in fronts:
         try:
-            runtime.start()
+            await front.start()
         except OSError as error:
-            raise Failed(f"cannot load a certificate file: {error}") from None
+            raise common.cannot_listen(settings.host, front.port, front.flag, error) from None
         except ValueError as error:
             raise Failed(str(error)) from None
-        if runtime.seat:
-            # Connections wait for a worker that restarts, and must not find it knowing nothing.
-            deadline = monotonic() + settings.health_timeout
-            while not runtime.settled and monotonic() < deadline:
-                await asyncio.sleep(0.005)
-        leads = not (runtime.seat and runtime.seat.number)
-        for front in fronts:
-            try:
-                await front.start()
-            except OSError as error:
-                raise common.cannot_listen(settings.host, front.port, front.flag, error) from None
-            except ValueError as error:
-                raise Failed(str(error)) from None
-            stack.push_async_callback(front.stop)
-            if leads:
-                log.info("serving on %s:%d", settings.host, front.port)
-        if settings.metrics_port is not None and leads:
-            try:
-                runner = await admin.start(runtime)
-            except OSError as error:
-                host, port = settings.metrics_host, settings.metrics_port
-                raise common.cannot_listen(host, port, "--metrics-port", error) from None
-            stack.push_async_callback(runner.cleanup)
-            log.info("metrics on http://%s:%d/metrics", *runner.addresses[0][:2])
+        stack.push_async_callback(front.stop)
+        if leads:
+            log.info("serving on %s:%d", settings.host, front.port)
+    if settings.metrics_port is not None and leads:
+        try:
+            runner = await admin.start(runtime)
+        except OSError as error:
+            host, port = settings.metrics_host, settings.metrics_port
+            raise common.cannot_listen(host, port, "--metrics-port", error) from None
+        stack.push_async_callback(runner.cleanup)
+        log.info("dashboard on http://%s:%d/, and /metrics", *runner.addresses[0][:2])
+        return int(runner.addresses[0][1])
+    return None
+
+
+async def run(runtime: Runtime, fronts: Sequence[FrontEnd]) -> None:
+    signals, settings = common.stop_signals(), runtime.settings
+    asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, runtime.reloading.now)
+    async with AsyncExitStack() as stack:
+        await start(runtime, fronts, stack)
         memory.tune()
 
         # At a terminal, no load balancer needs time to notice.

@@ -1,5 +1,4 @@
 import os
-import ssl
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -79,7 +78,9 @@ def command(
     if not (allowed or settings.endpoints_file or pool):
         ways = "--peers, --peers-file or --inference-pool"
         common.show_warnings([f"without {ways}, every split request gets 403"])
-    tls = _tls(secure_proxy, cert_path)
+    if secure_proxy != bool(cert_path):
+        raise Failed("--secure-proxy and --cert-path go together; no certificate is made up")
+    tls = serving.tls(cert_path)
 
     async def serve() -> None:
         picker = sidecar.AsTold(decoders, settings.port)
@@ -101,16 +102,3 @@ def _pool(given: dict[str, Any]) -> Pool | None:
     if name:
         common.require("lightkube", "kubernetes")
     return Pool(namespace, name, group, with_objectives=False) if name else None
-
-
-def _tls(wanted: bool, folder: Path | None) -> ssl.SSLContext | None:
-    if wanted != bool(folder):
-        raise Failed("--secure-proxy and --cert-path go together; no certificate is made up")
-    if not folder:
-        return None
-    tls = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
-    try:
-        tls.load_cert_chain(folder / "tls.crt", folder / "tls.key")
-    except OSError as error:
-        raise Failed(f"cannot load tls.crt and tls.key from {folder}: {error}") from None
-    return tls

@@ -72,6 +72,7 @@ class _Supervisor:
     def run(self) -> int:
         for each in _STOP_SIGNALS:
             signal.signal(each, self._stop)
+        signal.signal(signal.SIGHUP, self._pass_on)
         for seat in self._seats:
             self._start(seat)
         worst = 0
@@ -94,6 +95,9 @@ class _Supervisor:
         for seat in self._seats:
             if seat.clients:  # So that connections are refused once its worker stops accepting.
                 seat.clients.close()
+        self._pass_on(number)
+
+    def _pass_on(self, number: int, _: object = None) -> None:
         for pid in self._running:
             with suppress(ProcessLookupError):
                 os.kill(pid, number)
@@ -113,6 +117,7 @@ class _Supervisor:
                 ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
             for each in _STOP_SIGNALS:
                 signal.signal(each, signal.SIG_DFL)
+            signal.signal(signal.SIGHUP, signal.SIG_IGN)
             signal.pthread_sigmask(signal.SIG_UNBLOCK, _STOP_SIGNALS)
             for other in self._seats:
                 if other is not seat and other.clients:

@@ -26,8 +26,9 @@ class _BadReference(ValueError):
 class Assembly:
     """Also the `Wiring` that each plugin's `setup` receives."""
 
-    def __init__(self, document: Document) -> None:
+    def __init__(self, document: Document, running: Sequence[Plugin] = ()) -> None:
         self.document = document
+        self._running = {(plugin.name, plugin.type): plugin for plugin in running}
         self.profiles: Sequence[str] = ()
         self.injected: set[str] = set()
         # Plugins whose setup has run, each after those that it asked for.
@@ -132,6 +133,9 @@ class Assembly:
         self._setting_up.append(plugin.name)
         try:
             plugin.setup(self)
+            # Taken out, or each config would keep all those before it alive.
+            if old := self._running.pop((plugin.name, plugin.type), None):
+                plugin.inherit(old)
         except _AlreadyReported:
             self._broken.add(plugin.name)
         except Exception as error:

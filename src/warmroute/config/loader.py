@@ -1,4 +1,4 @@
-"""Reads a whole config. Each load makes fresh plugins, with fresh state."""
+"""Reads a whole config. Each load makes fresh plugins."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -33,6 +33,7 @@ class Config:
     metrics_source: MetricsSource.Params | None
     discovery: FileDiscovery.Params | None
     models_source: ModelsSource.Params = field(default_factory=ModelsSource.Params)
+    text: str = field(default="", repr=False)
 
     @property
     def scrape_seconds(self) -> float:
@@ -58,12 +59,15 @@ def load_file(path: str | Path, max_bytes: int = MAX_BYTES) -> Config:
     return load_text(read_text(Path(path), max_bytes), str(path))
 
 
-def load_text(text: str, name: str = "config") -> Config:
-    """Raises ConfigError with every problem found. Opens no connection."""
+def load_text(text: str, name: str = "config", running: Config | None = None) -> Config:
+    """Raises ConfigError with every problem found. Opens no connection.
+
+    Plugins take over what their namesakes in `running` know.
+    """
     document = Document(text, name)
     root = _read_root(document)
     flow_control_on = _check_gates(root.feature_gates, document)
-    assembly = Assembly(document)
+    assembly = Assembly(document, running.scheduler.plugins if running else ())
     for index, raw in enumerate(root.plugins):
         place = ("plugins", index)
         if entry := validate(PluginEntry, raw, document, place):
@@ -89,6 +93,7 @@ def load_text(text: str, name: str = "config") -> Config:
         metrics_source,
         discovery,
         next((source.params for source in assembly.of_kind(ModelsSource)), ModelsSource.Params()),
+        text,
     )
 
 

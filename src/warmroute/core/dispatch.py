@@ -48,17 +48,27 @@ class Dispatcher:
     def __init__(
         self, scheduler: Scheduler, rng: Random, retries: int = 2, handoff: Handoff | None = None
     ) -> None:
-        self.scheduler = scheduler
         self.rng = rng
         self.retries = retries
         self.handoff = handoff or Handoff()
-        self.ledger = Ledger(scheduler.plugins)
+        self.ledger = Ledger()
         self.fleet = Fleet(self.ledger)
         self.queue = Queue()
         self.objectives = Objectives()
         self.gate: Gate | None = None
-        if scheduler.flow_rules and scheduler.detector:
-            self.gate = Gate(scheduler.flow_rules, scheduler.detector, self.fleet, self.queue)
+        self.use(scheduler)
+
+    def use(self, scheduler: Scheduler) -> None:
+        """For requests from now on. A gate that is switched off still lets its own through."""
+        self.scheduler = scheduler
+        self.ledger.use(scheduler.plugins)
+        rules, detector = scheduler.flow_rules, scheduler.detector
+        if not (rules and detector):
+            self.gate = None
+        elif self.gate:
+            self.gate.use(rules, detector)
+        else:
+            self.gate = Gate(rules, detector, self.fleet, self.queue)
 
     @property
     def waiting(self) -> int:
@@ -80,19 +90,29 @@ class Flight:
     __slots__ = (
         "_dispatcher",
         "_front",
+        "_gate",
         "_helpers",
         "_hold",
         "_may_hold",
         "_replying",
         "_tried",
         "_unsent",
+        "attempts",
+        "error",
         "leg",
+        "refused_cycle",
         "request",
     )
 
     def __init__(self, dispatcher: Dispatcher, request: Request, front: Front) -> None:
         self.request = request
         self.leg: Leg | None = None
+        # For the record: each attempt's legs, decode first; a cycle that found no server; and
+        # how it failed, in the front end's words.
+        self.attempts: tuple[Sequence[Leg], ...] = ()
+        self.refused_cycle: Cycle | None = None
+        self.error = ""
+        self._gate: Gate | None = None
         self._dispatcher = dispatcher
         # None once the flight is over, which also breaks the reference cycle with the front.
         self._front: Front | None = front
@@ -112,9 +132,10 @@ class Flight:
         request, dispatcher = self.request, self._dispatcher
         request.arrived_at = now if arrived_at is None else arrived_at
         if dispatcher.gate and request.runs_model:
-            dispatcher.gate.enter(request, self._admitted, now)
+            self._gate = gate = dispatcher.gate
+            gate.enter(request, self._admitted, now)
             # Holding it again later would undo the order in which the gate lets requests go.
-            self._may_hold = request not in dispatcher.gate.waiting
+            self._may_hold = request not in gate.waiting
         elif request.priority < 0 and dispatcher.fleet.healthy and dispatcher.saturation(now) >= 1:
             message = "The model servers are saturated, and this request is sheddable."
             self._refuse(Refusal(429, "saturated", message, "rejected-saturated"), now)
@@ -145,6 +166,7 @@ class Flight:
             dispatcher.ledger.finished(leg, now, Outcome.UNSENT)
             dispatcher.fleet.failed(leg.endpoint, self.request.model, now)
             self.leg = Leg(leg.cycle, leg.profile, other)
+            self.attempts += ((self.leg,),)
             dispatcher.ledger.sent(self.leg)
 
     def respond(self, status: int, now: float) -> dict[str, str] | None:
@@ -198,8 +220,8 @@ class Flight:
         """The client has gone."""
         if self._hold:
             self._dispatcher.queue.remove(self._hold)
-        elif self._dispatcher.gate:
-            self._dispatcher.gate.leave(self.request)
+        elif self._gate:
+            self._gate.leave(self.request)
         self._drop_open_legs(now)
         self._front = None
 
@@ -224,7 +246,11 @@ class Flight:
         cycle.may_split = may_split and self.request.generates
         cycle.must_split = not dispatcher.handoff.local_fallback
         cycle.first = not (self._hold or self._tried)
-        picks = dispatcher.scheduler.schedule(cycle)
+        try:
+            picks = dispatcher.scheduler.schedule(cycle)
+        except Refusal:
+            self.refused_cycle = cycle
+            raise
         # A retry has waited enough.
         hold = cycle.hold if self._may_hold and not self._tried else None
         if hold and dispatcher.queue.add(hold, self._attempt, now):
@@ -235,6 +261,7 @@ class Flight:
         self.leg = leg = Leg(cycle, cycle.primary, picks[0])
         assert self._front is not None
         self._helpers = _helper_legs(leg) if cycle.prefill or cycle.encoders else ()
+        self.attempts += ((leg, *self._helpers),)
         dispatcher.ledger.sent(leg)
         for helper in reversed(self._helpers):
             dispatcher.ledger.sent(helper)

@@ -63,20 +63,26 @@ class Band:
 
 class Gate:
     def __init__(self, rules: FlowRules, detector: Detector, fleet: Fleet, queue: Queue) -> None:
-        self.rules = rules
-        self.max_bytes = rules.max_bytes
         # Only those with something waiting.
         self.bands: dict[int, Band] = {}
         self.waiting: OrderedDict[Request, Ticket] = OrderedDict()
         self.size = 0
         self.outcomes: Counter[str] = Counter()
         self.on_wait: Callable[[float], None] | None = None
-        self._detector = detector
         self._fleet = fleet
         self._queue = queue
         self._numbers = count()
         self._timer = Hold(0.0)
         self._empty_at = -math.inf
+        self.use(rules, detector)
+
+    def use(self, rules: FlowRules, detector: Detector) -> None:
+        """Those that wait keep their place in their flow."""
+        self.rules, self.max_bytes, self._detector = rules, rules.max_bytes, detector
+        for priority, band in self.bands.items():
+            band.rules = rules.band(priority)
+            for flow in band.flows.values():
+                band.rules.fairness.joined(flow)
 
     def enter(
         self, request: Request, resume: Callable[[float, Refusal | None], None], now: float

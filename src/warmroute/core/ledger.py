@@ -48,6 +48,7 @@ class Leg:
     """One request's stay on one server."""
 
     __slots__ = (
+        "_hooks",
         "cycle",
         "endpoint",
         "finished_at",
@@ -60,6 +61,8 @@ class Leg:
         "stage",
         "usage",
     )
+
+    _hooks: "_Hooks"
 
     def __init__(
         self, cycle: Cycle, profile: str, endpoint: Endpoint, stage: str = "decode"
@@ -89,38 +92,48 @@ class Leg:
 _NO_PROGRESS = _NoProgress()
 
 
+class _Hooks:
+    def __init__(self, plugins: Sequence[Plugin]) -> None:
+        self.on_send = _hooks(plugins, "on_send")
+        self.on_response = _hooks(plugins, "on_response")
+        self.on_first_token = _hooks(plugins, "on_first_token")
+        self.on_finish = _hooks(plugins, "on_finish")
+        self.on_metrics = _hooks(plugins, "on_metrics")
+        self.on_endpoint_reset = _hooks(plugins, "on_endpoint_reset")
+
+
 class Ledger:
     """Changes only through these events, and passes each on to the plugins that listen."""
 
-    def __init__(self, plugins: Sequence[Plugin]) -> None:
-        self._on_send = _hooks(plugins, "on_send")
-        self._on_response = _hooks(plugins, "on_response")
-        self._on_first_token = _hooks(plugins, "on_first_token")
-        self._on_finish = _hooks(plugins, "on_finish")
-        self._on_metrics = _hooks(plugins, "on_metrics")
-        self._on_endpoint_reset = _hooks(plugins, "on_endpoint_reset")
+    def __init__(self) -> None:
+        self._listeners: list[Plugin] = []
+        self.use(())
+
+    def use(self, plugins: Sequence[Plugin]) -> None:
+        """For new legs. An open one stays with the plugins that saw it sent."""
+        self._plugins, self._hooks = plugins, _Hooks([*plugins, *self._listeners])
 
     def listen(self, plugin: Plugin) -> None:
-        """Tell it of each leg, after the others."""
-        self._on_send.append(plugin.on_send)
-        self._on_first_token.append(plugin.on_first_token)
-        self._on_finish.append(plugin.on_finish)
+        """Tell it too, after the config's plugins, whichever those are."""
+        self._listeners.append(plugin)
+        self.use(self._plugins)
 
     def sent(self, leg: Leg) -> None:
+        leg._hooks = self._hooks
         leg.endpoint.legs[leg] = None
         leg.endpoint.in_flight += 1
-        _call(self._on_send, leg)
+        _call(leg._hooks.on_send, leg)
 
     def responded(self, leg: Leg) -> dict[str, str]:
         headers: dict[str, str] = {}
-        if self._on_response:
-            _call(self._on_response, leg, headers)
+        if leg._hooks.on_response:
+            _call(leg._hooks.on_response, leg, headers)
         return headers
 
     def first_token(self, leg: Leg, now: float) -> None:
         if leg.first_token_at is None and leg.outcome is None:
             leg.first_token_at = now
-            _call(self._on_first_token, leg)
+            _call(leg._hooks.on_first_token, leg)
 
     def finished(self, leg: Leg, now: float, outcome: Outcome, usage: Usage = NO_USAGE) -> None:
         """Safe to call twice: only the first call counts."""
@@ -129,13 +142,13 @@ class Ledger:
         leg.outcome, leg.finished_at, leg.usage = outcome, now, usage
         del leg.endpoint.legs[leg]
         leg.endpoint.in_flight -= 1
-        _call(self._on_finish, leg)
+        _call(leg._hooks.on_finish, leg)
 
     def scraped(self, endpoint: Endpoint) -> None:
-        _call(self._on_metrics, endpoint)
+        _call(self._hooks.on_metrics, endpoint)
 
     def endpoint_reset(self, endpoint: Endpoint) -> None:
-        _call(self._on_endpoint_reset, endpoint)
+        _call(self._hooks.on_endpoint_reset, endpoint)
         endpoint.state.clear()
         endpoint.resets += 1
 

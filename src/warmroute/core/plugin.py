@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar, Generic, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, Protocol, Self, TypeVar
 
 from warmroute.core.parameters import Parameters
 
@@ -69,6 +69,13 @@ class Plugin:
 
     def setup(self, wiring: Wiring) -> None:
         """Find other plugins and make state. Raise ValueError to refuse the config."""
+
+    def inherit(self, old: Self) -> None:
+        """On a reload, after `setup`, with the plugin of the same name and type.
+
+        Share its state without changing it: the new config may yet be refused, and open legs
+        still end in the old plugin's hooks.
+        """
 
     def on_admit(self, cycle: Cycle) -> None:
         """Before a request's first placement. Raise `Refusal` to turn it away."""

@@ -97,15 +97,19 @@ class Sharing(Plugin):
         # The older a peer, the more it knows; one that started along with us knows nothing.
         self.warm_above = 0
         self._dispatcher, self._wake = dispatcher, wake
-        self._plugins = {p.name: p for p in dispatcher.scheduler.plugins if p.sees_peers}
-        self._sharers = [p for p in self._plugins.values() if type(p).share is not Plugin.share]
-        self._ledger = Ledger(list(self._plugins.values()))
+        self._ledger = Ledger()
+        self.follow_config()
         self._open: dict[Leg, Sent] = {}
         self._pending: list[Event] = []
         self._warming: dict[str, Iterator[str]] = {}
         self._leg_numbers, self._message_numbers = count(), count()
         self._decode = msgspec.msgpack.Decoder(Message).decode
         dispatcher.ledger.listen(self)
+
+    def follow_config(self) -> None:
+        self._plugins = {p.name: p for p in self._dispatcher.scheduler.plugins if p.sees_peers}
+        self._sharers = [p for p in self._plugins.values() if type(p).share is not Plugin.share]
+        self._ledger.use(list(self._plugins.values()))
 
     @property
     def has_news(self) -> bool:

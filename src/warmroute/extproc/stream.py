@@ -85,6 +85,8 @@ class Stream:
         given = messages.headers_of(first.request_headers)
         method, path = given.get(b":method", b"POST"), given.get(b":path", b"/")
         route, target = picker.intake.find_route(path)
+        if picker.intake.keys:
+            picker.intake.check_key(target, given)
         if route is None:
             await self._context.write(
                 messages.immediate(200, picker.intake.answer(method, target), {})
@@ -106,9 +108,14 @@ class Stream:
         put = headers.safe(headers.for_sidecar(leg) | {"x-request-id": request.id})
         if has_body:
             put["content-length"] = b"%d" % len(data)
+        remove = _REMOVED & given.keys()
+        if picker.intake.keys:
+            remove |= {b"authorization", b"x-api-key"}
+            if b"authorization" in given:
+                put["authorization"] = given[b"authorization"]
         if target != path:
             put[":path"] = target
-        await self._context.write(messages.routed(_destination(leg), put, _REMOVED & given.keys()))
+        await self._context.write(messages.routed(_destination(leg), put, remove))
         for piece in (
             messages.pieces("request_body", data, not self._has_trailers) if has_body else ()
         ):
@@ -224,6 +231,7 @@ class Stream:
         self._release()
         if flight and self._stats:
             error = self._error or (str(self._status) if self._status >= 400 else "")
+            self._picker.runtime.journal.ended(flight, error)
             self._stats.ended(flight.leg, self._began_at, self._relayed, error)
 
 

@@ -8,13 +8,12 @@ from __future__ import annotations
 
 import asyncio
 import pickle
+import secrets
 import socket
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
-
-from prometheus_client.metrics_core import Metric
 
 from warmroute.core import Endpoint, Metrics
 from warmroute.core.objectives import Objectives
@@ -24,7 +23,7 @@ if TYPE_CHECKING:
 
 # A worker that lets this much pile up is stuck, and is cut off until it reads again.
 MAX_UNSENT_BYTES = 32 << 20
-METRICS_TIMEOUT = 1.0
+ANSWER_TIMEOUT = 1.0
 
 
 @dataclass(frozen=True)
@@ -46,7 +45,7 @@ class Crew:
         self.leads = seat.number == 0
         self._runtime, self._fleet, self._seat = runtime, runtime.fleet, seat
         self._writers: dict[int, asyncio.StreamWriter] = {}
-        self._pages: dict[int, asyncio.Future[list[Metric]]] = {}
+        self._asked: dict[int, dict[int, asyncio.Future[Any]]] = {}
         self._tasks = [asyncio.create_task(self._dial(lower)) for lower in range(seat.number)]
         self._tasks.append(asyncio.create_task(self._listen()))
 
@@ -59,14 +58,17 @@ class Crew:
     def send_events(self, message: bytes) -> None:
         self._tell("events", message)
 
-    async def metrics(self) -> dict[int, list[Metric]]:
-        """Of the other workers that answer in time."""
-        loop = asyncio.get_running_loop()
-        pages = {n: self._pages.setdefault(n, loop.create_future()) for n in self._writers}
-        self._tell("collect")
-        if pages:
-            await asyncio.wait(pages.values(), timeout=METRICS_TIMEOUT)
-        return {number: page.result() for number, page in pages.items() if page.done()}
+    async def ask(self, question: str, detail: str) -> dict[int, Any]:
+        """The answers of the other workers that give one in time."""
+        loop, key = asyncio.get_running_loop(), secrets.randbits(64)
+        answers = self._asked[key] = {number: loop.create_future() for number in self._writers}
+        self._tell("question", key, question, detail)
+        try:
+            if answers:
+                await asyncio.wait(answers.values(), timeout=ANSWER_TIMEOUT)
+        finally:
+            del self._asked[key]
+        return {number: answer.result() for number, answer in answers.items() if answer.done()}
 
     # The leader's findings, which take effect here and in every other worker
 
@@ -127,10 +129,10 @@ class Crew:
         elif kind == "objectives":
             objectives: Objectives = content[0]
             runtime.dispatcher.objectives = objectives
-        elif kind == "collect":
-            self._tell("metrics", runtime.telemetry.own(), to=sender)
-        elif kind == "metrics" and (page := self._pages.pop(sender, None)):
-            page.set_result(content[0])
+        elif kind == "question":
+            self._tell("answer", content[0], runtime.answer(*content[1:]), to=sender)
+        elif kind == "answer" and (answer := self._asked.get(content[0], {}).get(sender)):
+            answer.set_result(content[1])
 
     async def _listen(self) -> None:
         async def accept(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:

@@ -4,6 +4,7 @@ import asyncio
 import logging
 import secrets
 from collections.abc import Mapping
+from hashlib import sha256
 from itertools import count
 from time import monotonic
 
@@ -35,7 +36,9 @@ class Intake:
         settings = runtime.settings
         self.routes = routes.table(settings.allow_route)
         self._runtime, self._dispatcher = runtime, runtime.dispatcher
-        self._apis, self._depth = runtime.config.apis, settings.max_json_depth
+        self._depth = settings.max_json_depth
+        # Digests, so that the time a lookup takes says nothing about a key.
+        self.keys = frozenset(sha256(key).digest() for key in settings.api_keys)
         self._ttft_target = (settings.ttft_target_ms or 0) / 1000
         self._tpot_target = (settings.tpot_target_ms or 0) / 1000
         # As unique as a UUID for each request, at a fraction of the cost.
@@ -48,6 +51,16 @@ class Intake:
             path = b"/" + path.partition(b"://")[2].partition(b"/")[2]
         path = path.rstrip(b"/")
         return self.routes.get(path), (path or b"/") + mark + query
+
+    def check_key(self, target: bytes, given: dict[bytes, bytes]) -> None:
+        """Call it if there are `keys`. The client's key is replaced by the backend key, if any."""
+        scheme, _, bearer = given.pop(b"authorization", b"").partition(b" ")
+        offered = (bearer * (scheme.lower() == b"bearer"), given.pop(b"x-api-key", b""))
+        known = any(sha256(key.strip()).digest() in self.keys for key in offered)
+        if not known and target.partition(b"?")[0] != b"/health":
+            raise Refusal(401, "invalid_api_key", "The API key is missing or wrong.")
+        if key := self._runtime.settings.backend_key:
+            given[b"authorization"] = b"Bearer " + key.encode()
 
     def answer(self, method: bytes, target: bytes) -> bytes:
         """The JSON for a request without a route. Raises Refusal, unless it is one of our own."""
@@ -82,7 +95,7 @@ class Intake:
         objectives, model = self._dispatcher.objectives, ""
         if not headers.OURS.isdisjoint(given):
             model = headers.read_ours(request, objectives.priorities)
-        if route.api not in self._apis:
+        if route.api not in self._runtime.config.apis:
             data = body.sanitize(data, self._depth)
             request.generates = request.generates and bool(body.raw_fields(data))
             return request, data
@@ -97,6 +110,7 @@ class Intake:
     def start(self, flight: Flight, api: str, data: Body, now: float) -> asyncio.Task[None] | None:
         """If it must be tokenised first, gives that task, to be cancelled with the flight."""
         tokenizing, request, task = self._runtime.tokenizing, flight.request, None
+        self._runtime.journal.started(flight)
         if tokenizing and request.prompts:
             task = tokenizing.begin(request, api, body.parse(data, self._depth))
         if task is None:

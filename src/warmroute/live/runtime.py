@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from random import Random
 from time import monotonic
+from typing import Any
 
 from warmroute.config import Config
 from warmroute.config.endpoints import from_url
@@ -15,13 +16,20 @@ from warmroute.core import Endpoint
 from warmroute.core.dispatch import Dispatcher
 from warmroute.core.endpoint import NOT_CHECKED
 from warmroute.core.objectives import Objectives
+from warmroute.live import views
 from warmroute.live.client import IDLE_SECONDS
 from warmroute.live.crew import Crew, Seat
 from warmroute.live.discovery import Discovery
+from warmroute.live.history import History
+from warmroute.live.journal import Journal, summary
+from warmroute.live.line_file import LineFile
 from warmroute.live.outbox import Outbox
 from warmroute.live.peers import Peers
+from warmroute.live.recorder import Recorder
+from warmroute.live.reloading import Reloading
 from warmroute.live.servers import Servers
 from warmroute.live.settings import Settings
+from warmroute.live.spans import Spans
 from warmroute.live.telemetry import Telemetry
 from warmroute.live.tokenizing import Tokenizing
 from warmroute.plugins.producers.precise_prefix_cache import PrecisePrefixCache
@@ -45,7 +53,7 @@ class Runtime:
             config.scheduler, Random(), settings.retries, CONNECTORS[settings.connector].handoff
         )
         self.fleet = self.dispatcher.fleet
-        self.telemetry = Telemetry(self.dispatcher)
+        self.telemetry = Telemetry(self.dispatcher, by_worker=seat is not None)
         self.outbox = Outbox()
         self.servers = Servers(config, settings, self.fleet, self.outbox)
         self.origins = self.servers.origins
@@ -55,9 +63,11 @@ class Runtime:
         self.tokenizing: Tokenizing | None = None
         self.peers: Peers | None = None
         self.crew: Crew | None = None
-        if gate := self.dispatcher.gate:
-            # Or low priorities could fill the buffer, and high ones be refused unread.
-            gate.max_bytes = min(gate.max_bytes, settings.max_buffered_bytes // 2)
+        self.journal, self.history = Journal(settings.decisions), History()
+        self.journal.on_end.append(self.history.add)
+        self.reloading = Reloading(self)
+        self.telemetry.reloads = self.reloading.outcomes
+        self._fit_gate()
         self._fixed = endpoints
         self._started = ExitStack()
         self._queue_timer: asyncio.TimerHandle | None = None
@@ -75,10 +85,12 @@ class Runtime:
 
     def start(self) -> None:
         """Raises ConfigError for a bad file, OSError for a bad certificate, and ValueError."""
-        self.servers.check_certificates()
+        self.servers.check_certificates(self.config)
         self._start_cache_knowledge()
         self._started.callback(self.servers.stop)
         self._start_sharing()
+        self._start_outputs()
+        self._started.callback(asyncio.create_task(self.reloading.watch()).cancel)
         if not self.crew or self.crew.leads:
             discovery = Discovery(self.settings, self.set_endpoints, self._set_objectives)
             self._started.callback(discovery.stop)
@@ -96,8 +108,45 @@ class Runtime:
         if self.peers:
             self.peers.start()
 
-    async def metrics_page(self) -> bytes:
-        return await self.telemetry.page(await self.crew.metrics() if self.crew else None)
+    def use(self, config: Config) -> None:
+        self.config = config
+        self.dispatcher.use(config.scheduler)
+        self.servers.use(config)
+        self._fit_gate()
+        if self.peers:
+            self.peers.sharing.follow_config()
+
+    async def ask_workers(self, question: str, detail: str = "") -> dict[int, Any]:
+        """Each one's `answer` by its number, this one's included."""
+        others = await self.crew.ask(question, detail) if self.crew else {}
+        return {0: self.answer(question, detail), **others}
+
+    def answer(self, question: str, detail: str) -> object:
+        if question == "metrics":
+            return self.telemetry.own()
+        return self.journal.find(detail) if question == "decision" else views.activity(self)
+
+    def _fit_gate(self) -> None:
+        if gate := self.dispatcher.gate:
+            gate.on_wait = self.telemetry.gate_seconds.add
+            # Or low priorities could fill the buffer, and high ones be refused unread.
+            gate.max_bytes = min(gate.max_bytes, self.settings.max_buffered_bytes // 2)
+
+    def _start_outputs(self) -> None:
+        settings, journal = self.settings, self.journal
+        if settings.access_log is not None:
+            lines = LineFile(settings.access_log, "access log")
+            journal.on_end.append(lambda flight: lines.write(summary(flight)))
+            self._started.callback(lines.close)
+        if settings.recording:
+            recorder = Recorder(settings.recording, self.fleet)
+            journal.on_start.append(recorder.started)
+            journal.on_end.append(recorder.ended)
+            self._started.callback(recorder.file.close)
+        if settings.otlp_endpoint:
+            spans = Spans(self.servers.origin(settings.otlp_endpoint))
+            journal.on_end.append(spans.ended)
+            self._started.callback(spans.stop)
 
     def _set_objectives(self, objectives: Objectives) -> None:
         before, self.dispatcher.objectives = self.dispatcher.objectives, objectives
@@ -169,6 +218,7 @@ class Runtime:
             await asyncio.sleep(min(0.5, stale_after / 4))
             now = monotonic()
             self.telemetry.fold()
+            self.history.tick(now, self.dispatcher.waiting)
             self.fleet.expire_metrics(now - stale_after)
             self.servers.close_idle(now - IDLE_SECONDS)
             if self.tokenizing and self.tokenizing.origin:

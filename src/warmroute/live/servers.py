@@ -27,13 +27,24 @@ class Servers:
         self._pools: dict[Endpoint, dict[str, Origin]] = {}
         self._contexts: dict[Page, ssl.SSLContext] = {}
 
-    def check_certificates(self) -> None:
+    def check_certificates(self, config: Config) -> None:
         """Raises OSError."""
-        for page in (self._config.metrics_source, self._config.models_source):
+        for page in (config.metrics_source, config.models_source):
             if page and (
                 self._settings.backend_ca_file or page.ca_cert_path or page.client_cert_path
             ):
                 self._tls(page)
+
+    def use(self, config: Config) -> None:
+        """Watch the servers anew if that is to be done differently."""
+        old, self._config = self._config, config
+        before, after = (
+            (c.metrics_source, c.models_source, c.scrape_seconds) for c in (old, config)
+        )
+        if before != after and self.findings:
+            for endpoint, monitor in self._monitors.items():
+                monitor.stop()
+                self._monitors[endpoint] = self._monitor(endpoint, self.findings)
 
     def set(self, endpoints: Sequence[Endpoint]) -> None:
         """Servers whose name and address are unchanged keep their state."""
@@ -105,7 +116,9 @@ class Servers:
         if "https" in (scheme, url.scheme) or page.port:
             address = f"{url.netloc.rpartition(':')[0]}:{page.port or url.port}"
             origin = self.origin(f"{scheme}://{address}{url.path}", page)
-            self._pools[endpoint][type(page).__qualname__] = origin
+            if replaced := self._pools[endpoint].get(key := type(page).__qualname__):
+                replaced.close()
+            self._pools[endpoint][key] = origin
         return Scrape(origin, path.encode(), interval)
 
     def _tls(self, page: Page) -> ssl.SSLContext:

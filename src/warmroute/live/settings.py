@@ -5,6 +5,7 @@ from pathlib import Path
 
 from warmroute.config.document import MAX_BYTES
 from warmroute.config.pool import Pool
+from warmroute.live.recorder import Recording
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -18,6 +19,14 @@ class Settings:
     pool: Pool | None = None
     store: str = field(default="", repr=False)
     store_channel: str = "warmroute"
+    config_file: Path | None = None
+    api_keys: frozenset[bytes] = field(default=frozenset(), repr=False)
+    debug_token: str = field(default="", repr=False)
+    decisions: int = 1000
+    # An open file's descriptor.
+    access_log: int | None = None
+    recording: Recording | None = None
+    otlp_endpoint: str = ""
     objectives_file: Path | None = None
     backend_key: str = field(default="", repr=False)
     backend_ca_file: Path | None = None

@@ -116,7 +116,9 @@ _MODEL_LABELS = ["model_name", "target_model_name"]
 
 
 class Telemetry:
-    def __init__(self, dispatcher: Dispatcher) -> None:
+    def __init__(self, dispatcher: Dispatcher, by_worker: bool) -> None:
+        self._by_worker = by_worker
+        self.reloads: Counter[str] = Counter()
         self.decision_seconds = Histogram(_DECISION)
         self.retries = 0
         self._plans = [0] * len(_PLANS)
@@ -124,13 +126,15 @@ class Telemetry:
         # By the model that was served, and the one asked for if that differs.
         self._models: dict[tuple[str, str], ModelStats] = {}
         self.tokenizations: Counter[str] = Counter()
-        self._gate_seconds = Histogram(_SECONDS)
-        if dispatcher.gate:
-            dispatcher.gate.on_wait = self._gate_seconds.add
+        self.gate_seconds = Histogram(_SECONDS)
         self.sharing: Sharing | None = None
         self.store_connected: Callable[[], bool] | None = None
         self._version = version("warmroute")
         self._process = ProcessCollector(registry=None)
+
+    @property
+    def requests(self) -> int:
+        return sum(stats.requests for stats in self._models.values())
 
     def model(self, name: str, asked: str = "") -> ModelStats:
         if stats := self._models.get((name, asked)):
@@ -152,7 +156,7 @@ class Telemetry:
     def fold(self) -> None:
         """Call it often."""
         self.decision_seconds.fold()
-        self._gate_seconds.fold()
+        self.gate_seconds.fold()
         for stats in self._models.values():
             if (state := (stats.requests, stats.running)) != stats.folded_at:
                 stats.folded_at = state
@@ -166,6 +170,8 @@ class Telemetry:
         if rows := by_key(self.tokenizations):
             meaning = "How prompts got their tokens, or why not."
             found.append(counter("warmroute_tokenizations", meaning, ["outcome"], rows))
+        if rows := by_key(self.reloads):
+            found.append(counter("warmroute_reloads", "Changes of config.", ["outcome"], rows))
         if self.sharing:
             peers = len(self.sharing.peers)
             found.append(GaugeMetricFamily("warmroute_peers", "Other workers and replicas.", peers))
@@ -174,9 +180,9 @@ class Telemetry:
             found.append(GaugeMetricFamily("warmroute_store_connected", "1 or 0.", state))
         return [*found, *self._process.collect()]
 
-    async def page(self, others: Mapping[int, list[Metric]] | None = None) -> bytes:
-        """`others` has what the other workers' `own` gave, if there are workers."""
-        families = self.own() if others is None else _by_worker({0: self.own(), **others})
+    async def page(self, pages: Mapping[int, list[Metric]]) -> bytes:
+        """`pages` has what each worker's `own` gave."""
+        families = _by_worker(pages) if self._by_worker else pages[0]
         families += [*self._pool(), *plugin_metrics.common(self._dispatcher)]
         families.append(gauge(PREFIX + "info", "The release.", ["version"], [([self._version], 1)]))
         # A thousand models make a long page, which must not stall the streams.
@@ -194,7 +200,7 @@ class Telemetry:
         if self._dispatcher.gate:
             name = PREFIX + "flow_control_request_queue_duration_seconds"
             waits = HistogramMetricFamily(name, "Time at the gate, of requests that went on.")
-            self._gate_seconds.render(waits, [])
+            self.gate_seconds.render(waits, [])
             yield waits
 
     def _requests(self) -> Iterator[Metric]:

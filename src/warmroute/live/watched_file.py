@@ -15,12 +15,14 @@ T = TypeVar("T")
 
 
 class WatchedFile(Generic[T]):
-    def __init__(self, path: Path, max_bytes: int, parse: Callable[[str, str], T]) -> None:
+    def __init__(
+        self, path: Path, max_bytes: int, parse: Callable[[str, str], T], applied: str = ""
+    ) -> None:
         """`parse` takes the text and the file's name, and raises ConfigError."""
         self._path = path
         self._max_bytes = max_bytes
         self._parser = parse
-        self._applied = ""
+        self._applied = applied
 
     def read(self) -> T:
         """Raises ConfigError."""

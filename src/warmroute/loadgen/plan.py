@@ -47,6 +47,10 @@ class Plan:
         self.seed = secrets.randbelow(10**9) if load.base_seed is None else load.base_seed
         self.shares = self._shares(workload, warn)
         self._workload = workload and replace(workload, adapters=self.shares)
+        if workload and self._keeps_adapters(workload):
+            base = min(self.shares.keys() - {item.adapter for item in workload.trace}, default="")
+            named = [item._replace(adapter=item.adapter or base) for item in workload.trace]
+            self._workload = replace(workload, trace=named)
         shared = None if workload else data.source(config.data, self.seed, counter)
         own = {s.name: s.data for s in load.lora_traffic_split or load.traffic_split if s.data}
         self._sources: dict[str, Source | None] = {
@@ -111,6 +115,12 @@ class Plan:
         self._ordinals += counts
         return ordinals
 
+    def _keeps_adapters(self, workload: Workload) -> bool:
+        """A recording names each request's adapter, unless a split is given to replace them."""
+        load = self.config.load
+        given = load.lora_traffic_split or load.traffic_split or load.zipf is not None
+        return not given and any(item.adapter for item in workload.trace)
+
     def _shares(
         self, workload: Workload | None, warn: Callable[[str], None]
     ) -> Mapping[str, float]:
@@ -129,7 +139,9 @@ class Plan:
             bases = (name for name, entry in (listed or {}).items() if not entry.get("parent"))
             if not (model := self.config.server.model_name or next(bases, "")):
                 raise BenchError("the server lists no base model; name one with --model")
-            shares = {model: 1.0}
+            names = [item.adapter or model for item in workload.trace] if workload else []
+            shares = {name: names.count(name) / len(names) for name in dict.fromkeys(names)}
+            shares = shares or {model: 1.0}
         if listed:
             check_names(shares, listed)
         else:

@@ -3,7 +3,7 @@
 from base64 import b64encode
 from collections import OrderedDict
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 from pydantic import Field
 from xxhash import xxh3_128_intdigest
@@ -56,6 +56,9 @@ class SessionAffinity(Plugin):
         self._by_id = self.params.strategy == "session_id"
         self._header = self.params.encoded_endpoint_header_config.header
         self._pins: OrderedDict[int, tuple[str, float]] = OrderedDict()
+
+    def inherit(self, old: Self) -> None:
+        self._pins = old._pins
 
     def pinned(self, cycle: Cycle, endpoints: Sequence[Endpoint]) -> Endpoint | None:
         if self._by_id:
@@ -111,7 +114,7 @@ class SessionAffinity(Plugin):
         return token if now - used_at <= self.params.session_id_config.eviction_ttl_seconds else ""
 
     def _token(self, endpoint: Endpoint) -> str:
-        if self not in endpoint.state:
-            endpoint.state[self] = b64encode(endpoint.id.encode()).decode()
-        token: str = endpoint.state[self]
+        if SessionAffinity not in endpoint.state:
+            endpoint.state[SessionAffinity] = b64encode(endpoint.id.encode()).decode()
+        token: str = endpoint.state[SessionAffinity]
         return token

@@ -240,4 +240,5 @@ class Exchange:
             self._tokenizing.cancel()
             self._tokenizing = None
         self._incoming.release(self._proxy.budget)
+        self._proxy.runtime.journal.ended(self._flight, error)
         self._stats.ended(self._flight.leg, self._began_at, self._relayed, error)

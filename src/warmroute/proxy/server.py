@@ -70,6 +70,8 @@ class Proxy:
     def handle(self, client: ClientConnection, incoming: Incoming) -> None:
         route = self.intake.routes.get(incoming.target) or self.find_route(incoming)
         try:
+            if self.intake.keys:
+                self.intake.check_key(incoming.target, incoming.headers)
             if route is None:
                 client.answer(200, self.intake.answer(incoming.method, incoming.target))
                 incoming.release(self.budget)

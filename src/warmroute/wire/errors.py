@@ -24,6 +24,8 @@ def event(refusal: Refusal, api: str) -> bytes:
 
 def headers(refusal: Refusal) -> dict[str, str]:
     found = {"x-llm-d-request-dropped-reason": refusal.reason} if refusal.reason else {}
+    if refusal.status == 401:
+        return {"www-authenticate": "Bearer"}
     return found | {"retry-after": "1"} if refusal.status in (429, 503) else found
 
 

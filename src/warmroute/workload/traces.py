@@ -1,4 +1,4 @@
-"""Recorded traffic: Mooncake's JSON Lines and Azure's CSV."""
+"""Recorded traffic: Mooncake's JSON Lines, our own recordings in the same form, and Azure's CSV."""
 
 import csv
 import json
@@ -15,6 +15,7 @@ from typing import Any
 from warmroute.workload.item import Item
 
 MOONCAKE_BLOCK_TOKENS = 512
+RECORDING, RECORDING_VERSION = "warmroute-trace", 1
 MAX_TOKENS = 10_000_000
 
 _AZURE_COLUMNS = ("timestamp", "contexttokens", "generatedtokens")
@@ -68,28 +69,39 @@ def replay(trace: Sequence[Item], start: int) -> Iterator[Item]:
 
 def _mooncake(rows: Sequence[tuple[int, str]]) -> Iterator[Item]:
     names: dict[object, int] = {}
+    block, is_ours = MOONCAKE_BLOCK_TOKENS, False
     for line, text in rows:
         try:
             row = json.loads(text)
         except (ValueError, RecursionError):
             row = None
+        if row is None and is_ours and line == rows[-1][0]:
+            return  # The router died while it wrote this line.
         if not isinstance(row, dict):
             raise TraceError(line, "is not a JSON object; a Mooncake trace has one on each line")
         row = {key.lower(): value for key, value in row.items()}
+        if row.get("format") == RECORDING:
+            if row.get("version") != RECORDING_VERSION:
+                message = f"is a recording of version {row.get('version')}, from a newer warmroute"
+                raise TraceError(line, message)
+            block, is_ours = _tokens(row.get("block_tokens"), "block_tokens", line), True
+            continue
+        if not isinstance(adapter := row.get("adapter") or "", str):
+            raise TraceError(line, "adapter must be text")
         at = _number(row.get("timestamp"), "timestamp", line, math.inf) / 1000
         prompt = _tokens(row.get("input_length"), "input_length", line)
         ids = row.get("hash_ids")
-        sizes = [MOONCAKE_BLOCK_TOKENS] * (prompt // MOONCAKE_BLOCK_TOKENS)
-        sizes += filter(None, [prompt % MOONCAKE_BLOCK_TOKENS])
+        sizes = [block] * (prompt // block)
+        sizes += filter(None, [prompt % block])
         if ids is None:
             ids = [(line, n) for n in range(len(sizes))]
         elif not isinstance(ids, list) or not all(isinstance(i, int | float | str) for i in ids):
             raise TraceError(line, "hash_ids must be a list of numbers")
         if len(ids) != len(sizes):
-            message = f"has {len(ids)} hash_ids, but {prompt} tokens are {len(sizes)} blocks of 512"
-            raise TraceError(line, message)
+            blocks = f"{len(sizes)} blocks of {block}"
+            raise TraceError(line, f"has {len(ids)} hash_ids, but {prompt} tokens are {blocks}")
         segments = [(names.setdefault(i, len(names)), n) for i, n in zip(ids, sizes, strict=True)]
-        yield Item(at, segments, _tokens(row.get("output_length"), "output_length", line))
+        yield Item(at, segments, _tokens(row.get("output_length"), "output_length", line), adapter)
 
 
 def _azure(rows: Sequence[tuple[int, str]]) -> Iterator[Item]:

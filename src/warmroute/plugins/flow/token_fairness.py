@@ -1,6 +1,7 @@
 from collections import OrderedDict
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Self
 
 from pydantic import Field
 
@@ -39,6 +40,9 @@ class TokenFairness(Fairness, type="token-fairness-policy"):
         self._accounts: OrderedDict[tuple[int, str], _Account] = OrderedDict()
         # By priority: the most that a tenant had been served when it was chosen.
         self._level: dict[int, float] = {}
+
+    def inherit(self, old: Self) -> None:
+        self._accounts, self._level = old._accounts, old._level
 
     def joined(self, flow: Flow) -> None:
         account = self._account(flow)

@@ -1,6 +1,7 @@
 from array import array
 from collections import Counter
 from collections.abc import Sequence
+from typing import Self
 
 from pydantic import Field, model_validator
 
@@ -61,6 +62,11 @@ class ApproxPrefixCache(PrefixSource, type="approx-prefix-cache-producer"):
             self._limit = max(1, tokens // self.block_tokens)
         else:
             self._limit = self.params.max_prefix_blocks_to_match or 1 << 62
+
+    def inherit(self, old: Self) -> None:
+        if old.block_tokens == self.block_tokens:
+            self.index, self.accuracy = old.index, old.accuracy
+            self.corrections = old.corrections if self.params.auto_tune else {}
 
     def produce(self, cycle: Cycle) -> PrefixMatch:
         chains, size = self._chains(cycle), self.block_tokens

@@ -1,5 +1,5 @@
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Self
 
 from pydantic import Field
 
@@ -39,6 +39,9 @@ class InFlightLoad(Producer[dict[Endpoint, int]], type="inflight-load-producer")
         # Entries go when they reach zero, so a departed endpoint leaves nothing behind.
         self.tokens: dict[Endpoint, int] = {}
         self._charges: dict[Leg, int] = {}
+
+    def inherit(self, old: Self) -> None:
+        self.tokens = old.tokens
 
     def produce(self, cycle: Cycle) -> dict[Endpoint, int]:
         return self.tokens

@@ -1,3 +1,5 @@
+from typing import Self
+
 from warmroute.core import Cycle, Endpoint, Leg, Outcome, Producer, Wiring
 
 # For a server that reports no limit: only a bound on memory.
@@ -26,6 +28,9 @@ class LoraPlacement(Producer[dict[Endpoint, Placement]], type="lora-placement-pr
 
     def setup(self, wiring: Wiring) -> None:
         self.placements = {}
+
+    def inherit(self, old: Self) -> None:
+        self.placements = old.placements
 
     def produce(self, cycle: Cycle) -> dict[Endpoint, Placement]:
         return self.placements

@@ -2,7 +2,7 @@ import logging
 from collections import Counter, deque
 from collections.abc import Iterator
 from math import gcd
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from warmroute.core import Cycle, Endpoint, Leg, Outcome, Request, Wiring, hashing
 from warmroute.core.prefix_index import PrefixIndex
@@ -50,6 +50,9 @@ class PrecisePrefixCache(PrefixSource, type="precise-prefix-cache-producer"):
         self._estimate = wiring.plugin(ApproxPrefixCache)
         self._speculative: PrefixIndex[Leg] = PrefixIndex()
         self._credited: deque[Leg] = deque()
+
+    def inherit(self, old: Self) -> None:
+        self.caches, self.fallbacks, self.accuracy = old.caches, old.fallbacks, old.accuracy
 
     def produce(self, cycle: Cycle) -> PrefixMatch:
         request, servers = cycle.request, self.caches.servers

@@ -161,7 +161,8 @@ class Quoter:
         if not 0 < slots <= len(active):
             # Cheaper while there are others to spare, so that a hot adapter spreads in time.
             taken = min((len(active) + 1) / (slots or GUESSED_SLOTS), 1.0)
-            return self.prices.slot * taken, loads, False
+            # One that is still loaded pushes nothing out, however busy its neighbours are.
+            return self.prices.slot * taken if loads else SHARED_SLOT, loads, False
         # Best where few adapters queue already, and one is about to finish.
         queued, soonest = len(active) - slots, min(*active.values(), 10)
         return self.prices.slot + self.prices.blocked + queued + soonest / 5, loads, True

@@ -1,5 +1,7 @@
 """Follows the ledger's events: keeps each server's state, and learns from every request."""
 
+from typing import Self
+
 from warmroute.core import Cycle, Endpoint, Leg, Outcome, Producer, Wiring
 from warmroute.plugins.producers.lora_placement import LoraPlacement
 from warmroute.plugins.producers.prefix import ReadsBestPrefix
@@ -60,6 +62,13 @@ class Tracker(Producer[Servers], type="speed-producer"):
         # The share of recent requests that met their targets.
         self.attainment = 1.0
         self._arrivals = 0
+
+    def inherit(self, old: Self) -> None:
+        self.servers, self.speed, self.lengths = old.servers, old.speed, old.lengths
+        self.popularity, self.transfer, self._arrivals = old.popularity, old.transfer, old._arrivals
+        self.tokens_per_event, self.attainment = old.tokens_per_event, old.attainment
+        self.mean_work, self.mean_prompt = old.mean_work, old.mean_prompt
+        self.mean_answer = old.mean_answer
 
     def produce(self, cycle: Cycle) -> Servers:
         return self.servers

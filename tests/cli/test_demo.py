@@ -1,0 +1,94 @@
+"""One run of the demo: its dashboard in a browser, and its recording replayed."""
+
+import json
+import re
+import shutil
+import signal
+import subprocess
+import urllib.error
+
+import pytest
+from playwright.sync_api import expect, sync_playwright
+
+from tests import processes
+from warmroute.cli.demo import ADAPTERS, CHATS, TURNS
+
+
+@pytest.fixture(scope="module")
+def demo(tmp_path_factory):
+    recording = tmp_path_factory.mktemp("demo") / "demo.jsonl"
+    with processes.running([*processes.WARMROUTE, "demo", "--stay", "--record", recording]) as demo:
+        demo.wait_until(lambda: "curl" in demo.output, 90)
+        demo.dashboard, demo.chat = re.findall(r"http://\S+", demo.output)
+        demo.hits = dict(re.findall(r"(round-robin|warmroute)\D+(\d+)%", demo.output))
+        demo.recording = recording
+        yield demo
+        demo.process.send_signal(signal.SIGINT)
+        assert demo.process.wait(20) == 0 and "Traceback" not in demo.output
+
+
+def test_it_beats_round_robin_on_cache_hits(demo):
+    assert int(demo.hits["warmroute"]) > int(demo.hits["round-robin"]) + 20
+
+
+def test_the_dashboard_moves_opens_a_decision_and_shows_markup_as_text(demo):
+    if not (chromium := shutil.which("chromium") or shutil.which("google-chrome")):
+        pytest.skip("needs chromium on the PATH")
+    # Every name but loopback fails to resolve, so the browser can reach nothing else.
+    flags = ["--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1", "--no-proxy-server"]
+    with sync_playwright() as playwright:
+        page = playwright.chromium.launch(executable_path=chromium, args=flags).new_page()
+        asked, errors = [], []
+        page.on("request", lambda request: asked.append(request.url))
+        page.on("pageerror", lambda error: errors.append(error))
+        page.goto(demo.dashboard)
+        expect.set_options(timeout=20_000)
+        expect(page.locator("#totals")).to_contain_text("4 of 4 servers healthy")
+        expect(page.locator("#totals")).not_to_have_text(page.inner_text("#totals"))
+        expect(page.locator("#charts")).to_contain_text(re.compile(r"TTFT \d+ ms"))
+        expect(page.locator("#adapters")).to_contain_text(re.compile(r"vllm-\d"))
+        page.locator("#recent button").first.click()
+        expect(page.locator("#explanation")).to_contain_text("price misses")
+        expect(page.locator("#explanation .picked")).to_have_count(1)
+
+        name = "<script>window.ran=1</script><img src=x>"
+        with pytest.raises(urllib.error.HTTPError, match="404"):
+            body = {"model": name, "messages": [{"role": "user", "content": "Hi"}]}
+            processes.fetch(demo.chat, body, headers={"x-request-id": name})
+        page.evaluate("(id) => link(id).click()", name)
+        expect(page.locator("#explanation h2").first).to_contain_text(f"{name}: {name} on vllm-")
+        assert page.evaluate("window.ran") is None and not page.locator("img").count()
+    assert not errors and all(url.startswith(demo.dashboard) for url in asked)
+
+
+@pytest.fixture
+def first_round(demo, tmp_path):
+    """The requests behind the demo's table."""
+    demo.wait_until(lambda: demo.recording.read_text().count("\n") > CHATS * TURNS)
+    lines = demo.recording.read_text().splitlines()[: 1 + CHATS * TURNS]
+    (path := tmp_path / "first.jsonl").write_text("\n".join(lines))
+    times = [json.loads(line)["timestamp"] / 1000 for line in lines[1:]]
+    return path, (len(times) - 1) / (max(times) - min(times))
+
+
+def run(*arguments):
+    return subprocess.check_output([*processes.WARMROUTE, *map(str, arguments)], text=True)
+
+
+def test_its_recording_gives_the_live_hit_rate_in_compare(demo, first_round):
+    path, rate = first_round
+    flags = "--servers 4 --block-tokens 64 --adapter-slots 2 --ttft-target-ms 1000 --requests 1800"
+    report = run("compare", "default", "--workload", path, "--rate", rate, *flags.split(), "--json")
+    replayed = json.loads(report)["policies"][0]["runs"][0]
+    assert replayed["hit_rate"] * 100 == pytest.approx(int(demo.hits["warmroute"]), abs=3)
+    assert replayed["adapter_loads"]
+
+
+def test_bench_replays_it_with_its_adapters(first_round, tmp_path):
+    with processes.fleet(1, "--speed", 20, "--adapters", *ADAPTERS) as fleet:
+        run("bench", fleet.urls[0], "--workload", first_round[0], "--out", tmp_path / "out")
+    for adapter in ADAPTERS:
+        report = json.loads(
+            (tmp_path / f"out/adapter_{adapter}_lifecycle_metrics.json").read_text()
+        )
+        assert report["successes"]["count"] == pytest.approx(CHATS * TURNS / len(ADAPTERS), abs=1)

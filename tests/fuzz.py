@@ -1,0 +1,96 @@
+"""Coverage-guided fuzzing of the parsers: python -m tests.fuzz TARGET SECONDS. See `make fuzz`."""
+
+import sys
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+
+import atheris
+import msgspec
+
+with atheris.instrument_imports(include=["warmroute"]):
+    from warmroute.core import Refusal, Request
+    from warmroute.live.intake import Budget
+    from warmroute.live.settings import Settings
+    from warmroute.plugins.producers.known_caches import KnownCaches
+    from warmroute.proxy.reader import Incoming, Reader
+    from warmroute.testing import endpoint
+    from warmroute.wire import body, engine_metrics, prompts
+    from warmroute.wire.kv_events import Decoder
+    from warmroute.wire.replies import BodyWatcher, StreamWatcher
+    from warmroute.wire.reply_edits import Editor
+
+FIXTURES = Path(__file__).parent / "fixtures"
+SETTINGS = Settings(max_body_bytes=2000, max_header_bytes=1000)
+
+
+def halves(data):
+    cut = data[0] * len(data) // 256 if data else 0
+    return data[1:cut], data[max(cut, 1) :]
+
+
+def http(data):
+    reader = Reader(SETTINGS, budget := Budget(3000))
+    for piece in halves(data):
+        reader.feed(piece)
+    for request in reader.ready:
+        if isinstance(request, Incoming):
+            assert not any(b"\n" in name + value for name, value in request.headers.items())
+            for api in prompts.READERS:
+                with suppress(Refusal):
+                    body.read(request.body, api, Request(), 16)
+    reader.close()
+    assert budget.free == 3000
+
+
+def sse(data):
+    whole, cut, plain, editor = StreamWatcher(), StreamWatcher(), BodyWatcher(), Editor(3, "a", "b")
+    whole.feed(data[1:])
+    for piece in halves(data):
+        for watcher in (cut, plain):
+            watcher.feed(piece)
+        editor.feed(piece, False)
+    assert whole.events == cut.events
+    assert all(n is None or n >= 0 for watcher in (whole, cut, plain) for n in watcher.usage)
+
+
+def metrics(data):
+    found = engine_metrics.read(data)
+    assert all(n is None or 0 <= n < float("inf") for n in (found.waiting, found.running))
+    assert found.kv_usage is None or 0 <= found.kv_usage <= 1
+    assert min(found.max_adapters, found.block_tokens, found.cache_tokens) >= 0
+
+
+def events(data):
+    caches, server = KnownCaches({}, 1000), endpoint("a")
+    caches.begin(server, whole=True)
+    caches.apply(server, Decoder().decode(data).events)
+    caches.forget(server)
+    assert caches.index.blocks == 0
+
+
+CHAT = b'{"model":"m","tools":[1],"messages":[{"role":"user","content":[{"type":"image_url",'
+CHAT += b'"image_url":{"url":"data:image/png;base64,iVBORw0KGgo="}}]}],"prompt":[[1],"a"]}'
+POST = b"\x80POST /v1/completions HTTP/1.1\r\nexpect: 100-continue\r\n"
+STORED = ["BlockStored", [1, b"2" * 32], None, [1, 2], 1, 1, "GPU", "a", [["a", "s"], None], 0]
+REMOVED = {"type": "BlockRemoved", "block_hashes": [1], "medium": "GPU"}
+SEEDS = {
+    http: [
+        POST + b"content-length: %d\r\n\r\n%b" % (len(CHAT), CHAT),
+        POST + b"transfer-encoding: chunked\r\n\r\n2\r\n{}\r\n0\r\n\r\n",
+        POST + b"connection: upgrade\r\nupgrade: h2c\r\ncontent-length: 2\r\n\r\n{}",
+    ],
+    sse: [b"\x80" + path.read_bytes()[-2000:] for path in FIXTURES.glob("*.http")],
+    metrics: [path.read_bytes() for path in FIXTURES.glob("*.txt")],
+    events: [msgspec.msgpack.encode([1.0, [STORED, REMOVED, REMOVED, ["AllBlocksCleared"]], 0])],
+}
+
+if __name__ == "__main__":
+    target = {each.__name__: each for each in SEEDS}[sys.argv[1]]
+    with tempfile.TemporaryDirectory() as corpus:
+        for number, seed in enumerate(SEEDS[target]):
+            Path(corpus, str(number)).write_bytes(seed)
+        flags = [f"-max_total_time={sys.argv[2]}", "-seed=1", "-timeout=30", "-verbosity=1"]
+        flags.append(f"-artifact_prefix={tempfile.gettempdir()}/warmroute-{sys.argv[1]}-")
+        atheris.Setup([sys.argv[0], *flags, corpus], target)
+        atheris.Fuzz()
