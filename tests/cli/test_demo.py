@@ -48,7 +48,7 @@ def test_the_dashboard_moves_opens_a_decision_and_shows_markup_as_text(demo):
         expect(page.locator("#charts")).to_contain_text(re.compile(r"TTFT \d+ ms"))
         expect(page.locator("#adapters")).to_contain_text(re.compile(r"vllm-\d"))
         page.locator("#recent button").first.click()
-        expect(page.locator("#explanation")).to_contain_text("price misses")
+        expect(page.locator("#explanation")).to_contain_text("price, misses")
         expect(page.locator("#explanation .picked")).to_have_count(1)
 
         name = "<script>window.ran=1</script><img src=x>"

@@ -89,6 +89,9 @@ async def test_ttft_and_tpot_are_right_for_each_adapter(lab, bench):
     server = await serving(lab, script, "ab")
     flags = ["--split", "a=0.7,b=0.3", "--rate", 30, "--duration", 1, "--output-tokens", 5]
     run = await bench(server.url, *flags, "--ttft-target-ms", 300, "--fail-below", 50)
+    parts = ("adapter_a", "adapter_b", "summary")
+    a, b, both = (run.file(p)["successes"]["throughput"]["requests_per_sec"] for p in parts)
+    assert a + b == pytest.approx(both)
     for name, count in (("a", 21), ("b", 9)):
         assert run.file(f"adapter_{name}")["successes"]["count"] == count
         ttft, tpot = (sorted(values)[count // 2] for values in zip(*wrote[name], strict=True))

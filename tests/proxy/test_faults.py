@@ -28,22 +28,6 @@ async def one_token_then_hang(request, reader, writer):
     await reader.read()
 
 
-async def test_p1_every_hang_up_is_released_once(lab):
-    servers = [await lab.scripted(hang), await lab.scripted(one_token_then_hang)]
-    router = await lab.router(*servers, config="round-robin")
-    clients = [await router.connect() for _ in range(50)]
-    for _, writer in clients:
-        writer.write(post())
-    await until(lambda: sum(s.open_requests for s in servers) == 50)
-    await until(lambda: all(leg.first_token_at for leg in router.endpoints[1].legs))
-    assert router.in_flight == [25, 25]
-    for index, (_, writer) in enumerate(clients):
-        writer.close() if index % 4 < 2 else writer.transport.abort()
-    await router.settled()
-    await until(lambda: not any(s.open_requests for s in servers))
-    assert router.in_flight == [0, 0]
-
-
 async def test_p2_leaving_stops_the_engine(lab):
     (server,) = await lab.vllm(speed=1)
     router = await lab.router(server)

@@ -86,13 +86,13 @@ async def test_the_access_log_and_spans(lab, tmp_path):
     collector, log = await lab.scripted(), os.open(tmp_path / "log", os.O_WRONLY | os.O_CREAT)
     lab.stack.callback(os.close, log)
     router = await lab.router(*await lab.vllm(), access_log=log, otlp_endpoint=collector.url)
-    for flags, model in (("00", "a\n\x1b"), ("01", "base")):
+    for flags, model in (("00", "a\n\x1b\ud800"), ("01", "base")):
         parent = {"traceparent": f"00-{'a' * 32}-{'b' * 16}-{flags}"}
         await router.post(PROMPT | SECRET | {"model": model}, headers=parent)
     await until(lambda: collector.requests and (tmp_path / "log").read_text().count("\n") == 2)
     lines = [json.loads(line) for line in (tmp_path / "log").read_text().splitlines()]
     assert [(line["model"], line["outcome"]) for line in lines] == [
-        ("a\n\x1b", "404"),
+        ("a\n\x1b?", "404"),
         ("base", "done"),
     ]
     (sent,) = collector.requests

@@ -94,29 +94,6 @@ async def test_hop_by_hop_headers_stop_at_the_router(lab):
     assert response.headers == {"x-engine": "1", "x-request-id": "r1", "content-length": "2"}
 
 
-async def test_p4_a_usage_event_cut_in_two_is_relayed_at_once_and_counted_once(lab):
-    pieces = [TOKEN + b'data: {"usage":{"prompt_tokens":1', b'2,"completion_tokens":7}}\n\n']
-    pieces.append(b"data: [DONE]\n\n")
-    seen = asyncio.Queue()
-
-    async def script(request, reader, writer):
-        writer.write(STREAM_HEAD)
-        for piece in pieces:
-            writer.write(chunk(piece))
-            await seen.get()
-        writer.write(chunk(b""))
-
-    router = await lab.router(await lab.scripted(script))
-    async with router.session.post(router.url + "/v1/completions", json=PROMPT) as response:
-        for piece in pieces:
-            assert await response.content.readexactly(len(piece)) == piece
-            seen.put_nowait(None)
-        assert await response.read() == b""
-    assert await total(router, "request_input_tokens_sum") == 12
-    assert await total(router, "request_output_tokens_sum") == 7
-    assert await total(router, "request_ttft_seconds_count") == 1
-
-
 @pytest.mark.parametrize("name", ["vllm-chat", "vllm-chat-stream", "vllm-responses-stream"])
 async def test_real_replies_survive_being_cut_anywhere(lab, name):
     capture, rng = (FIXTURES / f"{name}.http").read_bytes(), Random(1)

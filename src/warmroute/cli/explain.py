@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import urllib.error
 import urllib.request
 from collections.abc import Iterator
@@ -75,7 +76,7 @@ def _tables(found: dict[str, Any]) -> Iterator[Table]:
             columns = list(dict.fromkeys(key for facts in servers.values() for key in facts))
             yield Table(
                 f"Attempt {number}, profile {name}; * is the pick",
-                ["server", *(column.replace("_", " ") for column in columns)],
+                ["server", *(_heading(column) for column in columns)],
                 [
                     [server + " *" * (server in profile["picks"][:1]), *cells(facts, *columns)]
                     for server, facts in servers.items()
@@ -88,6 +89,10 @@ def _tables(found: dict[str, Any]) -> Iterator[Table]:
                 ["leg", "server", "outcome", "picked at, ms", "ended at, ms"],
                 [cells(leg, *keys) for leg in attempt["legs"]],
             )
+
+
+def _heading(key: str) -> str:
+    return re.sub(r"_(ms|misses)$", r", \1", key).replace("_", " ")
 
 
 def _cell(value: object) -> str:

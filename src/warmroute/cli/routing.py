@@ -1,7 +1,6 @@
 """What `serve` and `epp` share: finding servers, the config, and running as workers or replicas."""
 
 import os
-import re
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -12,12 +11,11 @@ from typing import Any
 import click
 import uvloop
 
-from warmroute.cli import common, serving, workers
+from warmroute.cli import common, discovery, serving, workers
 from warmroute.cli.common import PORT, Failed, Positive, Seconds
 from warmroute.cli.serving import FILE, setting
 from warmroute.config import Config, load_file, load_text
 from warmroute.config.loader import preset_text
-from warmroute.config.pool import OLDER_GROUP, POOL_GROUP, Pool, Selection
 from warmroute.live.crew import Seat
 from warmroute.live.recorder import Recording
 from warmroute.live.runtime import Runtime
@@ -30,24 +28,11 @@ KEYS_VARIABLE = "WARMROUTE_API_KEYS"
 record_option = click.option(
     "--record", type=click.Path(path_type=Path), help="Write the traffic here, without its text."
 )
-pool_group_option = click.option(
-    "--pool-group",
-    type=click.Choice([POOL_GROUP, OLDER_GROUP]),
-    default=POOL_GROUP,
-    help="The pool's API group.",
-)
 
 options = common.together(
     click.option("--endpoints", multiple=True, metavar="URL...", help="The model servers."),
     setting("--endpoints-file", FILE, "A file that lists model servers. It is watched."),
-    click.option(
-        "--endpoints-dns", multiple=True, metavar="NAME:PORT...", help="Each address is a server."
-    ),
-    click.option("--pool-name", default="", help="An InferencePool in Kubernetes."),
-    click.option("--endpoint-selector", default="", help="Or pods by label, such as app=vllm."),
-    click.option("--endpoint-target-ports", multiple=True, metavar="PORT...", help="Their ports."),
-    click.option("--pool-namespace", default="", help="By default $NAMESPACE, or else our own."),
-    pool_group_option,
+    discovery.options,
     setting("--objectives-file", FILE, "Priorities and model rewrites. It is watched."),
     click.option(
         "--config-file",
@@ -107,7 +92,7 @@ def run(
     **given: Any,
 ) -> None:
     """`ports` are the front end's, by flag."""
-    pool = _pool(given)
+    pool = discovery.read_pool(given)
     if store_channel and not given["store"]:
         common.show_warnings(["--store-channel has no effect without --store"])
     given["api_keys"] = frozenset(map(str.encode, serving.secrets(api_key_file, KEYS_VARIABLE)))
@@ -169,31 +154,6 @@ def _open_log(name: str | None) -> int | None:
         raise Failed(f"cannot write {name}: {error.strerror}") from None
 
 
-def _pool(given: dict[str, Any]) -> Pool | None:
-    """Takes its flags out of `given`."""
-    name, selector, group = map(given.pop, ("pool_name", "endpoint_selector", "pool_group"))
-    namespace = given.pop("pool_namespace")
-    ports = [
-        port.strip() for each in given.pop("endpoint_target_ports") for port in each.split(",")
-    ]
-    if name and selector:
-        raise click.UsageError("Give --pool-name or --endpoint-selector, not both.")
-    if bool(selector) != bool(ports):
-        raise click.UsageError("--endpoint-selector and --endpoint-target-ports go together.")
-    if not all(map(_is_port, ports)) or len(set(ports)) < len(ports):
-        raise Failed("--endpoint-target-ports should be different ports, such as 8000,8001")
-    if not (name or selector):
-        common.show_warnings(["--pool-namespace has no effect without a pool"] * bool(namespace))
-        return None
-    common.require("lightkube", "kubernetes")
-    selection = Selection(selector, tuple(map(int, ports))) if selector else None
-    return Pool(namespace or os.environ.get("NAMESPACE", ""), name, group, selection)
-
-
-def _is_port(text: str) -> bool:
-    return bool(re.fullmatch(r"[0-9]{1,5}", text)) and 0 < int(text) < 65536
-
-
 def _check(settings: Settings, config: Config, count: int) -> None:
     plugins = config.scheduler.plugins
     if settings.endpoints_file and config.discovery:
@@ -203,10 +163,6 @@ def _check(settings: Settings, config: Config, count: int) -> None:
         common.show_warnings(["latency targets have no effect: no plugin here reads them"])
     if bad := [path for path in settings.allow_route if not path.startswith("/")]:
         raise Failed(f'--allow-route: "{bad[0]}" should be a path such as /v1/rerank')
-    for address in settings.endpoints_dns:
-        name, _, port = address.rpartition(":")
-        if not (re.fullmatch(r"[\w-]{1,63}(\.[\w-]{1,63})*\.?", name, re.ASCII) and _is_port(port)):
-            raise Failed(f'--endpoints-dns: "{address}" should be like vllm.default.svc:8000')
     if settings.store:
         common.require("redis", "replicas")
     for plugin in plugins:

@@ -1,4 +1,3 @@
-import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -6,7 +5,7 @@ from typing import Any
 import click
 import uvloop
 
-from warmroute.cli import common, routing, serving
+from warmroute.cli import common, discovery, serving
 from warmroute.cli.common import Failed, switch
 from warmroute.config.pool import Pool
 from warmroute.live.runtime import Runtime
@@ -32,7 +31,7 @@ _HAS_NO_EFFECT = {
 @click.option("--inference-pool", default="", metavar="[NAMESPACE/]NAME", help="Or a pool's pods.")
 @click.option("--inference-pool-name", default="", hidden=True)
 @click.option("--inference-pool-namespace", default="", hidden=True)
-@routing.pool_group_option
+@discovery.options
 @click.option(
     "--kv-connector",
     "--connector",
@@ -75,7 +74,7 @@ def command(
     named = [peer for each in peers for peer in each.split(",")]
     prefix = "https://" if prefiller_use_tls else ""
     allowed = serving.endpoints("--peers", [p if "://" in p else prefix + p for p in named if p])
-    if not (allowed or settings.endpoints_file or pool):
+    if not (allowed or settings.endpoints_file or settings.endpoints_dns or pool):
         ways = "--peers, --peers-file or --inference-pool"
         common.show_warnings([f"without {ways}, every split request gets 403"])
     if secure_proxy != bool(cert_path):
@@ -94,11 +93,10 @@ def command(
 
 
 def _pool(given: dict[str, Any]) -> Pool | None:
-    """Takes its flags out of `given`."""
+    """llm-d's sidecar has names of its own for the pool's flags."""
     namespace, _, name = given.pop("inference_pool").rpartition("/")
-    older = given.pop("inference_pool_namespace"), given.pop("inference_pool_name")
-    namespace, name = namespace or older[0] or os.environ.get("NAMESPACE", ""), name or older[1]
-    group = given.pop("pool_group")
-    if name:
-        common.require("lightkube", "kubernetes")
-    return Pool(namespace, name, group, with_objectives=False) if name else None
+    for key, value in (("name", name), ("namespace", namespace)):
+        older = given.pop(f"inference_pool_{key}")
+        given[f"pool_{key}"] = given[f"pool_{key}"] or value or older
+    pool = discovery.read_pool(given)
+    return pool and pool._replace(with_objectives=False)

@@ -27,8 +27,11 @@ class Journal:
         flight.error = error
         for listener in self.on_end:
             listener(flight)
-        flight.request.forget_prompt()
-        flight.request.headers = {}
+        # What is kept must be small, whatever the client sent.
+        request = flight.request
+        request.forget_prompt()
+        request.headers, request.cache_salt = {}, ""
+        request.model, request.client_model = request.model[:200], request.client_model[:200]
 
     def find(self, request_id: str) -> Facts | None:
         """The latest of that id, since clients may repeat one."""
@@ -79,11 +82,17 @@ def explain(flight: Flight) -> Facts:
         reasons = cycle.results[leg.profile].picker.explain(cycle).get(name, {})
         if isinstance(ttft := reasons.get("ttft_ms"), float):
             facts["predicted_ttft_ms"] = round(ttft + (leg.sent_at - start) * 1000, 1)
-        if sources := [each for each in cycle.data if isinstance(each, PrefixSource)]:
-            source = max(sources, key=lambda each: each.precise)
-            blocks = source.held(cycle).get(reader, 0)
-            facts["predicted_cached_tokens"] = blocks * source.of(cycle).block_tokens
+        facts["predicted_cached_tokens"] = _cached(cycle).get(reader.name)
     return facts
+
+
+def _cached(cycle: Cycle) -> dict[str, int]:
+    """Each candidate's tokens, by the best index that was asked. Empty if none was."""
+    sources = (each for each in cycle.data if isinstance(each, PrefixSource))
+    if (source := max(sources, key=lambda each: each.precise, default=None)) is None:
+        return {}
+    held, size = source.held(cycle), source.of(cycle).block_tokens
+    return {endpoint.name: held.get(endpoint, 0) * size for endpoint in cycle.candidates}
 
 
 def _attempt(cycle: Cycle, legs: Sequence[Leg], start: float) -> Facts:
@@ -91,6 +100,8 @@ def _attempt(cycle: Cycle, legs: Sequence[Leg], start: float) -> Facts:
     record = cycle.record()
     for profile in record["profiles"].values():
         rows: dict[str, Facts] = {name: {} for name in record["candidates"]}
+        for name, tokens in _cached(cycle).items():
+            rows[name]["cached_tokens"] = tokens
         for each in profile["filters"]:
             for name in each["dropped"]:
                 rows[name]["dropped by"] = each["name"]

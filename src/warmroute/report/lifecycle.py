@@ -61,7 +61,9 @@ class Summarizer:
         for key, each in self._results.gaps.items():
             if all(w in (None, k) for w, k in zip(wanted.values(), key, strict=True)):
                 gaps.merge(each)
-        seconds = float(rows["end"].max() - rows["start"].min())
+        # The whole run's or stage's, so that the rates of its adapters add up to its own.
+        timed = self._all if stage is None else self._all[self._all["stage"] == stage]
+        seconds = float(timed["end"].max() - timed["start"].min())
         return {
             "benchmark_time_seconds": seconds,
             "load_summary": self._load(rows, stage),

@@ -37,7 +37,8 @@ def read(body: Body, api: str, request: Request, max_depth: int) -> Body:
 def describe(fields: Fields, api: str, request: Request) -> None:
     get = fields.get
     if type(model := get("model")) is str:
-        request.model = model
+        # A lone surrogate could not be written to a log or a page.
+        request.model = model if model.isascii() else model.encode("utf-8", "replace").decode()
     if type(salt := get("cache_salt")) is str:
         request.cache_salt = salt
     request.stream = get("stream") is True

@@ -32,7 +32,7 @@ function chart(title, note, history, lines, show, top) {
     make("h2", {}, `${title} ${show(series[0].at(-1)?.[1])}`, make("small", {}, note)),
     make("svg", { viewBox: "0 0 300 104", role: "img", "aria-label": title },
       make("path", { class: "axis", d: "M40 8H296M40 90H296" }), ...paths,
-      label(36, 12, "end", show(top)), label(36, 93, "end", "0"),
+      label(36, 12, "end", show(top).replace(" ms", "")), label(36, 93, "end", "0"),
       label(40, 102, "start", `${number(span)} s ago`), label(296, 102, "end", "now")));
 }
 
@@ -89,7 +89,7 @@ function explain(found) {
       const columns = [...new Set(Object.values(profile.servers).flatMap(Object.keys))];
       const servers = Object.entries(profile.servers);
       parts.push(make("h2", {}, `Attempt ${index + 1}, profile ${name}`), table(
-        ["server", ...columns.map((column) => column.replaceAll("_", " "))],
+        ["server", ...columns.map((column) => column.replace(/_(ms|misses)$/, ", $1").replaceAll("_", " "))],
         servers.map(([server, facts]) => [server, ...columns.map((column) => cell(facts[column]))]),
         (n) => (servers[n][0] === profile.picks[0] ? "picked" : "")));
     }

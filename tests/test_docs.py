@@ -1,0 +1,74 @@
+"""The manual's examples and links, and the Grafana dashboard, against the product."""
+
+import json
+import re
+import shlex
+
+import click
+import pytest
+
+from tests.harness import PROMPT
+from tests.processes import ROOT
+from warmroute.cli import main
+from warmroute.config import endpoints, load_text, objectives
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def blocks(language):
+    pattern = re.compile(f"```{language}\n(.*?)```", re.DOTALL)
+    return [block for page in PAGES for block in pattern.findall(page.read_text())]
+
+
+COMMANDS = [
+    shlex.split(line, comments=True)[1:]
+    for block in blocks("sh")
+    for line in block.replace("\\\n", " ").splitlines()
+    if line.startswith("warmroute ")
+]
+
+
+@pytest.mark.parametrize("words", COMMANDS, ids=" ".join)
+def test_a_command_s_flags_and_values_are_accepted(words, tmp_path, monkeypatch):
+    """They are not run, because they name servers and traces that are not here."""
+    monkeypatch.chdir(tmp_path)
+    for word in words:
+        if re.fullmatch(r"[\w-]+\.(yaml|yml|jsonl?)", word):
+            (tmp_path / word).touch()
+    command = main.get_command(click.Context(main), words[0])
+    assert command.make_context(words[0], words[1:]).params
+
+
+def test_every_yaml_example_loads_without_a_warning():
+    loaded = 0
+    for text in blocks("yaml"):
+        if "EndpointPickerConfig" in text:
+            assert not load_text(text).warnings
+        elif "InferenceObjective" in text:
+            assert not objectives.from_text(text, "docs")[1].warnings
+        elif "endpoints:" in text:
+            assert not endpoints.from_text(text, "docs")[1]
+        else:
+            continue
+        loaded += 1
+    assert loaded >= 6
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for path, heading in re.findall(r"\]\(([\w./-]*)(?:#([\w-]+))?\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        if heading:
+            titles = re.findall(r"^#+ (.*)", target.read_text().lower(), re.MULTILINE)
+            assert heading in {re.sub(r"[^\w -]", "", t).replace(" ", "-") for t in titles}, heading
+
+
+async def test_grafana_asks_only_for_metrics_that_are_exported(lab):
+    router = await lab.router(*await lab.vllm())
+    await router.post(PROMPT | {"stream": True, "stream_options": {"include_usage": True}})
+    await router.post(PROMPT | {"model": "unknown"})
+    page = (await router.get("/metrics", admin=True)).body.decode()
+    panels = json.loads((ROOT / "deploy/grafana.json").read_text())["panels"]
+    asked = set(re.findall(r"(?:llm_d_epp|warmroute)_\w+", json.dumps(panels)))
+    assert len(asked) > 10 and asked <= set(re.findall(r"^\w+", page, re.MULTILINE))
