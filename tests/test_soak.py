@@ -53,6 +53,8 @@ class Server(Scripted):
         self.requests.clear(), self.checks.clear()
         asked, draw = request.json, self.rng.random()
         await asyncio.sleep(self.delay)
+        if writer.is_closing():
+            return
         if draw < 0.005:
             writer.write(self.rng.choice([reply(500, b'{"error":{}}'), b"garbage\r\n\r\n"]))
         elif not asked["stream"]:
@@ -65,6 +67,8 @@ class Server(Scripted):
         else:
             writer.write(STREAM_HEAD + chunk(event(asked["mark"])))
             await asyncio.sleep(0)
+            if writer.is_closing():
+                return
             writer.write(
                 chunk(event(asked["mark"]) * (EVENTS - 1) + b"data: [DONE]\n\n") + chunk(b"")
             )
