@@ -19,7 +19,7 @@ from tests.harness import (
     until,
 )
 from warmroute.core import Leg, Request
-from warmroute.core.dispatch import Flight
+from warmroute.core.flight import Flight
 from warmroute.live import runtime
 
 

@@ -14,10 +14,22 @@ options = common.together(
     click.option(
         "--endpoints-dns", multiple=True, metavar="NAME:PORT...", help="Each address is a server."
     ),
-    click.option("--pool-name", default="", help="An InferencePool in Kubernetes."),
-    click.option("--endpoint-selector", default="", help="Or pods by label, such as app=vllm."),
+    click.option(
+        "--pool-name", default="", show_default=False, help="An InferencePool in Kubernetes."
+    ),
+    click.option(
+        "--endpoint-selector",
+        default="",
+        show_default=False,
+        help="Or pods by label, such as app=vllm.",
+    ),
     click.option("--endpoint-target-ports", multiple=True, metavar="PORT...", help="Their ports."),
-    click.option("--pool-namespace", default="", help="By default $NAMESPACE, or else our own."),
+    click.option(
+        "--pool-namespace",
+        default="",
+        show_default=False,
+        help="By default $NAMESPACE, or else our own.",
+    ),
     click.option(
         "--pool-group",
         type=click.Choice([POOL_GROUP, OLDER_GROUP]),

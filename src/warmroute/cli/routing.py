@@ -46,6 +46,7 @@ options = common.together(
     click.option(
         "--store",
         default="",
+        show_default=False,
         envvar="WARMROUTE_STORE",
         show_envvar=True,
         metavar="URL",
@@ -60,7 +61,11 @@ options = common.together(
     setting("--decisions", click.IntRange(0, 1_000_000), "Recent requests kept for explain."),
     click.option("--access-log", metavar="FILE", help="Append a JSON line a request; - is stdout."),
     click.option(
-        "--otlp-endpoint", default="", metavar="URL", help="Send spans by OTLP over HTTP."
+        "--otlp-endpoint",
+        default="",
+        show_default=False,
+        metavar="URL",
+        help="Send spans by OTLP over HTTP.",
     ),
     record_option,
     click.option("--record-max-bytes", type=common.Size(), default="256Mi", help="Then it stops."),

@@ -33,6 +33,8 @@ def setting(flag: str, kind: Any, meaning: str, **more: Any) -> Callable[[Any], 
     default = getattr(Settings, flag.removeprefix("--").replace("-", "_"))
     if isinstance(kind, Seconds) and default is not None:
         default = f"{default:g}s"
+    elif isinstance(kind, Size):
+        default = f"{default >> 20}Mi" if default >> 20 else f"{default >> 10}Ki"
     return click.option(flag, type=kind, default=default, help=meaning, **more)
 
 

@@ -28,9 +28,15 @@ _HAS_NO_EFFECT = {
 @click.option("--model-server-port", "--vllm-port", type=PORT, default=8200, help="The engine's.")
 @click.option("--peers", multiple=True, metavar="HOST:PORT...", help="Helpers that may be used.")
 @click.option("--peers-file", "endpoints_file", type=serving.FILE, help="Or an endpoints file.")
-@click.option("--inference-pool", default="", metavar="[NAMESPACE/]NAME", help="Or a pool's pods.")
-@click.option("--inference-pool-name", default="", hidden=True)
-@click.option("--inference-pool-namespace", default="", hidden=True)
+@click.option(
+    "--inference-pool",
+    default="",
+    show_default=False,
+    metavar="[NAMESPACE/]NAME",
+    help="Or a pool's pods.",
+)
+@click.option("--inference-pool-name", default="", show_default=False, hidden=True)
+@click.option("--inference-pool-namespace", default="", show_default=False, hidden=True)
 @discovery.options
 @click.option(
     "--kv-connector",

@@ -7,7 +7,7 @@ from time import monotonic
 from typing import TYPE_CHECKING, Any
 
 from warmroute.core import Leg, Refusal
-from warmroute.core.dispatch import Flight
+from warmroute.core.flight import Flight
 from warmroute.extproc import messages
 from warmroute.extproc.messages import Message
 from warmroute.live.telemetry import ModelStats

@@ -5,7 +5,7 @@ from time import time
 from typing import Any
 
 from warmroute.core import Endpoint, Outcome
-from warmroute.core.dispatch import Flight
+from warmroute.core.flight import Flight
 from warmroute.live.journal import summary
 from warmroute.report.stats import spread
 

@@ -11,7 +11,7 @@ from time import monotonic
 import msgspec
 
 from warmroute.core import Refusal, Request
-from warmroute.core.dispatch import Flight
+from warmroute.core.flight import Flight
 from warmroute.live import routes
 from warmroute.live.runtime import Runtime
 from warmroute.wire import body, headers

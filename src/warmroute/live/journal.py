@@ -6,7 +6,7 @@ from time import monotonic, time
 from typing import Any
 
 from warmroute.core import Cycle, Leg
-from warmroute.core.dispatch import Flight
+from warmroute.core.flight import Flight
 from warmroute.plugins.producers.prefix import PrefixSource
 
 Facts = dict[str, Any]

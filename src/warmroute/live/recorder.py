@@ -11,8 +11,8 @@ from typing import Any
 import msgspec
 
 from warmroute.core import Media, hashing
-from warmroute.core.dispatch import Flight
 from warmroute.core.fleet import Fleet
+from warmroute.core.flight import Flight
 from warmroute.live.line_file import LineFile
 from warmroute.plugins.producers.lora_placement import is_adapter
 from warmroute.workload.traces import RECORDING, RECORDING_VERSION

@@ -12,7 +12,7 @@ from typing import Any
 
 import msgspec
 
-from warmroute.core.dispatch import Flight
+from warmroute.core.flight import Flight
 from warmroute.live.client import FetchError, Origin, fetch
 from warmroute.live.journal import summary
 

@@ -7,7 +7,7 @@ from time import monotonic
 from typing import TYPE_CHECKING
 
 from warmroute.core import Cycle, Leg, Outcome, Refusal, Request
-from warmroute.core.dispatch import Flight
+from warmroute.core.flight import Flight
 from warmroute.live.client import Connection, Failure
 from warmroute.proxy.helpers import Helpers
 from warmroute.proxy.reader import Incoming

@@ -10,7 +10,7 @@ from time import monotonic
 import msgspec
 
 from warmroute.core import Leg, Outcome, Usage
-from warmroute.core.dispatch import Flight
+from warmroute.core.flight import Flight
 from warmroute.core.ledger import NO_USAGE
 from warmroute.live.client import Failure, FetchError, Origin, fetch
 from warmroute.live.runtime import Runtime

@@ -17,7 +17,8 @@ from random import Random
 
 from warmroute.config import Config
 from warmroute.core import Endpoint, Leg, Outcome, Refusal, Request, Usage
-from warmroute.core.dispatch import Dispatcher, Flight
+from warmroute.core.dispatch import Dispatcher
+from warmroute.core.flight import Flight
 from warmroute.core.kv_events import Event
 from warmroute.plugins.producers.precise_prefix_cache import PrecisePrefixCache
 from warmroute.report.stats import Record
