@@ -165,10 +165,12 @@ def ablation():
         for workload, rate in list(NEAR_CAPACITY.items())[:4]:
             found, _ = compare(workload, variants, *SEEDS, "--rate", rate, requests=6000)
             columns[f"{workload}, {rate}/s"] = {name: on_target(p) for name, p in found.items()}
-        for workload in ("lora", "prefix"):
-            flags = [*SEEDS, "--rate", 95, "--hide-targets"]
+        for workload, rate in (("lora", 95), ("prefix", 95), ("conversation", 9.5)):
+            flags = [*SEEDS, "--rate", rate, "--hide-targets"]
             found, _ = compare(workload, variants, *flags, requests=6000)
-            columns[f"{workload}, 95/s, no targets"] = {n: on_target(p) for n, p in found.items()}
+            columns[f"{workload}, {rate}/s, no targets"] = {
+                n: on_target(p) for n, p in found.items()
+            }
     table("On target, P99 TTFT", columns)
 
 

@@ -117,6 +117,8 @@ async def test_a_recording_has_no_text_is_bounded_and_survives_a_crash(lab, tmp_
     one, adapter, again = traces.parse(texts[0] + '{"timestamp": 12')[:3]
     assert (one.prompt_tokens, one.output_tokens, adapter.adapter) == (1275, 2, "x")
     assert one.segments == again.segments != adapter.segments
+    with pytest.raises(traces.TraceError, match="is not a JSON object"):
+        traces.parse(texts[0] + '{"timestamp": 12,}')  # Whole, so its damage is not a crash's.
     with pytest.raises(traces.TraceError, match="from a newer warmroute"):
         traces.parse(texts[0].replace('"version":1', '"version":2'))
 

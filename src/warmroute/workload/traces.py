@@ -75,13 +75,13 @@ def _mooncake(rows: Sequence[tuple[int, str]]) -> Iterator[Item]:
             row = json.loads(text)
         except (ValueError, RecursionError):
             row = None
-        if row is None and is_ours and line == rows[-1][0]:
+        if is_ours and line == rows[-1][0] and "}" not in text.rpartition("]")[2]:
             return  # The router died while it wrote this line.
         if not isinstance(row, dict):
             raise TraceError(line, "is not a JSON object; a Mooncake trace has one on each line")
         row = {key.lower(): value for key, value in row.items()}
         if row.get("format") == RECORDING:
-            if row.get("version") != RECORDING_VERSION:
+            if _tokens(row.get("version"), "version", line) != RECORDING_VERSION:
                 message = f"is a recording of version {row.get('version')}, from a newer warmroute"
                 raise TraceError(line, message)
             block, is_ours = _tokens(row.get("block_tokens"), "block_tokens", line), True
