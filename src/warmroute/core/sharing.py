@@ -115,6 +115,10 @@ class Sharing(Plugin):
     def has_news(self) -> bool:
         return bool(self._pending or self._warming)
 
+    @property
+    def backlog(self) -> int:
+        return len(self._pending)
+
     def take(self) -> bytes:
         """The next message for all peers. One without events is a heartbeat."""
         events, self._pending = self._pending, []

@@ -13,6 +13,9 @@ log = logging.getLogger(__name__)
 
 # Under load, events are gathered for this long. An idle router sends at once.
 BATCH_SECONDS = 0.005
+# Past this many events a batch, messages are a large part of the CPU, and one request is a small
+# part of the load. So they are gathered for longer.
+BUSY_EVENTS, BUSY_BATCH_SECONDS = 12, 0.02
 
 
 class Peers:
@@ -22,7 +25,7 @@ class Peers:
         self.links: list[Callable[[bytes], None]] = []
         self._loop = asyncio.get_running_loop()
         self._timer: asyncio.Handle | None = None
-        self._sent_at = 0.0
+        self._sent_at, self._pause = 0.0, BATCH_SECONDS
         self._task: asyncio.Task[None] | None = None
 
     def start(self) -> None:
@@ -43,13 +46,14 @@ class Peers:
 
     def _wake(self) -> None:
         if self._timer is None:
-            delay = self._sent_at + BATCH_SECONDS - monotonic()
+            delay = self._sent_at + self._pause - monotonic()
             self._timer = self._loop.call_later(max(delay, 0), self._send)
 
     def _send(self) -> None:
         if self._timer:
             self._timer.cancel()
         self._timer, self._sent_at = None, monotonic()
+        self._pause = BUSY_BATCH_SECONDS if self.sharing.backlog > BUSY_EVENTS else BATCH_SECONDS
         message = self.sharing.take()
         for link in self.links:
             link(message)
