@@ -80,6 +80,11 @@ class Endpoint:
         return f"{self.namespace}/{self.name}"
 
     @property
+    def host(self) -> str:
+        """Ready to take a port, so an IPv6 address keeps its brackets."""
+        return self.address.rpartition(":")[0]
+
+    @property
     def address(self) -> str:
         """host:port"""
         return self.url.partition("://")[2].partition("/")[0]

@@ -288,10 +288,7 @@ class Flight:
 
 
 def _within(subset: frozenset[str], candidates: Sequence[Endpoint]) -> list[Endpoint]:
-    def is_allowed(address: str) -> bool:
-        return address in subset or address.rpartition(":")[0].strip("[]") in subset
-
-    if allowed := [e for e in candidates if is_allowed(e.address)]:
+    if allowed := [e for e in candidates if e.address in subset or e.host.strip("[]") in subset]:
         return allowed
     message = "No healthy server is in the gateway's subset."
     raise Refusal(503, "no_endpoints", message, "rejected-no-endpoints")

@@ -130,7 +130,10 @@ class Stream:
         modes, duplex = first.protocol_config, messages.FULL_DUPLEX_STREAMED
         if first.HasField("protocol_config"):
             self._sees_reply_body = modes.response_body_mode != messages.NONE
-            if modes.request_body_mode != duplex or modes.response_body_mode not in (duplex, 0):
+            if modes.request_body_mode != duplex or modes.response_body_mode not in (
+                duplex,
+                messages.NONE,
+            ):
                 message = "Envoy's body modes must be FULL_DUPLEX_STREAMED, or NONE for replies."
                 raise Refusal(500, "wrong_processing_mode", message)
         if not first.HasField("request_headers"):
@@ -239,5 +242,5 @@ def _destination(leg: Leg) -> str:
     """With the fallbacks, if the picker gave any. A sidecar's one port serves all its ranks."""
     cycle = leg.cycle
     if cycle.primary_port:
-        return f"{leg.endpoint.address.rpartition(':')[0]}:{cycle.primary_port}"
+        return f"{leg.endpoint.host}:{cycle.primary_port}"
     return ",".join(endpoint.address for endpoint in cycle.results[leg.profile].picks)

@@ -97,10 +97,10 @@ def _cached(cycle: Cycle) -> dict[str, int]:
 
 def _attempt(cycle: Cycle, legs: Sequence[Leg], start: float) -> Facts:
     """Each profile also gets `servers`: its record turned into one row for each candidate."""
-    record = cycle.record()
+    record, cached = cycle.record(), _cached(cycle)
     for profile in record["profiles"].values():
         rows: dict[str, Facts] = {name: {} for name in record["candidates"]}
-        for name, tokens in _cached(cycle).items():
+        for name, tokens in cached.items():
             rows[name]["cached_tokens"] = tokens
         for each in profile["filters"]:
             for name in each["dropped"]:

@@ -115,7 +115,7 @@ class Subscriber:
         def address(configured: int | None, reported: str | None, default: int = 0) -> str:
             told = re.fullmatch(r"tcp://.*:(\d{1,5})", reported or "")
             port = configured + rank if configured else int(told[1]) if told else default
-            return f"tcp://{endpoint.address.rpartition(':')[0]}:{port}" if port else ""
+            return f"tcp://{endpoint.host}:{port}" if port else ""
 
         link.topic = said.topic.encode() if ranks else None
         self._by_topic.clear()
@@ -131,8 +131,7 @@ class Subscriber:
             log.info("%s: reading KV events from %s", endpoint.name, wanted)
 
     async def _published(self, link: _Link) -> dict[int, _Published]:
-        key, timeout = self._settings.backend_key.encode(), self._settings.health_timeout
-        lines = b"authorization: Bearer %b\r\n" % key if key else b""
+        lines, timeout = self._settings.backend_lines, self._settings.health_timeout
         status, body = await fetch(link.origin, b"/kv_event_sources", lines, timeout)
         with suppress(ValueError, RecursionError):
             if status == 200:
@@ -171,7 +170,7 @@ class Subscriber:
             found = (
                 [link for e, link in links if name in (e.address, e.name)]
                 or [link for _, link in links if link.topic == topic]
-                or [link for e, link in links if name == e.address.rpartition(":")[0]]
+                or [link for e, link in links if name == e.host]
             )
             self._by_topic[topic] = found[0] if len(found) == 1 else None
             if len(found) != 1:

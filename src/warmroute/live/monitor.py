@@ -54,8 +54,7 @@ class Monitor:
         self._origin = origin
         self._fleet = fleet
         self._settings = settings
-        key = settings.backend_key.encode()
-        self._lines = b"authorization: Bearer %b\r\n" % key if key else b""
+        self._lines = settings.backend_lines
         self._failed_checks = self._checks = 0
         self._said: dict[str, str] = {}
         self._tasks = [asyncio.create_task(self._repeat(self._check))]

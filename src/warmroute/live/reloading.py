@@ -45,7 +45,8 @@ class Reloading:
             return
         try:
             config = load_text(text, str(self._path), runtime.config)
-            if changed := [k for k, v in _fixed(config).items() if v != _fixed(runtime.config)[k]]:
+            running = _fixed(runtime.config)
+            if changed := [name for name, part in _fixed(config).items() if part != running[name]]:
                 raise ValueError(f"a change to {' or '.join(changed)} needs a restart")
             runtime.servers.check_certificates(config)
         except (ConfigError, ValueError, OSError) as error:

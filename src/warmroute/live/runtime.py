@@ -190,8 +190,8 @@ class Runtime:
         params = max(counters, key=lambda each: each.has_source, default=None)
         if params and (precise or params.has_source):
             origin = servers.origin(from_url(params.engine.url).url) if params.engine else None
-            key = self.settings.backend_key
-            self.tokenizing = Tokenizing(params, origin, self.fleet, self.origins, key)
+            lines = self.settings.backend_lines
+            self.tokenizing = Tokenizing(params, origin, self.fleet, self.origins, lines)
             self.telemetry.tokenizations = self.tokenizing.outcomes
             servers.on_remove.append(self.tokenizing.forget)
             self._started.callback(self.tokenizing.stop)

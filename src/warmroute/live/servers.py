@@ -75,7 +75,7 @@ class Servers:
     def origin_on_port(self, endpoint: Endpoint, port: int) -> Origin:
         """Another port of the endpoint's host."""
         url, pools = urlsplit(endpoint.url), self._pools[endpoint]
-        other = url._replace(netloc=f"{url.netloc.rpartition(':')[0]}:{port}").geturl()
+        other = url._replace(netloc=f"{endpoint.host}:{port}").geturl()
         if other not in pools:
             pools[other] = self.origin(other)
         return pools[other]
@@ -114,7 +114,7 @@ class Servers:
         url, origin = urlsplit(endpoint.url), self.origins[endpoint]
         scheme = page.scheme or url.scheme
         if "https" in (scheme, url.scheme) or page.port:
-            address = f"{url.netloc.rpartition(':')[0]}:{page.port or url.port}"
+            address = f"{endpoint.host}:{page.port or url.port}"
             origin = self.origin(f"{scheme}://{address}{url.path}", page)
             if replaced := self._pools[endpoint].get(key := type(page).__qualname__):
                 replaced.close()

@@ -53,3 +53,9 @@ class Settings:
     max_buffered_bytes: int = 512 << 20
     max_json_depth: int = 128
     max_config_bytes: int = MAX_BYTES
+
+    @property
+    def backend_lines(self) -> bytes:
+        """Header lines for the router's own requests to a model server."""
+        key = self.backend_key.encode()
+        return b"authorization: Bearer %b\r\n" % key if key else b""

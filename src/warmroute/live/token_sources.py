@@ -76,6 +76,8 @@ class LocalSource:
 
     def _encode(self, fields: Fields) -> bytes:
         tokenizer, is_chat = self._tokenizer, "messages" in fields
+        if is_chat and ("chat_template" in fields or fields.get("continue_final_message")):
+            raise BadPrompt("only an engine can apply chat_template or continue_final_message")
         try:
             text = self._render(fields) if is_chat else fields["prompt"]
             special = fields.get("add_special_tokens", not is_chat)
@@ -84,8 +86,6 @@ class LocalSource:
             raise BadPrompt(f"the template or tokenizer raised {type(error).__name__}") from None
 
     def _render(self, fields: Fields) -> str:
-        if "chat_template" in fields or fields.get("continue_final_message"):
-            raise NotImplementedError
         template, special_tokens = self._template
         messages = [m | {"content": _joined(m.get("content"))} for m in fields["messages"]]
         given = {"add_generation_prompt": True} | fields | fields.get("chat_template_kwargs", {})

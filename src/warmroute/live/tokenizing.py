@@ -36,7 +36,7 @@ class Tokenizing:
         origin: Origin | None,
         fleet: Fleet,
         origins: Mapping[Endpoint, Origin],
-        backend_key: str,
+        backend_lines: bytes,
     ) -> None:
         """`origin` leads to `params.engine`. With no source in `params`, the servers are asked."""
         self.outcomes: Counter[str] = Counter()
@@ -46,7 +46,7 @@ class Tokenizing:
         if params.engine and origin:
             self._fixed = EngineSource(origin, params.engine.timeout)
         self._fleet, self._origins = fleet, origins
-        self._key = f"Bearer {backend_key}".encode() if backend_key else b""
+        self._lines = backend_lines
         self._servers: dict[Endpoint, EngineSource] = {}
         self._down_until: WeakKeyDictionary[Source, float] = WeakKeyDictionary()
         self._cache = TokenCache()
@@ -98,8 +98,8 @@ class Tokenizing:
         entry = (servers[0].models or {}).get(request.model, {}) if servers else {}
         model = self._model or entry.get("parent") or request.model
         # A client's key is for the model servers alone.
-        key = self._key or (b"" if self._fixed else request.headers.get(b"authorization", b""))
-        lines = b"authorization: %b\r\n" % key if key else b""
+        key = b"" if self._fixed else request.headers.get(b"authorization", b"")
+        lines = self._lines or (b"authorization: %b\r\n" % key if key else b"")
         tried = self._rng.sample(servers, min(len(servers), 3))
         for source in [self._fixed] if self._fixed else map(self._at, tried):
             if source not in self._down_until:

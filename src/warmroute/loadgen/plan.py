@@ -1,5 +1,6 @@
 """Turns a config into schedules: for each stage, when each request leaves and for which adapter."""
 
+import collections
 import secrets
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -139,9 +140,9 @@ class Plan:
             bases = (name for name, entry in (listed or {}).items() if not entry.get("parent"))
             if not (model := self.config.server.model_name or next(bases, "")):
                 raise BenchError("the server lists no base model; name one with --model")
-            names = [item.adapter or model for item in workload.trace] if workload else []
-            shares = {name: names.count(name) / len(names) for name in dict.fromkeys(names)}
-            shares = shares or {model: 1.0}
+            trace = workload.trace if workload else ()
+            seen = collections.Counter(item.adapter or model for item in trace)
+            shares = {name: count / len(trace) for name, count in seen.items()} or {model: 1.0}
         if listed:
             check_names(shares, listed)
         else:

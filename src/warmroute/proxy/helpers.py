@@ -140,7 +140,7 @@ class Helpers:
         """Kept until the server restarts."""
         state, runtime = leg.endpoint.state, self._runtime
         if Prefiller not in state:
-            url = f"http://{leg.endpoint.address.rpartition(':')[0]}:{port}"
+            url = f"http://{leg.endpoint.host}:{port}"
             origin = Origin(url, None, runtime.settings.connect_timeout, runtime.outbox)
             try:
                 _, answer = await fetch(origin, b"/query", b"", runtime.settings.health_timeout)
