@@ -215,3 +215,15 @@ def test_an_idle_adapter_stays_beside_a_busy_one_even_if_another_server_is_free(
         router.send(request("Hi", name)).finish()
     router.fleet.add(fleet[1])
     assert [router.send(request("Other", name)).endpoint for name in names] == ["a", "a"]
+
+
+@pytest.mark.parametrize("seconds", [0.01, 1, 100])
+def test_a_cache_miss_has_the_same_price_on_any_hardware_from_the_first_timings(seconds):
+    router = Router(preset_text("default"), [endpoint(name) for name in "ab"])
+    for number in range(8):
+        call = router.send(f"chat {number}. " * 128)
+        router.advance(seconds)
+        home = call.finish(Usage(256, 162)).endpoint
+    reasons = router.send("chat 7. " * 128).record["profiles"]["default"]["reasons"]
+    (other,) = set(reasons) - {home}
+    assert 4 < reasons[other]["price_misses"] - reasons[home]["price_misses"] < 5

@@ -15,7 +15,7 @@ def pair_quotes(
 ) -> list[Quote]:
     """Each of the best prefill servers, with the decode server that suits it best."""
     tracker, match, random = quoter.tracker, quoter.match, quoter.cycle.rng.random
-    per_transfer = quoter.per_delay + quoter.prices.transfer / tracker.mean_work
+    per_transfer = quoter.per_delay + quoter.prices.transfer / quoter.mean_work
     hosts = []
     for server in decoders:
         local = quoter.quote(server, 0.0)

@@ -59,6 +59,7 @@ class Quoter:
         "adapter",
         "cycle",
         "match",
+        "mean_work",
         "per_delay",
         "per_step",
         "prices",
@@ -74,19 +75,23 @@ class Quoter:
         self.prompt = prompt = tracker.tokens.tokens(request).total
         self.adapter = request.model if is_adapter(cycle.candidates[0], request.model) else ""
         # The prefill on a server with nothing cached, and on one with the best match.
-        self._cold = least = prompt * (per_token + per_area * prompt / 2)
+        self._cold = prompt * (per_token + per_area * prompt / 2)
         self._best = best = max(blocks.values()) if blocks else 0
-        if best:
-            new = prompt - best * size
-            least = new * (per_token + per_area * (prompt - new / 2)) if new > 0 else 0.0
-        self._least = least
+        new = prompt - best * size if prompt > best * size else 0
+        area = new * (prompt - new / 2)
+        self._least = least = new * per_token + area * per_area
         if cycle.first:
-            answer = tracker.lengths[prompt.bit_length()].mean
-            tracker.arrived(prompt, least + answer * per_context * prompt, deepest)
+            tracker.arrived(prompt, new, area, deepest)
+        # An average request's seconds. Never zero, even if every prompt has been empty.
+        self.mean_work = 1e-9 + (
+            tracker.mean_new * per_token
+            + tracker.mean_area * per_area
+            + tracker.mean_read * per_context
+        )
         # A copy of a popular prefix is paid for once and used by many. The discount is steep,
         # because copying the middling ones too would evict the rest.
         heat = tracker.popularity.share(deepest) * fleet_size * prices.spread if best else 0.0
-        self._per_avoidable = prices.miss / tracker.mean_work / (1 + heat**4)
+        self._per_avoidable = prices.miss / self.mean_work / (1 + heat**4)
         tpot = request.tpot_target or IMPLIED_TPOT_STEPS * empty_step
         self.per_step = prices.step / tpot
         self.per_delay = prices.delay / (request.ttft_target or IMPLIED_TTFT_STEPS * empty_step)

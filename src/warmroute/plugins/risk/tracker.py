@@ -14,8 +14,9 @@ from warmroute.plugins.risk.speed import Speed, Work
 
 # A first token waits for the step under way, on average half of it, and then takes its own.
 STEPS_TO_FIRST_TOKEN = 1.5
-# After its first samples, a server's speed is sampled this often at most, to save CPU.
-EAGER_SAMPLES, SAMPLE_SECONDS = 20, 0.1
+# Every request is timed until the fit's memory is full, and a new server's first ones are too.
+# After that a server is sampled this often at most, to save CPU.
+EAGER_FLEET_SAMPLES, EAGER_SAMPLES, SAMPLE_SECONDS = 1000, 20, 0.1
 # A stream that began late is still someone's answer. A guess.
 WORTH_WHEN_LATE = 0.1
 # A server that has had no work for this long is no longer trusted to differ. A guess.
@@ -56,8 +57,9 @@ class Tracker(Producer[Servers], type="speed-producer"):
         # Seconds to move a token's KV, by distance.
         self.transfer = list(FIRST_TRANSFER_GUESS)
         self.tokens_per_event = 1.0
-        # Over recent requests. Work is in seconds, given the best cache hit on offer.
-        self.mean_work = self.mean_prompt = 1.0
+        # Over recent requests, given the best cache hit on offer. They are amounts and not
+        # seconds, which would be stale whenever the learned prices move.
+        self.mean_prompt = self.mean_new = self.mean_area = self.mean_read = 1.0
         self.mean_answer = self.lengths[0].mean
         # The share of recent requests that met their targets.
         self.attainment = 1.0
@@ -67,17 +69,21 @@ class Tracker(Producer[Servers], type="speed-producer"):
         self.servers, self.speed, self.lengths = old.servers, old.speed, old.lengths
         self.popularity, self.transfer, self._arrivals = old.popularity, old.transfer, old._arrivals
         self.tokens_per_event, self.attainment = old.tokens_per_event, old.attainment
-        self.mean_work, self.mean_prompt = old.mean_work, old.mean_prompt
+        self.mean_prompt, self.mean_new = old.mean_prompt, old.mean_new
+        self.mean_area, self.mean_read = old.mean_area, old.mean_read
         self.mean_answer = old.mean_answer
 
     def produce(self, cycle: Cycle) -> Servers:
         return self.servers
 
-    def arrived(self, prompt: int, work: float, prefix: int) -> None:
-        if self._arrivals < MEMORY:
-            self._arrivals += 1
-        self.mean_prompt += (prompt - self.mean_prompt) / self._arrivals
-        self.mean_work += (work + 1e-9 - self.mean_work) / self._arrivals
+    def arrived(self, prompt: int, new: int, area: float, prefix: int) -> None:
+        if (count := self._arrivals) < MEMORY:
+            self._arrivals = count = count + 1
+        self.mean_prompt += (prompt - self.mean_prompt) / count
+        self.mean_new += (new - self.mean_new) / count
+        self.mean_area += (area - self.mean_area) / count
+        read = prompt * self.lengths[prompt.bit_length()].mean
+        self.mean_read += (read - self.mean_read) / count
         self.popularity.count(prefix)
 
     def on_send(self, leg: Leg) -> None:
@@ -102,7 +108,8 @@ class Tracker(Producer[Servers], type="speed-producer"):
             server.wait(now)
         placement = self.placements.get(endpoint)
         blocked = bool(placement and placement.waits(request.model, endpoint.metrics.max_adapters))
-        if not blocked and (server.pace.samples < EAGER_SAMPLES or now >= server.sample_at):
+        eager = self.speed.samples < EAGER_FLEET_SAMPLES or server.pace.samples < EAGER_SAMPLES
+        if not blocked and (eager or now >= server.sample_at):
             server.sample_at = now + SAMPLE_SECONDS
             stay.mark, stay.alone = server.mark(now), not server.pending
         if placement and placement.active.get(request.model) == 1:
