@@ -1,5 +1,6 @@
 """Coverage-guided fuzzing of the parsers: python -m tests.fuzz TARGET SECONDS. See `make fuzz`."""
 
+import asyncio
 import sys
 import tempfile
 from contextlib import suppress
@@ -9,7 +10,9 @@ import atheris
 import msgspec
 
 with atheris.instrument_imports(include=["warmroute"]):
+    from tests.extproc.wire import Wire, echo, frame
     from warmroute.core import Refusal, Request
+    from warmroute.extproc import calls, http2
     from warmroute.live.intake import Budget
     from warmroute.live.settings import Settings
     from warmroute.plugins.producers.known_caches import KnownCaches
@@ -22,6 +25,7 @@ with atheris.instrument_imports(include=["warmroute"]):
 
 FIXTURES = Path(__file__).parent / "fixtures"
 SETTINGS = Settings(max_body_bytes=2000, max_header_bytes=1000)
+LOOP = asyncio.new_event_loop()
 
 
 def halves(data):
@@ -41,6 +45,23 @@ def http(data):
                     body.read(request.body, api, Request(), 16)
     reader.close()
     assert budget.free == 3000
+
+
+def grpc(data):
+    async def run():
+        server = calls.Server({"/echo": echo}, 2000)
+        connection = server.connection()
+        connection.connection_made(wire := Wire())
+        for piece in (http2.PREFACE, *halves(data)):
+            if not wire.closed:
+                connection.data_received(piece)
+            await asyncio.sleep(0)
+        connection.connection_lost(None)
+        for _ in range(3):
+            await asyncio.sleep(0)
+        assert len(asyncio.all_tasks()) == 1
+
+    LOOP.run_until_complete(run())
 
 
 def sse(data):
@@ -79,6 +100,16 @@ SEEDS = {
         POST + b"content-length: %d\r\n\r\n%b" % (len(CHAT), CHAT),
         POST + b"transfer-encoding: chunked\r\n\r\n2\r\n{}\r\n0\r\n\r\n",
         POST + b"connection: upgrade\r\nupgrade: h2c\r\ncontent-length: 2\r\n\r\n{}",
+    ],
+    grpc: [
+        b"\xc0"
+        + frame(http2.SETTINGS, 0, 0, b"\0\4\0\0\0\3")
+        + frame(http2.HEADERS, 0, 1, http2.header_block({":path": "/echo"}))
+        + frame(http2.CONTINUATION, http2.END_HEADERS, 1)
+        + frame(http2.DATA, 0, 1, b"\0\0\0\0\2hi")
+        + frame(http2.PING, 0, 0, bytes(8))
+        + frame(http2.WINDOW_UPDATE, 0, 1, b"\0\0\0\7")
+        + frame(http2.RST_STREAM, 0, 1, bytes(4))
     ],
     sse: [b"\x80" + path.read_bytes()[-2000:] for path in FIXTURES.glob("*.http")],
     metrics: [path.read_bytes() for path in FIXTURES.glob("*.txt")],

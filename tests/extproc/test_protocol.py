@@ -154,6 +154,20 @@ async def test_another_body_mode_is_named_as_the_fault(lab):
     assert (await picker.post()).json["error"]["code"] == "wrong_processing_mode"
 
 
+async def test_a_message_past_the_limit_or_an_unknown_method_gets_its_grpc_status(lab):
+    small = {"grpc_max_recv_msg_size": 1000}
+    picker = await lab.picker(await lab.scripted(), envoy=False, grpc=small)
+    async with grpc.aio.insecure_channel(f"127.0.0.1:{picker.proxy.port}") as channel:
+        for path, message, status in (
+            (f"/{SERVICE}/Process", b"x" * 1001, "RESOURCE_EXHAUSTED"),
+            (f"/{SERVICE}/Process", b"\xff", "INTERNAL"),
+            ("/other.Service/Call", b"", "UNIMPLEMENTED"),
+        ):
+            with pytest.raises(grpc.RpcError, match=status):
+                await channel.unary_unary(path)(message, timeout=10)
+        assert await health(channel, "liveness") == 1
+
+
 async def health(channel, service):
     return (await HealthStub(channel).Check(HealthCheckRequest(service=service), timeout=10)).status
 

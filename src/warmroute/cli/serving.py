@@ -21,6 +21,7 @@ from warmroute.core import Endpoint
 from warmroute.live import admin, memory
 from warmroute.live.runtime import Runtime
 from warmroute.live.settings import Settings
+from warmroute.live.tls import renewing
 
 log = logging.getLogger(__name__)
 
@@ -111,14 +112,10 @@ def secrets(file: Path | None, variable: str) -> list[str]:
 
 
 def tls(folder: Path | None) -> ssl.SSLContext | None:
-    if not folder:
-        return None
-    context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
     try:
-        context.load_cert_chain(folder / "tls.crt", folder / "tls.key", password="")
-    except OSError as error:
-        raise Failed(f"cannot load tls.crt and tls.key from {folder}: {error}") from None
-    return context
+        return renewing(folder, ["http/1.1"]) if folder else None
+    except ValueError as error:
+        raise Failed(str(error)) from None
 
 
 def endpoints(flag: str, urls: Iterable[str]) -> list[Endpoint]:

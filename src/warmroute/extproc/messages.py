@@ -3,7 +3,10 @@
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from envoy.service.ext_proc.v3.external_processor_pb2 import ProcessingResponse
+from envoy.service.ext_proc.v3.external_processor_pb2 import ProcessingRequest, ProcessingResponse
+from google.protobuf.message import DecodeError
+
+from warmroute.extproc.calls import INTERNAL, Status
 
 DESTINATION = "x-gateway-destination-endpoint"
 # Envoy advises at most 64 KB a message.
@@ -14,6 +17,13 @@ NONE, FULL_DUPLEX_STREAMED = 0, 4
 _OVERWRITE_IF_EXISTS_OR_ADD = 2
 
 Message = Any
+
+
+def parse(data: bytes, kind: Any = ProcessingRequest) -> Message:
+    try:
+        return kind.FromString(data)
+    except DecodeError:
+        raise Status(INTERNAL, "a message could not be parsed") from None
 
 
 def headers_of(message: Message) -> dict[bytes, bytes]:

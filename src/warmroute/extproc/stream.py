@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import asyncio
+from collections.abc import Awaitable
 from time import monotonic
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from warmroute.core import Leg, Refusal
 from warmroute.core.flight import Flight
 from warmroute.extproc import messages
+from warmroute.extproc.calls import Call, Gone
 from warmroute.extproc.messages import Message
 from warmroute.live.telemetry import ModelStats
 from warmroute.wire import errors, headers
@@ -23,13 +25,9 @@ if TYPE_CHECKING:
 _REMOVED = headers.ROUTING | headers.CONSUMED | {b"accept-encoding"}
 
 
-class _Gone(Exception):
-    """Envoy has closed the stream."""
-
-
 class Stream:
-    def __init__(self, picker: Picker, context: Any) -> None:
-        self._picker, self._context = picker, context
+    def __init__(self, picker: Picker, call: Call) -> None:
+        self._picker, self._call = picker, call
         self._api = self._error = ""
         self._sees_reply_body = True
         self._subset: frozenset[str] | None = None
@@ -39,23 +37,18 @@ class Stream:
         self._flight: Flight | None = None
         self._stats: ModelStats | None = None
         self._verdict: Leg | Refusal | None = None
-        self._decided: asyncio.Future[None] | None = None
         self._tokenizing: asyncio.Task[None] | None = None
-        # A read that was begun while the request waited for its pick.
-        self._reading: asyncio.Future[Message] | None = None
 
     async def run(self) -> None:
         try:
             if await self._route():
                 await self._watch_reply()
-        except _Gone:
-            pass
         except Refusal as refusal:
             self._error, put = refusal.code, errors.headers(refusal)
             if self._flight:
                 put["x-request-id"] = self._flight.request.id
             body = errors.body(refusal, self._api)
-            await self._context.write(messages.immediate(refusal.status, body, headers.safe(put)))
+            await self._write(messages.immediate(refusal.status, body, headers.safe(put)))
         finally:
             self._end()
 
@@ -73,8 +66,7 @@ class Stream:
 
     def _decide(self, verdict: Leg | Refusal) -> None:
         self._verdict = verdict
-        if self._decided and not self._decided.done():
-            self._decided.set_result(None)
+        self._call.wake()
 
     # The request
 
@@ -88,9 +80,7 @@ class Stream:
         if picker.intake.keys:
             picker.intake.check_key(target, given)
         if route is None:
-            await self._context.write(
-                messages.immediate(200, picker.intake.answer(method, target), {})
-            )
+            await self._write(messages.immediate(200, picker.intake.answer(method, target), {}))
             return False
         self._api, self._subset = route.api, messages.subset_of(first)
         has_body = not first.request_headers.end_of_stream
@@ -115,13 +105,13 @@ class Stream:
                 put["authorization"] = given[b"authorization"]
         if target != path:
             put[":path"] = target
-        await self._context.write(messages.routed(_destination(leg), put, remove))
+        await self._write(messages.routed(_destination(leg), put, remove))
         for piece in (
             messages.pieces("request_body", data, not self._has_trailers) if has_body else ()
         ):
-            await self._context.write(piece)
+            await self._write(piece)
         if self._has_trailers:
-            await self._context.write(messages.trailers("request_trailers"))
+            await self._write(messages.trailers("request_trailers"))
         self._release()
         return True
 
@@ -158,19 +148,17 @@ class Stream:
                 return b"".join(parts)
 
     async def _pick(self) -> Leg:
-        if self._verdict is None:
-            # Only by reading do we learn that the client has left.
-            self._decided = asyncio.get_running_loop().create_future()
-            self._reading = asyncio.ensure_future(self._context.read())
-            await asyncio.wait([self._decided, self._reading], return_when=asyncio.FIRST_COMPLETED)
+        # Envoy has nothing to say before the pick, unless it has given up on the request.
+        while self._verdict is None and not self._call.readable:
+            await self._call.change()
         if isinstance(self._verdict, Leg):
             return self._verdict
-        raise self._verdict or _Gone
+        raise self._verdict or Gone
 
     # The reply
 
     async def _watch_reply(self) -> None:
-        flight, context = self._flight, self._context
+        flight = self._flight
         assert flight is not None
         message = await self._read()
         given, request = messages.headers_of(message.response_headers), flight.request
@@ -187,7 +175,7 @@ class Stream:
         edits = request.client_model and self._sees_reply_body
         editor = Editor(None, request.model, request.client_model) if edits else None
         put = headers.safe(added | {"x-request-id": request.id})
-        await context.write(messages.reply_headers(put, [b"content-length"] if editor else ()))
+        await self._write(messages.reply_headers(put, [b"content-length"] if editor else ()))
         done = message.response_headers.end_of_stream
         while not done:
             message = await self._read()
@@ -204,26 +192,25 @@ class Stream:
                 flight.finish(self._status, monotonic(), watcher.usage)
             if data or not at_trailers:
                 for piece in messages.pieces("response_body", data, done and not at_trailers):
-                    await context.write(piece)
+                    await self._write(piece)
             if at_trailers:
-                await context.write(messages.trailers("response_trailers"))
+                await self._write(messages.trailers("response_trailers"))
         if not flight.over:
             flight.finish(self._status, monotonic())
 
     async def _read(self) -> Message:
-        reading, self._reading = self._reading, None
-        if not (message := await (reading or self._context.read())):
-            raise _Gone
-        return message
+        return messages.parse(await self._call.read())
+
+    def _write(self, message: Message) -> Awaitable[None]:
+        return self._call.write(message.SerializeToString())
 
     def _release(self) -> None:
         self._picker.budget.free += self._charged
         self._charged = 0
 
     def _end(self) -> None:
-        for pending in (self._tokenizing, self._reading):
-            if pending:
-                pending.cancel()
+        if self._tokenizing:
+            self._tokenizing.cancel()
         flight, self._flight, self._verdict = self._flight, None, None
         if flight and not flight.over:
             if self._status and not self._sees_reply_body:
