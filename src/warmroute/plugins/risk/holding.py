@@ -8,7 +8,7 @@ from warmroute.plugins.risk.prices import Prices
 # All searched for, like the prices. A TTFT predicted within this share of its target is safe.
 ON_TIME = 0.95
 # Harm above the first is worth waiting for while there is time; above the second, even after.
-HARM_WORTH_A_WAIT, HARM_WORTH_A_MISS = 0.03, 0.3
+HARM_WORTH_A_WAIT, HARM_WORTH_A_MISS = 0.03, 0.45
 # In TTFT targets. A freed slot wakes those who want it, so they need not look as often.
 LOOK_AGAIN, LOOK_FOR_SLOT = 0.02, 0.25
 

@@ -21,7 +21,7 @@ class Prices(Parameters):
     # Searched. Below 1, since a request sent to be on time can still miss its TPOT target.
     late: float = _price(0.6, "For missing its own TTFT target.")
     # The rest are searched.
-    tail: float = _price(8.0, "For each TTFT target of delay beyond the longest hold.")
+    tail: float = _price(5.0, "For each TTFT target of delay beyond the longest hold.")
     miss: float = _price(4.0, "For avoidable prefill as long as an average request's work.")
     step: float = _price(5.0, "For a decode step as long as the TPOT target.")
     delay: float = _price(0.1, "For a TTFT as long as its target.")
