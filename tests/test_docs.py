@@ -30,7 +30,7 @@ COMMANDS = [
 
 @pytest.mark.parametrize("words", COMMANDS, ids=" ".join)
 def test_a_command_s_flags_and_values_are_accepted(words, tmp_path, monkeypatch):
-    """They are not run, because they name servers and traces that are not here."""
+    """tests/real/test_manual.py runs them."""
     monkeypatch.chdir(tmp_path)
     for word in words:
         if re.fullmatch(r"[\w-]+\.(yaml|yml|jsonl?)", word):

@@ -6,6 +6,7 @@ import json
 import grpc
 import pytest
 import trustme
+import yaml
 from envoy.service.ext_proc.v3.external_processor_pb2 import ProcessingRequest
 from envoy.service.ext_proc.v3.external_processor_pb2_grpc import ExternalProcessorStub
 from grpc_health.v1.health_pb2 import HealthCheckRequest
@@ -143,6 +144,31 @@ async def test_without_reply_bodies_a_request_counts_until_its_reply_ends(lab):
     await picker.settled()
     assert await picker.metric("llm_d_epp_request_duration_seconds_count") == 1
     assert await picker.metric("llm_d_epp_response_size_bytes_sum") == 0
+
+
+async def test_envoy_s_own_subset_hint_is_obeyed(lab):
+    servers = [await lab.scripted() for _ in range(3)]
+    picker = await lab.picker(*servers, envoy=False, config="round-robin")
+
+    def with_hint(text):
+        given = yaml.safe_load(text)
+        (chain,) = given["static_resources"]["listeners"][0]["filter_chains"]
+        filters, space = chain["filters"][0]["typed_config"]["http_filters"], "envoy.lb.subset_hint"
+        filters[0]["typed_config"]["metadata_options"] = {
+            "forwarding_namespaces": {"untyped": [space]}
+        }
+        hint = {
+            "metadata_namespace": space,
+            "value": {DESTINATION + "-subset": addresses(servers)[1:]},
+        }
+        kind = "type.googleapis.com/envoy.extensions.filters.http.set_metadata.v3.Config"
+        filters.insert(0, {"name": "hint", "typed_config": {"@type": kind, "metadata": [hint]}})
+        return yaml.safe_dump(given)
+
+    envoy = processes.envoy(picker.port, edit=with_hint)
+    picker.url = (await asyncio.to_thread(lab.stack.enter_context, envoy)).url
+    assert {(await picker.post()).status for _ in range(6)} == {200}
+    assert [len(server.requests) for server in servers] == [0, 3, 3]
 
 
 async def test_another_body_mode_is_named_as_the_fault(lab):
