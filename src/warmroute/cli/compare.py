@@ -40,8 +40,7 @@ def command(
     """Compare routing policies on simulated servers.
 
     POLICIES are presets or config files; "all" stands for every preset that suits the fleet.
-    Capacity is the highest
-    rate at which 90% of requests meet both targets.
+    Capacity is the highest rate at which 90% of requests meet both targets.
     """
     fitting = [name for name in preset_names() if name.startswith("pd-") == bool(given["prefill"])]
     usual = ["default", *fitting] if given["prefill"] else USUAL

@@ -28,6 +28,7 @@ from warmroute.mock.server import MockServer
 from warmroute.proxy.server import Proxy
 from warmroute.sim.spec import EngineSpec
 from warmroute.wire.replies import StreamWatcher
+from warmroute.workload import traces
 
 SERVERS = 4
 ADAPTERS = ("legal", "medical", "support", "sql", "french", "poetry")
@@ -49,7 +50,7 @@ CHATS, TURNS, ANSWER_TOKENS = 18, 5, 16
 def command(port: int, stay: bool | None, metrics_port: int, record: Path | None) -> None:
     """Run a simulated fleet, the router and some chats. It needs no GPU and no download."""
     common.prepare_to_serve(logging.ERROR)
-    with routing.recording(record, 256 << 20) as recording:
+    with routing.recording(record, traces.MAX_BYTES) as recording:
         ours = replace(SETTINGS, port=port, metrics_port=metrics_port, recording=recording)
         uvloop.run(_demo(ours, sys.stdout.isatty() if stay is None else stay))
 

@@ -22,6 +22,7 @@ from warmroute.live.runtime import Runtime
 from warmroute.live.settings import Settings
 from warmroute.plugins.producers.precise_prefix_cache import PrecisePrefixCache
 from warmroute.plugins.producers.tokens import TokenEstimate
+from warmroute.workload import traces
 
 KEYS_VARIABLE = "WARMROUTE_API_KEYS"
 
@@ -68,7 +69,12 @@ options = common.together(
         help="Send spans by OTLP over HTTP.",
     ),
     record_option,
-    click.option("--record-max-bytes", type=common.Size(), default="256Mi", help="Then it stops."),
+    click.option(
+        "--record-max-bytes",
+        type=common.Size(),
+        default=f"{traces.MAX_BYTES >> 20}Mi",
+        help="Then it stops.",
+    ),
     setting("--metrics-port", PORT, "Port for metrics, probes and debug views."),
     click.option("--allow-route", multiple=True, metavar="PATH...", help="More routes to forward."),
     click.option("--name-endpoint", is_flag=True, help="Add x-warmroute-endpoint to replies."),

@@ -19,7 +19,6 @@ from warmroute.sim.spec import EngineSpec
 from warmroute.workload import catalog, split, traces
 from warmroute.workload.catalog import Workload
 
-MAX_TRACE_BYTES = 256 << 20
 MAX_ADAPTERS = 10_000
 _FRACTION = Between(0, 1, min_open=True, max_open=True)
 
@@ -109,7 +108,7 @@ def load_workload(name: str) -> Workload:
         hint = suggest(name, catalog.BUILT_IN, "Built in")
         raise Failed(f'"{name}" is neither a workload nor a file. {hint}')
     try:
-        trace = traces.parse(read_text(Path(name), MAX_TRACE_BYTES))
+        trace = traces.parse(read_text(Path(name), traces.MAX_BYTES))
     except traces.TraceError as error:
         place = f"{name}:{error.line}" if error.line else name
         raise Failed(f"{place}: {printable(str(error), 300)}") from None

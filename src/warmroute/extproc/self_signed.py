@@ -1,9 +1,10 @@
 """The picker's certificate when it is given none. Gateways do not verify it."""
 
 import datetime
+import os
 import ssl
-import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 from cryptography import x509
@@ -21,9 +22,18 @@ def context(protocols: Sequence[str]) -> ssl.SSLContext:
         name, name, key.public_key(), x509.random_serial_number(), now - day, now + 3650 * day
     ).sign(key, hashes.SHA256())
     pem, plain = serialization.Encoding.PEM, serialization.NoEncryption()
-    with tempfile.TemporaryDirectory() as folder:  # The ssl module reads only files.
-        Path(folder, "tls.crt").write_bytes(certificate.public_bytes(pem))
-        Path(folder, "tls.key").write_bytes(
-            key.private_bytes(pem, serialization.PrivateFormat.PKCS8, plain)
-        )
-        return tls.load(Path(folder), protocols)
+    secret = key.private_bytes(pem, serialization.PrivateFormat.PKCS8, plain)
+    with _as_path(certificate.public_bytes(pem)) as chain, _as_path(secret) as private:
+        return tls.load(chain, private, protocols)
+
+
+@contextmanager
+def _as_path(data: bytes) -> Iterator[Path]:
+    """The ssl module reads only paths, and a container may have nowhere to write."""
+    readable, writable = os.pipe()
+    os.write(writable, data)
+    os.close(writable)
+    try:
+        yield Path(f"/dev/fd/{readable}")
+    finally:
+        os.close(readable)

@@ -10,6 +10,7 @@ from typing import Any, NoReturn
 import msgspec
 
 from warmroute.live.client import FetchError, Origin, fetch
+from warmroute.live.tokenizer import load as load_tokenizer
 from warmroute.wire.token_cache import Fields
 
 
@@ -93,13 +94,9 @@ class LocalSource:
 
     @cached_property
     def _tokenizer(self) -> Any:
-        from tokenizers import Tokenizer
-
         try:
-            tokenizer = Tokenizer.from_file(str(self._file))
-            tokenizer.truncation = tokenizer.padding = None
-            return tokenizer.compile()
-        except Exception as error:  # The library raises plain Exception.
+            return load_tokenizer(self._file)
+        except ValueError as error:
             raise SourceDown(f"could not be loaded: {error}") from None
 
     @cached_property

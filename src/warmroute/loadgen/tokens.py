@@ -3,15 +3,16 @@
 from pathlib import Path
 from typing import Any
 
+from warmroute.live import tokenizer
 from warmroute.workload.words import WORDS
 
 
 class Counter:
     """Without a tokenizer, it estimates four bytes a token."""
 
-    def __init__(self, tokenizer: Any = None) -> None:
-        self._tokenizer = tokenizer
-        self.exact = tokenizer is not None
+    def __init__(self, loaded: Any = None) -> None:
+        self._tokenizer = loaded
+        self.exact = loaded is not None
 
     def count(self, text: str) -> int:
         if not self.exact:
@@ -29,20 +30,6 @@ class Counter:
 
 def load(name: str, token: str) -> Counter:
     """From a tokenizer.json, its folder, or the Hugging Face hub. Raises ValueError."""
-    try:
-        from tokenizers import Tokenizer
-    except ImportError:
-        raise ValueError("install it with: pip install 'warmroute[tokenizer]'") from None
-    path = Path(name)
-    try:
-        if path.exists():
-            tokenizer = Tokenizer.from_file(str(path / "tokenizer.json" if path.is_dir() else path))
-        else:
-            tokenizer = Tokenizer.from_pretrained(name, token=token or None)
-        tokenizer.truncation = tokenizer.padding = None
-        compiled = tokenizer.compile()
-    except Exception as error:  # The library raises plain Exception.
-        raise ValueError(str(error).partition("\n")[0]) from None
-    counter = Counter(compiled)
+    counter = Counter(tokenizer.load(Path(name) if Path(name).exists() else name, token))
     counter.words()
     return counter

@@ -17,6 +17,8 @@ from warmroute.workload.item import Item
 MOONCAKE_BLOCK_TOKENS = 512
 RECORDING, RECORDING_VERSION = "warmroute-trace", 1
 MAX_TOKENS = 10_000_000
+# Recordings stop here too by default, so that they can be read.
+MAX_BYTES = 256 << 20
 
 _AZURE_COLUMNS = ("timestamp", "contexttokens", "generatedtokens")
 _TIME = re.compile(
