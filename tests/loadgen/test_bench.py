@@ -6,6 +6,8 @@ import os
 import signal
 import ssl
 from collections import Counter
+from itertools import pairwise
+from statistics import mean, median
 
 import pytest
 import trustme
@@ -83,7 +85,7 @@ async def test_ttft_and_tpot_are_right_for_each_adapter(lab, bench):
             await asyncio.sleep(delay)
             writer.write(chunk(TOKEN))
             times.append(clock())
-        wrote[request.json["model"]].append((times[1] - times[0], (times[-1] - times[1]) / 4))
+        wrote[request.json["model"]].append([after - before for before, after in pairwise(times)])
         writer.write(usage(5) + DONE)
 
     server = await serving(lab, script, "ab")
@@ -94,10 +96,12 @@ async def test_ttft_and_tpot_are_right_for_each_adapter(lab, bench):
     assert a + b == pytest.approx(both)
     for name, count in (("a", 21), ("b", 9)):
         assert run.file(f"adapter_{name}")["successes"]["count"] == count
-        ttft, tpot = (sorted(values)[count // 2] for values in zip(*wrote[name], strict=True))
-        for key, want in (("time_to_first_token", ttft), ("time_per_output_token", tpot)):
-            assert run.median(f"adapter_{name}", key) == pytest.approx(want, rel=0.25)
-        assert run.median(f"adapter_{name}", "inter_token_latency") == pytest.approx(tpot, rel=0.25)
+        for key, seen in {
+            "time_to_first_token": [gaps[0] for gaps in wrote[name]],
+            "time_per_output_token": [mean(gaps[1:]) for gaps in wrote[name]],
+            "inter_token_latency": [gap for gaps in wrote[name] for gap in gaps[1:]],
+        }.items():
+            assert run.median(f"adapter_{name}", key) == pytest.approx(median(seen), rel=0.25)
     assert run.code == 1 and "'b' 0.0%" in run.output
 
 

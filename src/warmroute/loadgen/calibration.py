@@ -17,6 +17,8 @@ from warmroute.sim.spec import EngineSpec
 from warmroute.wire import engine_metrics
 
 SHORT_PROMPT = 32
+# One stall of this machine or the network can bunch up all of a short probe's tokens.
+TRIES = 4
 
 
 class Probe(NamedTuple):
@@ -51,32 +53,40 @@ def measure(
 ) -> list[Timing]:
     timings = []
     for probe in wanted:
-        lengths = {
-            "input_distribution": fixed(probe.prompt_tokens),
-            "output_distribution": fixed(probe.output_tokens),
-        }
-        changes = {
-            "load": Load(type="concurrent"),
-            "data": Data.model_validate({"type": "random", **lengths}),
-        }
-        plan = Plan(config.model_copy(update=changes), Counter(), None, lambda _: None)
-        stage = Stage(concurrency_level=probe.clients, num_requests=probe.requests)
-        results = Runner(plan, lambda *_: None).run([stage])
-        summary = Summarizer(results, [], {}).summary()
-        if results.stopped_by or not summary:
-            raise BenchError(results.stopped_by)
-        for cause, failure in summary["failures"]["by_label"].items():
-            detail = " ".join([cause, *failure["messages"][:1]])
-            raise BenchError(f"a probe with {probe.prompt_tokens} prompt tokens failed: {detail}")
-        ok = summary["successes"]
-        ttft, gaps = (ok["latency"][key] for key in ("time_to_first_token", "inter_token_latency"))
-        if not (ttft and gaps and gaps["median"]):
+        tries = (_time(config, probe) for _ in range(TRIES))
+        if not (timing := next(filter(None, tries), None)):
             raise BenchError(
                 "the server does not stream a token at a time, so steps cannot be timed"
             )
-        timings.append(Timing(probe, ok["prompt_tokens"]["mean"], ttft["median"], gaps["median"]))
+        timings.append(timing)
         on_probe()
     return timings[1:]
+
+
+def _time(config: BenchConfig, probe: Probe) -> Timing | None:
+    """None if most tokens came together."""
+    lengths = {
+        "input_distribution": fixed(probe.prompt_tokens),
+        "output_distribution": fixed(probe.output_tokens),
+    }
+    changes = {
+        "load": Load(type="concurrent"),
+        "data": Data.model_validate({"type": "random", **lengths}),
+    }
+    plan = Plan(config.model_copy(update=changes), Counter(), None, lambda _: None)
+    stage = Stage(concurrency_level=probe.clients, num_requests=probe.requests)
+    results = Runner(plan, lambda *_: None).run([stage])
+    summary = Summarizer(results, [], {}).summary()
+    if results.stopped_by or not summary:
+        raise BenchError(results.stopped_by)
+    for cause, failure in summary["failures"]["by_label"].items():
+        detail = " ".join([cause, *failure["messages"][:1]])
+        raise BenchError(f"a probe with {probe.prompt_tokens} prompt tokens failed: {detail}")
+    ok = summary["successes"]
+    ttft, gaps = (ok["latency"][key] for key in ("time_to_first_token", "inter_token_latency"))
+    if not (ttft and gaps and gaps["median"]):
+        return None
+    return Timing(probe, ok["prompt_tokens"]["mean"], ttft["median"], gaps["median"])
 
 
 def fit(timings: Sequence[Timing], spec: EngineSpec) -> tuple[EngineSpec, float]:
