@@ -205,6 +205,8 @@ async def test_p9_health_fails_on_draining_while_an_open_stream_goes_on(lab):
         assert [await health(channel, name) for name in names] == [1] * 5
         with pytest.raises(grpc.RpcError, match="NOT_FOUND"):
             await health(channel, "other")
+        with pytest.raises(grpc.RpcError, match="exceeds 1024 bytes"):
+            await health(channel, "x" * 2000)
         stream, _ = await begin(lab, picker)
         draining = asyncio.create_task(picker.proxy.drain(0))
         assert [await health(channel, name) for name in names] == [1, 2, 2, 2, 2]

@@ -27,7 +27,7 @@ class Gone(Exception):
 
 
 class Status(Exception):
-    """Ends a call. Its arguments are a code, and fixed ASCII text."""
+    """Ends a call. Its arguments are a code, and ASCII text that no client chose."""
 
 
 class Call:
@@ -81,7 +81,7 @@ class Call:
             if compressed:
                 self._fault = UNIMPLEMENTED, "messages must not be compressed"
             elif size > self._limit:
-                self._fault = RESOURCE_EXHAUSTED, "a message exceeds --grpc-max-recv-msg-size"
+                self._fault = RESOURCE_EXHAUSTED, f"a message exceeds {self._limit} bytes"
             elif len(rest) >= (end := _PREFIX.size + size):
                 self._inbox.append(bytes(rest[_PREFIX.size : end]))
                 del rest[:end]

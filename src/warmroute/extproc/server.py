@@ -17,6 +17,8 @@ from warmroute.live.runtime import Runtime
 SERVICE = "envoy.service.ext_proc.v3.ExternalProcessor"
 # The last is not in the specification, but llm-d's chart probes it.
 _READINESS_NAMES = ("", "readiness", SERVICE, "inference-extension")
+# The health port is open to more than gateways, and a check is only a name.
+MAX_HEALTH_BYTES = 1024
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,9 +53,11 @@ class Picker:
             context = tls.renewing(options.cert_path, ["h2"])
         elif options.secure_serving:
             context = self_signed.context(["h2"])
-        self.port = await self._listen(self.port, health | picking, context)
+        server = calls.Server(health | picking, options.grpc_max_recv_msg_size)
+        self.port = await self._listen(server, self.port, context)
         try:
-            self.health_port = await self._listen(self.health_port, health, None)
+            server = calls.Server(health, MAX_HEALTH_BYTES)
+            self.health_port = await self._listen(server, self.health_port, None)
         except OSError:
             self.port = self.health_port  # For the message.
             await self.stop()
@@ -70,10 +74,8 @@ class Picker:
         for server in self._servers:
             await server.stop()
 
-    async def _listen(
-        self, port: int, methods: dict[str, calls.Method], context: ssl.SSLContext | None
-    ) -> int:
-        runtime, server = self.runtime, calls.Server(methods, self._options.grpc_max_recv_msg_size)
+    async def _listen(self, server: calls.Server, port: int, context: ssl.SSLContext | None) -> int:
+        runtime = self.runtime
         port = await server.start(runtime.settings.host, port, context, runtime.seat is not None)
         self._servers.append(server)
         return port
