@@ -18,7 +18,7 @@ from tests.processes import WARMROUTE
 from warmroute.config.loader import preset_text
 
 TUNED = Path(__file__).parent / "tuned"
-# The policy's prices were chosen on seeds 1 and 2, and peers are tuned on seed 1.
+# The policy's prices were chosen on seeds 1 to 4, and peers are tuned on seed 1.
 SEEDS = ["--seed", 101, "--seeds", 3]
 ONE_SEED = ["--seed", 101, "--seeds", 1]
 PEERS = [
