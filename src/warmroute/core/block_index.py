@@ -9,7 +9,7 @@ from itertools import groupby, repeat
 from struct import Struct
 from typing import Generic, TypeVar
 
-from xxhash import xxh3_64_intdigest
+from xxhash import xxh3_64_digest, xxh3_64_intdigest
 
 from warmroute.core import hashing
 from warmroute.core.kv_events import Removed, Stored
@@ -17,43 +17,43 @@ from warmroute.core.kv_events import Removed, Stored
 H = TypeVar("H", bound=Hashable)
 
 MAX_TIERS = 8
-_BUCKET_BITS = 11
-_RECORD = Struct("<QQ")
+# A prime, so that hashes with a pattern spread too.
+_BUCKETS = 2039
+_RECORD = Struct("<8sQ")
 
 
 class _Shelf:
     """One holder's copies in one tier, as engine hash -> our key. A key may be there twice.
 
-    Records are packed into buckets, which takes a sixth of the memory of a dict.
+    Records are packed into buckets, which takes a sixth of the memory of a dict. A record is named
+    by a digest of the engine's hash, so that a name never matches across two records.
     """
 
     __slots__ = ("_buckets",)
 
     def __init__(self) -> None:
-        self._buckets = [bytearray() for _ in range(1 << _BUCKET_BITS)]
+        self._buckets = [bytearray() for _ in range(_BUCKETS)]
 
     def add(self, engine_hash: int, key: int) -> None:
-        name = _spread(engine_hash)
-        self._buckets[name >> (64 - _BUCKET_BITS)] += _RECORD.pack(name, key)
+        name = xxh3_64_digest(engine_hash.to_bytes(8))
+        self._buckets[engine_hash % _BUCKETS] += _RECORD.pack(name, key)
 
-    def find(self, engine_hash: int, take: bool = False) -> int | None:
-        name = _spread(engine_hash)
-        bucket = self._buckets[name >> (64 - _BUCKET_BITS)]
-        if (at := bucket.find(name.to_bytes(8, "little"))) < 0:
-            return None
-        key: int = _RECORD.unpack_from(bucket, at)[1]
-        if take:
-            del bucket[at : at + _RECORD.size]
-        return key
+    def find(self, engine_hash: int) -> int | None:
+        bucket = self._buckets[engine_hash % _BUCKETS]
+        at = bucket.find(xxh3_64_digest(engine_hash.to_bytes(8)))
+        return None if at < 0 else _RECORD.unpack_from(bucket, at)[1]
+
+    def take(self, engine_hash: int) -> tuple[int | None, bool]:
+        """Removes one copy. Gives its key, and whether another is left."""
+        bucket = self._buckets[engine_hash % _BUCKETS]
+        if (at := bucket.find(xxh3_64_digest(engine_hash.to_bytes(8)))) < 0:
+            return None, False
+        name, key = _RECORD.unpack_from(bucket, at)
+        del bucket[at : at + _RECORD.size]
+        return key, bucket.find(name, at) >= 0
 
     def __iter__(self) -> Iterator[int]:
         return (key for bucket in self._buckets for _, key in _RECORD.iter_unpack(bucket))
-
-
-def _spread(engine_hash: int) -> int:
-    """One to one, and random enough that a name never matches across two records."""
-    mixed = (engine_hash + 1) * 0x9E3779B97F4A7C15 & 0xFFFFFFFFFFFFFFFF
-    return mixed ^ mixed >> 32
 
 
 class BlockIndex(Generic[H]):
@@ -88,11 +88,12 @@ class BlockIndex(Generic[H]):
             return False
         masks, bit, known = self._tiers[event.tier], self._bits[holder], True
         for engine_hash in event.hashes:
-            if (key := shelf.find(engine_hash, take=True)) is None:
+            key, has_copy = shelf.take(engine_hash)
+            if key is None:
                 known = False
                 continue
             self.blocks -= 1
-            if shelf.find(engine_hash) is None:
+            if not has_copy:
                 _clear(masks, key, bit)
         return known
 
