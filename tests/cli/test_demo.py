@@ -25,10 +25,18 @@ def demo(tmp_path_factory):
         yield demo
         demo.process.send_signal(signal.SIGINT)
         assert demo.process.wait(20) == 0 and "Traceback" not in demo.output
+        assert demo.output.endswith("The demo has ended.\n")
 
 
 def test_it_beats_round_robin_on_cache_hits(demo):
     assert int(demo.hits["warmroute"]) > int(demo.hits["round-robin"]) + 20
+
+
+def test_a_demo_that_does_not_stay_prints_no_address():
+    with processes.running([*processes.WARMROUTE, "demo"]) as demo:
+        assert demo.process.wait(90) == 0
+        assert "round-robin" in demo.output and "With --stay" in demo.output
+        assert "http://" not in demo.output
 
 
 def test_the_dashboard_moves_opens_a_decision_and_shows_markup_as_text(demo):

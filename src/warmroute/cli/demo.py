@@ -67,16 +67,23 @@ async def _demo(settings: Settings, stay: bool) -> None:
     async with _stack("default", settings) as (url, dashboard, servers):
         table.add_row("warmroute", *await _measure(url, servers))
         Console().print(table)
-        chat = {"model": "sql", "stream": True, "messages": [{"role": "user", "content": "Hi"}]}
-        when = f"Until Ctrl-C or for {STAY_MINUTES} minutes," if stay else "With --stay,"
-        click.echo(f"{when} the router and the chats keep running.\n\n  Dashboard: {dashboard}")
-        click.echo(f"  curl -N {url} -d '{json.dumps(chat)}'\n")
         if stay:
-            chatting = asyncio.create_task(_keep_chatting(url))
-            with suppress(TimeoutError):
-                await asyncio.wait_for(common.stop_signals().get(), STAY_MINUTES * 60)
-            chatting.cancel()
-            await asyncio.wait([chatting])
+            await _stay(url, dashboard)
+        else:
+            click.echo("The demo has ended. With --stay, its router and dashboard keep running.")
+
+
+async def _stay(url: str, dashboard: str) -> None:
+    chat = {"model": "sql", "stream": True, "messages": [{"role": "user", "content": "Hi"}]}
+    stops = common.stop_signals()
+    click.echo(f"The router and the chats keep running until Ctrl-C or for {STAY_MINUTES} minutes.")
+    click.echo(f"\n  Dashboard: {dashboard}\n  curl -N {url} -d '{json.dumps(chat)}'\n")
+    chatting = asyncio.create_task(_keep_chatting(url))
+    with suppress(TimeoutError):
+        await asyncio.wait_for(stops.get(), STAY_MINUTES * 60)
+    chatting.cancel()
+    await asyncio.wait([chatting])
+    click.echo("The demo has ended.")
 
 
 @asynccontextmanager
