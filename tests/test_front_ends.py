@@ -44,7 +44,7 @@ async def test_the_openai_client_streams_and_calls_and_finds_its_cache(lab, star
     await router.settled()
 
 
-async def test_p1_every_hang_up_is_released_once(lab, start):
+async def test_every_hang_up_is_released_once(lab, start):
     async def script(request, reader, writer):
         if request.json.get("stream"):
             writer.write(STREAM_HEAD + chunk(TOKEN))
@@ -67,7 +67,7 @@ async def test_p1_every_hang_up_is_released_once(lab, start):
     assert await router.metric("llm_d_epp_request_running") == 0
 
 
-async def test_p3_the_body_arrives_byte_for_byte(lab, start):
+async def test_the_body_arrives_byte_for_byte(lab, start):
     router = await start(server := await lab.scripted())
     body = b'{ "return_token_ids":true,"t":1.10, "messages":[{"role":"odd","content":"\\u00e9"}]}'
     answer = await router.raw(post(body, b"authorization: Bearer k\r\n", b"/v1/chat/completions/"))
@@ -77,7 +77,7 @@ async def test_p3_the_body_arrives_byte_for_byte(lab, start):
     assert seen.headers["x-request-id"] == answer.headers["x-request-id"]
 
 
-async def test_p4_a_usage_event_cut_in_two_is_relayed_at_once_and_counted_once(lab, start):
+async def test_a_usage_event_cut_in_two_is_relayed_at_once_and_counted_once(lab, start):
     pieces = [TOKEN + b'data: {"usage":{"prompt_tokens":7,"completion_to', b'kens":12}}\n\n']
     pieces.append(b"data: [DONE]\n\n")
     relayed = asyncio.Queue()
@@ -100,7 +100,7 @@ async def test_p4_a_usage_event_cut_in_two_is_relayed_at_once_and_counted_once(l
     assert await router.metric("llm_d_epp_request_output_tokens_count") == 1
 
 
-async def test_p8_six_megabytes_pass_both_ways(lab, start):
+async def test_six_megabytes_pass_both_ways(lab, start):
     async def echo(request, reader, writer):
         writer.write(reply(body=request.body))
 
@@ -110,7 +110,7 @@ async def test_p8_six_megabytes_pass_both_ways(lab, start):
     await router.settled()
 
 
-async def test_d4_clients_cannot_name_peers(lab, start):
+async def test_clients_cannot_name_peers(lab, start):
     server, other = await lab.scripted(), await lab.scripted()
     router, address = await start(server), other.url.removeprefix("http://")
     names = ["x-prefiller-host-port", "x-encoder-hosts-ports", "x-data-parallel-rank"]

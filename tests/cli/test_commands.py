@@ -66,7 +66,7 @@ def test_a_port_in_use():
     assert result.returncode == 2 and "Choose another with --port" in result.stderr
 
 
-def test_p9_sigterm_lets_an_open_request_finish_and_logs_no_prompt():
+def test_sigterm_lets_an_open_request_finish_and_logs_no_prompt():
     with (
         processes.fleet(2, "--adapters", "a", "b") as fleet,
         processes.router(fleet.urls, "--drain-delay", "0") as router,

@@ -29,7 +29,7 @@ UNFIT = {
 
 
 @pytest.mark.parametrize("unfit", UNFIT.values(), ids=UNFIT)
-def test_m5_pods_that_get_no_requests(unfit):
+def test_pods_that_get_no_requests(unfit):
     assert endpoints_of(unfit, [8000]) == []
 
 

@@ -21,7 +21,7 @@ def keys(*tokens):
     return hashing.chain(pack(tokens), hashing.root("", ""), 4, len(tokens))
 
 
-def test_k5_copies_are_counted_in_each_tier():
+def test_copies_are_counted_in_each_tier():
     index = BlockIndex(WEIGHTS)
     for _ in range(2):
         index.store("a", Stored([1, 2], None, pack([7, 8]), 1))

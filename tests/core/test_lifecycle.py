@@ -85,7 +85,7 @@ def test_the_ledger_balances_whatever_happens(steps):
     assert not any(p.active for p in by_name["lora-placement-producer"].placements.values())
 
 
-def test_m6_old_requests_never_lower_the_count_of_a_rejoined_endpoint():
+def test_old_requests_never_lower_the_count_of_a_rejoined_endpoint():
     router = Router([], [endpoint("a")])
     old = [router.send() for _ in range(5)]
     router.fleet.add(new := endpoint("a"))

@@ -71,7 +71,7 @@ def test_undo_spares_blocks_that_a_later_request_used():
     assert index.match(chain("abcdef")) == {"x": 3}
 
 
-def test_s5_bookkeeping_is_bounded_for_unique_and_for_repeated_prompts():
+def test_bookkeeping_is_bounded_for_unique_and_for_repeated_prompts():
     index = PrefixIndex()
     for number in range(3000):
         index.add("x", chain(f"shared {number}"), 50)

@@ -56,7 +56,7 @@ def addresses(servers):
     return [server.url.removeprefix("http://") for server in servers]
 
 
-async def test_p8_a_large_body_returns_in_small_pieces_and_only_the_last_ends(lab):
+async def test_a_large_body_returns_in_small_pieces_and_only_the_last_ends(lab):
     picker = await lab.picker(server := await lab.scripted(), envoy=False)
     body = json.dumps({"prompt": "x" * 6_000_000}).encode()
     stream, answer = await begin(lab, picker, body)
@@ -198,7 +198,7 @@ async def health(channel, service):
     return (await HealthStub(channel).Check(HealthCheckRequest(service=service), timeout=10)).status
 
 
-async def test_p9_health_fails_on_draining_while_an_open_stream_goes_on(lab):
+async def test_health_fails_on_draining_while_an_open_stream_goes_on(lab):
     picker = await lab.picker(await lab.scripted(), envoy=False)
     names = ["liveness", "readiness", "", SERVICE, "inference-extension"]
     async with grpc.aio.insecure_channel(f"127.0.0.1:{picker.proxy.health_port}") as channel:

@@ -105,7 +105,7 @@ async def test_ttft_and_tpot_are_right_for_each_adapter(lab, bench):
     assert run.code == 1 and "'b' 0.0%" in run.output
 
 
-async def test_b1_a_client_that_falls_behind_says_so(lab, bench):
+async def test_a_client_that_falls_behind_says_so(lab, bench):
     server = await serving(lab, instant)
     run = await bench(server.url, "--rate", 100_000, "--requests", 100, "--input-tokens", 200_000)
     assert "THE CLIENT WAS THE LIMIT" in run.output
@@ -137,7 +137,9 @@ def tokenizer(tmp_path):
 @pytest.mark.parametrize(
     ("reported", "tokens", "note"), [(usage(6), 6, None), (b"", 5, "counted with the tokenizer")]
 )
-async def test_b2_chunks_of_several_tokens(lab, bench, tokenizer, reported, tokens, note):
+async def test_chunks_of_several_tokens_are_counted_or_noted(
+    lab, bench, tokenizer, reported, tokens, note
+):
     async def script(request, reader, writer):
         pieces = [TOKEN.replace(b"hi", text) for text in (b"one two thr", b"ee four five")]
         writer.write(STREAM_HEAD + b"".join(map(chunk, pieces)) + reported + DONE)
@@ -148,7 +150,7 @@ async def test_b2_chunks_of_several_tokens(lab, bench, tokenizer, reported, toke
     assert note in run.output if note else "no usage" not in run.output
 
 
-async def test_b3_failures_keep_their_cause_and_adapter_and_count_against_goodput(lab, bench):
+async def test_failures_keep_their_cause_and_adapter_and_count_against_goodput(lab, bench):
     start = STREAM_HEAD + chunk(TOKEN)
     answers = {
         "base": start + usage(64) + DONE,
@@ -180,7 +182,7 @@ async def test_b3_failures_keep_their_cause_and_adapter_and_count_against_goodpu
     assert run.file("summary")["successes"]["goodput_metrics"]["goodput_percentage"] == 50
 
 
-async def test_b4_the_first_token_is_the_first_text_on_any_channel(lab, bench):
+async def test_the_first_token_is_the_first_text_on_any_channel(lab, bench):
     async def script(request, reader, writer):
         writer.write(STREAM_HEAD + chunk(b'data: {"delta":{"role":"assistant","content":""}}\n\n'))
         for event in (TOKEN.replace(b"content", b"reasoning"), TOKEN):
@@ -194,7 +196,7 @@ async def test_b4_the_first_token_is_the_first_text_on_any_channel(lab, bench):
     assert run.median("summary", "time_per_output_token") > 0.1
 
 
-async def test_b5_runs_repeat_exactly_and_workers_differ(lab, bench):
+async def test_runs_repeat_exactly_and_workers_differ(lab, bench):
     sent = []
     for workers in (8, 1):
         server = await serving(lab, instant, "ab")

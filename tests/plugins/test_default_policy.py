@@ -1,4 +1,4 @@
-"""The policy that needs no config. S1 to S3 are faults seen in other routers."""
+"""The policy that needs no config."""
 
 from collections import Counter
 from dataclasses import replace
@@ -29,12 +29,12 @@ def router():
     return Router(preset_text("default"), fleet)
 
 
-def test_s1_a_burst_between_two_scrapes_is_spread(router):
+def test_a_burst_between_two_scrapes_is_spread(router):
     counts = Counter(router.send(f"{n} " * 300).endpoint for n in range(64))
     assert len(counts) == 8 and max(counts.values()) <= 9
 
 
-def test_s2_a_hot_prefix_spreads_before_its_server_queues(router):
+def test_a_hot_prefix_spreads_before_its_server_queues(router):
     system = "s" * 16_000
     warm = router.send(system).finish().endpoint
     assert router.send(system + "light load").finish().endpoint == warm
@@ -42,7 +42,7 @@ def test_s2_a_hot_prefix_spreads_before_its_server_queues(router):
     assert len(counts) == 8 and max(counts.values()) < 60
 
 
-def test_s3_chats_with_one_opening_each_return_to_their_own_server(router):
+def test_chats_with_one_opening_each_return_to_their_own_server(router):
     places = [set() for _ in range(20)]
     for turn in range(1, 11):
         calls = [router.send("Hello. " * 10 + f"chat {n:02} " * 250 * turn) for n in range(20)]

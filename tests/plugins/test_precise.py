@@ -48,7 +48,7 @@ class Rig:
         return list(call.record["profiles"]["default"]["scorers"][0]["scores"].values())
 
 
-def test_k4_adapters_and_salts_match_only_their_own_blocks():
+def test_adapters_and_salts_match_only_their_own_blocks():
     rig = Rig()
     rig.store("a", adapter="x")
     rig.store("b", cache_salt="s")
@@ -57,7 +57,7 @@ def test_k4_adapters_and_salts_match_only_their_own_blocks():
     assert rig.scores() == rig.scores("y") == rig.scores("x", cache_salt="s") == [0, 0]
 
 
-def test_k5_a_cpu_hit_is_worth_less_and_block_sizes_may_differ():
+def test_a_cpu_hit_is_worth_less_and_block_sizes_may_differ():
     rig = Rig()
     rig.store("a", size=16, tier="cpu")
     rig.store("b", tokens=192)
@@ -65,7 +65,7 @@ def test_k5_a_cpu_hit_is_worth_less_and_block_sizes_may_differ():
     assert rig.index.held(rig.send().legs[0].cycle) == {rig.servers["a"]: 16, rig.servers["b"]: 12}
 
 
-def test_k2_a_clear_forgets_that_server_alone():
+def test_a_clear_forgets_that_server_alone():
     rig = Rig()
     rig.store("a")
     rig.store("b")

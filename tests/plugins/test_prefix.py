@@ -92,7 +92,7 @@ def test_what_matches(api, first, second, want):
 
 @pytest.mark.parametrize("character", "é中🙂")
 @pytest.mark.parametrize("offset", [253, 254, 255])
-def test_s4_a_block_may_end_inside_a_character(character, offset):
+def test_a_block_may_end_inside_a_character(character, offset):
     router, prompt = one_server(), "x" * offset + character * 3
     router.send(parsed("completions", {"prompt": prompt}))
     assert score(router, parsed("completions", {"prompt": prompt + "more"})) == 0.5

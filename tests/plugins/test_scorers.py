@@ -54,7 +54,7 @@ def first_scores(call):
     return call.record["profiles"]["default"]["scorers"][0]["scores"]
 
 
-def test_m1_an_idle_adapter_is_remembered_until_others_take_its_slot():
+def test_an_idle_adapter_is_remembered_until_others_take_its_slot():
     plugins = [{"type": "lora-affinity-scorer", "parameters": {"rememberPlacements": True}}]
     router = Router(plugins, [endpoint("a", adapters="xyz", max_adapters=2)])
     given = [first_scores(router.send(request(model=m)).finish())["a"] for m in "xxyxzyz"]

@@ -103,7 +103,7 @@ async def settled(router):
     )
 
 
-async def test_d1_nixl_caps_the_prefill_and_hands_its_params_to_the_decode(lab, split):
+async def test_nixl_caps_the_prefill_and_hands_its_params_to_the_decode(lab, split):
     prefill, decode = await lab.scripted(prefills), await lab.scripted()
     router = await split(decode, [prefill])
     assert (await router.post(ASK, CHAT)).status == 200
@@ -216,7 +216,7 @@ async def test_a_failed_encode_is_done_by_the_decode_server(lab, split):
 
 
 @pytest.mark.parametrize("failure", [says({}, 500), says({}, 400), answers(b"", close=True)])
-async def test_d2_after_a_failed_prefill_the_decode_server_does_it_itself(lab, split, failure):
+async def test_after_a_failed_prefill_the_decode_server_does_it_itself(lab, split, failure):
     prefill, decode = await lab.scripted(failure), await lab.scripted()
     router = await split(decode, [prefill])
     assert (await router.post(ASK, CHAT)).status == 200
@@ -225,7 +225,7 @@ async def test_d2_after_a_failed_prefill_the_decode_server_does_it_itself(lab, s
 
 
 @pytest.mark.parametrize("split", ["serve"], indirect=True)
-async def test_d2_a_failed_or_frozen_prefill_is_first_retried_elsewhere(lab, split):
+async def test_a_failed_or_frozen_prefill_is_first_retried_elsewhere(lab, split):
     servers = [await lab.scripted(script) for script in (says({}, 500), hang, prefills)]
     router = await split(decode := await lab.scripted(), servers, health_timeout=0.15)
     servers[1].frozen = True
@@ -234,7 +234,7 @@ async def test_d2_a_failed_or_frozen_prefill_is_first_retried_elsewhere(lab, spl
 
 
 @pytest.mark.parametrize("broken", ["prefill", "decode"])
-async def test_d2_with_concurrent_legs_a_failure_ends_the_other_at_once(lab, split, broken):
+async def test_with_concurrent_legs_a_failure_ends_the_other_at_once(lab, split, broken):
     async def fails(request, reader, writer):
         await until(lambda: waiting.open_requests)
         writer.write(reply(500))
@@ -249,7 +249,7 @@ async def test_d2_with_concurrent_legs_a_failure_ends_the_other_at_once(lab, spl
 
 
 @pytest.mark.parametrize("streamed", [True, False])
-async def test_d3_clients_get_the_prefill_s_cached_tokens(lab, split, streamed):
+async def test_clients_get_the_prefill_s_cached_tokens(lab, split, streamed):
     text = json.dumps(usage(2000)).encode()
 
     async def script(request, reader, writer):
@@ -267,7 +267,7 @@ async def test_d3_clients_get_the_prefill_s_cached_tokens(lab, split, streamed):
     assert 'disagg_decision_total{decision_type="prefill-decode"} 1.0' in page
 
 
-async def test_d4_clients_cannot_name_peers(lab, split):
+async def test_clients_cannot_name_peers(lab, split):
     prefill, decode, stranger = [await lab.scripted(prefills) for _ in range(3)]
     router = await split(decode, [prefill])
     named = dict.fromkeys(["x-prefiller-host-port", "x-encoder-hosts-ports"], address(stranger))

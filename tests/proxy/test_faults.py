@@ -28,7 +28,7 @@ async def one_token_then_hang(request, reader, writer):
     await reader.read()
 
 
-async def test_p2_leaving_stops_the_engine(lab):
+async def test_leaving_stops_the_engine(lab):
     (server,) = await lab.vllm(speed=1)
     router = await lab.router(server)
     _, writer = await router.connect()
@@ -39,7 +39,7 @@ async def test_p2_leaving_stops_the_engine(lab):
     assert server.engine.steps_seen < 2000
 
 
-async def test_p5_a_reused_connection_that_dies_is_replaced_unnoticed(lab):
+async def test_a_reused_connection_that_dies_is_replaced_unnoticed(lab):
     used = set()
 
     async def only_once(request, reader, writer):
@@ -52,7 +52,7 @@ async def test_p5_a_reused_connection_that_dies_is_replaced_unnoticed(lab):
     assert len(server.requests) > 4
 
 
-async def test_p5_idle_connections_are_reused_and_then_expire(lab, monkeypatch):
+async def test_idle_connections_are_reused_and_then_expire(lab, monkeypatch):
     assert runtime.IDLE_SECONDS < 5
     writers = set()
 
@@ -82,7 +82,7 @@ FAILURES = {
 
 
 @pytest.mark.parametrize("script", FAILURES.values(), ids=FAILURES)
-async def test_p6_a_failure_before_the_first_byte_goes_to_another_server(lab, script):
+async def test_a_failure_before_the_first_byte_goes_to_another_server(lab, script):
     bad, good = await lab.scripted(script), await lab.scripted(answers(reply(body=b"good")))
     router = await lab.router(bad, good, config="round-robin", response_timeout=0.3)
     assert (await router.post()).body == b"good"
@@ -91,7 +91,7 @@ async def test_p6_a_failure_before_the_first_byte_goes_to_another_server(lab, sc
     await until(lambda: not bad.open_requests)
 
 
-async def test_p6_a_frozen_server_loses_its_requests_and_returns_later(lab):
+async def test_a_frozen_server_loses_its_requests_and_returns_later(lab):
     frozen, good = await lab.scripted(), await lab.scripted()
     router = await lab.router(frozen, good, config="round-robin", health_timeout=0.15)
     frozen.frozen = True
@@ -102,7 +102,7 @@ async def test_p6_a_frozen_server_loses_its_requests_and_returns_later(lab):
     await until(lambda: router.endpoints[0].healthy)
 
 
-async def test_p6_a_dead_server_is_ejected_at_once(lab):
+async def test_a_dead_server_is_ejected_at_once(lab):
     dead, good = await lab.scripted(), await lab.scripted()
     router = await lab.router(dead, good, config="round-robin", health_interval=60)
     dead.stop()
@@ -147,7 +147,7 @@ async def test_half_a_json_body_is_not_passed_off_as_whole(lab):
         await (await lab.router(server)).raw(post())
 
 
-async def test_p9_draining_fails_readiness_accepts_briefly_and_lets_streams_finish(lab):
+async def test_draining_fails_readiness_accepts_briefly_and_lets_streams_finish(lab):
     go_on = asyncio.Event()
 
     async def script(request, reader, writer):
@@ -170,7 +170,7 @@ async def test_p9_draining_fails_readiness_accepts_briefly_and_lets_streams_fini
     await asyncio.wait_for(drained, 10)
 
 
-async def test_p9_streams_past_the_deadline_get_an_error_event(lab):
+async def test_streams_past_the_deadline_get_an_error_event(lab):
     router = await lab.router(await lab.scripted(one_token_then_hang), drain_timeout=0.05)
     stream = asyncio.create_task(router.post())
     await until(lambda: any(leg.first_token_at for leg in router.endpoints[0].legs))
@@ -228,7 +228,7 @@ async def test_a_client_that_stops_reading_is_dropped(lab):
 
 
 @pytest.mark.parametrize("config", ["default", "round-robin"])
-async def test_s5_a_request_s_records_are_freed_without_the_collector(lab, config):
+async def test_a_request_s_records_are_freed_without_the_collector(lab, config):
     def alive():
         return sum(isinstance(each, Flight | Leg | Request) for each in gc.get_objects())
 

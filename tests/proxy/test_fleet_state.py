@@ -16,7 +16,7 @@ def listing(*servers):
     return json.dumps({"endpoints": entries})
 
 
-async def test_s3_follow_up_turns_find_their_cache(lab):
+async def test_follow_up_turns_find_their_cache(lab):
     router = await lab.router(*await lab.vllm(4))
 
     async def chat(number):
@@ -33,7 +33,7 @@ async def test_s3_follow_up_turns_find_their_cache(lab):
     assert len(set(await asyncio.gather(*map(chat, range(8))))) > 1
 
 
-async def test_m7_an_adapter_loaded_at_run_time_is_routed_only_where_it_is(lab):
+async def test_an_adapter_loaded_at_run_time_is_routed_only_where_it_is(lab):
     servers = await lab.vllm(3)
     router = await lab.router(*servers, config="round-robin")
     await router.session.post(servers[1].url + "/v1/load_lora_adapter", json={"lora_name": "x"})
@@ -76,7 +76,7 @@ async def test_a_server_that_fails_every_request_is_ejected_but_never_the_last(l
     assert len(bad.requests) < 10 and router.endpoints[1].healthy
 
 
-async def test_m2_metrics_that_stop_become_unknown_and_serving_goes_on(lab):
+async def test_metrics_that_stop_become_unknown_and_serving_goes_on(lab):
     server = await lab.scripted()
     server.pages["/metrics"] = reply(body=(FIXTURES / "vllm-metrics.txt").read_bytes())
     router = await lab.router(server, config=QUEUE, metrics_staleness_threshold=0.2)
@@ -88,7 +88,7 @@ async def test_m2_metrics_that_stop_become_unknown_and_serving_goes_on(lab):
     assert (view["engine"], view["waiting"], view["healthy"]) == ("vllm", None, True)
 
 
-async def test_m3_a_missing_metric_is_reported(lab, caplog):
+async def test_a_missing_metric_is_reported(lab, caplog):
     server = await lab.scripted()
     server.pages["/metrics"] = reply(body=(FIXTURES / "llama-cpp-metrics.txt").read_bytes())
     router = await lab.router(server)

@@ -72,7 +72,7 @@ class Engine:
 
 
 @pytest.mark.parametrize("head", [[b"topic"], []], ids=["with topic", "older"])
-async def test_k1_a_gap_is_replayed(lab, head):
+async def test_a_gap_is_replayed(lab, head):
     engine = Engine(lab)
     engine.make(*range(7))
     await engine.connect(replay=head)
@@ -85,7 +85,7 @@ async def test_k1_a_gap_is_replayed(lab, head):
     assert (engine.caches.counts["gap"], engine.caches.counts["restart"]) == (1, 0)
 
 
-async def test_k1_without_replay_a_gap_ends_the_trust(lab, caplog):
+async def test_without_replay_a_gap_ends_the_trust(lab, caplog):
     await (engine := Engine(lab)).connect()
     await engine.publish(0, 1)
     await engine.expect(2, True)
@@ -96,7 +96,7 @@ async def test_k1_without_replay_a_gap_ends_the_trust(lab, caplog):
 
 
 @pytest.mark.parametrize("replay", [None, []])
-async def test_k2_a_sequence_that_starts_again_forgets_the_server(lab, replay):
+async def test_a_sequence_that_starts_again_forgets_the_server(lab, replay):
     await (engine := Engine(lab)).connect(replay)
     await engine.publish(0, 1, 2)
     await engine.expect(3, True)
@@ -105,7 +105,7 @@ async def test_k2_a_sequence_that_starts_again_forgets_the_server(lab, replay):
     await engine.expect(1, True)
 
 
-async def test_k2_a_restart_after_only_a_replay_is_noticed_by_its_time(lab):
+async def test_a_restart_after_only_a_replay_is_noticed_by_its_time(lab):
     (engine := Engine(lab)).make(0, 1, 2)
     await engine.connect([])
     await engine.expect(3, True)
@@ -114,7 +114,7 @@ async def test_k2_a_restart_after_only_a_replay_is_noticed_by_its_time(lab):
     await engine.expect(1, True)
 
 
-async def test_k3_malformed_messages_never_stop_the_subscriber(lab):
+async def test_malformed_messages_never_stop_the_subscriber(lab):
     await (engine := Engine(lab)).connect()
     for frames in (
         [b""],

@@ -56,7 +56,7 @@ async def test_the_openai_client_works_on_every_api(lab):
     await router.settled()
 
 
-async def test_p3_the_body_arrives_byte_for_byte(lab):
+async def test_the_body_arrives_byte_for_byte(lab):
     server = await lab.scripted()
     body = (
         b'{ "z":1.50, "return_token_ids":true,\n"seed":123456789012345678901234567890,'
@@ -69,7 +69,7 @@ async def test_p3_the_body_arrives_byte_for_byte(lab):
 @pytest.mark.parametrize(
     "parsers", ["", "requestHandler: {parsers: [{pluginRef: passthrough-parser}]}"]
 )
-async def test_d4_clients_cannot_name_peers(lab, parsers):
+async def test_clients_cannot_name_peers(lab, parsers):
     server = await lab.scripted()
     router = await lab.router(server, config=HEAD + parsers)
     body = b'{"b":1.50,"kv_transfer_\\u0070arams":{"remote_host":"x"},"a":1,"bootstrap_host":"x"}'

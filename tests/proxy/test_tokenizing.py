@@ -127,7 +127,7 @@ async def test_token_ids_are_used_as_given_and_media_is_estimated(lab):
     assert "authorization" not in source.requests[0].headers
 
 
-async def test_p7_an_unreachable_tokenizer_delays_one_request_and_is_remembered(lab, monkeypatch):
+async def test_an_unreachable_tokenizer_delays_one_request_and_is_remembered(lab, monkeypatch):
     source = await tokenizer(lab)
     working, source.script = source.script, hang
     router = await routed(lab, source, timeout="300ms")
@@ -170,7 +170,7 @@ async def test_a_local_tokenizer_and_template(lab, tmp_path):
     assert SEEN[-2:] == [[[4, 0]], [[1, 2, 4, 4, 3]]]
 
 
-async def test_p7_a_failed_load_is_remembered(lab, tmp_path, caplog):
+async def test_a_failed_load_is_remembered(lab, tmp_path, caplog):
     router = await routed(lab, local={"path": str(tmp_path / "absent.json")})
     assert [(await router.post()).status for _ in range(3)] == [200] * 3
     assert caplog.text.count("could not be loaded") == 1

@@ -108,7 +108,7 @@ def test_the_chart_passes_server_side_validation_and_the_restricted_standard(clu
         cluster.kubectl("label", "namespace", "default", f"{level}-")
 
 
-def test_m5_pods_come_and_go_and_the_api_restarts_with_no_failed_request(cluster, install):
+def test_pods_come_and_go_and_the_api_restarts_with_no_failed_request(cluster, install):
     cluster.add_pod("a", "127.0.0.2")
     cluster.add_pod("other", "127.0.0.6", labels={"app": "other"})
     router = install("standalone")

@@ -60,7 +60,7 @@ def test_engines_are_recognised(page, want):
     assert (m.engine, m.waiting, m.running, m.kv_usage, m.cache_tokens) == want
 
 
-def test_m1_the_newest_adapter_series_counts():
+def test_the_newest_adapter_series_counts():
     assert (read(VLLM).running_adapters, read(VLLM).max_adapters) == ({"lora-a", "lora-b"}, 2)
     idle_again = VLLM.replace(b"1.79818831709607e+09", b"1.8e+09")
     assert read(idle_again).running_adapters == set()

@@ -43,11 +43,11 @@ def decode(*events):
 
 
 @pytest.mark.parametrize("raw", FORMS.values(), ids=FORMS)
-def test_k3_every_form_is_read(raw):
+def test_every_form_is_read(raw):
     assert decode(raw) == (1.5, [Stored([BIG], None, struct.pack("<2I", 1, 2), 2, extras={})], 0)
 
 
-def test_k3_failures_are_counted_and_spare_the_rest_of_the_batch():
+def test_failures_are_counted_and_spare_the_rest_of_the_batch():
     bad = [AS_MAP | {"token_ids": [1]}, AS_MAP | {"token_ids": [1, -1]}, ["BlockRemoved"], 7, []]
     _, events, failures = decode(
         *bad, ["Future"], ["BlockRemoved", [1], "CPU"], ["AllBlocksCleared"]
