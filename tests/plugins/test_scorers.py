@@ -16,11 +16,11 @@ TIERS = {"runs": lora("xy"), "room": lora("y"), "waits": lora("y", "x"), "full":
 CASES = {  # type, parameters, endpoints, scores
     "queue": ("queue-scorer", {}, each("waiting", a=2, b=4, c=10), [1, 0.75, 0]),
     "equal queues": ("queue-scorer", {}, each("waiting", a=3, b=3), [1, 1]),
-    "m2 unknown is not idle": ("queue-scorer", {}, each("waiting", a=1, b=5, c=None), [1, 0, 0]),
-    "m2 nothing fresh": ("queue-scorer", {}, each("in_flight", a=0, b=4, c=2), [1, 0, 0.5]),
+    "unknown is not idle": ("queue-scorer", {}, each("waiting", a=1, b=5, c=None), [1, 0, 0]),
+    "nothing fresh": ("queue-scorer", {}, each("in_flight", a=0, b=4, c=2), [1, 0, 0.5]),
     "running": ("running-requests-size-scorer", {}, each("running", a=0, b=8, c=2), [1, 0, 0.75]),
     "kv": ("kv-cache-utilization-scorer", {}, each("kv_usage", a=0.2, b=1), [0.8, 0]),
-    "m2 unknown kv": (
+    "unknown kv": (
         "kv-cache-utilization-scorer", {}, each("kv_usage", a=0, b=0.7, c=None), [1, 0.3, 0.3],
     ),
     "load aware": ("load-aware-scorer", {}, each("waiting", a=0, b=64, c=200), [0.5, 0.25, 0]),
@@ -38,7 +38,7 @@ CASES = {  # type, parameters, endpoints, scores
         {"runningScore": 0.9, "freeSlotScore": 0.5, "waitingScore": 0.7, "fullScore": 0.1},
         TIERS, [0.9, 0.5, 0.7, 0.1],
     ),
-    "m1 an adapter counts once": ("lora-affinity-scorer", {}, {"a": lora("y", "y")}, [0.8]),
+    "an adapter counts once": ("lora-affinity-scorer", {}, {"a": lora("y", "y")}, [0.8]),
     "no lora metrics": ("lora-affinity-scorer", {}, {"a": {}}, [0]),
 }  # fmt: skip
 

@@ -12,11 +12,11 @@ VLLM = (FIXTURES / "vllm-metrics.txt").read_bytes()
 PAGES = {  # page, then engine, waiting, running, KV usage and cache tokens
     "vllm": (VLLM, ("vllm", 3, 4, pytest.approx(0.0221, abs=1e-4), 5824)),
     "llama.cpp": ((FIXTURES / "llama-cpp-metrics.txt").read_bytes(), ("llama.cpp", 3, 2, None, 0)),
-    "m3 older vllm": (
+    "older vllm": (
         b"vllm:num_requests_waiting 1\nvllm:gpu_cache_usage_perc{m=\"x\"} 0.5 1700000000\r\n",
         ("vllm", 1, None, 0.5, 0),
     ),
-    "m4 two engines": (
+    "two engines": (
         b'vllm:num_requests_waiting{engine="0"} 0\nvllm:num_requests_waiting{engine="1"} 40\n'
         b'vllm:kv_cache_usage_perc{engine="0"} 0.1\nvllm:kv_cache_usage_perc{engine="1"} 0.9\n'
         b'vllm:cache_config_info{block_size="2",engine="0",num_gpu_blocks="5"} 1\n'
