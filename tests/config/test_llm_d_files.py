@@ -130,7 +130,7 @@ def test_warnings(text, message):
 
 
 def listed_types():
-    page = (Path(__file__).parents[2] / "docs/llm-d.md").read_text()
+    page = (Path(__file__).parents[2] / "docs/reference/llm-d.md").read_text()
     rows = [
         row.split("|") for row in page.splitlines() if re.match(r"\| `.*\| (yes|older|no) ", row)
     ]

@@ -182,7 +182,8 @@ def test_a_plugin_from_another_package(tmp_path, monkeypatch):
 
 
 def test_the_plugin_reference_is_current():
-    assert (Path(__file__).parents[2] / "docs/plugins.md").read_text() == reference(), "make docs"
+    page = Path(__file__).parents[2] / "docs/reference/plugins.md"
+    assert page.read_text() == reference(), "make docs"
 
 
 def test_no_type_is_both_built_in_and_called_unsupported():

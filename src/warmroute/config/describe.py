@@ -28,6 +28,22 @@ _HEADINGS = {
     **dict.fromkeys(("detector", "fairness", "ordering", "limit", "admitter"), "Flow control"),
 }
 _OTHERS = "Other types"
+_INTRODUCTIONS = {
+    "Scorers": "A scorer gives each candidate server a score. A higher score is better.",
+    "Filters": "A filter removes candidate servers before they are scored.",
+    "Pickers": "A picker chooses among the servers that passed the filters.",
+    "Profile handlers": (
+        "A profile is a list of filters and scorers with one picker. "
+        "A profile handler decides which profiles run for a request."
+    ),
+    "Deciders": "A decider says whether a request's prefill or encode runs on a separate server.",
+    "Producers": "A producer computes data that other plugins read, such as prefix cache matches.",
+    "Flow control": (
+        "These plugins decide when the servers count as full, which requests are refused, "
+        "and which waiting request is sent next."
+    ),
+    _OTHERS: "Most of these types configure discovery, metrics scraping or request parsing.",
+}
 
 
 def pipeline(config: Config) -> str:
@@ -62,11 +78,15 @@ def reference() -> str:
     lines = [
         "# Plugin reference",
         "",
-        "`make docs` generates this page from the plugins' parameter types.",
-        "Parameter names match in any letter case.",
+        "This page lists every built-in plugin type and its parameters.",
+        "The [config reference](config.md) shows how to declare a plugin in a config file,",
+        "and [Concepts](../concepts.md) defines the terms used here.",
+        "You can write a parameter's name in any letter case.",
+        "",
+        "`make docs` generates this page from the plugins' source code. Do not edit it by hand.",
     ]
     for heading in (*dict.fromkeys(_HEADINGS.values()), _OTHERS):
-        lines += ["", f"## {heading}"]
+        lines += ["", f"## {heading}", "", _INTRODUCTIONS[heading]]
         for name, cls in sorted(catalog.built_in().items()):
             if _HEADINGS.get(cls.kind, _OTHERS) != heading:
                 continue
