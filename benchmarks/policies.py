@@ -1,4 +1,4 @@
-"""The simulated results in docs/default-policy.md and docs/disaggregation.md.
+"""The simulated results in docs/benchmarks.md.
 
 Usage: python -m benchmarks.policies TRACES_FOLDER PART...
 

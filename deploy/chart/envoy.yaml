@@ -32,7 +32,7 @@ static_resources:
                 request_body_mode: FULL_DUPLEX_STREAMED
                 request_trailer_mode: SEND
                 response_header_mode: SEND
-                # NONE is cheaper; docs/envoy.md says what it loses.
+                # NONE is cheaper; docs/guides/envoy.md says what it loses.
                 response_body_mode: FULL_DUPLEX_STREAMED
                 response_trailer_mode: SEND
           - name: envoy.filters.http.router

@@ -31,7 +31,7 @@ drainTimeoutSeconds: 60
 envoy:
   enabled: false
   image: envoyproxy/envoy:distroless-v1.40.2
-  # false is cheaper; see docs/envoy.md.
+  # false is cheaper; see docs/guides/envoy.md.
   replyBodies: true
   resources: {}
 
