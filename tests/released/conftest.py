@@ -1,0 +1,9 @@
+import pytest
+
+from tests.released import served
+
+
+@pytest.fixture(scope="module")
+def running(tmp_path_factory):
+    with served.routers(tmp_path_factory.mktemp("released")) as routers:
+        yield routers

@@ -1,0 +1,158 @@
+"""What the code declares: Python names, flags and plugins, as one fact on each line.
+
+Adding something only adds lines. Removing or changing something makes a line disappear.
+"""
+
+import dataclasses
+import enum
+import inspect
+import typing
+
+import click
+from pydantic import BaseModel
+
+import warmroute.config
+import warmroute.core
+import warmroute.testing
+from warmroute.cli import main
+from warmroute.core.plugin import TYPES
+
+PLAIN = (bool, int, float, str, bytes, type(None))
+EMPTY_CONFIG = "apiVersion: llm-d.ai/v1alpha1\nkind: EndpointPickerConfig\nplugins: []\n"
+
+
+def python_names():
+    router = warmroute.testing.Router(EMPTY_CONFIG, [warmroute.testing.endpoint("a")])
+    call, config = router.send("Hi"), warmroute.config.load_text(EMPTY_CONFIG)
+    cycle = call.legs[0].cycle
+    try:
+        warmroute.config.load_text("")
+    except warmroute.config.ConfigError as error:
+        config_error = error
+    # Attributes that `__init__` sets can be seen only on an instance.
+    instances = [router, call, config_error, warmroute.core.Refusal(503, "code", "message")]
+    instances.append(warmroute.core.Plugin("name", warmroute.core.Parameters()))
+    samples = {type(each): each for each in instances}
+    for module in (warmroute.core, warmroute.config, warmroute.testing):
+        for name in module.__all__:
+            value, path = getattr(module, name), f"{module.__name__.split('.')[1]}.{name}"
+            yield path
+            if inspect.isclass(value):
+                yield from _class(path, value, samples.get(value))
+            elif inspect.isfunction(value):
+                yield from _arguments(path, value)
+    # Users are handed these and never build them, so their classes may have any name.
+    exposed = {
+        "testing.Router.fleet": router.fleet,
+        "testing.Router.dispatcher": router.dispatcher,
+        "testing.Call.flight": call.flight,
+        "config.Config.scheduler": config.scheduler,
+        "config.ConfigError.problems[]": config_error.problems[0],
+        "core.Cycle.results[]": cycle.results[cycle.primary],
+    }
+    for path, value in exposed.items():
+        yield from _members(path, type(value), value)
+
+
+def _class(path, cls, instance):
+    for base in (warmroute.core.Plugin, Exception, tuple, BaseModel):
+        if cls is not base and base in cls.__mro__:
+            yield f"{path} extends {base.__name__}"
+    if issubclass(cls, enum.Enum):
+        yield from (f"{path}.{member.name} = {member.value!r}" for member in cls)
+        return
+    if not issubclass(cls, BaseModel) and typing.Protocol not in cls.__bases__:
+        yield from _arguments(path, cls)
+    yield from _members(path, cls, instance)
+
+
+def _members(path, cls, instance):
+    ours = [base for base in cls.__mro__ if base.__module__.startswith("warmroute.")]
+    names = {name for base in ours for name in (*vars(base), *inspect.get_annotations(base))}
+    for name in names | set(getattr(instance, "__dict__", ())):
+        if name.startswith("_") or (name.startswith("model_") and issubclass(cls, BaseModel)):
+            continue
+        yield f"{path}.{name}"
+        value = inspect.getattr_static(cls, name, None)
+        if inspect.isfunction(value) or isinstance(value, classmethod | staticmethod):
+            yield from _arguments(f"{path}.{name}", getattr(cls, name))
+        elif isinstance(value, bool | str) and not dataclasses.is_dataclass(cls):
+            yield f"{path}.{name} = {value!r}"
+
+
+def _arguments(path, function):
+    arguments = [a for a in inspect.signature(function).parameters.values() if a.name != "self"]
+    required = []
+    for position, argument in enumerate(arguments):
+        if argument.kind in (argument.VAR_POSITIONAL, argument.VAR_KEYWORD):
+            yield f"{path}() takes any {argument.kind.description} arguments"
+            continue
+        place = "keyword" if argument.kind is argument.KEYWORD_ONLY else f"argument {position}"
+        place += " (positional only)" * (argument.kind is argument.POSITIONAL_ONLY)
+        yield f"{path}() {place}: {argument.name}"
+        if argument.default is argument.empty:
+            required.append(argument.name)
+        elif isinstance(argument.default, (*PLAIN, enum.Enum)):
+            yield f"{path}() default: {argument.name} = {argument.default!r}"
+    yield f"{path}() requires: {', '.join(required) or 'nothing'}"
+
+
+def flags():
+    root = click.Context(main)
+    yield from _command("warmroute", main)
+    for name in main.list_commands(root):
+        yield from _command(name, main.get_command(root, name))
+
+
+def _command(name, command):
+    arguments = [p for p in command.params if isinstance(p, click.Argument)]
+    required = sum(argument.required for argument in arguments)
+    yield f"{name} requires {required} arguments"
+    for position, argument in enumerate(arguments):
+        yield f"{name} argument {position} takes {'many' if argument.nargs < 0 else 'one'}"
+    options = [p for p in command.params if isinstance(p, click.Option)]
+    yield f"{name} requires flags: {' '.join(o.opts[0] for o in options if o.required) or 'none'}"
+    for option in options:
+        takes = "no value" if option.is_flag else "many" if option.multiple else option.nargs
+        for spelling in (*option.opts, *option.secondary_opts):
+            flag = f"{name} {spelling}"
+            yield f"{flag} takes {takes}"
+            if not option.is_flag and option.to_info_dict()["default"] not in (None, "", ()):
+                yield f"{flag} has a default"
+            for variable in [option.envvar] if type(option.envvar) is str else option.envvar or ():
+                yield f"{flag} reads {variable}"
+            for choice in getattr(option.type, "choices", ()):
+                yield f"{flag} accepts {choice}"
+
+
+def plugins():
+    warmroute.config.load_text(EMPTY_CONFIG)  # The first load registers the built-in types.
+    for name, plugin in TYPES.items():
+        if plugin.__module__.startswith("warmroute."):
+            yield f"{name} is of kind {plugin.kind}"
+            yield from _parameters(f"{name} parameters", plugin.Params)
+
+
+def _parameters(path, model, parents=()):
+    fields = {field.alias or name: field for name, field in model.model_fields.items()}
+    required = sorted(key for key, field in fields.items() if field.is_required())
+    yield f"{path} requires: {', '.join(required) or 'nothing'}"
+    for key, field in fields.items():
+        yield f"{path}.{key}"
+        # A parameter that is accepted without effect may gain one, and a default with it.
+        if not field.is_required() and not field.exclude:
+            default = field.get_default(call_default_factory=True)
+            if isinstance(default, (*PLAIN, list, tuple, dict)):
+                yield f"{path}.{key} = {list(default) if type(default) is tuple else default!r}"
+        for part in _parts(field.annotation):
+            if inspect.isclass(part) and issubclass(part, BaseModel):
+                if part not in (*parents, model):
+                    yield from _parameters(f"{path}.{key}", part, (*parents, model))
+            elif typing.get_origin(part) is typing.Literal:
+                yield from (f"{path}.{key} accepts {value!r}" for value in typing.get_args(part))
+
+
+def _parts(annotation):
+    yield annotation
+    for argument in typing.get_args(annotation):
+        yield from _parts(argument)
