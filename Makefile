@@ -16,7 +16,8 @@ demo: .venv/base
 	$(BIN)/warmroute demo
 
 docs: .venv/base
-	$(BIN)/python -m warmroute.config.describe > docs/plugins.md
+	$(BIN)/python -m warmroute.config.describe > docs/reference/plugins.md
+	$(BIN)/python -m warmroute.cli.reference > docs/reference/flags.md
 
 FUZZ_SECONDS ?= 600
 

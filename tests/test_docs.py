@@ -6,10 +6,12 @@ import shlex
 
 import click
 import pytest
+from click.testing import CliRunner
 
 from tests.harness import PROMPT
 from tests.processes import ROOT
 from warmroute.cli import main
+from warmroute.cli.reference import reference
 from warmroute.config import endpoints, load_text, objectives
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
@@ -37,6 +39,18 @@ def test_a_command_s_flags_and_values_are_accepted(words, tmp_path, monkeypatch)
             (tmp_path / word).touch()
     command = main.get_command(click.Context(main), words[0])
     assert command.make_context(words[0], words[1:]).params
+
+
+def test_the_flag_reference_is_current():
+    assert (ROOT / "docs/reference/flags.md").read_text() == reference(), "run make docs"
+
+
+@pytest.mark.parametrize("name", main.list_commands(click.Context(main)))
+def test_the_flag_reference_has_each_flag_of_a_command_s_help(name):
+    section = reference().partition(f"\n## {name}\n")[2].partition("\n## ")[0]
+    shown = CliRunner().invoke(main, [name, "--help"]).output
+    flags = re.findall(r"^  (?:-\w, )?(--[\w-]+)", shown, re.MULTILINE)
+    assert {flag for flag in flags if f"`{flag}`" not in section} == {"--help"}
 
 
 def test_every_yaml_example_loads_without_a_warning():
