@@ -17,22 +17,24 @@ from warmroute.config import endpoints, load_text, objectives
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 
 
-def blocks(language):
+def blocks(language, pages=PAGES):
     pattern = re.compile(f"```{language}\n(.*?)```", re.DOTALL)
-    return [block for page in PAGES for block in pattern.findall(page.read_text())]
+    return [block for page in sorted(pages) for block in pattern.findall(page.read_text())]
 
 
-COMMANDS = [
-    shlex.split(line, comments=True)[1:]
-    for block in blocks("sh")
-    for line in block.replace("\\\n", " ").splitlines()
-    if line.startswith("warmroute ")
-]
+def commands(pages):
+    """The words after `warmroute`, for each such command."""
+    return [
+        shlex.split(line, comments=True)[1:]
+        for block in blocks("sh", pages)
+        for line in block.replace("\\\n", " ").splitlines()
+        if line.lstrip().startswith("warmroute ")
+    ]
 
 
-@pytest.mark.parametrize("words", COMMANDS, ids=" ".join)
+@pytest.mark.parametrize("words", commands(PAGES), ids=" ".join)
 def test_a_command_s_flags_and_values_are_accepted(words, tmp_path, monkeypatch):
-    """tests/real/test_manual.py runs them."""
+    """tests/test_walkthrough.py and tests/real/test_manual.py run them."""
     monkeypatch.chdir(tmp_path)
     for word in words:
         if re.fullmatch(r"[\w-]+\.(yaml|yml|jsonl?)", word):

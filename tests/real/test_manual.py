@@ -1,21 +1,27 @@
-"""Runs each warmroute command of the manual, with our own hosts and for a short time."""
+"""Runs the manual's set-up steps in a fresh copy of the project, and each of its warmroute
+commands with our own hosts and for a short time."""
 
 import json
+import os
 import re
+import shutil
 import signal
 import subprocess
+import venv
 from contextlib import ExitStack
 from types import SimpleNamespace
 
 import pytest
 import yaml
 
-from tests import processes
+from tests import processes, walkthrough
 from tests.harness import PROMPT
 from tests.real.cluster import valkey
-from tests.test_docs import COMMANDS
+from tests.test_docs import PAGES, commands
 from warmroute.config.loader import preset_text
 
+# tests/test_walkthrough.py runs the commands of its pages, in their order.
+COMMANDS = commands(set(PAGES) - {processes.ROOT / page for page in walkthrough.PAGES})
 SHORT = {
     "compare": ["--requests", 200, "--seeds", 1],
     "tune": ["--requests", 200, "--seeds", 1, "--trials", 3],
@@ -113,3 +119,26 @@ def test_it_works(words, world, tmp_path):
     else:
         timed = words[0] == "bench" and "--rate" in words
         run([*words, *SHORT.get(words[0], []), *["--duration", "0.5s"] * timed], tmp_path)
+
+
+@pytest.mark.parametrize("page", walkthrough.PAGES)
+def test_the_set_up_steps_work_in_a_fresh_copy(page, tmp_path):
+    """`make test` leaves out tests/real, so the copy does not run this test again."""
+    copy, empty = tmp_path / "warmroute", tmp_path / "environment"
+    ignored = (processes.ROOT / ".gitignore").read_text().replace("/", "").split()
+    shutil.copytree(processes.ROOT, copy, ignore=shutil.ignore_patterns(".git", *ignored))
+    # A bare `pip install` must not reach the environment that runs this test.
+    venv.create(empty, with_pip=True)
+    env = {k: v for k, v in os.environ.items() if k not in ("PYTHONPATH", "MAKEFLAGS")}
+    env["PATH"] = f"{empty / 'bin'}:{os.defpath}"
+    steps = [step.code for step in walkthrough.steps(walkthrough.read(page)) if step.is_setup]
+    script = "\n".join([*steps, "warmroute --version"])
+    done = subprocess.run(
+        ["bash", "-ec", script], cwd=copy, env=env, capture_output=True, text=True, timeout=1800
+    )
+    assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-3000:]
+    assert "warmroute, version" in done.stdout
+    if "make demo" in steps:
+        assert "cache hit rate" in done.stdout
+    if "make test" in steps:
+        assert re.search(r"\d+ passed", done.stdout)
