@@ -1,4 +1,4 @@
-# Run benchmarks one at a time, on a quiet machine. See docs/performance.md.
+# Run benchmarks one at a time, on a quiet machine. See docs/benchmarks.md.
 .PHONY: bench-overhead bench-scale bench-policies bench-live bench-client bench-events bench-overload \
 	bench-picker bench-replicas
 

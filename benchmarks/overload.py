@@ -23,7 +23,7 @@ from warmroute.report.stats import Record
 from warmroute.sim.simulation import Clients, Server, Simulation
 from warmroute.workload.generated import no_reuse
 
-# Requests a second: the default policy's capacity on this workload, from docs/default-policy.md.
+# Requests a second: the default policy's capacity on this workload, from docs/benchmarks.md.
 SERVER_CAPACITY = 11.6
 TTFT, TPOT = 2.0, 0.05
 CONFIG = """

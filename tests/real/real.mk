@@ -1,4 +1,4 @@
-# Real vLLM and llama.cpp on the CPU: about 5 GB under .real/. See docs/testing.md.
+# Real vLLM and llama.cpp on the CPU: about 5 GB under .real/. See docs/develop/testing.md.
 REAL := .real
 MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 VLLM_VERSION := 0.32.0
