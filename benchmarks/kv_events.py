@@ -12,13 +12,13 @@ import uvloop
 import zmq
 
 from tests import processes
+from warmroute.app.runtime import Runtime
 from warmroute.config import load_text
 from warmroute.config.endpoints import from_urls
+from warmroute.config.settings import Settings
 from warmroute.core import hashing
-from warmroute.core.block_index import BlockIndex
 from warmroute.core.kv_events import Stored
-from warmroute.live.runtime import Runtime
-from warmroute.live.settings import Settings
+from warmroute.plugins.prefix.block_index import BlockIndex
 
 SERVERS, BLOCKS, BLOCK_TOKENS, RUN = 8, 1_000_000, 16, 32
 CONFIG = """

@@ -11,11 +11,11 @@ import msgspec
 
 with atheris.instrument_imports(include=["warmroute"]):
     from tests.extproc.wire import Wire, echo, frame
+    from warmroute.config.settings import Settings
     from warmroute.core import Refusal, Request
     from warmroute.extproc import calls, http2
-    from warmroute.live.intake import Budget
-    from warmroute.live.settings import Settings
-    from warmroute.plugins.producers.known_caches import KnownCaches
+    from warmroute.front.intake import Budget
+    from warmroute.plugins.prefix.known_caches import KnownCaches
     from warmroute.proxy.reader import Incoming, Reader
     from warmroute.testing import endpoint
     from warmroute.wire import body, engine_metrics, prompts

@@ -10,14 +10,14 @@ import aiohttp
 import yaml
 
 from tests import processes
+from warmroute.app.runtime import Runtime
 from warmroute.config import load_text
 from warmroute.config.endpoints import from_urls
 from warmroute.config.loader import preset_text
+from warmroute.config.settings import Settings
 from warmroute.extproc.server import Options, Picker
-from warmroute.live import admin
-from warmroute.live.runtime import Runtime
-from warmroute.live.settings import Settings
 from warmroute.mock.server import MockServer
+from warmroute.observe import admin
 from warmroute.proxy.server import Proxy
 from warmroute.sim.spec import EngineSpec
 

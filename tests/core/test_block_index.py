@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from warmroute.core import hashing
-from warmroute.core.block_index import BlockIndex
 from warmroute.core.kv_events import Removed, Stored
+from warmroute.plugins.prefix.block_index import BlockIndex
 
 WEIGHTS = {"gpu": 1.0, "cpu": 0.8}
 

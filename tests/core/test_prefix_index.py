@@ -3,7 +3,7 @@ from hypothesis import strategies as st
 from xxhash import xxh3_64_intdigest
 
 from warmroute.core import hashing
-from warmroute.core.prefix_index import PrefixIndex
+from warmroute.plugins.prefix.prefix_index import PrefixIndex
 
 
 def chain(text):

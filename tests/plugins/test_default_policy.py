@@ -12,7 +12,7 @@ from warmroute.config import load_text
 from warmroute.config.loader import preset_text
 from warmroute.core import Metrics, Usage
 from warmroute.core.queue import Queue
-from warmroute.plugins.risk.tracker import Tracker
+from warmroute.plugins.default_policy.tracker import Tracker
 from warmroute.report.stats import spread
 from warmroute.sim.simulation import Clients, Server, Simulation
 from warmroute.sim.spec import EngineSpec

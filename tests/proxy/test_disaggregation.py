@@ -6,9 +6,9 @@ import json
 import pytest
 
 from tests.harness import HEAD, STREAM_HEAD, TOKEN, answers, chunk, hang, post, reply, until
+from warmroute.app.runtime import Runtime
 from warmroute.config.endpoints import from_urls
-from warmroute.live.runtime import Runtime
-from warmroute.live.settings import Settings
+from warmroute.config.settings import Settings
 from warmroute.proxy import sidecar
 
 ALWAYS = f"""{HEAD}

@@ -18,9 +18,9 @@ from tests.harness import (
     reply,
     until,
 )
+from warmroute.app import runtime
 from warmroute.core import Leg, Request
 from warmroute.core.flight import Flight
-from warmroute.live import runtime
 
 
 async def one_token_then_hang(request, reader, writer):

@@ -6,7 +6,7 @@ import socket
 from unittest import mock
 
 from tests.harness import FIXTURES, HEAD, PROMPT, answers, hang, post, reply, until
-from warmroute.live import discovery
+from warmroute.backends import discovery
 
 QUEUE = HEAD + "plugins: [{type: queue-scorer}]\n"
 

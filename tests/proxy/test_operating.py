@@ -15,7 +15,7 @@ from opentelemetry.proto.trace.v1.trace_pb2 import Span
 from tests.harness import PROMPT, STREAM_HEAD, TOKEN, answers, chunk, config, post, reply, until
 from warmroute.cli import main, serving
 from warmroute.config.loader import preset_text
-from warmroute.live.recorder import Recording
+from warmroute.observe.recorder import Recording
 from warmroute.proxy.server import Proxy
 from warmroute.workload import traces
 

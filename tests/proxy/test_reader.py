@@ -5,9 +5,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.harness import chunk, post
+from warmroute.config.settings import Settings
 from warmroute.core import Refusal
-from warmroute.live.intake import Budget
-from warmroute.live.settings import Settings
+from warmroute.front.intake import Budget
 from warmroute.proxy.reader import Reader
 
 START = b"POST /v1/completions HTTP/1.1\r\n"

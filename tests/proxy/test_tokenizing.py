@@ -9,8 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.harness import PROMPT, config, hang, reply, until
+from warmroute.backends import tokenizing
 from warmroute.core import Plugin
-from warmroute.live import tokenizing
 from warmroute.wire.token_cache import Subject, TokenCache, splice
 
 CHAT = "/v1/chat/completions"

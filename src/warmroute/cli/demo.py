@@ -17,12 +17,12 @@ import uvloop
 from rich.console import Console
 from rich.table import Table
 
+from warmroute.app.runtime import Runtime
 from warmroute.cli import common, routing, serving
 from warmroute.config import load_text
 from warmroute.config.endpoints import from_urls
 from warmroute.config.loader import preset_text
-from warmroute.live.runtime import Runtime
-from warmroute.live.settings import Settings
+from warmroute.config.settings import Settings
 from warmroute.mock import replies
 from warmroute.mock.server import MockServer
 from warmroute.proxy.server import Proxy

@@ -11,17 +11,18 @@ from typing import Any
 import click
 import uvloop
 
-from warmroute.cli import common, discovery, serving, workers
+from warmroute.app import supervisor as workers
+from warmroute.app.runtime import Runtime
+from warmroute.cli import common, discovery, serving
 from warmroute.cli.common import PORT, Failed, Positive, Seconds
 from warmroute.cli.serving import FILE, setting
+from warmroute.cluster.workers import Seat
 from warmroute.config import Config, load_file, load_text
 from warmroute.config.loader import preset_text
-from warmroute.live.crew import Seat
-from warmroute.live.recorder import Recording
-from warmroute.live.runtime import Runtime
-from warmroute.live.settings import Settings
-from warmroute.plugins.producers.precise_prefix_cache import PrecisePrefixCache
-from warmroute.plugins.producers.tokens import TokenEstimate
+from warmroute.config.settings import Settings
+from warmroute.observe.recorder import Recording
+from warmroute.plugins.prefix.precise import PrecisePrefixCache
+from warmroute.plugins.prefix.tokens import TokenEstimate
 from warmroute.workload import traces
 
 KEYS_VARIABLE = "WARMROUTE_API_KEYS"

@@ -13,15 +13,16 @@ from typing import Any, Protocol
 
 import click
 
+from warmroute.app import memory
+from warmroute.app.runtime import Runtime
 from warmroute.cli import common
 from warmroute.cli.common import PORT, Failed, Seconds, Size
 from warmroute.config.document import read_text
 from warmroute.config.endpoints import from_urls
+from warmroute.config.settings import Settings
 from warmroute.core import Endpoint
-from warmroute.live import admin, memory
-from warmroute.live.runtime import Runtime
-from warmroute.live.settings import Settings
-from warmroute.live.tls import renewing
+from warmroute.net.tls import renewing
+from warmroute.observe import admin
 
 log = logging.getLogger(__name__)
 

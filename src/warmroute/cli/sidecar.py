@@ -5,10 +5,10 @@ from typing import Any
 import click
 import uvloop
 
+from warmroute.app.runtime import Runtime
 from warmroute.cli import common, discovery, serving
 from warmroute.cli.common import Failed, switch
 from warmroute.config.pool import Pool
-from warmroute.live.runtime import Runtime
 from warmroute.proxy import sidecar
 from warmroute.wire.connectors import CONNECTORS
 

@@ -11,7 +11,7 @@ from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
-from warmroute.live import tls
+from warmroute.net import tls
 
 
 def context(protocols: Sequence[str]) -> ssl.SSLContext:

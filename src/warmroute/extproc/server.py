@@ -8,11 +8,11 @@ from time import monotonic
 
 from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 
+from warmroute.app.runtime import Runtime
 from warmroute.extproc import calls, messages, self_signed
 from warmroute.extproc.stream import Stream
-from warmroute.live import tls
-from warmroute.live.intake import Budget, Intake
-from warmroute.live.runtime import Runtime
+from warmroute.front.intake import Budget, Intake
+from warmroute.net import tls
 
 SERVICE = "envoy.service.ext_proc.v3.ExternalProcessor"
 # The last is not in the specification, but llm-d's chart probes it.

@@ -12,7 +12,7 @@ from warmroute.core.flight import Flight
 from warmroute.extproc import messages
 from warmroute.extproc.calls import Call, Gone
 from warmroute.extproc.messages import Message
-from warmroute.live.telemetry import ModelStats
+from warmroute.observe.metrics import ModelStats
 from warmroute.wire import errors, headers
 from warmroute.wire.body import Body
 from warmroute.wire.replies import BodyWatcher, StreamWatcher

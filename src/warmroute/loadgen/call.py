@@ -8,9 +8,9 @@ from contextlib import suppress
 from http import HTTPStatus
 from time import monotonic
 
-from warmroute.live.client import Connection, Failure
 from warmroute.loadgen.data import Ask
 from warmroute.loadgen.tokens import Counter
+from warmroute.net.client import Connection, Failure
 from warmroute.report.results import BY_EVENTS, BY_SERVER, BY_TOKENIZER, Row
 from warmroute.wire.replies import MAX_LINE_BYTES, TEXT, read_usage
 

@@ -9,10 +9,10 @@ import uvloop
 
 from warmroute.config.document import printable, suggest
 from warmroute.config.endpoints import from_url
-from warmroute.live.client import FetchError, Origin, fetch
-from warmroute.live.outbox import Outbox
 from warmroute.loadgen.data import Ask
 from warmroute.loadgen.schema import BenchConfig
+from warmroute.net.client import FetchError, Origin, fetch
+from warmroute.net.outbox import Outbox
 from warmroute.wire import headers, models
 
 CONNECT_SECONDS = 10.0

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from warmroute.live import tokenizer
+from warmroute.backends import tokenizer
 from warmroute.workload.words import WORDS
 
 

@@ -12,9 +12,9 @@ from time import monotonic
 
 import uvloop
 
-from warmroute.live.client import IDLE_SECONDS, Failure
 from warmroute.loadgen.call import Call
 from warmroute.loadgen.plan import Plan, Schedule
+from warmroute.net.client import IDLE_SECONDS, Failure
 from warmroute.report.results import Gaps, Row
 
 REPORT_SECONDS = 0.2

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from warmroute.core import Cycle, Leg, Outcome, Refusal, Request
 from warmroute.core.flight import Flight
-from warmroute.live.client import Connection, Failure
+from warmroute.net.client import Connection, Failure
 from warmroute.proxy.helpers import Helpers
 from warmroute.proxy.reader import Incoming
 from warmroute.wire import errors, headers

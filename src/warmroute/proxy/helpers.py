@@ -9,11 +9,11 @@ from time import monotonic
 
 import msgspec
 
+from warmroute.app.runtime import Runtime
 from warmroute.core import Leg, Outcome, Usage
 from warmroute.core.flight import Flight
 from warmroute.core.ledger import NO_USAGE
-from warmroute.live.client import Failure, FetchError, Origin, fetch
-from warmroute.live.runtime import Runtime
+from warmroute.net.client import Failure, FetchError, Origin, fetch
 from warmroute.proxy.reader import Incoming
 from warmroute.wire import body, connectors, headers
 from warmroute.wire.body import Fields

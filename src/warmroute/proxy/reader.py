@@ -6,9 +6,9 @@ from collections import deque
 
 from httptools import HttpParserError, HttpParserUpgrade, HttpRequestParser
 
+from warmroute.config.settings import Settings
 from warmroute.core import Refusal
-from warmroute.live.intake import Budget
-from warmroute.live.settings import Settings
+from warmroute.front.intake import Budget
 from warmroute.wire import errors
 
 

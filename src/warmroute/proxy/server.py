@@ -6,13 +6,13 @@ import ssl
 from time import monotonic
 from typing import Any
 
+from warmroute.app.runtime import Runtime
 from warmroute.core import Refusal
-from warmroute.live import routes
-from warmroute.live.intake import Budget, Intake
-from warmroute.live.runtime import Runtime
+from warmroute.front.intake import Budget, Intake
 from warmroute.proxy.connection import ClientConnection
 from warmroute.proxy.exchange import Exchange
 from warmroute.proxy.reader import Incoming
+from warmroute.wire import apis as routes
 
 log = logging.getLogger(__name__)
 

@@ -6,10 +6,10 @@ from warmroute.config import Config
 from warmroute.core import Cycle, Endpoint, Parameters, Picker, ProfileHandler, Refusal
 from warmroute.core.fleet import Fleet
 from warmroute.core.scheduler import Profile, Scheduler
-from warmroute.live import routes
 from warmroute.proxy.connection import ClientConnection
 from warmroute.proxy.reader import Incoming
 from warmroute.proxy.server import Proxy
+from warmroute.wire import apis as routes
 
 RANK_HEADER = "x-data-parallel-host-port"
 

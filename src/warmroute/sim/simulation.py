@@ -20,7 +20,7 @@ from warmroute.core import Endpoint, Leg, Outcome, Refusal, Request, Usage
 from warmroute.core.dispatch import Dispatcher
 from warmroute.core.flight import Flight
 from warmroute.core.kv_events import Event
-from warmroute.plugins.producers.precise_prefix_cache import PrecisePrefixCache
+from warmroute.plugins.prefix.precise import PrecisePrefixCache
 from warmroute.report.stats import Record
 from warmroute.sim.engine import Engine, Job
 from warmroute.sim.network import RACK_LABEL, Network

@@ -4,8 +4,8 @@ from pydantic import Field
 
 from warmroute.core import Cycle, Endpoint, Wiring
 from warmroute.plugins.deciders.base import Decider
-from warmroute.plugins.producers.prefix import ReadsPrefix
-from warmroute.plugins.producers.tokens import BYTES_PER_TOKEN, TokenEstimate
+from warmroute.plugins.prefix.source import ReadsPrefix
+from warmroute.plugins.prefix.tokens import BYTES_PER_TOKEN, TokenEstimate
 
 
 class ByteThreshold(Decider, type="byte-threshold-pd-decider"):

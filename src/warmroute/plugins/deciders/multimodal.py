@@ -2,7 +2,7 @@ from collections.abc import Sequence
 
 from warmroute.core import Cycle, Endpoint, Wiring
 from warmroute.plugins.deciders.base import Decider
-from warmroute.plugins.producers.tokens import TokenEstimate
+from warmroute.plugins.prefix.tokens import TokenEstimate
 
 
 class Multimodal(Decider, type="always-disagg-multimodal-decider"):

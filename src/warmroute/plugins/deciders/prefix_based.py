@@ -5,8 +5,8 @@ from pydantic import Field
 from warmroute.core import Cycle, Endpoint, Wiring
 from warmroute.core.parameters import search
 from warmroute.plugins.deciders.base import Decider
-from warmroute.plugins.producers.prefix import ReadsBestPrefix
-from warmroute.plugins.producers.tokens import TokenEstimate
+from warmroute.plugins.prefix.source import ReadsBestPrefix
+from warmroute.plugins.prefix.tokens import TokenEstimate
 
 
 class PrefixBased(Decider, type="prefix-based-pd-decider"):

@@ -5,8 +5,8 @@ from pydantic import Field
 
 from warmroute.core import Cycle, Endpoint, Filter, Wiring
 from warmroute.core.parameters import ignored, search
+from warmroute.plugins.prefix.source import ReadsPrefix
 from warmroute.plugins.producers.inflight_load import InFlightLoad, ReadsInFlightLoad
-from warmroute.plugins.producers.prefix import ReadsPrefix
 
 
 class PrefixCacheAffinity(Filter, type="prefix-cache-affinity-filter"):

@@ -7,7 +7,7 @@ from pydantic import Field
 
 from warmroute.core import Leg, Outcome, Parameters, Wiring
 from warmroute.core.flow import Fairness, Flow
-from warmroute.plugins.producers.tokens import TokenEstimate
+from warmroute.plugins.prefix.tokens import TokenEstimate
 
 # Beyond this, the tenant that has been quiet for longest is forgotten, and its debt with it.
 MAX_ACCOUNTS = 50_000

@@ -5,8 +5,8 @@ from pydantic import Field
 
 from warmroute.core import Cycle, Endpoint, Leg, Parameters, Producer, Wiring
 from warmroute.core.parameters import ignored
-from warmroute.plugins.producers.prefix import DEFAULT_NAME, PrefixSource
-from warmroute.plugins.producers.tokens import TokenEstimate
+from warmroute.plugins.prefix.source import DEFAULT_NAME, PrefixSource
+from warmroute.plugins.prefix.tokens import TokenEstimate
 
 
 class InFlightLoad(Producer[dict[Endpoint, int]], type="inflight-load-producer"):

@@ -5,7 +5,7 @@ from pydantic import Field
 from warmroute.core import Cycle, Endpoint, Scorer, Wiring
 from warmroute.core.parameters import search
 from warmroute.plugins import load
-from warmroute.plugins.producers.prefix import ReadsPrefix
+from warmroute.plugins.prefix.source import ReadsPrefix
 
 
 class CacheAware(Scorer, type="cache-aware-scorer"):

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pydantic import Field
 
 from warmroute.core import Cycle, Endpoint, Filter, Parameters, Scorer, Wiring
-from warmroute.plugins.producers.tokens import TokenEstimate
+from warmroute.plugins.prefix.tokens import TokenEstimate
 
 _RANGE = re.compile(r"\s*(\d{1,12})\s*-\s*(\d{1,12})\s*")
 

@@ -5,9 +5,9 @@ from pydantic import Field
 from warmroute.core import Cycle, Endpoint, Leg, Scorer, Wiring
 from warmroute.core.parameters import search
 from warmroute.plugins import load
+from warmroute.plugins.prefix.source import DEFAULT_NAME, PrefixSource
+from warmroute.plugins.prefix.tokens import TokenEstimate
 from warmroute.plugins.producers.inflight_load import InFlightLoad, ReadsInFlightLoad
-from warmroute.plugins.producers.prefix import DEFAULT_NAME, PrefixSource
-from warmroute.plugins.producers.tokens import TokenEstimate
 
 
 class Dynamo(Scorer, type="dynamo-scorer"):

@@ -4,8 +4,8 @@ from pydantic import Field
 
 from warmroute.core import Cycle, Endpoint, Scorer, Wiring
 from warmroute.plugins import load
+from warmroute.plugins.prefix.source import DEFAULT_NAME, PrefixSource
 from warmroute.plugins.producers.inflight_load import InFlightLoad, ReadsInFlightLoad
-from warmroute.plugins.producers.prefix import DEFAULT_NAME, PrefixSource
 
 
 class LMetric(Scorer, type="lmetric-scorer"):

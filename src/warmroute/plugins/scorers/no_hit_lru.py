@@ -5,7 +5,7 @@ from pydantic import Field
 
 from warmroute.core import Cycle, Endpoint, Leg, Scorer, Wiring
 from warmroute.core.parameters import ignored
-from warmroute.plugins.producers.prefix import ReadsPrefix
+from warmroute.plugins.prefix.source import ReadsPrefix
 
 
 class NoHitLru(Scorer, type="no-hit-lru-scorer"):

@@ -4,7 +4,7 @@ from pydantic import Field, model_validator
 
 from warmroute.core import Cycle, Endpoint, Scorer, Wiring
 from warmroute.core.parameters import search
-from warmroute.plugins.producers.prefix import ReadsPrefix
+from warmroute.plugins.prefix.source import ReadsPrefix
 
 
 class PrefixCache(Scorer, type="prefix-cache-scorer"):

@@ -1,0 +1,78 @@
+"""Replaces the running config in one step, or else leaves it and says why."""
+
+from __future__ import annotations
+
+import logging
+from collections import Counter
+from typing import TYPE_CHECKING
+
+from warmroute.backends.watched_file import WatchedFile
+from warmroute.config import Config, ConfigError, load_text
+from warmroute.config.document import read_text
+from warmroute.plugins.prefix.precise import PrecisePrefixCache
+from warmroute.plugins.prefix.tokens import TokenEstimate
+
+if TYPE_CHECKING:
+    from warmroute.app.runtime import Runtime
+
+log = logging.getLogger(__name__)
+
+
+class Reloading:
+    def __init__(self, runtime: Runtime) -> None:
+        self.outcomes: Counter[str] = Counter()
+        self._runtime, self._path = runtime, runtime.settings.config_file
+
+    async def watch(self) -> None:
+        if self._path:
+            settings, text = self._runtime.settings, self._runtime.config.text
+            file = WatchedFile(self._path, settings.max_config_bytes, lambda text, _: text, text)
+            await file.watch(settings.health_interval / 2, "config", self.load)
+
+    def now(self) -> None:
+        """For SIGHUP."""
+        if not self._path:
+            log.warning("there is no --config-file to reload")
+            return
+        try:
+            self.load(read_text(self._path, self._runtime.settings.max_config_bytes))
+        except ConfigError as error:
+            self._refuse(error)
+
+    def load(self, text: str) -> None:
+        runtime = self._runtime
+        if text == runtime.config.text:
+            return
+        try:
+            config = load_text(text, str(self._path), runtime.config)
+            running = _fixed(runtime.config)
+            if changed := [name for name, part in _fixed(config).items() if part != running[name]]:
+                raise ValueError(f"a change to {' or '.join(changed)} needs a restart")
+            runtime.servers.check_certificates(config)
+        except (ConfigError, ValueError, OSError) as error:
+            self._refuse(error)
+            return
+        runtime.use(config)
+        self.outcomes["loaded"] += 1
+        log.info("reloaded %s", self._path)
+        for warning in config.warnings:
+            log.warning("%s", warning)
+
+    def _refuse(self, error: Exception) -> None:
+        self.outcomes["refused"] += 1
+        log.error("keeping the current config: %s", error)
+
+
+def _fixed(config: Config) -> dict[str, object]:
+    """What has sockets or files open."""
+    plugins = config.scheduler.plugins
+    counters = [p.params for p in plugins if isinstance(p, TokenEstimate) and p.params.has_source]
+    return {
+        "file-discovery": config.discovery,
+        "the tokenizer": [(params.engine, params.local, params.model_name) for params in counters],
+        "the precise index": [
+            (p.name, p.params.kv_events_config, p.params.indexer_config)
+            for p in plugins
+            if isinstance(p, PrecisePrefixCache)
+        ],
+    }

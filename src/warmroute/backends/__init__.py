@@ -1,0 +1,1 @@
+"""The model servers as seen from outside: finding, watching and connecting to them."""

@@ -1,0 +1,178 @@
+"""Gets KV events to each server's feed, by dialling the server or from one listening socket."""
+
+import asyncio
+import logging
+import re
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+import msgspec
+import zmq
+import zmq.asyncio
+
+from warmroute.backends.kv_feed import Feed, open_socket, split
+from warmroute.config.document import printable
+from warmroute.config.settings import Settings
+from warmroute.core import Endpoint
+from warmroute.net.client import FetchError, Origin, fetch
+from warmroute.plugins.prefix.precise import PrecisePrefixCache
+
+log = logging.getLogger(__name__)
+
+DEFAULT_PORT = 5557
+# Batches that may wait for one server's replay. Those beyond are a gap like any other.
+MAX_WAITING = 2000
+
+
+class _Published(msgspec.Struct):
+    """One rank's entry in vLLM's /kv_event_sources."""
+
+    endpoint: str = ""
+    replay_endpoint: str | None = None
+    topic: str = ""
+
+
+@dataclass
+class _Link:
+    feed: Feed
+    origin: Origin
+    inbox: asyncio.Queue[tuple[int, bytes]] = field(
+        default_factory=lambda: asyncio.Queue(MAX_WAITING)
+    )
+    tasks: list[asyncio.Task[None]] = field(default_factory=list)
+    topic: bytes | None = None
+    address: str = ""
+
+
+class Subscriber:
+    def __init__(self, producer: PrecisePrefixCache, settings: Settings) -> None:
+        """Raises ValueError if it cannot listen."""
+        self._caches, self._config = producer.caches, producer.params.kv_events_config
+        self._settings = settings
+        self._context = zmq.asyncio.Context()
+        self._links: dict[Endpoint, _Link] = {}
+        self._by_topic: dict[bytes, _Link | None] = {}
+        self._listener: asyncio.Task[None] | None = None
+        if address := self._config.zmq_endpoint:
+            socket = self._subscription()
+            socket.ipv6 = "[" in address
+            try:
+                socket.bind(address)
+            except zmq.ZMQError as error:
+                self._context.destroy()
+                cause = zmq.strerror(error.errno or 0)
+                raise ValueError(f"cannot listen for KV events on {address}: {cause}") from None
+            self._listener = asyncio.create_task(self._read(socket, None))
+
+    def add(self, endpoint: Endpoint, origin: Origin) -> None:
+        link = self._links[endpoint] = _Link(Feed(endpoint, self._caches, self._context), origin)
+        link.tasks.append(asyncio.create_task(self._follow(link)))
+        self._by_topic.clear()
+
+    def remove(self, endpoint: Endpoint) -> None:
+        for task in self._links.pop(endpoint).tasks:
+            task.cancel()
+        self._by_topic.clear()
+
+    def stop(self) -> None:
+        if self._listener:
+            self._listener.cancel()
+        self._context.destroy()
+
+    async def _follow(self, link: _Link) -> None:
+        endpoint, located_at = link.feed.endpoint, None
+        while True:
+            try:
+                # Again after each outage, because a restarted server may have other ports.
+                if endpoint.healthy and located_at != (endpoint.ready_at, endpoint.resets):
+                    before = endpoint.ready_at, endpoint.resets
+                    await self._locate(link)
+                    located_at = before
+                    await link.feed.catch_up()
+                async with asyncio.timeout(self._settings.health_interval / 4):
+                    message = await link.inbox.get()
+                await link.feed.receive(*message)
+                await asyncio.sleep(0)
+            except TimeoutError:
+                pass
+            except FetchError:
+                await asyncio.sleep(self._settings.health_interval)
+            except Exception:
+                log.exception("%s: following its KV events failed", endpoint.name)
+                self._caches.forget(endpoint)
+                await asyncio.sleep(self._settings.health_interval)
+
+    async def _locate(self, link: _Link) -> None:
+        """Ports come from the config, or else from the server. The host is always its own."""
+        endpoint, given = link.feed.endpoint, self._config.pod_discovery_config
+        named = re.search(r"-rank-(\d{1,4})$", endpoint.name)
+        rank, ranks = int(named[1]) if named else 0, await self._published(link)
+        said = ranks.get(rank) or next(iter(ranks.values()), _Published())
+        if len(ranks) > 1 and not named:
+            log.warning("%s: its cache is estimated, as it has several ranks", endpoint.name)
+            return
+
+        def address(configured: int | None, reported: str | None, default: int = 0) -> str:
+            told = re.fullmatch(r"tcp://.*:(\d{1,5})", reported or "")
+            port = configured + rank if configured else int(told[1]) if told else default
+            return f"tcp://{endpoint.host}:{port}" if port else ""
+
+        link.topic = said.topic.encode() if ranks else None
+        self._by_topic.clear()
+        link.feed.replay_address = address(given.replay_socket_port, said.replay_endpoint)
+        wanted = address(given.socket_port, said.endpoint, DEFAULT_PORT + rank)
+        if self._config.dials and wanted != link.address:
+            link.address = wanted
+            for task in link.tasks[1:]:
+                task.cancel()
+            socket = self._subscription()
+            link.tasks[1:] = [asyncio.create_task(self._read(socket, link))]
+            socket.connect(wanted)
+            log.info("%s: reading KV events from %s", endpoint.name, wanted)
+
+    async def _published(self, link: _Link) -> dict[int, _Published]:
+        lines, timeout = self._settings.backend_lines, self._settings.health_timeout
+        status, body = await fetch(link.origin, b"/kv_event_sources", lines, timeout)
+        with suppress(ValueError, RecursionError):
+            if status == 200:
+                return msgspec.json.decode(body, type=dict[int, _Published])
+        return {}
+
+    def _subscription(self) -> zmq.asyncio.Socket:
+        socket = open_socket(self._context, zmq.SUB)
+        socket.subscribe(self._config.topic_filter)
+        return socket
+
+    async def _read(self, socket: zmq.asyncio.Socket, dialled: _Link | None) -> None:
+        with socket:
+            while True:
+                frames = await socket.recv_multipart()
+                try:
+                    message = split(frames)
+                    if link := dialled or self._sender(frames[0]):
+                        link.inbox.put_nowait(message)
+                    else:
+                        self._caches.counts["unknown_sender"] += 1
+                except ValueError:
+                    self._caches.counts["malformed"] += 1
+                except asyncio.QueueFull:
+                    pass
+                await asyncio.sleep(0)
+
+    def _sender(self, topic: bytes) -> _Link | None:
+        """By llm-d's kv@<address>@<model>, or by the topic that one server says it uses."""
+        if topic not in self._by_topic:
+            if len(self._by_topic) > 10_000:
+                return None
+            text = topic.decode("utf-8", "replace")
+            name = text.split("@")[1] if "@" in text else text
+            links = self._links.items()
+            found = (
+                [link for e, link in links if name in (e.address, e.name)]
+                or [link for _, link in links if link.topic == topic]
+                or [link for e, link in links if name == e.host]
+            )
+            self._by_topic[topic] = found[0] if len(found) == 1 else None
+            if len(found) != 1:
+                log.warning('KV events under the topic "%s" name no one server', printable(text))
+        return self._by_topic[topic]

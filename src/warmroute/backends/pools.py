@@ -1,0 +1,133 @@
+"""The connections to each model server, and who watches it."""
+
+import ssl
+from collections.abc import Callable, Sequence
+from urllib.parse import urlsplit
+
+from warmroute.backends.monitor import Findings, Monitor, Scrape
+from warmroute.config import Config
+from warmroute.config.settings import Settings
+from warmroute.core import Endpoint
+from warmroute.core.fleet import Fleet
+from warmroute.net.client import Origin
+from warmroute.net.outbox import Outbox
+from warmroute.plugins.sources.page import Page
+
+
+class Servers:
+    def __init__(self, config: Config, settings: Settings, fleet: Fleet, outbox: Outbox) -> None:
+        self.origins: dict[Endpoint, Origin] = {}
+        # Gets what checks and scrapes find. None if another worker does the watching.
+        self.findings: Findings | None = fleet
+        self.on_add: list[Callable[[Endpoint, Origin], None]] = []
+        self.on_remove: list[Callable[[Endpoint], None]] = []
+        self._config, self._settings, self._fleet, self._outbox = config, settings, fleet, outbox
+        self._monitors: dict[Endpoint, Monitor] = {}
+        # Every pool that leads to each server, by URL or by the page that it is for.
+        self._pools: dict[Endpoint, dict[str, Origin]] = {}
+        self._contexts: dict[Page, ssl.SSLContext] = {}
+
+    def check_certificates(self, config: Config) -> None:
+        """Raises OSError."""
+        for page in (config.metrics_source, config.models_source):
+            if page and (
+                self._settings.backend_ca_file or page.ca_cert_path or page.client_cert_path
+            ):
+                self._tls(page)
+
+    def use(self, config: Config) -> None:
+        """Watch the servers anew if that is to be done differently."""
+        old, self._config = self._config, config
+        before, after = (
+            (c.metrics_source, c.models_source, c.scrape_seconds) for c in (old, config)
+        )
+        if before != after and self.findings:
+            for endpoint, monitor in self._monitors.items():
+                monitor.stop()
+                self._monitors[endpoint] = self._monitor(endpoint, self.findings)
+
+    def set(self, endpoints: Sequence[Endpoint]) -> None:
+        """Servers whose name and address are unchanged keep their state."""
+        wanted = {endpoint.id: endpoint for endpoint in endpoints}
+        for current in list(self._fleet.endpoints.values()):
+            if (new := wanted.get(current.id)) and new.url == current.url:
+                self._fleet.set_labels(current, wanted.pop(current.id).labels)
+            else:
+                self._fleet.remove(current)
+                self._disconnect(current)
+        for new in wanted.values():
+            # A source may offer the same object again after it has left.
+            self._add(new.anew() if new.resets else new)
+
+    def stop(self) -> None:
+        for endpoint in list(self._pools):
+            self._disconnect(endpoint)
+
+    def close_idle(self, before: float) -> None:
+        for pools in self._pools.values():
+            for origin in pools.values():
+                origin.close_idle(before)
+
+    def origin(self, url: str, page: Page | None = None) -> Origin:
+        tls = self._tls(page or Page()) if url.startswith("https:") else None
+        return Origin(url, tls, self._settings.connect_timeout, self._outbox)
+
+    def origin_on_port(self, endpoint: Endpoint, port: int) -> Origin:
+        """Another port of the endpoint's host."""
+        url, pools = urlsplit(endpoint.url), self._pools[endpoint]
+        other = url._replace(netloc=f"{endpoint.host}:{port}").geturl()
+        if other not in pools:
+            pools[other] = self.origin(other)
+        return pools[other]
+
+    def _add(self, endpoint: Endpoint) -> None:
+        origin = self.origins[endpoint] = self.origin(endpoint.url)
+        self._pools[endpoint] = {endpoint.url: origin}
+        self._fleet.add(endpoint)
+        if self.findings:
+            self._monitors[endpoint] = self._monitor(endpoint, self.findings)
+        for listener in self.on_add:
+            listener(endpoint, origin)
+
+    def _monitor(self, endpoint: Endpoint, findings: Findings) -> Monitor:
+        config, settings, scrape = self._config, self._settings, None
+        if source := config.metrics_source:
+            interval = settings.refresh_metrics_interval or min(
+                config.scrape_seconds, settings.metrics_staleness_threshold / 2
+            )
+            scrape = self._page(endpoint, source, source.path, interval)
+        models = config.models_source
+        interval = models.interval or 2 * settings.health_interval
+        listing = self._page(endpoint, models, models.path, interval)
+        return Monitor(endpoint, self.origins[endpoint], scrape, listing, findings, settings)
+
+    def _disconnect(self, endpoint: Endpoint) -> None:
+        if monitor := self._monitors.pop(endpoint, None):
+            monitor.stop()
+        for origin in self._pools.pop(endpoint).values():
+            origin.close()
+        del self.origins[endpoint]
+        for listener in self.on_remove:
+            listener(endpoint)
+
+    def _page(self, endpoint: Endpoint, page: Page, path: str, interval: float) -> Scrape:
+        url, origin = urlsplit(endpoint.url), self.origins[endpoint]
+        scheme = page.scheme or url.scheme
+        if "https" in (scheme, url.scheme) or page.port:
+            address = f"{endpoint.host}:{page.port or url.port}"
+            origin = self.origin(f"{scheme}://{address}{url.path}", page)
+            if replaced := self._pools[endpoint].get(key := type(page).__qualname__):
+                replaced.close()
+            self._pools[endpoint][key] = origin
+        return Scrape(origin, path.encode(), interval)
+
+    def _tls(self, page: Page) -> ssl.SSLContext:
+        if page not in self._contexts:
+            trusted = page.ca_cert_path or self._settings.backend_ca_file
+            tls = ssl.create_default_context(cafile=trusted)
+            if page.insecure_skip_verify:
+                tls.check_hostname, tls.verify_mode = False, ssl.CERT_NONE
+            if page.client_cert_path:
+                tls.load_cert_chain(page.client_cert_path, page.client_key_path or None)
+            self._contexts[page] = tls
+        return self._contexts[page]

@@ -1,0 +1,1 @@
+"""Links between workers and replicas, so that several processes route as one."""

@@ -1,0 +1,61 @@
+"""Everything that flags can set. Times are in seconds."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from warmroute.config.document import MAX_BYTES
+from warmroute.config.pool import Pool
+from warmroute.observe.recorder import Recording
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    host: str = "127.0.0.1"
+    port: int = 8080
+    metrics_host: str = "127.0.0.1"
+    metrics_port: int | None = 9090
+    endpoints_file: Path | None = None
+    endpoints_dns: tuple[str, ...] = ()
+    pool: Pool | None = None
+    store: str = field(default="", repr=False)
+    store_channel: str = "warmroute"
+    config_file: Path | None = None
+    api_keys: frozenset[bytes] = field(default=frozenset(), repr=False)
+    debug_token: str = field(default="", repr=False)
+    decisions: int = 1000
+    # An open file's descriptor.
+    access_log: int | None = None
+    recording: Recording | None = None
+    otlp_endpoint: str = ""
+    objectives_file: Path | None = None
+    backend_key: str = field(default="", repr=False)
+    backend_ca_file: Path | None = None
+    allow_route: tuple[str, ...] = ()
+    name_endpoint: bool = False
+    retries: int = 2
+    connector: str = "nixlv2"
+    bootstrap_port: int = 8998
+    ttft_target_ms: float | None = None
+    tpot_target_ms: float | None = None
+
+    refresh_metrics_interval: float | None = None
+    metrics_staleness_threshold: float = 2.0
+    health_interval: float = 1.0
+    health_timeout: float = 3.0
+    connect_timeout: float = 3.0
+    response_timeout: float = 600.0
+    client_timeout: float = 60.0
+    drain_delay: float = 5.0
+    drain_timeout: float = 30.0
+
+    max_body_bytes: int = 32 << 20
+    max_header_bytes: int = 64 << 10
+    max_buffered_bytes: int = 512 << 20
+    max_json_depth: int = 128
+    max_config_bytes: int = MAX_BYTES
+
+    @property
+    def backend_lines(self) -> bytes:
+        """Header lines for the router's own requests to a model server."""
+        key = self.backend_key.encode()
+        return b"authorization: Bearer %b\r\n" % key if key else b""

@@ -1,0 +1,1 @@
+"""HTTP connections and TLS. Nothing here knows about routing."""

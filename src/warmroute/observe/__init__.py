@@ -1,0 +1,1 @@
+"""What the router tells its operators: metrics, logs, traces, views and the dashboard."""

@@ -1,0 +1,109 @@
+"""The metrics port: Prometheus metrics, probes, debug views and the dashboard."""
+
+import hmac
+import ipaddress
+from base64 import b64decode
+from contextlib import suppress
+from importlib.resources import files
+from typing import Any
+
+import msgspec
+from aiohttp import web
+
+from warmroute.app.runtime import Runtime
+from warmroute.observe import views
+
+_OPEN = ("/metrics", "/healthz", "/readyz")
+_PAGES = {
+    "/": ("index.html", "text/html"),
+    "/dashboard.js": ("dashboard.js", "text/javascript"),
+    "/dashboard.css": ("dashboard.css", "text/css"),
+}
+_POLICY = {"content-security-policy": "default-src 'self'; img-src data:; frame-ancestors 'none'"}
+
+
+async def start(runtime: Runtime) -> web.AppRunner:
+    async def metrics(_: web.Request) -> web.Response:
+        page = await runtime.telemetry.page(await runtime.ask_workers("metrics"))
+        return web.Response(body=page, headers={"content-type": "text/plain; version=0.0.4"})
+
+    async def healthz(_: web.Request) -> web.Response:
+        return web.Response(text="ok\n")
+
+    async def readyz(_: web.Request) -> web.Response:
+        # With flow control, requests must reach an empty pool's router for it to be scaled up.
+        if runtime.ready or (runtime.dispatcher.gate and runtime.settled and not runtime.draining):
+            return web.Response(text="ok\n")
+        why = "draining" if runtime.draining else "no healthy model server"
+        return web.Response(status=503, text=why + "\n")
+
+    async def endpoints(_: web.Request) -> web.Response:
+        return _json({"endpoints": views.endpoints(runtime)})
+
+    async def overview(_: web.Request) -> web.Response:
+        return _json(views.overview(runtime, await runtime.ask_workers("activity")))
+
+    async def decision(request: web.Request) -> web.Response:
+        found = await runtime.ask_workers("decision", request.match_info["id"])
+        if latest := max(filter(None, found.values()), key=lambda f: f["time"], default=None):
+            return _json(latest)
+        kept = runtime.settings.decisions
+        return _refuse(404, f"That request is not among the last {kept:,} (see --decisions).")
+
+    async def page(request: web.Request) -> web.Response:
+        name, kind = _PAGES[request.path]
+        text = (files("warmroute.observe") / "dashboard" / name).read_text("utf-8")
+        return web.Response(text=text, content_type=kind, headers=_POLICY)
+
+    @web.middleware
+    async def guard(request: web.Request, handler: Any) -> web.StreamResponse:
+        refusal = None if request.path in _OPEN else _check_access(request, runtime)
+        response: web.StreamResponse = await handler(request) if refusal is None else refusal
+        return response
+
+    app = web.Application(middlewares=[guard])
+    routes = dict(zip(_OPEN, (metrics, healthz, readyz), strict=True)) | dict.fromkeys(_PAGES, page)
+    app.add_routes(web.get(path, handler) for path, handler in routes.items())
+    app.router.add_get("/debug/endpoints", endpoints)
+    app.router.add_get("/debug/overview", overview)
+    app.router.add_get("/debug/decisions/{id:.+}", decision)
+    runner = web.AppRunner(app, access_log=None, shutdown_timeout=1)
+    await runner.setup()
+    settings = runtime.settings
+    await web.TCPSite(runner, settings.metrics_host, settings.metrics_port).start()
+    return runner
+
+
+def _check_access(request: web.Request, runtime: Runtime) -> web.Response | None:
+    token = runtime.settings.debug_token
+    if not token:
+        # The Host header too, or any web page could read this by pointing its own name here.
+        if is_loopback(runtime.settings.metrics_host) and is_loopback(request.url.host or ""):
+            return None
+        return _refuse(403, "Beyond loopback this needs a token; set WARMROUTE_DEBUG_TOKEN.")
+    scheme, _, given = request.headers.get("authorization", "").partition(" ")
+    secret = given.encode("utf-8", "replace")
+    if scheme.lower() == "basic":  # What a browser asks for. The token is the password.
+        with suppress(ValueError):
+            secret = b64decode(secret).partition(b":")[2]
+    if hmac.compare_digest(secret, token.encode()):
+        return None
+    response = _refuse(401, "Give the debug token, as a bearer token or as the password.")
+    response.headers["www-authenticate"] = 'Basic realm="warmroute"'
+    return response
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+def _json(value: object, status: int = 200) -> web.Response:
+    body = msgspec.json.encode(value)
+    return web.Response(body=body, status=status, content_type="application/json")
+
+
+def _refuse(status: int, message: str) -> web.Response:
+    return _json({"error": {"message": message}}, status)

@@ -1,0 +1,131 @@
+"""Recent requests, kept as they are and described only when someone asks."""
+
+from collections import deque
+from collections.abc import Callable, Sequence
+from time import monotonic, time
+from typing import Any
+
+from warmroute.core import Cycle, Leg
+from warmroute.core.flight import Flight
+from warmroute.plugins.prefix.source import PrefixSource
+
+Facts = dict[str, Any]
+
+
+class Journal:
+    def __init__(self, size: int) -> None:
+        self.on_start: list[Callable[[Flight], None]] = []
+        self.on_end: list[Callable[[Flight], None]] = []
+        self._ring: deque[Flight] = deque(maxlen=size)
+
+    def started(self, flight: Flight) -> None:
+        self._ring.append(flight)
+        for listener in self.on_start:
+            listener(flight)
+
+    def ended(self, flight: Flight, error: str) -> None:
+        flight.error = error
+        for listener in self.on_end:
+            listener(flight)
+        # What is kept must be small, whatever the client sent.
+        request = flight.request
+        request.forget_prompt()
+        request.headers, request.cache_salt = {}, ""
+        request.model, request.client_model = request.model[:200], request.client_model[:200]
+
+    def find(self, request_id: str) -> Facts | None:
+        """The latest of that id, since clients may repeat one."""
+        found = next((f for f in reversed(self._ring) if f.request.id == request_id), None)
+        return None if found is None else explain(found)
+
+    def recent(self, count: int) -> list[Facts]:
+        return [summary(self._ring[-n]) for n in range(1, min(count, len(self._ring)) + 1)]
+
+
+def summary(flight: Flight) -> Facts:
+    """It has no prompt text, no header and no tenant."""
+    request, leg = flight.request, flight.leg
+    start = request.arrived_at or monotonic()
+    facts: Facts = {
+        "id": request.id,
+        "time": time() - (monotonic() - start),
+        "model": request.model[:200],
+        "client_model": request.client_model[:200] or None,
+        "priority": request.priority,
+        "outcome": flight.error or ("done" if flight.over else "open" if leg else "waiting"),
+        "retries": max(0, len(flight.attempts) - 1),
+        "endpoint": leg.endpoint.name if leg else None,
+    }
+    prompt, output, cached = leg.usage if leg else (None, None, None)
+    first_at, last_at = (leg.first_token_at, leg.finished_at) if leg else (None, None)
+    steps = (output or (leg.progress.events if leg else 0)) - 1
+    return facts | {
+        "held_ms": _ms(start, flight.attempts[0][0].sent_at if flight.attempts else None),
+        "ttft_ms": _ms(start, first_at),
+        "tpot_ms": _ms(first_at, last_at, steps) if steps > 0 else None,
+        "duration_ms": _ms(start, last_at),
+        "prompt_tokens": prompt,
+        "output_tokens": output,
+        "cached_tokens": cached,
+    }
+
+
+def explain(flight: Flight) -> Facts:
+    facts, start = summary(flight), flight.request.arrived_at
+    facts["predicted_ttft_ms"] = facts["predicted_cached_tokens"] = None
+    facts["attempts"] = [_attempt(legs[0].cycle, legs, start) for legs in flight.attempts]
+    if refused := flight.refused_cycle:
+        facts["attempts"].append(_attempt(refused, (), start))
+    if leg := flight.leg:
+        cycle, reader = leg.cycle, leg.cycle.prefill or leg.endpoint
+        name = " > ".join(dict.fromkeys((reader.name, leg.endpoint.name)))
+        reasons = cycle.results[leg.profile].picker.explain(cycle).get(name, {})
+        if isinstance(ttft := reasons.get("ttft_ms"), float):
+            facts["predicted_ttft_ms"] = round(ttft + (leg.sent_at - start) * 1000, 1)
+        facts["predicted_cached_tokens"] = _cached(cycle).get(reader.name)
+    return facts
+
+
+def _cached(cycle: Cycle) -> dict[str, int]:
+    """Each candidate's tokens, by the best index that was asked. Empty if none was."""
+    sources = (each for each in cycle.data if isinstance(each, PrefixSource))
+    if (source := max(sources, key=lambda each: each.precise, default=None)) is None:
+        return {}
+    held, size = source.held(cycle), source.of(cycle).block_tokens
+    return {endpoint.name: held.get(endpoint, 0) * size for endpoint in cycle.candidates}
+
+
+def _attempt(cycle: Cycle, legs: Sequence[Leg], start: float) -> Facts:
+    """Each profile also gets `servers`: its record turned into one row for each candidate."""
+    record, cached = cycle.record(), _cached(cycle)
+    for profile in record["profiles"].values():
+        rows: dict[str, Facts] = {name: {} for name in record["candidates"]}
+        for name, tokens in cached.items():
+            rows[name]["cached_tokens"] = tokens
+        for each in profile["filters"]:
+            for name in each["dropped"]:
+                rows[name]["dropped by"] = each["name"]
+        for each in profile["scorers"]:
+            for name, score in each["scores"].items():
+                part = each["weight"] * (score if 0.0 <= score <= 1.0 else score > 1.0)
+                rows[name][f"{each['name']} x {each['weight']:g}"] = part
+        for name, total in profile["totals"].items() if profile["scorers"] else ():
+            rows[name]["total"] = total
+        for name, reasons in profile["reasons"].items():
+            rows.setdefault(name, {}).update(reasons)
+        profile["servers"] = rows
+    return record | {"legs": [_leg(leg, start) for leg in legs]}
+
+
+def _leg(leg: Leg, start: float) -> Facts:
+    return {
+        "stage": leg.stage,
+        "endpoint": leg.endpoint.name,
+        "outcome": leg.outcome.value if leg.outcome else "open",
+        "picked_ms": _ms(start, leg.sent_at),
+        "ended_ms": _ms(start, leg.finished_at),
+    }
+
+
+def _ms(start: float | None, end: float | None, over: int = 1) -> float | None:
+    return None if start is None or end is None else round((end - start) * 1000 / over, 1)

@@ -1,0 +1,1 @@
+"""Which prompts each server has cached: both indexes, and the plugins that keep them."""

@@ -1,0 +1,168 @@
+from array import array
+from collections import Counter
+from collections.abc import Sequence
+from typing import Self
+
+from pydantic import Field, model_validator
+
+from warmroute.core import Cycle, Endpoint, Leg, Outcome, Parameters, Wiring, hashing
+from warmroute.plugins.prefix.prefix_index import PrefixIndex
+from warmroute.plugins.prefix.source import PrefixMatch, PrefixSource
+from warmroute.plugins.prefix.tokens import BYTES_PER_TOKEN, TokenEstimate
+
+SMALLEST_BLOCK_TOKENS = 64
+# Hashes of one server that a new peer is sent.
+SNAPSHOT_HASHES = 100_000
+# Only entries of this age test the capacity. A younger one misses for other reasons, such as
+# its first request still waiting.
+OLD = 0.8
+# A server's capacity moves by this factor each time, or the larger while far too high. Guesses.
+STEP, LONG_STEP = 1.02, 1.2
+# The least and the most of that correction, where the server reports its cache and where not.
+KNOWN_RANGE, UNKNOWN_RANGE = (0.25, 2.0), (0.001, 4.0)
+_RAN_NOTHING = (Outcome.UNSENT, Outcome.REJECTED)
+
+
+class ApproxPrefixCache(PrefixSource, type="approx-prefix-cache-producer"):
+    """Estimate each server's prefix cache from the prompts that were sent there."""
+
+    sees_peers = True
+
+    class Params(Parameters):
+        auto_tune: bool = Field(
+            True,
+            description="Size each server's index from the cache and the hits that it reports.",
+        )
+        block_size_tokens: int = Field(16, description="Tokens a block; raised to at least 64.")
+        max_prefix_tokens_to_match: int = Field(
+            131_072, ge=0, description="Only this much of a prompt is matched."
+        )
+        max_prefix_blocks_to_match: int = Field(
+            2048, ge=0, description="The limit when the one in tokens is 0; 0 for none."
+        )
+        lru_capacity_per_server: int = Field(
+            31_250, gt=0, description="Blocks kept for a server whose cache size is unknown."
+        )
+
+        @model_validator(mode="after")
+        def _needs_a_block_size(self) -> "ApproxPrefixCache.Params":
+            if self.block_size_tokens <= 0 and not self.auto_tune:
+                raise ValueError("blockSizeTokens must be above 0 when autoTune is off")
+            return self
+
+    params: Params
+
+    def setup(self, wiring: Wiring) -> None:
+        self.index: PrefixIndex[Endpoint] = PrefixIndex()
+        self._tokens = wiring.plugin(TokenEstimate)
+        self.corrections: dict[Endpoint, float] = {}
+        # One size for the index's life: a change would orphan every entry.
+        self.block_tokens = max(self.params.block_size_tokens, SMALLEST_BLOCK_TOKENS)
+        if tokens := self.params.max_prefix_tokens_to_match:
+            self._limit = max(1, tokens // self.block_tokens)
+        else:
+            self._limit = self.params.max_prefix_blocks_to_match or 1 << 62
+
+    def inherit(self, old: Self) -> None:
+        if old.block_tokens == self.block_tokens:
+            self.index, self.accuracy = old.index, old.accuracy
+            self.corrections = old.corrections if self.params.auto_tune else {}
+
+    def produce(self, cycle: Cycle) -> PrefixMatch:
+        chains, size = self._chains(cycle), self.block_tokens
+        if cycle.request.token_ids:  # Our blocks are bytes of text; readers count real tokens.
+            tokens = self._tokens.tokens(cycle.request)
+            size = max(1, round(size * tokens.total / max(tokens.estimated, 1)))
+        if len(chains) == 1:
+            chain = chains[0]
+            matched = self.index.match(chain)
+            deepest = chain[max(matched.values()) - 1] if matched else 0
+            return PrefixMatch(matched, len(chain), size, deepest)
+        blocks: Counter[Endpoint] = Counter()
+        for chain in chains:
+            blocks.update(self.index.match(chain))
+        return PrefixMatch(blocks, sum(map(len, chains)), size)
+
+    def on_send(self, leg: Leg) -> None:
+        cycle, endpoint = leg.cycle, leg.endpoint
+        if not cycle.request.runs_model or leg.stage == "encode":
+            return
+        self.of(cycle)  # Later hooks must see the match from before this write.
+        capacity = self.capacity(endpoint)
+        writes = [self.index.add(endpoint, chain, capacity) for chain in self._chains(cycle)]
+        cycle.data[self, endpoint] = writes, self._tokens.tokens(cycle.request).total
+
+    def on_finish(self, leg: Leg) -> None:
+        if leg.outcome in _RAN_NOTHING:
+            if leg.stage != "encode" and (sent := leg.cycle.data.get((self, leg.endpoint))):
+                for write in reversed(sent[0]):
+                    self.index.undo(leg.endpoint, write)
+        elif leg.usage.cached_tokens is not None and leg.prefills:
+            self._check_prediction(leg, leg.usage.prompt_tokens, leg.usage.cached_tokens)
+
+    def on_endpoint_reset(self, endpoint: Endpoint) -> None:
+        self.index.drop(endpoint)
+        self.accuracy.pop(endpoint, None)
+        self.corrections.pop(endpoint, None)
+
+    def share(self, leg: Leg) -> list[bytes]:
+        return [array("Q", chain).tobytes() for chain in self._chains(leg.cycle)]
+
+    def adopt(self, leg: Leg, data: list[bytes]) -> None:
+        leg.cycle.request.derived[self] = [array("Q", chain) for chain in data]
+
+    def snapshot(self, endpoint: Endpoint) -> list[bytes]:
+        return [chain.tobytes() for chain in self.index.chains(endpoint, SNAPSHOT_HASHES)]
+
+    def restore(self, endpoint: Endpoint, data: list[bytes]) -> None:
+        for chain in data:
+            self.index.add(endpoint, array("Q", chain), self.capacity(endpoint))
+
+    def capacity(self, endpoint: Endpoint) -> int:
+        """In blocks."""
+        blocks = self.params.lru_capacity_per_server
+        if self.params.auto_tune and endpoint.metrics.cache_tokens:
+            blocks = endpoint.metrics.cache_tokens // self.block_tokens
+        return int(blocks * self.corrections.get(endpoint, 1.0))
+
+    def _check_prediction(self, leg: Leg, prompt: int | None, delivered: int) -> None:
+        endpoint, sent = leg.endpoint, leg.cycle.data.get((self, leg.endpoint))
+        if not (sent and sent[1] and prompt):
+            return
+        blocks, total, size, _ = self.of(leg.cycle)
+        held = blocks.get(endpoint, 0)
+        predicted = min(held * size * prompt // sent[1], prompt)
+        if not leg.remote:
+            self.compare(endpoint, predicted, delivered)
+        if not (self.params.auto_tune and endpoint.healthy):
+            return
+        # Blocks round both figures, and text is not evenly spread over tokens.
+        slack = size + endpoint.metrics.block_tokens + prompt // 8
+        if max(predicted, delivered) <= slack:
+            return
+        factor = self.corrections.get(endpoint, 1.0)
+        used, capacity = self.index.blocks(endpoint), self.capacity(endpoint)
+        if delivered > predicted + slack and held < total:
+            # Unless the index is full, it did not forget this prefix: another router sent it.
+            factor *= STEP if used >= capacity else 1.0
+        elif predicted > slack and self.index.age(endpoint, sent[0][0]) > OLD:
+            if predicted > delivered + slack:
+                factor /= LONG_STEP if 2 * used < capacity else STEP
+            elif factor < 1.0:
+                factor *= STEP
+        else:
+            return
+        least, most = KNOWN_RANGE if endpoint.metrics.cache_tokens else UNKNOWN_RANGE
+        self.corrections[endpoint] = min(max(factor, least), most)
+
+    def _chains(self, cycle: Cycle) -> Sequence[Sequence[int]]:
+        request = cycle.request
+        chains: Sequence[Sequence[int]] | None = request.derived.get(self)
+        if chains is None:
+            root = hashing.root(request.model, request.cache_salt)
+            size = self.block_tokens * BYTES_PER_TOKEN
+            chains = request.derived[self] = [
+                hashing.chain(prompt, root, size, self._limit)
+                for prompt in self._tokens.tokens(request).prompts
+            ]
+        return chains

@@ -1,0 +1,156 @@
+import logging
+from collections import Counter, deque
+from collections.abc import Iterator
+from math import gcd
+from typing import NamedTuple, Self
+
+from warmroute.core import Cycle, Endpoint, Leg, Outcome, Request, Wiring, hashing
+from warmroute.plugins.prefix.approx import ApproxPrefixCache
+from warmroute.plugins.prefix.known_caches import KnownCaches
+from warmroute.plugins.prefix.precise_params import PreciseParams
+from warmroute.plugins.prefix.prefix_index import PrefixIndex
+from warmroute.plugins.prefix.source import PrefixMatch, PrefixSource
+from warmroute.plugins.prefix.tokens import TokenEstimate
+
+log = logging.getLogger(__name__)
+
+MAX_SPECULATIVE = 4096
+_LOGGED_COUNTS = frozenset(10**n for n in range(12))
+
+
+class _Detail(NamedTuple):
+    held: dict[Endpoint, int]
+    # Those for which the estimate stood in.
+    estimated: frozenset[Endpoint]
+
+
+class PrecisePrefixCache(PrefixSource, type="precise-prefix-cache-producer"):
+    """Know each server's prefix cache from its KV events.
+
+    Where events or a prompt's tokens are missing, the estimate stands in.
+    """
+
+    precise = True
+
+    class Params(PreciseParams):
+        pass
+
+    params: Params
+
+    def setup(self, wiring: Wiring) -> None:
+        indexer, events = self.params.indexer_config, self.params.kv_events_config
+        if not (events.dials or events.zmq_endpoint):
+            raise ValueError("kvEventsConfig needs zmqEndpoint when discoverPods is false")
+        weights = {tier.name.lower(): tier.weight for tier in indexer.kv_cache_backend_configs}
+        size = indexer.kv_block_index_config.in_memory_config.size
+        self.caches = KnownCaches(weights or {"gpu": 1.0, "cpu": 0.8}, size)
+        # Requests sent on the estimate, by what was missing.
+        self.fallbacks: Counter[str] = Counter()
+        wiring.plugin(TokenEstimate)
+        self._estimate = wiring.plugin(ApproxPrefixCache)
+        self._speculative: PrefixIndex[Leg] = PrefixIndex()
+        self._credited: deque[Leg] = deque()
+
+    def inherit(self, old: Self) -> None:
+        self.caches, self.fallbacks, self.accuracy = old.caches, old.fallbacks, old.accuracy
+
+    def produce(self, cycle: Cycle) -> PrefixMatch:
+        request, servers = cycle.request, self.caches.servers
+        if not request.token_ids or not (sizes := self._block_sizes()):
+            return self._estimate.of(cycle)
+        unit = gcd(*sizes)
+        total = sum(len(ids) // 4 // unit for ids in request.token_ids)
+        held: Counter[Endpoint] = Counter()
+        worth: Counter[Endpoint] = Counter()
+        deepest = 0
+        for size in sizes:
+            for chain in self._chains(cycle, size):
+                runs, weighted = self.caches.index.match(chain)
+                held.update({e: run * size // unit for e, run in runs.items()})
+                worth.update({e: int(run * size / unit + 1e-9) for e, run in weighted.items()})
+                deepest = chain[max(runs.values()) - 1] if runs else deepest
+        unsure = frozenset(e for e in cycle.candidates if e not in servers or not servers[e].whole)
+        for endpoint, blocks in self._guesses(cycle, unsure, unit):
+            held[endpoint] = max(held[endpoint], min(blocks, total))
+            worth[endpoint] = max(worth[endpoint], min(blocks, total))
+        cycle.data[self, _Detail] = _Detail(+held, unsure)
+        return PrefixMatch(+worth, total, unit, deepest)
+
+    def held(self, cycle: Cycle) -> dict[Endpoint, int]:
+        match, detail = self.of(cycle), cycle.data.get((self, _Detail))
+        return detail.held if detail else match.blocks
+
+    def on_send(self, leg: Leg) -> None:
+        cycle, request = leg.cycle, leg.cycle.request
+        if not request.runs_model or leg.stage == "encode":
+            return
+        match, detail = self.of(cycle), cycle.data.get((self, _Detail))
+        if not detail or leg.endpoint in detail.estimated:
+            missing = "events" if request.token_ids else "tokens"
+            self.fallbacks[missing] += 1
+            if (count := self.fallbacks[missing]) in _LOGGED_COUNTS:
+                message = "%s: %d request(s) placed on the estimate for want of %s, the last on %s"
+                log.warning(message, self.name, count, missing, leg.endpoint.name)
+        if detail and self.params.speculative_indexing:
+            self._credited.append(leg)
+            for chain in self._chains(cycle, match.block_tokens):
+                self._speculative.add(leg, chain, match.total_blocks)
+
+    def on_finish(self, leg: Leg) -> None:
+        cycle, (prompt, _, delivered) = leg.cycle, leg.usage
+        if leg.outcome in (Outcome.UNSENT, Outcome.REJECTED):
+            self._speculative.drop(leg)
+        detail, known = cycle.data.get((self, _Detail)), self.caches.servers.get(leg.endpoint)
+        if not (detail and known and prompt and leg.prefills) or delivered is None:
+            return
+        if leg.endpoint not in detail.estimated:
+            predicted = detail.held.get(leg.endpoint, 0) * self.of(cycle).block_tokens
+            # An engine always computes the last token, and so the block that holds it.
+            size = known.block_tokens or 1
+            self.compare(leg.endpoint, min(predicted, (prompt - 1) // size * size), delivered)
+
+    def on_endpoint_reset(self, endpoint: Endpoint) -> None:
+        self.caches.forget(endpoint)
+        self.accuracy.pop(endpoint, None)
+        for leg in self._credited:
+            if leg.endpoint is endpoint:
+                self._speculative.drop(leg)
+
+    def _block_sizes(self) -> set[int]:
+        """Empty if no events have come. A server that has stored nothing has shown no size."""
+        servers = self.caches.servers
+        sizes = {known.block_tokens or e.metrics.block_tokens for e, known in servers.items()}
+        return sizes - {0} or ({16} if servers else set())
+
+    def _guesses(
+        self, cycle: Cycle, unsure: frozenset[Endpoint], unit: int
+    ) -> Iterator[tuple[Endpoint, int]]:
+        """Blocks that are probably there, though no event has said so."""
+        if unsure:
+            blocks, _, size, _ = self._estimate.of(cycle)
+            yield from ((e, n * size // unit) for e, n in blocks.items() if e in unsure)
+        credited, before = self._credited, cycle.now - self.params.speculative_ttl
+        while credited and (credited[0].sent_at <= before or len(credited) > MAX_SPECULATIVE):
+            self._speculative.drop(credited.popleft())
+        if credited:
+            legs: Counter[Leg] = Counter()
+            for chain in self._chains(cycle, unit):
+                legs.update(self._speculative.match(chain))
+            yield from ((leg.endpoint, blocks) for leg, blocks in legs.items())
+
+    def _chains(self, cycle: Cycle, block_tokens: int) -> list[list[int]]:
+        request, size = cycle.request, block_tokens * 4
+        chains: list[list[int]] | None = request.derived.get((self, size))
+        if chains is None:
+            root = hashing.root(self._adapter(request, cycle.candidates[0]), request.cache_salt)
+            chains = request.derived[self, size] = [
+                hashing.chain(ids, root, size, len(ids) // size) for ids in request.token_ids
+            ]
+        return chains
+
+    def _adapter(self, request: Request, endpoint: Endpoint) -> str:
+        """Events name only adapters, so the base model is "" under any of its names."""
+        if endpoint.models:
+            entry = endpoint.models.get(request.model)
+            return "" if entry is not None and not entry.get("parent") else request.model
+        return request.model if request.model in self.caches.adapters else ""
