@@ -21,8 +21,8 @@ from warmroute.config.endpoints import from_url
 from warmroute.config.settings import Settings
 from warmroute.core import Endpoint
 from warmroute.core.dispatch import Dispatcher
-from warmroute.core.endpoint import NOT_CHECKED
 from warmroute.core.objectives import Objectives
+from warmroute.core.records import NOT_CHECKED
 from warmroute.net.client import IDLE_SECONDS
 from warmroute.net.outbox import Outbox
 from warmroute.observe import views

@@ -1,8 +1,5 @@
 """What a plugin is written against. The names here are public; the modules are not."""
 
-from warmroute.core.cycle import Cycle
-from warmroute.core.endpoint import Endpoint, Metrics
-from warmroute.core.ledger import Leg, Outcome, Usage
 from warmroute.core.parameters import Duration, Parameters
 from warmroute.core.plugin import (
     Filter,
@@ -14,6 +11,7 @@ from warmroute.core.plugin import (
     Wiring,
 )
 from warmroute.core.queue import Hold
+from warmroute.core.records import Cycle, Endpoint, Leg, Metrics, Outcome, Usage
 from warmroute.core.request import Media, Refusal, Request
 
 __all__ = [

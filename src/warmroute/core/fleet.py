@@ -5,8 +5,8 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from warmroute.core.endpoint import Endpoint, Metrics
 from warmroute.core.ledger import Ledger
+from warmroute.core.records import Endpoint, Metrics
 from warmroute.core.request import Refusal
 
 log = logging.getLogger(__name__)

@@ -8,12 +8,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Protocol
 
-from warmroute.core.cycle import Cycle
 from warmroute.core.dispatch import Dispatcher
-from warmroute.core.endpoint import Endpoint
 from warmroute.core.gate import Gate
-from warmroute.core.ledger import NO_USAGE, Leg, Outcome, Usage
 from warmroute.core.queue import Hold
+from warmroute.core.records import NO_USAGE, Cycle, Endpoint, Leg, Outcome, Usage
 from warmroute.core.request import Refusal, Request
 
 # Statuses by which a server says "not me, not now". Any other would recur on the next one.

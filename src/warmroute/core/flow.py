@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import ClassVar, NamedTuple
 
-from warmroute.core.endpoint import Endpoint
 from warmroute.core.plugin import Plugin
+from warmroute.core.records import Endpoint
 from warmroute.core.request import Refusal, Request
 
 

@@ -3,14 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar, Generic, Protocol, Self, TypeVar
+from typing import Any, ClassVar, Generic, Protocol, Self, TypeVar
 
 from warmroute.core.parameters import Parameters
-
-if TYPE_CHECKING:
-    from warmroute.core.cycle import Cycle
-    from warmroute.core.endpoint import Endpoint
-    from warmroute.core.ledger import Leg
+from warmroute.core.records import Cycle, Endpoint, Leg
 
 P = TypeVar("P", bound="Plugin")
 T = TypeVar("T")

@@ -4,11 +4,10 @@ import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from warmroute.core.cycle import Cycle, ProfileResult
-from warmroute.core.endpoint import Endpoint
 from warmroute.core.flow import Detector
 from warmroute.core.gate import FlowRules
 from warmroute.core.plugin import Filter, Picker, Plugin, ProfileHandler, Scorer
+from warmroute.core.records import Cycle, Endpoint, ProfileResult
 from warmroute.core.request import Refusal
 
 log = logging.getLogger(__name__)

@@ -13,11 +13,11 @@ from typing import Any
 
 import msgspec
 
-from warmroute.core.cycle import Cycle
 from warmroute.core.dispatch import Dispatcher
-from warmroute.core.ledger import Ledger, Leg, Outcome, Usage
+from warmroute.core.ledger import Ledger
 from warmroute.core.parameters import Parameters
 from warmroute.core.plugin import Plugin
+from warmroute.core.records import Cycle, Leg, Outcome, Usage
 from warmroute.core.request import Request
 
 VERSION = 1

@@ -12,7 +12,7 @@ import msgspec
 from warmroute.app.runtime import Runtime
 from warmroute.core import Leg, Outcome, Usage
 from warmroute.core.flight import Flight
-from warmroute.core.ledger import NO_USAGE
+from warmroute.core.records import NO_USAGE
 from warmroute.net.client import Failure, FetchError, Origin, fetch
 from warmroute.proxy.reader import Incoming
 from warmroute.wire import body, connectors, headers

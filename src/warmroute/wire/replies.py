@@ -3,7 +3,7 @@
 import re
 
 from warmroute.core import Usage
-from warmroute.core.ledger import NO_USAGE
+from warmroute.core.records import NO_USAGE
 
 # A longer event is relayed like any other, but only its end is looked at.
 MAX_LINE_BYTES = 64 * 1024
