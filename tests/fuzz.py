@@ -11,20 +11,19 @@ import msgspec
 
 with atheris.instrument_imports(include=["warmroute"]):
     from tests.extproc.wire import Wire, echo, frame
-    from warmroute.config.settings import Settings
     from warmroute.core import Refusal, Request
-    from warmroute.extproc import calls, http2
-    from warmroute.front.intake import Budget
+    from warmroute.extproc import http2
+    from warmroute.extproc.grpc import GrpcServer
+    from warmroute.front.budget import Budget
     from warmroute.plugins.prefix.known_caches import KnownCaches
     from warmroute.proxy.reader import Incoming, Reader
     from warmroute.testing import endpoint
-    from warmroute.wire import body, engine_metrics, prompts
+    from warmroute.wire import apis, body, engine_metrics
     from warmroute.wire.kv_events import Decoder
     from warmroute.wire.replies import BodyWatcher, StreamWatcher
     from warmroute.wire.reply_edits import Editor
 
 FIXTURES = Path(__file__).parent / "fixtures"
-SETTINGS = Settings(max_body_bytes=2000, max_header_bytes=1000)
 LOOP = asyncio.new_event_loop()
 
 
@@ -34,22 +33,22 @@ def halves(data):
 
 
 def http(data):
-    reader = Reader(SETTINGS, budget := Budget(3000))
+    reader = Reader(1000, budget := Budget(3000, 2000))
     for piece in halves(data):
         reader.feed(piece)
     for request in reader.ready:
         if isinstance(request, Incoming):
             assert not any(b"\n" in name + value for name, value in request.headers.items())
-            for api in prompts.READERS:
+            for api in apis.APIS:
                 with suppress(Refusal):
-                    body.read(request.body, api, Request(), 16)
+                    body.read(request.body.data, api, Request(), 16)
     reader.close()
     assert budget.free == 3000
 
 
 def grpc(data):
     async def run():
-        server = calls.Server({"/echo": echo}, 2000)
+        server = GrpcServer({"/echo": echo}, 2000)
         connection = server.connection()
         connection.connection_made(wire := Wire())
         for piece in (http2.PREFACE, *halves(data)):

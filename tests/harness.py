@@ -10,15 +10,15 @@ import aiohttp
 import yaml
 
 from tests import processes
+from warmroute.app import fronts
 from warmroute.app.runtime import Runtime
 from warmroute.config import load_text
 from warmroute.config.endpoints import from_urls
 from warmroute.config.loader import preset_text
 from warmroute.config.settings import Settings
-from warmroute.extproc.server import Options, Picker
+from warmroute.extproc.server import Options
 from warmroute.mock.server import MockServer
 from warmroute.observe import admin
-from warmroute.proxy.server import Proxy
 from warmroute.sim.spec import EngineSpec
 
 FIXTURES = Path(__file__).parent / "fixtures"
@@ -194,7 +194,9 @@ class Running:
     async def settled(self):
         """Everything that requests held has been given back."""
         await until(lambda: not any(self.in_flight))
-        await until(lambda: self.proxy.budget.free == self.runtime.settings.max_buffered_bytes)
+        await until(
+            lambda: self.runtime.intake.budget.free == self.runtime.settings.max_buffered_bytes
+        )
         assert not any(endpoint.legs for endpoint in self.endpoints)
 
 
@@ -219,7 +221,7 @@ class Lab:
     async def picker(self, *servers, envoy=True, reply_bodies=True, grpc=None, **options):
         """`warmroute epp`, by default behind a real Envoy."""
         ports = {"grpc_port": 0, "grpc_health_port": 0, "secure_serving": False}
-        front = partial(Picker, options=Options(**ports | (grpc or {})))
+        front = partial(fronts.ext_proc, options=Options(**ports | (grpc or {})))
         running = await self.router(
             *servers, front=front, retries=0, connector="sidecar", **options
         )
@@ -229,7 +231,7 @@ class Lab:
             running.port, running.url = program.port, program.url
         return running
 
-    async def router(self, *servers, config="default", wait=True, front=Proxy, **options):
+    async def router(self, *servers, config="default", wait=True, front=fronts.proxy, **options):
         options = {"health_interval": 0.03, "name_endpoint": True, **options}
         settings = Settings(port=0, metrics_port=0, **options)
         text = config if "\n" in config else preset_text(config)
@@ -239,7 +241,7 @@ class Lab:
         proxy = front(runtime)
         await proxy.start()
         self.stack.push_async_callback(proxy.stop)
-        runner = await admin.start(runtime)
+        runner = await admin.start(runtime.views, runtime.readiness, runtime.dispatcher, settings)
         self.stack.push_async_callback(runner.cleanup)
         session = await self.stack.enter_async_context(aiohttp.ClientSession())
         if wait:

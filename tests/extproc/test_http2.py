@@ -11,7 +11,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.extproc.wire import Wire, echo, frame
-from warmroute.extproc import calls, http2
+from warmroute.extproc import grpc as calls
+from warmroute.extproc import http2
 
 HEAD = [(":method", "POST"), (":scheme", "http"), (":authority", "picker")]
 
@@ -27,7 +28,7 @@ async def deaf(call):
 
 class Client:
     def __init__(self, window=65_535, piece=1 << 30):
-        self.server = calls.Server({"/echo": echo, "/deaf": deaf}, 4 << 20).connection()
+        self.server = calls.GrpcServer({"/echo": echo, "/deaf": deaf}, 4 << 20).connection()
         self.wire, self.h2, self.piece = Wire(), H2Connection(), piece
         self.server.connection_made(self.wire)
         self.h2.initiate_connection()

@@ -8,13 +8,13 @@ import pytest
 
 from warmroute.core import Outcome, Refusal, Request
 from warmroute.testing import Router, endpoint
-from warmroute.wire import body
+from warmroute.wire import apis, body
 
 BLOCK = "x" * 256
 
 
 def parsed(api, fields):
-    request = Request()
+    request, api = Request(), next(each for each in apis.APIS if each.name == api)
     body.read(
         fields if isinstance(fields, bytes) else json.dumps(fields).encode(), api, request, 128
     )

@@ -6,6 +6,7 @@ import json
 import pytest
 
 from tests.harness import HEAD, STREAM_HEAD, TOKEN, answers, chunk, hang, post, reply, until
+from warmroute.app import fronts
 from warmroute.app.runtime import Runtime
 from warmroute.config.endpoints import from_urls
 from warmroute.config.settings import Settings
@@ -74,7 +75,7 @@ def split(request, lab):
         labels = ({"llm-d.ai/role": role} for role, each in roles.items() for _ in each)
         for endpoint, given in zip(router.endpoints, labels, strict=True):
             router.fleet.set_labels(endpoint, given)
-        router.kind, router.executor = request.param, executor or router.proxy
+        router.kind, router.executor = request.param, executor or router
         return router
 
     return start
@@ -86,7 +87,8 @@ async def start_sidecar(lab, decoder, peers, **options):
     runtime = Runtime(
         sidecar.config(picker), endpoints, Settings(**{"health_interval": 0.03, **options})
     )
-    picker.fleet, proxy = runtime.fleet, sidecar.Sidecar(runtime, 0)
+    (proxy,) = fronts.sidecars(runtime, picker, [0])
+    proxy.runtime = runtime
     runtime.start()
     lab.stack.callback(runtime.stop)
     await proxy.start()

@@ -13,10 +13,10 @@ from google.protobuf import json_format
 from opentelemetry.proto.trace.v1.trace_pb2 import Span
 
 from tests.harness import PROMPT, STREAM_HEAD, TOKEN, answers, chunk, config, post, reply, until
+from warmroute.app import fronts
 from warmroute.cli import main, serving
 from warmroute.config.loader import preset_text
-from warmroute.observe.recorder import Recording
-from warmroute.proxy.server import Proxy
+from warmroute.observe.recorder import new_recording
 from warmroute.workload import traces
 
 SECRET = {
@@ -105,8 +105,7 @@ async def test_the_access_log_and_spans(lab, tmp_path):
 async def test_a_recording_has_no_text_is_bounded_and_survives_a_crash(lab, tmp_path, caplog):
     texts = []
     for name in "ab":
-        recording = Recording.create(tmp_path / name, 1000)
-        lab.stack.callback(os.close, recording.descriptor)
+        recording = lab.stack.enter_context(new_recording(tmp_path / name, 1000))
         router = await lab.router(*await lab.vllm(adapters=["x"]), recording=recording)
         for model in ["base", "x", "base"] * 2:
             await router.post(PROMPT | SECRET | {"model": model})
@@ -208,7 +207,9 @@ async def test_tls_on_the_serving_port(lab, tmp_path):
     certificate.private_key_pem.write_to_path(tmp_path / "tls.key")
     certificate.cert_chain_pems[0].write_to_path(tmp_path / "tls.crt")
     authority.configure_trust(trust := ssl.create_default_context())
-    router = await lab.router(*await lab.vllm(), front=partial(Proxy, tls=serving.tls(tmp_path)))
+    router = await lab.router(
+        *await lab.vllm(), front=partial(fronts.proxy, tls=serving.tls(tmp_path))
+    )
     url = router.url.replace("http:", "https:") + "/v1/completions"
     async with router.session.post(url, json=PROMPT | {"stream": True}, ssl=trust) as answer:
         assert (await answer.read()).endswith(b"[DONE]\n\n")

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from tests.harness import chunk, post
 from warmroute.config.settings import Settings
 from warmroute.core import Refusal
-from warmroute.front.intake import Budget
+from warmroute.front.budget import Budget
 from warmroute.proxy.reader import Reader
 
 START = b"POST /v1/completions HTTP/1.1\r\n"
@@ -17,12 +17,12 @@ CUTS = st.lists(st.integers(0, 600), max_size=12)
 
 
 def read(data, cuts=()):
-    budget = Budget(1 << 20)
-    reader = Reader(Settings(), budget)
+    budget = Budget(1 << 20, Settings.max_body_bytes)
+    reader = Reader(Settings.max_header_bytes, budget)
     edges = [0, *sorted(cuts), len(data) + 600]
     for start, end in itertools.pairwise(edges):
         reader.feed(data[start:end])
-    found = [r.status if isinstance(r, Refusal) else bytes(r.body) for r in reader.ready]
+    found = [r.status if isinstance(r, Refusal) else bytes(r.body.data) for r in reader.ready]
     reader.close()
     assert budget.free == 1 << 20
     return found

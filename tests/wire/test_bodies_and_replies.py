@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from tests.harness import FIXTURES, TOKEN
 from warmroute.core import Media, Refusal, Request
-from warmroute.wire import body, prompts, replies
+from warmroute.wire import apis, body, replies
 from warmroute.wire.reply_edits import Editor
 
 KEYS = st.sampled_from(
@@ -20,7 +20,7 @@ LEAVES = st.sampled_from([None, True, -1, 2**70, 1.5, "", "\ud800", "text", "ima
 VALUES = st.recursive(LEAVES, lambda v: st.lists(v) | st.dictionaries(KEYS, v), max_leaves=12)
 
 
-@pytest.mark.parametrize("api", prompts.READERS)
+@pytest.mark.parametrize("api", apis.APIS, ids=lambda api: api.path)
 @given(fields=st.dictionaries(KEYS, VALUES, max_size=5))
 def test_any_json_object_is_forwarded_untouched(api, fields):
     raw, request = json.dumps(fields).encode(), Request()

@@ -1,31 +1,35 @@
 """Replaces the running config in one step, or else leaves it and says why."""
 
-from __future__ import annotations
-
 import logging
 from collections import Counter
-from typing import TYPE_CHECKING
+from collections.abc import Callable
 
 from warmroute.backends.watched_file import WatchedFile
 from warmroute.config import Config, ConfigError, load_text
 from warmroute.config.document import read_text
+from warmroute.config.settings import Settings
 from warmroute.plugins.prefix.precise import PrecisePrefixCache
 from warmroute.plugins.prefix.tokens import TokenEstimate
-
-if TYPE_CHECKING:
-    from warmroute.app.runtime import Runtime
 
 log = logging.getLogger(__name__)
 
 
 class Reloading:
-    def __init__(self, runtime: Runtime) -> None:
+    def __init__(
+        self,
+        config: Config,
+        settings: Settings,
+        check: Callable[[Config], None],
+        use: Callable[[Config], None],
+    ) -> None:
+        """`check` raises OSError or ValueError to refuse a new config; `use` installs it."""
         self.outcomes: Counter[str] = Counter()
-        self._runtime, self._path = runtime, runtime.settings.config_file
+        self._config, self._settings, self._path = config, settings, settings.config_file
+        self._check, self._use = check, use
 
     async def watch(self) -> None:
         if self._path:
-            settings, text = self._runtime.settings, self._runtime.config.text
+            settings, text = self._settings, self._config.text
             file = WatchedFile(self._path, settings.max_config_bytes, lambda text, _: text, text)
             await file.watch(settings.health_interval / 2, "config", self.load)
 
@@ -35,24 +39,24 @@ class Reloading:
             log.warning("there is no --config-file to reload")
             return
         try:
-            self.load(read_text(self._path, self._runtime.settings.max_config_bytes))
+            self.load(read_text(self._path, self._settings.max_config_bytes))
         except ConfigError as error:
             self._refuse(error)
 
     def load(self, text: str) -> None:
-        runtime = self._runtime
-        if text == runtime.config.text:
+        if text == self._config.text:
             return
         try:
-            config = load_text(text, str(self._path), runtime.config)
-            running = _fixed(runtime.config)
+            config = load_text(text, str(self._path), self._config)
+            running = _fixed(self._config)
             if changed := [name for name, part in _fixed(config).items() if part != running[name]]:
                 raise ValueError(f"a change to {' or '.join(changed)} needs a restart")
-            runtime.servers.check_certificates(config)
+            self._check(config)
         except (ConfigError, ValueError, OSError) as error:
             self._refuse(error)
             return
-        runtime.use(config)
+        self._config = config
+        self._use(config)
         self.outcomes["loaded"] += 1
         log.info("reloaded %s", self._path)
         for warning in config.warnings:

@@ -1,37 +1,39 @@
-"""Ties the core to real servers. A front end needs this and nothing else."""
+"""Makes the parts of a running router, and connects them. Nothing else knows them all."""
 
 import asyncio
 import logging
-import math
 import secrets
 from collections.abc import Sequence
 from contextlib import ExitStack
 from random import Random
 from time import monotonic
-from typing import Any
 
+from warmroute.app.queue_timer import QueueTimer
 from warmroute.app.reloading import Reloading
 from warmroute.backends.discovery import Discovery
-from warmroute.backends.pools import Servers
+from warmroute.backends.pools import Pools
 from warmroute.backends.tokenizing import Tokenizing
+from warmroute.cluster.fleet_sync import Follower, Leader
 from warmroute.cluster.peers import Peers
-from warmroute.cluster.workers import Crew, Seat
+from warmroute.cluster.workers import WorkerInfo, WorkerLinks
 from warmroute.config import Config
 from warmroute.config.endpoints import from_url
 from warmroute.config.settings import Settings
 from warmroute.core import Endpoint
 from warmroute.core.dispatch import Dispatcher
 from warmroute.core.objectives import Objectives
-from warmroute.core.records import NOT_CHECKED
+from warmroute.core.readiness import Readiness
+from warmroute.front.intake import Intake
+from warmroute.front.relay import Shared
 from warmroute.net.client import IDLE_SECONDS
 from warmroute.net.outbox import Outbox
-from warmroute.observe import views
 from warmroute.observe.history import History
 from warmroute.observe.journal import Journal, summary
 from warmroute.observe.line_file import LineFile
 from warmroute.observe.metrics import Telemetry
 from warmroute.observe.recorder import Recorder
 from warmroute.observe.spans import Spans
+from warmroute.observe.views import Views
 from warmroute.plugins.prefix.precise import PrecisePrefixCache
 from warmroute.plugins.prefix.tokens import TokenEstimate
 from warmroute.wire.connectors import CONNECTORS
@@ -45,53 +47,44 @@ class Runtime:
         config: Config,
         endpoints: Sequence[Endpoint],
         settings: Settings,
-        seat: Seat | None = None,
+        worker: WorkerInfo | None = None,
     ) -> None:
-        """`seat` is for one of several workers."""
-        self.config, self.settings, self.seat = config, settings, seat
-        self.dispatcher = Dispatcher(
+        """`worker` is for one of several."""
+        self.config, self.settings, self.worker = config, settings, worker
+        self.leads = worker is None or worker.leads
+        self.dispatcher = dispatcher = Dispatcher(
             config.scheduler, Random(), settings.retries, CONNECTORS[settings.connector].handoff
         )
-        self.fleet = self.dispatcher.fleet
-        self.telemetry = Telemetry(self.dispatcher, by_worker=seat is not None)
-        self.outbox = Outbox()
-        self.servers = Servers(config, settings, self.fleet, self.outbox)
-        self.origins = self.servers.origins
-        self.draining = False
-        # Set once it is known which servers there are.
-        self.synced = asyncio.Event()
-        self.tokenizing: Tokenizing | None = None
-        self.peers: Peers | None = None
-        self.crew: Crew | None = None
+        self.fleet = dispatcher.fleet
+        self.readiness = Readiness(self.fleet)
+        self.pools = Pools(config, settings, self.fleet, Outbox())
+        self.reloading = Reloading(config, settings, self.pools.check_certificates, self._use)
+
+        pool_name = settings.pool.name if settings.pool else ""
+        self.telemetry = Telemetry(dispatcher, pool_name, by_worker=worker is not None)
+        self.telemetry.reloads = self.reloading.outcomes
         self.journal, self.history = Journal(settings.decisions), History()
         self.journal.on_end.append(self.history.add)
-        self.reloading = Reloading(self)
-        self.telemetry.reloads = self.reloading.outcomes
-        self._fit_gate()
+        self.views = Views(dispatcher, self.telemetry, self.journal, self.history)
+
+        shared = Shared(dispatcher, self.journal, self.telemetry, settings.name_endpoint)
+        self.intake = Intake(settings, shared, self.readiness, config.apis)
+        self._peers: Peers | None = None
+        self._leader: Leader | None = None
         self._fixed = endpoints
         self._started = ExitStack()
-        self._queue_timer: asyncio.TimerHandle | None = None
-        self.dispatcher.queue.on_earlier = self._time_queue
-
-    @property
-    def ready(self) -> bool:
-        return bool(self.fleet.healthy) and not self.draining
-
-    @property
-    def settled(self) -> bool:
-        """The servers are known, and one is healthy or else each has been checked."""
-        checked = (e.trouble != NOT_CHECKED for e in self.fleet.endpoints.values())
-        return self.synced.is_set() and (bool(self.fleet.healthy) or all(checked))
+        self._fit_gate()
+        dispatcher.queue.on_earlier = QueueTimer(dispatcher.queue).set
 
     def start(self) -> None:
         """Raises ConfigError for a bad file, OSError for a bad certificate, and ValueError."""
-        self.servers.check_certificates(self.config)
+        self.pools.check_certificates(self.config)
         self._start_cache_knowledge()
-        self._started.callback(self.servers.stop)
+        self._started.callback(self.pools.stop)
         self._start_sharing()
         self._start_outputs()
         self._started.callback(asyncio.create_task(self.reloading.watch()).cancel)
-        if not self.crew or self.crew.leads:
+        if self.leads:
             discovery = Discovery(self.settings, self.set_endpoints, self._set_objectives)
             self._started.callback(discovery.stop)
             discovery.start(self.config, self._fixed)
@@ -101,30 +94,20 @@ class Runtime:
         self._started.close()
 
     def set_endpoints(self, endpoints: Sequence[Endpoint]) -> None:
-        self.servers.set(endpoints)
-        self.synced.set()
-        if self.crew and self.crew.leads:
-            self.crew.tell_endpoints()
-        if self.peers:
-            self.peers.start()
+        self.pools.set(endpoints)
+        self.readiness.synced = True
+        if self._leader:
+            self._leader.tell_endpoints()
+        if self._peers:
+            self._peers.start()
 
-    def use(self, config: Config) -> None:
-        self.config = config
+    def _use(self, config: Config) -> None:
+        self.config, self.intake.read_apis = config, config.apis
         self.dispatcher.use(config.scheduler)
-        self.servers.use(config)
+        self.pools.use(config)
         self._fit_gate()
-        if self.peers:
-            self.peers.sharing.follow_config()
-
-    async def ask_workers(self, question: str, detail: str = "") -> dict[int, Any]:
-        """Each one's `answer` by its number, this one's included."""
-        others = await self.crew.ask(question, detail) if self.crew else {}
-        return {0: self.answer(question, detail), **others}
-
-    def answer(self, question: str, detail: str) -> object:
-        if question == "metrics":
-            return self.telemetry.own()
-        return self.journal.find(detail) if question == "decision" else views.activity(self)
+        if self._peers:
+            self._peers.sharing.follow_config()
 
     def _fit_gate(self) -> None:
         if gate := self.dispatcher.gate:
@@ -144,7 +127,7 @@ class Runtime:
             journal.on_end.append(recorder.ended)
             self._started.callback(recorder.file.close)
         if settings.otlp_endpoint:
-            spans = Spans(self.servers.origin(settings.otlp_endpoint))
+            spans = Spans(self.pools.origin(settings.otlp_endpoint))
             journal.on_end.append(spans.ended)
             self._started.callback(spans.stop)
 
@@ -153,64 +136,57 @@ class Runtime:
         raised = objectives != before and any(p > 0 for p in objectives.priorities.values())
         if raised and not self.dispatcher.gate:
             log.warning("priorities above 0 have no effect without the flowControl feature gate")
-        if self.crew:
-            self.crew.tell_objectives()
+        if self._leader:
+            self._leader.tell_objectives()
 
     def _start_sharing(self) -> None:
-        settings, seat = self.settings, self.seat
-        if not (seat or settings.store):
+        settings, worker = self.settings, self.worker
+        if not (worker or settings.store):
             return
-        self.peers = peers = Peers(self.dispatcher)
+        self._peers = peers = Peers(self.dispatcher)
         self.telemetry.sharing = peers.sharing
-        if seat:
-            self.crew = crew = Crew(self, seat)
-            self.servers.findings = crew if crew.leads else None
-            peers.links.append(crew.send_events)
-            self._started.callback(crew.stop)
+        if worker:
+            peers.link_workers(self._link_workers(worker))
         if settings.store:
             from warmroute.cluster.redis import Store  # redis is optional.
 
-            mark = seat.crew if seat else secrets.token_bytes(8)
-            store = Store(settings.store, settings.store_channel, peers, mark)
+            group = worker.group if worker else secrets.token_bytes(8)
+            store = Store(settings.store, settings.store_channel, peers, group)
             self.telemetry.store_connected = lambda: store.connected
             self._started.callback(store.stop)
         self._started.callback(peers.stop)
 
+    def _link_workers(self, worker: WorkerInfo) -> WorkerLinks:
+        links = WorkerLinks(worker, self.views.answer)
+        self._started.callback(links.stop)
+        self.views.ask_others = links.ask
+        if worker.leads:
+            self._leader = Leader(links, self.dispatcher, self.readiness)
+        else:
+            Follower(links, self.dispatcher, self.set_endpoints)
+        self.pools.findings = self._leader
+        return links
+
     def _start_cache_knowledge(self) -> None:
-        plugins, servers = self.config.scheduler.plugins, self.servers
+        plugins, pools = self.config.scheduler.plugins, self.pools
         precise = [p for p in plugins if isinstance(p, PrecisePrefixCache)]
         for producer in precise:
             from warmroute.backends.kv_subscriber import Subscriber  # pyzmq is optional.
 
             subscriber = Subscriber(producer, self.settings)
-            servers.on_add.append(subscriber.add)
-            servers.on_remove.append(subscriber.remove)
+            pools.on_add.append(subscriber.add)
+            pools.on_remove.append(subscriber.remove)
             self._started.callback(subscriber.stop)
         counters = [p.params for p in plugins if isinstance(p, TokenEstimate)]
         params = max(counters, key=lambda each: each.has_source, default=None)
         if params and (precise or params.has_source):
-            origin = servers.origin(from_url(params.engine.url).url) if params.engine else None
+            origin = pools.origin(from_url(params.engine.url).url) if params.engine else None
             lines = self.settings.backend_lines
-            self.tokenizing = Tokenizing(params, origin, self.fleet, self.origins, lines)
-            self.telemetry.tokenizations = self.tokenizing.outcomes
-            servers.on_remove.append(self.tokenizing.forget)
-            self._started.callback(self.tokenizing.stop)
-
-    def _time_queue(self, at: float) -> None:
-        if self._queue_timer:
-            self._queue_timer.cancel()
-        delay = at - monotonic()
-        # The loop's timers are in whole milliseconds, and an early one would spin.
-        delay = delay + 0.001 if delay > 0 else 0
-        self._queue_timer = asyncio.get_running_loop().call_later(delay, self._release_queue)
-
-    def _release_queue(self) -> None:
-        queue = self.dispatcher.queue
-        try:
-            queue.release(monotonic())
-        finally:
-            if queue.next_at < math.inf:
-                self._time_queue(queue.next_at)
+            tokenizing = Tokenizing(params, origin, self.fleet, pools.origins, lines)
+            self.intake.tokenizing = tokenizing
+            self.telemetry.tokenizations = tokenizing.outcomes
+            pools.on_remove.append(tokenizing.forget)
+            self._started.callback(tokenizing.stop)
 
     async def _tidy(self) -> None:
         stale_after = self.settings.metrics_staleness_threshold
@@ -220,6 +196,6 @@ class Runtime:
             self.telemetry.fold()
             self.history.tick(now, self.dispatcher.waiting)
             self.fleet.expire_metrics(now - stale_after)
-            self.servers.close_idle(now - IDLE_SECONDS)
-            if self.tokenizing and self.tokenizing.origin:
-                self.tokenizing.origin.close_idle(now - IDLE_SECONDS)
+            self.pools.close_idle(now - IDLE_SECONDS)
+            if (tokenizing := self.intake.tokenizing) and tokenizing.origin:
+                tokenizing.origin.close_idle(now - IDLE_SECONDS)

@@ -13,10 +13,8 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import NoReturn
 
-import click
-
-from warmroute.cli import common
-from warmroute.cluster.workers import Seat
+from warmroute.app.errors import StartError, cannot_listen
+from warmroute.cluster.workers import WorkerInfo
 from warmroute.config import ConfigError
 
 log = logging.getLogger(__name__)
@@ -30,29 +28,29 @@ RESTART_SECONDS = 1.0
 
 
 def supervise(
-    count: int, work: Callable[[Seat], None], host: str, ports: Mapping[str, int], bind: bool
+    count: int, work: Callable[[WorkerInfo], None], host: str, ports: Mapping[str, int], bind: bool
 ) -> None:
     """`ports` are those that workers share, by flag. `bind` gives each a socket on the first."""
     for flag, port in ports.items():
         if not port:
-            raise common.Failed(f"{flag} cannot be 0 with several workers")
+            raise StartError(f"{flag} cannot be 0 with several workers")
         # Or we would share the port with another router without noticing.
         _listen(host, port, flag, shared=False).close()
     flag, port = next(iter(ports.items()))
-    crew = secrets.token_bytes(8)
+    group = secrets.token_bytes(8)
     with tempfile.TemporaryDirectory(prefix="warmroute-") as folder:
         paths = [os.path.join(folder, str(number)) for number in range(count)]
-        seats = [
-            Seat(
+        workers = [
+            WorkerInfo(
                 number,
-                crew,
+                group,
                 paths,
                 socket.create_server(path, family=socket.AF_UNIX),
                 _listen(host, port, flag, shared=True) if bind else None,
             )
             for number, path in enumerate(paths)
         ]
-        sys.exit(_Supervisor(seats, work).run())
+        sys.exit(_Supervisor(workers, work).run())
 
 
 def _listen(host: str, port: int, flag: str, shared: bool) -> socket.socket:
@@ -60,41 +58,41 @@ def _listen(host: str, port: int, flag: str, shared: bool) -> socket.socket:
     try:
         return socket.create_server((host, port), family=family, backlog=4096, reuse_port=shared)
     except OSError as error:
-        raise common.cannot_listen(host, port, flag, error) from None
+        raise cannot_listen(host, port, flag, error) from None
 
 
 class _Supervisor:
-    def __init__(self, seats: list[Seat], work: Callable[[Seat], None]) -> None:
-        self._seats, self._work = seats, work
-        self._running: dict[int, tuple[Seat, float]] = {}
+    def __init__(self, workers: list[WorkerInfo], work: Callable[[WorkerInfo], None]) -> None:
+        self._workers, self._work = workers, work
+        self._running: dict[int, tuple[WorkerInfo, float]] = {}
         self._stopping = False
 
     def run(self) -> int:
         for each in _STOP_SIGNALS:
             signal.signal(each, self._stop)
         signal.signal(signal.SIGHUP, self._pass_on)
-        for seat in self._seats:
-            self._start(seat)
+        for worker in self._workers:
+            self._start(worker)
         worst = 0
         while self._running:
             pid, status = os.wait()
             if pid not in self._running:  # As process 1 of a container, we inherit orphans.
                 continue
-            (seat, started_at), code = self._running.pop(pid), os.waitstatus_to_exitcode(status)
+            (worker, started_at), code = self._running.pop(pid), os.waitstatus_to_exitcode(status)
             if code == _BAD_INPUT:
                 worst = code
                 self._stop(signal.SIGINT)
             elif not self._stopping:
-                log.warning("worker %d ended with status %d; starting another", seat.number, code)
+                log.warning("worker %d ended with status %d; starting another", worker.number, code)
                 time.sleep(max(0.0, started_at + RESTART_SECONDS - time.monotonic()))
-                self._start(seat)
+                self._start(worker)
         return worst
 
     def _stop(self, number: int, _: object = None) -> None:
         self._stopping = True
-        for seat in self._seats:
-            if seat.clients:  # So that connections are refused once its worker stops accepting.
-                seat.clients.close()
+        for worker in self._workers:
+            if worker.clients:  # So that connections are refused once its worker stops accepting.
+                worker.clients.close()
         self._pass_on(number)
 
     def _pass_on(self, number: int, _: object = None) -> None:
@@ -102,13 +100,13 @@ class _Supervisor:
             with suppress(ProcessLookupError):
                 os.kill(pid, number)
 
-    def _start(self, seat: Seat) -> None:
+    def _start(self, worker: WorkerInfo) -> None:
         signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)
         if not self._stopping:
-            self._running[os.fork() or self._become(seat)] = seat, time.monotonic()
+            self._running[os.fork() or self._become(worker)] = worker, time.monotonic()
         signal.pthread_sigmask(signal.SIG_UNBLOCK, _STOP_SIGNALS)
 
-    def _become(self, seat: Seat) -> NoReturn:
+    def _become(self, worker: WorkerInfo) -> NoReturn:
         code = 1
         try:
             # Ctrl-C would otherwise come twice, from the terminal and from the supervisor.
@@ -119,17 +117,17 @@ class _Supervisor:
                 signal.signal(each, signal.SIG_DFL)
             signal.signal(signal.SIGHUP, signal.SIG_IGN)
             signal.pthread_sigmask(signal.SIG_UNBLOCK, _STOP_SIGNALS)
-            for other in self._seats:
-                if other is not seat and other.clients:
+            for other in self._workers:
+                if other is not worker and other.clients:
                     other.clients.close()
-            if seat.number:  # The others would only repeat the leader's news.
+            if not worker.leads:  # The others would only repeat the leader's news.
                 logging.getLogger("warmroute.core.fleet").setLevel(logging.ERROR)
-            self._work(seat)
+            self._work(worker)
             code = 0
-        except (click.ClickException, ConfigError) as error:
-            click.echo(f"Error: {error}", err=True)
+        except (StartError, ConfigError) as error:
+            print(f"Error: {error}", file=sys.stderr, flush=True)
             code = _BAD_INPUT
         except Exception:
-            log.exception("worker %d failed", seat.number)
+            log.exception("worker %d failed", worker.number)
         finally:
             os._exit(code)

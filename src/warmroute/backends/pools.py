@@ -9,19 +9,20 @@ from warmroute.config import Config
 from warmroute.config.settings import Settings
 from warmroute.core import Endpoint
 from warmroute.core.fleet import Fleet
-from warmroute.net.client import Origin
+from warmroute.net.client import Failure, Origin
 from warmroute.net.outbox import Outbox
 from warmroute.plugins.sources.page import Page
 
 
-class Servers:
+class Pools:
     def __init__(self, config: Config, settings: Settings, fleet: Fleet, outbox: Outbox) -> None:
         self.origins: dict[Endpoint, Origin] = {}
         # Gets what checks and scrapes find. None if another worker does the watching.
         self.findings: Findings | None = fleet
         self.on_add: list[Callable[[Endpoint, Origin], None]] = []
         self.on_remove: list[Callable[[Endpoint], None]] = []
-        self._config, self._settings, self._fleet, self._outbox = config, settings, fleet, outbox
+        self._config, self._settings, self._fleet = config, settings, fleet
+        self.outbox = outbox
         self._monitors: dict[Endpoint, Monitor] = {}
         # Every pool that leads to each server, by URL or by the page that it is for.
         self._pools: dict[Endpoint, dict[str, Origin]] = {}
@@ -68,9 +69,14 @@ class Servers:
             for origin in pools.values():
                 origin.close_idle(before)
 
+    def report(self, endpoint: Endpoint, failure: Failure) -> None:
+        """A request's connection failed. If nothing listens there, no health check is needed."""
+        if failure is Failure.REFUSED:
+            self._fleet.eject(endpoint, failure.value, cache_lost=True)
+
     def origin(self, url: str, page: Page | None = None) -> Origin:
         tls = self._tls(page or Page()) if url.startswith("https:") else None
-        return Origin(url, tls, self._settings.connect_timeout, self._outbox)
+        return Origin(url, tls, self._settings.connect_timeout, self.outbox)
 
     def origin_on_port(self, endpoint: Endpoint, port: int) -> Origin:
         """Another port of the endpoint's host."""

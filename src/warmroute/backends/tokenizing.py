@@ -15,6 +15,7 @@ from warmroute.core import Endpoint, Media, Refusal, Request
 from warmroute.core.fleet import Fleet
 from warmroute.net.client import Origin
 from warmroute.plugins.prefix.tokens import MAX_PROMPTS, Engine, TokenEstimate
+from warmroute.wire.apis import Api
 from warmroute.wire.token_cache import Fields, Subject, TokenCache, splice
 
 log = logging.getLogger(__name__)
@@ -56,18 +57,17 @@ class Tokenizing:
         self._rng = Random()
         self._said = ""
 
-    def begin(self, request: Request, api: str, body: Fields) -> asyncio.Task[None] | None:
+    def begin(self, request: Request, api: Api, body: Fields) -> asyncio.Task[None] | None:
         """A task to wait for before placing the request, if there is anything to wait for."""
-        content = body.get({"completions": "prompt", "chat": "messages"}.get(api, "token_ids"))
+        field = api.tokenized_field
+        content, is_chat = body.get(field) if field else None, field == "messages"
         parts = [part for prompt in request.prompts for part in prompt]
-        batch: list[Any] = (
-            content if api == "completions" and isinstance(content, list) else [content]
-        )
+        batch: list[Any] = content if field == "prompt" and isinstance(content, list) else [content]
         if not (content and 0 < len(request.prompts) <= MAX_PROMPTS) or Media in map(type, parts):
             outcome = "unsupported"
-        elif api != "chat" and not any(isinstance(prompt, str) for prompt in batch):
+        elif not is_chat and not any(isinstance(prompt, str) for prompt in batch):
             request.token_ids, outcome = [p for p in parts if isinstance(p, bytes)], "given"
-        elif any(type(prompt) is not (list if api == "chat" else str) for prompt in batch):
+        elif any(type(prompt) is not (list if is_chat else str) for prompt in batch):
             outcome = "unsupported"
         elif len(self._tasks) >= MOST_AT_ONCE:
             outcome = "busy"

@@ -33,12 +33,16 @@ class _Commands(click.Group):
         return command
 
     def invoke(self, ctx: click.Context) -> Any:
+        from warmroute.app.errors import StartError
         from warmroute.config import ConfigError
 
         try:
             return super().invoke(ctx)
         except ConfigError as error:
             click.echo(error, err=True)
+            ctx.exit(2)
+        except StartError as error:
+            click.echo(f"Error: {error}", err=True)
             ctx.exit(2)
 
 

@@ -11,6 +11,7 @@ import click
 from rich.console import Console
 from rich.progress import Progress
 
+from warmroute.app import process
 from warmroute.cli import bench_flags, common, output, scenario
 from warmroute.cli.common import Between, Failed, show_warnings
 from warmroute.config.document import ConfigError, Document, read_text
@@ -60,7 +61,7 @@ def command(
     if not (given["url"] or config_file):
         raise click.UsageError("Name the server: warmroute bench URL, or -c FILE.")
     config = read_config(config_file, bench_flags.keys(given, bool(config_file)))
-    common.prepare_to_serve(logging.ERROR)
+    process.prepare_to_serve(logging.ERROR)
     try:
         report = _run(config, _counter(config, strict=bool(given["tokenizer"])), force)
     except BenchError as error:

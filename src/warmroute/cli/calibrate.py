@@ -5,6 +5,7 @@ from typing import Any
 
 import click
 
+from warmroute.app import process
 from warmroute.cli import bench_flags, common, output
 from warmroute.cli.bench import read_config
 from warmroute.loadgen import calibration
@@ -50,7 +51,7 @@ def command(
     unused_stage = {"load.stages": [{"rate": 1, "duration": 1}], "api.streaming": True}
     config = read_config(None, bench_flags.server_keys(given) | unused_stage)
     output.check_writable(file, force)
-    common.prepare_to_serve(logging.ERROR)
+    process.prepare_to_serve(logging.ERROR)
     try:
         target = Target(config)
         listed = target.models() or {}

@@ -1,13 +1,8 @@
 """Option types and output that several commands share."""
 
-import asyncio
-import logging
 import math
 import re
-import resource
-import signal
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import suppress
 from importlib.util import find_spec
 from typing import Any
 
@@ -132,28 +127,6 @@ def ignored_options(reasons: Mapping[str, str]) -> Callable[[Any], Any]:
 def show_warnings(warnings: Iterable[object]) -> None:
     for warning in warnings:
         click.echo(f"warning: {warning}", err=True)
-
-
-def prepare_to_serve(level: int = logging.INFO) -> None:
-    logging.basicConfig(level=level, format="%(asctime)s %(levelname)s %(message)s")
-    for chatty in ("httpx", "httpx2"):
-        logging.getLogger(chatty).setLevel(logging.WARNING)
-    # Each stream takes two descriptors, and the usual soft limit is 1,024.
-    with suppress(ValueError, OSError):
-        _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
-
-
-def stop_signals() -> asyncio.Queue[signal.Signals]:
-    received: asyncio.Queue[signal.Signals] = asyncio.Queue()
-    for each in (signal.SIGINT, signal.SIGTERM):
-        asyncio.get_running_loop().add_signal_handler(each, received.put_nowait, each)
-    return received
-
-
-def cannot_listen(host: str, port: int, flag: str, error: OSError) -> Failed:
-    cause = (error.strerror or str(error)).rpartition(": ")[2]
-    return Failed(f"cannot listen on {host}:{port}: {cause}. Choose another with {flag}.")
 
 
 def require(module: str, extra: str) -> None:

@@ -17,15 +17,15 @@ import uvloop
 from rich.console import Console
 from rich.table import Table
 
+from warmroute.app import fronts, lifecycle, process
 from warmroute.app.runtime import Runtime
-from warmroute.cli import common, routing, serving
+from warmroute.cli import common, routing
 from warmroute.config import load_text
 from warmroute.config.endpoints import from_urls
 from warmroute.config.loader import preset_text
 from warmroute.config.settings import Settings
 from warmroute.mock import replies
 from warmroute.mock.server import MockServer
-from warmroute.proxy.server import Proxy
 from warmroute.sim.spec import EngineSpec
 from warmroute.wire.replies import StreamWatcher
 from warmroute.workload import traces
@@ -49,7 +49,7 @@ CHATS, TURNS, ANSWER_TOKENS = 18, 5, 16
 @routing.record_option
 def command(port: int, stay: bool | None, metrics_port: int, record: Path | None) -> None:
     """Run a simulated fleet, the router and some chats. It needs no GPU and no download."""
-    common.prepare_to_serve(logging.ERROR)
+    process.prepare_to_serve(logging.ERROR)
     with routing.recording(record, traces.MAX_BYTES) as recording:
         ours = replace(SETTINGS, port=port, metrics_port=metrics_port, recording=recording)
         uvloop.run(_demo(ours, sys.stdout.isatty() if stay is None else stay))
@@ -75,7 +75,7 @@ async def _demo(settings: Settings, stay: bool) -> None:
 
 async def _stay(url: str, dashboard: str) -> None:
     chat = {"model": "sql", "stream": True, "messages": [{"role": "user", "content": "Hi"}]}
-    stops = common.stop_signals()
+    stops = process.stop_signals()
     click.echo(f"The router and the chats keep running until Ctrl-C or for {STAY_MINUTES} minutes.")
     click.echo(f"\n  Dashboard: {dashboard}\n  curl -N {url} -d '{json.dumps(chat)}'\n")
     chatting = asyncio.create_task(_keep_chatting(url))
@@ -100,8 +100,8 @@ async def _stack(
         for number, endpoint in enumerate(endpoints, 1):
             endpoint.name = f"vllm-{number}"
         runtime = Runtime(load_text(preset_text(preset)), endpoints, settings)
-        proxy = Proxy(runtime)
-        port = await serving.start(runtime, [proxy], stack)
+        proxy = fronts.proxy(runtime)
+        port = await lifecycle.start(runtime, [proxy], stack)
         async with asyncio.timeout(30):
             while not all(e.healthy and e.scraped_at for e in endpoints):
                 await asyncio.sleep(0.01)

@@ -5,6 +5,7 @@ from typing import Any
 
 import click
 
+from warmroute.app import fronts
 from warmroute.cli import common, routing, serving
 from warmroute.cli.common import PORT, switch
 
@@ -67,7 +68,7 @@ def command(**given: Any) -> None:
     """Pick endpoints for Envoy, by the Gateway API Inference Extension's protocol."""
     for module in ("hpack", "grpc_health", "envoy", "cryptography"):
         common.require(module, "envoy")
-    from warmroute.extproc.server import Options, Picker
+    from warmroute.extproc.server import Options
 
     options = Options(**{field.name: given.pop(field.name) for field in fields(Options)})
     if options.cert_path and not options.secure_serving:
@@ -80,5 +81,9 @@ def command(**given: Any) -> None:
     ports = {"--grpc-port": options.grpc_port, "--grpc-health-port": options.grpc_health_port}
     # Envoy sends the request, so only Envoy can send it again, and a sidecar runs any other legs.
     routing.run(
-        lambda runtime: Picker(runtime, options), ports, retries=0, connector="sidecar", **given
+        lambda runtime: [fronts.ext_proc(runtime, options)],
+        ports,
+        retries=0,
+        connector="sidecar",
+        **given,
     )

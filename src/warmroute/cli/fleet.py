@@ -9,6 +9,8 @@ import click
 import uvloop
 import yaml
 
+from warmroute.app import process
+from warmroute.app.errors import cannot_listen
 from warmroute.cli import common, output, scenario
 from warmroute.mock.server import MockServer
 from warmroute.sim.network import Network, labels
@@ -66,7 +68,7 @@ def command(
             raise common.Failed(f'--kv-events: "{kv_events}" should be like tcp://127.0.0.1:5557')
     spec = replace(scenario.engine_spec(engine, EngineSpec(block_tokens=64)), speed=speed)
     names = [name for given in adapters for name in given.split(",") if name]
-    common.prepare_to_serve()
+    process.prepare_to_serve()
     network = Network(rack_gbps, cross_rack_gbps)
     mocks = [
         MockServer(spec, model, names, n, labels(n, prefill, encode, racks), network, kv_events)
@@ -78,14 +80,14 @@ def command(
 async def _run(
     servers: Sequence[MockServer], host: str, first_port: int, file: Path | None
 ) -> None:
-    signals = common.stop_signals()
+    signals = process.stop_signals()
     async with AsyncExitStack() as stack:
         for index, server in enumerate(servers):
             port = first_port and first_port + index
             try:
                 await server.start(port, host)
             except OSError as error:
-                raise common.cannot_listen(host, port, "--port", error) from None
+                raise cannot_listen(host, port, "--port", error) from None
             stack.push_async_callback(server.stop)
         if file:
             entries = [{"address": host, "port": s.port, "labels": s.labels} for s in servers]

@@ -2,25 +2,23 @@
 
 import os
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import click
-import uvloop
 
-from warmroute.app import supervisor as workers
-from warmroute.app.runtime import Runtime
+from warmroute.app import lifecycle, process, supervisor
 from warmroute.cli import common, discovery, serving
 from warmroute.cli.common import PORT, Failed, Positive, Seconds
 from warmroute.cli.serving import FILE, setting
-from warmroute.cluster.workers import Seat
 from warmroute.config import Config, load_file, load_text
 from warmroute.config.loader import preset_text
-from warmroute.config.settings import Settings
-from warmroute.observe.recorder import Recording
+from warmroute.config.settings import Recording, Settings
+from warmroute.observe.recorder import new_recording
 from warmroute.plugins.prefix.precise import PrecisePrefixCache
 from warmroute.plugins.prefix.tokens import TokenEstimate
 from warmroute.workload import traces
@@ -89,7 +87,7 @@ options = common.together(
 
 
 def run(
-    front: Callable[[Runtime], serving.FrontEnd],
+    make_fronts: lifecycle.MakeFronts,
     ports: Mapping[str, int],
     *,
     endpoints: Sequence[str],
@@ -123,38 +121,24 @@ def run(
     _check(settings, config, count)
     settings = replace(settings, config_file=config_file, access_log=_open_log(access_log))
 
-    def work(seat: Seat | None) -> None:
-        async def serve() -> None:
-            runtime = Runtime(config, fixed, settings, seat)
-            await serving.run(runtime, [front(runtime)])
-
-        uvloop.run(serve())
-
-    common.prepare_to_serve()
+    process.prepare_to_serve()
     with recording(record, record_max_bytes) as begun:
         settings = replace(settings, recording=begun)
+        work = partial(lifecycle.serve, config, fixed, settings, make_fronts)
         if count == 1:
-            work(None)
+            work()
         else:
-            workers.supervise(count, work, settings.host, ports, bind="--port" in ports)
+            supervisor.supervise(count, work, settings.host, ports, bind="--port" in ports)
 
 
 @contextmanager
 def recording(path: Path | None, max_bytes: int) -> Iterator[Recording | None]:
-    """One that stays empty is removed, so that a failed start can simply be tried again."""
-    if path is None:
-        yield None
-        return
-    try:
-        begun = Recording.create(path, max_bytes)
-    except OSError as error:
-        raise Failed(f"cannot record to {path}: {error.strerror}") from None
-    empty = os.fstat(begun.descriptor).st_size
-    try:
+    with ExitStack() as stack:
+        try:
+            begun = stack.enter_context(new_recording(path, max_bytes)) if path else None
+        except OSError as error:
+            raise Failed(f"cannot record to {path}: {error.strerror}") from None
         yield begun
-    finally:
-        if os.fstat(begun.descriptor).st_size == empty:
-            path.unlink(missing_ok=True)
 
 
 def _open_log(name: str | None) -> int | None:

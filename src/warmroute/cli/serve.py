@@ -1,12 +1,11 @@
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import click
 
+from warmroute.app import fronts
 from warmroute.cli import common, routing, serving
 from warmroute.cli.serving import setting
-from warmroute.proxy.server import Proxy
 from warmroute.wire.connectors import CONNECTORS
 
 
@@ -21,4 +20,5 @@ from warmroute.wire.connectors import CONNECTORS
 @serving.proxy_options
 def command(cert_path: Path | None, **given: Any) -> None:
     """Route OpenAI and Anthropic API requests to model servers."""
-    routing.run(partial(Proxy, tls=serving.tls(cert_path)), {"--port": given["port"]}, **given)
+    tls = serving.tls(cert_path)
+    routing.run(lambda runtime: [fronts.proxy(runtime, tls)], {"--port": given["port"]}, **given)

@@ -1,20 +1,13 @@
-"""What `serve`, `epp` and `sidecar` share: their common options, and running until told to stop."""
+"""What `serve`, `epp` and `sidecar` share: their common options."""
 
-import asyncio
-import logging
 import os
-import signal
 import ssl
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import AsyncExitStack
+from collections.abc import Callable, Iterable
 from pathlib import Path
-from time import monotonic
-from typing import Any, Protocol
+from typing import Any
 
 import click
 
-from warmroute.app import memory
-from warmroute.app.runtime import Runtime
 from warmroute.cli import common
 from warmroute.cli.common import PORT, Failed, Seconds, Size
 from warmroute.config.document import read_text
@@ -22,9 +15,6 @@ from warmroute.config.endpoints import from_urls
 from warmroute.config.settings import Settings
 from warmroute.core import Endpoint
 from warmroute.net.tls import renewing
-from warmroute.observe import admin
-
-log = logging.getLogger(__name__)
 
 KEY_VARIABLE, TOKEN_VARIABLE = "WARMROUTE_BACKEND_KEY", "WARMROUTE_DEBUG_TOKEN"
 FILE = click.Path(path_type=Path, exists=True, dir_okay=False)
@@ -79,18 +69,6 @@ proxy_options = common.together(
 )
 
 
-class FrontEnd(Protocol):
-    port: int
-    # Names the flag that sets the port.
-    flag: str
-
-    async def start(self) -> None: ...
-
-    async def drain(self, delay: float) -> None: ...
-
-    async def stop(self) -> None: ...
-
-
 def settings(
     backend_key_file: Path | None, debug_token_file: Path | None, **given: Any
 ) -> Settings:
@@ -124,56 +102,3 @@ def endpoints(flag: str, urls: Iterable[str]) -> list[Endpoint]:
         return from_urls(url for given in urls for url in given.split(",") if url.strip())
     except ValueError as error:
         raise Failed(f"{flag}: {error}") from None
-
-
-async def start(runtime: Runtime, fronts: Sequence[FrontEnd], stack: AsyncExitStack) -> int | None:
-    """Until `stack` closes. Gives the metrics port, if this process serves it."""
-    settings = runtime.settings
-    stack.callback(runtime.stop)
-    try:
-        runtime.start()
-    except OSError as error:
-        raise Failed(f"cannot load a certificate file: {error}") from None
-    except ValueError as error:
-        raise Failed(str(error)) from None
-    if runtime.seat:
-        # Connections wait for a worker that restarts, and must not find it knowing nothing.
-        deadline = monotonic() + settings.health_timeout
-        while not runtime.settled and monotonic() < deadline:
-            await asyncio.sleep(0.005)
-    leads = not (runtime.seat and runtime.seat.number)
-    for front in fronts:
-        try:
-            await front.start()
-        except OSError as error:
-            raise common.cannot_listen(settings.host, front.port, front.flag, error) from None
-        except ValueError as error:
-            raise Failed(str(error)) from None
-        stack.push_async_callback(front.stop)
-        if leads:
-            log.info("serving on %s:%d", settings.host, front.port)
-    if settings.metrics_port is not None and leads:
-        try:
-            runner = await admin.start(runtime)
-        except OSError as error:
-            host, port = settings.metrics_host, settings.metrics_port
-            raise common.cannot_listen(host, port, "--metrics-port", error) from None
-        stack.push_async_callback(runner.cleanup)
-        log.info("dashboard on http://%s:%d/, and /metrics", *runner.addresses[0][:2])
-        return int(runner.addresses[0][1])
-    return None
-
-
-async def run(runtime: Runtime, fronts: Sequence[FrontEnd]) -> None:
-    signals, settings = common.stop_signals(), runtime.settings
-    asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, runtime.reloading.now)
-    async with AsyncExitStack() as stack:
-        await start(runtime, fronts, stack)
-        memory.tune()
-
-        # At a terminal, no load balancer needs time to notice.
-        delay = settings.drain_delay if await signals.get() == signal.SIGTERM else 0.0
-        log.info("draining; signal again to stop at once")
-        drains = [asyncio.create_task(front.drain(delay)) for front in fronts]
-        waits = [asyncio.create_task(asyncio.wait(drains)), asyncio.create_task(signals.get())]
-        await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)

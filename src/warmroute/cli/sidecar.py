@@ -3,9 +3,8 @@ from pathlib import Path
 from typing import Any
 
 import click
-import uvloop
 
-from warmroute.app.runtime import Runtime
+from warmroute.app import fronts, lifecycle, process
 from warmroute.cli import common, discovery, serving
 from warmroute.cli.common import Failed, switch
 from warmroute.config.pool import Pool
@@ -86,16 +85,15 @@ def command(
     if secure_proxy != bool(cert_path):
         raise Failed("--secure-proxy and --cert-path go together; no certificate is made up")
     tls = serving.tls(cert_path)
-
-    async def serve() -> None:
-        picker = sidecar.AsTold(decoders, settings.port)
-        runtime = Runtime(sidecar.config(picker), [*decoders, *allowed], settings)
-        picker.fleet = runtime.fleet
-        ports = [settings.port + rank for rank in ranks]
-        await serving.run(runtime, [sidecar.Sidecar(runtime, port, tls) for port in ports])
-
-    common.prepare_to_serve()
-    uvloop.run(serve())
+    picker = sidecar.AsTold(decoders, settings.port)
+    ports = [settings.port + rank for rank in ranks]
+    process.prepare_to_serve()
+    lifecycle.serve(
+        sidecar.config(picker),
+        [*decoders, *allowed],
+        settings,
+        lambda runtime: fronts.sidecars(runtime, picker, ports, tls),
+    )
 
 
 def _pool(given: dict[str, Any]) -> Pool | None:

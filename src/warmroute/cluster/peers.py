@@ -6,6 +6,8 @@ import secrets
 from collections.abc import Callable
 from time import monotonic
 
+from warmroute.cluster.messages import LedgerEvents, News
+from warmroute.cluster.workers import WorkerLinks
 from warmroute.core.dispatch import Dispatcher
 from warmroute.core.sharing import HEARTBEAT_SECONDS, Sharing
 
@@ -27,6 +29,14 @@ class Peers:
         self._timer: asyncio.Handle | None = None
         self._sent_at, self._pause = 0.0, BATCH_SECONDS
         self._task: asyncio.Task[None] | None = None
+
+    def link_workers(self, workers: WorkerLinks) -> None:
+        def hear(news: News) -> None:
+            if isinstance(news, LedgerEvents):
+                self.receive(news.data)
+
+        workers.on_news.append(hear)
+        self.links.append(lambda message: workers.tell(LedgerEvents(message)))
 
     def start(self) -> None:
         """Once the endpoints are known: news about any other server is dropped."""

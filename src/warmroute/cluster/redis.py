@@ -21,14 +21,14 @@ RETRY_SECONDS = 1.0
 
 
 class Store:
-    def __init__(self, url: str, channel: str, peers: Peers, crew: bytes) -> None:
-        """`crew` marks the messages of this machine's workers, which hear each other directly.
+    def __init__(self, url: str, channel: str, peers: Peers, group: bytes) -> None:
+        """`group` marks the messages of this machine's workers, which hear each other directly.
 
         Raises ValueError for a bad URL.
         """
         self.connected = False
         self._url = url.replace("valkey", "redis", 1) if url.startswith("valkey") else url
-        self._channel, self._peers, self._crew = channel, peers, crew
+        self._channel, self._peers, self._group = channel, peers, group
         try:
             self._client()
         except ValueError:
@@ -48,7 +48,7 @@ class Store:
 
     def _send(self, message: bytes) -> None:
         if self.connected:
-            self._waiting.append(self._crew + message)
+            self._waiting.append(self._group + message)
             self._has_waiting.set()
 
     async def _run(self) -> None:
@@ -70,14 +70,14 @@ class Store:
     async def _listen(self, client: Redis) -> None:
         async with client.pubsub() as subscription, asyncio.timeout(SILENCE_SECONDS) as limit:
             await subscription.subscribe(self._channel)
-            loop, size = asyncio.get_running_loop(), len(self._crew)
+            loop, size = asyncio.get_running_loop(), len(self._group)
             async for message in subscription.listen():
                 if (limit.when() or 0) < loop.time() + SILENCE_SECONDS * 0.75:
                     limit.reschedule(loop.time() + SILENCE_SECONDS)
                 if message["type"] == "subscribe":
                     log.info("sharing with replicas through %s", self._where)
                     self.connected, self._peers.sharing.warm_above = True, 0
-                elif message["type"] == "message" and message["data"][:size] != self._crew:
+                elif message["type"] == "message" and message["data"][:size] != self._group:
                     self._peers.receive(message["data"][size:])
 
     async def _publish(self, client: Redis) -> None:

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from importlib.resources import files
 from pathlib import Path
-from typing import cast
 
 from warmroute.config import flow_control, older
 from warmroute.config.assembly import Assembly
@@ -17,6 +16,7 @@ from warmroute.plugins.sources.file_discovery import FileDiscovery
 from warmroute.plugins.sources.metrics import MetricsSource
 from warmroute.plugins.sources.models import ModelsSource
 from warmroute.plugins.sources.parsers import Parser
+from warmroute.wire.apis import read_by
 
 GATES = ("flowControl", "haPopulateNonLeaderDatastore")
 DEFAULT_PARSERS = ("openai-parser", "anthropic-parser", "vllmhttp-parser")
@@ -140,14 +140,14 @@ def _check_gates(gates: Sequence[str], document: Document) -> bool:
 
 def _apis(root: Root, assembly: Assembly) -> frozenset[str]:
     references = root.request_handler.parsers or ([root.parser] if root.parser else [])
-    apis: frozenset[str] = frozenset()
+    names: frozenset[str] = frozenset()
     for index, name in enumerate([r.plugin_ref for r in references] or DEFAULT_PARSERS):
         if name in (*DEFAULT_PARSERS, "passthrough-parser") and name not in assembly.plugins:
             assembly.inject(name)
         place = ("requestHandler", "parsers", index) if not root.parser else ("parser",)
         if parser := assembly.refer(name, (*place, "pluginRef"), Parser.kind):
-            apis |= cast(Parser, parser).apis
-    return apis
+            names |= read_by(parser.type)
+    return names
 
 
 def _metrics_source(layer: DataLayer, assembly: Assembly) -> MetricsSource.Params | None:

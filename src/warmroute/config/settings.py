@@ -1,11 +1,21 @@
 """Everything that flags can set. Times are in seconds."""
 
+import secrets
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from warmroute.config.document import MAX_BYTES
 from warmroute.config.pool import Pool
-from warmroute.observe.recorder import Recording
+
+
+@dataclass(frozen=True)
+class Recording:
+    """Made once, before any workers. The key is never stored, so hashes cannot confirm a guess."""
+
+    descriptor: int
+    max_bytes: int
+    began_at: float
+    key: bytes = field(default_factory=secrets.token_bytes, repr=False)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,6 +1,7 @@
 """The life of a request: wait, pick, reserve, run the legs, retry, and release exactly once.
 
 Front ends only translate. They are told to send, drop or refuse, and report what happened.
+`phases.py` has the phases that a flight goes through.
 """
 
 from __future__ import annotations
@@ -10,6 +11,17 @@ from typing import Protocol
 
 from warmroute.core.dispatch import Dispatcher
 from warmroute.core.gate import Gate
+from warmroute.core.phases import (
+    AT_GATE,
+    HELD,
+    MOVES,
+    NEW,
+    OVER,
+    REPLYING,
+    SENT,
+    IllegalMove,
+    Phase,
+)
 from warmroute.core.queue import Hold
 from warmroute.core.records import NO_USAGE, Cycle, Endpoint, Leg, Outcome, Usage
 from warmroute.core.request import Refusal, Request
@@ -41,18 +53,19 @@ class Flight:
         "_helpers",
         "_hold",
         "_may_hold",
-        "_replying",
         "_tried",
         "_unsent",
         "attempts",
         "error",
         "leg",
+        "phase",
         "refused_cycle",
         "request",
     )
 
     def __init__(self, dispatcher: Dispatcher, request: Request, front: Front) -> None:
         self.request = request
+        self.phase = NEW
         self.leg: Leg | None = None
         # For the record: each attempt's legs, decode first; a cycle that found no server; and
         # how it failed, in the front end's words.
@@ -61,24 +74,30 @@ class Flight:
         self.error = ""
         self._gate: Gate | None = None
         self._dispatcher = dispatcher
-        # None once the flight is over, which also breaks the reference cycle with the front.
-        self._front: Front | None = front
+        self._front = front
         self._helpers: Sequence[Leg] = ()
         self._unsent: Sequence[Leg] = ()
         self._tried: tuple[Endpoint, ...] = ()
-        self._replying = False
         self._hold: Hold | None = None
         self._may_hold = True
 
     @property
     def over(self) -> bool:
-        return self._front is None
+        return self.phase is OVER
+
+    @property
+    def sent_leg(self) -> Leg:
+        """`leg`, for callers who know that the request has been sent."""
+        if self.leg is None:
+            raise IllegalMove(self.phase, REPLYING)
+        return self.leg
 
     def start(self, now: float, arrived_at: float | None = None) -> None:
         """`arrived_at` is earlier than `now` if the prompt was tokenised first."""
         request, dispatcher = self.request, self._dispatcher
         request.arrived_at = now if arrived_at is None else arrived_at
         if dispatcher.gate and request.runs_model:
+            self._move(AT_GATE)
             self._gate = gate = dispatcher.gate
             gate.enter(request, self._admitted, now)
             # Holding it again later would undo the order in which the gate lets requests go.
@@ -98,15 +117,14 @@ class Flight:
         if outcome is Outcome.DONE:
             dispatcher.fleet.succeeded(leg.endpoint)
             self._send_next()
-        elif not self._replying:
+        elif self.phase is SENT:
             if outcome is not Outcome.REJECTED:
                 dispatcher.fleet.failed(leg.endpoint, self.request.model, now)
             self._replace_helper(leg, now)
 
     def served_by(self, address: str, now: float) -> None:
         """The gateway says who answered, which may be one of the fallbacks."""
-        leg, dispatcher = self.leg, self._dispatcher
-        assert leg is not None
+        leg, dispatcher = self.sent_leg, self._dispatcher
         if address == leg.endpoint.address or leg.cycle.primary_port:
             return
         if other := next((e for e in leg.cycle.candidates if e.address == address), None):
@@ -118,8 +136,7 @@ class Flight:
 
     def respond(self, status: int, now: float) -> dict[str, str] | None:
         """The server answered. Gives headers to add, or None if the answer is to be discarded."""
-        leg, dispatcher = self.leg, self._dispatcher
-        assert leg is not None
+        leg, dispatcher = self.sent_leg, self._dispatcher
         if status >= 400:
             if status >= 500:
                 dispatcher.fleet.failed(leg.endpoint, self.request.model, now)
@@ -129,7 +146,7 @@ class Flight:
                 dispatcher.ledger.finished(leg, now, Outcome.REJECTED)
                 self._retry(others, now)
                 return None
-        self._replying = True
+        self._move(REPLYING)
         if self._helpers and dispatcher.handoff.delegated:
             for helper in self._helpers:
                 dispatcher.ledger.finished(helper, now, _outcome(status))
@@ -138,23 +155,23 @@ class Flight:
         return headers
 
     def first_token(self, now: float) -> None:
-        assert self.leg is not None
-        self._dispatcher.ledger.first_token(self.leg, now)
+        self._dispatcher.ledger.first_token(self.sent_leg, now)
 
     def finish(self, status: int, now: float, usage: Usage = NO_USAGE) -> None:
-        leg = self.leg
-        assert leg is not None
+        leg = self.sent_leg
+        if self.phase is OVER:
+            return
         if status < 400:
             self._dispatcher.fleet.succeeded(leg.endpoint)
         self._dispatcher.ledger.finished(leg, now, _outcome(status), usage)
         if self._helpers:
             self._drop_open_legs(now)
-        self._front = None
+        self._end()
 
     def fail(self, outcome: Outcome, refusal: Refusal, now: float) -> None:
         """`leg` got no whole answer. Try elsewhere if the client has seen none of it."""
         leg = self.leg
-        if leg is None or self._front is None:
+        if leg is None or self.phase is OVER:
             return
         self._dispatcher.ledger.finished(leg, now, outcome)
         self._dispatcher.fleet.failed(leg.endpoint, self.request.model, now)
@@ -165,12 +182,24 @@ class Flight:
 
     def cancel(self, now: float) -> None:
         """The client has gone."""
-        if self._hold:
+        if self.phase is OVER:
+            return
+        if self.phase is HELD and self._hold:
             self._dispatcher.queue.remove(self._hold)
-        elif self._gate:
+        elif self.phase is AT_GATE and self._gate:
             self._gate.leave(self.request)
         self._drop_open_legs(now)
-        self._front = None
+        self._end()
+
+    def _move(self, phase: Phase) -> None:
+        if phase not in MOVES[self.phase]:
+            raise IllegalMove(self.phase, phase)
+        self.phase = phase
+
+    def _end(self) -> None:
+        self._move(OVER)
+        # The front points back at the flight, and the journal keeps flights for a long time.
+        del self._front
 
     def _admitted(self, now: float, refusal: Refusal | None) -> None:
         if refusal:
@@ -201,12 +230,13 @@ class Flight:
         # A retry has waited enough.
         hold = cycle.hold if self._may_hold and not self._tried else None
         if hold and dispatcher.queue.add(hold, self._attempt, now):
+            self._move(HELD)
             self._hold = hold
             return
         if cycle.must_split and self.leg and self.leg.cycle.prefill and not cycle.prefill:
             raise _helper_failure("prefill")
+        self._move(SENT)
         self.leg = leg = Leg(cycle, cycle.primary, picks[0])
-        assert self._front is not None
         self._helpers = _helper_legs(leg) if cycle.prefill or cycle.encoders else ()
         self.attempts += ((leg, *self._helpers),)
         dispatcher.ledger.sent(leg)
@@ -220,22 +250,21 @@ class Flight:
 
     def _send_next(self) -> None:
         """The next stage, once the one before has ended."""
-        unsent, front = self._unsent, self._front
-        if not unsent or not front:
+        unsent = self._unsent
+        if not unsent:
             return
         if any(leg.outcome is None and leg not in unsent for leg in self._helpers):
             return
         stage = unsent[0].stage
         together = stage == "prefill" and self._dispatcher.handoff.concurrent
         due = [leg for leg in unsent if together or leg.stage == stage]
-        self._unsent = unsent[len(due) :]
+        self._unsent, front = unsent[len(due) :], self._front
         for leg in due:
             front.send(leg)
 
     def _replace_helper(self, failed: Leg, now: float) -> None:
         """Plan again without it: with another helper while retries last, and then with none."""
-        dispatcher, leg = self._dispatcher, self.leg
-        assert leg is not None
+        dispatcher = self._dispatcher
         again = failed.outcome is not Outcome.REJECTED and len(self._tried) < dispatcher.retries
         self._tried += (failed.endpoint,)
         others = self._untried()
@@ -245,7 +274,7 @@ class Flight:
             self._refuse(_helper_failure(failed.stage), now)
 
     def _alternatives(self, leg: Leg) -> list[Endpoint]:
-        if self._replying or len(self._tried) >= self._dispatcher.retries:
+        if self.phase is REPLYING or len(self._tried) >= self._dispatcher.retries:
             return []
         self._tried += (leg.endpoint,)
         others, cycle = self._untried(), leg.cycle
@@ -273,15 +302,15 @@ class Flight:
     def _drop_open_legs(self, now: float) -> None:
         unsent, self._unsent = self._unsent, ()
         for leg in (*self._helpers, self.leg):
-            if leg and leg.outcome is None and self._front:
+            if leg and leg.outcome is None:
                 left = leg not in unsent and self._front.drop(leg)
                 outcome = Outcome.CANCELLED if left else Outcome.UNSENT
                 self._dispatcher.ledger.finished(leg, now, outcome)
 
     def _refuse(self, refusal: Refusal, now: float) -> None:
         self._drop_open_legs(now)
-        front, self._front = self._front, None
-        assert front is not None
+        front = self._front
+        self._end()
         front.refuse(refusal)
 
 

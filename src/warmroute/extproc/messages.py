@@ -6,7 +6,7 @@ from typing import Any
 from envoy.service.ext_proc.v3.external_processor_pb2 import ProcessingRequest, ProcessingResponse
 from google.protobuf.message import DecodeError
 
-from warmroute.extproc.calls import INTERNAL, Status
+from warmroute.extproc.grpc import INTERNAL, Status
 
 DESTINATION = "x-gateway-destination-endpoint"
 # Envoy advises at most 64 KB a message.

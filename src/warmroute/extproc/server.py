@@ -4,14 +4,14 @@ import asyncio
 import ssl
 from dataclasses import dataclass
 from pathlib import Path
-from time import monotonic
 
 from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 
-from warmroute.app.runtime import Runtime
-from warmroute.extproc import calls, messages, self_signed
+from warmroute.config.settings import Settings
+from warmroute.core.readiness import Readiness
+from warmroute.extproc import grpc, messages, self_signed
 from warmroute.extproc.stream import Stream
-from warmroute.front.intake import Budget, Intake
+from warmroute.front.intake import Intake
 from warmroute.net import tls
 
 SERVICE = "envoy.service.ext_proc.v3.ExternalProcessor"
@@ -31,32 +31,38 @@ class Options:
     grpc_max_recv_msg_size: int = 4 << 20
 
 
-class Picker:
+class ExtProcServer:
     flag = "--grpc-port or --grpc-health-port"
 
-    def __init__(self, runtime: Runtime, options: Options) -> None:
-        self.runtime = runtime
-        self.intake = Intake(runtime)
-        self.budget = Budget(runtime.settings.max_buffered_bytes)
-        self.obeys_subsets = not options.disable_endpoint_subset_filter
+    def __init__(
+        self,
+        options: Options,
+        intake: Intake,
+        readiness: Readiness,
+        settings: Settings,
+        shares_ports: bool,
+    ) -> None:
+        """`shares_ports` is for one of several workers."""
+        self._intake, self._readiness, self._settings = intake, readiness, settings
+        self._shares_ports = shares_ports
         self.port, self.health_port = options.grpc_port, options.grpc_health_port
         self._options = options
-        self._servers: list[calls.Server] = []
+        self._servers: list[grpc.GrpcServer] = []
 
     async def start(self) -> None:
         """Raises OSError if it cannot listen, and ValueError for a bad certificate."""
         options = self._options
-        health: dict[str, calls.Method] = {"/grpc.health.v1.Health/Check": self._check}
-        picking = {f"/{SERVICE}/Process": lambda call: Stream(self, call).run()}
+        health: dict[str, grpc.Method] = {"/grpc.health.v1.Health/Check": self._check}
+        picking = {f"/{SERVICE}/Process": self._process}
         context = None
         if options.secure_serving and options.cert_path:
             context = tls.renewing(options.cert_path, ["h2"])
         elif options.secure_serving:
             context = self_signed.context(["h2"])
-        server = calls.Server(health | picking, options.grpc_max_recv_msg_size)
+        server = grpc.GrpcServer(health | picking, options.grpc_max_recv_msg_size)
         self.port = await self._listen(server, self.port, context)
         try:
-            server = calls.Server(health, MAX_HEALTH_BYTES)
+            server = grpc.GrpcServer(health, MAX_HEALTH_BYTES)
             self.health_port = await self._listen(server, self.health_port, None)
         except OSError:
             self.port = self.health_port  # For the message.
@@ -65,29 +71,32 @@ class Picker:
 
     async def drain(self, delay: float) -> None:
         """Fail readiness, accept for `delay` more while gateways notice, then finish up."""
-        self.runtime.draining = True
+        self._readiness.draining = True
         await asyncio.sleep(delay)
-        self.runtime.dispatcher.queue.close(monotonic())
-        await self._servers[0].drain(self.runtime.settings.drain_timeout)
+        self._intake.stop_holding()
+        await self._servers[0].drain(self._settings.drain_timeout)
 
     async def stop(self) -> None:
         for server in self._servers:
             await server.stop()
 
-    async def _listen(self, server: calls.Server, port: int, context: ssl.SSLContext | None) -> int:
-        runtime = self.runtime
-        port = await server.start(runtime.settings.host, port, context, runtime.seat is not None)
+    async def _listen(
+        self, server: grpc.GrpcServer, port: int, context: ssl.SSLContext | None
+    ) -> int:
+        port = await server.start(self._settings.host, port, context, self._shares_ports)
         self._servers.append(server)
         return port
 
-    async def _check(self, call: calls.Call) -> None:
+    async def _process(self, call: grpc.Call) -> None:
+        obeys_subsets = not self._options.disable_endpoint_subset_filter
+        await Stream(call, self._intake, obeys_subsets).run()
+
+    async def _check(self, call: grpc.Call) -> None:
         """An empty pool is still served, with a 503 of our own that says why."""
-        runtime, service = (
-            self.runtime,
-            messages.parse(await call.read(), HealthCheckRequest).service,
-        )
+        service = messages.parse(await call.read(), HealthCheckRequest).service
+        readiness = self._readiness
         if service not in ("liveness", *_READINESS_NAMES):
-            raise calls.Status(calls.NOT_FOUND, "unknown service")
-        serving = service == "liveness" or (runtime.settled and not runtime.draining)
+            raise grpc.Status(grpc.NOT_FOUND, "unknown service")
+        serving = service == "liveness" or (readiness.settled and not readiness.draining)
         answer = HealthCheckResponse(status="SERVING" if serving else "NOT_SERVING")
         await call.write(answer.SerializeToString())

@@ -1,7 +1,5 @@
-"""From an HTTP request to a started flight: what the proxy and the Envoy picker have in common."""
+"""From an HTTP request to a started relay: what the proxy and the Envoy picker have in common."""
 
-import asyncio
-import logging
 import secrets
 from collections.abc import Mapping
 from hashlib import sha256
@@ -10,41 +8,43 @@ from time import monotonic
 
 import msgspec
 
-from warmroute.app.runtime import Runtime
+from warmroute.backends.tokenizing import Tokenizing
+from warmroute.config.settings import Settings
 from warmroute.core import Refusal, Request
-from warmroute.core.flight import Flight
-from warmroute.wire import apis as routes
-from warmroute.wire import body, headers
+from warmroute.core.flight import Front
+from warmroute.core.readiness import Readiness
+from warmroute.front.budget import Budget, HeldBody
+from warmroute.front.relay import Relay, Shared
+from warmroute.wire import apis, body, headers
+from warmroute.wire.apis import Api
 from warmroute.wire.body import Body
 
-log = logging.getLogger(__name__)
-
 MAX_REQUEST_ID_BYTES = 256
-
-
-class Budget:
-    """Room left for request bodies, over all clients."""
-
-    __slots__ = ("free",)
-
-    def __init__(self, size: int) -> None:
-        self.free = size
+# The routes that the router answers by itself.
+_OWN_PATHS = (b"/health", b"/v1/models")
 
 
 class Intake:
-    def __init__(self, runtime: Runtime) -> None:
-        settings = runtime.settings
-        self.routes = routes.table(settings.allow_route)
-        self._runtime, self._dispatcher = runtime, runtime.dispatcher
-        self._depth = settings.max_json_depth
+    def __init__(
+        self, settings: Settings, shared: Shared, readiness: Readiness, read_apis: frozenset[str]
+    ) -> None:
+        self.routes = apis.table(settings.allow_route)
+        self.budget = Budget(settings.max_buffered_bytes, settings.max_body_bytes)
+        # The names of the APIs whose bodies are read. A reload may change them.
+        self.read_apis = read_apis
+        # Set if prompts are tokenised before they are placed.
+        self.tokenizing: Tokenizing | None = None
         # Digests, so that the time a lookup takes says nothing about a key.
         self.keys = frozenset(sha256(key).digest() for key in settings.api_keys)
+        self._shared, self._dispatcher, self._readiness = shared, shared.dispatcher, readiness
+        self._backend_key = settings.backend_key
+        self._depth = settings.max_json_depth
         self._ttft_target = (settings.ttft_target_ms or 0) / 1000
         self._tpot_target = (settings.tpot_target_ms or 0) / 1000
         # As unique as a UUID for each request, at a fraction of the cost.
         self._ids = map((secrets.token_hex(10) + "{:012x}").format, count())
 
-    def find_route(self, target: bytes) -> tuple[routes.Route | None, bytes]:
+    def find_route(self, target: bytes) -> tuple[Api | None, bytes]:
         """Also respells the target, so that the server gets the very path that was checked."""
         path, mark, query = target.partition(b"?")
         if not path.startswith(b"/"):  # The absolute form. Its host is not ours to contact.
@@ -59,69 +59,73 @@ class Intake:
         known = any(sha256(key.strip()).digest() in self.keys for key in offered)
         if not known and target.partition(b"?")[0] != b"/health":
             raise Refusal(401, "invalid_api_key", "The API key is missing or wrong.")
-        if key := self._runtime.settings.backend_key:
-            given[b"authorization"] = b"Bearer " + key.encode()
+        if self._backend_key:
+            given[b"authorization"] = b"Bearer " + self._backend_key.encode()
 
     def answer(self, method: bytes, target: bytes) -> bytes:
         """The JSON for a request without a route. Raises Refusal, unless it is one of our own."""
-        path, runtime = target.partition(b"?")[0], self._runtime
-        if path not in (b"/health", b"/v1/models"):
-            message = (
-                "No such route. Other engine routes are closed unless --allow-route names them."
-            )
-            raise Refusal(404, "unknown_route", message)
+        path = target.partition(b"?")[0]
+        if path not in _OWN_PATHS:
+            raise self._no_such_route(path)
         if method not in (b"GET", b"HEAD"):
             raise Refusal(405, "method_not_allowed", "This route takes GET.")
         if path == b"/v1/models":
-            return msgspec.json.encode({"object": "list", "data": runtime.fleet.models()})
-        if runtime.ready:
+            return msgspec.json.encode({"object": "list", "data": self._dispatcher.fleet.models()})
+        if self._readiness.ready:
             return b'{"status":"ok"}'
-        if runtime.draining:
+        if self._readiness.draining:
             raise Refusal(503, "shutting_down", "The router is draining.")
         raise Refusal(503, "no_endpoints", "No model server is healthy.")
 
-    def read(
-        self, route: routes.Route, method: bytes, given: Mapping[bytes, bytes], data: Body
-    ) -> tuple[Request, Body]:
-        """The request, and the body to forward. Raises Refusal."""
-        if method != b"POST" and (route.post_only or method == b"HEAD"):
+    def read(self, api: Api, method: bytes, given: Mapping[bytes, bytes], held: HeldBody) -> Relay:
+        """Leaves in `held` the body to forward. Raises Refusal."""
+        began_at = monotonic()
+        if method != b"POST" and (api is not apis.UNKNOWN or method == b"HEAD"):
             raise Refusal(405, "method_not_allowed", "This route does not take that method.")
         name = given.get(b"x-request-id")
         usable = name and len(name) <= MAX_REQUEST_ID_BYTES
         request = Request(name.decode("latin-1") if name and usable else next(self._ids))
-        request.headers, request.size, request.runs_model = given, len(data), route.runs_model
-        request.generates = route.runs_model and route.api != "embeddings"
+        request.headers, request.size = given, len(held.data)
+        request.runs_model, request.generates = api.read_prompts is not None, api.generates
         request.ttft_target, request.tpot_target = self._ttft_target, self._tpot_target
-        objectives, model = self._dispatcher.objectives, ""
+        rewrite_to = ""
         if not headers.OURS.isdisjoint(given):
-            model = headers.read_ours(request, objectives.priorities)
-        if route.api not in self._runtime.config.apis:
-            data = body.sanitize(data, self._depth)
-            request.generates = request.generates and bool(body.raw_fields(data))
-            return request, data
-        data = body.read(data, route.api, request, self._depth)
+            rewrite_to = headers.read_ours(request, self._dispatcher.objectives.priorities)
+        if api.name in self.read_apis or (api is apis.UNKNOWN and self.read_apis):
+            data = body.read(held.data, api, request, self._depth)
+            held.data = self._rewritten(request, data, rewrite_to)
+        else:
+            held.data = body.sanitize(held.data, self._depth)
+            request.generates = request.generates and bool(body.raw_fields(held.data))
+        return Relay(self._shared, api, request, held, began_at)
+
+    def start(self, relay: Relay, front: Front) -> None:
+        request, task = relay.flight.request, None
+        if self.tokenizing and request.prompts:
+            fields = body.parse(relay.body.data, self._depth)
+            task = self.tokenizing.begin(request, relay.api, fields)
+        relay.start(front, task)
+
+    def stop_holding(self) -> None:
+        """For draining: every request that waits goes on or is refused, and no other will wait."""
+        self._dispatcher.queue.close(monotonic())
+
+    def _rewritten(self, request: Request, data: Body, model: str) -> Body:
+        """`model` is what a header asked for. A rewrite rule comes before it."""
+        objectives = self._dispatcher.objectives
         if objectives.rewrites:
             model = objectives.rewrite(request.model, self._dispatcher.rng) or model
-        if model and model != request.model and request.model:
-            data = body.with_model(data, model)
-            request.client_model, request.model = request.model, model
-        return request, data
+        if not (model and request.model) or model == request.model:
+            return data
+        request.client_model, request.model = request.model, model
+        return body.with_model(data, model)
 
-    def start(self, flight: Flight, api: str, data: Body, now: float) -> asyncio.Task[None] | None:
-        """If it must be tokenised first, gives that task, to be cancelled with the flight."""
-        tokenizing, request, task = self._runtime.tokenizing, flight.request, None
-        self._runtime.journal.started(flight)
-        if tokenizing and request.prompts:
-            task = tokenizing.begin(request, api, body.parse(data, self._depth))
-        if task is None:
-            flight.start(now)
+    def _no_such_route(self, path: bytes) -> Refusal:
+        known = (*self.routes, *_OWN_PATHS)
+        if b"/v1" + path in known:
+            hint = f"Did you mean /v1{path.decode()}? An OpenAI client's base URL must end in /v1."
+        elif path.startswith(b"/v1/v1/") and path[3:] in known:
+            hint = f"Did you mean {path[3:].decode()}? This client adds /v1 to its base URL itself."
         else:
-            task.add_done_callback(lambda done: _start_late(done, flight, now))
-        return task
-
-
-def _start_late(task: asyncio.Task[None], flight: Flight, arrived_at: float) -> None:
-    if not task.cancelled() and (error := task.exception()):
-        log.error("tokenising failed", exc_info=error)
-    if not flight.over:
-        flight.start(monotonic(), arrived_at)
+            hint = "Other engine routes are closed unless --allow-route names them."
+        return Refusal(404, "unknown_route", f"No such route. {hint}")

@@ -19,7 +19,7 @@ from warmroute.sim.engine import Engine, Job
 from warmroute.sim.network import RACK_LABEL, Network
 from warmroute.sim.reporting_cache import Blocks, ReportingCache
 from warmroute.sim.spec import EngineSpec
-from warmroute.wire import body, prompts
+from warmroute.wire import apis, body, prompts
 
 if TYPE_CHECKING:
     from warmroute.mock.publisher import Publisher
@@ -27,6 +27,7 @@ if TYPE_CHECKING:
 DEFAULT_OUTPUT_TOKENS = 16
 MEDIA_TOKENS = 256
 
+_ROUTES = apis.table(())
 _APIS = {
     "/v1/completions": "completions",
     "/v1/chat/completions": "chat",
@@ -103,7 +104,7 @@ class MockServer:
         raw = await http.read()
         request = Request()
         fields = body.parse(raw, 128)
-        body.describe(fields, api, request)
+        body.describe(fields, _ROUTES[http.path.encode()], request)
         job = self._job(request, api)
         options = fields.get("stream_options")
         with_usage = isinstance(options, dict) and bool(options.get("include_usage"))

@@ -10,8 +10,10 @@ from typing import Any
 import msgspec
 from aiohttp import web
 
-from warmroute.app.runtime import Runtime
-from warmroute.observe import views
+from warmroute.config.settings import Settings
+from warmroute.core.dispatch import Dispatcher
+from warmroute.core.readiness import Readiness
+from warmroute.observe.views import Views
 
 _OPEN = ("/metrics", "/healthz", "/readyz")
 _PAGES = {
@@ -22,9 +24,11 @@ _PAGES = {
 _POLICY = {"content-security-policy": "default-src 'self'; img-src data:; frame-ancestors 'none'"}
 
 
-async def start(runtime: Runtime) -> web.AppRunner:
+async def start(
+    views: Views, readiness: Readiness, dispatcher: Dispatcher, settings: Settings
+) -> web.AppRunner:
     async def metrics(_: web.Request) -> web.Response:
-        page = await runtime.telemetry.page(await runtime.ask_workers("metrics"))
+        page = await views.metrics()
         return web.Response(body=page, headers={"content-type": "text/plain; version=0.0.4"})
 
     async def healthz(_: web.Request) -> web.Response:
@@ -32,22 +36,21 @@ async def start(runtime: Runtime) -> web.AppRunner:
 
     async def readyz(_: web.Request) -> web.Response:
         # With flow control, requests must reach an empty pool's router for it to be scaled up.
-        if runtime.ready or (runtime.dispatcher.gate and runtime.settled and not runtime.draining):
+        if readiness.ready or (dispatcher.gate and readiness.settled and not readiness.draining):
             return web.Response(text="ok\n")
-        why = "draining" if runtime.draining else "no healthy model server"
+        why = "draining" if readiness.draining else "no healthy model server"
         return web.Response(status=503, text=why + "\n")
 
     async def endpoints(_: web.Request) -> web.Response:
-        return _json({"endpoints": views.endpoints(runtime)})
+        return _json({"endpoints": views.endpoints()})
 
     async def overview(_: web.Request) -> web.Response:
-        return _json(views.overview(runtime, await runtime.ask_workers("activity")))
+        return _json(await views.overview())
 
     async def decision(request: web.Request) -> web.Response:
-        found = await runtime.ask_workers("decision", request.match_info["id"])
-        if latest := max(filter(None, found.values()), key=lambda f: f["time"], default=None):
+        if latest := await views.decision(request.match_info["id"]):
             return _json(latest)
-        kept = runtime.settings.decisions
+        kept = settings.decisions
         return _refuse(404, f"That request is not among the last {kept:,} (see --decisions).")
 
     async def page(request: web.Request) -> web.Response:
@@ -57,7 +60,7 @@ async def start(runtime: Runtime) -> web.AppRunner:
 
     @web.middleware
     async def guard(request: web.Request, handler: Any) -> web.StreamResponse:
-        refusal = None if request.path in _OPEN else _check_access(request, runtime)
+        refusal = None if request.path in _OPEN else _check_access(request, settings)
         response: web.StreamResponse = await handler(request) if refusal is None else refusal
         return response
 
@@ -69,16 +72,15 @@ async def start(runtime: Runtime) -> web.AppRunner:
     app.router.add_get("/debug/decisions/{id:.+}", decision)
     runner = web.AppRunner(app, access_log=None, shutdown_timeout=1)
     await runner.setup()
-    settings = runtime.settings
     await web.TCPSite(runner, settings.metrics_host, settings.metrics_port).start()
     return runner
 
 
-def _check_access(request: web.Request, runtime: Runtime) -> web.Response | None:
-    token = runtime.settings.debug_token
+def _check_access(request: web.Request, settings: Settings) -> web.Response | None:
+    token = settings.debug_token
     if not token:
         # The Host header too, or any web page could read this by pointing its own name here.
-        if is_loopback(runtime.settings.metrics_host) and is_loopback(request.url.host or ""):
+        if is_loopback(settings.metrics_host) and is_loopback(request.url.host or ""):
             return None
         return _refuse(403, "Beyond loopback this needs a token; set WARMROUTE_DEBUG_TOKEN.")
     scheme, _, given = request.headers.get("authorization", "").partition(" ")

@@ -26,7 +26,8 @@ from warmroute.core.sharing import Sharing
 from warmroute.observe import plugin_metrics
 from warmroute.observe.plugin_metrics import PREFIX, by_key, counter, gauge
 
-POOL = "warmroute"
+# The pool label of a router that has no --pool-name.
+DEFAULT_POOL = "warmroute"
 MAX_MODELS = 1000
 MAX_LABEL_CHARS = 200
 
@@ -116,7 +117,8 @@ _MODEL_LABELS = ["model_name", "target_model_name"]
 
 
 class Telemetry:
-    def __init__(self, dispatcher: Dispatcher, by_worker: bool) -> None:
+    def __init__(self, dispatcher: Dispatcher, pool_name: str, by_worker: bool) -> None:
+        self._pool_name = pool_name or DEFAULT_POOL
         self._by_worker = by_worker
         self.reloads: Counter[str] = Counter()
         self.decision_seconds = Histogram(_DECISION)
@@ -224,10 +226,10 @@ class Telemetry:
             yield family
 
     def _pool(self) -> Iterator[Metric]:
-        fleet = self._dispatcher.fleet
+        fleet, pool = self._dispatcher.fleet, self._pool_name
         healthy, everyone = fleet.healthy, list(fleet.endpoints.values())
         yield gauge(
-            PREFIX + "ready_endpoints", "Healthy servers.", ["name"], [([POOL], len(healthy))]
+            PREFIX + "ready_endpoints", "Healthy servers.", ["name"], [([pool], len(healthy))]
         )
         for name, attribute in (
             ("average_queue_size", "waiting"),
@@ -235,14 +237,14 @@ class Telemetry:
             ("average_kv_cache_utilization", "kv_usage"),
         ):
             known = [v for e in healthy if (v := getattr(e.metrics, attribute)) is not None]
-            rows = [([POOL], sum(known) / len(known))] if known else []
+            rows = [([pool], sum(known) / len(known))] if known else []
             yield gauge(PREFIX + name, "Mean over healthy servers that report it.", ["name"], rows)
         labels = ["name", "model_server_endpoint"]
-        queues = [([POOL, e.name], q) for e in everyone if (q := e.metrics.waiting) is not None]
+        queues = [([pool, e.name], q) for e in everyone if (q := e.metrics.waiting) is not None]
         yield gauge(
             PREFIX + "per_endpoint_queue_size", "Requests waiting in a server.", labels, queues
         )
-        counts = [([POOL, e.name], e.in_flight) for e in everyone]
+        counts = [([pool, e.name], e.in_flight) for e in everyone]
         yield gauge(
             PREFIX + "inflight_requests", "Requests sent and not yet ended.", labels, counts
         )

@@ -1,8 +1,8 @@
 """Writes traffic as a trace: times, lengths, adapters and keyed block hashes, and never text."""
 
 import os
-import secrets
-from dataclasses import dataclass, field
+from collections.abc import Iterator
+from contextlib import contextmanager
 from hashlib import blake2b
 from pathlib import Path
 from time import monotonic
@@ -10,6 +10,7 @@ from typing import Any
 
 import msgspec
 
+from warmroute.config.settings import Recording
 from warmroute.core import Media, hashing
 from warmroute.core.fleet import Fleet
 from warmroute.core.flight import Flight
@@ -22,22 +23,21 @@ BLOCK_TOKENS = 128
 MEDIA_TOKENS = 256
 
 
-@dataclass(frozen=True)
-class Recording:
-    """Made once, before any workers. The key is never stored, so hashes cannot confirm a guess."""
+@contextmanager
+def new_recording(path: Path, max_bytes: int) -> Iterator[Recording]:
+    """Raises OSError, also if the file exists.
 
-    descriptor: int
-    max_bytes: int
-    began_at: float = field(default_factory=monotonic)
-    key: bytes = field(default_factory=secrets.token_bytes, repr=False)
-
-    @classmethod
-    def create(cls, path: Path, max_bytes: int) -> "Recording":
-        """Raises OSError, also if the file exists."""
-        descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL | os.O_APPEND, 0o600)
-        head = {"format": RECORDING, "version": RECORDING_VERSION, "block_tokens": BLOCK_TOKENS}
-        os.write(descriptor, msgspec.json.encode(head) + b"\n")
-        return cls(descriptor, max_bytes)
+    A recording that stays empty is removed, so that a failed start can simply be tried again.
+    """
+    descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL | os.O_APPEND, 0o600)
+    head = {"format": RECORDING, "version": RECORDING_VERSION, "block_tokens": BLOCK_TOKENS}
+    empty_bytes = os.write(descriptor, msgspec.json.encode(head) + b"\n")
+    try:
+        yield Recording(descriptor, max_bytes, monotonic())
+    finally:
+        if os.fstat(descriptor).st_size == empty_bytes:
+            path.unlink(missing_ok=True)
+        os.close(descriptor)
 
 
 class Recorder:

@@ -1,73 +1,118 @@
 """What the debug routes and the dashboard show."""
 
-from __future__ import annotations
-
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
 from time import monotonic
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from warmroute.core import Endpoint
+from warmroute.core.dispatch import Dispatcher
+from warmroute.observe.history import History
+from warmroute.observe.journal import Facts, Journal
+from warmroute.observe.metrics import Telemetry
 from warmroute.plugins.producers.lora_placement import LoraPlacement
-
-if TYPE_CHECKING:
-    from warmroute.app.runtime import Runtime
 
 RECENT = 12
 
 
-def endpoints(runtime: Runtime) -> list[dict[str, Any]]:
-    return [_endpoint(endpoint, runtime) for endpoint in runtime.fleet.endpoints.values()]
+@dataclass(frozen=True)
+class AskMetrics:
+    """For the metrics in which workers differ."""
 
 
-def activity(runtime: Runtime) -> dict[str, Any]:
-    """One worker's part of the overview."""
-    dispatcher = runtime.dispatcher
-    bands = dispatcher.gate.bands if dispatcher.gate else {}
-    queues = {f"priority {priority}": len(band.tickets) for priority, band in bands.items()}
-    return {
-        "requests": runtime.telemetry.requests,
-        "queues": {"held by the policy": dispatcher.waiting - sum(queues.values())} | queues,
-        "recent": runtime.journal.recent(RECENT),
-    }
+@dataclass(frozen=True)
+class AskActivity:
+    """For a worker's part of the overview."""
 
 
-def overview(runtime: Runtime, workers: Mapping[int, dict[str, Any]]) -> dict[str, Any]:
-    queues: dict[str, int] = {}
-    for name, size in (pair for each in workers.values() for pair in each["queues"].items()):
-        queues[name] = queues.get(name, 0) + size
-    recent = [row for each in workers.values() for row in each["recent"]]
-    return {
-        "requests": sum(each["requests"] for each in workers.values()),
-        "queues": queues,
-        "endpoints": endpoints(runtime),
-        "history": list(runtime.history.points),
-        "recent": sorted(recent, key=lambda row: -row["time"])[:RECENT],
-    }
+@dataclass(frozen=True)
+class AskDecision:
+    request_id: str
 
 
-def _endpoint(endpoint: Endpoint, runtime: Runtime) -> dict[str, Any]:
-    metrics, scraped_at = endpoint.metrics, endpoint.scraped_at
-    # Requests in flight for each adapter that is thought to be loaded.
-    adapters: dict[str, int | None] = dict.fromkeys(metrics.running_adapters)
-    for plugin in runtime.config.scheduler.plugins:
-        if isinstance(plugin, LoraPlacement) and (placement := plugin.placements.get(endpoint)):
-            adapters = {**dict.fromkeys(placement.loaded, 0), **placement.active}
-    return {
-        "name": endpoint.name,
-        "url": endpoint.url,
-        "labels": dict(endpoint.labels),
-        "healthy": endpoint.healthy,
-        "trouble": endpoint.trouble or None,
-        "engine": metrics.engine or None,
-        "models": None if endpoint.models is None else list(endpoint.models),
-        "in_flight": endpoint.in_flight,
-        "waiting": metrics.waiting,
-        "running": metrics.running,
-        "kv_usage": metrics.kv_usage,
-        "hit_rate": runtime.history.hit_rate(endpoint),
-        "adapters": adapters,
-        "running_adapters": sorted(metrics.running_adapters),
-        "max_adapters": metrics.max_adapters or None,
-        "cache_tokens": metrics.cache_tokens or None,
-        "metrics_age_seconds": None if scraped_at is None else monotonic() - scraped_at,
-    }
+Question = AskMetrics | AskActivity | AskDecision
+
+
+class Views:
+    def __init__(
+        self, dispatcher: Dispatcher, telemetry: Telemetry, journal: Journal, history: History
+    ) -> None:
+        # With several workers: gives the others' `answer`s, by their numbers.
+        self.ask_others: Callable[[Question], Awaitable[dict[int, Any]]] | None = None
+        self._dispatcher, self._telemetry = dispatcher, telemetry
+        self._journal, self._history = journal, history
+
+    async def metrics(self) -> bytes:
+        return await self._telemetry.page(await self._ask_all(AskMetrics()))
+
+    async def decision(self, request_id: str) -> Facts | None:
+        found = await self._ask_all(AskDecision(request_id))
+        return max(filter(None, found.values()), key=lambda facts: facts["time"], default=None)
+
+    async def overview(self) -> Facts:
+        workers = (await self._ask_all(AskActivity())).values()
+        queues: dict[str, int] = {}
+        for name, size in (pair for each in workers for pair in each["queues"].items()):
+            queues[name] = queues.get(name, 0) + size
+        recent = [row for each in workers for row in each["recent"]]
+        return {
+            "requests": sum(each["requests"] for each in workers),
+            "queues": queues,
+            "endpoints": self.endpoints(),
+            "history": list(self._history.points),
+            "recent": sorted(recent, key=lambda row: -row["time"])[:RECENT],
+        }
+
+    def endpoints(self) -> list[Facts]:
+        return [self._endpoint(each) for each in self._dispatcher.fleet.endpoints.values()]
+
+    def answer(self, question: Question) -> object:
+        match question:
+            case AskMetrics():
+                return self._telemetry.own()
+            case AskActivity():
+                return self._activity()
+            case AskDecision(request_id):
+                return self._journal.find(request_id)
+
+    async def _ask_all(self, question: Question) -> dict[int, Any]:
+        """Only the first worker serves views, so this one is number 0."""
+        others = await self.ask_others(question) if self.ask_others else {}
+        return {0: self.answer(question), **others}
+
+    def _activity(self) -> Facts:
+        dispatcher = self._dispatcher
+        bands = dispatcher.gate.bands if dispatcher.gate else {}
+        queues = {f"priority {priority}": len(band.tickets) for priority, band in bands.items()}
+        return {
+            "requests": self._telemetry.requests,
+            "queues": {"held by the policy": dispatcher.waiting - sum(queues.values())} | queues,
+            "recent": self._journal.recent(RECENT),
+        }
+
+    def _endpoint(self, endpoint: Endpoint) -> dict[str, Any]:
+        metrics, scraped_at = endpoint.metrics, endpoint.scraped_at
+        # Requests in flight for each adapter that is thought to be loaded.
+        adapters: dict[str, int | None] = dict.fromkeys(metrics.running_adapters)
+        for plugin in self._dispatcher.scheduler.plugins:
+            if isinstance(plugin, LoraPlacement) and (placement := plugin.placements.get(endpoint)):
+                adapters = {**dict.fromkeys(placement.loaded, 0), **placement.active}
+        return {
+            "name": endpoint.name,
+            "url": endpoint.url,
+            "labels": dict(endpoint.labels),
+            "healthy": endpoint.healthy,
+            "trouble": endpoint.trouble or None,
+            "engine": metrics.engine or None,
+            "models": None if endpoint.models is None else list(endpoint.models),
+            "in_flight": endpoint.in_flight,
+            "waiting": metrics.waiting,
+            "running": metrics.running,
+            "kv_usage": metrics.kv_usage,
+            "hit_rate": self._history.hit_rate(endpoint),
+            "adapters": adapters,
+            "running_adapters": sorted(metrics.running_adapters),
+            "max_adapters": metrics.max_adapters or None,
+            "cache_tokens": metrics.cache_tokens or None,
+            "metrics_age_seconds": None if scraped_at is None else monotonic() - scraped_at,
+        }

@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import asyncio
+from collections.abc import Callable
 from http import HTTPStatus
-from typing import TYPE_CHECKING, cast
+from typing import Protocol, cast
 
 from warmroute.core import Refusal
+from warmroute.core.readiness import Readiness
+from warmroute.front.budget import Budget
+from warmroute.net.outbox import Outbox
 from warmroute.proxy.reader import Incoming, Reader
 from warmroute.wire import errors, headers
-
-if TYPE_CHECKING:
-    from warmroute.proxy.exchange import Exchange
-    from warmroute.proxy.server import Proxy
+from warmroute.wire.apis import Api
 
 # Closing with unread input resets the connection, and the client may lose our answer.
 LINGER_SECONDS = 2.0
@@ -24,16 +25,41 @@ SLOWEST_BYTES_PER_SECOND = 1024
 _STATUS_LINES = {s.value: b"HTTP/1.1 %d %b\r\n" % (s, s.phrase.encode()) for s in HTTPStatus}
 
 
+# Stands for the request before the first, and for one that could not be read.
+_NO_REQUEST = Incoming(Budget(0, 0))
+
+
+class OpenRequest(Protocol):
+    """The request that a connection is waiting to answer."""
+
+    def cancel(self) -> None:
+        """The client has gone."""
+
+    def abort(self, refusal: Refusal) -> None: ...
+
+    def pause(self, paused: bool) -> None:
+        """The client reads more slowly than the server writes, or has caught up."""
+
+    def tick(self, seconds: float) -> None: ...
+
+
 class ClientConnection(asyncio.Protocol):
     transport: asyncio.Transport
 
-    def __init__(self, proxy: Proxy) -> None:
-        self.exchange: Exchange | None = None
+    def __init__(
+        self,
+        reader: Reader,
+        handle: Callable[[ClientConnection, Incoming], None],
+        everyone: set[ClientConnection],
+        outbox: Outbox,
+        readiness: Readiness,
+    ) -> None:
+        """It is a member of `everyone` for as long as it is open."""
+        self.exchange: OpenRequest | None = None
         self.blocked = False
-        self._proxy = proxy
-        self._outbox = proxy.runtime.outbox
-        self._reader = Reader(proxy.settings, proxy.budget)
-        self._request = Incoming()
+        self._reader, self._handle, self._everyone = reader, handle, everyone
+        self._outbox, self._readiness = outbox, readiness
+        self._request = _NO_REQUEST
         self._chunked = self._closing = self._reading_paused = self._serving = False
         # For `tick`: what the connection was waiting for, and for how long.
         self._waiting_for: object = None
@@ -44,7 +70,7 @@ class ClientConnection(asyncio.Protocol):
     ) -> None:
         """Send the head and the first data in one write. Without a length it is chunked."""
         request = self._request
-        if self._proxy.runtime.draining:
+        if self._readiness.draining:
             request.keep_alive = False
         self._chunked = length is None and not request.http10
         if length is None:
@@ -76,7 +102,7 @@ class ClientConnection(asyncio.Protocol):
         data = b"" if self._request.method == b"HEAD" else body
         self.start_reply(status, lines, len(body), data, True)
 
-    def refuse(self, refusal: Refusal, api: str = "", lines: bytes = b"") -> None:
+    def refuse(self, refusal: Refusal, api: Api | None = None, lines: bytes = b"") -> None:
         lines += headers.lines(errors.headers(refusal))
         self.answer(refusal.status, errors.body(refusal, api), lines)
 
@@ -90,9 +116,12 @@ class ClientConnection(asyncio.Protocol):
         if not (self.exchange or self._reader.partial or self._reader.ready):
             self.close()
 
-    def tick(self, seconds: float) -> None:
-        """Called for all connections from one timer, which is cheaper than a timer each."""
-        reader, limit = self._reader, self._proxy.settings.client_timeout
+    def tick(self, seconds: float, limit: float) -> None:
+        """Called for all connections from one timer, which is cheaper than a timer each.
+
+        `limit` is the longest that a client may stall, in seconds.
+        """
+        reader = self._reader
         if unsent := self.transport.get_write_buffer_size():
             if self._stuck(unsent, seconds, limit):
                 self.transport.abort()
@@ -103,7 +132,7 @@ class ClientConnection(asyncio.Protocol):
             self._waiting_for = None
             self.exchange.tick(seconds)
         elif reader.partial:
-            size = reader.partial.charged // int(SLOWEST_BYTES_PER_SECOND * limit + 1)
+            size = reader.partial.body.charged // int(SLOWEST_BYTES_PER_SECOND * limit + 1)
             if self._stuck((reader.partial, size), seconds, limit):
                 message = f"The request stalled for {limit:g} seconds."
                 reader.refuse(Refusal(408, "request_timeout", message))
@@ -125,11 +154,11 @@ class ClientConnection(asyncio.Protocol):
             while reader.ready and not (self.exchange or self.blocked or self._closing):
                 request = reader.ready.popleft()
                 if isinstance(request, Refusal):
-                    self._request = Incoming()
+                    self._request = _NO_REQUEST
                     self.refuse(request)
                 else:
                     self._request = request
-                    self._proxy.handle(self, request)
+                    self._handle(self, request)
         finally:
             self._serving = False
         if self._closing or self.transport.is_closing():
@@ -162,7 +191,7 @@ class ClientConnection(asyncio.Protocol):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport = cast(asyncio.Transport, transport)
-        self._proxy.connections.add(self)
+        self._everyone.add(self)
 
     def data_received(self, data: bytes) -> None:
         self._reader.feed(data)
@@ -170,7 +199,7 @@ class ClientConnection(asyncio.Protocol):
 
     def connection_lost(self, error: Exception | None) -> None:
         self._closing = True
-        self._proxy.connections.discard(self)
+        self._everyone.discard(self)
         self._reader.close()
         if exchange := self.exchange:
             self.exchange = None

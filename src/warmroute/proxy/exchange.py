@@ -1,131 +1,107 @@
-"""One request's trip: tells the core what happens, and relays the server's reply."""
-
-from __future__ import annotations
+"""The proxy's side of one request: sends its legs to servers, and the reply to the client."""
 
 import asyncio
 from time import monotonic
-from typing import TYPE_CHECKING
 
-from warmroute.core import Cycle, Leg, Outcome, Refusal, Request
-from warmroute.core.flight import Flight
+from warmroute.backends.pools import Pools
+from warmroute.config.settings import Settings
+from warmroute.core import Cycle, Leg, Outcome, Refusal
+from warmroute.front.relay import Relay
 from warmroute.net.client import Connection, Failure
-from warmroute.proxy.helpers import Helpers
+from warmroute.proxy.connection import ClientConnection
 from warmroute.proxy.reader import Incoming
+from warmroute.proxy.split import SplitAttempt
 from warmroute.wire import errors, headers
-from warmroute.wire.replies import BodyWatcher, StreamWatcher
-from warmroute.wire.reply_edits import Editor
-
-if TYPE_CHECKING:
-    from warmroute.proxy.connection import ClientConnection
-    from warmroute.proxy.server import Proxy
+from warmroute.wire.body import Body
+from warmroute.wire.connectors import CONNECTORS
 
 
 class Exchange:
     __slots__ = (
-        "_api",
-        "_began_at",
         "_client",
         "_cycle",
-        "_editor",
-        "_flight",
-        "_helpers",
         "_id_line",
         "_incoming",
-        "_proxy",
-        "_relayed",
+        "_pools",
+        "_relay",
         "_relayed_at_tick",
+        "_settings",
         "_silent_for",
-        "_stats",
-        "_tokenizing",
+        "_split",
         "_upstream",
-        "_watcher",
     )
 
     def __init__(
         self,
-        proxy: Proxy,
+        relay: Relay,
         client: ClientConnection,
         incoming: Incoming,
-        request: Request,
-        api: str,
-        now: float,
+        pools: Pools,
+        settings: Settings,
     ) -> None:
-        self._proxy = proxy
+        self._relay = relay
         self._client = client
         self._incoming = incoming
-        self._api = api
-        self._began_at = now
-        self._id_line = b"x-request-id: %b\r\n" % request.id.encode("latin-1")
-        self._flight = Flight(proxy.runtime.dispatcher, request, self)
-        self._stats = proxy.runtime.telemetry.model(request.model, request.client_model)
-        self._tokenizing: asyncio.Task[None] | None = None
+        self._pools = pools
+        self._settings = settings
+        self._id_line = b"x-request-id: %b\r\n" % relay.flight.request.id.encode("latin-1")
         self._upstream: Connection | None = None
         # Of the latest attempt.
         self._cycle: Cycle | None = None
-        self._helpers: Helpers | None = None
-        # Set when the reply starts.
-        self._editor: Editor | None = None
-        self._watcher: StreamWatcher | BodyWatcher | None = None
-        self._relayed = self._relayed_at_tick = 0
+        self._split: SplitAttempt | None = None
+        self._relayed_at_tick = 0
         self._silent_for = 0.0
 
-    def start(self) -> None:
-        flight, intake = self._flight, self._proxy.intake
-        self._stats.began(flight.request.size)
-        self._tokenizing = intake.start(flight, self._api, self._incoming.body, self._began_at)
+    # What the client's connection reports
 
     def cancel(self) -> None:
-        """The client has gone."""
-        self._flight.cancel(monotonic())
-        self._end("client_closed")
+        self._relay.cancel()
 
     def abort(self, refusal: Refusal) -> None:
-        self._flight.cancel(monotonic())
-        self.refuse(refusal)
+        self._relay.abort(refusal)
 
     def pause(self, paused: bool) -> None:
         if self._upstream:
             self._upstream.pause(paused)
 
     def tick(self, seconds: float) -> None:
-        if self._helpers:
-            self._helpers.give_up_on_hung_servers()
-        leg = self._flight.leg
-        if self._relayed != self._relayed_at_tick or self._upstream is None or leg is None:
-            self._relayed_at_tick, self._silent_for = self._relayed, 0.0
+        if self._split:
+            self._split.give_up_on_hung_servers()
+        leg, relayed = self._relay.flight.leg, self._relay.relayed_bytes
+        if relayed != self._relayed_at_tick or self._upstream is None or leg is None:
+            self._relayed_at_tick, self._silent_for = relayed, 0.0
             return
         self._silent_for += seconds
-        settings = self._proxy.settings
+        settings = self._settings
         # A long wait is normal, unless the server has stopped answering health checks too.
         hung = leg.endpoint.trouble == Failure.SILENT.value
         if self._silent_for >= (settings.health_timeout if hung else settings.response_timeout):
             self._hang_up()
             self.on_failure(Failure.SILENT)
 
-    # What the core asks of a front end
+    # What the relay asks for
 
     def send(self, leg: Leg) -> None:
-        runtime, cycle = self._proxy.runtime, leg.cycle
+        cycle = leg.cycle
         if cycle is not self._cycle:
-            if self._cycle:
-                runtime.telemetry.retries += 1
-            runtime.telemetry.decided(cycle, monotonic())
-            self._cycle, self._helpers = cycle, None
-            if (cycle.prefill or cycle.encoders) and not runtime.dispatcher.handoff.delegated:
-                self._helpers = Helpers(runtime, self._flight, self._incoming, self._api)
-        helpers = self._helpers
-        if helpers is None:
-            self._send_decode(leg, self._id_line, self._incoming.body)
+            self._cycle, self._split = cycle, None
+            if (cycle.prefill or cycle.encoders) and not self._has_sidecars:
+                self._split = SplitAttempt(
+                    self._relay, self._incoming, self._pools, self._settings, cycle.rng
+                )
+        split = self._split
+        if split is None:
+            self._send_decode(leg, self._id_line, self._relay.body.data)
         elif leg.stage == "decode":
-            helpers.when_ready(
-                leg, lambda: self._send_decode(leg, helpers.id_line, helpers.decode_body())
+            split.when_ready(
+                leg, lambda: self._send_decode(leg, split.id_line, split.decode_body())
             )
         else:
-            helpers.start(leg)
+            split.start(leg)
 
     def drop(self, leg: Leg) -> bool:
-        if self._helpers:
-            self._helpers.drop(leg)
+        if self._split:
+            self._split.drop(leg)
         if leg.stage != "decode":
             return True
         connected = bool(self._upstream and self._upstream.transport)
@@ -133,48 +109,47 @@ class Exchange:
         return connected
 
     def refuse(self, refusal: Refusal) -> None:
-        self._end(refusal.code)
-        client = self._client
-        if self._watcher is None:
-            client.refuse(refusal, self._api, self._id_line)
-        elif isinstance(self._watcher, StreamWatcher):
-            client.write(errors.event(refusal, self._api), True)
+        relay, client = self._relay, self._client
+        if not relay.status:
+            client.refuse(refusal, relay.api, self._id_line)
+        elif relay.streamed:
+            client.write(errors.event(refusal, relay.api), True)
         else:
             client.close()  # Half a JSON body must not pass for a whole one.
 
     # What the server's connection reports
 
     def on_data(self, reply: Connection, data: bytes, done: bool) -> None:
-        watcher = self._watcher
-        if watcher is None:
+        if done:
+            self._upstream = None
+        if self._relay.status:
+            self._client.write(self._relay.feed(data, done), done)
+        else:
             self._begin_reply(reply, data, done)
-            return
-        if self._editor:
-            data = self._editor.feed(data, done)
-        self._watch(watcher, reply, data, done)
-        self._client.write(data, done)
 
     def on_failure(self, failure: Failure) -> None:
-        self._upstream, leg = None, self._flight.leg
-        assert leg is not None
-        if failure is Failure.REFUSED:
-            self._proxy.runtime.fleet.eject(leg.endpoint, failure.value, cache_lost=True)
+        self._upstream, flight = None, self._relay.flight
+        self._pools.report(flight.sent_leg.endpoint, failure)
         status, code = (
             (504, "backend_timeout") if failure is Failure.SILENT else (502, "backend_failed")
         )
         refusal = Refusal(status, code, f"The model server {failure.value}.")
-        self._flight.fail(Outcome.BROKEN if failure.sent else Outcome.UNSENT, refusal, monotonic())
+        flight.fail(Outcome.BROKEN if failure.sent else Outcome.UNSENT, refusal, monotonic())
 
-    def _send_decode(self, leg: Leg, lines: bytes, data: bytes | bytearray) -> None:
-        runtime, incoming = self._proxy.runtime, self._incoming
-        origin = runtime.origins.get(leg.endpoint)
+    @property
+    def _has_sidecars(self) -> bool:
+        return CONNECTORS[self._settings.connector].handoff.delegated
+
+    def _send_decode(self, leg: Leg, lines: bytes, data: Body) -> None:
+        incoming, cycle = self._incoming, leg.cycle
+        origin = self._pools.origins.get(leg.endpoint)
         if origin is None:  # It left while its helpers worked.
             asyncio.get_running_loop().call_soon(self._fail_if_open, leg)
             return
-        if runtime.dispatcher.handoff.delegated:
+        if (cycle.prefill or cycle.encoders or cycle.primary_port) and self._has_sidecars:
             lines += headers.lines(headers.for_sidecar(leg))
-            if leg.cycle.primary_port:
-                origin = runtime.servers.origin_on_port(leg.endpoint, leg.cycle.primary_port)
+            if cycle.primary_port:
+                origin = self._pools.origin_on_port(leg.endpoint, cycle.primary_port)
         lines = b"%b%bcontent-length: %d\r\n" % (
             headers.forwarded(incoming.headers),
             lines,
@@ -189,56 +164,23 @@ class Exchange:
 
     def _begin_reply(self, reply: Connection, data: bytes, done: bool) -> None:
         """The head waited for this first data, so that until now a retry was still possible."""
-        added = self._flight.respond(reply.status, monotonic())
+        relay, by_name = self._relay, dict(reply.headers)
+        cached_tokens = self._split.cached_tokens if self._split else None
+        added = relay.begin_reply(reply.status, by_name.get(b"content-type", b""), cached_tokens)
         if added is None:
             if not done:
                 reply.abandon()
             return
-        leg = self._flight.leg
-        assert leg is not None
-        self._incoming.release(self._proxy.budget)
-        by_name = dict(reply.headers)
-        streamed = by_name.get(b"content-type", b"").startswith(b"text/event-stream")
-        leg.progress = self._watcher = watcher = StreamWatcher() if streamed else BodyWatcher()
-        if self._proxy.settings.name_endpoint:
-            added["x-warmroute-endpoint"] = leg.endpoint.name
         lines = headers.relayed(reply.headers, by_name.get(b"connection", b"")) + self._id_line
         if added:
             lines += headers.lines(added)
-        request, cached = self._flight.request, None
-        if self._helpers:
-            cached = self._helpers.cached_tokens
-        if cached is not None or request.client_model:
-            self._editor = Editor(cached, request.model, request.client_model)
-            data = self._editor.feed(data, done)
+        data = relay.feed(data, done)
         length = len(data) if done else None
-        if not (done or streamed or self._editor) and b"content-length" in by_name:
+        if not (done or relay.streamed or relay.edits) and b"content-length" in by_name:
             length = int(by_name[b"content-length"])
-        self._watch(watcher, reply, data, done)
         self._client.start_reply(reply.status, lines, length, data, done)
-
-    def _watch(
-        self, watcher: StreamWatcher | BodyWatcher, reply: Connection, data: bytes, done: bool
-    ) -> None:
-        self._relayed += len(data)
-        had_text = watcher.has_text
-        watcher.feed(data)
-        if watcher.has_text is not had_text:
-            self._flight.first_token(monotonic())
-        if done:
-            self._upstream = None
-            self._flight.finish(reply.status, monotonic(), watcher.usage)
-            self._end(str(reply.status) if reply.status >= 400 else "")
 
     def _hang_up(self) -> None:
         if self._upstream:
             self._upstream.abandon()
             self._upstream = None
-
-    def _end(self, error: str) -> None:
-        if self._tokenizing:
-            self._tokenizing.cancel()
-            self._tokenizing = None
-        self._incoming.release(self._proxy.budget)
-        self._proxy.runtime.journal.ended(self._flight, error)
-        self._stats.ended(self._flight.leg, self._began_at, self._relayed, error)

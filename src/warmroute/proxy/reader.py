@@ -6,37 +6,31 @@ from collections import deque
 
 from httptools import HttpParserError, HttpParserUpgrade, HttpRequestParser
 
-from warmroute.config.settings import Settings
 from warmroute.core import Refusal
-from warmroute.front.intake import Budget
+from warmroute.front.budget import Budget, HeldBody
 from warmroute.wire import errors
 
 
 class Incoming:
-    __slots__ = ("body", "charged", "headers", "http10", "keep_alive", "method", "target")
+    __slots__ = ("body", "headers", "http10", "keep_alive", "method", "target")
 
-    def __init__(self) -> None:
+    def __init__(self, budget: Budget) -> None:
         self.method = self.target = b""
         self.headers: dict[bytes, bytes] = {}
-        self.body: bytes | bytearray = b""
-        self.charged = 0
+        self.body = HeldBody(budget)
         self.keep_alive = self.http10 = False
-
-    def release(self, budget: Budget) -> None:
-        budget.free += self.charged
-        self.body, self.charged = b"", 0
 
 
 class Reader:
     """After a refusal it reads no more: where the next request would start is unknown."""
 
-    def __init__(self, settings: Settings, budget: Budget) -> None:
+    def __init__(self, max_header_bytes: int, budget: Budget) -> None:
         self.ready: deque[Incoming | Refusal] = deque()
         # The request that is arriving, if any.
         self.partial: Incoming | None = None
         self.in_body = False
         self.wants_continue = False
-        self._settings = settings
+        self._max_header_bytes = max_header_bytes
         self._budget = budget
         self._parser: HttpRequestParser | None = HttpRequestParser(self)
         self._head_bytes = 0
@@ -57,7 +51,7 @@ class Reader:
                 self.refuse(cause if isinstance(cause, Refusal) else malformed)
             else:
                 # httptools gathers an unfinished header or trailer without telling us.
-                if self._unparsed > self._settings.max_header_bytes:
+                if self._unparsed > self._max_header_bytes:
                     self.refuse(self._head_too_large())
             return
 
@@ -69,11 +63,11 @@ class Reader:
         self._stop()
         while self.ready:
             if isinstance(waiting := self.ready.pop(), Incoming):
-                waiting.release(self._budget)
+                waiting.body.release()
 
     def _stop(self) -> None:
         if self.partial:
-            self.partial.release(self._budget)
+            self.partial.body.release()
         self._parser = self.partial = None
         self.wants_continue = False
 
@@ -95,13 +89,13 @@ class Reader:
         )
 
     def _head_too_large(self) -> Refusal:
-        limit = self._settings.max_header_bytes
+        limit = self._max_header_bytes
         return Refusal(431, "headers_too_large", f"The headers exceed {limit:,} bytes.")
 
     # httptools' callbacks
 
     def on_message_begin(self) -> None:
-        self.partial = Incoming()
+        self.partial = Incoming(self._budget)
         self.in_body = False
         self._head_bytes = 0
 
@@ -121,7 +115,7 @@ class Reader:
         headers[name] = value
 
     def on_headers_complete(self) -> None:
-        request, parser, settings = self.partial, self._parser, self._settings
+        request, parser = self.partial, self._parser
         assert request is not None and parser is not None
         headers = request.headers
         request.method = parser.get_method()
@@ -129,7 +123,7 @@ class Reader:
         if parser.get_http_version() != "1.1":
             request.http10, request.keep_alive = True, False
         self.in_body, self._unparsed = True, 0
-        if self._head_bytes + len(request.target) > settings.max_header_bytes:
+        if self._head_bytes + len(request.target) > self._max_header_bytes:
             raise self._head_too_large()
         if request.method == b"CONNECT":
             raise Refusal(405, "method_not_allowed", "CONNECT is not supported.")
@@ -137,29 +131,17 @@ class Reader:
             if coding.strip().lower() != b"chunked" or request.http10:
                 raise Refusal(400, "malformed_request", "Only HTTP/1.1 chunked coding is read.")
         elif int(headers.get(b"content-length", b"").lstrip(b"0").strip() or 0) > (
-            settings.max_body_bytes
+            self._budget.max_body_bytes
         ):
-            raise errors.body_too_large(self._settings.max_body_bytes)
+            raise errors.body_too_large(self._budget.max_body_bytes)
         self._upgrading = parser.should_upgrade()
         if b"expect" in headers and not request.http10:
             self.wants_continue = headers[b"expect"].strip().lower() == b"100-continue"
 
     def on_body(self, data: bytes) -> None:
-        request = self.partial
-        assert request is not None
+        assert self.partial is not None
         self._unparsed = 0
-        self._budget.free -= len(data)
-        request.charged += len(data)
-        if request.charged > self._settings.max_body_bytes:
-            raise errors.body_too_large(self._settings.max_body_bytes)
-        if self._budget.free < 0:
-            raise errors.buffer_full()
-        if not request.body:
-            request.body = data
-        else:
-            if not isinstance(request.body, bytearray):
-                request.body = bytearray(request.body)
-            request.body += data
+        self.partial.body.add(data)
 
     def on_message_complete(self) -> None:
         if self._upgrading:

@@ -2,61 +2,75 @@
 
 import asyncio
 import logging
+import socket
 import ssl
 from time import monotonic
-from typing import Any
+from typing import Any, NamedTuple
 
-from warmroute.app.runtime import Runtime
+from warmroute.backends.pools import Pools
+from warmroute.config.settings import Settings
 from warmroute.core import Refusal
-from warmroute.front.intake import Budget, Intake
+from warmroute.core.readiness import Readiness
+from warmroute.front.intake import Intake
 from warmroute.proxy.connection import ClientConnection
 from warmroute.proxy.exchange import Exchange
-from warmroute.proxy.reader import Incoming
-from warmroute.wire import apis as routes
+from warmroute.proxy.reader import Incoming, Reader
+from warmroute.wire.apis import Api
 
 log = logging.getLogger(__name__)
+
+
+class Listener(NamedTuple):
+    """Where clients connect."""
+
+    port: int
+    tls: ssl.SSLContext | None = None
+    # Already bound to that port, for one of several workers.
+    bound: socket.socket | None = None
 
 
 class Proxy:
     flag = "--port"
 
     def __init__(
-        self, runtime: Runtime, port: int | None = None, tls: ssl.SSLContext | None = None
+        self,
+        listener: Listener,
+        intake: Intake,
+        pools: Pools,
+        readiness: Readiness,
+        settings: Settings,
     ) -> None:
-        self.runtime = runtime
-        self.settings = runtime.settings
-        self.budget = Budget(self.settings.max_buffered_bytes)
+        self.port = listener.port
         self.connections: set[ClientConnection] = set()
-        self.port = self.settings.port if port is None else port
-        self._tls = tls
-        self.intake = Intake(runtime)
+        self._listener, self._intake, self._pools = listener, intake, pools
+        self._readiness, self._settings = readiness, settings
 
     async def start(self) -> None:
-        seat = self.runtime.seat
-        place: dict[str, Any] = {"host": self.settings.host, "port": self.port}
+        bound = self._listener.bound
+        place: dict[str, Any] = {"host": self._settings.host, "port": self.port}
         self._server = await asyncio.get_running_loop().create_server(
-            lambda: ClientConnection(self),
-            **({"sock": seat.clients} if seat else place),
+            self._accept,
+            **({"sock": bound} if bound else place),
             backlog=4096,
-            ssl=self._tls,
+            ssl=self._listener.tls,
         )
         self.port = self._server.sockets[0].getsockname()[1]
         self._ticker = asyncio.create_task(self._tick())
 
     async def drain(self, delay: float) -> None:
         """Fail readiness, accept for `delay` more while balancers notice, then finish up."""
-        self.runtime.draining = True
+        self._readiness.draining = True
         await asyncio.sleep(delay)
         self._server.close()
-        self.runtime.dispatcher.queue.close(monotonic())
-        deadline = monotonic() + self.settings.drain_timeout
+        self._intake.stop_holding()
+        deadline = monotonic() + self._settings.drain_timeout
         while self.connections and monotonic() < deadline:
             for connection in list(self.connections):
                 connection.close_if_idle()
             await asyncio.sleep(0.02)
 
     async def stop(self) -> None:
-        self.runtime.draining = True
+        self._readiness.draining = True
         self._server.close()
         self._ticker.cancel()
         message = "The router is shutting down."
@@ -68,38 +82,45 @@ class Proxy:
         await asyncio.sleep(0.02)  # Lets those last answers leave.
 
     def handle(self, client: ClientConnection, incoming: Incoming) -> None:
-        route = self.intake.routes.get(incoming.target) or self.find_route(incoming)
+        intake = self._intake
+        api = intake.routes.get(incoming.target) or self.find_route(incoming)
         try:
-            if self.intake.keys:
-                self.intake.check_key(incoming.target, incoming.headers)
-            if route is None:
-                client.answer(200, self.intake.answer(incoming.method, incoming.target))
-                incoming.release(self.budget)
+            if intake.keys:
+                intake.check_key(incoming.target, incoming.headers)
+            if api is None:
+                client.answer(200, intake.answer(incoming.method, incoming.target))
+                incoming.body.release()
                 return
-            now = monotonic()
-            request, incoming.body = self.intake.read(
-                route, incoming.method, incoming.headers, incoming.body
-            )
+            relay = intake.read(api, incoming.method, incoming.headers, incoming.body)
         except Refusal as refusal:
-            incoming.release(self.budget)
-            client.refuse(refusal, route.api if route else "")
+            incoming.body.release()
+            client.refuse(refusal, api)
             return
-        client.exchange = exchange = Exchange(self, client, incoming, request, route.api, now)
-        exchange.start()
+        client.exchange = exchange = Exchange(relay, client, incoming, self._pools, self._settings)
+        intake.start(relay, exchange)
 
-    def find_route(self, incoming: Incoming) -> routes.Route | None:
-        route, incoming.target = self.intake.find_route(incoming.target)
-        return route
+    def find_route(self, incoming: Incoming) -> Api | None:
+        api, incoming.target = self._intake.find_route(incoming.target)
+        return api
+
+    def _accept(self) -> ClientConnection:
+        return ClientConnection(
+            Reader(self._settings.max_header_bytes, self._intake.budget),
+            self.handle,
+            self.connections,
+            self._pools.outbox,
+            self._readiness,
+        )
 
     async def _tick(self) -> None:
-        settings = self.settings
+        settings = self._settings
         shortest = min(settings.client_timeout, settings.response_timeout, settings.health_timeout)
         seconds = min(1.0, shortest / 3)
         while True:
             await asyncio.sleep(seconds)
             for connection in list(self.connections):
                 try:
-                    connection.tick(seconds)
+                    connection.tick(seconds, settings.client_timeout)
                 except Exception:
                     log.exception("closing a connection after an internal error")
                     connection.transport.abort()

@@ -9,7 +9,7 @@ from warmroute.core.scheduler import Profile, Scheduler
 from warmroute.proxy.connection import ClientConnection
 from warmroute.proxy.reader import Incoming
 from warmroute.proxy.server import Proxy
-from warmroute.wire import apis as routes
+from warmroute.wire import apis
 
 RANK_HEADER = "x-data-parallel-host-port"
 
@@ -76,5 +76,5 @@ class Sidecar(Proxy):
         incoming.headers.setdefault(RANK_HEADER.encode(), b":%d" % self.port)
         super().handle(client, incoming)
 
-    def find_route(self, incoming: Incoming) -> routes.Route:
-        return super().find_route(incoming) or routes.UNREAD
+    def find_route(self, incoming: Incoming) -> apis.Api:
+        return super().find_route(incoming) or apis.UNKNOWN

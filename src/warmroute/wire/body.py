@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 
 from warmroute.core import Refusal, Request
-from warmroute.wire import prompts
+from warmroute.wire.apis import UNKNOWN, Api
 
 # Fields that tell an engine which peer to contact. Only the router may set them.
 PEER_FIELDS = frozenset(
@@ -27,14 +27,14 @@ Body = bytes | bytearray
 Fields = dict[str, Any]
 
 
-def read(body: Body, api: str, request: Request, max_depth: int) -> Body:
+def read(body: Body, api: Api, request: Request, max_depth: int) -> Body:
     """Fill in `request`, and return the body to forward: the same object, if at all possible."""
-    fields = parse(body, max_depth)
+    fields = _parse_if_json(body, max_depth) if api is UNKNOWN else parse(body, max_depth)
     describe(fields, api, request)
     return body if PEER_FIELDS.isdisjoint(fields) else _without_peers(body)
 
 
-def describe(fields: Fields, api: str, request: Request) -> None:
+def describe(fields: Fields, api: Api, request: Request) -> None:
     get = fields.get
     if type(model := get("model")) is str:
         # A lone surrogate could not be written to a log or a page.
@@ -45,19 +45,23 @@ def describe(fields: Fields, api: str, request: Request) -> None:
     limit = get("max_completion_tokens") or get("max_tokens") or get("max_output_tokens")
     if type(limit) is int and 0 < limit < 1 << 31:
         request.max_output_tokens = limit
-    if request.runs_model:
-        request.prompts = prompts.READERS[api](fields)
+    if api.read_prompts:
+        request.prompts = api.read_prompts(fields)
 
 
 def sanitize(body: Body, max_depth: int) -> Body:
     """For a body that routing does not read. It need not be JSON."""
+    fields = _parse_if_json(body, max_depth)
+    return body if PEER_FIELDS.isdisjoint(fields) else _without_peers(body)
+
+
+def _parse_if_json(body: Body, max_depth: int) -> Fields:
     try:
-        fields = parse(body, max_depth)
+        return parse(body, max_depth)
     except Refusal as refusal:
         if refusal.code == "json_too_deep":
             raise
-        return body
-    return body if PEER_FIELDS.isdisjoint(fields) else _without_peers(body)
+        return {}
 
 
 def parse(body: Body, max_depth: int) -> Fields:

@@ -7,6 +7,7 @@ from typing import Any, ClassVar, NamedTuple
 import msgspec
 
 from warmroute.core.dispatch import Handoff
+from warmroute.wire.apis import CHAT, Api
 from warmroute.wire.body import Fields
 
 _KV = "kv_transfer_params"
@@ -20,17 +21,15 @@ class Prefiller(NamedTuple):
     engines: Mapping[str, str]
 
 
-def capped(fields: Fields, api: str) -> Fields:
+def capped(fields: Fields, api: Api) -> Fields:
     """For a leg that must compute the prompt and then stop."""
     changed = {key: value for key, value in fields.items() if key != "stream_options"}
     changed["stream"] = False
-    if api == "responses":
-        return changed | {"max_output_tokens": 1}
-    if api == "generate":
-        given = msgspec.json.decode(msgspec.json.encode(fields.get("sampling_params")))
-        limits = {"max_tokens": 1, "min_tokens": 1}
-        return changed | {"sampling_params": (given if type(given) is dict else {}) | limits}
-    return changed | {key: 1 for key in _LIMITS if key in fields or key == "max_tokens"}
+    if api.sampling_field:
+        given = msgspec.json.decode(msgspec.json.encode(fields.get(api.sampling_field)))
+        limits = {api.max_tokens_field: 1, "min_tokens": 1}
+        return changed | {api.sampling_field: (given if type(given) is dict else {}) | limits}
+    return changed | {key: 1 for key in _LIMITS if key in fields} | {api.max_tokens_field: 1}
 
 
 class Connector:
@@ -41,7 +40,7 @@ class Connector:
     # Extra lines for the head of the prefill leg.
     prefill_lines = b""
 
-    def __init__(self, api: str, prefiller: Prefiller, rng: Random) -> None:
+    def __init__(self, api: Api, prefiller: Prefiller, rng: Random) -> None:
         self.api = api
 
     def prefill(self, fields: Fields) -> Fields:
@@ -77,7 +76,7 @@ class Sglang(Connector):
     # A decode server in SGLang's disaggregated mode refuses requests without a room.
     handoff = Handoff(concurrent=True, local_fallback=False)
 
-    def __init__(self, api: str, prefiller: Prefiller, rng: Random) -> None:
+    def __init__(self, api: Api, prefiller: Prefiller, rng: Random) -> None:
         self._meeting = {
             "bootstrap_host": prefiller.host,
             "bootstrap_port": prefiller.bootstrap_port,
@@ -95,7 +94,7 @@ class Mooncake(Connector):
     handoff = Handoff(concurrent=True)
     needs_engines = True
 
-    def __init__(self, api: str, prefiller: Prefiller, rng: Random) -> None:
+    def __init__(self, api: Api, prefiller: Prefiller, rng: Random) -> None:
         self.api = api
         rank = rng.choice(list(prefiller.engines))
         self.prefill_lines = b"x-data-parallel-rank: %d\r\n" % int(rank)
@@ -154,5 +153,5 @@ def encode_requests(fields: Fields) -> list[Fields]:
                 source = part.get(kind)
                 url = source.get("url") if type(source) is dict else None
                 parts.setdefault(msgspec.json.encode(url or part), part)
-    base = capped(fields, "chat")
+    base = capped(fields, CHAT)
     return [base | {"messages": [{"role": "user", "content": [part]}]} for part in parts.values()]

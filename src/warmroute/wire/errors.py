@@ -3,22 +3,23 @@
 import json
 
 from warmroute.core import Refusal
+from warmroute.wire.apis import Api
 
 
-def body(refusal: Refusal, api: str = "") -> bytes:
+def body(refusal: Refusal, api: Api | None = None) -> bytes:
     """OpenAI's shape. Anthropic's clients read the same, given a top-level type."""
     if refusal.status == 429:
         kind = "rate_limit_error"
     else:
         kind = "server_error" if refusal.status >= 500 else "invalid_request_error"
     error = {"message": refusal.message, "type": kind, "param": None, "code": refusal.code}
-    typed = {"type": "error"} if api in ("messages", "responses") else {}
+    typed = {"type": "error"} if api and api.typed_errors else {}
     return json.dumps({**typed, "error": error}).encode()
 
 
-def event(refusal: Refusal, api: str) -> bytes:
+def event(refusal: Refusal, api: Api) -> bytes:
     """The last event of a broken stream. The blank line first ends any half-sent event."""
-    name = b"event: error\n" if api in ("messages", "responses") else b""
+    name = b"event: error\n" if api.typed_errors else b""
     return b"\n\n%bdata: %b\n\n" % (name, body(refusal, api))
 
 

@@ -5,7 +5,6 @@ Working on decoded JSON makes the result independent of a client's escaping and 
 
 import json
 import struct
-from collections.abc import Callable
 from typing import Any
 
 import msgspec
@@ -56,12 +55,6 @@ def messages(fields: Fields) -> list[Prompt]:
     parts += [part for part in system if part[:26] != b"x-anthropic-billing-header"]
     _add(fields.get("messages"), parts)
     return [parts]
-
-
-READERS: dict[str, Callable[[Fields], list[Prompt]]] = {
-    reader.__name__: reader
-    for reader in (completions, embeddings, generate, chat, responses, messages)
-}
 
 
 def _batch(given: object) -> list[Prompt]:

@@ -1,4 +1,4 @@
-"""The policy's prices, in missed targets. docs/default-policy.md has what each is worth.
+"""The policy's prices, in missed targets. docs/benchmarks.md has what each is worth.
 
 "Searched" means chosen on development seeds of the simulator, one setting for all workloads.
 """

@@ -1,31 +1,22 @@
-"""Each parser names the APIs whose bodies are read. A body that none reads is routed unread."""
-
-from typing import ClassVar
+"""A parser switches on the reading of some routes' bodies. Each route's record names its parser."""
 
 from warmroute.core import Plugin
 
 
 class Parser(Plugin):
     kind = "parser"
-    apis: ClassVar[frozenset[str]] = frozenset()
 
 
 class OpenAi(Parser, type="openai-parser"):
     """Read completions, chat, responses, embeddings and tokenize requests."""
 
-    apis = frozenset({"completions", "chat", "responses", "embeddings", "tokenize"})
-
 
 class Anthropic(Parser, type="anthropic-parser"):
     """Read Anthropic messages requests."""
 
-    apis = frozenset({"messages"})
-
 
 class VllmHttp(Parser, type="vllmhttp-parser"):
     """Read vLLM's token-level generate requests."""
-
-    apis = frozenset({"generate"})
 
 
 class Passthrough(Parser, type="passthrough-parser"):

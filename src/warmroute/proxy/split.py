@@ -5,14 +5,16 @@ from __future__ import annotations
 import asyncio
 import logging
 from collections.abc import Callable
+from random import Random
 from time import monotonic
 
 import msgspec
 
-from warmroute.app.runtime import Runtime
+from warmroute.backends.pools import Pools
+from warmroute.config.settings import Settings
 from warmroute.core import Leg, Outcome, Usage
-from warmroute.core.flight import Flight
 from warmroute.core.records import NO_USAGE
+from warmroute.front.relay import Relay
 from warmroute.net.client import Failure, FetchError, Origin, fetch
 from warmroute.proxy.reader import Incoming
 from warmroute.wire import body, connectors, headers
@@ -32,15 +34,17 @@ class _Failed(Exception):
         self.outcome = outcome
 
 
-class Helpers:
-    def __init__(self, runtime: Runtime, flight: Flight, incoming: Incoming, api: str) -> None:
+class SplitAttempt:
+    def __init__(
+        self, relay: Relay, incoming: Incoming, pools: Pools, settings: Settings, rng: Random
+    ) -> None:
         # What the prefill server had cached, once it has said.
         self.cached_tokens: int | None = None
-        self._runtime = runtime
-        self._flight = flight
+        self._pools, self._settings, self._rng = pools, settings, rng
+        self._flight = relay.flight
         self._incoming = incoming
-        self._api = api
-        self._fields = body.raw_fields(incoming.body)
+        self._api = relay.api
+        self._fields = body.raw_fields(relay.body.data)
         self._encodes: list[Fields] | None = None
         self._encoded: Fields = {}
         self._connector: Connector | None = None
@@ -50,8 +54,8 @@ class Helpers:
         self._on_prepared: Callable[[], None] | None = None
         # Engines pair the legs by this, and clients may repeat their own ids.
         self.id_line = b"x-request-id: %b-%08x\r\n" % (
-            flight.request.id.encode("latin-1"),
-            runtime.dispatcher.rng.getrandbits(32),
+            relay.flight.request.id.encode("latin-1"),
+            rng.getrandbits(32),
         )
 
     def start(self, leg: Leg) -> None:
@@ -94,7 +98,9 @@ class Helpers:
     async def _encode(self, leg: Leg) -> None:
         """The items are dealt to the encoders in turn."""
         if self._encodes is None:
-            self._encodes = connectors.encode_requests(self._fields) if self._api == "chat" else []
+            self._encodes = (
+                connectors.encode_requests(self._fields) if self._api.splits_media else []
+            )
         encoders = leg.cycle.encoders
         mine = list(enumerate(self._encodes))[encoders.index(leg.endpoint) :: len(encoders)]
         queue = iter(mine)
@@ -117,11 +123,10 @@ class Helpers:
                 worker.cancel()
 
     async def _prefill(self, leg: Leg) -> Usage:
-        runtime = self._runtime
-        kind = connectors.CONNECTORS[runtime.settings.connector]
-        host, port = self._origin(leg).host, runtime.settings.bootstrap_port
+        kind = connectors.CONNECTORS[self._settings.connector]
+        host, port = self._origin(leg).host, self._settings.bootstrap_port
         engines = await self._engines(leg, host, port) if kind.needs_engines else {}
-        self._connector = kind(self._api, Prefiller(host, port, engines), runtime.dispatcher.rng)
+        self._connector = kind(self._api, Prefiller(host, port, engines), self._rng)
         fields = self._connector.prefill(self._with_encodings())
         lines = headers.forwarded(self._incoming.headers) + self.id_line
         send_decode, self._on_prepared = self._on_prepared, None
@@ -138,12 +143,12 @@ class Helpers:
 
     async def _engines(self, leg: Leg, host: str, port: int) -> dict[str, str]:
         """Kept until the server restarts."""
-        state, runtime = leg.endpoint.state, self._runtime
+        state = leg.endpoint.state
         if Prefiller not in state:
             url = f"http://{leg.endpoint.host}:{port}"
-            origin = Origin(url, None, runtime.settings.connect_timeout, runtime.outbox)
+            origin = self._pools.origin(url)
             try:
-                _, answer = await fetch(origin, b"/query", b"", runtime.settings.health_timeout)
+                _, answer = await fetch(origin, b"/query", b"", self._settings.health_timeout)
                 state[Prefiller] = connectors.mooncake_engines(answer)
             except (FetchError, ValueError) as error:
                 log.warning("%s: cannot read %s/query: %s", leg.endpoint.name, url, error)
@@ -154,15 +159,14 @@ class Helpers:
         return engines
 
     async def _post(self, leg: Leg, lines: bytes, fields: Fields) -> bytes:
-        runtime, data = self._runtime, msgspec.json.encode(fields)
-        timeout = runtime.settings.response_timeout
+        data = msgspec.json.encode(fields)
+        timeout = self._settings.response_timeout
         try:
             status, answer = await fetch(
                 self._origin(leg), self._incoming.target, lines, timeout, data
             )
         except FetchError as error:
-            if error.failure is Failure.REFUSED:
-                runtime.fleet.eject(leg.endpoint, error.failure.value, cache_lost=True)
+            self._pools.report(leg.endpoint, error.failure)
             raise _Failed(Outcome.BROKEN if error.failure.sent else Outcome.UNSENT) from None
         if status >= 300:
             ours = status < 500 and status not in (404, 429)
@@ -170,9 +174,9 @@ class Helpers:
         return answer
 
     def _origin(self, leg: Leg) -> Origin:
-        if leg.endpoint not in self._runtime.origins:  # It left while an earlier stage ran.
+        if leg.endpoint not in self._pools.origins:  # It left while an earlier stage ran.
             raise _Failed(Outcome.UNSENT)
-        return self._runtime.origins[leg.endpoint]
+        return self._pools.origins[leg.endpoint]
 
     def _with_encodings(self) -> Fields:
         return (

@@ -93,7 +93,7 @@ class Call:
 Method = Callable[[Call], Awaitable[None]]
 
 
-class Server:
+class GrpcServer:
     def __init__(self, methods: Mapping[str, Method], max_message_bytes: int) -> None:
         self._methods = {path.encode(): method for path, method in methods.items()}
         self._limit = max_message_bytes

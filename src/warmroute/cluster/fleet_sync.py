@@ -1,0 +1,96 @@
+"""Keeps every worker's fleet the same as the leader's, which alone watches the servers."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from warmroute.cluster.messages import (
+    Ejected,
+    EndpointsFound,
+    Finding,
+    ModelsListed,
+    News,
+    ObjectivesFound,
+    PassedCheck,
+    Scraped,
+)
+from warmroute.cluster.workers import WorkerLinks
+from warmroute.core import Endpoint, Metrics
+from warmroute.core.dispatch import Dispatcher
+from warmroute.core.fleet import Fleet
+from warmroute.core.readiness import Readiness
+
+
+class Leader:
+    """Stands in for the fleet: what it is told takes effect here and in every other worker."""
+
+    def __init__(self, links: WorkerLinks, dispatcher: Dispatcher, readiness: Readiness) -> None:
+        self._links, self._dispatcher, self._readiness = links, dispatcher, readiness
+        self._fleet = dispatcher.fleet
+        links.on_join.append(self._brief)
+
+    def tell_endpoints(self, to: int | None = None) -> None:
+        self._links.tell(EndpointsFound([e.anew() for e in self._fleet.endpoints.values()]), to)
+
+    def tell_objectives(self, to: int | None = None) -> None:
+        self._links.tell(ObjectivesFound(self._dispatcher.objectives), to)
+
+    def passed_check(self, endpoint: Endpoint, now: float) -> None:
+        self._everywhere(endpoint, PassedCheck(endpoint.id, now))
+
+    def eject(self, endpoint: Endpoint, trouble: str, cache_lost: bool = False) -> None:
+        self._everywhere(endpoint, Ejected(endpoint.id, trouble, cache_lost))
+
+    def set_models(self, endpoint: Endpoint, models: Mapping[str, Mapping[str, Any]]) -> None:
+        self._everywhere(endpoint, ModelsListed(endpoint.id, models))
+
+    def observe(self, endpoint: Endpoint, metrics: Metrics, now: float, due_at: float) -> None:
+        self._everywhere(endpoint, Scraped(endpoint.id, metrics, now, due_at))
+
+    def _everywhere(self, endpoint: Endpoint, finding: Finding) -> None:
+        _apply(finding, endpoint, self._fleet)
+        self._links.tell(finding)
+
+    def _brief(self, number: int) -> None:
+        """Bring a worker that has just started up to date."""
+        self.tell_objectives(number)
+        if self._readiness.synced:
+            self.tell_endpoints(number)
+        for e in self._fleet.endpoints.values():
+            if e.models is not None:
+                self._links.tell(ModelsListed(e.id, e.models), number)
+            if e.scraped_at is not None:
+                self._links.tell(Scraped(e.id, e.metrics, e.scraped_at, e.scrape_due_at), number)
+            if e.healthy:
+                self._links.tell(PassedCheck(e.id, e.ready_at), number)
+
+
+class Follower:
+    def __init__(
+        self,
+        links: WorkerLinks,
+        dispatcher: Dispatcher,
+        set_endpoints: Callable[[Sequence[Endpoint]], None],
+    ) -> None:
+        self._dispatcher, self._set_endpoints = dispatcher, set_endpoints
+        links.on_news.append(self._hear)
+
+    def _hear(self, news: News) -> None:
+        fleet = self._dispatcher.fleet
+        if isinstance(news, EndpointsFound):
+            self._set_endpoints(news.endpoints)
+        elif isinstance(news, ObjectivesFound):
+            self._dispatcher.objectives = news.objectives
+        elif isinstance(news, Finding) and (endpoint := fleet.endpoints.get(news.endpoint_id)):
+            _apply(news, endpoint, fleet)
+
+
+def _apply(finding: Finding, endpoint: Endpoint, fleet: Fleet) -> None:
+    match finding:
+        case PassedCheck():
+            fleet.passed_check(endpoint, finding.at)
+        case Ejected():
+            fleet.eject(endpoint, finding.trouble, finding.cache_lost)
+        case ModelsListed():
+            fleet.set_models(endpoint, finding.models)
+        case Scraped():
+            fleet.observe(endpoint, finding.metrics, finding.at, finding.next_due_at)

@@ -1,0 +1,39 @@
+"""The phases of a request's flight, and the moves between them.
+
+A request arrives as NEW. It may wait twice before it leaves: AT_GATE while flow control finds the
+fleet full, and HELD while the policy finds that placing it later is better. It is then SENT, which
+covers its encode and prefill legs too. Until the client has seen any of a reply, a failure leads
+back to SENT on another server. After that it is REPLYING. Every flight ends in OVER, exactly once,
+whether it was answered, refused or cancelled.
+"""
+
+from enum import StrEnum
+
+
+class Phase(StrEnum):
+    NEW = "new"
+    AT_GATE = "at the gate"
+    HELD = "held"
+    SENT = "sent"
+    REPLYING = "replying"
+    OVER = "over"
+
+
+# Plain names, because reading a member from its enum is slow on the request path.
+NEW, AT_GATE, HELD, SENT, REPLYING, OVER = Phase
+
+MOVES = {
+    NEW: {AT_GATE, HELD, SENT, OVER},
+    AT_GATE: {HELD, SENT, OVER},
+    HELD: {HELD, SENT, OVER},
+    SENT: {SENT, REPLYING, OVER},
+    REPLYING: {REPLYING, OVER},
+    OVER: set[Phase](),
+}
+
+
+class IllegalMove(RuntimeError):
+    """A front end reported something that cannot happen in the flight's present phase."""
+
+    def __init__(self, old: Phase, new: Phase) -> None:
+        super().__init__(f'a flight cannot go from "{old}" to "{new}"')
