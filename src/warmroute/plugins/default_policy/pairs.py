@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from warmroute.plugins.default_policy.quote import Quote, Quoter
-from warmroute.plugins.default_policy.server import Server
+from warmroute.plugins.default_policy.server import ServerLoad
 from warmroute.plugins.default_policy.tracker import STEPS_TO_FIRST_TOKEN
 
 # Only the cheapest are paired, which keeps the work in step with the fleet and not its square.
@@ -11,7 +11,7 @@ PREFILLERS_TRIED = 4
 
 
 def pair_quotes(
-    quoter: Quoter, prefillers: Sequence[Server], decoders: Sequence[Server]
+    quoter: Quoter, prefillers: Sequence[ServerLoad], decoders: Sequence[ServerLoad]
 ) -> list[Quote]:
     """Each of the best prefill servers, with the decode server that suits it best."""
     tracker, match, random = quoter.tracker, quoter.match, quoter.cycle.rng.random

@@ -6,7 +6,7 @@ from warmroute.plugins.default_policy.holding import ON_TIME, Holding
 from warmroute.plugins.default_policy.pairs import pair_quotes
 from warmroute.plugins.default_policy.prices import Prices
 from warmroute.plugins.default_policy.quote import Quote, Quoter
-from warmroute.plugins.default_policy.server import Server
+from warmroute.plugins.default_policy.server import ServerLoad
 from warmroute.plugins.default_policy.tracker import Tracker
 from warmroute.plugins.filters.role import ROLE_LABEL, Decode, Encode, Prefill
 
@@ -106,7 +106,7 @@ class Risk(Picker, type="risk-picker"):
         self._sorted_from = ()
 
     def _weigh(
-        self, quoter: Quoter, decoders: list[Server], pairs: list[Quote], prices: list[float]
+        self, quoter: Quoter, decoders: list[ServerLoad], pairs: list[Quote], prices: list[float]
     ) -> Quote:
         """Add harm and lateness, cheapest price first, until no other can win."""
         cycle, request = quoter.cycle, quoter.cycle.request
@@ -150,7 +150,7 @@ class Risk(Picker, type="risk-picker"):
         def having(roles: frozenset[str | None]) -> list[Endpoint]:
             return [e for e in endpoints if e.labels.get(ROLE_LABEL) in roles]
 
-        def servers(chosen: Sequence[Endpoint]) -> list[Server]:
+        def servers(chosen: Sequence[Endpoint]) -> list[ServerLoad]:
             return [self._tracker.servers[e] for e in chosen]
 
         self._sorted_from = endpoints

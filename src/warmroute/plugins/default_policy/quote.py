@@ -7,7 +7,7 @@ import msgspec
 
 from warmroute.core import Cycle, Endpoint
 from warmroute.plugins.default_policy.prices import Prices
-from warmroute.plugins.default_policy.server import Server
+from warmroute.plugins.default_policy.server import ServerLoad
 from warmroute.plugins.default_policy.tracker import STEPS_TO_FIRST_TOKEN, Tracker
 from warmroute.plugins.producers.lora_placement import is_adapter
 
@@ -34,8 +34,8 @@ class Quote(msgspec.Struct, gc=False):
     """One placement, in misses and seconds. The wait, prefill and step are the prefiller's."""
 
     price: float
-    prefiller: Server
-    decoder: Server
+    prefiller: ServerLoad
+    decoder: ServerLoad
     ttft: float
     wait: float
     work: float
@@ -98,7 +98,7 @@ class Quoter:
         self._per_stall = 0 if request.tpot_target else prices.stall / (tpot * tracker.mean_answer)
         self._away = LATER_COPY * (self._per_avoidable + self.per_delay) * (self._cold - least)
 
-    def local_prices(self, servers: Sequence[Server]) -> list[float]:
+    def local_prices(self, servers: Sequence[ServerLoad]) -> list[float]:
         """For doing all of it on each. This loop is most of a decision's cost."""
         per_delay, per_stall, per_avoidable = self.per_delay, self._per_stall, self._per_avoidable
         cold, least, best, away = self._cold, self._least, self._best, self._away
@@ -138,7 +138,7 @@ class Quoter:
             found.append(price)
         return found
 
-    def quote(self, server: Server, price: float) -> Quote:
+    def quote(self, server: ServerLoad, price: float) -> Quote:
         """The times behind one of those prices."""
         speed, pace = self.tracker.speed.prices, server.pace.factor
         work, blocked = self._work(server.endpoint), False
@@ -152,7 +152,7 @@ class Quoter:
         ttft = wait + work * pace + step * STEPS_TO_FIRST_TOKEN
         return Quote(price, server, server, ttft, wait, work * pace, step, blocked)
 
-    def slot(self, server: Server) -> tuple[float, bool, bool]:
+    def slot(self, server: ServerLoad) -> tuple[float, bool, bool]:
         """The price of the adapter's slot, whether it must be loaded, and whether it must wait."""
         placement = self.tracker.placements.get(server.endpoint)
         slots = server.endpoint.metrics.max_adapters

@@ -17,7 +17,7 @@ STREAMS_SAMPLED = 16
 Mark = tuple[float, float, float, float, float]
 
 
-class Stay:
+class PlacedRequest:
     """One request on a server."""
 
     __slots__ = (
@@ -37,7 +37,7 @@ class Stay:
     )
 
     leg: Leg
-    server: Server
+    server: ServerLoad
     lengths: Lengths
     # Estimated tokens: all, and those to be computed, with the sum of their positions.
     prompt: int
@@ -57,7 +57,7 @@ class Stay:
     mark: Mark | None
 
 
-class Server:
+class ServerLoad:
     __slots__ = (
         "_area_done",
         "_context_seconds",
@@ -80,9 +80,9 @@ class Server:
     def __init__(self, endpoint: Endpoint) -> None:
         self.endpoint = endpoint
         self.pace = Pace()
-        self.stays: dict[Stay, None] = {}
+        self.stays: dict[PlacedRequest, None] = {}
         # Those that have yet to make a token, in the order in which they will.
-        self.pending: dict[Stay, None] = {}
+        self.pending: dict[PlacedRequest, None] = {}
         # When the prefill sent so far will be done.
         self.free_at = 0.0
         # Prompt tokens of all requests here, and of those that other routers sent.
@@ -92,7 +92,7 @@ class Server:
         self._pending_work = self._pending_prompts = 0.0
         self._tokens_done = self._area_done = self._context_seconds = self._updated_at = 0.0
 
-    def add(self, stay: Stay, now: float) -> None:
+    def add(self, stay: PlacedRequest, now: float) -> None:
         self.stays[stay] = self.pending[stay] = None
         self.context += stay.prompt
         self._pending_prompts += stay.prompt
@@ -100,14 +100,14 @@ class Server:
         self.prefill_seconds = stay.stalled_before = self.prefill_seconds + stay.work
         self.free_at = stay.starts_at = (self.free_at if self.free_at > now else now) + stay.work
 
-    def host(self, stay: Stay, now: float) -> None:
+    def host(self, stay: PlacedRequest, now: float) -> None:
         """Like `add`, for a request that takes no place in the line for prefill."""
         self._tick(now)
         self.stays[stay] = None
         self.context += stay.prompt
         stay.stalled_before, stay.starts_at = self.prefill_seconds, now + stay.work
 
-    def started(self, stay: Stay, now: float) -> None:
+    def started(self, stay: PlacedRequest, now: float) -> None:
         """Its prefill is over."""
         self._tick(now)
         self._unqueue(stay, now)
@@ -115,7 +115,7 @@ class Server:
         self._tokens_done += stay.new
         self._area_done += stay.area
 
-    def remove(self, stay: Stay, now: float) -> None:
+    def remove(self, stay: PlacedRequest, now: float) -> None:
         self._tick(now)
         if stay in self.pending:
             self._unqueue(stay, now)
@@ -175,7 +175,7 @@ class Server:
                 )
         return harm * stride
 
-    def _unqueue(self, stay: Stay, now: float) -> None:
+    def _unqueue(self, stay: PlacedRequest, now: float) -> None:
         was_first = next(iter(self.pending)) is stay
         del self.pending[stay]
         self._pending_prompts -= stay.prompt

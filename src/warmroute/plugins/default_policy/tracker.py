@@ -5,7 +5,7 @@ from typing import Self
 from warmroute.core import Cycle, Endpoint, Leg, Outcome, Producer, Wiring
 from warmroute.plugins.default_policy.lengths import Lengths
 from warmroute.plugins.default_policy.popularity import Popularity
-from warmroute.plugins.default_policy.server import Server, Stay
+from warmroute.plugins.default_policy.server import PlacedRequest, ServerLoad
 from warmroute.plugins.default_policy.speed import Speed, Work
 from warmroute.plugins.prefix.source import ReadsBestPrefix
 from warmroute.plugins.prefix.tokens import TokenEstimate
@@ -28,9 +28,9 @@ FIRST_TRANSFER_GUESS = (2e-6, 5e-6, 10e-6, 10e-6, 10e-6)
 SHORTEST_TIMED_TRANSFER = 1024
 
 
-class Servers(dict[Endpoint, Server]):
-    def __missing__(self, endpoint: Endpoint) -> Server:
-        server = self[endpoint] = Server(endpoint)
+class Servers(dict[Endpoint, ServerLoad]):
+    def __missing__(self, endpoint: Endpoint) -> ServerLoad:
+        server = self[endpoint] = ServerLoad(endpoint)
         return server
 
 
@@ -93,7 +93,7 @@ class Tracker(Producer[Servers], type="speed-producer"):
             return
         server, prices = self.servers[endpoint], self.speed.prices
         blocks, _, block_tokens, _ = self.prefix.of(cycle)
-        stay = cycle.data[leg] = Stay()
+        stay = cycle.data[leg] = PlacedRequest()
         stay.leg, stay.server, stay.mark, stay.alone = leg, server, None, False
         stay.prompt = prompt = self.tokens.tokens(request).total
         cached = min(blocks.get(endpoint, 0) * block_tokens, prompt)
@@ -125,7 +125,7 @@ class Tracker(Producer[Servers], type="speed-producer"):
             server.add(stay, now)
 
     def on_first_token(self, leg: Leg) -> None:
-        stay: Stay | None = leg.cycle.data.get(leg)
+        stay: PlacedRequest | None = leg.cycle.data.get(leg)
         if stay is None or leg.first_token_at is None:
             return
         server, now, request = stay.server, leg.first_token_at, leg.cycle.request
@@ -139,7 +139,7 @@ class Tracker(Producer[Servers], type="speed-producer"):
             stay.mark = server.mark(now)
 
     def on_finish(self, leg: Leg) -> None:
-        stay: Stay | None = leg.cycle.data.pop(leg, None)
+        stay: PlacedRequest | None = leg.cycle.data.pop(leg, None)
         if stay is None or leg.finished_at is None:
             return
         server, now = stay.server, leg.finished_at
@@ -162,7 +162,7 @@ class Tracker(Producer[Servers], type="speed-producer"):
     def on_endpoint_reset(self, endpoint: Endpoint) -> None:
         self.servers.pop(endpoint, None)
 
-    def _prefilled(self, stay: Stay, now: float) -> None:
+    def _prefilled(self, stay: PlacedRequest, now: float) -> None:
         server = stay.server
         server.started(stay, now)
         # With other prefills before or beside it, its TTFT says little about its own.
@@ -170,7 +170,7 @@ class Tracker(Producer[Servers], type="speed-producer"):
             work = server.work_since(stay.mark, STEPS_TO_FIRST_TOKEN, now)
             self._observe(server, work, now - stay.leg.sent_at)
 
-    def _transferred(self, stay: Stay, source: Endpoint, now: float) -> None:
+    def _transferred(self, stay: PlacedRequest, source: Endpoint, now: float) -> None:
         server, speed = stay.server, self.speed.prices
         began_at = stay.leg.cycle.data.get((self, "prefilled at"), now)
         step = (speed.steps + speed.context * server.context) * server.pace.factor
@@ -180,7 +180,7 @@ class Tracker(Producer[Servers], type="speed-producer"):
             # Towards the median, which a decode server's other delays do not move.
             self.transfer[level] *= 1.1 if seen > self.transfer[level] else 1 / 1.1
 
-    def _learn(self, stay: Stay, now: float) -> None:
+    def _learn(self, stay: PlacedRequest, now: float) -> None:
         leg, request = stay.leg, stay.leg.cycle.request
         events, first_at = leg.progress.events, leg.first_token_at
         tokens = leg.usage.output_tokens or round(events * self.tokens_per_event)
@@ -211,7 +211,7 @@ class Tracker(Producer[Servers], type="speed-producer"):
             stay.server, stay.server.work_since(stay.mark, steps, now), now - stay.mark[0]
         )
 
-    def _observe(self, server: Server, work: Work, seconds: float) -> None:
+    def _observe(self, server: ServerLoad, work: Work, seconds: float) -> None:
         self.speed.observe(server.pace, work, seconds)
         if self.speed.samples % 32 == 0:
             for each in self.servers.values():
