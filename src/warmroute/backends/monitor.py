@@ -109,7 +109,7 @@ class Monitor:
         if page is None:
             never_worked = endpoint.healthy and not endpoint.metrics.engine
             return MISSING_PAGE_SECONDS if never_worked else IDLE_SCRAPE_SECONDS
-        metrics = engine_metrics.read(page)
+        metrics = engine_metrics.read(page, endpoint.metrics.engine)
         if not metrics.engine:
             self._say("metrics", "its metrics are not those of a known engine")
             return IDLE_SCRAPE_SECONDS if endpoint.metrics.engine else MISSING_PAGE_SECONDS

@@ -1,0 +1,28 @@
+"""What differs between model servers: one file an engine, found by living in this package."""
+
+import pkgutil
+from importlib import import_module
+
+from warmroute.wire.engines.dialect import Dialect
+
+# For a server whose metrics are those of no known engine, or have not been read yet.
+GENERIC = Dialect("", ())
+
+
+def _find() -> dict[str, Dialect]:
+    # From Z to A, so that vLLM, the commonest, is the first that a page is tried against.
+    files = sorted((module.name for module in pkgutil.iter_modules(__path__)), reverse=True)
+    found: dict[str, Dialect] = {}
+    for file in files:
+        for each in vars(import_module(f"{__name__}.{file}")).values():
+            if isinstance(each, Dialect) and found.setdefault(each.name, each) is not each:
+                raise ValueError(f'{file}.py: another dialect is already named "{each.name}"')
+    return found
+
+
+DIALECTS = _find()
+
+
+def dialect_of(engine: str) -> Dialect:
+    """`engine` is a server's `Metrics.engine`."""
+    return DIALECTS.get(engine, GENERIC)

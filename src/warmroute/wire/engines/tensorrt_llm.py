@@ -1,0 +1,27 @@
+"""TensorRT-LLM, behind its own server or behind Triton."""
+
+from warmroute.wire.engines.dialect import Dialect, MetricNames
+from warmroute.wire.prometheus import Name
+
+
+def _triton_block(kind: bytes) -> Name:
+    return Name(b"nv_trt_llm_kv_cache_block_metrics", b'kv_cache_block_type="%b"' % kind)
+
+
+_SERVE_NAMES = MetricNames(
+    waiting=Name(b"trtllm_num_requests_waiting"),
+    running=Name(b"trtllm_num_requests_running"),
+    kv_usage=(Name(b"trtllm_kv_cache_utilization"),),
+    block_size=Name(b"trtllm_kv_cache_tokens_per_block"),
+    block_count=Name(b"trtllm_kv_cache_max_blocks"),
+)
+_TRITON_NAMES = MetricNames(
+    waiting=Name(b"nv_trt_llm_request_metrics", b'request_type="waiting"'),
+    running=Name(b"nv_trt_llm_request_metrics", b'request_type="scheduled"'),
+    kv_usage=(_triton_block(b"fraction"),),
+    block_size=_triton_block(b"tokens_per"),
+    block_count=_triton_block(b"max"),
+)
+
+TRTLLM_SERVE = Dialect("trtllm-serve", metrics=(_SERVE_NAMES,))
+TRITON = Dialect("triton-tensorrt-llm", metrics=(_TRITON_NAMES,))
