@@ -122,7 +122,7 @@ class Runtime:
             journal.on_end.append(lambda flight: lines.write(summary(flight)))
             self._started.callback(lines.close)
         if settings.recording:
-            recorder = Recorder(settings.recording, self.fleet)
+            recorder = Recorder(settings.recording)
             journal.on_start.append(recorder.started)
             journal.on_end.append(recorder.ended)
             self._started.callback(recorder.file.close)

@@ -95,8 +95,7 @@ class Tokenizing:
             servers = self._fleet.candidates(request.model)
         except Refusal:
             servers = ()
-        entry = (servers[0].models or {}).get(request.model, {}) if servers else {}
-        model = self._model or entry.get("parent") or request.model
+        model = self._model or request.base_model or request.model
         # A client's key is for the model servers alone.
         key = b"" if self._fixed else request.headers.get(b"authorization", b"")
         lines = self._lines or (b"authorization: %b\r\n" % key if key else b"")

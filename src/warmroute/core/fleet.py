@@ -6,8 +6,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from warmroute.core.ledger import Ledger
+from warmroute.core.model_names import ModelNames
 from warmroute.core.records import Endpoint, Metrics
-from warmroute.core.request import Refusal
+from warmroute.core.request import Refusal, Request
 
 log = logging.getLogger(__name__)
 
@@ -24,19 +25,26 @@ class Fleet:
         # Only names that some server lists get an entry, so clients cannot grow this.
         self._serving: dict[str, list[Endpoint]] = {}
         self._listed: set[str] = set()
+        self._names = ModelNames()
 
     def add(self, endpoint: Endpoint) -> None:
         if endpoint.id in self.endpoints:
             self.remove(self.endpoints[endpoint.id])
         self.endpoints[endpoint.id] = endpoint
-        self._reindex()
+        self._names.read_list(endpoint)
+        self._relist()
 
     def remove(self, endpoint: Endpoint) -> None:
         """Its open legs run to their end and are released on the departed object."""
         del self.endpoints[endpoint.id]
         endpoint.healthy, endpoint.trouble = False, "removed"
         self.ledger.endpoint_reset(endpoint)
-        self._reindex()
+        self._relist()
+
+    def resolve(self, request: Request) -> None:
+        """Sets the request's `base_model` and `adapter`."""
+        names, model = self._names, request.model
+        request.base_model, request.adapter = names.meanings.get(model) or names.guess(model)
 
     def candidates(self, model: str) -> Sequence[Endpoint]:
         """The healthy servers for a model, never empty."""
@@ -47,7 +55,7 @@ class Fleet:
                 503, "no_endpoints", "No model server is healthy.", "rejected-no-endpoints"
             )
         # SGLang selects an adapter as base:adapter but lists the two apart.
-        name = model if model in self._listed else model.rpartition(":")[2]
+        name = model if model in self._listed else model.partition(":")[2]
         if name not in self._listed:
             return self.healthy  # It may be an alias or a new adapter: the engine can judge.
         found = [e for e in self.healthy if e.models is None or name in e.models]
@@ -72,8 +80,8 @@ class Fleet:
     def set_models(self, endpoint: Endpoint, models: Mapping[str, Mapping[str, Any]]) -> None:
         changed = endpoint.models is None or models.keys() != endpoint.models.keys()
         endpoint.models = models
-        if changed:
-            self._reindex()
+        if self._names.read_list(endpoint) or changed:
+            self._relist()
 
     def set_labels(self, endpoint: Endpoint, labels: Mapping[str, str]) -> None:
         if labels != endpoint.labels:
@@ -88,6 +96,8 @@ class Fleet:
             log.info("%s restarted", endpoint.name)
             self.ledger.endpoint_reset(endpoint)
         endpoint.metrics, endpoint.scraped_at, endpoint.scrape_due_at = metrics, now, due_at
+        if not self._names.meanings.keys() >= metrics.running_adapters:
+            self._names.rebuild(self.endpoints.values(), self._listed)
         self.ledger.scraped(endpoint)
 
     def expire_metrics(self, before: float) -> None:
@@ -136,10 +146,14 @@ class Fleet:
     def _has(self, endpoint: Endpoint) -> bool:
         return self.endpoints.get(endpoint.id) is endpoint
 
+    def _relist(self) -> None:
+        self._listed = set().union(*(e.models or () for e in self.endpoints.values()))
+        self._names.rebuild(self.endpoints.values(), self._listed)
+        self._reindex()
+
     def _reindex(self) -> None:
         # New lists, because decision records still point at the old ones.
         self.healthy = [e for e in self.endpoints.values() if e.healthy]
-        self._listed = set().union(*(e.models or () for e in self.endpoints.values()))
         self._serving = {}
 
 

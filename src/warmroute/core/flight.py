@@ -96,6 +96,7 @@ class Flight:
         """`arrived_at` is earlier than `now` if the prompt was tokenised first."""
         request, dispatcher = self.request, self._dispatcher
         request.arrived_at = now if arrived_at is None else arrived_at
+        dispatcher.fleet.resolve(request)
         if dispatcher.gate and request.runs_model:
             self._move(AT_GATE)
             self._gate = gate = dispatcher.gate
@@ -208,6 +209,8 @@ class Flight:
             self._attempt(now)
 
     def _attempt(self, now: float) -> None:
+        if self.phase is not NEW:  # The servers' lists may have changed while it waited.
+            self._dispatcher.fleet.resolve(self.request)
         try:
             candidates = self._dispatcher.fleet.candidates(self.request.model)
             if self.request.subset is not None:

@@ -49,6 +49,10 @@ class Request:
     subset: frozenset[str] | None = None
     # What plugins worked out from the prompt, kept so that a retry need not repeat it.
     derived: dict[object, Any] = field(default_factory=dict, repr=False)
+    # What `model` stands for, set by the fleet before any plugin runs. `base_model` is empty if
+    # no server says what it is, and `adapter` is empty unless `model` selects a LoRA adapter.
+    base_model: str = ""
+    adapter: str = ""
 
     def header(self, name: str) -> str:
         """The header's value, or "" without one."""

@@ -155,13 +155,14 @@ class Sharing(Plugin):
     def on_send(self, leg: Leg) -> None:
         cycle, request = leg.cycle, leg.cycle.request
         if request.runs_model:
+            name = request.adapter or request.model
             self._open[leg] = sent = Sent(
                 next(self._leg_numbers),
                 leg.endpoint.id,
                 leg.stage,
                 cycle.prefill.id if cycle.prefill else "",
                 # Only a name that a server lists: clients can put anything here.
-                request.model if self._dispatcher.fleet.lists(request.model) else "",
+                name if self._dispatcher.fleet.lists(name) else "",
                 request.stream,
                 request.generates,
                 request.ttft_target,
@@ -228,6 +229,7 @@ class Sharing(Plugin):
         if (endpoint := endpoints.get(event.endpoint)) is None:
             return
         request = Request("", event.model, (), event.stream)
+        self._dispatcher.fleet.resolve(request)
         request.generates, request.arrived_at = event.generates, now - event.waited
         request.ttft_target, request.tpot_target = event.ttft_target, event.tpot_target
         cycle = Cycle(request, (endpoint,), now, self._dispatcher.rng)

@@ -102,6 +102,7 @@ class Intake:
     def start(self, relay: Relay, front: Front) -> None:
         request, task = relay.flight.request, None
         if self.tokenizing and request.prompts:
+            self._dispatcher.fleet.resolve(request)
             fields = body.parse(relay.body.data, self._depth)
             task = self.tokenizing.begin(request, relay.api, fields)
         relay.start(front, task)

@@ -12,10 +12,8 @@ import msgspec
 
 from warmroute.config.settings import Recording
 from warmroute.core import Media, hashing
-from warmroute.core.fleet import Fleet
 from warmroute.core.flight import Flight
 from warmroute.observe.line_file import LineFile
-from warmroute.plugins.producers.lora_placement import is_adapter
 from warmroute.workload.traces import RECORDING, RECORDING_VERSION
 
 BLOCK_TOKENS = 128
@@ -41,9 +39,9 @@ def new_recording(path: Path, max_bytes: int) -> Iterator[Recording]:
 
 
 class Recorder:
-    def __init__(self, recording: Recording, fleet: Fleet) -> None:
+    def __init__(self, recording: Recording) -> None:
         self.file = LineFile(recording.descriptor, "recording", recording.max_bytes)
-        self._recording, self._fleet = recording, fleet
+        self._recording = recording
         self._open: dict[Flight, dict[str, Any]] = {}
         self._last_answer = 1
 
@@ -59,10 +57,8 @@ class Recorder:
         root = hashing.root(request.model, request.cache_salt)
         chain = hashing.chain(data, root, BLOCK_TOKENS * 4, len(data))
         keyed = (blake2b(block.to_bytes(8), key=key, digest_size=6).digest() for block in chain)
-        adapter = any(is_adapter(e, request.model) for e in self._fleet.healthy)
         self._open[flight] = {
             "timestamp": round((monotonic() - self._recording.began_at) * 1000, 3),
-            "adapter": request.model if adapter else "",
             "input_length": -(-len(data) // 4),
             "hash_ids": [*map(int.from_bytes, keyed)],
         }
@@ -73,4 +69,5 @@ class Recorder:
         answer = leg and (leg.usage.output_tokens or leg.progress.events)
         if row and not flight.error.startswith("4"):
             self._last_answer = answer or self._last_answer
-            self.file.write(row | {"output_length": self._last_answer})
+            row |= {"adapter": flight.request.adapter, "output_length": self._last_answer}
+            self.file.write(row)

@@ -94,12 +94,12 @@ class Risk(Picker, type="risk-picker"):
 
     def on_send(self, leg: Leg) -> None:
         if self._holding.by_adapter:
-            self._holding.adapter_sent(leg.cycle.request.model)
+            self._holding.adapter_sent(leg.cycle.request.adapter)
 
     def on_finish(self, leg: Leg) -> None:
         if self._holding.by_adapter and (placed := self._tracker.placements.get(leg.endpoint)):
             has_room = len(placed.active) < leg.endpoint.metrics.max_adapters
-            if has_room and leg.cycle.request.model not in placed.active:
+            if has_room and leg.cycle.request.adapter not in placed.active:
                 self._holding.slot_freed(leg.endpoint, leg.finished_at or 0.0)
 
     def on_endpoint_reset(self, endpoint: Endpoint) -> None:

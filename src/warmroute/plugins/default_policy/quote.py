@@ -9,7 +9,6 @@ from warmroute.core import Cycle, Endpoint
 from warmroute.plugins.default_policy.prices import Prices
 from warmroute.plugins.default_policy.server import ServerLoad
 from warmroute.plugins.default_policy.tracker import STEPS_TO_FIRST_TOKEN, Tracker
-from warmroute.plugins.producers.lora_placement import is_adapter
 
 # These constants were searched for, like the prices. Without targets, time is priced against
 # stand-ins that scale with the hardware: so many steps of an empty server.
@@ -73,7 +72,7 @@ class Quoter:
         empty_step, per_context, per_token, per_area, _ = tracker.speed.prices
         self.match = blocks, _, size, deepest = tracker.prefix.of(cycle)
         self.prompt = prompt = tracker.tokens.tokens(request).total
-        self.adapter = request.model if is_adapter(cycle.candidates[0], request.model) else ""
+        self.adapter = request.adapter
         # The prefill on a server with nothing cached, and on one with the best match.
         self._cold = prompt * (per_token + per_area * prompt / 2)
         self._best = best = max(blocks.values()) if blocks else 0

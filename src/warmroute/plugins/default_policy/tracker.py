@@ -107,13 +107,15 @@ class Tracker(Producer[Servers], type="speed-producer"):
         if server.pending:
             server.wait(now)
         placement = self.placements.get(endpoint)
-        blocked = bool(placement and placement.waits(request.model, endpoint.metrics.max_adapters))
+        blocked = bool(
+            placement and placement.waits(request.adapter, endpoint.metrics.max_adapters)
+        )
         eager = self.speed.samples < EAGER_FLEET_SAMPLES or server.pace.samples < EAGER_SAMPLES
         if not blocked and (eager or now >= server.sample_at):
             server.sample_at = now + SAMPLE_SECONDS
             stay.mark, stay.alone = server.mark(now), not server.pending
-        if placement and placement.active.get(request.model) == 1:
-            loads = request.model not in placement.loaded
+        if placement and placement.active.get(request.adapter) == 1:
+            loads = request.adapter not in placement.loaded
             server.adapter_loads += loads
             stay.work += loads * prices.adapter_loads * server.pace.factor
         if cycle.prefill and leg.stage == "decode":

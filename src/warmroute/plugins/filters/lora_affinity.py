@@ -23,11 +23,12 @@ class LoraAffinity(Filter, type="lora-affinity-filter"):
     params: Params
 
     def filter(self, cycle: Cycle, endpoints: Sequence[Endpoint]) -> Sequence[Endpoint]:
+        name = cycle.request.adapter or cycle.request.model
         warm, roomy = [], []
         for endpoint in endpoints:
             metrics = endpoint.metrics
             busy = metrics.running_adapters | metrics.waiting_adapters
-            if cycle.request.model in busy:
+            if name in busy:
                 warm.append(endpoint)
             # vLLM reports no limit before its first step, or without LoRA. That is not "full".
             elif len(busy) < metrics.max_adapters or not metrics.max_adapters:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from math import gcd
 from typing import NamedTuple, Self
 
-from warmroute.core import Cycle, Endpoint, Leg, Outcome, Request, Wiring, hashing
+from warmroute.core import Cycle, Endpoint, Leg, Outcome, Wiring, hashing
 from warmroute.plugins.prefix.approx import ApproxPrefixCache
 from warmroute.plugins.prefix.known_caches import KnownCaches
 from warmroute.plugins.prefix.precise_params import PreciseParams
@@ -140,17 +140,20 @@ class PrecisePrefixCache(PrefixSource, type="precise-prefix-cache-producer"):
 
     def _chains(self, cycle: Cycle, block_tokens: int) -> list[list[int]]:
         request, size = cycle.request, block_tokens * 4
-        chains: list[list[int]] | None = request.derived.get((self, size))
+        adapter = self._adapter(cycle)
+        chains: list[list[int]] | None = request.derived.get((self, size, adapter))
         if chains is None:
-            root = hashing.root(self._adapter(request, cycle.candidates[0]), request.cache_salt)
-            chains = request.derived[self, size] = [
+            root = hashing.root(adapter, request.cache_salt)
+            chains = request.derived[self, size, adapter] = [
                 hashing.chain(ids, root, size, len(ids) // size) for ids in request.token_ids
             ]
         return chains
 
-    def _adapter(self, request: Request, endpoint: Endpoint) -> str:
+    def _adapter(self, cycle: Cycle) -> str:
         """Events name only adapters, so the base model is "" under any of its names."""
-        if endpoint.models:
-            entry = endpoint.models.get(request.model)
-            return "" if entry is not None and not entry.get("parent") else request.model
-        return request.model if request.model in self.caches.adapters else ""
+        request = cycle.request
+        if request.base_model or request.adapter:
+            return request.adapter
+        # Servers that have a list put every name of the base model in it, so this is a new adapter.
+        unlisted = any(endpoint.models for endpoint in cycle.candidates)
+        return request.model if unlisted or request.model in self.caches.adapters else ""

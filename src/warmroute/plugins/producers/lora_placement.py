@@ -37,21 +37,21 @@ class LoraPlacement(Producer[dict[Endpoint, Placement]], type="lora-placement-pr
 
     def on_send(self, leg: Leg) -> None:
         request, endpoint = leg.cycle.request, leg.endpoint
-        if not is_adapter(endpoint, request.model) or not request.runs_model:
+        if not request.adapter or not request.runs_model:
             return
         if leg.stage == "encode":
             return
         placement = self.placements.get(endpoint) or self.placements.setdefault(
             endpoint, Placement()
         )
-        placement.active[request.model] = placement.active.get(request.model, 0) + 1
+        placement.active[request.adapter] = placement.active.get(request.adapter, 0) + 1
         leg.cycle.data[self, endpoint] = placement
 
     def on_finish(self, leg: Leg) -> None:
         placement: Placement | None = leg.cycle.data.get((self, leg.endpoint))
         if placement is None or leg.stage == "encode":
             return
-        adapter, active, loaded = leg.cycle.request.model, placement.active, placement.loaded
+        adapter, active, loaded = leg.cycle.request.adapter, placement.active, placement.loaded
         active[adapter] -= 1
         if not active[adapter]:
             del active[adapter]
@@ -72,8 +72,3 @@ class LoraPlacement(Producer[dict[Endpoint, Placement]], type="lora-placement-pr
     def restore(self, endpoint: Endpoint, data: list[str]) -> None:
         placement = self.placements.setdefault(endpoint, Placement())
         placement.loaded = placement.loaded or dict.fromkeys(data[-MOST_REMEMBERED:])
-
-
-def is_adapter(endpoint: Endpoint, model: str) -> bool:
-    entry = endpoint.models.get(model) if endpoint.models else None
-    return bool(entry.get("parent")) if entry else model in endpoint.metrics.running_adapters

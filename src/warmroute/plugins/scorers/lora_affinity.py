@@ -52,7 +52,7 @@ class LoraAffinity(Scorer, type="lora-affinity-scorer"):
         self._placements = wiring.plugin(LoraPlacement).placements if remember else {}
 
     def score(self, cycle: Cycle, endpoints: Sequence[Endpoint]) -> list[float]:
-        model, placements = cycle.request.model, self._placements
+        model, placements = cycle.request.adapter or cycle.request.model, self._placements
         return [self._tier(e, model, placements.get(e)) for e in endpoints]
 
     def _tier(self, endpoint: Endpoint, model: str, placed: Placement | None) -> float:

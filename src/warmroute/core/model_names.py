@@ -1,0 +1,56 @@
+"""Which base model and which adapter a request's `model` stands for."""
+
+from collections.abc import Iterable
+
+from warmroute.core.records import Endpoint
+
+# A base model and an adapter. Either is empty if there is none, or if it is not known.
+Meaning = tuple[str, str]
+
+
+def listed_adapters(endpoint: Endpoint) -> dict[str, Meaning]:
+    """An entry of /v1/models is an adapter if it names a parent."""
+    return {
+        name: (parent if isinstance(parent, str) else "", name)
+        for name, entry in (endpoint.models or {}).items()
+        if (parent := entry.get("parent"))
+    }
+
+
+class ModelNames:
+    """Holds only names that servers gave, so clients cannot grow it."""
+
+    def __init__(self) -> None:
+        self.meanings: dict[str, Meaning] = {}
+        self._adapters: dict[Endpoint, dict[str, Meaning]] = {}
+
+    def read_list(self, endpoint: Endpoint) -> bool:
+        """Whether its adapters have changed. Call `rebuild` if they have."""
+        before = self._adapters.get(endpoint)
+        self._adapters[endpoint] = listed_adapters(endpoint)
+        return self._adapters[endpoint] != before
+
+    def rebuild(self, endpoints: Iterable[Endpoint], listed: set[str]) -> None:
+        """A list outranks a scrape, and one server that names a parent outranks those without."""
+        self._adapters = {e: self._adapters.get(e, {}) for e in endpoints}
+        adapters: dict[str, Meaning] = {}
+        for found in self._adapters.values():
+            adapters |= found
+        self.meanings = {
+            **{f"{b}:{a}": (b, a) for b, a in adapters.values() if b and ":" not in b},
+            **{a: ("", a) for e in self._adapters for a in e.metrics.running_adapters},
+            **{name: (name, "") for name in listed},
+            **adapters,
+        }
+
+    def guess(self, model: str) -> Meaning:
+        """For a name that is not in `meanings`.
+
+        SGLang reads all after the first colon as an adapter. Other engines have colons in plain
+        names, such as llama3:8b, so one of the two halves must be known.
+        """
+        base, _, adapter = model.partition(":")
+        if adapter and (base in self.meanings or adapter in self.meanings):
+            parent, _ = self.meanings.get(adapter, ("", ""))
+            return (parent if parent not in ("", adapter) else base), adapter
+        return "", ""
