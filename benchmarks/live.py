@@ -17,7 +17,7 @@ from warmroute.config import load_text
 from warmroute.config.loader import preset_text
 from warmroute.report.stats import Record
 from warmroute.sim.experiment import scored
-from warmroute.sim.simulation import Clients, Server, Simulation
+from warmroute.sim.simulation import Clients, SimulatedServer, Simulation
 from warmroute.workload.catalog import adapter_names
 
 SEED = 101
@@ -85,7 +85,9 @@ def main(traces, *names):
             ):
                 found.append(missed(replay(router.url, source, workload, rate, requests), workload))
         clients = Clients(workload.ttft_target, workload.tpot_target)
-        virtual = Simulation(load_text(preset_text("default")), [Server()] * 8, clients, SEED)
+        virtual = Simulation(
+            load_text(preset_text("default")), [SimulatedServer()] * 8, clients, SEED
+        )
         found.append(missed(virtual.run(workload.items(requests, SEED), rate), workload))
         print(f"| {name}, {rate}/s | {' | '.join(found)} |", flush=True)
 

@@ -20,7 +20,7 @@ import uvloop
 from tests import processes
 from warmroute.config import load_text
 from warmroute.report.stats import Record
-from warmroute.sim.simulation import Clients, Server, Simulation
+from warmroute.sim.simulation import Clients, SimulatedServer, Simulation
 from warmroute.workload.generated import no_reuse
 
 # Requests a second: the default policy's capacity on this workload, from docs/benchmarks.md.
@@ -67,7 +67,10 @@ def traffic(count, small_prompt_factor=1):
 
 def simulate(items, servers, **options):
     simulation = Simulation(
-        load_text(config(servers, **options)), [Server()] * servers, Clients(TTFT, TPOT), 101
+        load_text(config(servers, **options)),
+        [SimulatedServer()] * servers,
+        Clients(TTFT, TPOT),
+        101,
     )
     return simulation.run(items, 3 * SERVER_CAPACITY * servers)
 

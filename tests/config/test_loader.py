@@ -165,7 +165,7 @@ def test_warnings(text, message):
 
 
 def test_a_plugin_from_another_package(tmp_path, monkeypatch):
-    page = (Path(__file__).parents[2] / "docs/writing-plugins.md").read_text()
+    page = (Path(__file__).parents[2] / "docs/develop/adding-a-plugin.md").read_text()
     (tmp_path / "warm_up.py").write_text(page.split("```python\n")[1].split("```")[0])
     (info := tmp_path / "warm_up-1.dist-info").mkdir()
     (info / "METADATA").write_text("Name: warm-up\nVersion: 1\n")

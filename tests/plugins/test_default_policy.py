@@ -14,7 +14,7 @@ from warmroute.core import Metrics, Usage
 from warmroute.core.queue import Queue
 from warmroute.plugins.default_policy.tracker import Tracker
 from warmroute.report.stats import spread
-from warmroute.sim.simulation import Clients, Server, Simulation
+from warmroute.sim.simulation import Clients, SimulatedServer, Simulation
 from warmroute.sim.spec import EngineSpec
 from warmroute.testing import Router, endpoint, request
 from warmroute.workload.catalog import BUILT_IN, adapter_names
@@ -63,7 +63,9 @@ def test_adapters_stay_together_between_requests(router):
 
 def simulate(items, rate, servers=None, clients=None, config="default"):
     loaded = load_text(preset_text(config))
-    simulation = Simulation(loaded, servers or [Server()] * 4, clients or Clients(2, 0.05), 0)
+    simulation = Simulation(
+        loaded, servers or [SimulatedServer()] * 4, clients or Clients(2, 0.05), 0
+    )
     simulation.records = simulation.run(items, rate)
     simulation.tracker = next((p for p in loaded.scheduler.plugins if isinstance(p, Tracker)), None)
     return simulation
@@ -77,7 +79,7 @@ def on_target(simulation):
 @pytest.mark.parametrize("speed", [10, 1, 0.01])
 def test_speeds_are_learned_from_a_cold_start_on_any_hardware(speed, stream):
     spec = EngineSpec(speed=speed, noise=0.05)
-    servers = [Server(spec), Server(replace(spec, speed=speed / 2))]
+    servers = [SimulatedServer(spec), SimulatedServer(replace(spec, speed=speed / 2))]
     items = BUILT_IN["chat"].items(1200, 0)
     tracker = simulate(items, 6 * speed, servers, Clients(stream=stream)).tracker
     prices = tracker.speed.prices
@@ -201,7 +203,7 @@ def test_a_server_that_was_slow_for_a_while_is_tried_again():
 
 def test_a_few_short_prompts_spread_over_servers_that_differ_only_by_noise():
     items = [Item(n / 20, [(n, 4)], 50) for n in range(1000)]
-    servers = [Server(EngineSpec(speed=speed)) for speed in (1.06, 1, 1, 0.97)]
+    servers = [SimulatedServer(EngineSpec(speed=speed)) for speed in (1.06, 1, 1, 0.97)]
     records = Simulation(load_text(preset_text("default")), servers, Clients(), 1).run(items, 1)
     shares = Counter(record.endpoint for record in records[500:])
     assert len(shares) == 4 and max(shares.values()) < 200

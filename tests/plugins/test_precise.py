@@ -6,7 +6,7 @@ from tests.harness import config
 from warmroute.config import load_text
 from warmroute.core import Outcome, Refusal, Usage
 from warmroute.core.kv_events import Cleared, Removed, Stored
-from warmroute.sim.simulation import Clients, Server, Simulation
+from warmroute.sim.simulation import Clients, SimulatedServer, Simulation
 from warmroute.sim.spec import EngineSpec
 from warmroute.testing import Router, endpoint, request
 from warmroute.workload.item import Item
@@ -145,7 +145,7 @@ def revisits(count, prompts):
 
 def test_simulated_predictions_are_exact_across_evictions():
     loaded = load_text(config(PRECISE, SCORER))
-    servers = [Server(EngineSpec(cache_tokens=20_000))] * 2
+    servers = [SimulatedServer(EngineSpec(cache_tokens=20_000))] * 2
     Simulation(loaded, servers, Clients(), 1).run(revisits(300, 40), 1)
     for accuracy in plugin(loaded.scheduler, PRECISE).accuracy.values():
         assert accuracy.exact == accuracy.requests > 100

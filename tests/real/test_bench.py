@@ -14,7 +14,7 @@ from tests.real.servers import MODEL, REAL
 from warmroute.config import load_text
 from warmroute.config.loader import preset_text
 from warmroute.sim import spec_file
-from warmroute.sim.simulation import Clients, Server, Simulation
+from warmroute.sim.simulation import Clients, SimulatedServer, Simulation
 from warmroute.workload.item import Item
 
 KEYS = ("time_to_first_token", "time_per_output_token")
@@ -119,7 +119,7 @@ def test_the_calibrated_simulator_predicts_another_workload(vllm, tmp_path):
     items = [
         Item(at - sent[0][0], [(n % 10, 96), (100 + n, 100)], 24) for n, (at, _) in enumerate(sent)
     ]
-    server = Server(spec_file.load(file))
+    server = SimulatedServer(spec_file.load(file))
     records = Simulation(load_text(preset_text("round-robin")), [server], Clients(), 0).run(
         items, 1
     )

@@ -9,7 +9,7 @@ from warmroute.config.loader import preset_names, preset_text
 from warmroute.core import Scorer
 from warmroute.sim.experiment import Experiment
 from warmroute.sim.network import labels
-from warmroute.sim.simulation import Clients, Server, Simulation
+from warmroute.sim.simulation import Clients, SimulatedServer, Simulation
 from warmroute.sim.spec import EngineSpec
 from warmroute.workload.catalog import BUILT_IN
 from warmroute.workload.item import Item
@@ -32,7 +32,7 @@ class Spy(Scorer, type="test-spy-scorer"):
 def test_a_policy_sees_stale_scrapes_and_no_answer_length(stream, made):
     config = load_text(HEAD + "plugins: [{type: test-spy-scorer}]")
     items = [Item(at, [(n, 8)], 100) for n, at in enumerate([0.01, 0.025, 0.051])]
-    Simulation(config, [Server()], Clients(stream=stream), 0).run(items, 1)
+    Simulation(config, [SimulatedServer()], Clients(stream=stream), 0).run(items, 1)
     (spy,) = (plugin for plugin in config.scheduler.plugins if isinstance(plugin, Spy))
     assert spy.seen[1] == (0, made, None)
     assert spy.seen[2][0] == 2
@@ -40,7 +40,9 @@ def test_a_policy_sees_stale_scrapes_and_no_answer_length(stream, made):
 
 @pytest.mark.parametrize("preset", [name for name in preset_names() if "pd-" not in name])
 def test_every_preset_answers_everything_and_releases_it(preset):
-    servers = [Server(EngineSpec(cache_tokens=8000, noise=0.1, speed=s)) for s in (1, 1, 0.5)]
+    servers = [
+        SimulatedServer(EngineSpec(cache_tokens=8000, noise=0.1, speed=s)) for s in (1, 1, 0.5)
+    ]
     simulation = Simulation(load_text(preset_text(preset)), servers, Clients(2, 0.05), 0)
     workload = replace(BUILT_IN["lora"], adapters=dict.fromkeys("abcdefghij", 0.1))
     records = simulation.run(workload.items(300, 0), 30)
@@ -51,7 +53,7 @@ def test_every_preset_answers_everything_and_releases_it(preset):
 
 
 def test_servers_die_and_join():
-    servers = [Server(dies_at=10), Server(), Server(joins_at=15)]
+    servers = [SimulatedServer(dies_at=10), SimulatedServer(), SimulatedServer(joins_at=15)]
     simulation = Simulation(load_text(preset_text("round-robin")), servers, Clients(), 0)
     records = simulation.run(BUILT_IN["uniform"].items(300, 0), 12)
     failed = [r for r in records if r.finished_at is None]
@@ -61,7 +63,7 @@ def test_servers_die_and_join():
 
 
 def test_capacity_is_where_attainment_crosses_90_percent():
-    experiment = Experiment(BUILT_IN["uniform"], [Server()] * 2, 1200, 0)
+    experiment = Experiment(BUILT_IN["uniform"], [SimulatedServer()] * 2, 1200, 0)
     config = preset_text("least-in-flight")
     capacity, _ = experiment.capacity(config, guess=5)
     assert capacity == pytest.approx(experiment.ceiling(), rel=0.12)
@@ -71,13 +73,15 @@ def test_capacity_is_where_attainment_crosses_90_percent():
 
 def test_targets_out_of_reach_give_no_capacity():
     workload = replace(BUILT_IN["uniform"], tpot_target=0.001)
-    experiment = Experiment(workload, [Server()], 50, 0)
+    experiment = Experiment(workload, [SimulatedServer()], 50, 0)
     assert experiment.capacity(preset_text("default"), 1)[0] == experiment.ceiling() == 0
 
 
 @pytest.mark.parametrize("preset", ["default", "pd-decode-first", "pd-prefill-first"])
 def test_split_requests_survive_the_death_of_a_prefill_server(preset):
-    servers = [Server(labels=labels(n, 2, 0, 2), dies_at=math.inf if n else 10) for n in range(4)]
+    servers = [
+        SimulatedServer(labels=labels(n, 2, 0, 2), dies_at=math.inf if n else 10) for n in range(4)
+    ]
     simulation = Simulation(load_text(preset_text(preset)), servers, Clients(2, 0.02), 0)
     records = simulation.run(BUILT_IN["uniform"].items(400, 0), 20)
     assert all(r.finished_at and r.endpoint in ("server-2", "server-3") for r in records)
@@ -87,7 +91,7 @@ def test_split_requests_survive_the_death_of_a_prefill_server(preset):
 
 def test_a_transfer_between_racks_takes_longer():
     def ttft(racks):
-        servers = [Server(labels=labels(n, 1, 0, racks)) for n in range(2)]
+        servers = [SimulatedServer(labels=labels(n, 1, 0, racks)) for n in range(2)]
         simulation = Simulation(load_text(preset_text("pd-decode-first")), servers, Clients(), 0)
         return simulation.run([Item(0, [(0, 8000)], 2)], 1)[0].ttft
 

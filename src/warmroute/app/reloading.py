@@ -8,8 +8,6 @@ from warmroute.backends.watched_file import WatchedFile
 from warmroute.config import Config, ConfigError, load_text
 from warmroute.config.document import read_text
 from warmroute.config.settings import Settings
-from warmroute.plugins.prefix.precise import PrecisePrefixCache
-from warmroute.plugins.prefix.tokens import TokenEstimate
 
 log = logging.getLogger(__name__)
 
@@ -48,8 +46,7 @@ class Reloading:
             return
         try:
             config = load_text(text, str(self._path), self._config)
-            running = _fixed(self._config)
-            if changed := [name for name, part in _fixed(config).items() if part != running[name]]:
+            if changed := config.needs.restart_for(self._config.needs):
                 raise ValueError(f"a change to {' or '.join(changed)} needs a restart")
             self._check(config)
         except (ConfigError, ValueError, OSError) as error:
@@ -65,18 +62,3 @@ class Reloading:
     def _refuse(self, error: Exception) -> None:
         self.outcomes["refused"] += 1
         log.error("keeping the current config: %s", error)
-
-
-def _fixed(config: Config) -> dict[str, object]:
-    """What has sockets or files open."""
-    plugins = config.scheduler.plugins
-    counters = [p.params for p in plugins if isinstance(p, TokenEstimate) and p.params.has_source]
-    return {
-        "file-discovery": config.discovery,
-        "the tokenizer": [(params.engine, params.local, params.model_name) for params in counters],
-        "the precise index": [
-            (p.name, p.params.kv_events_config, p.params.indexer_config)
-            for p in plugins
-            if isinstance(p, PrecisePrefixCache)
-        ],
-    }

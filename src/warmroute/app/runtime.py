@@ -34,8 +34,6 @@ from warmroute.observe.metrics import Telemetry
 from warmroute.observe.recorder import Recorder
 from warmroute.observe.spans import Spans
 from warmroute.observe.views import Views
-from warmroute.plugins.prefix.precise import PrecisePrefixCache
-from warmroute.plugins.prefix.tokens import TokenEstimate
 from warmroute.wire.connectors import CONNECTORS
 
 log = logging.getLogger(__name__)
@@ -168,18 +166,15 @@ class Runtime:
         return links
 
     def _start_cache_knowledge(self) -> None:
-        plugins, pools = self.config.scheduler.plugins, self.pools
-        precise = [p for p in plugins if isinstance(p, PrecisePrefixCache)]
-        for producer in precise:
+        needs, pools = self.config.needs, self.pools
+        for producer in needs.kv_events:
             from warmroute.backends.kv_subscriber import Subscriber  # pyzmq is optional.
 
             subscriber = Subscriber(producer, self.settings)
             pools.on_add.append(subscriber.add)
             pools.on_remove.append(subscriber.remove)
             self._started.callback(subscriber.stop)
-        counters = [p.params for p in plugins if isinstance(p, TokenEstimate)]
-        params = max(counters, key=lambda each: each.has_source, default=None)
-        if params and (precise or params.has_source):
+        if params := needs.tokenizer:
             origin = pools.origin(from_url(params.engine.url).url) if params.engine else None
             lines = self.settings.backend_lines
             tokenizing = Tokenizing(params, origin, self.fleet, pools.origins, lines)

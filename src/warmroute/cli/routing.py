@@ -19,8 +19,6 @@ from warmroute.config import Config, load_file, load_text
 from warmroute.config.loader import preset_text
 from warmroute.config.settings import Recording, Settings
 from warmroute.observe.recorder import new_recording
-from warmroute.plugins.prefix.precise import PrecisePrefixCache
-from warmroute.plugins.prefix.tokens import TokenEstimate
 from warmroute.workload import traces
 
 KEYS_VARIABLE = "WARMROUTE_API_KEYS"
@@ -118,7 +116,7 @@ def run(
     if not (fixed or settings.endpoints_file or settings.endpoints_dns or pool or config.discovery):
         ways = "--endpoints, --endpoints-file, --endpoints-dns, --pool-name or --endpoint-selector"
         raise click.UsageError(f"Name the model servers with {ways}.")
-    _check(settings, config, count)
+    _check_flags(settings, config, count)
     settings = replace(settings, config_file=config_file, access_log=_open_log(access_log))
 
     process.prepare_to_serve()
@@ -150,7 +148,7 @@ def _open_log(name: str | None) -> int | None:
         raise Failed(f"cannot write {name}: {error.strerror}") from None
 
 
-def _check(settings: Settings, config: Config, count: int) -> None:
+def _check_flags(settings: Settings, config: Config, count: int) -> None:
     plugins = config.scheduler.plugins
     if settings.endpoints_file and config.discovery:
         common.show_warnings(["--endpoints-file replaces the config's file-discovery"])
@@ -161,14 +159,10 @@ def _check(settings: Settings, config: Config, count: int) -> None:
         raise Failed(f'--allow-route: "{bad[0]}" should be a path such as /v1/rerank')
     if settings.store:
         common.require("redis", "replicas")
-    for plugin in plugins:
-        if isinstance(plugin, PrecisePrefixCache):
-            common.require("zmq", "events")
-            if count > 1 and plugin.params.kv_events_config.zmq_endpoint:
-                raise Failed("workers cannot share one zmqEndpoint; remove it, and each will dial")
-        elif isinstance(plugin, TokenEstimate) and plugin.params.local:
-            common.require("tokenizers", "tokenizer")
-            common.require("jinja2", "tokenizer")
+    for module, extra in config.needs.extras.items():
+        common.require(module, extra)
+    if count > 1 and config.needs.listens_for_events:
+        raise Failed("workers cannot share one zmqEndpoint; remove it, and each will dial")
 
 
 def _config(file: Path | None, text: str | None, max_bytes: int) -> Config:

@@ -14,7 +14,7 @@ from warmroute.config.loader import preset_names, preset_text
 from warmroute.sim import spec_file
 from warmroute.sim.experiment import Experiment
 from warmroute.sim.network import Network, labels
-from warmroute.sim.simulation import Server
+from warmroute.sim.simulation import SimulatedServer
 from warmroute.sim.spec import EngineSpec
 from warmroute.workload import catalog, split, traces
 from warmroute.workload.catalog import Workload
@@ -153,7 +153,7 @@ def _shares(
     return split.zipf(names, 1.0 if exponent is None else exponent)
 
 
-def _servers(given: dict[str, Any]) -> Sequence[Server]:
+def _servers(given: dict[str, Any]) -> Sequence[SimulatedServer]:
     spec = replace(engine_spec(given, EngineSpec()), noise=given["noise"])
     speeds, count = given["speeds"] or (1.0,), given["servers"]
     if len(given["die_at"]) > count:
@@ -162,7 +162,7 @@ def _servers(given: dict[str, Any]) -> Sequence[Server]:
     if given["prefill"] >= count:
         raise Failed(f"--prefill must leave some of the {count} servers to decode")
     servers = [
-        Server(
+        SimulatedServer(
             replace(spec, speed=speeds[n % len(speeds)]),
             labels(n, given["prefill"], 0, given["racks"]),
         )

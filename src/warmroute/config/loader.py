@@ -8,6 +8,7 @@ from pathlib import Path
 from warmroute.config import flow_control, older
 from warmroute.config.assembly import Assembly
 from warmroute.config.document import MAX_BYTES, Document, Problem, read_text, suggest
+from warmroute.config.needs import Needs, find_needs
 from warmroute.config.profiles import build_profiles, find_handler
 from warmroute.config.schema import DataLayer, PluginEntry, Root
 from warmroute.config.validate import fields, validate
@@ -34,6 +35,7 @@ class Config:
     discovery: FileDiscovery.Params | None
     models_source: ModelsSource.Params = field(default_factory=ModelsSource.Params)
     text: str = field(default="", repr=False)
+    needs: Needs = field(default_factory=Needs, repr=False)
 
     @property
     def scrape_seconds(self) -> float:
@@ -85,8 +87,9 @@ def load_text(text: str, name: str = "config", running: Config | None = None) ->
     assembly.set_up_all()
     document.raise_errors()
     assert handler is not None
+    scheduler = Scheduler(handler, profiles, assembly.ready, detector, rules)
     return Config(
-        Scheduler(handler, profiles, assembly.ready, detector, rules),
+        scheduler,
         sorted(document.warnings, key=lambda problem: problem.line),
         frozenset(assembly.injected),
         apis,
@@ -94,6 +97,7 @@ def load_text(text: str, name: str = "config", running: Config | None = None) ->
         discovery,
         next((source.params for source in assembly.of_kind(ModelsSource)), ModelsSource.Params()),
         text,
+        find_needs(scheduler.plugins, discovery),
     )
 
 

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar, Generic, Protocol, Self, TypeVar
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, Generic, Literal, Protocol, Self, TypeVar
 
 from warmroute.core.parameters import Parameters
 from warmroute.core.records import Cycle, Endpoint, Leg
@@ -12,6 +13,20 @@ P = TypeVar("P", bound="Plugin")
 T = TypeVar("T")
 
 TYPES: dict[str, type[Plugin]] = {}
+
+
+@dataclass(frozen=True)
+class PluginMetric:
+    """One metric for the /metrics page. The router adds the label `plugin_name`."""
+
+    name: str
+    kind: Literal["counter", "gauge"]
+    meaning: str
+    # Each key has one value for each of `labels`, so it is () if there are none.
+    values: Mapping[tuple[str, ...], float]
+    labels: Sequence[str] = ()
+    # If so, every worker reports it, under a `worker` label. Otherwise the first speaks for all.
+    differs_by_worker: bool = True
 
 
 class Wiring(Protocol):
@@ -111,11 +126,25 @@ class Plugin:
     def restore(self, endpoint: Endpoint, data: Any) -> None:
         pass
 
+    def metrics(self, endpoints: Sequence[Endpoint]) -> Iterable[PluginMetric]:
+        """What to add to /metrics. `endpoints` are all the servers, healthy or not."""
+        return ()
+
+    def describe(self, endpoint: Endpoint) -> Mapping[str, object]:
+        """Facts about a server for /debug/endpoints, fit for JSON.
+
+        A mapping under "adapters", from each loaded adapter to its requests in flight, also
+        replaces the list that was scraped.
+        """
+        return {}
+
 
 class Producer(Plugin, Generic[T]):
     """Works out something that several plugins need: at most once a cycle, and only if asked."""
 
     kind = "producer"
+    # Set it if `cached_tokens` knows the caches, rather than estimating them.
+    precise: ClassVar[bool] = False
 
     def produce(self, cycle: Cycle) -> T:
         raise NotImplementedError
@@ -125,6 +154,10 @@ class Producer(Plugin, Generic[T]):
         if self not in data:
             data[self] = self.produce(cycle)
         return data[self]
+
+    def cached_tokens(self, cycle: Cycle) -> Mapping[Endpoint, int] | None:
+        """For the decision record, if this is a prefix index: the prompt tokens on each server."""
+        return None
 
 
 class Filter(Plugin):

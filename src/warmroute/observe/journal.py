@@ -5,9 +5,9 @@ from collections.abc import Callable, Sequence
 from time import monotonic, time
 from typing import Any
 
-from warmroute.core import Cycle, Leg
+from warmroute.core import Cycle, Leg, Producer
 from warmroute.core.flight import Flight
-from warmroute.plugins.prefix.source import PrefixSource
+from warmroute.observe.guard import guarded
 
 Facts = dict[str, Any]
 
@@ -88,11 +88,12 @@ def explain(flight: Flight) -> Facts:
 
 def _cached(cycle: Cycle) -> dict[str, int]:
     """Each candidate's tokens, by the best index that was asked. Empty if none was."""
-    sources = (each for each in cycle.data if isinstance(each, PrefixSource))
-    if (source := max(sources, key=lambda each: each.precise, default=None)) is None:
-        return {}
-    held, size = source.held(cycle), source.of(cycle).block_tokens
-    return {endpoint.name: held.get(endpoint, 0) * size for endpoint in cycle.candidates}
+    asked = [each for each in cycle.data if isinstance(each, Producer)]
+    for producer in sorted(asked, key=lambda each: not each.precise):
+        with guarded(producer, "cached_tokens"):
+            if (tokens := producer.cached_tokens(cycle)) is not None:
+                return {each.name: int(tokens.get(each, 0)) for each in cycle.candidates}
+    return {}
 
 
 def _attempt(cycle: Cycle, legs: Sequence[Leg], start: float) -> Facts:

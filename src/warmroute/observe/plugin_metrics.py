@@ -1,29 +1,22 @@
-"""Metrics of flow control and of the prefix indexes, read from them when a page is asked for."""
+"""Metrics of flow control and of plugins, read from them when a page is asked for."""
 
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from time import monotonic
-from typing import TypeVar
 
 from prometheus_client.metrics_core import CounterMetricFamily, GaugeMetricFamily, Metric
 
+from warmroute.core import PluginMetric
 from warmroute.core.dispatch import Dispatcher
-from warmroute.plugins.prefix.approx import ApproxPrefixCache
-from warmroute.plugins.prefix.precise import PrecisePrefixCache
-from warmroute.plugins.prefix.source import PrefixSource
+from warmroute.observe.guard import guarded
 
 PREFIX = "llm_d_epp_"
 
-P = TypeVar("P")
 Rows = Iterable[tuple[Sequence[str], float]]
 
-_PER_SERVER = ["plugin_name", "model_server_endpoint"]
-_ACCURACY = {
-    "requests": ("requests", "Replies that reported their cached tokens."),
-    "exact": ("exact_requests", "Those for which the prediction was right to the token."),
-    "predicted": ("predicted_tokens", "Cached tokens that the index predicted for them."),
-    "delivered": ("delivered_tokens", "Cached tokens that they reported."),
-    "error": ("error_tokens", "The sum of the absolute differences."),
-}
+_NAME = re.compile(r"[a-zA-Z][a-zA-Z0-9_]*")
+# The router's own metrics start so. Those of prefix indexes come from plugins, and are exempt.
+_RESERVED = re.compile(r"process_|(llm_d_epp|warmroute)_(?!prefix_|kv_events)")
 
 
 def gauge(name: str, meaning: str, labels: list[str], rows: Rows) -> Metric:
@@ -51,48 +44,56 @@ def own(dispatcher: Dispatcher) -> Iterator[Metric]:
     if gate:
         yield GaugeMetricFamily(name + "queue_bytes", "Bodies waiting at the gate.", gate.size)
         yield counter(name + "requests", "How waits ended.", ["outcome"], by_key(gate.outcomes))
-    sources = _plugins(dispatcher, PrefixSource)
-    for field, (name, meaning) in _ACCURACY.items():
-        rows = [
-            ([source.name, endpoint.name], getattr(accuracy, field))
-            for source in sources
-            for endpoint, accuracy in source.accuracy.items()
-        ]
-        yield counter(f"warmroute_prefix_{name}", meaning, _PER_SERVER, rows)
-    if precise := _plugins(dispatcher, PrecisePrefixCache):
-        yield counter(
-            "warmroute_prefix_fallbacks",
-            "Requests placed on the estimate.",
-            ["plugin_name", "missing"],
-            [row for p in precise for row in by_key(p.fallbacks, p.name)],
-        )
-        yield counter(
-            "warmroute_kv_events",
-            "KV events, and troubles with them.",
-            ["plugin_name", "kind"],
-            [row for p in precise for row in by_key(p.caches.counts, p.name)],
-        )
+    yield from _from_plugins(dispatcher, differs_by_worker=True)
 
 
 def common(dispatcher: Dispatcher) -> Iterator[Metric]:
     saturation = dispatcher.saturation(monotonic())
     yield GaugeMetricFamily(PREFIX + "flow_control_pool_saturation", "1 is full.", saturation)
-    servers = dispatcher.fleet.endpoints.values()
-    estimates = _plugins(dispatcher, ApproxPrefixCache)
-    precise = _plugins(dispatcher, PrecisePrefixCache)
-    sizes = [([p.name], sum(map(p.index.blocks, servers))) for p in estimates]
-    sizes += [([p.name], p.caches.index.blocks) for p in precise]
-    yield gauge(PREFIX + "prefix_indexer_size", "Blocks in the index.", ["plugin_name"], sizes)
-    rows = [([p.name, e.name], p.capacity(e) * p.block_tokens) for p in estimates for e in servers]
-    yield gauge("warmroute_prefix_capacity_tokens", "Of the estimate.", _PER_SERVER, rows)
-    if precise:
-        rows = [
-            ([p.name, e.name], e in p.caches.servers and p.caches.servers[e].whole)
-            for p in precise
-            for e in servers
-        ]
-        yield gauge("warmroute_prefix_precise", "1 if events give it all.", _PER_SERVER, rows)
+    yield from _from_plugins(dispatcher, differs_by_worker=False)
 
 
-def _plugins(dispatcher: Dispatcher, kind: type[P]) -> list[P]:
-    return [plugin for plugin in dispatcher.scheduler.plugins if isinstance(plugin, kind)]
+def _from_plugins(dispatcher: Dispatcher, differs_by_worker: bool) -> Iterator[Metric]:
+    """Plugins that give a name the same kind and labels share it. Otherwise the first has it."""
+    endpoints = list(dispatcher.fleet.endpoints.values())
+    found: dict[str, tuple[PluginMetric, dict[tuple[str, ...], float]]] = {}
+    for plugin in dispatcher.scheduler.plugins:
+        given: list[PluginMetric] = []
+        with guarded(plugin, "metrics"):
+            given = list(plugin.metrics(endpoints))
+        for metric in given:
+            with guarded(plugin, "metrics"):
+                _check(metric)
+                rows = {(plugin.name, *key): float(value) for key, value in metric.values.items()}
+                # A counter is shown with this ending, so "x" and "x_total" are one name.
+                first, merged = found.setdefault(metric.name.removesuffix("_total"), (metric, {}))
+                if _shape(first) != _shape(metric) or merged.keys() & rows.keys():
+                    raise ValueError(f"the name {metric.name!r} is taken by another metric")
+                merged.update(rows)
+    for metric, rows in found.values():
+        if bool(metric.differs_by_worker) == differs_by_worker:
+            family = counter if metric.kind == "counter" else gauge
+            yield family(metric.name, metric.meaning, ["plugin_name", *metric.labels], rows.items())
+
+
+def _shape(metric: PluginMetric) -> object:
+    return metric.name, metric.kind, tuple(metric.labels), metric.differs_by_worker
+
+
+def _check(metric: PluginMetric) -> None:
+    """Raises if it would spoil the page."""
+    name, labels = metric.name, ["plugin_name", "worker", *metric.labels]
+    if bad := [each for each in (name, *labels) if not _NAME.fullmatch(each)]:
+        raise ValueError(f"{bad[0]!r} should be a letter, then letters, digits and underscores")
+    if _RESERVED.match(name):
+        raise ValueError(f"the name {name!r} starts like the router's own metrics")
+    if metric.kind not in ("counter", "gauge"):
+        raise ValueError(f"{name} should be a counter or a gauge")
+    if len(set(labels)) < len(labels):
+        raise ValueError(f"{name} repeats a label; the router adds plugin_name and worker")
+    if any(not isinstance(key, tuple) or len(key) != len(metric.labels) for key in metric.values):
+        raise ValueError(f"each key of {name} should be a tuple with one value for each label")
+    for text in (metric.meaning, *(part for key in metric.values for part in key)):
+        if not isinstance(text, str):
+            raise ValueError(f"the meaning and the label values of {name} should be text")
+        text.encode()  # A lone surrogate fails here, and not when the whole page is encoded.

@@ -1,5 +1,6 @@
 """What the debug routes and the dashboard show."""
 
+import json
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from time import monotonic
@@ -7,10 +8,10 @@ from typing import Any
 
 from warmroute.core import Endpoint
 from warmroute.core.dispatch import Dispatcher
+from warmroute.observe.guard import guarded
 from warmroute.observe.history import History
 from warmroute.observe.journal import Facts, Journal
 from warmroute.observe.metrics import Telemetry
-from warmroute.plugins.producers.lora_placement import LoraPlacement
 
 RECENT = 12
 
@@ -94,9 +95,10 @@ class Views:
         metrics, scraped_at = endpoint.metrics, endpoint.scraped_at
         # Requests in flight for each adapter that is thought to be loaded.
         adapters: dict[str, int | None] = dict.fromkeys(metrics.running_adapters)
-        for plugin in self._dispatcher.scheduler.plugins:
-            if isinstance(plugin, LoraPlacement) and (placement := plugin.placements.get(endpoint)):
-                adapters = {**dict.fromkeys(placement.loaded, 0), **placement.active}
+        described = self._described(endpoint)
+        for facts in described.values():
+            if isinstance(facts.get("adapters"), dict):
+                adapters = facts["adapters"]
         return {
             "name": endpoint.name,
             "url": endpoint.url,
@@ -115,4 +117,15 @@ class Views:
             "max_adapters": metrics.max_adapters or None,
             "cache_tokens": metrics.cache_tokens or None,
             "metrics_age_seconds": None if scraped_at is None else monotonic() - scraped_at,
+            "plugins": described,
         }
+
+    def _described(self, endpoint: Endpoint) -> dict[str, Facts]:
+        """By plugin name. The trip through JSON finds what the page could not hold."""
+        described = {}
+        for plugin in self._dispatcher.scheduler.plugins:
+            with guarded(plugin, "describe"):
+                if facts := dict(plugin.describe(endpoint)):
+                    text = json.dumps(facts, allow_nan=False, ensure_ascii=False)
+                    described[plugin.name] = json.loads(text.encode())
+        return described

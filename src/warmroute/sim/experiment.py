@@ -10,7 +10,7 @@ from warmroute.report.capacity import ATTAINMENT, search
 from warmroute.report.stats import Record, spread
 from warmroute.sim.kv_cache import KvCache
 from warmroute.sim.network import Network
-from warmroute.sim.simulation import Clients, Server, Simulation
+from warmroute.sim.simulation import Clients, SimulatedServer, Simulation
 from warmroute.workload.catalog import Workload
 from warmroute.workload.item import Item
 
@@ -63,7 +63,7 @@ def summarize(records: Sequence[Record], workload: Workload, rate: float) -> Poi
 class Experiment:
     workload: Workload
     # `joins_at` and `dies_at` are fractions of the run here, so that they hold at any rate.
-    servers: Sequence[Server]
+    servers: Sequence[SimulatedServer]
     requests: int
     seed: int
     tell_targets: bool = True

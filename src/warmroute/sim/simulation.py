@@ -20,7 +20,6 @@ from warmroute.core import Endpoint, Leg, Outcome, Refusal, Request, Usage
 from warmroute.core.dispatch import Dispatcher
 from warmroute.core.flight import Flight
 from warmroute.core.kv_events import Event
-from warmroute.plugins.prefix.precise import PrecisePrefixCache
 from warmroute.report.stats import Record
 from warmroute.sim.engine import Engine, Job
 from warmroute.sim.network import RACK_LABEL, Network
@@ -33,7 +32,7 @@ _CRASHED = Refusal(502, "backend_failed", "The model server died.")
 
 
 @dataclass(frozen=True)
-class Server:
+class SimulatedServer:
     spec: EngineSpec = field(default_factory=EngineSpec)
     labels: Mapping[str, str] = field(default_factory=dict)
     joins_at: float = 0.0
@@ -143,7 +142,7 @@ class Simulation:
     def __init__(
         self,
         config: Config,
-        servers: Sequence[Server],
+        servers: Sequence[SimulatedServer],
         clients: Clients,
         seed: int,
         network: Network | None = None,
@@ -156,7 +155,7 @@ class Simulation:
         self.engines: dict[Endpoint, Engine[tuple[_Call, Leg]]] = {}
         self._scrape_seconds = config.scrape_seconds if config.metrics_source else math.inf
         self._scraped = -1.0
-        self.precise = [p for p in config.scheduler.plugins if isinstance(p, PrecisePrefixCache)]
+        self.precise = config.needs.kv_events
         # Joins, deaths and the ends of transfers.
         self._timers: list[tuple[float, int, Callable[[], None]]] = []
         self._order = count()

@@ -1,13 +1,13 @@
 from array import array
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Self
 
 from pydantic import Field, model_validator
 
-from warmroute.core import Cycle, Endpoint, Leg, Outcome, Parameters, Wiring, hashing
+from warmroute.core import Cycle, Endpoint, Leg, Outcome, Parameters, PluginMetric, Wiring, hashing
 from warmroute.plugins.prefix.prefix_index import PrefixIndex
-from warmroute.plugins.prefix.source import PrefixMatch, PrefixSource
+from warmroute.plugins.prefix.source import BY_SERVER, PrefixMatch, PrefixSource, index_size
 from warmroute.plugins.prefix.tokens import BYTES_PER_TOKEN, TokenEstimate
 
 SMALLEST_BLOCK_TOKENS = 64
@@ -117,6 +117,18 @@ class ApproxPrefixCache(PrefixSource, type="approx-prefix-cache-producer"):
     def restore(self, endpoint: Endpoint, data: list[bytes]) -> None:
         for chain in data:
             self.index.add(endpoint, array("Q", chain), self.capacity(endpoint))
+
+    def metrics(self, endpoints: Sequence[Endpoint]) -> Iterator[PluginMetric]:
+        yield from super().metrics(endpoints)
+        yield index_size(sum(map(self.index.blocks, endpoints)))
+        yield PluginMetric(
+            "warmroute_prefix_capacity_tokens",
+            "gauge",
+            "Of the estimate.",
+            {(e.name,): self.capacity(e) * self.block_tokens for e in endpoints},
+            BY_SERVER,
+            differs_by_worker=False,
+        )
 
     def capacity(self, endpoint: Endpoint) -> int:
         """In blocks."""

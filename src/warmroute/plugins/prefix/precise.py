@@ -1,15 +1,15 @@
 import logging
 from collections import Counter, deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from math import gcd
 from typing import NamedTuple, Self
 
-from warmroute.core import Cycle, Endpoint, Leg, Outcome, Wiring, hashing
+from warmroute.core import Cycle, Endpoint, Leg, Outcome, PluginMetric, Wiring, hashing
 from warmroute.plugins.prefix.approx import ApproxPrefixCache
 from warmroute.plugins.prefix.known_caches import KnownCaches
 from warmroute.plugins.prefix.precise_params import PreciseParams
 from warmroute.plugins.prefix.prefix_index import PrefixIndex
-from warmroute.plugins.prefix.source import PrefixMatch, PrefixSource
+from warmroute.plugins.prefix.source import BY_SERVER, PrefixMatch, PrefixSource, index_size
 from warmroute.plugins.prefix.tokens import TokenEstimate
 
 log = logging.getLogger(__name__)
@@ -115,6 +115,33 @@ class PrecisePrefixCache(PrefixSource, type="precise-prefix-cache-producer"):
         for leg in self._credited:
             if leg.endpoint is endpoint:
                 self._speculative.drop(leg)
+
+    def metrics(self, endpoints: Sequence[Endpoint]) -> Iterator[PluginMetric]:
+        yield from super().metrics(endpoints)
+        yield index_size(self.caches.index.blocks)
+        yield PluginMetric(
+            "warmroute_prefix_fallbacks",
+            "counter",
+            "Requests placed on the estimate.",
+            {(missing,): count for missing, count in self.fallbacks.items()},
+            ["missing"],
+        )
+        yield PluginMetric(
+            "warmroute_kv_events",
+            "counter",
+            "KV events, and troubles with them.",
+            {(kind,): count for kind, count in self.caches.counts.items()},
+            ["kind"],
+        )
+        known = self.caches.servers
+        yield PluginMetric(
+            "warmroute_prefix_precise",
+            "gauge",
+            "1 if events give it all.",
+            {(e.name,): e in known and known[e].whole for e in endpoints},
+            BY_SERVER,
+            differs_by_worker=False,
+        )
 
     def _block_sizes(self) -> set[int]:
         """Empty if no events have come. A server that has stored nothing has shown no size."""

@@ -1,13 +1,24 @@
 """What any prefix index tells the plugins that read it."""
 
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import ClassVar, NamedTuple
+from typing import NamedTuple
 
 from pydantic import Field
 
-from warmroute.core import Cycle, Endpoint, Parameters, Producer, Wiring
+from warmroute.core import Cycle, Endpoint, Parameters, PluginMetric, Producer, Wiring
 
 DEFAULT_NAME = "approx-prefix-cache-producer"
+BY_SERVER = ("model_server_endpoint",)
+
+# For each field of `Accuracy`: the end of its metric's name, and the meaning.
+_ACCURACY = {
+    "requests": ("requests", "Replies that reported their cached tokens."),
+    "exact": ("exact_requests", "Those for which the prediction was right to the token."),
+    "predicted": ("predicted_tokens", "Cached tokens that the index predicted for them."),
+    "delivered": ("delivered_tokens", "Cached tokens that they reported."),
+    "error": ("error_tokens", "The sum of the absolute differences."),
+}
 
 
 class PrefixMatch(NamedTuple):
@@ -31,9 +42,6 @@ class Accuracy:
 
 
 class PrefixSource(Producer[PrefixMatch]):
-    # It knows the caches, rather than estimating them.
-    precise: ClassVar[bool] = False
-
     def __init__(self, name: str, params: Parameters) -> None:
         super().__init__(name, params)
         self.accuracy: dict[Endpoint, Accuracy] = {}
@@ -41,6 +49,20 @@ class PrefixSource(Producer[PrefixMatch]):
     def held(self, cycle: Cycle) -> dict[Endpoint, int]:
         """Like the match's `blocks`, but with no discount for slower tiers."""
         return self.of(cycle).blocks
+
+    def cached_tokens(self, cycle: Cycle) -> dict[Endpoint, int]:
+        size = self.of(cycle).block_tokens
+        return {endpoint: blocks * size for endpoint, blocks in self.held(cycle).items()}
+
+    def metrics(self, endpoints: Sequence[Endpoint]) -> Iterator[PluginMetric]:
+        for field, (name, meaning) in _ACCURACY.items():
+            yield PluginMetric(
+                f"warmroute_prefix_{name}",
+                "counter",
+                meaning,
+                {(e.name,): getattr(accuracy, field) for e, accuracy in self.accuracy.items()},
+                BY_SERVER,
+            )
 
     def compare(self, endpoint: Endpoint, predicted: int, delivered: int) -> None:
         if (accuracy := self.accuracy.get(endpoint)) is None:
@@ -52,6 +74,13 @@ class PrefixSource(Producer[PrefixMatch]):
         accuracy.predicted += predicted
         accuracy.delivered += delivered
         accuracy.error += abs(predicted - delivered)
+
+
+def index_size(blocks: int) -> PluginMetric:
+    name = "llm_d_epp_prefix_indexer_size"
+    return PluginMetric(
+        name, "gauge", "Blocks in the index.", {(): blocks}, differs_by_worker=False
+    )
 
 
 class ReadsPrefix(Parameters):

@@ -66,6 +66,11 @@ class LoraPlacement(Producer[dict[Endpoint, Placement]], type="lora-placement-pr
     def on_endpoint_reset(self, endpoint: Endpoint) -> None:
         self.placements.pop(endpoint, None)
 
+    def describe(self, endpoint: Endpoint) -> dict[str, object]:
+        if (placement := self.placements.get(endpoint)) is None:
+            return {}
+        return {"adapters": {**dict.fromkeys(placement.loaded, 0), **placement.active}}
+
     def snapshot(self, endpoint: Endpoint) -> list[str]:
         return list(placement.loaded) if (placement := self.placements.get(endpoint)) else []
 
