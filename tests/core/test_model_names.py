@@ -1,5 +1,6 @@
 import pytest
 
+from tests.harness import config
 from warmroute.core import Metrics
 from warmroute.testing import Router, endpoint, request, scores
 
@@ -57,3 +58,13 @@ def test_base_and_adapter_prefers_the_server_that_runs_the_adapter():
     ]
     given = scores("lora-affinity-scorer", {}, servers, request(model="base:sql"))
     assert given == {"a": 1, "b": 0}
+
+
+def test_a_request_that_waited_is_resolved_from_the_new_lists():
+    router = Router(config("queue-scorer", featureGates=["flowControl"]), [])
+    call = router.send(request(model="sql"))
+    assert call.held and meaning(call) == ("", "")
+    router.fleet.add(server := fleet()[1])
+    router.fleet.observe(server, Metrics(waiting=0, running=0, kv_usage=0), 0)
+    router.advance(1)
+    assert (call.endpoint, meaning(call)) == ("b", ("base", "sql"))

@@ -1,6 +1,6 @@
 """The server's side of HTTP/2, as far as gRPC needs it: no push, and priorities are ignored.
 
-docs/architecture.md says why the picker does not use grpcio's server.
+docs/develop/architecture.md says why the picker does not use grpcio's server.
 """
 
 from __future__ import annotations

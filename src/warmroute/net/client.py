@@ -1,7 +1,7 @@
 """A small HTTP/1.1 client with pooled connections, shared by the proxy and the scraper.
 
-It hands each piece of a reply straight to a callback. docs/architecture.md says why the
-request path does not use a general client.
+It hands each piece of a reply straight to a callback. docs/develop/architecture.md says why
+the request path does not use a general client.
 """
 
 from __future__ import annotations
