@@ -4,10 +4,12 @@
 
 # A folder with Mooncake's conversation_trace.jsonl and synthetic_trace.jsonl.
 TRACES ?= ../shared/data/traces
+# A commit whose router bench-overhead measures too, in the same run.
+AGAINST ?=
 PARTS ?= capacities conditions ablation adapters orders
 
 bench-overhead: .venv/dev .peers/ready
-	$(BIN)/python -m benchmarks.overhead
+	$(BIN)/python -m benchmarks.overhead $(if $(AGAINST),--against $(AGAINST))
 
 bench-scale: .venv/dev
 	$(BIN)/python -m benchmarks.scale

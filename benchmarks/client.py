@@ -77,7 +77,7 @@ def cpu_per_token():
         floor = (time.process_time() - began) / events * 1e6
     print(
         f"CPU a token: {ours:.1f} µs, inference-perf {theirs:.1f} µs,"
-        f" ratio {ours / theirs:.2f} (target 0.2); reading alone {floor:.1f} µs"
+        f" ratio {ours / theirs:.2f}; reading alone {floor:.1f} µs"
     )
 
 
@@ -87,7 +87,7 @@ def send_delay():
         with processes.running([*BENCH, url, *flags]) as program:
             assert program.process.wait() == 0, program.output
         late = summary(folder)["load_summary"]["schedule_delay"]["p99"]
-    print(f"P99 send delay at 1,000 streams a second: {late * 1000:.1f} ms (target: under 5)")
+    print(f"P99 send delay at 1,000 streams a second: {late * 1000:.1f} ms")
 
 
 def million():
@@ -97,7 +97,7 @@ def million():
             [*BENCH, url, *flags, "--input-tokens", 16, "--output-tokens", 1, "--out", folder]
         )[1]
         assert summary(folder)["successes"]["count"] == 1_000_000
-    print(f"a million requests: {peak:.0f} MB at the peak (target: under 500)")
+    print(f"a million requests: {peak:.0f} MB at the peak")
 
 
 def first_request():
@@ -107,7 +107,7 @@ def first_request():
             [*BENCH, url, "--requests", 1, "--output-tokens", 1, "--per-request", "--out", folder]
         )
         (first,) = json.loads(Path(folder, "per_request_lifecycle_metrics.json").read_text())
-    print(f"first request after {first['start_time'] - began:.2f} s (target: under 2)")
+    print(f"first request after {first['start_time'] - began:.2f} s")
 
 
 if __name__ == "__main__":

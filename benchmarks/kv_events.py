@@ -74,8 +74,8 @@ async def measure(urls):
             rate = batches * RUN / (time.process_time() - began)
             size = (psutil.Process().memory_info().rss - before) / caches.index.blocks
             print(
-                f"{title}: {rate:,.0f} blocks stored a CPU second (target: 100,000),"
-                f" {size:.0f} bytes a block at {caches.index.blocks:,} (target: under 200)"
+                f"{title}: {rate:,.0f} blocks stored a CPU second,"
+                f" {size:.0f} bytes a block at {caches.index.blocks:,}"
             )
     assert not caches.counts["gap"], caches.counts
     runtime.stop()

@@ -2,7 +2,9 @@
 
 import argparse
 import json
+import subprocess
 import tempfile
+from contextlib import contextmanager
 from functools import partial
 from statistics import median
 
@@ -14,7 +16,6 @@ from warmroute.config.loader import preset_text
 
 SIZES = {"1 KB": (1_000, 10_000), "32 KB": (32_000, 3_000), "400 KB": (400_000, 500)}
 STREAMS, EVENTS = 128, 300
-TARGETS = [1.0, 0.7, 0.5, 1.0]
 ROUTERS = {
     "warmroute": processes.router,
     "vllm-router": partial(rig.peer, "vllm-router"),
@@ -66,7 +67,17 @@ def split_costs(urls, runs):
     print("| CPU, µs | 32 KB | 400 KB |\n|---|---|---|")
     row("plain, default policy", plain)
     row("split, pd-decode-first", split)
-    row("ratio (target 2.5)", [s / p for s, p in zip(split, plain, strict=True)], 2)
+    row("ratio", [s / p for s, p in zip(split, plain, strict=True)], 2)
+
+
+@contextmanager
+def release(commit, urls):
+    """The router as it was at that commit."""
+    with tempfile.TemporaryDirectory() as folder:
+        source = subprocess.check_output(["git", "archive", commit, "src"], cwd=processes.ROOT)
+        subprocess.run(["tar", "-x", "-C", folder], input=source, check=True)
+        with processes.router(urls, env={"PYTHONPATH": f"{folder}/src"}) as router:
+            yield router
 
 
 def main():
@@ -74,8 +85,12 @@ def main():
     parser.add_argument("--runs", type=int, default=3)
     parser.add_argument("--only", nargs="+", choices=ROUTERS, default=list(ROUTERS))
     parser.add_argument("--split", action="store_true", help="measure split requests instead")
+    parser.add_argument("--against", metavar="COMMIT", help="also measure warmroute as it was then")
     args = parser.parse_args()
-    runs = {name: [] for name in args.only}
+    routers = {name: ROUTERS[name] for name in args.only}
+    if args.against:
+        routers = {args.against: partial(release, args.against)} | routers
+    runs = {name: [] for name in routers}
     with rig.instant_servers(8, 100, EVENTS) as urls:
         if args.split:
             split_costs(urls, args.runs)
@@ -83,7 +98,7 @@ def main():
         # Routers take turns, so that a noisy minute does not fall on one of them.
         for _ in range(args.runs):
             for name in runs:
-                with ROUTERS[name](urls) as router:
+                with routers[name](urls) as router:
                     runs[name].append(uvloop.run(measure(router)))
     medians = {name: [*map(median, zip(*costs, strict=True))] for name, costs in runs.items()}
     print(f"| CPU, µs | {' | '.join(SIZES)} | chunk |\n|---|---|---|---|---|")
@@ -93,7 +108,12 @@ def main():
     if rust and "warmroute" in medians:
         columns = zip(medians["warmroute"], *rust, strict=True)
         row("warmroute over the cheapest Rust row", [c[0] / min(c[1:]) for c in columns], 2)
-        row("target", TARGETS, 2)
+    if args.against and "warmroute" in medians:
+        ratios = [
+            [ours / theirs for ours, theirs in zip(*pair, strict=True)]
+            for pair in zip(runs["warmroute"], runs[args.against], strict=True)
+        ]
+        row(f"warmroute over {args.against}", [*map(median, zip(*ratios, strict=True))], 2)
 
 
 if __name__ == "__main__":

@@ -55,7 +55,7 @@ def against_echo():
     for name, values in costs.items():
         row(name, values)
     pairs = zip(costs["warmroute epp"], costs["echo picker"], strict=True)
-    row("warmroute over echo (target 1.3)", [ours / bare for ours, bare in pairs], 2)
+    row("warmroute over echo", [ours / bare for ours, bare in pairs], 2)
 
 
 @contextmanager
@@ -95,7 +95,7 @@ def sharing():
             row(f"{command}, two apart", apart := costs.pop("two apart"))
             for name, values in costs.items():
                 ratios = [shared / alone for shared, alone in zip(values, apart, strict=True)]
-                row(f"{command}, {name}, over that (target 1.3)", ratios, 2)
+                row(f"{command}, {name}, over that", ratios, 2)
 
 
 def sizing():

@@ -40,7 +40,7 @@ def decisions():
         few, many = (decision_microseconds(n, size, in_flight=4 * n) for n in (8, 100))
         print(
             f"decision, {size // 1000} KB prompt: {few:.0f} µs among 8 servers, {many:.0f} µs among"
-            f" 100, ratio {many / few:.2f} (target: under 3)"
+            f" 100, ratio {many / few:.2f}"
         )
 
 
@@ -49,7 +49,7 @@ def busy_decisions():
     with mock.patch.object(queue, "MAX_HELD", 0):
         for servers in (8, 100):
             cost = decision_microseconds(servers, 32_000, 2000, ttft_target=2, tpot_target=0.5)
-            print(f"decision, 2,000 in flight on {servers}: {cost:.0f} µs (target: under 500)")
+            print(f"decision, 2,000 in flight on {servers}: {cost:.0f} µs")
 
 
 def idle():
@@ -59,7 +59,7 @@ def idle():
         before = rig.cpu_seconds(router)
         time.sleep(10)
         share = (rig.cpu_seconds(router) - before) / 10
-    print(f"100 idle servers: {share:.1%} of a core (target: under 15%)")
+    print(f"100 idle servers: {share:.1%} of a core")
 
 
 def streams(count=5000):
@@ -79,7 +79,7 @@ def streams(count=5000):
 
     with rig.instant_servers(8, 1, 600) as urls, processes.router(urls) as router:
         size = uvloop.run(hold(router))
-    print(f"{count:,} open streams, 32 KB prompts: {size:.0f} MB (target: under 300)")
+    print(f"{count:,} open streams, 32 KB prompts: {size:.0f} MB")
 
 
 def memory():
@@ -88,14 +88,14 @@ def memory():
         for _ in range(4):
             uvloop.run(rig.send(router.url, prompts, 50_000))
             sizes.append(f"{rig.megabytes(router):.1f}")
-    print(f"after each 50,000 unique 4 KB prompts: {', '.join(sizes)} MB (target: level)")
+    print(f"after each 50,000 unique 4 KB prompts: {', '.join(sizes)} MB")
 
 
 def start_up():
     with rig.instant_servers(8) as urls:
         began = time.monotonic()
         with processes.router(urls):
-            print(f"ready after {time.monotonic() - began:.2f} s (target: under 2)")
+            print(f"ready after {time.monotonic() - began:.2f} s")
 
 
 if __name__ == "__main__":
