@@ -8,7 +8,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.harness import config
-from warmroute.config import load_text
+from warmroute.config import ConfigError, load_text
 from warmroute.core import Cycle, Endpoint, Leg, Metrics, Plugin, PluginMetric, Request
 from warmroute.observe import plugin_metrics
 from warmroute.plugins.prefix.source import index_size
@@ -109,6 +109,12 @@ def test_a_config_says_what_it_needs():
     assert precise.tokenizer
     assert precise.extras == {"zmq": "events"}
     assert precise.restart_for(plain) == ["the precise index"]
+
+
+def test_a_nested_tree_in_snake_case_is_told_its_yaml_name():
+    tree = {"current": {"decision_tree": {"current": {"pluginRef": "least-queue-filter"}}}}
+    with pytest.raises(ConfigError, match='Did you mean "decisionTree"'):
+        load_text(config("least-queue-filter", ("decision-tree-filter", tree)))
 
 
 async def test_the_manuals_example_shows_its_count_on_both_pages(lab):

@@ -30,6 +30,10 @@ class Tree(Parameters):
     )
 
 
+# `Branch` names `Tree` before it exists, so that field has no YAML name until this.
+Branch.model_rebuild()
+
+
 class DecisionTree(Filter, type="decision-tree-filter"):
     """Run a filter, then one of two others, by whether it kept anything."""
 
