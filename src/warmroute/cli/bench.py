@@ -28,13 +28,19 @@ PATH = click.Path(path_type=Path)
 
 @click.command(cls=common.ListCommand)
 @click.argument("url", required=False)
-@click.option("-c", "--config-file", "--config_file", type=PATH, help="In inference-perf's format.")
+@click.option(
+    "-c",
+    "--config-file",
+    "--config_file",
+    type=PATH,
+    help="A load test's config, in inference-perf's format.",
+)
 @bench_flags.options
 @click.option(
     "--fail-below",
     type=Between(0, 100),
     metavar="PERCENT",
-    help="Exit with 1 if any adapter has fewer requests on target.",
+    help="Exit with 1 if any adapter has less than this share of its requests on target.",
 )
 @click.option("--diff", nargs=2, type=PATH, help="Send nothing; show two reports side by side.")
 @click.option("--html", type=PATH, help="With --diff, also write a page.")

@@ -17,37 +17,64 @@ TOKENS = click.IntRange(1, MAX_TOKENS)
 
 server_options = together(
     click.option("--model", help="The base model.  [default: the first that the server lists]"),
-    click.option("--api-key-file", type=FILE, help="Holds the key. Or set OPENAI_API_KEY."),
+    click.option(
+        "--api-key-file", type=FILE, help="A file with the server's API key. Or set OPENAI_API_KEY."
+    ),
     click.option("--ca-file", type=FILE, help="Certificates to trust for HTTPS."),
 )
 
 options = together(
     click.option(
-        "--split", "shares", metavar="A=0.7,B=0.3", help="Models or adapters, and shares."
+        "--split",
+        "shares",
+        metavar="A=0.7,B=0.3",
+        help="Models or adapters, and each one's share of the requests.",
     ),
-    click.option("--zipf", type=Between(0, 20), help="Or a Zipf law over all adapters."),
     click.option(
-        "--rate", type=Positive(), multiple=True, metavar="N...", help="A stage for each."
+        "--zipf",
+        type=Between(0, 20),
+        help="Spread requests over all adapters by a Zipf law with this exponent.",
     ),
-    click.option("--duration", type=Seconds(), help="Of each stage.  [default: 30s]"),
-    click.option("--requests", type=click.IntRange(1, MAX_REQUESTS), help="Or its size."),
+    click.option(
+        "--rate",
+        type=Positive(),
+        multiple=True,
+        metavar="N...",
+        help="Requests a second. Each value is one stage of the test.",
+    ),
+    click.option("--duration", type=Seconds(), help="Length of each stage.  [default: 30s]"),
+    click.option(
+        "--requests",
+        type=click.IntRange(1, MAX_REQUESTS),
+        help="Number of requests in each stage, in place of --duration.",
+    ),
     click.option(
         "--concurrency",
         type=click.IntRange(1, 100_000),
         multiple=True,
         metavar="N...",
-        help="In place of rates: clients that each wait for their reply.",
+        help="Number of clients that each wait for their reply, in place of --rate.",
     ),
     click.option(
-        "--arrivals", type=click.Choice(["poisson", "even", "bursty"]), help="[default: poisson]"
+        "--arrivals",
+        type=click.Choice(["poisson", "even", "bursty"]),
+        help="How requests are spaced in time.  [default: poisson]",
     ),
     click.option(
-        "--warmup", type=Seconds(allow_zero=True), help="Unreported traffic to begin with."
+        "--warmup",
+        type=Seconds(allow_zero=True),
+        help="First send traffic for this long, and leave it out of the report.",
     ),
     click.option("--sweep", is_flag=True, help="Search for capacity at the targets, from --rate."),
-    click.option("--input-tokens", type=TOKENS, help="Of each random prompt.  [default: 256]"),
-    click.option("--output-tokens", type=TOKENS, help="Of each answer.  [default: 64]"),
-    click.option("--prefix-tokens", type=TOKENS, help="Put one of ten shared prefixes before it."),
+    click.option(
+        "--input-tokens", type=TOKENS, help="Length of each random prompt.  [default: 256]"
+    ),
+    click.option("--output-tokens", type=TOKENS, help="Length of each answer.  [default: 64]"),
+    click.option(
+        "--prefix-tokens",
+        type=TOKENS,
+        help="Start each prompt with one of ten shared prefixes of this length.",
+    ),
     click.option("--turns", type=click.IntRange(1, 1000), help="Make chats of this many turns."),
     click.option("--data", type=FILE, help="Take prompts from a ShareGPT or JSON Lines file."),
     click.option(
@@ -55,20 +82,48 @@ options = together(
         metavar="NAME|FILE",
         help=f"Or from {', '.join(catalog.BUILT_IN)}, or a Mooncake or Azure trace.",
     ),
-    click.option("--api", type=click.Choice(["completion", "chat"]), help="[default: completion]"),
-    click.option("--stream/--no-stream", default=None, help="[default: stream]"),
     click.option(
-        "--ignore-eos/--no-ignore-eos", default=None, help="Force lengths.  [default: on]"
+        "--api",
+        type=click.Choice(["completion", "chat"]),
+        help="The API to call.  [default: completion]",
+    ),
+    click.option(
+        "--stream/--no-stream", default=None, help="Ask for streamed replies.  [default: stream]"
+    ),
+    click.option(
+        "--ignore-eos/--no-ignore-eos",
+        default=None,
+        help="Make the server produce the full answer length.  [default: on]",
     ),
     click.option("--tokenizer", metavar="NAME|PATH", help="A Hugging Face tokenizer."),
     server_options,
-    click.option("--ttft-target-ms", type=Positive(), help="For goodput."),
-    click.option("--tpot-target-ms", type=Positive(), help="For goodput."),
-    click.option("--timeout", type=Seconds(), help="For each request.  [default: 600s]"),
-    click.option("--workers", type=click.IntRange(1, 256), help="[default: as the load needs]"),
-    click.option("--seed", type=click.IntRange(0), help="[default: a new one, which is printed]"),
+    click.option(
+        "--ttft-target-ms",
+        type=Positive(),
+        help="The time to first token that counts as on target.",
+    ),
+    click.option(
+        "--tpot-target-ms",
+        type=Positive(),
+        help="The time per output token that counts as on target.",
+    ),
+    click.option(
+        "--timeout", type=Seconds(), help="Time allowed for each request.  [default: 600s]"
+    ),
+    click.option(
+        "--workers",
+        type=click.IntRange(1, 256),
+        help="Number of processes that send requests.  [default: as the load needs]",
+    ),
+    click.option(
+        "--seed",
+        type=click.IntRange(0),
+        help="Seed of the random traffic.  [default: a new one, which is printed]",
+    ),
     click.option("--out", help="The report's folder.  [default: reports-DATE-TIME]"),
-    click.option("--per-request", is_flag=True, default=None, help="Also write each request."),
+    click.option(
+        "--per-request", is_flag=True, default=None, help="Also write each request's results."
+    ),
 )
 
 _KEYS = {

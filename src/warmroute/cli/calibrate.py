@@ -24,12 +24,20 @@ POOR_FIT = 0.2
 @click.option(
     "--longest-prompt",
     type=click.IntRange(128, 1_000_000),
-    help=f"Tokens.  [default: half the model's limit, up to {LONGEST_PROMPT}]",
+    help=f"Longest prompt, in tokens.  [default: half the model's limit, up to {LONGEST_PROMPT}]",
 )
 @click.option(
-    "--max-sequences", type=click.IntRange(2, 4096), default=256, help="The engine's setting."
+    "--max-sequences",
+    type=click.IntRange(2, 4096),
+    default=256,
+    help="The engine's limit on requests in a batch.",
 )
-@click.option("--batch-tokens", type=click.IntRange(2), default=8192, help="The engine's setting.")
+@click.option(
+    "--batch-tokens",
+    type=click.IntRange(2),
+    default=8192,
+    help="The engine's limit on tokens in a batch.",
+)
 @click.option("-o", "--output", "file", type=click.Path(path_type=Path), default="engine.json")
 @click.option("--json", "as_json", is_flag=True, help="Print the file in place of the table.")
 @output.force_option

@@ -19,7 +19,12 @@ USUAL = ("default", "round-robin", "least-in-flight", "llm-d-lora", "cache-aware
 )
 @click.argument("policies", nargs=-1)
 @scenario.options
-@click.option("--seeds", type=click.IntRange(1, 100), default=2, help="Runs to average.")
+@click.option(
+    "--seeds",
+    type=click.IntRange(1, 100),
+    default=2,
+    help="Number of runs to average, each with its own seed.",
+)
 @click.option("--rate", type=common.Positive(), help="Run at this rate; search for no capacity.")
 @click.option(
     "--tail", type=common.Positive(), help="Capacity also needs P99 TTFT within N targets."

@@ -39,13 +39,15 @@ CHATS, TURNS, ANSWER_TOKENS = 18, 5, 16
 
 
 @click.command()
-@click.option("--port", type=common.PORT, default=0, help="The router's; 0 takes a free one.")
+@click.option("--port", type=common.PORT, default=0, help="The router's port; 0 takes a free one.")
 @click.option(
     "--stay/--no-stay",
     default=None,
     help="Keep running afterwards, to be tried.  [default: only at a terminal]",
 )
-@click.option("--metrics-port", type=common.PORT, default=0, help="The dashboard's, likewise.")
+@click.option(
+    "--metrics-port", type=common.PORT, default=0, help="The dashboard's port; 0 takes a free one."
+)
 @routing.record_option
 def command(port: int, stay: bool | None, metrics_port: int, record: Path | None) -> None:
     """Run a simulated fleet, the router and some chats. It needs no GPU and no download."""

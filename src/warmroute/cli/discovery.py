@@ -12,23 +12,34 @@ from warmroute.config.pool import OLDER_GROUP, POOL_GROUP, Pool, Selection
 
 options = common.together(
     click.option(
-        "--endpoints-dns", multiple=True, metavar="NAME:PORT...", help="Each address is a server."
+        "--endpoints-dns",
+        multiple=True,
+        metavar="NAME:PORT...",
+        help="A DNS name. Each of its addresses is a model server.",
     ),
     click.option(
-        "--pool-name", default="", show_default=False, help="An InferencePool in Kubernetes."
+        "--pool-name",
+        default="",
+        show_default=False,
+        help="Find servers through this Kubernetes InferencePool.",
     ),
     click.option(
         "--endpoint-selector",
         default="",
         show_default=False,
-        help="Or pods by label, such as app=vllm.",
+        help="Find servers as pods with these labels, such as app=vllm.",
     ),
-    click.option("--endpoint-target-ports", multiple=True, metavar="PORT...", help="Their ports."),
+    click.option(
+        "--endpoint-target-ports",
+        multiple=True,
+        metavar="PORT...",
+        help="The ports of the pods that --endpoint-selector finds.",
+    ),
     click.option(
         "--pool-namespace",
         default="",
         show_default=False,
-        help="By default $NAMESPACE, or else our own.",
+        help="The namespace of the pods. By default $NAMESPACE, or else this process's own.",
     ),
     click.option(
         "--pool-group",

@@ -56,11 +56,14 @@ class _GoCommand(common.ListCommand):
 @click.option(
     "--cert-path",
     type=click.Path(path_type=Path),
-    help="Has tls.crt and tls.key; else self-signed.",
+    help="A folder with tls.crt and tls.key. Without it, the certificate is self-signed.",
 )
 @switch("--disable-endpoint-subset-filter", "Ignore the gateway's subset hints.")
 @click.option(
-    "--grpc-max-recv-msg-size", type=common.Size(), default="4Mi", help="Largest message."
+    "--grpc-max-recv-msg-size",
+    type=common.Size(),
+    default="4Mi",
+    help="Largest gRPC message to accept.",
 )
 @serving.options
 @common.ignored_options(_HAS_NO_EFFECT)

@@ -18,7 +18,9 @@ from warmroute.report.table import Table
 
 @click.command()
 @click.argument("request_id")
-@click.option("--url", default="http://127.0.0.1:9090", help="The router's metrics port.")
+@click.option(
+    "--url", default="http://127.0.0.1:9090", help="The URL of the router's metrics port."
+)
 @click.option("--json", "as_json", is_flag=True, help="Print JSON instead of tables.")
 def command(request_id: str, url: str, as_json: bool) -> None:
     """Show why a recent request went where it did.

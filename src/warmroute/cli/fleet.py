@@ -18,13 +18,26 @@ from warmroute.sim.spec import EngineSpec
 
 
 @click.command(cls=common.ListCommand)
-@click.option("--servers", type=click.IntRange(1, 1000), default=4, help="How many.")
+@click.option(
+    "--servers", type=click.IntRange(1, 1000), default=4, help="Number of simulated servers."
+)
 @scenario.layout_options
-@click.option("--encode", type=click.IntRange(0), default=0, help="Of those, encode servers.")
-@click.option("--endpoints-file", type=click.Path(path_type=Path), help="Write their list here.")
+@click.option(
+    "--encode",
+    type=click.IntRange(0),
+    default=0,
+    help="How many of the servers have the encode role.",
+)
+@click.option(
+    "--endpoints-file",
+    type=click.Path(path_type=Path),
+    help="Write an endpoints file that lists the servers.",
+)
 @output.force_option
 @click.option("--host", default="127.0.0.1", help="Address to listen on.")
-@click.option("--port", type=common.PORT, default=8000, help="The first; 0 takes any free ones.")
+@click.option(
+    "--port", type=common.PORT, default=8000, help="The first server's port; 0 takes free ports."
+)
 @click.option("--model", default="base", help="Name of the base model.")
 @click.option("--adapters", multiple=True, metavar="NAME...", help="LoRA adapters to serve.")
 @click.option(
@@ -35,7 +48,12 @@ from warmroute.sim.spec import EngineSpec
     help="Publish KV events: on free ports, or to a listener.",
 )
 @scenario.engine_options
-@click.option("--speed", type=common.Positive(), default=1.0, help="1 is an 8B model on an H100.")
+@click.option(
+    "--speed",
+    type=common.Positive(),
+    default=1.0,
+    help="The servers' speed; 1 is an 8B model on an H100.",
+)
 def command(
     servers: int,
     prefill: int,

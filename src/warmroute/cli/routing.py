@@ -24,23 +24,39 @@ from warmroute.workload import traces
 KEYS_VARIABLE = "WARMROUTE_API_KEYS"
 
 record_option = click.option(
-    "--record", type=click.Path(path_type=Path), help="Write the traffic here, without its text."
+    "--record",
+    type=click.Path(path_type=Path),
+    help="Record the traffic to this file for replay, without its text.",
 )
 
 options = common.together(
     click.option("--endpoints", multiple=True, metavar="URL...", help="The model servers."),
-    setting("--endpoints-file", FILE, "A file that lists model servers. It is watched."),
+    setting(
+        "--endpoints-file",
+        FILE,
+        "A file that lists model servers. Changes apply without a restart.",
+    ),
     discovery.options,
-    setting("--objectives-file", FILE, "Priorities and model rewrites. It is watched."),
+    setting(
+        "--objectives-file",
+        FILE,
+        "A file of priorities and model rewrites. Changes apply without a restart.",
+    ),
     click.option(
         "--config-file",
         type=click.Path(path_type=Path),
-        help="An EndpointPickerConfig. It is watched.",
+        help="The routing policy, as an EndpointPickerConfig. Changes apply without a restart.",
     ),
-    click.option("--config-text", help="The same, given inline."),
+    click.option("--config-text", help="The text of a config file, in place of --config-file."),
     setting("--ttft-target-ms", Positive(), "Time to first token that requests should meet."),
-    setting("--tpot-target-ms", Positive(), "Time per output token that they should meet."),
-    click.option("--workers", "count", type=click.IntRange(1, 64), default=1, help="Processes."),
+    setting("--tpot-target-ms", Positive(), "Time per output token that requests should meet."),
+    click.option(
+        "--workers",
+        "count",
+        type=click.IntRange(1, 64),
+        default=1,
+        help="Number of router processes.",
+    ),
     click.option(
         "--store",
         default="",
@@ -50,35 +66,55 @@ options = common.together(
         metavar="URL",
         help="A Valkey or Redis through which replicas share what they know.",
     ),
-    click.option("--store-channel", help="By default warmroute, and the pool's name if any."),
+    click.option(
+        "--store-channel",
+        help="The store's channel. By default warmroute, followed by the pool's name if any.",
+    ),
     click.option(
         "--api-key-file",
         type=FILE,
         help=f"Keys that clients must give, one a line. Or set {KEYS_VARIABLE}.",
     ),
-    setting("--decisions", click.IntRange(0, 1_000_000), "Recent requests kept for explain."),
-    click.option("--access-log", metavar="FILE", help="Append a JSON line a request; - is stdout."),
+    setting(
+        "--decisions",
+        click.IntRange(0, 1_000_000),
+        "Number of recent requests that `explain` can show.",
+    ),
+    click.option(
+        "--access-log",
+        metavar="FILE",
+        help="Append one JSON line for each request to this file; - is stdout.",
+    ),
     click.option(
         "--otlp-endpoint",
         default="",
         show_default=False,
         metavar="URL",
-        help="Send spans by OTLP over HTTP.",
+        help="Send OpenTelemetry spans to this collector, by OTLP over HTTP.",
     ),
     record_option,
     click.option(
         "--record-max-bytes",
         type=common.Size(),
         default=f"{traces.MAX_BYTES >> 20}Mi",
-        help="Then it stops.",
+        help="Stop recording when the file reaches this size.",
     ),
     setting("--metrics-port", PORT, "Port for metrics, probes and debug views."),
-    click.option("--allow-route", multiple=True, metavar="PATH...", help="More routes to forward."),
-    click.option("--name-endpoint", is_flag=True, help="Add x-warmroute-endpoint to replies."),
+    click.option(
+        "--allow-route",
+        multiple=True,
+        metavar="PATH...",
+        help="Also forward these exact paths to the servers.",
+    ),
+    click.option(
+        "--name-endpoint",
+        is_flag=True,
+        help="Name the server in each reply's x-warmroute-endpoint header.",
+    ),
     setting(
         "--refresh-metrics-interval",
         Seconds(),
-        "Between scrapes of a busy server.  [default: 50ms if a plugin needs it, else 1s]",
+        "Time between scrapes of a busy server.  [default: 50ms if a plugin needs it, else 1s]",
     ),
     setting("--metrics-staleness-threshold", Seconds(), "Older metrics count as unknown."),
 )

@@ -23,19 +23,51 @@ MAX_ADAPTERS = 10_000
 _FRACTION = Between(0, 1, min_open=True, max_open=True)
 
 engine_options = together(
-    click.option("--engine", type=click.Path(path_type=Path), help="A file from `calibrate`."),
     click.option(
-        "--cache-tokens", type=click.IntRange(64), help="KV cache size.  [default: 409600]"
+        "--engine",
+        type=click.Path(path_type=Path),
+        help="Model the servers on this file from `calibrate`.",
     ),
-    click.option("--block-tokens", type=click.IntRange(1), help="KV block size."),
-    click.option("--adapter-slots", type=click.IntRange(1), help="Adapters a batch.  [default: 4]"),
+    click.option(
+        "--cache-tokens",
+        type=click.IntRange(64),
+        help="Size of each server's KV cache, in tokens.  [default: 409600]",
+    ),
+    click.option(
+        "--block-tokens", type=click.IntRange(1), help="Size of a KV cache block, in tokens."
+    ),
+    click.option(
+        "--adapter-slots",
+        type=click.IntRange(1),
+        help="Number of adapters that a server runs at once.  [default: 4]",
+    ),
 )
 
 layout_options = together(
-    click.option("--prefill", type=click.IntRange(0), default=0, help="Of those, prefill servers."),
-    click.option("--racks", type=click.IntRange(1), default=1, help="Servers are dealt to them."),
-    click.option("--rack-gbps", type=Positive(), default=400.0, help="KV transfer within a rack."),
-    click.option("--cross-rack-gbps", type=Positive(), default=50.0, help="And between racks."),
+    click.option(
+        "--prefill",
+        type=click.IntRange(0),
+        default=0,
+        help="How many of the servers have the prefill role.",
+    ),
+    click.option(
+        "--racks",
+        type=click.IntRange(1),
+        default=1,
+        help="Number of racks. Servers are spread evenly over them.",
+    ),
+    click.option(
+        "--rack-gbps",
+        type=Positive(),
+        default=400.0,
+        help="Speed of KV transfers within a rack, in Gb/s.",
+    ),
+    click.option(
+        "--cross-rack-gbps",
+        type=Positive(),
+        default=50.0,
+        help="Speed of KV transfers between racks, in Gb/s.",
+    ),
 )
 
 options = together(
@@ -45,41 +77,84 @@ options = together(
         metavar="NAME|FILE",
         help=f"{', '.join(catalog.BUILT_IN)}, or a Mooncake or Azure trace.",
     ),
-    click.option("--split", "shares", metavar="A=0.7,B=0.3", help="Adapters and their shares."),
-    click.option("--adapters", type=click.IntRange(0, MAX_ADAPTERS), help="Or this many, by Zipf."),
-    click.option("--zipf", type=Between(0, 20), help="Its exponent.  [default: 1]"),
+    click.option(
+        "--split",
+        "shares",
+        metavar="A=0.7,B=0.3",
+        help="Adapters, and each one's share of the requests.",
+    ),
+    click.option(
+        "--adapters",
+        type=click.IntRange(0, MAX_ADAPTERS),
+        help="Spread requests over this many adapters, by a Zipf law.",
+    ),
+    click.option(
+        "--zipf",
+        type=Between(0, 20),
+        help="The exponent of the Zipf law for --adapters.  [default: 1]",
+    ),
     click.option(
         "--burst",
         type=Between(1, 1000),
         default=1.0,
         help="Half the requests come at this many times the mean rate.",
     ),
-    click.option("--ttft-target-ms", type=Positive(), help="[default: 2000; 5000 for a trace]"),
-    click.option("--tpot-target-ms", type=Positive(), help="[default: 50]"),
+    click.option(
+        "--ttft-target-ms",
+        type=Positive(),
+        help="Time to first token that requests should meet.  [default: 2000; 5000 for a trace]",
+    ),
+    click.option(
+        "--tpot-target-ms",
+        type=Positive(),
+        help="Time per output token that requests should meet.  [default: 50]",
+    ),
     click.option(
         "--hide-targets", is_flag=True, help="Score by the targets; do not tell the router."
     ),
     click.option("--no-stream", is_flag=True, help="The router sees only whole replies."),
-    click.option("--servers", type=click.IntRange(1, 1000), default=8, help="How many."),
+    click.option(
+        "--servers", type=click.IntRange(1, 1000), default=8, help="Number of simulated servers."
+    ),
     click.option(
         "--speeds",
         type=Positive(),
         multiple=True,
         metavar="X...",
-        help="Dealt to the servers in turn; 1 is an 8B model on an H100.",
+        help="Speeds, given to the servers in turn; 1 is an 8B model on an H100.",
     ),
     layout_options,
-    click.option("--noise", type=Between(0, 1), default=0.05, help="Of each step's time."),
+    click.option(
+        "--noise",
+        type=Between(0, 1),
+        default=0.05,
+        help="Random variation of each step's time, as a share of it.",
+    ),
     engine_options,
     click.option(
-        "--die-at", type=_FRACTION, multiple=True, help="A server dies this far into a run."
+        "--die-at",
+        type=_FRACTION,
+        multiple=True,
+        help="One server dies when this share of a run has passed.",
     ),
-    click.option("--join-at", type=_FRACTION, multiple=True, help="One more server joins then."),
     click.option(
-        "--requests", type=click.IntRange(50, 2_000_000), default=3000, help="In each run."
+        "--join-at",
+        type=_FRACTION,
+        multiple=True,
+        help="One more server joins when this share of a run has passed.",
+    ),
+    click.option(
+        "--requests",
+        type=click.IntRange(50, 2_000_000),
+        default=3000,
+        help="Number of requests in each run.",
     ),
     click.option("--seed", type=int, default=1, help="The first seed."),
-    click.option("--jobs", type=click.IntRange(1, 1024), help="Processes.  [default: one a core]"),
+    click.option(
+        "--jobs",
+        type=click.IntRange(1, 1024),
+        help="Number of processes that run simulations.  [default: one a core]",
+    ),
     click.option("--json", "as_json", is_flag=True, help="Print JSON in place of the table."),
 )
 

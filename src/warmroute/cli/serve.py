@@ -12,9 +12,15 @@ from warmroute.wire.connectors import CONNECTORS
 @click.command(cls=common.ListCommand)
 @routing.options
 @setting("--port", common.PORT, "Port for clients.")
-@setting("--connector", click.Choice(list(CONNECTORS)), "How a prefill reaches its decode server.")
+@setting(
+    "--connector",
+    click.Choice(list(CONNECTORS)),
+    "How a prefill server hands its KV cache to a decode server.",
+)
 @click.option(
-    "--cert-path", type=click.Path(path_type=Path), help="Serve TLS with its tls.crt and tls.key."
+    "--cert-path",
+    type=click.Path(path_type=Path),
+    help="Serve TLS with tls.crt and tls.key from this folder.",
 )
 @serving.options
 @serving.proxy_options

@@ -50,22 +50,40 @@ options = common.together(
         help=f"Holds the token for debug views and the dashboard. Or set {TOKEN_VARIABLE}.",
     ),
     setting("--backend-ca-file", FILE, "Certificates to trust for HTTPS servers."),
-    setting("--health-interval", Seconds(), "Between health checks."),
-    setting("--health-timeout", Seconds(), "For a health check or a scrape."),
-    setting("--connect-timeout", Seconds(), "For connecting to a server."),
-    setting("--drain-delay", Seconds(allow_zero=True), "Keep accepting this long after SIGTERM."),
-    setting("--drain-timeout", Seconds(allow_zero=True), "Then give open requests this long."),
+    setting("--health-interval", Seconds(), "Time between health checks of a server."),
+    setting(
+        "--health-timeout", Seconds(), "Time allowed for a health check or a reading of metrics."
+    ),
+    setting("--connect-timeout", Seconds(), "Time allowed for connecting to a server."),
+    setting(
+        "--drain-delay",
+        Seconds(allow_zero=True),
+        "After SIGTERM, keep accepting requests for this long.",
+    ),
+    setting(
+        "--drain-timeout",
+        Seconds(allow_zero=True),
+        "After the drain delay, give open requests this long to finish.",
+    ),
     setting("--max-body-bytes", Size(), "Largest request body."),
-    setting("--max-buffered-bytes", Size(), "Total of the bodies whose reply has not begun."),
+    setting(
+        "--max-buffered-bytes",
+        Size(),
+        "Largest total size of the request bodies that await a reply.",
+    ),
     setting("--max-json-depth", click.IntRange(1, 256), "Deepest nesting in a body."),
     common.config_limit_option,
 )
 proxy_options = common.together(
-    setting("--bootstrap-port", PORT, "Of prefill servers, for sglang and mooncake."),
+    setting(
+        "--bootstrap-port",
+        PORT,
+        "The prefill servers' bootstrap port, for the sglang and mooncake connectors.",
+    ),
     setting("--retries", click.IntRange(0, 100), "Other servers to try before a reply has begun."),
     setting("--response-timeout", Seconds(), "Longest silence from a server."),
     setting("--client-timeout", Seconds(), "Longest stall of a client, sending or reading."),
-    setting("--max-header-bytes", Size(), "Largest request head."),
+    setting("--max-header-bytes", Size(), "Largest size of a request's first line and headers."),
 )
 
 

@@ -24,15 +24,31 @@ _HAS_NO_EFFECT = {
 
 @click.command(cls=common.ListCommand)
 @click.option("--port", type=PORT, default=8000, help="Port for the router.")
-@click.option("--model-server-port", "--vllm-port", type=PORT, default=8200, help="The engine's.")
-@click.option("--peers", multiple=True, metavar="HOST:PORT...", help="Helpers that may be used.")
-@click.option("--peers-file", "endpoints_file", type=serving.FILE, help="Or an endpoints file.")
+@click.option(
+    "--model-server-port",
+    "--vllm-port",
+    type=PORT,
+    default=8200,
+    help="The port of the decode server beside this sidecar.",
+)
+@click.option(
+    "--peers",
+    multiple=True,
+    metavar="HOST:PORT...",
+    help="The prefill and encode servers that the sidecar may call.",
+)
+@click.option(
+    "--peers-file",
+    "endpoints_file",
+    type=serving.FILE,
+    help="An endpoints file of the servers that the sidecar may call.",
+)
 @click.option(
     "--inference-pool",
     default="",
     show_default=False,
     metavar="[NAMESPACE/]NAME",
-    help="Or a pool's pods.",
+    help="An InferencePool whose pods the sidecar may call.",
 )
 @click.option("--inference-pool-name", default="", show_default=False, hidden=True)
 @click.option("--inference-pool-namespace", default="", show_default=False, hidden=True)
@@ -43,16 +59,21 @@ _HAS_NO_EFFECT = {
     "connector",
     type=click.Choice([name for name in CONNECTORS if name != "sidecar"]),
     default="nixlv2",
-    help="How a prefill reaches the engine.",
+    help="How a prefill server hands its KV cache to this decode server.",
 )
 @click.option(
-    "--data-parallel-size", type=click.IntRange(1, 64), default=1, help="Ranks, a port each."
+    "--data-parallel-size",
+    type=click.IntRange(1, 64),
+    default=1,
+    help="Number of data-parallel ranks. Each has its own port.",
 )
 @switch("--secure-proxy", "Serve TLS, with tls.crt and tls.key from --cert-path.")
-@click.option("--cert-path", type=click.Path(path_type=Path), help="Their folder.")
+@click.option(
+    "--cert-path", type=click.Path(path_type=Path), help="A folder with tls.crt and tls.key."
+)
 @switch("--prefiller-use-tls", "Use HTTPS for --peers that name no scheme.")
 @switch("--decoder-use-tls", "Use HTTPS for the engine.")
-@click.option("--metrics-port", type=common.PORT, help="For the sidecar's own metrics.")
+@click.option("--metrics-port", type=common.PORT, help="Port for the sidecar's own metrics.")
 @serving.options
 @serving.proxy_options
 @common.ignored_options(_HAS_NO_EFFECT)

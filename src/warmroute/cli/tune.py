@@ -16,8 +16,15 @@ FORMAT_VERSION = 1
 @click.command(cls=common.ListCommand)
 @click.argument("policy")
 @scenario.options
-@click.option("--trials", type=click.IntRange(1, 100_000), default=40, help="Settings to try.")
-@click.option("--seeds", type=click.IntRange(1, 100), default=2, help="Unseen runs for the check.")
+@click.option(
+    "--trials", type=click.IntRange(1, 100_000), default=40, help="Number of settings to try."
+)
+@click.option(
+    "--seeds",
+    type=click.IntRange(1, 100),
+    default=2,
+    help="Number of new seeds on which the winner is checked.",
+)
 @click.option("-o", "--output", "file", type=click.Path(path_type=Path), default="tuned.yaml")
 @output.force_option
 def command(
