@@ -13,6 +13,7 @@ from warmroute.app import process
 from warmroute.app.errors import cannot_listen
 from warmroute.cli import common, output, scenario
 from warmroute.mock.server import MockServer
+from warmroute.sim.faults import InjectedFault
 from warmroute.sim.network import Network, labels
 from warmroute.sim.spec import EngineSpec
 
@@ -54,6 +55,7 @@ from warmroute.sim.spec import EngineSpec
     default=1.0,
     help="The servers' speed; 1 is an 8B model on an H100.",
 )
+@scenario.fault_option("seconds since the servers started")
 def command(
     servers: int,
     prefill: int,
@@ -69,6 +71,7 @@ def command(
     adapters: Sequence[str],
     speed: float,
     kv_events: str | None,
+    fault_texts: Sequence[str],
     **engine: Any,
 ) -> None:
     """Run simulated vLLM servers, and print their URLs."""
@@ -86,17 +89,22 @@ def command(
             raise common.Failed(f'--kv-events: "{kv_events}" should be like tcp://127.0.0.1:5557')
     spec = replace(scenario.engine_spec(engine, EngineSpec(block_tokens=64)), speed=speed)
     names = [name for given in adapters for name in given.split(",") if name]
+    faults = scenario.injected_faults(fault_texts, servers)
     process.prepare_to_serve()
     network = Network(rack_gbps, cross_rack_gbps)
     mocks = [
         MockServer(spec, model, names, n, labels(n, prefill, encode, racks), network, kv_events)
         for n in range(servers)
     ]
-    uvloop.run(_run(mocks, host, port, endpoints_file))
+    uvloop.run(_run(mocks, faults, host, port, endpoints_file))
 
 
 async def _run(
-    servers: Sequence[MockServer], host: str, first_port: int, file: Path | None
+    servers: Sequence[MockServer],
+    faults: Sequence[InjectedFault],
+    host: str,
+    first_port: int,
+    file: Path | None,
 ) -> None:
     signals = process.stop_signals()
     async with AsyncExitStack() as stack:
@@ -107,6 +115,8 @@ async def _run(
             except OSError as error:
                 raise cannot_listen(host, port, "--port", error) from None
             stack.push_async_callback(server.stop)
+        for fault in faults:
+            servers[fault.server].schedule(fault)
         if file:
             entries = [{"address": host, "port": s.port, "labels": s.labels} for s in servers]
             output.write(

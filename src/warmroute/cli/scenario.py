@@ -1,6 +1,6 @@
 """The options that describe a simulated experiment, shared by `compare` and `tune`."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -11,8 +11,9 @@ from warmroute.cli.common import Between, Failed, Positive, show_warnings, toget
 from warmroute.config import load_text
 from warmroute.config.document import printable, read_text, suggest
 from warmroute.config.loader import preset_names, preset_text
-from warmroute.sim import spec_file
+from warmroute.sim import faults, spec_file
 from warmroute.sim.experiment import Experiment
+from warmroute.sim.faults import InjectedFault
 from warmroute.sim.network import Network, labels
 from warmroute.sim.simulation import SimulatedServer
 from warmroute.sim.spec import EngineSpec
@@ -21,6 +22,18 @@ from warmroute.workload.catalog import Workload
 
 MAX_ADAPTERS = 10_000
 _FRACTION = Between(0, 1, min_open=True, max_open=True)
+
+
+def fault_option(times: str) -> Callable[[Any], Any]:
+    return click.option(
+        "--fault",
+        "fault_texts",
+        multiple=True,
+        metavar="KIND[,NAME=VALUE...]",
+        help="Make a server fail, as in 500,server=1,share=0.5,from=0.2,until=0.6."
+        f" Times are {times}. Kinds: {', '.join(faults.Kind)}.",
+    )
+
 
 engine_options = together(
     click.option(
@@ -197,6 +210,20 @@ def engine_spec(given: dict[str, Any], default: EngineSpec) -> EngineSpec:
     if spec.block_tokens > spec.cache_tokens:
         raise Failed("--block-tokens cannot exceed --cache-tokens")
     return spec
+
+
+def injected_faults(texts: Sequence[str], servers: int) -> list[InjectedFault]:
+    found = []
+    for text in texts:
+        try:
+            found.append(faults.parse(text))
+        except ValueError as error:
+            raise Failed(f'--fault "{printable(text, 80)}": {error}') from None
+    try:
+        faults.check_schedule(found, servers)
+    except ValueError as error:
+        raise Failed(f"--fault: {error}") from None
+    return found
 
 
 def policy_text(name: str) -> str:

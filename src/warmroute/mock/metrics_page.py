@@ -20,11 +20,12 @@ class MetricsPage:
         # vLLM keeps a series for every combination of adapters, valued by when it last held.
         self._adapter_series: dict[str, float] = {}
 
-    def render(self, with_adapters: bool) -> str:
+    def render(self, with_adapters: bool, asleep: bool = False) -> str:
         engine, labels = self._engine, self._labels
         now = engine.metrics()
         blocks = now.cache_tokens // now.block_tokens
         sizes = f'{{block_size="{now.block_tokens}",engine="0",num_gpu_blocks="{blocks}"}}'
+        states = {"awake": not asleep, "weights_offloaded": asleep, "discard_all": False}
         families: dict[str, dict[str, Any]] = {
             "process_start_time_seconds": {"": self._started_at},
             "vllm:num_requests_running": {labels: now.running},
@@ -34,6 +35,10 @@ class MetricsPage:
             "vllm:prefix_cache_hits_total": {labels: engine.cached_tokens},
             "vllm:num_preemptions_total": {labels: engine.preemptions},
             "vllm:prompt_tokens_total": {labels: engine.prompt_tokens},
+            "vllm:generation_tokens_total": {labels: engine.generated_tokens},
+            "vllm:engine_sleep_state": {
+                f'{labels[:-1]},sleep_state="{state}"}}': value for state, value in states.items()
+            },
             "vllm:cache_config_info": {sizes: 1},
         }
         if with_adapters:

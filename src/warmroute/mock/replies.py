@@ -1,17 +1,17 @@
 """Replies in the shapes that vLLM gives, for each API."""
 
 import json
+from collections.abc import Sequence
 from typing import Any
 
 from warmroute.core import Usage
+from warmroute.mock.language import WORDS
 
-# Four bytes each, so that a reply sent back as history counts as the same number of tokens.
-WORDS = (" the", " sun", " set", " and", " all", " was", " lit", " red")
 _SLOT = "\0word"
 
 
-def text(tokens: int) -> str:
-    return "".join(WORDS[index % len(WORDS)] for index in range(tokens))
+def text(tokens: int, words: Sequence[str] = WORDS) -> str:
+    return "".join(words[index % len(words)] for index in range(tokens))
 
 
 def _event(data: dict[str, Any], named: bool = False) -> bytes:
@@ -22,20 +22,35 @@ def _event(data: dict[str, Any], named: bool = False) -> bytes:
 class Reply:
     """A stream is `opening`, then `token` for each token, then `closing`."""
 
-    def __init__(self, request_id: str, model: str, created: int, include_usage: bool) -> None:
+    def __init__(
+        self,
+        request_id: str,
+        model: str,
+        created: int,
+        include_usage: bool,
+        words: Sequence[str] = WORDS,
+    ) -> None:
+        self.words = words
+        # None for a stream that was aborted before any text, which never gives one.
+        self.finish_reason: str | None = "length"
         self.id, self.model, self.created = request_id, model, created
         self.include_usage = include_usage
         # Encoded once: a fleet sends many thousands of tokens a second.
         self._before, _, self._after = self._delta(_SLOT).rpartition(b"\\u0000word")
 
     def token(self, index: int) -> bytes:
-        return self._before + WORDS[index % len(WORDS)].encode() + self._after
+        return self._before + self.words[index % len(self.words)].encode() + self._after
 
     def opening(self, usage: Usage) -> bytes:
         return b""
 
     def closing(self, usage: Usage) -> bytes:
         raise NotImplementedError
+
+    def error(self, status: int, kind: str, message: str) -> bytes:
+        """The end of a stream that failed."""
+        error = {"message": message, "type": kind, "param": None, "code": status}
+        return _event({"error": error}) + b"data: [DONE]\n\n"
 
     def whole(self, usage: Usage) -> dict[str, Any]:
         raise NotImplementedError
@@ -48,12 +63,14 @@ class Completion(Reply):
     prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
 
     def closing(self, usage: Usage) -> bytes:
-        last = self._chunk([self._choice("", "length", streamed=True)])
+        reason = self.finish_reason
+        last = self._chunk([self._choice("", reason, streamed=True)]) if reason else b""
         counts = self._chunk([], usage=self._usage(usage)) if self.include_usage else b""
         return last + counts + b"data: [DONE]\n\n"
 
     def whole(self, usage: Usage) -> dict[str, Any]:
-        choice = self._choice(text(usage.output_tokens or 0), "length", streamed=False)
+        words = text(usage.output_tokens or 0, self.words)
+        choice = self._choice(words, self.finish_reason, streamed=False)
         return self._head(self.whole_object) | {"choices": [choice], "usage": self._usage(usage)}
 
     def _delta(self, word: str) -> bytes:
@@ -105,7 +122,7 @@ class Messages(Reply):
         )
 
     def closing(self, usage: Usage) -> bytes:
-        delta = {"delta": {"stop_reason": "max_tokens"}, "usage": self.whole(usage)["usage"]}
+        delta = {"delta": {"stop_reason": self._stop_reason()}, "usage": self.whole(usage)["usage"]}
         events: list[dict[str, Any]] = [
             {"type": "content_block_stop", "index": 0},
             {"type": "message_delta", **delta},
@@ -118,12 +135,19 @@ class Messages(Reply):
             "id": f"chatcmpl-{self.id}",
             "type": "message",
             "role": "assistant",
-            "content": [{"type": "text", "text": text(usage.output_tokens or 0)}],
+            "content": [{"type": "text", "text": text(usage.output_tokens or 0, self.words)}],
             "model": self.model,
-            "stop_reason": "max_tokens",
+            "stop_reason": self._stop_reason(),
             "stop_sequence": None,
             "usage": {"input_tokens": usage.prompt_tokens, "output_tokens": usage.output_tokens},
         }
+
+    def error(self, status: int, kind: str, message: str) -> bytes:
+        error = {"type": "internal_error", "message": message}
+        return _event({"type": "error", "error": error}, True)
+
+    def _stop_reason(self) -> str | None:
+        return "max_tokens" if self.finish_reason == "length" else None
 
     def _delta(self, word: str) -> bytes:
         delta = {"type": "text_delta", "text": word}
@@ -162,8 +186,8 @@ class Responses(Reply):
             "object": "response",
             "created_at": self.created,
             "model": self.model,
-            "status": "completed",
-            "output": [self._item("completed", [self._part(text(output))])],
+            "status": "completed" if self.finish_reason == "length" else "cancelled",
+            "output": [self._item("completed", [self._part(text(output, self.words))])],
             "usage": {
                 "input_tokens": prompt,
                 "input_tokens_details": {"cached_tokens": usage.cached_tokens},
@@ -188,11 +212,12 @@ class Responses(Reply):
 
 class Embeddings(Reply):
     def whole(self, usage: Usage) -> dict[str, Any]:
+        vector = {"index": 0, "object": "embedding", "embedding": [0.5, 0.5, 0.5, 0.5]}
         return {
             "id": f"embd-{self.id}",
             "object": "list",
             "model": self.model,
-            "data": [{"index": 0, "object": "embedding", "embedding": [0.5, 0.5, 0.5, 0.5]}],
+            "data": [vector] if usage.output_tokens != 0 else [],
             "usage": {"prompt_tokens": usage.prompt_tokens, "total_tokens": usage.prompt_tokens},
         }
 

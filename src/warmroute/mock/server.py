@@ -1,6 +1,7 @@
 """One simulated vLLM server's HTTP API. A token is four bytes of the prompt."""
 
 import asyncio
+import math
 import secrets
 import struct
 import time
@@ -11,11 +12,13 @@ from typing import TYPE_CHECKING, Any
 
 from aiohttp import web
 
-from warmroute.core import Media, Refusal, Request, Usage
-from warmroute.mock import replies
+from warmroute.core import Refusal, Request, Usage
+from warmroute.mock import failures, language, replies
+from warmroute.mock.language import Context
 from warmroute.mock.metrics_page import MetricsPage
 from warmroute.mock.runner import Listener, Runner
 from warmroute.sim.engine import Engine, Job
+from warmroute.sim.faults import SLOW_HEALTH_SECONDS, WHOLE_SERVER, InjectedFault, Kind
 from warmroute.sim.network import RACK_LABEL, Network
 from warmroute.sim.reporting_cache import Blocks, ReportingCache
 from warmroute.sim.spec import EngineSpec
@@ -25,7 +28,6 @@ if TYPE_CHECKING:
     from warmroute.mock.publisher import Publisher
 
 DEFAULT_OUTPUT_TOKENS = 16
-MEDIA_TOKENS = 256
 
 _ROUTES = apis.table(())
 _APIS = {
@@ -59,13 +61,54 @@ class MockServer:
         self._network = network or Network()
         self._runner = Runner(self.engine)
         self._page = MetricsPage(self.engine, model)
+        # How many have come to its inference routes.
+        self.requests = 0
+        self._fault: InjectedFault | None = None
+        self._fault_rng = Random(f"faults {seed}")
+        self._fault_timers: list[asyncio.TimerHandle] = []
+        self._restarting: asyncio.Task[None] | None = None
+        self._awake = asyncio.Event()
+        self._awake.set()
+
+    @property
+    def fault(self) -> InjectedFault | None:
+        """The one in force. On a started server, setting it takes effect at once."""
+        return self._fault
+
+    @fault.setter
+    def fault(self, fault: InjectedFault | None) -> None:
+        was_dead, self._fault = self._has(Kind.DEATH), fault
+        if self._has(Kind.ASLEEP):
+            self._awake.clear()
+            self.engine.cache.clear_unused()
+        else:
+            self._awake.set()
+        if self._has(Kind.DEATH):
+            self._die()
+        elif was_dead:
+            self._restarting = asyncio.create_task(self._restart())
+
+    def schedule(self, fault: InjectedFault) -> None:
+        """Put it in force between its times, counted from now."""
+
+        def begin() -> None:
+            self.fault = fault
+
+        def end() -> None:
+            if self.fault is fault:
+                self.fault = None
+
+        loop = asyncio.get_running_loop()
+        self._fault_timers.append(loop.call_later(fault.starts_at, begin))
+        if fault.ends_at < math.inf:
+            self._fault_timers.append(loop.call_later(fault.ends_at, end))
 
     @property
     def url(self) -> str:
         return f"http://127.0.0.1:{self.port}"
 
     async def start(self, port: int = 0, host: str = "127.0.0.1") -> None:
-        app = web.Application(client_max_size=64 << 20, middlewares=[_errors])
+        app = web.Application(client_max_size=64 << 20, middlewares=[self._front_door, _errors])
         for path, api in _APIS.items():
             app.router.add_post(path, partial(self._generate, api))
         app.router.add_post("/tokenize", self._tokenize)
@@ -83,8 +126,8 @@ class MockServer:
             shutdown_timeout=0.01,
         )
         await self._app.setup()
-        await web.TCPSite(self._app, host, port, backlog=4096).start()
-        self.port = self._app.addresses[0][1]
+        self._host, self.port = host, port
+        await self._listen()
         if self._kv_events is not None:
             from warmroute.mock.publisher import Publisher  # pyzmq is optional.
 
@@ -98,23 +141,87 @@ class MockServer:
         """Like a crash: open replies break off."""
         if self._publisher:
             self._publisher.stop()
+        for timer in self._fault_timers:
+            timer.cancel()
+        if self._restarting:
+            self._restarting.cancel()
+        self._socket.close()
         await self._app.cleanup()
+
+    async def _listen(self) -> None:
+        assert self._app.server
+        loop = asyncio.get_running_loop()
+        self._socket = await loop.create_server(
+            self._app.server, self._host, self.port, backlog=4096
+        )
+        self.port = self._socket.sockets[0].getsockname()[1]
+
+    def _die(self) -> None:
+        if self._restarting:
+            self._restarting.cancel()
+        self._socket.close()
+        for connection in self._app.server.connections if self._app.server else ():
+            if connection.transport:
+                connection.transport.abort()
+
+    async def _restart(self) -> None:
+        self.engine.cache.clear_unused()
+        self._page = MetricsPage(self.engine, self.model)
+        await self._listen()
+
+    def _has(self, kind: Kind) -> bool:
+        return self._fault is not None and self._fault.kind == kind
+
+    @web.middleware
+    async def _front_door(self, request: web.Request, handler: Any) -> web.StreamResponse:
+        self.requests += request.path in _APIS
+        fault = self._fault
+        lost = fault and fault.kind is Kind.NOT_FOUND and request.path != "/health"
+        if fault and lost and fault.strikes(self._fault_rng, 0):
+            return web.json_response({"detail": "Not Found"}, status=404)
+        response: web.StreamResponse = await handler(request)
+        return response
+
+    def _fault_for_request(self) -> InjectedFault | None:
+        """The fault that replaces this request's answer, or part of it."""
+        fault, engine = self._fault, self.engine
+        if not fault or fault.kind in WHOLE_SERVER or fault.kind is Kind.NOT_FOUND:
+            return None
+        struck = fault.strikes(self._fault_rng, len(engine.running) + engine.waiting)
+        return fault if struck else None
 
     async def _generate(self, api: str, http: web.Request) -> web.StreamResponse:
         raw = await http.read()
         request = Request()
         fields = body.parse(raw, 128)
         body.describe(fields, _ROUTES[http.path.encode()], request)
-        job = self._job(request, api)
+        job, words = self._job(request, api, fields)
         options = fields.get("stream_options")
         with_usage = isinstance(options, dict) and bool(options.get("include_usage"))
         name = http.headers.get("x-request-id") or secrets.token_hex(8)
-        reply = replies.BY_API[api](name, request.model or self.model, int(time.time()), with_usage)
+        model = request.model or self.model
+        reply = replies.BY_API[api](name, model, int(time.time()), with_usage, words)
         handoff = await self._hand_off(fields.get("kv_transfer_params"), job)
-        if not request.stream or api == "embeddings":
-            await self._runner.run(job)
-            return web.json_response(reply.whole(_usage(job)) | handoff)
-        response = web.StreamResponse(headers={"content-type": "text/event-stream; charset=utf-8"})
+        if fault := self._fault_for_request():
+            failures.refuse_at_once(fault.kind)
+            if fault.kind is Kind.HANG:
+                await failures.hang(http)
+            job.output_tokens = fault.tokens_made(job.output_tokens)
+        if request.stream and api != "embeddings":
+            return await self._stream(http, job, reply, fault)
+        await self._run(job)
+        if fault:
+            return await failures.whole(fault.kind, http, reply, _usage(job))
+        return web.json_response(reply.whole(_usage(job)) | handoff)
+
+    async def _stream(
+        self,
+        http: web.Request,
+        job: Job[Listener],
+        reply: replies.Reply,
+        fault: InjectedFault | None,
+    ) -> web.StreamResponse:
+        response = web.StreamResponse(headers=failures.STREAM_HEADERS)
         await response.prepare(http)
         chunked = http.version >= (1, 1)
 
@@ -127,9 +234,17 @@ class MockServer:
                 http.transport.write(b"%x\r\n%b\r\n" % (len(data), data) if chunked else data)
 
         job.owner.on_tokens = on_tokens
-        await self._runner.run(job)
-        await response.write_eof(reply.closing(_usage(job)))
+        await self._run(job)
+        if fault:
+            await failures.end_stream(fault.kind, http, response, reply, _usage(job))
+        else:
+            await response.write_eof(reply.closing(_usage(job)))
         return response
+
+    async def _run(self, job: Job[Listener]) -> None:
+        await self._awake.wait()
+        if job.output_tokens:
+            await self._runner.run(job)
 
     async def _hand_off(self, params: object, job: Job[Listener]) -> dict[str, Any]:
         """vLLM's NIXL protocol. A decode waits for its KV; a prefill's reply says where that is."""
@@ -147,27 +262,38 @@ class MockServer:
             return {"kv_transfer_params": flags | source | {"remote_num_tokens": job.prompt_tokens}}
         return {}
 
-    def _job(self, request: Request, api: str) -> Job[Listener]:
+    def _job(
+        self, request: Request, api: str, fields: dict[str, Any]
+    ) -> tuple[Job[Listener], list[str]]:
+        """And the words of its answer."""
         model = request.model or self.model
         if model != self.model and model not in self.adapters:
             raise Refusal(404, "NotFoundError", f"The model `{model}` does not exist.")
-        prompt = _prompt_bytes(request)
-        if not prompt:
+        if api == "chat":
+            context = language.chat(fields)
+        elif api == "completions":
+            context = language.open_ended(list(request.prompts))
+        else:
+            context = language.closed(list(request.prompts))
+        if not (prompt := context.tokens):
             raise Refusal(400, "BadRequestError", "The prompt is missing or empty.")
-        output = 1 if api == "embeddings" else request.max_output_tokens or DEFAULT_OUTPUT_TOKENS
+        output = 1 if api == "embeddings" else _answer_tokens(request, api, fields, context)
         adapter = "" if model == self.model else model
         blocks = Blocks(prompt, self.engine.spec.block_tokens, adapter, request.cache_salt)
-        job = Job(Listener(None), adapter, blocks, len(prompt) // 4, output)
+        # An answer that is already whole gets one token with no text, which ends it.
+        job = Job(Listener(None), adapter, blocks, len(prompt) // 4, output or 1)
         if not self.engine.can_hold(job):
             limit = self.engine.spec.cache_tokens
             message = f"This model's maximum context length is {limit} tokens."
             raise Refusal(400, "BadRequestError", message)
-        return job
+        return job, context.words(output, adapter) or [""]
 
     async def _tokenize(self, http: web.Request) -> web.Response:
         fields = body.parse(await http.read(), 128)
-        read = prompts.chat if "messages" in fields else prompts.completions
-        data = _prompt_bytes(Request(prompts=read(fields)))
+        if "messages" in fields:
+            data = language.chat(fields).tokens
+        else:
+            data = language.open_ended(prompts.completions(fields)).tokens
         count = len(data) // 4
         tokens = struct.unpack(f"<{count}I", data)
         limit = self.engine.spec.cache_tokens
@@ -193,10 +319,12 @@ class MockServer:
         return web.json_response(self._publisher.sources if self._publisher else {})
 
     async def _health(self, _: web.Request) -> web.Response:
+        if self._has(Kind.SLOW_HEALTH):
+            await asyncio.sleep(SLOW_HEALTH_SECONDS)
         return web.Response()
 
     async def _metrics(self, _: web.Request) -> web.Response:
-        return web.Response(text=self._page.render(bool(self.adapters)))
+        return web.Response(text=self._page.render(bool(self.adapters), self._has(Kind.ASLEEP)))
 
     async def _models(self, _: web.Request) -> web.Response:
         common = {"object": "model", "created": int(time.time()), "owned_by": "vllm"}
@@ -209,13 +337,19 @@ class MockServer:
         return web.json_response({"object": "list", "data": [entry | common for entry in data]})
 
 
-def _prompt_bytes(request: Request) -> bytes:
-    data = b"".join(
-        part.digest * (MEDIA_TOKENS // 2) if isinstance(part, Media) else part
-        for prompt in request.prompts
-        for part in prompt
-    )
-    return data + bytes(-len(data) % 4)
+def _answer_tokens(request: Request, api: str, fields: dict[str, Any], context: Context) -> int:
+    """A completion's default is a limit on new tokens. A chat's is where the model stops."""
+    least, most = fields.get("min_tokens"), request.max_output_tokens
+    least = least if isinstance(least, int) else 0
+    if fields.get("max_tokens") == 0 or fields.get("max_completion_tokens") == 0:
+        raise Refusal(400, "BadRequestError", "max_tokens must be at least 1, got 0.")
+    if not most and api != "completions":
+        return max(DEFAULT_OUTPUT_TOKENS - context.answered, least, 0)
+    most = most or DEFAULT_OUTPUT_TOKENS
+    if not 0 <= least <= most:
+        message = f"min_tokens must be from 0 to max_tokens={most}, got {least}."
+        raise Refusal(400, "BadRequestError", message)
+    return most
 
 
 def _usage(job: Job[Listener]) -> Usage:

@@ -76,7 +76,7 @@ class Engine(Generic[T]):
         self._aborted: list[Job[T]] = []
         self._active: dict[str, int] = {}
         self._loaded: dict[str, None] = {}
-        self._decoding = self._context = self._steps = 0
+        self._decoding = self._context = self._steps = self._generated = 0
         # The run under way: `_count` steps, each `_growth` longer than the one before.
         self._chunks: list[tuple[Job[T], int]] = []
         self._started_at = self._first = self._growth = self._stall = 0.0
@@ -110,6 +110,7 @@ class Engine(Generic[T]):
         self.steps_seen = self._steps = self._steps + self._count
         if grown := self._count * self._decoding:
             self._context += grown
+            self._generated += grown
             self.cache.grow(grown)
         first, last = [], []
         for job, tokens in self._chunks:
@@ -134,6 +135,11 @@ class Engine(Generic[T]):
         """Bring each job's `events` up to date."""
         if self._count > 1:
             self.steps_seen = self._steps + self._steps_done(now)
+
+    @property
+    def generated_tokens(self) -> int:
+        """By all jobs ever, as of the last `sync`."""
+        return self._generated + (self.steps_seen - self._steps) * self._decoding
 
     def next_step_at(self, now: float) -> float:
         return self._step_end(self._steps_done(now) + 1) if self._count else math.inf
@@ -235,6 +241,7 @@ class Engine(Generic[T]):
     def _start_decoding(self, job: Job[T]) -> None:
         self._prefilling.remove(job)
         job.made += 1
+        self._generated += 1
         job.origin = self._steps - job.made
         self.cache.grow(1)
         self._decoding += 1
