@@ -12,8 +12,8 @@ import uvloop
 
 from warmroute.app import process
 from warmroute.app.errors import StartError, cannot_listen
+from warmroute.app.pulse import Worker
 from warmroute.app.runtime import Runtime
-from warmroute.cluster.workers import WorkerInfo
 from warmroute.config import Config
 from warmroute.config.settings import Settings
 from warmroute.core import Endpoint
@@ -42,13 +42,13 @@ def serve(
     endpoints: Sequence[Endpoint],
     settings: Settings,
     make_fronts: MakeFronts,
-    worker: WorkerInfo | None = None,
+    worker: Worker | None = None,
 ) -> None:
     """Until a signal ends it. Raises StartError or ConfigError."""
 
     async def main() -> None:
         runtime = Runtime(config, endpoints, settings, worker)
-        await _run(runtime, make_fronts(runtime))
+        await _run(runtime, make_fronts(runtime), worker)
 
     uvloop.run(main())
 
@@ -92,12 +92,14 @@ async def start(runtime: Runtime, fronts: Sequence[FrontEnd], stack: AsyncExitSt
     return None
 
 
-async def _run(runtime: Runtime, fronts: Sequence[FrontEnd]) -> None:
+async def _run(runtime: Runtime, fronts: Sequence[FrontEnd], worker: Worker | None) -> None:
     signals, settings = process.stop_signals(), runtime.settings
     asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, runtime.reloading.now)
     async with AsyncExitStack() as stack:
         await start(runtime, fronts, stack)
         process.tune_memory()
+        if worker:
+            worker.pulse.beat()
 
         # At a terminal, no load balancer needs time to notice.
         delay = settings.drain_delay if await signals.get() == signal.SIGTERM else 0.0

@@ -6,19 +6,30 @@ import gc
 import logging
 import resource
 import signal
+import sys
 from contextlib import suppress
+
+from warmroute.observe.log_output import LogHandler
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 def prepare_to_serve(level: int = logging.INFO) -> None:
-    logging.basicConfig(level=level, format="%(asctime)s %(levelname)s %(message)s")
+    layout = "%(asctime)s %(levelname)s %(message)s"
+    logging.basicConfig(level=level, format=layout, handlers=[LogHandler()])
+    # Python writes these two kinds straight to standard error, and would wait for a full pipe.
+    logging.captureWarnings(True)
+    sys.unraisablehook = _log_unraisable
     for chatty in ("httpx", "httpx2"):
         logging.getLogger(chatty).setLevel(logging.WARNING)
     # Each stream takes two descriptors, and the usual soft limit is 1,024.
     with suppress(ValueError, OSError):
         _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+
+
+def _log_unraisable(event: "sys.UnraisableHookArgs") -> None:
+    logging.error("%s", event.err_msg or "an exception was ignored", exc_info=event.exc_value)
 
 
 def stop_signals() -> asyncio.Queue[signal.Signals]:

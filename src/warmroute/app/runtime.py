@@ -30,7 +30,7 @@ from warmroute.net.outbox import Outbox
 from warmroute.observe.history import History
 from warmroute.observe.journal import Journal, summary
 from warmroute.observe.line_file import LineFile
-from warmroute.observe.metrics import Telemetry
+from warmroute.observe.log_output import TelemetryWithOutputs
 from warmroute.observe.recorder import Recorder
 from warmroute.observe.spans import Spans
 from warmroute.observe.views import Views
@@ -59,7 +59,7 @@ class Runtime:
         self.reloading = Reloading(config, settings, self.pools.check_certificates, self._use)
 
         pool_name = settings.pool.name if settings.pool else ""
-        self.telemetry = Telemetry(dispatcher, pool_name, by_worker=worker is not None)
+        self.telemetry = TelemetryWithOutputs(dispatcher, pool_name, by_worker=worker is not None)
         self.telemetry.reloads = self.reloading.outcomes
         self.journal, self.history = Journal(settings.decisions), History()
         self.journal.on_end.append(self.history.add)
@@ -116,11 +116,12 @@ class Runtime:
     def _start_outputs(self) -> None:
         settings, journal = self.settings, self.journal
         if settings.access_log is not None:
-            lines = LineFile(settings.access_log, "access log")
+            lines = self.telemetry.access_log = LineFile(settings.access_log, "access log")
             journal.on_end.append(lambda flight: lines.write(summary(flight)))
             self._started.callback(lines.close)
         if settings.recording:
             recorder = Recorder(settings.recording)
+            self.telemetry.recording = recorder.file
             journal.on_start.append(recorder.started)
             journal.on_end.append(recorder.ended)
             self._started.callback(recorder.file.close)

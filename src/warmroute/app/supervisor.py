@@ -1,4 +1,4 @@
-"""Runs several workers, and replaces any that dies."""
+"""Runs several workers, and replaces any that dies or freezes."""
 
 import ctypes
 import logging
@@ -11,10 +11,12 @@ import tempfile
 import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from pathlib import Path
 from typing import NoReturn
 
 from warmroute.app.errors import StartError, cannot_listen
-from warmroute.cluster.workers import WorkerInfo
+from warmroute.app.pulse import Worker
+from warmroute.backends.watched_file import WatchedFile
 from warmroute.config import ConfigError
 
 log = logging.getLogger(__name__)
@@ -25,10 +27,12 @@ _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 _BAD_INPUT = 2
 # The least time between two starts of one worker.
 RESTART_SECONDS = 1.0
+# The time between two looks at the workers.
+_POLL_SECONDS = 0.1
 
 
 def supervise(
-    count: int, work: Callable[[WorkerInfo], None], host: str, ports: Mapping[str, int], bind: bool
+    count: int, work: Callable[[Worker], None], host: str, ports: Mapping[str, int], bind: bool
 ) -> None:
     """`ports` are those that workers share, by flag. `bind` gives each a socket on the first."""
     for flag, port in ports.items():
@@ -41,7 +45,7 @@ def supervise(
     with tempfile.TemporaryDirectory(prefix="warmroute-") as folder:
         paths = [os.path.join(folder, str(number)) for number in range(count)]
         workers = [
-            WorkerInfo(
+            Worker(
                 number,
                 group,
                 paths,
@@ -50,6 +54,7 @@ def supervise(
             )
             for number, path in enumerate(paths)
         ]
+        WatchedFile.copies = Path(folder)
         sys.exit(_Supervisor(workers, work).run())
 
 
@@ -62,9 +67,9 @@ def _listen(host: str, port: int, flag: str, shared: bool) -> socket.socket:
 
 
 class _Supervisor:
-    def __init__(self, workers: list[WorkerInfo], work: Callable[[WorkerInfo], None]) -> None:
+    def __init__(self, workers: list[Worker], work: Callable[[Worker], None]) -> None:
         self._workers, self._work = workers, work
-        self._running: dict[int, tuple[WorkerInfo, float]] = {}
+        self._running: dict[int, tuple[Worker, float]] = {}
         self._stopping = False
 
     def run(self) -> int:
@@ -75,7 +80,11 @@ class _Supervisor:
             self._start(worker)
         worst = 0
         while self._running:
-            pid, status = os.wait()
+            pid, status = os.waitpid(-1, os.WNOHANG)
+            if not pid:
+                time.sleep(_POLL_SECONDS)
+                self._kill_frozen()
+                continue
             if pid not in self._running:  # As process 1 of a container, we inherit orphans.
                 continue
             (worker, started_at), code = self._running.pop(pid), os.waitstatus_to_exitcode(status)
@@ -87,6 +96,13 @@ class _Supervisor:
                 time.sleep(max(0.0, started_at + RESTART_SECONDS - time.monotonic()))
                 self._start(worker)
         return worst
+
+    def _kill_frozen(self) -> None:
+        for pid, (worker, _) in self._running.items():
+            if worker.pulse.has_stopped(_POLL_SECONDS):
+                log.warning("worker %d is frozen; killing it", worker.number)
+                os.kill(pid, signal.SIGKILL)
+                worker.pulse.expect_start()  # One warning is enough, if it is slow to die.
 
     def _stop(self, number: int, _: object = None) -> None:
         self._stopping = True
@@ -100,13 +116,14 @@ class _Supervisor:
             with suppress(ProcessLookupError):
                 os.kill(pid, number)
 
-    def _start(self, worker: WorkerInfo) -> None:
+    def _start(self, worker: Worker) -> None:
         signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)
         if not self._stopping:
+            worker.pulse.expect_start()
             self._running[os.fork() or self._become(worker)] = worker, time.monotonic()
         signal.pthread_sigmask(signal.SIG_UNBLOCK, _STOP_SIGNALS)
 
-    def _become(self, worker: WorkerInfo) -> NoReturn:
+    def _become(self, worker: Worker) -> NoReturn:
         code = 1
         try:
             # Ctrl-C would otherwise come twice, from the terminal and from the supervisor.
@@ -130,4 +147,5 @@ class _Supervisor:
         except Exception:
             log.exception("worker %d failed", worker.number)
         finally:
+            logging.shutdown()  # Lets the last lines out.
             os._exit(code)

@@ -72,6 +72,11 @@ options = common.together(
         "Largest total size of the request bodies that await a reply.",
     ),
     setting("--max-json-depth", click.IntRange(1, 256), "Deepest nesting in a body."),
+    setting(
+        "--max-json-values",
+        click.IntRange(1),
+        "Most values in a body. A string, list or object counts as 8.",
+    ),
     common.config_limit_option,
 )
 proxy_options = common.together(

@@ -62,6 +62,8 @@ class Settings:
     max_header_bytes: int = 64 << 10
     max_buffered_bytes: int = 512 << 20
     max_json_depth: int = 128
+    # Twice the token ids of a context of a million tokens.
+    max_json_values: int = 1 << 21
     max_config_bytes: int = MAX_BYTES
 
     @property

@@ -15,7 +15,7 @@ from warmroute.core.flight import Front
 from warmroute.core.readiness import Readiness
 from warmroute.front.budget import Budget, HeldBody
 from warmroute.front.relay import Relay, Shared
-from warmroute.wire import apis, body, headers
+from warmroute.wire import apis, body, headers, json_size
 from warmroute.wire.apis import Api
 from warmroute.wire.body import Body
 
@@ -38,7 +38,8 @@ class Intake:
         self.keys = frozenset(sha256(key).digest() for key in settings.api_keys)
         self._shared, self._dispatcher, self._readiness = shared, shared.dispatcher, readiness
         self._backend_key = settings.backend_key
-        self._depth = settings.max_json_depth
+        self._depth, self._max_values = settings.max_json_depth, settings.max_json_values
+        self._safe_bytes = self._max_values // json_size.MOST_PER_BYTE
         self._ttft_target = (settings.ttft_target_ms or 0) / 1000
         self._tpot_target = (settings.tpot_target_ms or 0) / 1000
         # As unique as a UUID for each request, at a fraction of the cost.
@@ -88,6 +89,8 @@ class Intake:
         request.headers, request.size = given, len(held.data)
         request.runs_model, request.generates = api.read_prompts is not None, api.generates
         request.ttft_target, request.tpot_target = self._ttft_target, self._tpot_target
+        if request.size > self._safe_bytes:
+            json_size.check(held.data, self._max_values)
         rewrite_to = ""
         if not headers.OURS.isdisjoint(given):
             rewrite_to = headers.read_ours(request, self._dispatcher.objectives.priorities)

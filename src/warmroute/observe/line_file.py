@@ -1,4 +1,4 @@
-"""Appends JSON lines to a file from a thread, so that a slow disk never stalls a request."""
+"""Appends lines to a file from a thread, so that a slow disk or a full pipe stalls no request."""
 
 import logging
 import math
@@ -17,21 +17,33 @@ MAX_WAITING = 20_000
 class LineFile:
     def __init__(self, descriptor: int, what: str, max_bytes: float = math.inf) -> None:
         """Each write is of whole lines, so workers can share a file that was opened to append."""
+        # False once the file has reached `max_bytes`.
         self.open = True
         self._descriptor, self._what, self._max_bytes = descriptor, what, max_bytes
         self._waiting: queue.Queue[bytes] = queue.Queue(MAX_WAITING)
-        self._dropped = False
+        # Two counts, because different threads add to them.
+        self._overflowed = self._failed = 0
+        self._failing = self._line_is_cut = False
         self._thread = threading.Thread(target=self._run, daemon=True)
         self._thread.start()
 
+    @property
+    def dropped(self) -> int:
+        """Lines that found no room to wait, or whose write failed."""
+        return self._overflowed + self._failed
+
     def write(self, row: object) -> None:
+        """As JSON."""
+        self.write_line(msgspec.json.encode(row))
+
+    def write_line(self, line: bytes) -> None:
         try:
             if self.open:
-                self._waiting.put_nowait(msgspec.json.encode(row) + b"\n")
+                self._waiting.put_nowait(line + b"\n")
         except queue.Full:
-            if not self._dropped:
+            self._overflowed += 1
+            if self._overflowed == 1:
                 log.warning("the %s cannot be written fast enough; lines are lost", self._what)
-            self._dropped = True
 
     def close(self) -> None:
         with suppress(queue.Full):
@@ -39,13 +51,27 @@ class LineFile:
         self._thread.join(2)
 
     def _run(self) -> None:
-        while line := self._waiting.get():
+        while self.open and (line := self._waiting.get()):
             try:
-                if os.fstat(self._descriptor).st_size + len(line) > self._max_bytes:
-                    raise OSError(0, f"it has reached its limit of {self._max_bytes:,} bytes")
-                while line:
-                    line = line[os.write(self._descriptor, line) :]
+                self._append(line)
             except OSError as error:
-                log.warning("the %s ends here: %s", self._what, error.strerror)
-                self.open = False
-                return
+                if not self._failing:
+                    log.warning("the %s is losing lines: %s", self._what, error.strerror)
+                self._failing = True
+                self._failed += 1
+            else:
+                if self._failing and self.open:
+                    log.warning("the %s is being written again", self._what)
+                self._failing = False
+
+    def _append(self, line: bytes) -> None:
+        if self._line_is_cut:  # Or the stump would spoil this line too.
+            line = b"\n" + line
+        if os.fstat(self._descriptor).st_size + len(line) > self._max_bytes:
+            limit = f"{self._max_bytes:,}"
+            log.warning("the %s ends here: it has reached its limit of %s bytes", self._what, limit)
+            self.open = False
+            return
+        while line:
+            written = os.write(self._descriptor, line)
+            self._line_is_cut, line = not line.endswith(b"\n", 0, written), line[written:]

@@ -131,6 +131,9 @@ class ClientConnection(asyncio.Protocol):
         elif self.exchange:
             self._waiting_for = None
             self.exchange.tick(seconds)
+        elif reader.skipping:
+            if self._stuck(reader.partial, seconds, limit):
+                self.transport.close()
         elif reader.partial:
             size = reader.partial.body.charged // int(SLOWEST_BYTES_PER_SECOND * limit + 1)
             if self._stuck((reader.partial, size), seconds, limit):
@@ -177,8 +180,9 @@ class ClientConnection(asyncio.Protocol):
     def _close(self) -> None:
         self._closing = True
         self._outbox.flush()
-        unread = not self._request.method or self._reader.partial or self._reader.ready
-        self._reader.close()
+        reader = self._reader
+        unread = not self._request.method or reader.partial or reader.ready or reader.skipping
+        reader.close()
         if unread and not self.transport.is_closing():
             if self._reading_paused:
                 self._pause_reading(False)

@@ -3,33 +3,47 @@
 from __future__ import annotations
 
 from collections import deque
+from collections.abc import Callable
 
 from httptools import HttpParserError, HttpParserUpgrade, HttpRequestParser
 
 from warmroute.core import Refusal
 from warmroute.front.budget import Budget, HeldBody
 from warmroute.wire import errors
+from warmroute.wire.apis import Api
 
 
 class Incoming:
-    __slots__ = ("body", "headers", "http10", "keep_alive", "method", "target")
+    __slots__ = ("api", "body", "headers", "http10", "keep_alive", "method", "refusal", "target")
 
     def __init__(self, budget: Budget) -> None:
         self.method = self.target = b""
         self.headers: dict[bytes, bytes] = {}
         self.body = HeldBody(budget)
         self.keep_alive = self.http10 = False
+        # What the head alone has settled.
+        self.api: Api | None = None
+        self.refusal: Refusal | None = None
 
 
 class Reader:
     """After a refusal it reads no more: where the next request would start is unknown."""
 
-    def __init__(self, max_header_bytes: int, budget: Budget) -> None:
+    def __init__(
+        self,
+        max_header_bytes: int,
+        budget: Budget,
+        needs_body: Callable[[Incoming], bool] = lambda _: True,
+    ) -> None:
+        """`needs_body` sees each head. If it says no, the request is ready at once."""
         self.ready: deque[Incoming | Refusal] = deque()
         # The request that is arriving, if any.
         self.partial: Incoming | None = None
         self.in_body = False
         self.wants_continue = False
+        # Whether the body that is arriving is thrown away.
+        self.skipping = False
+        self._needs_body = needs_body
         self._max_header_bytes = max_header_bytes
         self._budget = budget
         self._parser: HttpRequestParser | None = HttpRequestParser(self)
@@ -56,8 +70,11 @@ class Reader:
             return
 
     def refuse(self, refusal: Refusal) -> None:
+        if self.skipping and self.partial:  # It has its answer, and must not get a second.
+            self.partial.keep_alive = False
+        else:
+            self.ready.append(refusal.with_traceback(None))
         self._stop()
-        self.ready.append(refusal.with_traceback(None))
 
     def close(self) -> None:
         self._stop()
@@ -127,25 +144,37 @@ class Reader:
             raise self._head_too_large()
         if request.method == b"CONNECT":
             raise Refusal(405, "method_not_allowed", "CONNECT is not supported.")
-        if (coding := headers.get(b"transfer-encoding")) is not None:
-            if coding.strip().lower() != b"chunked" or request.http10:
-                raise Refusal(400, "malformed_request", "Only HTTP/1.1 chunked coding is read.")
-        elif int(headers.get(b"content-length", b"").lstrip(b"0").strip() or 0) > (
-            self._budget.max_body_bytes
-        ):
-            raise errors.body_too_large(self._budget.max_body_bytes)
+        coding = headers.get(b"transfer-encoding")
+        if coding is not None and (coding.strip().lower() != b"chunked" or request.http10):
+            raise Refusal(400, "malformed_request", "Only HTTP/1.1 chunked coding is read.")
         self._upgrading = parser.should_upgrade()
-        if b"expect" in headers and not request.http10:
+        if self._upgrading:  # This head will be read again.
+            return
+        length = int(headers.get(b"content-length", b"").lstrip(b"0").strip() or 0)
+        too_large = length > self._budget.max_body_bytes
+        if not self._needs_body(request):
+            # The connection is kept only if a body of bounded size is sure to follow.
+            if coding or too_large or b"expect" in headers:
+                request.keep_alive = False
+            self.skipping = True
+            self.ready.append(request)
+        elif too_large:
+            raise errors.body_too_large(self._budget.max_body_bytes)
+        elif b"expect" in headers and not request.http10:
             self.wants_continue = headers[b"expect"].strip().lower() == b"100-continue"
 
     def on_body(self, data: bytes) -> None:
         assert self.partial is not None
         self._unparsed = 0
-        self.partial.body.add(data)
+        if not self.skipping:
+            self.partial.body.add(data)
 
     def on_message_complete(self) -> None:
         if self._upgrading:
             return
         assert self.partial is not None
-        self.ready.append(self.partial)
+        if self.skipping:
+            self.skipping = False
+        else:
+            self.ready.append(self.partial)
         self.partial, self.wants_continue, self._unparsed = None, False, 0

@@ -81,15 +81,26 @@ class Proxy:
             connection.close()
         await asyncio.sleep(0.02)  # Lets those last answers leave.
 
-    def handle(self, client: ClientConnection, incoming: Incoming) -> None:
+    def needs_body(self, incoming: Incoming) -> bool:
+        """Judges the head, so that only a request that may be forwarded takes buffer room."""
         intake = self._intake
-        api = intake.routes.get(incoming.target) or self.find_route(incoming)
-        try:
-            if intake.keys:
+        incoming.api = intake.routes.get(incoming.target) or self.find_route(incoming)
+        if intake.keys:
+            try:
                 intake.check_key(incoming.target, incoming.headers)
+            except Refusal as refusal:
+                incoming.refusal = refusal.with_traceback(None)
+                return False
+        return incoming.api is not None
+
+    def handle(self, client: ClientConnection, incoming: Incoming) -> None:
+        intake, api = self._intake, incoming.api
+        if incoming.refusal:
+            client.refuse(incoming.refusal, api)
+            return
+        try:
             if api is None:
                 client.answer(200, intake.answer(incoming.method, incoming.target))
-                incoming.body.release()
                 return
             relay = intake.read(api, incoming.method, incoming.headers, incoming.body)
         except Refusal as refusal:
@@ -105,7 +116,7 @@ class Proxy:
 
     def _accept(self) -> ClientConnection:
         return ClientConnection(
-            Reader(self._settings.max_header_bytes, self._intake.budget),
+            Reader(self._settings.max_header_bytes, self._intake.budget, self.needs_body),
             self.handle,
             self.connections,
             self._pools.outbox,

@@ -17,6 +17,8 @@ Fields = dict[str, Any]
 Parts = list[bytes | Media]
 
 _TEXT_TYPES = ("text", "input_text", "output_text")
+# OpenAI's largest batch of embeddings. Any more count as one, since each costs routing time.
+MAX_PROMPTS = 2048
 
 
 def completions(fields: Fields) -> list[Prompt]:
@@ -63,12 +65,23 @@ def _batch(given: object) -> list[Prompt]:
         return [[given.encode("utf-8", "surrogatepass")]]
     if type(given) is not list or not given:
         return []
-    if type(given[0]) is not int:
-        return [prompt for item in given for prompt in _batch(item)]
+    items = [given] if type(given[0]) is int else given
+    found = [
+        item.encode("utf-8", "surrogatepass") if isinstance(item, str) else _token_ids(item)
+        for item in items
+        if type(item) is str or (type(item) is list and item)
+    ]
+    prompts = [data for data in found if data is not None]
+    if len(prompts) > MAX_PROMPTS:
+        prompts[MAX_PROMPTS - 1 :] = [b"".join(prompts[MAX_PROMPTS - 1 :])]
+    return [[data] for data in prompts]
+
+
+def _token_ids(ids: list[Any]) -> bytes | None:
     try:
-        return [[struct.pack(f"<{len(given)}I", *given)]]
+        return struct.pack(f"<{len(ids)}I", *ids)
     except struct.error:
-        return []
+        return None
 
 
 def _tools(fields: Fields) -> Parts:
