@@ -21,6 +21,7 @@ from warmroute.config.endpoints import from_url
 from warmroute.config.settings import Settings
 from warmroute.core import Endpoint
 from warmroute.core.dispatch import Dispatcher
+from warmroute.core.health import TICK_SECONDS
 from warmroute.core.objectives import Objectives
 from warmroute.core.readiness import Readiness
 from warmroute.front.intake import Intake
@@ -54,6 +55,7 @@ class Runtime:
             config.scheduler, Random(), settings.retries, CONNECTORS[settings.connector].handoff
         )
         self.fleet = dispatcher.fleet
+        self.fleet.health.down_silence_seconds = settings.health_timeout
         self.readiness = Readiness(self.fleet)
         self.pools = Pools(config, settings, self.fleet, Outbox())
         self.reloading = Reloading(config, settings, self.pools.check_certificates, self._use)
@@ -87,6 +89,7 @@ class Runtime:
             self._started.callback(discovery.stop)
             discovery.start(self.config, self._fixed)
         self._started.callback(asyncio.create_task(self._tidy()).cancel)
+        self._started.callback(asyncio.create_task(self._watch_for_silence()).cancel)
 
     def stop(self) -> None:
         self._started.close()
@@ -183,6 +186,14 @@ class Runtime:
             self.telemetry.tokenizations = tokenizing.outcomes
             pools.on_remove.append(tokenizing.forget)
             self._started.callback(tokenizing.stop)
+
+    async def _watch_for_silence(self) -> None:
+        while True:
+            try:
+                self.fleet.tick(monotonic())
+            except Exception:
+                log.exception("looking for hung servers failed")
+            await asyncio.sleep(TICK_SECONDS)
 
     async def _tidy(self) -> None:
         stale_after = self.settings.metrics_staleness_threshold

@@ -10,6 +10,7 @@ from warmroute.core.gate import Gate
 from warmroute.core.ledger import Ledger
 from warmroute.core.objectives import Objectives
 from warmroute.core.queue import Queue
+from warmroute.core.retries import Quarantine, RetryBudget
 from warmroute.core.scheduler import Scheduler
 
 
@@ -34,6 +35,7 @@ class Dispatcher:
         self.ledger = Ledger()
         self.fleet = Fleet(self.ledger)
         self.queue = Queue()
+        self.retry_budget, self.quarantine = RetryBudget(), Quarantine()
         self.objectives = Objectives()
         self.gate: Gate | None = None
         self.use(scheduler)

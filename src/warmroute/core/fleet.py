@@ -1,20 +1,19 @@
-"""Which servers exist, which are healthy, and which may serve a model."""
+"""Which servers exist, and which may serve a model. `health.py` says which are in service."""
 
 import logging
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from warmroute.core.faults import Fault
+from warmroute.core.health import Health
 from warmroute.core.ledger import Ledger
 from warmroute.core.model_names import ModelNames
 from warmroute.core.records import Endpoint, Metrics
 from warmroute.core.request import Refusal, Request
+from warmroute.core.standing import State
 
 log = logging.getLogger(__name__)
-
-# Envoy's outlier detection also ejects after five, and backs off for repeat offenders.
-FAILURES_TO_EJECT = 5
-LONGEST_BAN_SECONDS = 30.0
 
 
 class Fleet:
@@ -26,18 +25,22 @@ class Fleet:
         self._serving: dict[str, list[Endpoint]] = {}
         self._listed: set[str] = set()
         self._names = ModelNames()
+        self._leaving: list[Endpoint] = []
+        self.health = Health(self.endpoints, self._reindex)
 
     def add(self, endpoint: Endpoint) -> None:
         if endpoint.id in self.endpoints:
             self.remove(self.endpoints[endpoint.id])
         self.endpoints[endpoint.id] = endpoint
+        self.health.added(endpoint)
         self._names.read_list(endpoint)
         self._relist()
 
     def remove(self, endpoint: Endpoint) -> None:
         """Its open legs run to their end and are released on the departed object."""
         del self.endpoints[endpoint.id]
-        endpoint.healthy, endpoint.trouble = False, "removed"
+        self._leaving = [*self.leaving, endpoint]
+        self.health.removed(endpoint)
         self.ledger.endpoint_reset(endpoint)
         self._relist()
 
@@ -59,6 +62,8 @@ class Fleet:
         if name not in self._listed:
             return self.healthy  # It may be an alias or a new adapter: the engine can judge.
         found = [e for e in self.healthy if e.models is None or name in e.models]
+        if not found and (spares := self._ejected_with(name)):
+            return spares
         if not found:
             message = f'No healthy server has the model "{name}".'
             raise Refusal(503, "model_unavailable", message, "rejected-no-endpoints")
@@ -92,10 +97,14 @@ class Fleet:
         self, endpoint: Endpoint, metrics: Metrics, now: float, due_at: float = math.inf
     ) -> None:
         """`due_at` is when the next scrape should come."""
-        if _restarted(endpoint.metrics, metrics):
+        old = endpoint.metrics
+        if _restarted(old, metrics):
             log.info("%s restarted", endpoint.name)
             self.ledger.endpoint_reset(endpoint)
+        elif metrics.cache_discarded and not old.cache_discarded:
+            self.ledger.endpoint_reset(endpoint)
         endpoint.metrics, endpoint.scraped_at, endpoint.scrape_due_at = metrics, now, due_at
+        self.health.scraped(endpoint, old, now)
         if not self._names.meanings.keys() >= metrics.running_adapters:
             self._names.rebuild(self.endpoints.values(), self._listed)
         self.ledger.scraped(endpoint)
@@ -107,41 +116,43 @@ class Fleet:
                 endpoint.metrics, endpoint.scraped_at = endpoint.metrics.without_load(), None
 
     def passed_check(self, endpoint: Endpoint, now: float) -> None:
-        if not endpoint.healthy and now >= endpoint.banned_until and self._has(endpoint):
-            log.info("%s is healthy", endpoint.name)
-            endpoint.healthy, endpoint.trouble, endpoint.ready_at = True, "", now
-            self._reindex()
+        if self._has(endpoint):
+            self.health.passed_check(endpoint, now)
 
     def eject(self, endpoint: Endpoint, trouble: str, cache_lost: bool = False) -> None:
         """Take it out of service until it passes a health check."""
-        if not self._has(endpoint):
-            return
-        if trouble != endpoint.trouble:
-            log.warning("%s is out of service: %s", endpoint.name, trouble)
-        endpoint.trouble = trouble
-        if cache_lost:
+        if cache_lost and self._has(endpoint):
             # Or its return would count as a second restart, and wipe what was learned since.
             endpoint.metrics.started_at = endpoint.metrics.work_done = None
             self.ledger.endpoint_reset(endpoint)
-        if endpoint.healthy:
-            endpoint.healthy = False
-            self._reindex()
+        self.health.failed_check(endpoint, trouble, gone=cache_lost)
+
+    def drain(self, endpoint: Endpoint, on: bool = True) -> None:
+        """Give it no new requests. Its open ones run to their end."""
+        self.health.drain(endpoint, on)
 
     def succeeded(self, endpoint: Endpoint) -> None:
-        endpoint.failures_in_a_row = endpoint.ejections_in_a_row = 0
+        """For a request that had no flight. A flight reports its own legs."""
+        self.health.answered(endpoint, self.health.now)
 
     def failed(self, endpoint: Endpoint, model: str, now: float) -> None:
-        """A server can pass health checks and still fail requests, quickly enough to look idle."""
-        endpoint.failures_in_a_row += 1
-        if endpoint.failures_in_a_row < FAILURES_TO_EJECT or not endpoint.healthy:
-            return
-        # The fault may be in the requests, so the model's last server always stays.
-        if len(self._serving.get(model) or self.healthy) > 1:
-            ban = min(2.0 ** min(endpoint.ejections_in_a_row, 10), LONGEST_BAN_SECONDS)
-            endpoint.banned_until = now + ban
-            endpoint.ejections_in_a_row += 1
-            endpoint.failures_in_a_row = 0
-            self.eject(endpoint, f"{FAILURES_TO_EJECT} requests in a row failed")
+        """Like `succeeded`. The caller vouches that the server was at fault, whatever the model."""
+        self.health.blame(endpoint, Fault.SERVER_ERROR, True, now)
+
+    @property
+    def leaving(self) -> list[Endpoint]:
+        """Removed servers that still have requests."""
+        self._leaving = [endpoint for endpoint in self._leaving if endpoint.legs]
+        return self._leaving
+
+    def tick(self, now: float) -> None:
+        """Call it every `health.TICK_SECONDS`."""
+        self.health.tick(now, self.leaving)
+
+    def _ejected_with(self, model: str) -> list[Endpoint]:
+        """For an adapter that only ejected servers have, they are better than none."""
+        ejected = (e for e in self.endpoints.values() if e.health.state is State.EJECTED)
+        return [endpoint for endpoint in ejected if model in (endpoint.models or ())]
 
     def _has(self, endpoint: Endpoint) -> bool:
         return self.endpoints.get(endpoint.id) is endpoint

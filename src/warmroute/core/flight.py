@@ -6,10 +6,12 @@ Front ends only translate. They are told to send, drop or refuse, and report wha
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Protocol
 
+from warmroute.core.attempts import Attempts
 from warmroute.core.dispatch import Dispatcher
+from warmroute.core.faults import Fault
 from warmroute.core.gate import Gate
 from warmroute.core.phases import (
     AT_GATE,
@@ -25,9 +27,7 @@ from warmroute.core.phases import (
 from warmroute.core.queue import Hold
 from warmroute.core.records import NO_USAGE, Cycle, Endpoint, Leg, Outcome, Usage
 from warmroute.core.request import Refusal, Request
-
-# Statuses by which a server says "not me, not now". Any other would recur on the next one.
-RETRY_STATUSES = frozenset({502, 503, 504})
+from warmroute.core.split_plan import helper_legs
 
 
 class Front(Protocol):
@@ -47,17 +47,19 @@ class Flight:
     """
 
     __slots__ = (
+        "_attempts",
         "_dispatcher",
         "_front",
         "_gate",
         "_helpers",
         "_hold",
         "_may_hold",
-        "_tried",
         "_unsent",
         "attempts",
+        "can_resume",
         "error",
         "leg",
+        "may_rescue",
         "phase",
         "refused_cycle",
         "request",
@@ -77,7 +79,11 @@ class Flight:
         self._front = front
         self._helpers: Sequence[Leg] = ()
         self._unsent: Sequence[Leg] = ()
-        self._tried: tuple[Endpoint, ...] = ()
+        self._attempts = Attempts(dispatcher, request)
+        # A front end that can continue a begun stream elsewhere sets this before `respond`.
+        self.can_resume: Callable[[], bool] | None = None
+        # False if the front end cannot take a request back from its server.
+        self.may_rescue = True
         self._hold: Hold | None = None
         self._may_hold = True
 
@@ -97,6 +103,7 @@ class Flight:
         request, dispatcher = self.request, self._dispatcher
         request.arrived_at = now if arrived_at is None else arrived_at
         dispatcher.fleet.resolve(request)
+        dispatcher.retry_budget.earn()
         if dispatcher.gate and request.runs_model:
             self._move(AT_GATE)
             self._gate = gate = dispatcher.gate
@@ -110,17 +117,21 @@ class Flight:
             self._attempt(now)
 
     def helped(self, leg: Leg, outcome: Outcome, now: float, usage: Usage = NO_USAGE) -> None:
-        """An encode or prefill leg has ended. REJECTED means that the request is at fault."""
+        """An encode or prefill leg has ended. REJECTED means that the request is at fault.
+
+        After any other failure, `leg.fault` may already say which.
+        """
         if leg.outcome is not None:
             return
-        dispatcher = self._dispatcher
-        dispatcher.ledger.finished(leg, now, outcome, usage)
         if outcome is Outcome.DONE:
-            dispatcher.fleet.succeeded(leg.endpoint)
-            self._send_next()
-        elif self.phase is SENT:
-            if outcome is not Outcome.REJECTED:
-                dispatcher.fleet.failed(leg.endpoint, self.request.model, now)
+            self._dispatcher.ledger.finished(leg, now, outcome, usage)
+            self._attempts.answered(leg, now)
+            self._send_next(now)
+            return
+        if outcome is not Outcome.REJECTED:
+            self._attempts.faulted(leg, leg.fault or _fault_of(outcome), now)
+        self._dispatcher.ledger.finished(leg, now, outcome, usage)
+        if self.phase is SENT:
             self._replace_helper(leg, now)
 
     def served_by(self, address: str, now: float) -> None:
@@ -129,57 +140,97 @@ class Flight:
         if address == leg.endpoint.address or leg.cycle.primary_port:
             return
         if other := next((e for e in leg.cycle.candidates if e.address == address), None):
+            self._attempts.faulted(leg, Fault.UNREACHABLE, now)
             dispatcher.ledger.finished(leg, now, Outcome.UNSENT)
-            dispatcher.fleet.failed(leg.endpoint, self.request.model, now)
             self.leg = Leg(leg.cycle, leg.profile, other)
+            self.leg.flight = self
             self.attempts += ((self.leg,),)
             dispatcher.ledger.sent(self.leg)
 
     def respond(self, status: int, now: float) -> dict[str, str] | None:
-        """The server answered. Gives headers to add, or None if the answer is to be discarded."""
+        """The client is about to see the reply. Gives headers to add, or None to discard it."""
         leg, dispatcher = self.sent_leg, self._dispatcher
-        if status >= 400:
-            if status >= 500:
-                dispatcher.fleet.failed(leg.endpoint, self.request.model, now)
-            # For a listed model: the adapter was unloaded since, or this engine lacks the route.
-            elsewhere = status == 404 and self.request.model in (leg.endpoint.models or ())
-            if (elsewhere or status in RETRY_STATUSES) and (others := self._alternatives(leg)):
-                dispatcher.ledger.finished(leg, now, Outcome.REJECTED)
-                self._retry(others, now)
-                return None
+        if status >= 300 and self.retry(self._attempts.fault_of(leg, status, now), now):
+            return None
         self._move(REPLYING)
         if self._helpers and dispatcher.handoff.delegated:
             for helper in self._helpers:
                 dispatcher.ledger.finished(helper, now, _outcome(status))
         headers = dispatcher.ledger.responded(leg)
-        self.request.forget_prompt()
+        if self.can_resume is None:
+            self.request.forget_prompt()
         return headers
 
     def first_token(self, now: float) -> None:
         self._dispatcher.ledger.first_token(self.sent_leg, now)
+        if self._attempts.unsettled and self.sent_leg.fault is None:
+            self._attempts.clear_request(now)
 
     def finish(self, status: int, now: float, usage: Usage = NO_USAGE) -> None:
         leg = self.sent_leg
         if self.phase is OVER:
             return
-        if status < 400:
-            self._dispatcher.fleet.succeeded(leg.endpoint)
-        self._dispatcher.ledger.finished(leg, now, _outcome(status), usage)
+        outcome = Outcome.BROKEN if leg.fault and status < 400 else _outcome(status)
+        self._dispatcher.ledger.finished(leg, now, outcome, usage)
+        if outcome is Outcome.DONE and status < 300:
+            self._attempts.answered(leg, now)
         if self._helpers:
             self._drop_open_legs(now)
-        self._end()
+        self._end(now)
+
+    def retry(self, fault: Fault | None, now: float) -> bool:
+        """`leg` gave no answer. True if the request has moved on, and its reply is to be dropped.
+
+        If not, the front end passes on whatever the server sent, and calls `finish`.
+        """
+        if fault is None:
+            return False
+        self._attempts.faulted(self.sent_leg, fault, now)
+        return self.phase is SENT and self._move_on(self.sent_leg, now)
+
+    def resume(self, fault: Fault, now: float) -> bool:
+        """Like `retry`, for a stream that the client has seen part of, and that can go on."""
+        self._attempts.faulted(self.sent_leg, fault, now)
+        return self._move_on(self.sent_leg, now)
+
+    def fault(self, fault: Fault, refusal: Refusal, now: float) -> None:
+        """`leg` got no whole answer. Try elsewhere if the client has seen none, or else refuse."""
+        leg = self.leg
+        if leg is not None and self.phase is not OVER and not self.retry(fault, now):
+            self._dispatcher.ledger.finished(leg, now, _outcome_of(fault, leg))
+            self._refuse(refusal, now)
 
     def fail(self, outcome: Outcome, refusal: Refusal, now: float) -> None:
-        """`leg` got no whole answer. Try elsewhere if the client has seen none of it."""
-        leg = self.leg
-        if leg is None or self.phase is OVER:
+        """`fault`, for a caller that knows only whether the request was sent."""
+        self.fault(_fault_of(outcome), refusal, now)
+
+    def rescue(self, leg: Leg, now: float, last_resort: bool) -> None:
+        """The leg's server has hung or gone. Unless it is the last resort, lose nothing by it."""
+        if not self.may_rescue:
             return
-        self._dispatcher.ledger.finished(leg, now, outcome)
-        self._dispatcher.fleet.failed(leg.endpoint, self.request.model, now)
-        if others := self._alternatives(leg):
-            self._retry(others, now)
-        else:
-            self._refuse(refusal, now)
+        if leg.stage != "decode":
+            if last_resort or not self._attempts.met_silence:
+                leg.fault = Fault.SILENT
+                self._front.drop(leg)
+                self.helped(leg, Outcome.BROKEN, now)
+            return
+        can_move = self.phase is SENT or (self.can_resume is not None and self.can_resume())
+        # A request that meets silence twice is probably slow itself.
+        can_move = can_move and (last_resort or not self._attempts.met_silence)
+        others = self._alternatives(leg, Fault.SILENT, now) if can_move else ()
+        if others or last_resort:
+            self._attempts.faulted(leg, Fault.SILENT, now)
+            self._front.drop(leg)
+            self._dispatcher.ledger.finished(leg, now, Outcome.BROKEN)
+            if others:
+                self._retry(others, now)
+            else:
+                self._refuse(refusal_for(Fault.SILENT), now)
+
+    def ended_early(self, now: float) -> None:
+        """Before `cancel`, if it is not known who hung up."""
+        if self.sent_leg.fault is None:
+            self._dispatcher.fleet.health.blame(self.sent_leg.endpoint, Fault.BROKEN, False, now)
 
     def cancel(self, now: float) -> None:
         """The client has gone."""
@@ -189,16 +240,22 @@ class Flight:
             self._dispatcher.queue.remove(self._hold)
         elif self.phase is AT_GATE and self._gate:
             self._gate.leave(self.request)
+        for leg in (*self._helpers, self.leg):
+            if leg and leg.flight and self._dispatcher.fleet.health.was_overdue(leg, now):
+                self._attempts.faulted(leg, Fault.ABANDONED, now)
         self._drop_open_legs(now)
-        self._end()
+        self._end(now)
 
     def _move(self, phase: Phase) -> None:
         if phase not in MOVES[self.phase]:
             raise IllegalMove(self.phase, phase)
         self.phase = phase
 
-    def _end(self) -> None:
+    def _end(self, now: float) -> None:
         self._move(OVER)
+        if self._attempts.unsettled:
+            self._attempts.ended_unanswered(now)
+        self.can_resume = None
         # The front points back at the flight, and the journal keeps flights for a long time.
         del self._front
 
@@ -212,26 +269,26 @@ class Flight:
         if self.phase is not NEW:  # The servers' lists may have changed while it waited.
             self._dispatcher.fleet.resolve(self.request)
         try:
-            candidates = self._dispatcher.fleet.candidates(self.request.model)
-            if self.request.subset is not None:
-                candidates = _within(self.request.subset, candidates)
-            self._place(candidates, now)
+            if self._dispatcher.quarantine.suspects:
+                self._dispatcher.quarantine.check(self.request, now)
+            self._place(self._attempts.candidates(), now)
         except Refusal as refusal:
             self._refuse(refusal, now)
 
     def _place(self, candidates: Sequence[Endpoint], now: float, may_split: bool = True) -> None:
         dispatcher = self._dispatcher
-        cycle = Cycle(self.request, candidates, now, dispatcher.rng)
-        cycle.may_split = may_split and self.request.generates
-        cycle.must_split = not dispatcher.handoff.local_fallback
-        cycle.first = not (self._hold or self._tried)
+        health = dispatcher.fleet.health
+        preferred = health.narrow(candidates, now) if health.wary_of else candidates
         try:
-            picks = dispatcher.scheduler.schedule(cycle)
-        except Refusal:
-            self.refused_cycle = cycle
-            raise
+            cycle, picks = self._schedule(preferred, now, may_split)
+        except Refusal as refusal:
+            if preferred is candidates or refusal.code != "no_eligible_endpoint":
+                raise
+            # The config's filters accept only servers that would have been passed by.
+            self.refused_cycle = None
+            cycle, picks = self._schedule(candidates, now, may_split)
         # A retry has waited enough.
-        hold = cycle.hold if self._may_hold and not self._tried else None
+        hold = cycle.hold if self._may_hold and not self._attempts.tried else None
         if hold and dispatcher.queue.add(hold, self._attempt, now):
             self._move(HELD)
             self._hold = hold
@@ -240,18 +297,33 @@ class Flight:
             raise _helper_failure("prefill")
         self._move(SENT)
         self.leg = leg = Leg(cycle, cycle.primary, picks[0])
-        self._helpers = _helper_legs(leg) if cycle.prefill or cycle.encoders else ()
+        self._helpers = helper_legs(leg) if cycle.prefill or cycle.encoders else ()
         self.attempts += ((leg, *self._helpers),)
         dispatcher.ledger.sent(leg)
         for helper in reversed(self._helpers):
             dispatcher.ledger.sent(helper)
         if self._helpers and not dispatcher.handoff.delegated:
             self._unsent = [*self._helpers, leg]
-            self._send_next()
+            self._send_next(now)
         else:
+            leg.flight = self
             self._front.send(leg)
 
-    def _send_next(self) -> None:
+    def _schedule(
+        self, candidates: Sequence[Endpoint], now: float, may_split: bool
+    ) -> tuple[Cycle, Sequence[Endpoint]]:
+        dispatcher = self._dispatcher
+        cycle = Cycle(self.request, candidates, now, dispatcher.rng)
+        cycle.may_split = may_split and self.request.generates
+        cycle.must_split = not dispatcher.handoff.local_fallback
+        cycle.first = not (self._hold or self._attempts.tried)
+        try:
+            return cycle, dispatcher.scheduler.schedule(cycle)
+        except Refusal:
+            self.refused_cycle = cycle
+            raise
+
+    def _send_next(self, now: float) -> None:
         """The next stage, once the one before has ended."""
         unsent = self._unsent
         if not unsent:
@@ -263,34 +335,33 @@ class Flight:
         due = [leg for leg in unsent if together or leg.stage == stage]
         self._unsent, front = unsent[len(due) :], self._front
         for leg in due:
+            leg.flight, leg.heard_at = self, now
             front.send(leg)
 
     def _replace_helper(self, failed: Leg, now: float) -> None:
         """Plan again without it: with another helper while retries last, and then with none."""
-        dispatcher = self._dispatcher
-        again = failed.outcome is not Outcome.REJECTED and len(self._tried) < dispatcher.retries
-        self._tried += (failed.endpoint,)
-        others = self._untried()
-        if others and (again or dispatcher.handoff.local_fallback):
+        attempts = self._attempts
+        again = failed.outcome is not Outcome.REJECTED and attempts.has_retries_left
+        attempts.tried += (failed.endpoint,)
+        others = attempts.untried()
+        if others and (again or self._dispatcher.handoff.local_fallback):
             self._retry(others, now, may_split=again)
         else:
             self._refuse(_helper_failure(failed.stage), now)
 
-    def _alternatives(self, leg: Leg) -> list[Endpoint]:
-        if self.phase is REPLYING or len(self._tried) >= self._dispatcher.retries:
-            return []
-        self._tried += (leg.endpoint,)
-        others, cycle = self._untried(), leg.cycle
+    def _move_on(self, leg: Leg, now: float) -> bool:
+        """Ends a leg that has a fault and sends the request elsewhere, if it may."""
+        fault = leg.fault or Fault.BROKEN
+        if others := self._alternatives(leg, fault, now):
+            self._dispatcher.ledger.finished(leg, now, _outcome_of(fault, leg))
+            self._retry(others, now)
+        return bool(others)
+
+    def _alternatives(self, leg: Leg, fault: Fault, now: float) -> Sequence[Endpoint]:
+        others, cycle = self._attempts.others_for(leg, fault, now), leg.cycle
         if len(cycle.results) > 1 or self._helpers:
             return others
         return [e for e in cycle.results[leg.profile].picks if e in others] or others
-
-    def _untried(self) -> list[Endpoint]:
-        try:
-            serving = self._dispatcher.fleet.candidates(self.request.model)
-        except Refusal:
-            return []
-        return [e for e in serving if e not in self._tried]
 
     def _retry(self, others: Sequence[Endpoint], now: float, may_split: bool = True) -> None:
         self._drop_open_legs(now)
@@ -313,15 +384,28 @@ class Flight:
     def _refuse(self, refusal: Refusal, now: float) -> None:
         self._drop_open_legs(now)
         front = self._front
-        self._end()
+        self._end(now)
         front.refuse(refusal)
 
 
-def _within(subset: frozenset[str], candidates: Sequence[Endpoint]) -> list[Endpoint]:
-    if allowed := [e for e in candidates if e.address in subset or e.host.strip("[]") in subset]:
-        return allowed
-    message = "No healthy server is in the gateway's subset."
-    raise Refusal(503, "no_endpoints", message, "rejected-no-endpoints")
+def refusal_for(fault: Fault) -> Refusal:
+    """What the client is told when no server has sent an error of its own."""
+    status, code = {
+        Fault.SILENT: (504, "backend_timeout"),
+        Fault.LOCAL: (503, "router_busy"),
+    }.get(fault, (502, "backend_failed"))
+    return Refusal(status, code, f"The model server {fault.value}.")
+
+
+def _fault_of(outcome: Outcome) -> Fault:
+    return Fault.UNREACHABLE if outcome is Outcome.UNSENT else Fault.BROKEN
+
+
+def _outcome_of(fault: Fault, leg: Leg) -> Outcome:
+    if not fault.sent:
+        return Outcome.UNSENT
+    may_have_run = fault in (Fault.BROKEN, Fault.GARBLED, Fault.SILENT)
+    return Outcome.BROKEN if may_have_run or leg.first_token_at is not None else Outcome.REJECTED
 
 
 def _outcome(status: int) -> Outcome:
@@ -330,23 +414,3 @@ def _outcome(status: int) -> Outcome:
 
 def _helper_failure(stage: str) -> Refusal:
     return Refusal(502, "backend_failed", f"The {stage} server failed, and nothing can stand in.")
-
-
-def _helper_legs(leg: Leg) -> list[Leg]:
-    """In the order of execution. A server does not hand work to itself."""
-    cycle = leg.cycle
-    if not cycle.may_split or cycle.prefill is leg.endpoint:
-        cycle.prefill = None
-    reader = cycle.prefill or leg.endpoint
-    cycle.encoders = [e for e in cycle.encoders if e is not reader and cycle.may_split]
-    stages = [("encode", e) for e in cycle.encoders]
-    if cycle.prefill:
-        stages.append(("prefill", cycle.prefill))
-    return [Leg(cycle, _profile_of(cycle, e), e, stage) for stage, e in stages]
-
-
-def _profile_of(cycle: Cycle, helper: Endpoint) -> str:
-    others = (
-        name for name, r in cycle.results.items() if name != cycle.primary and helper in r.picks
-    )
-    return next(others, "")

@@ -49,6 +49,7 @@ class Ledger:
         if leg.outcome is not None:
             return
         leg.outcome, leg.finished_at, leg.usage = outcome, now, usage
+        leg.flight = None
         del leg.endpoint.legs[leg]
         leg.endpoint.in_flight -= 1
         _call(leg._hooks.on_finish, leg)

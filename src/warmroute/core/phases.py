@@ -3,8 +3,9 @@
 A request arrives as NEW. It may wait twice before it leaves: AT_GATE while flow control finds the
 fleet full, and HELD while the policy finds that placing it later is better. It is then SENT, which
 covers its encode and prefill legs too. Until the client has seen any of a reply, a failure leads
-back to SENT on another server. After that it is REPLYING. Every flight ends in OVER, exactly once,
-whether it was answered, refused or cancelled.
+back to SENT on another server. After that it is REPLYING, and only a stream that can be continued
+elsewhere goes back to SENT. Every flight ends in OVER, exactly once, whether it was answered,
+refused or cancelled.
 """
 
 from enum import StrEnum
@@ -27,7 +28,7 @@ MOVES = {
     AT_GATE: {HELD, SENT, OVER},
     HELD: {HELD, SENT, OVER},
     SENT: {SENT, REPLYING, OVER},
-    REPLYING: {REPLYING, OVER},
+    REPLYING: {REPLYING, SENT, OVER},
     OVER: set[Phase](),
 }
 

@@ -12,8 +12,11 @@ from enum import Enum
 from random import Random
 from typing import Any, NamedTuple, Protocol
 
+from warmroute.core.faults import Fault
 from warmroute.core.queue import Hold
 from warmroute.core.request import Request
+from warmroute.core.standing import Standing
+from warmroute.core.standing import State as State
 
 NOT_CHECKED = "not checked yet"
 
@@ -35,6 +38,19 @@ class Metrics:
     # A new start time, or a counter that fell, gives a restart away.
     started_at: float | None = None
     work_done: float | None = None
+    # A counter. While it rises, the engine is alive.
+    generated_tokens: float | None = None
+    # A sleeping or paused engine queues requests without running them. It may have dropped its
+    # KV cache too.
+    asleep: bool = False
+    cache_discarded: bool = False
+
+    def shows_work_since(self, old: Metrics) -> bool:
+        """A long prefill moves no counter, but it fills the KV cache."""
+        if self.generated_tokens is None or old.generated_tokens is None:
+            return False
+        filling = self.running == old.running and (self.kv_usage or 0) > (old.kv_usage or 0)
+        return filling or self.generated_tokens != old.generated_tokens
 
     def without_load(self) -> Metrics:
         """What stays true when a scrape has grown old: sizes do, load does not."""
@@ -45,6 +61,9 @@ class Metrics:
             engine=self.engine,
             started_at=self.started_at,
             work_done=self.work_done,
+            generated_tokens=self.generated_tokens,
+            asleep=self.asleep,
+            cache_discarded=self.cache_discarded,
         )
 
 
@@ -75,6 +94,7 @@ class Endpoint:
     failures_in_a_row: int = 0
     ejections_in_a_row: int = 0
     banned_until: float = 0.0
+    health: Standing = field(default_factory=Standing, repr=False)
 
     def anew(self) -> Endpoint:
         """The same server, with nothing known about it."""
@@ -236,6 +256,12 @@ class Hooks(NamedTuple):
     on_endpoint_reset: Sequence[Callable[..., None]]
 
 
+class Rescuer(Protocol):
+    """A flight, as the watch for hung servers sees it."""
+
+    def rescue(self, leg: Leg, now: float, last_resort: bool) -> None: ...
+
+
 class Leg:
     """One request's stay on one server."""
 
@@ -243,9 +269,15 @@ class Leg:
         "_hooks",
         "cycle",
         "endpoint",
+        "events_heard",
+        "fault",
         "finished_at",
         "first_token_at",
+        "flight",
+        "heard_at",
+        "on_trial",
         "outcome",
+        "paused",
         "profile",
         "progress",
         "remote",
@@ -274,6 +306,15 @@ class Leg:
         self.remote = False
         # Read when needed rather than reported, so that a token costs the ledger nothing.
         self.progress: Progress = _NO_PROGRESS
+        # How the server failed it, if it did.
+        self.fault: Fault | None = None
+        # Its server is returning to service, and this is one of the requests that try it.
+        self.on_trial = endpoint.health.trials_left > 0
+        # Its client is not reading, so its silence is not the server's.
+        self.paused = False
+        # For the watch for hung servers: when it last moved, how far, and whom to tell.
+        self.heard_at, self.events_heard = cycle.now, 0
+        self.flight: Rescuer | None = None
 
     @property
     def prefills(self) -> bool:

@@ -14,10 +14,11 @@ from typing import Any
 import msgspec
 
 from warmroute.core.dispatch import Dispatcher
+from warmroute.core.faults import Fault
 from warmroute.core.ledger import Ledger
 from warmroute.core.parameters import Parameters
 from warmroute.core.plugin import Plugin
-from warmroute.core.records import Cycle, Leg, Outcome, Usage
+from warmroute.core.records import Cycle, Endpoint, Leg, Outcome, Usage
 from warmroute.core.request import Request
 
 VERSION = 1
@@ -78,6 +79,8 @@ class Message(msgspec.Struct, array_like=True):
     sender: str
     number: int
     events: list[Event]
+    # A server's id, a fault's label, and whether the blame is certain. Older releases skip it.
+    blames: list[tuple[str, str, bool]] = []
 
 
 @dataclass(slots=True)
@@ -104,7 +107,9 @@ class Sharing(Plugin):
         self._warming: dict[str, Iterator[str]] = {}
         self._leg_numbers, self._message_numbers = count(), count()
         self._decode = msgspec.msgpack.Decoder(Message).decode
+        self._blames: list[tuple[str, str, bool]] = []
         dispatcher.ledger.listen(self)
+        dispatcher.fleet.health.on_blame = self._tell_blame
 
     def follow_config(self) -> None:
         self._plugins = {p.name: p for p in self._dispatcher.scheduler.plugins if p.sees_peers}
@@ -113,7 +118,7 @@ class Sharing(Plugin):
 
     @property
     def has_news(self) -> bool:
-        return bool(self._pending or self._warming)
+        return bool(self._pending or self._warming or self._blames)
 
     @property
     def backlog(self) -> int:
@@ -129,7 +134,8 @@ class Sharing(Plugin):
                 events.append(Warm(peer, name, {key: data for key, data in found if data}))
             elif not name:
                 del self._warming[peer]
-        message = Message(VERSION, self.name, next(self._message_numbers), events)
+        blames, self._blames = self._blames, []
+        message = Message(VERSION, self.name, next(self._message_numbers), events, blames)
         return msgspec.msgpack.encode(message)
 
     def receive(self, data: bytes, now: float) -> None:
@@ -140,6 +146,8 @@ class Sharing(Plugin):
             if peer := self._peer(message, now):
                 for event in message.events:
                     self._apply(event, message.sender, peer, now)
+                for blame in message.blames:
+                    self._hear_blame(*blame, now)
         except (ValueError, TypeError, LookupError, OverflowError, RecursionError):
             self.unreadable += 1
 
@@ -180,6 +188,10 @@ class Sharing(Plugin):
         if (sent := self._open.pop(leg, None)) and leg.outcome:
             self._say(Finished(sent.number, leg.outcome, leg.usage, leg.progress.events))
 
+    def _tell_blame(self, endpoint: Endpoint, fault: Fault, certain: bool) -> None:
+        self._blames.append((endpoint.id, fault.label, certain))
+        self._wake()
+
     def _say(self, event: Event) -> None:
         if not self._pending:
             self._wake()
@@ -213,6 +225,8 @@ class Sharing(Plugin):
                 leg.progress = event
                 outcome = Outcome.CANCELLED if late and event.outcome is Outcome.DONE else None
                 self._ledger.finished(leg, now, outcome or event.outcome, event.usage)
+                if event.outcome is Outcome.DONE:
+                    self._dispatcher.fleet.health.answered(leg.endpoint, now)
         elif type(event) is FirstToken:
             if found := peer.legs.get(event.number):
                 self._ledger.first_token(found[0], now)
@@ -223,6 +237,12 @@ class Sharing(Plugin):
             for name in event.data.keys() & self._plugins.keys() if endpoint else ():
                 assert endpoint is not None
                 self._plugins[name].restore(endpoint, event.data[name])
+
+    def _hear_blame(self, endpoint_id: str, label: str, certain: bool, now: float) -> None:
+        """A later release may know faults that this one does not."""
+        fleet, fault = self._dispatcher.fleet, Fault.__members__.get(label.upper(), Fault.BROKEN)
+        if endpoint := fleet.endpoints.get(endpoint_id):
+            fleet.health.weigh(endpoint, fault, certain, now)
 
     def _begin(self, event: Sent, peer: _Peer, now: float) -> None:
         endpoints = self._dispatcher.fleet.endpoints

@@ -79,6 +79,7 @@ class Stream:
         request.subset = self._subset if self._obeys_subsets else None
         # Without its body, a reply says no more than one that is not streamed.
         request.stream = request.stream and self._sees_reply_body
+        relay.flight.may_rescue = False  # Envoy holds the connection to the server.
         intake.start(relay, self)
         put = {":path": target} if target != path else {}
         await self._hand_over(await self._pick(), given, put, has_body)
@@ -151,11 +152,14 @@ class Stream:
         put = headers.safe((added or {}) | {"x-request-id": flight.request.id})
         await self._write(messages.reply_headers(put, [b"content-length"] if relay.edits else ()))
         if message.response_headers.end_of_stream:
+            relay.judge_whole(b"", kind)
             relay.feed(b"", True)
         while not flight.over:
             message = await self._read()
             chunk, at_trailers = message.response_body, message.HasField("response_trailers")
             done = chunk.end_of_stream or at_trailers
+            if not (relay.streamed or relay.relayed_bytes) and (chunk.body or done):
+                relay.judge_whole(chunk.body, kind)
             data = relay.feed(chunk.body, done)
             if data or not at_trailers:
                 for piece in messages.pieces("response_body", data, done and not at_trailers):
@@ -175,7 +179,7 @@ class Stream:
             if relay.status and not self._sees_reply_body:
                 relay.feed(b"", True)  # The call's end is the only sign of the reply's.
             else:
-                relay.cancel()
+                relay.cut_off()
         self._body.release()
 
 

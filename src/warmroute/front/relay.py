@@ -12,15 +12,24 @@ from typing import NamedTuple
 
 from warmroute.core import Cycle, Leg, Refusal, Request
 from warmroute.core.dispatch import Dispatcher
-from warmroute.core.flight import Flight, Front
+from warmroute.core.faults import Fault
+from warmroute.core.flight import Flight, Front, refusal_for
+from warmroute.core.health import TRIAL_EVENTS
+from warmroute.core.phases import REPLYING
 from warmroute.front.budget import HeldBody
+from warmroute.front.opening import Opening
 from warmroute.observe.journal import Journal
 from warmroute.observe.metrics import Telemetry
+from warmroute.wire import errors, verdicts
 from warmroute.wire.apis import Api
 from warmroute.wire.replies import BodyWatcher, StreamWatcher
 from warmroute.wire.reply_edits import Editor
+from warmroute.wire.verdicts import Failed
 
 log = logging.getLogger(__name__)
+
+# A longer event is relayed in pieces rather than kept.
+MAX_EVENT_BYTES = 4 << 20
 
 
 class Shared(NamedTuple):
@@ -38,7 +47,11 @@ class Relay:
         "_began_at",
         "_cycle",
         "_editor",
+        "_error",
+        "_finished_without_text",
         "_front",
+        "_half_event",
+        "_opening",
         "_shared",
         "_stats",
         "_tokenizing",
@@ -46,6 +59,7 @@ class Relay:
         "api",
         "body",
         "flight",
+        "last_error",
         "relayed_bytes",
         "status",
         "streamed",
@@ -73,6 +87,12 @@ class Relay:
         # Of the latest attempt.
         self._cycle: Cycle | None = None
         self._editor: Editor | None = None
+        self._opening: Opening | None = None
+        # The latest error that an engine has sent, for the client if no later server sends any.
+        self.last_error: Opening | None = None
+        self._half_event = b""
+        self._finished_without_text = False
+        self._error = ""
 
     @property
     def edits(self) -> bool:
@@ -92,6 +112,35 @@ class Relay:
 
     # What the front end reports
 
+    def take(self, status: int, content_type: bytes, data: bytes, done: bool) -> bytes | None:
+        """For a front end that can retry: more of a reply that `begin_reply` has not yet seen.
+
+        Gives all that has come once it is time for `begin_reply`. Until then it gives None, and
+        also if the request has moved on to another server.
+        """
+        flight, opening = self.flight, self._opening
+        if opening is None:
+            leg = flight.sent_leg
+            opening = self._opening = Opening(status, content_type, TRIAL_EVENTS * leg.on_trial)
+            if leg.on_trial:
+                leg.progress = opening
+        opening.data += data
+        if self.api.read_prompts is None and status < 300:
+            return opening.data
+        if not opening.is_complete(done):
+            return None
+        if status >= 400:
+            self.last_error = opening if done else None
+        elif failed := opening.failure(done):
+            if failed.fault is Fault.ERROR_EVENT:
+                self.last_error = opening
+            if self._blames_server(failed) and flight.retry(_fault_of(failed), monotonic()):
+                return None
+            if failed.fault is not Fault.ERROR_EVENT and flight.sent_leg.fault:
+                flight.fault(failed.fault, refusal_for(failed.fault), monotonic())
+                return None
+        return opening.data
+
     def begin_reply(
         self, status: int, content_type: bytes, cached_tokens: int | None = None, edit: bool = True
     ) -> dict[str, str] | None:
@@ -105,6 +154,7 @@ class Relay:
             return None
         leg, request = flight.sent_leg, flight.request
         self.body.release()
+        self._opening = self.last_error = None
         self.status, self.streamed = status, content_type.startswith(b"text/event-stream")
         leg.progress = self._watcher = StreamWatcher() if self.streamed else BodyWatcher()
         if edit and (cached_tokens is not None or request.client_model):
@@ -117,25 +167,39 @@ class Relay:
         """Takes more of the server's reply, and gives what the client is to get.
 
         The flight ends before the client hears the last piece, so that the client's next request
-        finds this one gone.
+        finds this one gone. It may also end without `done`, if the server reports a failure.
         """
-        if self._editor:
-            data = self._editor.feed(data, done)
-        self.relayed_bytes += len(data)
-        watcher = self._watcher
-        had_text = watcher.has_text
-        watcher.feed(data)
-        if watcher.has_text is not had_text:
-            self.flight.first_token(monotonic())
-        if done:
-            self.flight.finish(self.status, monotonic(), watcher.usage)
-            self._end(str(self.status) if self.status >= 400 else "")
-        return data
+        if self.streamed:
+            if self._half_event or data[-2:] != b"\n\n":
+                data = self._whole_events(data, done)
+            if (b"error" in data or b'"abort"' in data) and (failed := verdicts.in_events(data)):
+                return self._failed_in_stream(data, failed, done)
+        return self._pass_on(data, done)
+
+    def lost(self, fault: Fault) -> None:
+        """The connection to the server has failed."""
+        if self.flight.phase is not REPLYING or not self._interrupted(fault):
+            self.flight.fault(fault, refusal_for(fault), monotonic())
+
+    def judge_whole(self, data: bytes, content_type: bytes) -> None:
+        """For a front end that cannot retry: the first piece of a reply that is not streamed."""
+        failed = verdicts.in_body(data, content_type)
+        if failed and self.api.read_prompts and self.status < 300:
+            self._note(failed)
 
     def cancel(self) -> None:
         """The client has gone. It does nothing if the request has ended."""
         self.flight.cancel(monotonic())
-        self._end("client_closed")
+        self._end(self._error or "client_closed")
+
+    def cut_off(self) -> None:
+        """It has ended early, and the front end cannot tell whether by the client or the server.
+
+        Clients leave every server alike, so such ends tell against one that has far more of them.
+        """
+        if self.flight.phase is REPLYING and not self._error:
+            self.flight.ended_early(monotonic())
+        self.cancel()
 
     def abort(self, refusal: Refusal) -> None:
         """End it for a reason of the router's own."""
@@ -149,7 +213,7 @@ class Relay:
             telemetry = self._shared.telemetry
             if self._cycle:
                 telemetry.retries += 1
-            self._cycle = leg.cycle
+            self._cycle, self._opening, self._half_event = leg.cycle, None, b""
             telemetry.decided(leg.cycle, monotonic())
         if self._front:
             self._front.send(leg)
@@ -161,6 +225,61 @@ class Relay:
         if front := self._front:
             self._end(refusal.code)
             front.refuse(refusal)
+
+    def _pass_on(self, data: bytes, done: bool) -> bytes:
+        if self._editor:
+            data = self._editor.feed(data, done)
+        self.relayed_bytes += len(data)
+        watcher = self._watcher
+        had_text = watcher.has_text
+        watcher.feed(data)
+        if watcher.has_text is not had_text:
+            self.flight.first_token(monotonic())
+        if not watcher.has_text and self.streamed and verdicts.has_finished(data):
+            self._finished_without_text = True
+        if done:
+            self._finish()
+        return data
+
+    def _finish(self) -> None:
+        flight, watcher = self.flight, self._watcher
+        answered = watcher.has_text or self._finished_without_text
+        if self.streamed and self.api.generates and self.status < 300 and not answered:
+            self._note(Failed(Fault.EMPTY))
+        flight.finish(self.status, monotonic(), watcher.usage)
+        self._end(str(self.status) if self.status >= 400 else self._error)
+
+    def _whole_events(self, data: bytes, done: bool) -> bytes:
+        """Clients parse each event as JSON, so half of one must never reach them."""
+        data = self._half_event + data
+        too_long = len(data) > MAX_EVENT_BYTES
+        end = len(data) if done or too_long else verdicts.whole_events_end(data)
+        self._half_event = data[end:]
+        return data[:end]
+
+    def _failed_in_stream(self, data: bytes, failed: Failed, done: bool) -> bytes:
+        """The client gets the engine's own error, or ours for an abort, which looks like an end."""
+        self._note(failed)
+        if failed.fault is Fault.ABORTED and self.api.generates:
+            data = data[: failed.at] + errors.event(refusal_for(failed.fault), self.api)
+        return self._pass_on(data, done)
+
+    def _interrupted(self, fault: Fault) -> bool:
+        """A stream that the client has seen part of has failed. True if it goes on elsewhere."""
+        return False
+
+    def _note(self, failed: Failed) -> None:
+        """A failure that the client is going to see, in a reply whose status was 200."""
+        if self._error:
+            return
+        if self._blames_server(failed):
+            self._error = "backend_failed"
+            self.flight.retry(_fault_of(failed), monotonic())
+        else:
+            self._error, self.status = str(failed.status), failed.status
+
+    def _blames_server(self, failed: Failed) -> bool:
+        return failed.status >= 500 or failed.status == 429
 
     def _start_tokenized(self, task: asyncio.Task[None]) -> None:
         if not task.cancelled() and (error := task.exception()):
@@ -178,3 +297,7 @@ class Relay:
         self.body.release()
         self._shared.journal.ended(self.flight, error)
         self._stats.ended(self.flight.leg, self._began_at, self.relayed_bytes, error)
+
+
+def _fault_of(failed: Failed) -> Fault:
+    return Fault.BUSY if failed.status in (429, 503) else failed.fault

@@ -7,14 +7,15 @@ the request path does not use a general client.
 from __future__ import annotations
 
 import asyncio
+import errno
 import ssl
-from enum import Enum
 from time import monotonic
 from typing import Protocol, cast
 from urllib.parse import urlsplit
 
 from httptools import HttpParserError, HttpParserUpgrade, HttpResponseParser
 
+from warmroute.core.faults import Fault
 from warmroute.net.outbox import Outbox
 
 # uvicorn, which serves vLLM and SGLang, closes a connection after 5 idle seconds.
@@ -25,17 +26,11 @@ MAX_FETCH_BYTES = 64 << 20
 Payload = tuple[bytes, bytes | bytearray]
 
 
-class Failure(Enum):
-    REFUSED = "refused the connection"
-    UNREACHABLE = "could not be reached"
-    UNTRUSTED = "has a certificate that could not be verified"
-    BROKEN = "broke the connection"
-    GARBLED = "sent a malformed reply"
-    SILENT = "did not answer in time"
+# The errors that are the router's own: no descriptors, no free ports, no memory.
+_LOCAL_ERRORS = (errno.EMFILE, errno.ENFILE, errno.EADDRNOTAVAIL, errno.ENOBUFS, errno.ENOMEM)
 
-    @property
-    def sent(self) -> bool:
-        return self in (Failure.BROKEN, Failure.GARBLED, Failure.SILENT)
+# A connection's failures are some of the faults that a server can have.
+Failure = Fault
 
 
 class Receiver(Protocol):
@@ -135,8 +130,9 @@ class Connection(asyncio.Protocol):
             self._fail(Failure.REFUSED)
         except ssl.SSLCertVerificationError:
             self._fail(Failure.UNTRUSTED)
-        except (OSError, ValueError):
-            self._fail(Failure.UNREACHABLE)
+        except (OSError, ValueError) as error:
+            ours = isinstance(error, OSError) and error.errno in _LOCAL_ERRORS
+            self._fail(Failure.LOCAL if ours else Failure.UNREACHABLE)
         else:
             self._opening = None
             if self.transport and not self.transport.is_closing():

@@ -5,7 +5,7 @@ from time import monotonic
 
 from warmroute.backends.pools import Pools
 from warmroute.config.settings import Settings
-from warmroute.core import Cycle, Leg, Outcome, Refusal
+from warmroute.core import Cycle, Leg, Refusal
 from warmroute.front.relay import Relay
 from warmroute.net.client import Connection, Failure
 from warmroute.proxy.connection import ClientConnection
@@ -15,16 +15,24 @@ from warmroute.wire import errors, headers
 from warmroute.wire.body import Body
 from warmroute.wire.connectors import CONNECTORS
 
+# Until then a stream's head is kept back, so that an error can still have its own status. Load
+# balancers commonly close a connection after 30 or 60 idle seconds.
+KEEP_ALIVE_AFTER_SECONDS = 10.0
+_COMMENT = b": keep-alive\n\n"
+
 
 class Exchange:
     __slots__ = (
         "_client",
         "_cycle",
+        "_head_sent",
+        "_heard_at_tick",
         "_id_line",
         "_incoming",
+        "_keeping_alive",
         "_pools",
         "_relay",
-        "_relayed_at_tick",
+        "_relaying",
         "_settings",
         "_silent_for",
         "_split",
@@ -49,7 +57,10 @@ class Exchange:
         # Of the latest attempt.
         self._cycle: Cycle | None = None
         self._split: SplitAttempt | None = None
-        self._relayed_at_tick = 0
+        self._head_sent = self._keeping_alive = False
+        # Whether the present server's reply is past its opening.
+        self._relaying = False
+        self._heard_at_tick = 0
         self._silent_for = 0.0
 
     # What the client's connection reports
@@ -62,20 +73,19 @@ class Exchange:
 
     def pause(self, paused: bool) -> None:
         if self._upstream:
+            self._relay.flight.sent_leg.paused = paused
             self._upstream.pause(paused)
 
     def tick(self, seconds: float) -> None:
-        if self._split:
-            self._split.give_up_on_hung_servers()
-        leg, relayed = self._relay.flight.leg, self._relay.relayed_bytes
-        if relayed != self._relayed_at_tick or self._upstream is None or leg is None:
-            self._relayed_at_tick, self._silent_for = relayed, 0.0
+        """The bound on any silence. `core.health` ends most of them far sooner."""
+        relay, leg = self._relay, self._relay.flight.leg
+        # A keep-alive comment is no progress.
+        heard = leg.progress.events if leg and relay.streamed else relay.relayed_bytes
+        if heard != self._heard_at_tick or self._upstream is None:
+            self._heard_at_tick, self._silent_for = heard, 0.0
             return
         self._silent_for += seconds
-        settings = self._settings
-        # A long wait is normal, unless the server has stopped answering health checks too.
-        hung = leg.endpoint.trouble == Failure.SILENT.value
-        if self._silent_for >= (settings.health_timeout if hung else settings.response_timeout):
+        if self._silent_for >= self._settings.response_timeout:
             self._hang_up()
             self.on_failure(Failure.SILENT)
 
@@ -84,7 +94,7 @@ class Exchange:
     def send(self, leg: Leg) -> None:
         cycle = leg.cycle
         if cycle is not self._cycle:
-            self._cycle, self._split = cycle, None
+            self._cycle, self._split, self._relaying = cycle, None, False
             if (cycle.prefill or cycle.encoders) and not self._has_sidecars:
                 self._split = SplitAttempt(
                     self._relay, self._incoming, self._pools, self._settings, cycle.rng
@@ -110,31 +120,32 @@ class Exchange:
 
     def refuse(self, refusal: Refusal) -> None:
         relay, client = self._relay, self._client
-        if not relay.status:
-            client.refuse(refusal, relay.api, self._id_line)
-        elif relay.streamed:
-            client.write(errors.event(refusal, relay.api), True)
-        else:
+        error = relay.last_error if refusal.code.startswith("backend_") else None
+        if self._head_sent and not (relay.streamed or self._keeping_alive):
             client.close()  # Half a JSON body must not pass for a whole one.
+        elif self._head_sent:
+            client.write(errors.event(refusal, relay.api), True)
+        elif error:
+            kind = b"content-type: %b\r\n" % error.content_type if error.content_type else b""
+            size = len(error.data)
+            client.start_reply(error.status, kind + self._id_line, size, error.data, True)
+        else:
+            client.refuse(refusal, relay.api, self._id_line)
 
     # What the server's connection reports
 
     def on_data(self, reply: Connection, data: bytes, done: bool) -> None:
         if done:
             self._upstream = None
-        if self._relay.status:
+        if self._relaying:
             self._client.write(self._relay.feed(data, done), done)
         else:
-            self._begin_reply(reply, data, done)
+            self._open_reply(reply, data, done)
 
     def on_failure(self, failure: Failure) -> None:
-        self._upstream, flight = None, self._relay.flight
-        self._pools.report(flight.sent_leg.endpoint, failure)
-        status, code = (
-            (504, "backend_timeout") if failure is Failure.SILENT else (502, "backend_failed")
-        )
-        refusal = Refusal(status, code, f"The model server {failure.value}.")
-        flight.fail(Outcome.BROKEN if failure.sent else Outcome.UNSENT, refusal, monotonic())
+        self._upstream = None
+        self._pools.report(self._relay.flight.sent_leg.endpoint, failure)
+        self._relay.lost(failure)
 
     @property
     def _has_sidecars(self) -> bool:
@@ -162,23 +173,52 @@ class Exchange:
         if leg.outcome is None:
             self.on_failure(Failure.UNREACHABLE)
 
-    def _begin_reply(self, reply: Connection, data: bytes, done: bool) -> None:
-        """The head waited for this first data, so that until now a retry was still possible."""
+    def _open_reply(self, reply: Connection, data: bytes, done: bool) -> None:
+        """The head waits with the reply's opening, so that a retry is still possible."""
         relay, by_name = self._relay, dict(reply.headers)
-        cached_tokens = self._split.cached_tokens if self._split else None
-        added = relay.begin_reply(reply.status, by_name.get(b"content-type", b""), cached_tokens)
-        if added is None:
-            if not done:
+        leg, content_type = relay.flight.sent_leg, by_name.get(b"content-type", b"")
+        opening, added = relay.take(reply.status, content_type, data, done), None
+        if opening is not None:
+            cached_tokens = self._split.cached_tokens if self._split else None
+            added = relay.begin_reply(reply.status, content_type, cached_tokens)
+        if opening is None or added is None:
+            if leg.outcome is not None and not done:  # The request has moved on, or ended.
                 reply.abandon()
+            elif leg.outcome is None and data.startswith(b":"):
+                self._keep_alive(reply, by_name)
             return
-        lines = headers.relayed(reply.headers, by_name.get(b"connection", b"")) + self._id_line
-        if added:
-            lines += headers.lines(added)
-        data = relay.feed(data, done)
+        self._relaying = True
+        data = relay.feed(opening, done)
+        if self._head_sent:
+            if not relay.streamed:  # An error status, which now can only be told as an event.
+                data = b"data: %b\n\n" % b" ".join(data.splitlines())
+            self._client.write(data, done)
+            return
         length = len(data) if done else None
         if not (done or relay.streamed or relay.edits) and b"content-length" in by_name:
             length = int(by_name[b"content-length"])
-        self._client.start_reply(reply.status, lines, length, data, done)
+        self._send_head(reply, by_name, headers.lines(added) if added else b"", length, data, done)
+
+    def _keep_alive(self, reply: Connection, by_name: dict[bytes, bytes]) -> None:
+        """The server sent a comment, so that nothing between it and the client gives up."""
+        if self._head_sent:
+            self._client.write(_COMMENT, False)
+        elif monotonic() - self._relay.flight.request.arrived_at >= KEEP_ALIVE_AFTER_SECONDS:
+            self._keeping_alive = True
+            self._send_head(reply, by_name, b"", None, _COMMENT, False)
+
+    def _send_head(
+        self,
+        reply: Connection,
+        by_name: dict[bytes, bytes],
+        added: bytes,
+        length: int | None,
+        data: bytes,
+        done: bool,
+    ) -> None:
+        self._head_sent = True
+        lines = headers.relayed(reply.headers, by_name.get(b"connection", b""))
+        self._client.start_reply(reply.status, lines + self._id_line + added, length, data, done)
 
     def _hang_up(self) -> None:
         if self._upstream:

@@ -17,7 +17,7 @@ from warmroute.core.records import NO_USAGE
 from warmroute.front.relay import Relay
 from warmroute.net.client import Failure, FetchError, Origin, fetch
 from warmroute.proxy.reader import Incoming
-from warmroute.wire import body, connectors, headers
+from warmroute.wire import body, connectors, headers, verdicts
 from warmroute.wire.body import Fields
 from warmroute.wire.connectors import Connector, Prefiller
 from warmroute.wire.replies import BodyWatcher
@@ -26,6 +26,7 @@ log = logging.getLogger(__name__)
 
 # Requests at once to one encoder, for one client's request.
 ENCODES_AT_ONCE = 16
+_FAULTS = {404: Failure.NOT_FOUND, 429: Failure.BUSY, 503: Failure.BUSY}
 _JSON = b"content-type: application/json\r\n"
 
 
@@ -167,10 +168,14 @@ class SplitAttempt:
             )
         except FetchError as error:
             self._pools.report(leg.endpoint, error.failure)
+            leg.fault = error.failure
             raise _Failed(Outcome.BROKEN if error.failure.sent else Outcome.UNSENT) from None
         if status >= 300:
-            ours = status < 500 and status not in (404, 429)
-            raise _Failed(Outcome.REJECTED if ours else Outcome.UNSENT)
+            leg.fault = _FAULTS.get(status, Failure.SERVER_ERROR if status >= 500 else None)
+            raise _Failed(Outcome.UNSENT if leg.fault else Outcome.REJECTED)
+        if failed := verdicts.in_body(answer, b""):
+            leg.fault = failed.fault
+            raise _Failed(Outcome.UNSENT)
         return answer
 
     def _origin(self, leg: Leg) -> Origin:
@@ -182,9 +187,3 @@ class SplitAttempt:
         return (
             self._fields | {"ec_transfer_params": self._encoded} if self._encoded else self._fields
         )
-
-    def give_up_on_hung_servers(self) -> None:
-        for leg in list(self._tasks):
-            if leg.endpoint.trouble == Failure.SILENT.value:
-                self.drop(leg)
-                self._flight.helped(leg, Outcome.BROKEN, monotonic())

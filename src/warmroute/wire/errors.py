@@ -18,9 +18,9 @@ def body(refusal: Refusal, api: Api | None = None) -> bytes:
 
 
 def event(refusal: Refusal, api: Api) -> bytes:
-    """The last event of a broken stream. The blank line first ends any half-sent event."""
+    """The last event of a broken stream."""
     name = b"event: error\n" if api.typed_errors else b""
-    return b"\n\n%bdata: %b\n\n" % (name, body(refusal, api))
+    return b"%bdata: %b\n\n" % (name, body(refusal, api))
 
 
 def headers(refusal: Refusal) -> dict[str, str]:

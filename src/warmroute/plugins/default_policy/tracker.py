@@ -153,6 +153,8 @@ class Tracker(Producer[Servers], type="speed-producer"):
             if stay in server.pending:
                 server.started(stay, now)
             self._learn(stay, now)
+        elif leg.fault:  # Whatever it did quickly before it failed was not speed.
+            server.pace.factor = max(server.pace.factor, 1.0)
         server.remove(stay, now)
 
     def on_metrics(self, endpoint: Endpoint) -> None:

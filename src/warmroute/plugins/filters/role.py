@@ -4,8 +4,7 @@ from collections.abc import Sequence
 from typing import ClassVar
 
 from warmroute.core import Cycle, Endpoint, Filter
-
-ROLE_LABEL = "llm-d.ai/role"
+from warmroute.core.peer_groups import ROLE_LABEL as ROLE_LABEL
 
 
 class Role(Filter):

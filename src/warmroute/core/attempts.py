@@ -1,0 +1,127 @@
+"""One request's attempts: where it may go next, and who is to blame for those that failed.
+
+Blame waits for the request's end. If another server answers it, the earlier failures were the
+servers'. If it fails on several and none answers, the request is the likelier cause.
+"""
+
+from collections.abc import Sequence
+
+from warmroute.core import silence
+from warmroute.core.dispatch import Dispatcher
+from warmroute.core.faults import Fault
+from warmroute.core.peer_groups import stages
+from warmroute.core.records import Endpoint, Leg
+from warmroute.core.request import Refusal, Request
+from warmroute.core.retries import CRASHES_TO_STOP
+
+
+class Attempts:
+    __slots__ = ("_crashes", "_dispatcher", "_request", "_seen", "tried", "unsettled")
+
+    def __init__(self, dispatcher: Dispatcher, request: Request) -> None:
+        self.tried: tuple[Endpoint, ...] = ()
+        # Faults whose blame is still open.
+        self.unsettled: tuple[tuple[Endpoint, Fault], ...] = ()
+        self._dispatcher, self._request = dispatcher, request
+        self._seen: tuple[Leg, ...] = ()
+        # Sound servers that broke off before a first token, each with its restarts until then.
+        self._crashes: tuple[tuple[Endpoint, int], ...] = ()
+
+    @property
+    def has_retries_left(self) -> bool:
+        return len(self.tried) < self._dispatcher.retries
+
+    @property
+    def met_silence(self) -> bool:
+        return any(leg.fault is Fault.SILENT and not leg.on_trial for leg in self._seen)
+
+    def candidates(self) -> Sequence[Endpoint]:
+        """The healthy servers for the request, never empty. Raises Refusal."""
+        found, subset = self._dispatcher.fleet.candidates(self._request.model), self._request.subset
+        if subset is None:
+            return found
+        if allowed := [e for e in found if e.address in subset or e.host.strip("[]") in subset]:
+            return allowed
+        message = "No healthy server is in the gateway's subset."
+        raise Refusal(503, "no_endpoints", message, "rejected-no-endpoints")
+
+    def untried(self) -> list[Endpoint]:
+        try:
+            return [endpoint for endpoint in self.candidates() if endpoint not in self.tried]
+        except Refusal:
+            return []
+
+    def others_for(self, leg: Leg, fault: Fault, now: float) -> Sequence[Endpoint]:
+        """Where the request may go after `leg`, within every bound on retries."""
+        if not self.has_retries_left:
+            return ()
+        if len(self._crashes) >= CRASHES_TO_STOP:
+            self._dispatcher.quarantine.add(self._request, self._crashes, now)
+            return ()
+        others = [endpoint for endpoint in self.untried() if endpoint is not leg.endpoint]
+        if fault.sent:  # A request that never arrived has added no load.
+            decoders = [endpoint for endpoint in others if "decode" in stages(endpoint)]
+            allowed = self._dispatcher.retry_budget.allow(decoders or others)
+            others = [e for e in others if allowed and (e in allowed or "decode" not in stages(e))]
+        if others:
+            self.tried += (leg.endpoint,)
+        return others
+
+    def fault_of(self, leg: Leg, status: int, now: float) -> Fault | None:
+        """What a status of 300 or more says about the server. None if it blames the client."""
+        endpoint, fleet, request = leg.endpoint, self._dispatcher.fleet, self._request
+        if leg.fault:
+            return None
+        if status in (429, 503):
+            return Fault.BUSY
+        if status >= 500 or status == 408:
+            return Fault.SERVER_ERROR
+        if status == 404 and fleet.lists(request.adapter or request.model):
+            return Fault.NOT_FOUND
+        if status == 404 and not fleet.may_serve(request.model):
+            return None  # A mistyped name, which says nothing about any server.
+        # One second opinion settles whose mistake it is.
+        asked_twice = any(each.fault is Fault.REJECTED for each in self._seen)
+        if not asked_twice and fleet.health.doubts(endpoint, now):
+            return Fault.REJECTED
+        if asked_twice:
+            self.unsettled = ()
+        fleet.health.rejected(endpoint, now)
+        return None
+
+    def faulted(self, leg: Leg, fault: Fault, now: float) -> None:
+        """Only the first call for a leg counts."""
+        if leg in self._seen:
+            return
+        endpoint, health = leg.endpoint, self._dispatcher.fleet.health
+        leg.fault = fault
+        self._seen += (leg,)
+        was_sound = not any(failed for _, failed in endpoint.health.outcomes)
+        was_sound = was_sound and not endpoint.health.misses_in_a_row
+        if fault is Fault.BROKEN and leg.first_token_at is None and was_sound:
+            self._crashes += ((endpoint, endpoint.resets),)
+        if not health.faulted(leg, fault, now):
+            return
+        if fault.sent:
+            self.unsettled += ((endpoint, fault),)
+        else:
+            health.blame(endpoint, fault, True, now)
+
+    def answered(self, leg: Leg, now: float) -> None:
+        health = self._dispatcher.fleet.health
+        if self._request.runs_model:
+            silence.learn_wait(leg, now)
+            health.answered(leg.endpoint, now)
+        if self.unsettled and leg.stage == "decode":
+            self.clear_request(now)
+
+    def clear_request(self, now: float) -> None:
+        """A server has begun to answer it, so the earlier failures were not the request's."""
+        unsettled, self.unsettled = self.unsettled, ()
+        for endpoint, fault in unsettled:
+            self._dispatcher.fleet.health.blame(endpoint, fault, True, now)
+
+    def ended_unanswered(self, now: float) -> None:
+        unsettled, self.unsettled = self.unsettled, ()
+        if len(unsettled) == 1:
+            self._dispatcher.fleet.health.blame(*unsettled[0], False, now)

@@ -1,0 +1,121 @@
+"""Tells a server that has hung or stalled from one that is only slow.
+
+A server is *quiet* when several of its requests have waited far longer than requests do on its
+peers, and it has shown no work meanwhile. It then gets no new requests. If the silence lasts, and
+its own counters do not move either, it is *hung*.
+
+A stream's first token is no sign of work here: a stalled server may still give each request one.
+"""
+
+from collections.abc import Sequence
+from statistics import median
+
+from warmroute.core.records import Endpoint, Leg
+
+# A request is overdue after this many times the longest recent wait, and never before the floor.
+TIMES_USUAL_WAIT, MIN_OVERDUE_SECONDS = 3.0, 0.5
+# Reading an adapter from disk stops the whole engine. A guess, on the long side.
+ADAPTER_LOAD_SECONDS = 2.0
+# Requests sent this soon after a silence began may be in the very step that causes it.
+SAME_STEP_SECONDS = 0.1
+# One slow request says little about a server, unless it is very slow.
+OVERDUE_TO_SUSPECT, LONE_OVERDUE_SECONDS = 3, 5.0
+# From quiet to hung. It gives time for two scrapes, and outlasts a pause of the router's own.
+MIN_QUIET_SECONDS, SCRAPES_TO_CONFIRM = 0.5, 2
+# A reply that is not streamed is silent however well it goes. Without counters to tell, the
+# server gets this much longer.
+UNVERIFIED_QUIET_SECONDS = 30.0
+# The weight of one answer in the usual wait and size.
+ANSWER_WEIGHT = 0.05
+# A stream's opening may have this many events without being under way.
+OPENING_EVENTS = 2
+
+
+def learn_wait(leg: Leg, now: float) -> None:
+    """From an answered leg. A wait rises at once and falls slowly, so it follows the longest."""
+    standing, first_at = leg.endpoint.health, leg.first_token_at
+    if first_at is None:
+        usual, wait = standing.whole_wait, now - leg.sent_at
+        standing.whole_wait = max(wait, usual + (wait - usual) * ANSWER_WEIGHT)
+    else:
+        between_events = (now - first_at) / (leg.progress.events or 1)
+        usual, wait = standing.stream_wait, max(first_at - leg.sent_at, between_events)
+        standing.stream_wait = max(wait, usual + (wait - usual) * ANSWER_WEIGHT)
+    size, mean = leg.cycle.request.size, standing.mean_request_bytes
+    standing.mean_request_bytes = mean + (size - mean) * ANSWER_WEIGHT if mean else size
+
+
+def listen(endpoint: Endpoint, now: float) -> None:
+    """Note which of its streams have moved since the last call."""
+    for leg in endpoint.legs:
+        if (events := leg.progress.events) != leg.events_heard:
+            if leg.events_heard or events > OPENING_EVENTS:
+                endpoint.health.heard_at = now
+            leg.events_heard, leg.heard_at = events, now
+        elif leg.paused:
+            leg.heard_at = now
+
+
+def silent_seconds(leg: Leg, now: float) -> float:
+    """For how long neither the leg nor its server has shown any work."""
+    return now - max(leg.heard_at, leg.endpoint.health.heard_at)
+
+
+def overdue(endpoint: Endpoint, peers: Sequence[Endpoint], now: float) -> list[Leg]:
+    legs = [leg for leg in endpoint.legs if leg.flight and not _waits_for_prefill(leg)]
+    if not legs:
+        return []
+    began_at = now - max(silent_seconds(leg, now) for leg in legs)
+    # If every peer with work is silent too, the cause lies in the traffic or in the router.
+    if not any(not peer.legs or peer.health.heard_at >= began_at for peer in peers):
+        return []
+    standings = [each.health for each in (endpoint, *peers)]
+    in_step = [
+        leg.cycle.request
+        for leg in endpoint.legs
+        if leg.first_token_at is None and leg.sent_at <= began_at + SAME_STEP_SECONDS
+    ]
+    usual_bytes = max(1.0, *(standing.mean_request_bytes for standing in standings))
+    times = TIMES_USUAL_WAIT * max(1.0, sum(request.size for request in in_step) / usual_bytes)
+    loading = ADAPTER_LOAD_SECONDS * any(request.adapter for request in in_step)
+
+    def limit(waits: list[float]) -> float:
+        known = [wait for wait in waits if wait]
+        return max(MIN_OVERDUE_SECONDS, times * median(known)) + loading if known else float("inf")
+
+    stream_limit = limit([standing.stream_wait for standing in standings])
+    whole_limit = limit([standing.whole_wait for standing in standings])
+    return [
+        leg
+        for leg in legs
+        if silent_seconds(leg, now) >= (stream_limit if streams(leg) else whole_limit)
+    ]
+
+
+def is_suspect(late: Sequence[Leg], now: float) -> bool:
+    """`late` are a server's overdue legs."""
+    return len(late) >= OVERDUE_TO_SUSPECT or any(
+        leg.on_trial or silent_seconds(leg, now) >= LONE_OVERDUE_SECONDS for leg in late
+    )
+
+
+def is_hung(endpoint: Endpoint, late: Sequence[Leg], now: float) -> bool:
+    """For a quiet server. Counters that move have ended its silence before this is asked."""
+    standing, metrics = endpoint.health, endpoint.metrics
+    quiet_seconds = now - (now if standing.quiet_since is None else standing.quiet_since)
+    if quiet_seconds < MIN_QUIET_SECONDS:
+        return False
+    has_counters = metrics.generated_tokens is not None and endpoint.scraped_at is not None
+    if has_counters:
+        return standing.quiet_scrapes >= SCRAPES_TO_CONFIRM
+    would_show = any(streams(leg) or leg.on_trial for leg in late)
+    return would_show or quiet_seconds >= UNVERIFIED_QUIET_SECONDS
+
+
+def streams(leg: Leg) -> bool:
+    return leg.cycle.request.stream and leg.stage == "decode"
+
+
+def _waits_for_prefill(leg: Leg) -> bool:
+    """Its silence may be the prefill server's."""
+    return leg.stage == "decode" and leg.cycle.prefill is not None and leg.first_token_at is None
