@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import secrets
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from random import Random
 from time import monotonic
@@ -13,7 +13,7 @@ from warmroute.app.reloading import Reloading
 from warmroute.backends.discovery import Discovery
 from warmroute.backends.pools import Pools
 from warmroute.backends.tokenizing import Tokenizing
-from warmroute.cluster.fleet_sync import Follower, Leader
+from warmroute.cluster.fleet_sync import Follower, Leader, hand_on_drains
 from warmroute.cluster.peers import Peers
 from warmroute.cluster.workers import WorkerInfo, WorkerLinks
 from warmroute.config import Config
@@ -21,6 +21,7 @@ from warmroute.config.endpoints import from_url
 from warmroute.config.settings import Settings
 from warmroute.core import Endpoint
 from warmroute.core.dispatch import Dispatcher
+from warmroute.core.drains import Drains
 from warmroute.core.health import TICK_SECONDS
 from warmroute.core.objectives import Objectives
 from warmroute.core.readiness import Readiness
@@ -28,8 +29,9 @@ from warmroute.front.intake import Intake
 from warmroute.front.relay import Shared
 from warmroute.net.client import IDLE_SECONDS
 from warmroute.net.outbox import Outbox
+from warmroute.observe.draining import Draining
 from warmroute.observe.history import History
-from warmroute.observe.journal import Journal, summary
+from warmroute.observe.journal import Journal, log_entry
 from warmroute.observe.line_file import LineFile
 from warmroute.observe.log_output import TelemetryWithOutputs
 from warmroute.observe.recorder import Recorder
@@ -58,6 +60,9 @@ class Runtime:
         self.fleet.health.down_silence_seconds = settings.health_timeout
         self.readiness = Readiness(self.fleet)
         self.pools = Pools(config, settings, self.fleet, Outbox())
+        self.drains = Drains(self.fleet)
+        self.pools.on_add.append(lambda endpoint, _: self.drains.joined(endpoint))
+        self._hurry: Callable[[Endpoint], None] = self.pools.hurry
         self.reloading = Reloading(config, settings, self.pools.check_certificates, self._use)
 
         pool_name = settings.pool.name if settings.pool else ""
@@ -65,7 +70,8 @@ class Runtime:
         self.telemetry.reloads = self.reloading.outcomes
         self.journal, self.history = Journal(settings.decisions), History()
         self.journal.on_end.append(self.history.add)
-        self.views = Views(dispatcher, self.telemetry, self.journal, self.history)
+        draining = Draining(self.fleet, self.drains)
+        self.views = Views(dispatcher, self.telemetry, self.journal, self.history, draining)
 
         shared = Shared(dispatcher, self.journal, self.telemetry, settings.name_endpoint)
         self.intake = Intake(settings, shared, self.readiness, config.apis)
@@ -120,7 +126,7 @@ class Runtime:
         settings, journal = self.settings, self.journal
         if settings.access_log is not None:
             lines = self.telemetry.access_log = LineFile(settings.access_log, "access log")
-            journal.on_end.append(lambda flight: lines.write(summary(flight)))
+            journal.on_end.append(lambda flight: lines.write(log_entry(flight)))
             self._started.callback(lines.close)
         if settings.recording:
             recorder = Recorder(settings.recording)
@@ -145,8 +151,8 @@ class Runtime:
         settings, worker = self.settings, self.worker
         if not (worker or settings.store):
             return
-        self._peers = peers = Peers(self.dispatcher)
-        self.telemetry.sharing = peers.sharing
+        self._peers = peers = Peers(self.dispatcher, self.drains)
+        self.telemetry.sharing = self.views.draining.sharing = peers.sharing
         if worker:
             peers.link_workers(self._link_workers(worker))
         if settings.store:
@@ -155,17 +161,19 @@ class Runtime:
             group = worker.group if worker else secrets.token_bytes(8)
             store = Store(settings.store, settings.store_channel, peers, group)
             self.telemetry.store_connected = lambda: store.connected
+            self.views.draining.store_connected = self.telemetry.store_connected
             self._started.callback(store.stop)
         self._started.callback(peers.stop)
 
     def _link_workers(self, worker: WorkerInfo) -> WorkerLinks:
         links = WorkerLinks(worker, self.views.answer)
         self._started.callback(links.stop)
-        self.views.ask_others = links.ask
+        self.views.ask_others, self.pools.heard_at = links.ask, self.views.heard_at
+        hand_on_drains(links, self.drains)
         if worker.leads:
-            self._leader = Leader(links, self.dispatcher, self.readiness)
+            self._leader = Leader(links, self.dispatcher, self.readiness, self.pools.hurry)
         else:
-            Follower(links, self.dispatcher, self.set_endpoints)
+            self._hurry = Follower(links, self.dispatcher, self.set_endpoints).hurry
         self.pools.findings = self._leader
         return links
 
@@ -191,6 +199,9 @@ class Runtime:
         while True:
             try:
                 self.fleet.tick(monotonic())
+                for endpoint in (*self.fleet.endpoints.values(), *self.fleet.leaving):
+                    if endpoint.health.quiet:
+                        self._hurry(endpoint)
             except Exception:
                 log.exception("looking for hung servers failed")
             await asyncio.sleep(TICK_SECONDS)

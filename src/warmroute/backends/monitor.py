@@ -2,29 +2,31 @@
 
 import asyncio
 import logging
+import math
 from collections.abc import Awaitable, Callable, Mapping
-from dataclasses import dataclass
 from time import monotonic
 from typing import Any, Protocol
 
+from warmroute.backends.pages import Scrape
 from warmroute.config.settings import Settings
 from warmroute.core import Endpoint, Metrics
+from warmroute.core.health import TICK_SECONDS
+from warmroute.core.records import State
 from warmroute.net.client import Failure, FetchError, Origin, fetch
 from warmroute.wire import engine_metrics, models
+from warmroute.wire.engines import dialect_of
+from warmroute.wire.engines.dialect import Dialect
 
 log = logging.getLogger(__name__)
 
 FAILED_CHECKS_TO_EJECT = 3
 # An idle server's page does not change, and each scrape costs the engine too.
 IDLE_SCRAPE_SECONDS = 0.5
+# While requests are overdue, scrapes tell a busy server from a hung one.
+QUIET_SCRAPE_SECONDS = 0.2
 MISSING_PAGE_SECONDS = 5.0
-
-
-@dataclass(frozen=True)
-class Scrape:
-    origin: Origin
-    path: bytes
-    interval: float
+# Routes come and go only with a restart, so this is for one that went unnoticed.
+MISSING_ROUTE_SECONDS = 300.0
 
 
 class Findings(Protocol):
@@ -48,93 +50,200 @@ class Monitor:
         listing: Scrape,
         fleet: Findings,
         settings: Settings,
+        heard_at: Callable[[Endpoint], Awaitable[float]],
     ) -> None:
+        """`heard_at` gives the time of the server's last sign of work, in any worker."""
         self.endpoint = endpoint
-        self._listing = listing
+        self._metrics_page, self._listing = scrape, listing
         self._origin = origin
         self._fleet = fleet
         self._settings = settings
+        self._heard_at = heard_at
         self._lines = settings.backend_lines
         self._failed_checks = self._checks = 0
+        self._paused = False
+        # When a scrape last showed the engine idle, or further on with its work.
+        self._lively_at = -math.inf
+        # For each optional route that the server lacks: its count of resets, and when to retry.
+        self._missing: dict[bytes, tuple[int, float]] = {}
         self._said: dict[str, str] = {}
+        self._woken = asyncio.Event()
+        self._scraping = asyncio.Lock()
+        self._hurry_until = -math.inf
+        # True during a wait that is longer than a quiet server's should be.
+        self._may_wake = False
         self._tasks = [asyncio.create_task(self._repeat(self._check))]
         if scrape:
-            self._tasks.append(asyncio.create_task(self._repeat(lambda: self._scrape(scrape))))
+            self._tasks.append(asyncio.create_task(self._repeat(lambda: self._watch_load(scrape))))
 
     def stop(self) -> None:
         for task in self._tasks:
             task.cancel()
 
-    async def _repeat(self, step: Callable[[], Awaitable[float]]) -> None:
+    def hurry(self) -> None:
+        """Call it at every tick while the server is quiet, to have it scraped often."""
+        self._hurry_until = monotonic() + 2 * TICK_SECONDS
+        if self._may_wake and self.endpoint.metrics.engine:
+            self._woken.set()
+
+    async def _repeat(self, step: Callable[[], Awaitable[None]]) -> None:
         while True:
             try:
-                pause = await step()
+                await step()
             except Exception:
                 log.exception("checking %s failed", self.endpoint.name)
-                pause = 1.0
-            await asyncio.sleep(pause)
+                await asyncio.sleep(1.0)
 
-    async def _check(self) -> float:
-        endpoint, settings = self.endpoint, self._settings
+    # Health
+
+    @property
+    def _dialect(self) -> Dialect:
+        """Without metrics, the owner in the list of models still names the engine."""
+        entry: Mapping[str, Any] = next(iter((self.endpoint.models or {}).values()), {})
+        return dialect_of(self.endpoint.metrics.engine or str(entry.get("owned_by")))
+
+    async def _check(self) -> None:
+        began_at = monotonic()
         try:
-            status, _ = await fetch(self._origin, b"/health", self._lines, settings.health_timeout)
+            status = await self._ask_health()
         except FetchError as error:
-            self._failed(error.failure.value, gone=error.failure is Failure.REFUSED)
+            if error.failure is Failure.SILENT:
+                await self._timed_out(began_at)
+            elif error.failure is Failure.LOCAL:
+                self._say("health", f"it {error}")
+            else:
+                self._failed(error.failure.value, gone=error.failure is Failure.REFUSED)
         else:
+            self._say("health", "")
             # Any other answer, even 404, shows a live server: not all have this route.
             if status >= 500:
                 self._failed(f"answered its health check with {status}")
             else:
-                self._failed_checks = 0
-                self._checks += 1
-                every = max(1, round(self._listing.interval / settings.health_interval))
-                if not endpoint.healthy or self._checks % every == 0:
-                    await self._list_models()
-                self._fleet.passed_check(endpoint, monotonic())
-        return settings.health_interval
+                await self._passed()
+        await asyncio.sleep(self._settings.health_interval)
+
+    async def _ask_health(self) -> int:
+        dialect = self._dialect
+        if dialect.ready_path and (reply := await self._optional(dialect.ready_path)):
+            return reply[0]
+        timeout = max(self._settings.health_timeout, dialect.health_seconds)
+        return (await fetch(self._origin, b"/health", self._lines, timeout))[0]
+
+    async def _timed_out(self, began_at: float) -> None:
+        endpoint = self.endpoint
+        if self._lively_at >= began_at or await self._heard_at(endpoint) >= began_at:
+            self._say("health", "its health check timed out, but it shows other signs of life")
+            await self._passed()
+            return
+        # One long wait says as much as several short ones.
+        waits = int((monotonic() - began_at) / self._settings.health_timeout)
+        self._failed_checks += max(0, waits - 1) if self._dialect.health_seconds else 0
+        self._failed(Failure.SILENT.value)
+        if endpoint.models is None:  # It may be an engine whose checks need longer.
+            await self._list_models()
+
+    async def _passed(self) -> None:
+        self._failed_checks = 0
+        self._checks += 1
+        every = max(1, round(self._listing.interval / self._settings.health_interval))
+        if not self.endpoint.healthy or self._checks % every == 0:
+            await self._list_models()
+        if self._metrics_page and (paused := await self._ask_paused()) != self._paused:
+            self._paused = paused
+            await self._scrape(self._metrics_page)
+        self._fleet.passed_check(self.endpoint, monotonic())
 
     def _failed(self, trouble: str, gone: bool = False) -> None:
         self._failed_checks += 1
-        if gone or self._failed_checks >= FAILED_CHECKS_TO_EJECT or not self.endpoint.healthy:
+        unproven = self.endpoint.health.state in (State.UNCHECKED, State.DOWN)
+        if gone or unproven or self._failed_checks >= FAILED_CHECKS_TO_EJECT:
             self._fleet.eject(self.endpoint, trouble, cache_lost=gone)
 
+    async def _ask_paused(self) -> bool:
+        """The last answer stands while the server gives none."""
+        for path, key in self._dialect.pause_routes:
+            try:
+                reply = await self._optional(path)
+            except FetchError:
+                return self._paused
+            if reply:
+                paused = engine_metrics.read_flag(reply[1], key)
+                return self._paused if paused is None else paused
+        return False
+
+    async def _optional(self, path: bytes) -> tuple[int, bytes] | None:
+        """Status and body, or None if the server lacks the route. Raises FetchError."""
+        resets, retry_at = self._missing.get(path, (0, 0.0))
+        if resets == self.endpoint.resets and monotonic() < retry_at:
+            return None
+        status, body = await fetch(self._origin, path, self._lines, self._settings.health_timeout)
+        if 300 <= status < 500:
+            self._missing[path] = self.endpoint.resets, monotonic() + MISSING_ROUTE_SECONDS
+            return None
+        return status, body
+
     async def _list_models(self) -> None:
-        body = await self._read(self._listing.origin, self._listing.path)
+        body = await self._read(self._listing)
         if body is not None and (listed := models.read(body)) is not None:
             self._fleet.set_models(self.endpoint, listed)
 
+    # Load
+
+    async def _watch_load(self, scrape: Scrape) -> None:
+        self._may_wake = False
+        pause = await self._scrape(scrape)
+        self._may_wake = pause > QUIET_SCRAPE_SECONDS
+        self._woken.clear()
+        idle = not self.endpoint.in_flight and self.endpoint.scraped_at is not None
+        # An idle server in short naps, so that work which arrives meanwhile is scraped on time.
+        naps = max(1, int(pause / scrape.interval)) if idle else 1
+        for _ in range(naps):
+            timer = asyncio.get_running_loop().call_later(pause / naps, self._woken.set)
+            await self._woken.wait()
+            timer.cancel()
+            self._woken.clear()
+            if self.endpoint.in_flight:
+                break
+
     async def _scrape(self, scrape: Scrape) -> float:
-        endpoint = self.endpoint
-        page = await self._read(scrape.origin, scrape.path)
+        """Gives the seconds until the next scrape is due."""
+        # One at a time: pages taken out of order would show a counter that fell, as in a restart.
+        async with self._scraping:
+            page = await self._read(scrape)
+        endpoint, before = self.endpoint, self.endpoint.metrics
         if page is None:
-            never_worked = endpoint.healthy and not endpoint.metrics.engine
+            never_worked = endpoint.healthy and not before.engine
             return MISSING_PAGE_SECONDS if never_worked else IDLE_SCRAPE_SECONDS
-        metrics = engine_metrics.read(page, endpoint.metrics.engine)
+        metrics = engine_metrics.read(page, before.engine)
         if not metrics.engine:
             self._say("metrics", "its metrics are not those of a known engine")
-            return IDLE_SCRAPE_SECONDS if endpoint.metrics.engine else MISSING_PAGE_SECONDS
+            return IDLE_SCRAPE_SECONDS if before.engine else MISSING_PAGE_SECONDS
         missing = [n for n in ("waiting", "running", "kv_usage") if getattr(metrics, n) is None]
         self._say("metrics", f"its metrics lack {' and '.join(missing)}" if missing else "")
-        idle = min(IDLE_SCRAPE_SECONDS, self._settings.metrics_staleness_threshold / 2)
-        if endpoint.in_flight or metrics.running or metrics.waiting:
-            idle = 0.0
-        self._fleet.observe(endpoint, metrics, now := monotonic(), now + max(idle, scrape.interval))
-        # In short naps, so that work which arrives meanwhile is scraped on time.
-        for _ in range(int(idle / scrape.interval) - 1):
-            await asyncio.sleep(scrape.interval)
-            if endpoint.in_flight:
-                break
-        return scrape.interval
+        metrics.asleep = metrics.asleep or self._paused
+        now, pause, busy = monotonic(), scrape.interval, metrics.running or metrics.waiting
+        if not busy or metrics.shows_work_since(before) or _read_more(before, metrics):
+            self._lively_at = now
+        if now < self._hurry_until:
+            pause = min(pause, QUIET_SCRAPE_SECONDS)
+        elif not (busy or endpoint.in_flight):
+            staleness = self._settings.metrics_staleness_threshold
+            pause = max(pause, min(IDLE_SCRAPE_SECONDS, staleness / 2))
+        self._fleet.observe(endpoint, metrics, now, now + pause)
+        return pause
 
-    async def _read(self, origin: Origin, path: bytes) -> bytes | None:
+    async def _read(self, page: Scrape) -> bytes | None:
+        path = page.path.decode()
         try:
-            status, body = await fetch(origin, path, self._lines, self._settings.health_timeout)
+            status, body = await page.read(self._lines, self._settings.health_timeout)
         except FetchError as error:
             if self.endpoint.healthy:
-                self._say(path.decode(), f"reading {path.decode()} failed: it {error}")
+                self._say(path, f"reading {path} failed: it {error}")
             return None
         hint = "; set WARMROUTE_BACKEND_KEY or --backend-key-file" if status in (401, 403) else ""
-        self._say(path.decode(), "" if status == 200 else f"{path.decode()} gave {status}{hint}")
+        if 300 <= status < 400:
+            hint = ", a redirect that leaves the server or never ends"
+        self._say(path, "" if status == 200 else f"{path} gave {status}{hint}")
         return body if status == 200 else None
 
     def _say(self, topic: str, trouble: str) -> None:
@@ -142,3 +251,8 @@ class Monitor:
         if trouble and self._said.get(topic) != trouble:
             log.warning("%s: %s", self.endpoint.name, trouble)
         self._said[topic] = trouble
+
+
+def _read_more(old: Metrics, new: Metrics) -> bool:
+    """For engines that do not count tokens as they make them."""
+    return old.work_done is not None and new.work_done is not None and new.work_done > old.work_done

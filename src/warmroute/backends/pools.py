@@ -1,10 +1,11 @@
 """The connections to each model server, and who watches it."""
 
 import ssl
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from urllib.parse import urlsplit
 
-from warmroute.backends.monitor import Findings, Monitor, Scrape
+from warmroute.backends.monitor import Findings, Monitor
+from warmroute.backends.pages import Scrape
 from warmroute.config import Config
 from warmroute.config.settings import Settings
 from warmroute.core import Endpoint
@@ -14,11 +15,17 @@ from warmroute.net.outbox import Outbox
 from warmroute.plugins.sources.page import Page
 
 
+async def _heard_here(endpoint: Endpoint) -> float:
+    return endpoint.health.heard_at
+
+
 class Pools:
     def __init__(self, config: Config, settings: Settings, fleet: Fleet, outbox: Outbox) -> None:
         self.origins: dict[Endpoint, Origin] = {}
         # Gets what checks and scrapes find. None if another worker does the watching.
         self.findings: Findings | None = fleet
+        # With several workers, it is replaced by one that asks them all.
+        self.heard_at: Callable[[Endpoint], Awaitable[float]] = _heard_here
         self.on_add: list[Callable[[Endpoint, Origin], None]] = []
         self.on_remove: list[Callable[[Endpoint], None]] = []
         self._config, self._settings, self._fleet = config, settings, fleet
@@ -61,10 +68,18 @@ class Pools:
             self._add(new.anew() if new.resets else new)
 
     def stop(self) -> None:
-        for endpoint in list(self._pools):
+        for endpoint in list(self.origins):
             self._disconnect(endpoint)
+        for endpoint in list(self._pools):
+            self._close(endpoint)
+
+    def hurry(self, endpoint: Endpoint) -> None:
+        if monitor := self._monitors.get(endpoint):
+            monitor.hurry()
 
     def close_idle(self, before: float) -> None:
+        for endpoint in [e for e in self._pools if e not in self.origins and not e.in_flight]:
+            self._close(endpoint)
         for pools in self._pools.values():
             for origin in pools.values():
                 origin.close_idle(before)
@@ -105,27 +120,33 @@ class Pools:
         models = config.models_source
         interval = models.interval or 2 * settings.health_interval
         listing = self._page(endpoint, models, models.path, interval)
-        return Monitor(endpoint, self.origins[endpoint], scrape, listing, findings, settings)
+        origin = self._pools[endpoint][endpoint.url]
+        return Monitor(endpoint, origin, scrape, listing, findings, settings, self.heard_at)
 
     def _disconnect(self, endpoint: Endpoint) -> None:
+        """It is watched until its last request ends, or a hang would go unnoticed."""
+        del self.origins[endpoint]
+        if not endpoint.in_flight:
+            self._close(endpoint)
+        for listener in self.on_remove:
+            listener(endpoint)
+
+    def _close(self, endpoint: Endpoint) -> None:
         if monitor := self._monitors.pop(endpoint, None):
             monitor.stop()
         for origin in self._pools.pop(endpoint).values():
             origin.close()
-        del self.origins[endpoint]
-        for listener in self.on_remove:
-            listener(endpoint)
 
     def _page(self, endpoint: Endpoint, page: Page, path: str, interval: float) -> Scrape:
-        url, origin = urlsplit(endpoint.url), self.origins[endpoint]
+        url, origin = urlsplit(endpoint.url), self._pools[endpoint][endpoint.url]
         scheme = page.scheme or url.scheme
+        base_url = f"{scheme}://{endpoint.host}:{page.port or url.port}{url.path}"
         if "https" in (scheme, url.scheme) or page.port:
-            address = f"{endpoint.host}:{page.port or url.port}"
-            origin = self.origin(f"{scheme}://{address}{url.path}", page)
+            origin = self.origin(base_url, page)
             if replaced := self._pools[endpoint].get(key := type(page).__qualname__):
                 replaced.close()
             self._pools[endpoint][key] = origin
-        return Scrape(origin, path.encode(), interval)
+        return Scrape(origin, base_url, path.encode(), interval)
 
     def _tls(self, page: Page) -> ssl.SSLContext:
         if page not in self._contexts:

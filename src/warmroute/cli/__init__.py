@@ -11,6 +11,7 @@ COMMANDS = (
     "sidecar",
     "check",
     "explain",
+    "drain",
     "fleet",
     "demo",
     "bench",

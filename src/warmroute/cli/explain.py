@@ -1,62 +1,30 @@
 import json
-import os
 import re
-import urllib.error
-import urllib.request
 from collections.abc import Iterator
-from http.client import HTTPException
 from typing import Any
 from urllib.parse import quote
 
 import click
 
-from warmroute.cli.common import Failed
-from warmroute.config.document import printable
-from warmroute.config.endpoints import from_url
+from warmroute.cli.admin_client import call, url_option
 from warmroute.report.table import Table
 
 
 @click.command()
 @click.argument("request_id")
-@click.option(
-    "--url", default="http://127.0.0.1:9090", help="The URL of the router's metrics port."
-)
+@url_option
 @click.option("--json", "as_json", is_flag=True, help="Print JSON instead of tables.")
 def command(request_id: str, url: str, as_json: bool) -> None:
     """Show why a recent request went where it did.
 
     REQUEST_ID is its x-request-id. Any token is read from WARMROUTE_DEBUG_TOKEN.
     """
-    found = _fetch(url, request_id)
+    found = call(url, f"/debug/decisions/{quote(request_id, safe='')}", "attempts")
     if as_json:
         click.echo(json.dumps(found, indent=2))
     else:
         for table in _tables(found):
             table.show()
-
-
-def _fetch(url: str, request_id: str) -> dict[str, Any]:
-    token = os.environ.get("WARMROUTE_DEBUG_TOKEN", "").strip()
-    try:
-        address = f"{from_url(url).url}/debug/decisions/{quote(request_id, safe='')}"
-        request = urllib.request.Request(address)
-        if token:
-            request.add_unredirected_header("authorization", f"Bearer {token}")
-        opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-        try:
-            reply = opener.open(request, timeout=10)
-        except urllib.error.HTTPError as error:
-            reply = error
-        with reply:
-            found: dict[str, Any] = json.load(reply)
-        if "attempts" in found:
-            return found
-        if found["error"].get("code"):
-            raise ValueError("that is the serving port")
-        raise Failed(printable(found["error"]["message"]))
-    except (OSError, HTTPException, ValueError, LookupError, TypeError, AttributeError) as error:
-        cause = printable(str(getattr(error, "reason", error)))
-        raise Failed(f"no router's metrics port at --url {url}: {cause}") from None
 
 
 def _tables(found: dict[str, Any]) -> Iterator[Table]:
@@ -85,10 +53,10 @@ def _tables(found: dict[str, Any]) -> Iterator[Table]:
                 ],
             )
         if attempt["legs"]:
-            keys = ("stage", "endpoint", "outcome", "picked_ms", "ended_ms")
+            keys = ("stage", "endpoint", "outcome", "fault", "picked_ms", "ended_ms")
             yield Table(
                 f"Attempt {number}, legs",
-                ["leg", "server", "outcome", "picked at, ms", "ended at, ms"],
+                ["leg", "server", "outcome", "fault", "picked at, ms", "ended at, ms"],
                 [cells(leg, *keys) for leg in attempt["legs"]],
             )
 

@@ -4,29 +4,54 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from warmroute.cluster.messages import (
+    DrainOrders,
     Ejected,
     EndpointsFound,
     Finding,
+    FoundQuiet,
     ModelsListed,
     News,
     ObjectivesFound,
     PassedCheck,
     Scraped,
+    ServerKey,
+    key_of,
 )
 from warmroute.cluster.workers import WorkerLinks
 from warmroute.core import Endpoint, Metrics
 from warmroute.core.dispatch import Dispatcher
+from warmroute.core.drains import Drains
 from warmroute.core.fleet import Fleet
 from warmroute.core.readiness import Readiness
+
+
+def hand_on_drains(links: WorkerLinks, drains: Drains) -> None:
+    """Every worker tells each one that starts, since that may be the leader."""
+
+    def hear(news: News) -> None:
+        if isinstance(news, DrainOrders):
+            drains.merge(news.orders)
+
+    links.on_news.append(hear)
+    links.on_join.append(lambda number: links.tell(DrainOrders(drains.orders), number))
 
 
 class Leader:
     """Stands in for the fleet: what it is told takes effect here and in every other worker."""
 
-    def __init__(self, links: WorkerLinks, dispatcher: Dispatcher, readiness: Readiness) -> None:
+    def __init__(
+        self,
+        links: WorkerLinks,
+        dispatcher: Dispatcher,
+        readiness: Readiness,
+        hurry: Callable[[Endpoint], None],
+    ) -> None:
+        """`hurry` is called with each server that another worker finds quiet."""
+        self._hurry = hurry
         self._links, self._dispatcher, self._readiness = links, dispatcher, readiness
         self._fleet = dispatcher.fleet
         links.on_join.append(self._brief)
+        links.on_news.append(self._hear)
 
     def tell_endpoints(self, to: int | None = None) -> None:
         self._links.tell(EndpointsFound([e.anew() for e in self._fleet.endpoints.values()]), to)
@@ -35,20 +60,24 @@ class Leader:
         self._links.tell(ObjectivesFound(self._dispatcher.objectives), to)
 
     def passed_check(self, endpoint: Endpoint, now: float) -> None:
-        self._everywhere(endpoint, PassedCheck(endpoint.id, now))
+        self._everywhere(endpoint, PassedCheck(key_of(endpoint), now))
 
     def eject(self, endpoint: Endpoint, trouble: str, cache_lost: bool = False) -> None:
-        self._everywhere(endpoint, Ejected(endpoint.id, trouble, cache_lost))
+        self._everywhere(endpoint, Ejected(key_of(endpoint), trouble, cache_lost))
 
     def set_models(self, endpoint: Endpoint, models: Mapping[str, Mapping[str, Any]]) -> None:
-        self._everywhere(endpoint, ModelsListed(endpoint.id, models))
+        self._everywhere(endpoint, ModelsListed(key_of(endpoint), models))
 
     def observe(self, endpoint: Endpoint, metrics: Metrics, now: float, due_at: float) -> None:
-        self._everywhere(endpoint, Scraped(endpoint.id, metrics, now, due_at))
+        self._everywhere(endpoint, Scraped(key_of(endpoint), metrics, now, due_at))
 
     def _everywhere(self, endpoint: Endpoint, finding: Finding) -> None:
         _apply(finding, endpoint, self._fleet)
         self._links.tell(finding)
+
+    def _hear(self, news: News) -> None:
+        if isinstance(news, FoundQuiet) and (endpoint := _find(news.server, self._fleet)):
+            self._hurry(endpoint)
 
     def _brief(self, number: int) -> None:
         """Bring a worker that has just started up to date."""
@@ -57,11 +86,15 @@ class Leader:
             self.tell_endpoints(number)
         for e in self._fleet.endpoints.values():
             if e.models is not None:
-                self._links.tell(ModelsListed(e.id, e.models), number)
+                self._links.tell(ModelsListed(key_of(e), e.models), number)
             if e.scraped_at is not None:
-                self._links.tell(Scraped(e.id, e.metrics, e.scraped_at, e.scrape_due_at), number)
-            if e.healthy:
-                self._links.tell(PassedCheck(e.id, e.ready_at), number)
+                self._links.tell(
+                    Scraped(key_of(e), e.metrics, e.scraped_at, e.scrape_due_at), number
+                )
+            if e.health.down_because:
+                self._links.tell(Ejected(key_of(e), e.health.down_because, False), number)
+            elif e.health.checked and not e.health.ejected_because:
+                self._links.tell(PassedCheck(key_of(e), e.ready_at), number)
 
 
 class Follower:
@@ -71,8 +104,11 @@ class Follower:
         dispatcher: Dispatcher,
         set_endpoints: Callable[[Sequence[Endpoint]], None],
     ) -> None:
-        self._dispatcher, self._set_endpoints = dispatcher, set_endpoints
+        self._links, self._dispatcher, self._set_endpoints = links, dispatcher, set_endpoints
         links.on_news.append(self._hear)
+
+    def hurry(self, endpoint: Endpoint) -> None:
+        self._links.tell(FoundQuiet(key_of(endpoint)), to=0)
 
     def _hear(self, news: News) -> None:
         fleet = self._dispatcher.fleet
@@ -80,8 +116,13 @@ class Follower:
             self._set_endpoints(news.endpoints)
         elif isinstance(news, ObjectivesFound):
             self._dispatcher.objectives = news.objectives
-        elif isinstance(news, Finding) and (endpoint := fleet.endpoints.get(news.endpoint_id)):
+        elif isinstance(news, Finding) and (endpoint := _find(news.server, fleet)):
             _apply(news, endpoint, fleet)
+
+
+def _find(server: ServerKey, fleet: Fleet) -> Endpoint | None:
+    possible = (fleet.endpoints.get(server[0]), *fleet.leaving)
+    return next((each for each in possible if each and key_of(each) == server), None)
 
 
 def _apply(finding: Finding, endpoint: Endpoint, fleet: Fleet) -> None:

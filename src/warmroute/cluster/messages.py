@@ -5,7 +5,16 @@ from dataclasses import dataclass
 from typing import Any
 
 from warmroute.core import Endpoint, Metrics
+from warmroute.core.drains import Order
 from warmroute.core.objectives import Objectives
+from warmroute.core.records import State
+
+# Id, URL, and whether it was removed: its successor may have the same id while it empties.
+ServerKey = tuple[str, str, bool]
+
+
+def key_of(endpoint: Endpoint) -> ServerKey:
+    return endpoint.id, endpoint.url, endpoint.health.state is State.REMOVED
 
 
 @dataclass(frozen=True)
@@ -26,27 +35,41 @@ class ObjectivesFound:
 
 
 @dataclass(frozen=True)
+class DrainOrders:
+    """For a worker that has just started, which must know them before it takes a request."""
+
+    orders: Mapping[str, Order]
+
+
+@dataclass(frozen=True)
+class FoundQuiet:
+    """Asks the leader for quick scrapes."""
+
+    server: ServerKey
+
+
+@dataclass(frozen=True)
 class PassedCheck:
-    endpoint_id: str
+    server: ServerKey
     at: float
 
 
 @dataclass(frozen=True)
 class Ejected:
-    endpoint_id: str
+    server: ServerKey
     trouble: str
     cache_lost: bool
 
 
 @dataclass(frozen=True)
 class ModelsListed:
-    endpoint_id: str
+    server: ServerKey
     models: Mapping[str, Mapping[str, Any]]
 
 
 @dataclass(frozen=True)
 class Scraped:
-    endpoint_id: str
+    server: ServerKey
     metrics: Metrics
     at: float
     next_due_at: float
@@ -66,5 +89,5 @@ class Answered:
 
 # What the leader has learned about one server.
 Finding = PassedCheck | Ejected | ModelsListed | Scraped
-News = LedgerEvents | EndpointsFound | ObjectivesFound | Finding
+News = LedgerEvents | EndpointsFound | ObjectivesFound | DrainOrders | FoundQuiet | Finding
 Message = News | Asked | Answered

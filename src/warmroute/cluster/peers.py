@@ -9,6 +9,7 @@ from time import monotonic
 from warmroute.cluster.messages import LedgerEvents, News
 from warmroute.cluster.workers import WorkerLinks
 from warmroute.core.dispatch import Dispatcher
+from warmroute.core.drains import Drains
 from warmroute.core.sharing import HEARTBEAT_SECONDS, Sharing
 
 log = logging.getLogger(__name__)
@@ -21,8 +22,9 @@ BUSY_EVENTS, BUSY_BATCH_SECONDS = 12, 0.02
 
 
 class Peers:
-    def __init__(self, dispatcher: Dispatcher) -> None:
+    def __init__(self, dispatcher: Dispatcher, drains: Drains) -> None:
         self.sharing = Sharing(secrets.token_hex(8), dispatcher, self._wake)
+        self.sharing.share_drains(drains)
         # Each takes a message and returns at once.
         self.links: list[Callable[[bytes], None]] = []
         self._loop = asyncio.get_running_loop()

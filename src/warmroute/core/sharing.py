@@ -14,6 +14,7 @@ from typing import Any
 import msgspec
 
 from warmroute.core.dispatch import Dispatcher
+from warmroute.core.drains import Drains, Order
 from warmroute.core.faults import Fault
 from warmroute.core.ledger import Ledger
 from warmroute.core.parameters import Parameters
@@ -81,6 +82,8 @@ class Message(msgspec.Struct, array_like=True):
     events: list[Event]
     # A server's id, a fault's label, and whether the blame is certain. Older releases skip it.
     blames: list[tuple[str, str, bool]] = []
+    # All of the sender's, by server id, when they have changed or a peer has asked.
+    drains: dict[str, Order] = {}
 
 
 @dataclass(slots=True)
@@ -88,6 +91,8 @@ class _Peer:
     heard_at: float
     number: int
     legs: dict[int, tuple[Leg, bool]] = field(default_factory=dict)
+    # As it last told them, which confirms that it obeys them.
+    drains: dict[str, Order] = field(default_factory=dict)
 
 
 class Sharing(Plugin):
@@ -108,8 +113,14 @@ class Sharing(Plugin):
         self._leg_numbers, self._message_numbers = count(), count()
         self._decode = msgspec.msgpack.Decoder(Message).decode
         self._blames: list[tuple[str, str, bool]] = []
+        self._drains: Drains | None = None
+        self._drains_due: dict[str, Order] = {}
         dispatcher.ledger.listen(self)
         dispatcher.fleet.health.on_blame = self._tell_blame
+
+    def share_drains(self, drains: Drains) -> None:
+        self._drains = drains
+        drains.on_change.append(self._tell_drains)
 
     def follow_config(self) -> None:
         self._plugins = {p.name: p for p in self._dispatcher.scheduler.plugins if p.sees_peers}
@@ -118,7 +129,7 @@ class Sharing(Plugin):
 
     @property
     def has_news(self) -> bool:
-        return bool(self._pending or self._warming or self._blames)
+        return bool(self._pending or self._warming or self._blames or self._drains_due)
 
     @property
     def backlog(self) -> int:
@@ -135,7 +146,8 @@ class Sharing(Plugin):
             elif not name:
                 del self._warming[peer]
         blames, self._blames = self._blames, []
-        message = Message(VERSION, self.name, next(self._message_numbers), events, blames)
+        drains, self._drains_due = self._drains_due, {}
+        message = Message(VERSION, self.name, next(self._message_numbers), events, blames, drains)
         return msgspec.msgpack.encode(message)
 
     def receive(self, data: bytes, now: float) -> None:
@@ -148,6 +160,9 @@ class Sharing(Plugin):
                     self._apply(event, message.sender, peer, now)
                 for blame in message.blames:
                     self._hear_blame(*blame, now)
+                if message.drains and self._drains:
+                    peer.drains = message.drains
+                    self._drains.merge(message.drains)
         except (ValueError, TypeError, LookupError, OverflowError, RecursionError):
             self.unreadable += 1
 
@@ -191,6 +206,11 @@ class Sharing(Plugin):
     def _tell_blame(self, endpoint: Endpoint, fault: Fault, certain: bool) -> None:
         self._blames.append((endpoint.id, fault.label, certain))
         self._wake()
+
+    def _tell_drains(self) -> None:
+        if self._drains and self._drains.orders:
+            self._drains_due = self._drains.orders
+            self._wake()
 
     def _say(self, event: Event) -> None:
         if not self._pending:
@@ -264,6 +284,7 @@ class Sharing(Plugin):
         request.forget_prompt()
 
     def _answer(self, asker: str, warm: bool) -> None:
+        self._tell_drains()
         for leg, sent in self._open.items():
             self._say(msgspec.structs.replace(sent, late=True))
             if leg.first_token_at is not None:

@@ -1,4 +1,4 @@
-"""The metrics port: Prometheus metrics, probes, debug views and the dashboard."""
+"""The metrics port: Prometheus metrics, probes, debug views, drains and the dashboard."""
 
 import hmac
 import ipaddress
@@ -11,11 +11,13 @@ import msgspec
 from aiohttp import web
 
 from warmroute.config.settings import Settings
+from warmroute.core import Refusal
 from warmroute.core.dispatch import Dispatcher
 from warmroute.core.readiness import Readiness
 from warmroute.observe.views import Views
 
 _OPEN = ("/metrics", "/healthz", "/readyz")
+_READS = ("GET", "HEAD")
 _PAGES = {
     "/": ("index.html", "text/html"),
     "/dashboard.js": ("dashboard.js", "text/javascript"),
@@ -42,7 +44,17 @@ async def start(
         return web.Response(status=503, text=why + "\n")
 
     async def endpoints(_: web.Request) -> web.Response:
-        return _json({"endpoints": views.endpoints()})
+        absent = views.draining.absent()
+        return _json({"endpoints": views.endpoints(), "drained_and_absent": absent})
+
+    async def drain(request: web.Request) -> web.Response:
+        name = request.match_info["server"]
+        try:
+            if request.method in _READS:
+                return _json(views.draining.progress(name))
+            return _json(views.draining.order(name, drained=request.method == "PUT"))
+        except Refusal as refusal:
+            return _refuse(refusal.status, refusal.message)
 
     async def overview(_: web.Request) -> web.Response:
         return _json(await views.overview())
@@ -61,6 +73,8 @@ async def start(
     @web.middleware
     async def guard(request: web.Request, handler: Any) -> web.StreamResponse:
         refusal = None if request.path in _OPEN else _check_access(request, settings)
+        if request.method not in _READS and _from_a_page(request):
+            refusal = _refuse(403, "A web page cannot change the router; use the command line.")
         response: web.StreamResponse = await handler(request) if refusal is None else refusal
         return response
 
@@ -70,10 +84,20 @@ async def start(
     app.router.add_get("/debug/endpoints", endpoints)
     app.router.add_get("/debug/overview", overview)
     app.router.add_get("/debug/decisions/{id:.+}", decision)
+    for method in ("GET", "PUT", "DELETE"):
+        app.router.add_route(method, "/admin/drains/{server:.+}", drain)
     runner = web.AppRunner(app, access_log=None, shutdown_timeout=1)
     await runner.setup()
     await web.TCPSite(runner, settings.metrics_host, settings.metrics_port).start()
     return runner
+
+
+def _from_a_page(request: web.Request) -> bool:
+    """Browsers add these to any request that could change something, and no script can stop them.
+
+    Credentials prove nothing here, since a browser sends the ones that it has cached.
+    """
+    return "origin" in request.headers or "sec-fetch-site" in request.headers
 
 
 def _check_access(request: web.Request, settings: Settings) -> web.Response | None:

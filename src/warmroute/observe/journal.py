@@ -70,8 +70,19 @@ def summary(flight: Flight) -> Facts:
     }
 
 
+def log_entry(flight: Flight) -> Facts:
+    """The summary, which is flat so that a span can hold it, and each failed leg's fault."""
+    faults = [
+        {"endpoint": leg.endpoint.name, "stage": leg.stage, "fault": leg.fault.label}
+        for legs in flight.attempts
+        for leg in legs
+        if leg.fault
+    ]
+    return summary(flight) | {"faults": faults}
+
+
 def explain(flight: Flight) -> Facts:
-    facts, start = summary(flight), flight.request.arrived_at
+    facts, start = log_entry(flight), flight.request.arrived_at
     facts["predicted_ttft_ms"] = facts["predicted_cached_tokens"] = None
     facts["attempts"] = [_attempt(legs[0].cycle, legs, start) for legs in flight.attempts]
     if refused := flight.refused_cycle:
@@ -123,6 +134,7 @@ def _leg(leg: Leg, start: float) -> Facts:
         "stage": leg.stage,
         "endpoint": leg.endpoint.name,
         "outcome": leg.outcome.value if leg.outcome else "open",
+        "fault": leg.fault.label if leg.fault else None,
         "picked_ms": _ms(start, leg.sent_at),
         "ended_ms": _ms(start, leg.finished_at),
     }

@@ -6,7 +6,7 @@ them: its own histograms take a lock and a loop for each observation.
 
 import asyncio
 from bisect import bisect_right
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from importlib.metadata import version
 from operator import add
@@ -20,8 +20,9 @@ from prometheus_client.metrics_core import (
 )
 from prometheus_client.registry import Collector
 
-from warmroute.core import Cycle, Leg, Outcome
+from warmroute.core import Cycle, Endpoint, Leg, Outcome
 from warmroute.core.dispatch import Dispatcher
+from warmroute.core.records import State
 from warmroute.core.sharing import Sharing
 from warmroute.observe import plugin_metrics
 from warmroute.observe.plugin_metrics import PREFIX, by_key, counter, gauge
@@ -185,7 +186,7 @@ class Telemetry:
     async def page(self, pages: Mapping[int, list[Metric]]) -> bytes:
         """`pages` has what each worker's `own` gave."""
         families = _by_worker(pages) if self._by_worker else pages[0]
-        families += [*self._pool(), *plugin_metrics.common(self._dispatcher)]
+        families += [*self._pool(), *self._health(), *plugin_metrics.common(self._dispatcher)]
         families.append(gauge(PREFIX + "info", "The release.", ["version"], [([self._version], 1)]))
         # A thousand models make a long page, which must not stall the streams.
         return await asyncio.to_thread(generate_latest, _Fixed(families))
@@ -225,9 +226,37 @@ class Telemetry:
                     histogram.render(family, labels)
             yield family
 
+    def _by_name(self) -> dict[str, list[Endpoint]]:
+        """A removed server may share its name with its successor, and a series must not repeat."""
+        fleet, named = self._dispatcher.fleet, defaultdict(list)
+        for endpoint in (*fleet.endpoints.values(), *fleet.leaving):
+            named[endpoint.name].append(endpoint)
+        return named
+
+    def _health(self) -> Iterator[Metric]:
+        named, server = self._by_name(), "model_server_endpoint"
+        states = [
+            ([name, state.value], sum(each.health.state is state for each in same))
+            for name, same in named.items()
+            for state in State
+        ]
+        meaning = "1 for the state that a server is in."
+        yield gauge("warmroute_endpoint_state", meaning, [server, "state"], states)
+        changed = self._dispatcher.fleet.health.changes
+        changes = [([state.value, reason], count) for (state, reason), count in changed.items()]
+        meaning = "Times that a server entered a state."
+        yield counter("warmroute_endpoint_state_changes", meaning, ["state", "reason"], changes)
+        faults = [
+            ([name, fault.label], count)
+            for name, same in named.items()
+            for fault, count in same[0].health.faults.items()
+        ]
+        meaning = "Attempts that failed on a server."
+        yield counter("warmroute_endpoint_faults", meaning, [server, "fault"], faults)
+
     def _pool(self) -> Iterator[Metric]:
         fleet, pool = self._dispatcher.fleet, self._pool_name
-        healthy, everyone = fleet.healthy, list(fleet.endpoints.values())
+        healthy, named = fleet.healthy, self._by_name()
         yield gauge(
             PREFIX + "ready_endpoints", "Healthy servers.", ["name"], [([pool], len(healthy))]
         )
@@ -240,11 +269,12 @@ class Telemetry:
             rows = [([pool], sum(known) / len(known))] if known else []
             yield gauge(PREFIX + name, "Mean over healthy servers that report it.", ["name"], rows)
         labels = ["name", "model_server_endpoint"]
-        queues = [([pool, e.name], q) for e in everyone if (q := e.metrics.waiting) is not None]
+        waiting = {name: same[0].metrics.waiting for name, same in named.items()}
+        queues = [([pool, name], size) for name, size in waiting.items() if size is not None]
         yield gauge(
             PREFIX + "per_endpoint_queue_size", "Requests waiting in a server.", labels, queues
         )
-        counts = [([pool, e.name], e.in_flight) for e in everyone]
+        counts = [([pool, name], sum(e.in_flight for e in same)) for name, same in named.items()]
         yield gauge(
             PREFIX + "inflight_requests", "Requests sent and not yet ended.", labels, counts
         )

@@ -1,13 +1,15 @@
 """What the debug routes and the dashboard show."""
 
 import json
+import math
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
-from time import monotonic
+from time import monotonic, time
 from typing import Any
 
 from warmroute.core import Endpoint
 from warmroute.core.dispatch import Dispatcher
+from warmroute.observe.draining import Draining
 from warmroute.observe.guard import guarded
 from warmroute.observe.history import History
 from warmroute.observe.journal import Facts, Journal
@@ -31,13 +33,26 @@ class AskDecision:
     request_id: str
 
 
-Question = AskMetrics | AskActivity | AskDecision
+@dataclass(frozen=True)
+class AskHeard:
+    """For when a server last showed a worker a sign of work."""
+
+    endpoint_id: str
+
+
+Question = AskMetrics | AskActivity | AskDecision | AskHeard
 
 
 class Views:
     def __init__(
-        self, dispatcher: Dispatcher, telemetry: Telemetry, journal: Journal, history: History
+        self,
+        dispatcher: Dispatcher,
+        telemetry: Telemetry,
+        journal: Journal,
+        history: History,
+        draining: Draining,
     ) -> None:
+        self.draining = draining
         # With several workers: gives the others' `answer`s, by their numbers.
         self.ask_others: Callable[[Question], Awaitable[dict[int, Any]]] | None = None
         self._dispatcher, self._telemetry = dispatcher, telemetry
@@ -64,8 +79,12 @@ class Views:
             "recent": sorted(recent, key=lambda row: -row["time"])[:RECENT],
         }
 
+    async def heard_at(self, endpoint: Endpoint) -> float:
+        times: dict[int, float] = await self._ask_all(AskHeard(endpoint.id))
+        return max(times.values())
+
     def endpoints(self) -> list[Facts]:
-        return [self._endpoint(each) for each in self._dispatcher.fleet.endpoints.values()]
+        return [self._endpoint(each) for each in self._servers()]
 
     def answer(self, question: Question) -> object:
         match question:
@@ -75,6 +94,13 @@ class Views:
                 return self._activity()
             case AskDecision(request_id):
                 return self._journal.find(request_id)
+            case AskHeard(endpoint_id):
+                times = (each.health.heard_at for each in self._servers() if each.id == endpoint_id)
+                return max(times, default=-math.inf)
+
+    def _servers(self) -> list[Endpoint]:
+        fleet = self._dispatcher.fleet
+        return [*fleet.endpoints.values(), *fleet.leaving]
 
     async def _ask_all(self, question: Question) -> dict[int, Any]:
         """Only the first worker serves views, so this one is number 0."""
@@ -93,6 +119,8 @@ class Views:
 
     def _endpoint(self, endpoint: Endpoint) -> dict[str, Any]:
         metrics, scraped_at = endpoint.metrics, endpoint.scraped_at
+        health = endpoint.health
+        seconds = monotonic() - health.since if health.since > 0 else None
         # Requests in flight for each adapter that is thought to be loaded.
         adapters: dict[str, int | None] = dict.fromkeys(metrics.running_adapters)
         described = self._described(endpoint)
@@ -101,10 +129,15 @@ class Views:
                 adapters = facts["adapters"]
         return {
             "name": endpoint.name,
+            "namespace": endpoint.namespace,
             "url": endpoint.url,
             "labels": dict(endpoint.labels),
             "healthy": endpoint.healthy,
+            "state": health.state.value,
             "trouble": endpoint.trouble or None,
+            "since": None if seconds is None else time() - seconds,
+            "state_seconds": seconds,
+            "faults": {fault.label: count for fault, count in health.faults.items()},
             "engine": metrics.engine or None,
             "models": None if endpoint.models is None else list(endpoint.models),
             "in_flight": endpoint.in_flight,

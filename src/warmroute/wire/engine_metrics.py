@@ -6,6 +6,8 @@ With several engines behind one port, counts are summed and KV usage is that of 
 import re
 from collections.abc import Callable, Iterable
 
+import msgspec
+
 from warmroute.core import Metrics
 from warmroute.wire.engines import DIALECTS, dialect_of
 from warmroute.wire.engines.dialect import MetricNames
@@ -27,6 +29,15 @@ def read(page: bytes, likely_engine: str = "") -> Metrics:
             if waiting or running:
                 return _read(page, dialect.name, names, waiting, running)
     return Metrics()
+
+
+def read_flag(body: bytes, key: str) -> bool | None:
+    """From a reply such as {"is_paused": true}. None if it is anything else."""
+    try:
+        value = msgspec.json.decode(body, type=dict[str, object]).get(key)
+    except (ValueError, RecursionError):
+        return None
+    return value if isinstance(value, bool) else None
 
 
 def _read(
@@ -52,6 +63,11 @@ def _read(
         metrics.max_adapters = whole_label(newest, b"max_lora")
     metrics.started_at = _combine(max, find_series(page, _STARTED))
     metrics.work_done = _combine(sum, find_series(page, names.counter))
+    metrics.generated_tokens = _combine(sum, find_series(page, names.generated_tokens))
+    metrics.asleep = _combine(min, find_series(page, names.awake)) == 0
+    metrics.cache_discarded = metrics.asleep and any(
+        value for name in names.cache_discarded for _, value in find_series(page, name)
+    )
     return metrics
 
 

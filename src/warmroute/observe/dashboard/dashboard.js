@@ -13,6 +13,16 @@ const number = (value, digits = 0) =>
   value == null ? "–" : value.toLocaleString("en", { maximumFractionDigits: digits });
 const percent = (value) => (value == null ? "–" : `${number(value * 100)}%`);
 const cell = (value) => (typeof value === "number" ? number(value, 2) : String(value ?? ""));
+const words = (code) => (code ?? "").replaceAll("_", " ");
+const faults = (counts) => Object.entries(counts).map(([kind, count]) => `${number(count)} ${words(kind)}`).join(", ");
+// Any other state is a failure.
+const STATE_STYLES = { in_service: "", on_trial: "aside", unchecked: "aside", asleep: "aside", draining: "aside", removed: "aside" };
+
+function duration(seconds) {
+  if (seconds == null) return "–";
+  if (seconds < 120) return `${number(seconds)} s`;
+  return seconds < 7200 ? `${number(seconds / 60)} min` : `${number(seconds / 3600)} h`;
+}
 
 function table(columns, rows, rowClass = () => "") {
   const line = (tag, cells, style) => make("tr", { class: style }, ...cells.map((c) => make(tag, {}, c)));
@@ -49,9 +59,10 @@ function draw({ requests, queues, endpoints, history, recent }) {
     chart("On target", "if targets are set", history, [(p) => p.attainment], percent, 1),
     chart("Waiting", "in the router", history, [(p) => p.waiting], number));
   byId("servers").replaceChildren(table(
-    ["server", "state", "in flight", "queued", "KV in use", "cache hits"],
-    endpoints.map((e) => [e.name, e.trouble ?? "healthy", number(e.in_flight), number(e.waiting), percent(e.kv_usage), percent(e.hit_rate)]),
-    (n) => (endpoints[n].healthy ? "" : "bad")));
+    ["server", "state", "for", "reason", "faults", "in flight", "queued", "KV in use", "cache hits"],
+    endpoints.map((e) => [e.name, words(e.state), duration(e.state_seconds), e.trouble ?? "", faults(e.faults),
+      number(e.in_flight), number(e.waiting), percent(e.kv_usage), percent(e.hit_rate)]),
+    (n) => (STATE_STYLES[endpoints[n].state] ?? "bad")));
   const homes = new Map();
   for (const e of endpoints)
     for (const [name, open] of Object.entries(e.adapters))
@@ -93,8 +104,8 @@ function explain(found) {
         servers.map(([server, facts]) => [server, ...columns.map((column) => cell(facts[column]))]),
         (n) => (servers[n][0] === profile.picks[0] ? "picked" : "")));
     }
-    parts.push(table(["leg", "server", "outcome", "picked at, ms", "ended at, ms"],
-      attempt.legs.map((leg) => [leg.stage, leg.endpoint, leg.outcome, number(leg.picked_ms), number(leg.ended_ms)])));
+    parts.push(table(["leg", "server", "outcome", "fault", "picked at, ms", "ended at, ms"],
+      attempt.legs.map((leg) => [leg.stage, leg.endpoint, leg.outcome, words(leg.fault), number(leg.picked_ms), number(leg.ended_ms)])));
   });
   return parts;
 }

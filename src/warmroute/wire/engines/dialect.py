@@ -21,6 +21,12 @@ class MetricNames:
     lora_info: Name | None = None
     # Any counter of work done. If it falls, the server has restarted.
     counter: Name | None = None
+    # Output tokens, counted as they are made. One that waits for a request's end will not do.
+    generated_tokens: Name | None = None
+    # 0 while the engine sleeps.
+    awake: Name | None = None
+    # Any of these is 1 while the engine sleeps so deeply that its KV cache is gone.
+    cache_discarded: tuple[Name, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,3 +35,9 @@ class Dialect:
     name: str
     # One entry for each way in which its versions spell their metrics.
     metrics: tuple[MetricNames, ...]
+    # A cheaper route than /health, for the versions that have it.
+    ready_path: bytes = b""
+    # How long its /health may take on a sound server, if that is longer than is usual.
+    health_seconds: float = 0.0
+    # Routes that say whether it is paused, each with the key in its JSON. The first found is used.
+    pause_routes: tuple[tuple[bytes, str], ...] = ()

@@ -17,4 +17,10 @@ def _names(prefix: bytes) -> MetricNames:
 
 
 # Newer exporters escape the colon.
-SGLANG = Dialect("sglang", metrics=(_names(b"sglang:"), _names(b"sglang_")))
+SGLANG = Dialect(
+    "sglang",
+    metrics=(_names(b"sglang:"), _names(b"sglang_")),
+    ready_path=b"/ready",
+    # Its /health generates a token, and waits up to 20 s for it.
+    health_seconds=25.0,
+)

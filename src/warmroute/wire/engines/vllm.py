@@ -5,6 +5,9 @@ from warmroute.wire.prometheus import Name
 
 
 def _names(prefix: bytes) -> MetricNames:
+    def sleep_state(state: bytes) -> Name:
+        return Name(prefix + b"engine_sleep_state", b'sleep_state="%b"' % state)
+
     return MetricNames(
         waiting=Name(prefix + b"num_requests_waiting"),
         running=Name(prefix + b"num_requests_running"),
@@ -12,8 +15,16 @@ def _names(prefix: bytes) -> MetricNames:
         cache_info=Name(prefix + b"cache_config_info"),
         lora_info=Name(prefix + b"lora_requests_info"),
         counter=Name(prefix + b"prompt_tokens_total"),
+        generated_tokens=Name(prefix + b"generation_tokens_total"),
+        awake=sleep_state(b"awake"),
+        cache_discarded=(sleep_state(b"weights_offloaded"), sleep_state(b"discard_all")),
     )
 
 
 # Newer exporters escape the colon.
-VLLM = Dialect("vllm", metrics=(_names(b"vllm:"), _names(b"vllm_")))
+VLLM = Dialect(
+    "vllm",
+    metrics=(_names(b"vllm:"), _names(b"vllm_")),
+    # /pause shows in no metric.
+    pause_routes=((b"/is_sleeping", "is_sleeping"), (b"/is_paused", "is_paused")),
+)
