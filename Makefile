@@ -26,7 +26,8 @@ fuzz: .venv/dev
 	for parser in http grpc sse metrics events; do $(BIN)/python -m tests.fuzz $$parser $(FUZZ_SECONDS) || exit; done
 
 soak: .venv/dev
-	$(BIN)/python -m tests.test_soak 200000
+	$(BIN)/python -m tests.sim.test_outages 1000000
+	$(BIN)/python -m tests.test_soak 200000 100000
 
 .venv/base: pyproject.toml
 	$(PYTHON) -m venv .venv

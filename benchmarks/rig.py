@@ -25,6 +25,7 @@ http {{
   server {{
     listen 127.0.0.1:{port};
     location / {{
+      {retries}
       proxy_pass http://pool; proxy_http_version 1.1; proxy_set_header Connection ""; proxy_buffering off;
     }}
   }}
@@ -45,20 +46,22 @@ def instant_servers(count, events_per_second=100, events_per_stream=300):
 
 
 @contextmanager
-def peer(name, urls, threads=None):
-    """vllm-router or smg with cache_aware and no logging, or nginx."""
+def peer(name, urls, threads=None, policy="cache_aware", flags=(), plain=False):
+    """vllm-router or smg with no logging, or nginx. A `plain` nginx only takes turns."""
     port = processes.free_port()
     env = {"HF_HUB_OFFLINE": "1"} | ({"TOKIO_WORKER_THREADS": str(threads)} if threads else {})
     with tempfile.TemporaryDirectory() as folder:
         if name == "nginx":
-            servers = " ".join(f"server {url.removeprefix('http://')};" for url in urls)
+            end, retries = (" max_fails=0;", "proxy_next_upstream off;") if plain else (";", "")
+            servers = " ".join(f"server {url.removeprefix('http://')}{end}" for url in urls)
             owner = {"user": Path(folder).owner(), "group": Path(folder).group()}
-            Path(folder, "nginx.conf").write_text(NGINX.format(servers=servers, port=port, **owner))
+            text = NGINX.format(servers=servers, port=port, retries=retries, **owner)
+            Path(folder, "nginx.conf").write_text(text)
             command = [PEERS / "nginx/bin/nginx", "-p", folder, "-c", "nginx.conf", "-e", "stderr"]
         else:
             extra = ["launch", "--disable-tokenizer-autoload"] if name == "smg" else []
             command = [PEERS / "python/bin" / name, *extra, "--worker-urls", *urls]
-            command += ["--policy", "cache_aware", "--log-level", "error"]
+            command += ["--policy", policy, "--log-level", "error", *flags]
             command += ["--host", "127.0.0.1", "--port", port, "--prometheus-host", "127.0.0.1"]
             command += ["--prometheus-port", processes.free_port()]
         with processes.running(command, env, cwd=folder) as program:

@@ -1,6 +1,8 @@
-"""A seeded run against `serve` in which servers, clients and the config keep failing.
+"""Two seeded runs against `serve`.
 
-`make soak` runs 200,000 requests of it.
+In the first, servers, clients and the config keep failing, and everything must be given back. In
+the second, servers suffer every kind of injected fault, and every client must get its own answer.
+`make soak` runs 200,000 requests of the first and 100,000 of the second.
 """
 
 import asyncio
@@ -10,20 +12,27 @@ import signal
 import sys
 import tempfile
 from collections import Counter
-from contextlib import suppress
+from contextlib import AsyncExitStack, suppress
 from itertools import count
 from pathlib import Path
 from random import Random
 
+import aiohttp
 import psutil
 import uvloop
 
-from tests import processes
+from tests import answers, processes
 from tests.harness import FIXTURES, STREAM_HEAD, Scripted, chunk, config, post, read_message, reply
+from tests.sim.schedules import random_faults
 from warmroute.config.loader import preset_text
+from warmroute.mock.server import MockServer
+from warmroute.sim.faults import Kind
+from warmroute.sim.spec import EngineSpec
 
 SERVERS, CLIENTS = 4, 32
 FLAGS = "--health-interval 50ms --health-timeout 300ms --response-timeout 1s --client-timeout 1s"
+# A request that hangs on a server which answers its others is only caught by the timeout.
+OUTAGE_FLAGS = "--health-interval 100ms --response-timeout 2s"
 GATE = {"saturationDetector": {"pluginRef": "concurrency-detector"}, "defaultRequestTTL": "300ms"}
 CONFIGS = [
     preset_text("default"),
@@ -188,6 +197,62 @@ async def test_every_request_is_answered_or_refused_and_all_is_given_back(tmp_pa
     assert run.ends["error event"] and run.ends["vanished"] and run.ends["did not read"]
 
 
+class Outages:
+    """Two of six servers fail at a time, so a request's three tries can always find a good one."""
+
+    def __init__(self, router, mocks, total, apart):
+        self.router, self.mocks, self.total, self.apart = router, mocks, total, apart
+        self.rng, self.marks, self.ends, self.faults = Random(1), count(), Counter(), Counter()
+        self.halves = [random_faults(Random(half), range(half, 6, 2)) for half in (0, 1)]
+
+    async def client(self, session):
+        while (mark := next(self.marks)) < self.total:
+            if mark % self.apart == 0:
+                self._move_fault(mark // self.apart % 2)
+            rng = Random(mark)
+            # Past its eighth word an answer depends on the prompt, so it shows whose it is.
+            body = answers.question(f"{mark}?", 16, rng.random() < 0.7, rng.random() < 0.5)
+            leaves = rng.random() < 0.005
+            end = await answers.ask(session, self.router.url, body, 0.003 if leaves else 60)
+            self.ends["left" if leaves and end == "gave up" else end] += 1
+
+    def _move_fault(self, half):
+        fault = next(self.halves[half])
+        for number in range(half, 6, 2):
+            self.mocks[number].fault = fault if number == fault.server else None
+        self.faults[fault.kind.value] += 1
+
+    def is_idle(self):
+        names = ("request_running", "inflight_requests", "flow_control_queue_size")
+        return not (
+            any(self.router.metric(f"llm_d_epp_{name}") for name in names)
+            or any(mock.open_requests for mock in self.mocks)
+        )
+
+
+async def outages(total, apart):
+    """A fault moves on after every `apart` requests."""
+    mocks = [MockServer(EngineSpec(block_tokens=64, speed=20), seed=n) for n in range(6)]
+    async with AsyncExitStack() as stack:
+        for mock in mocks:
+            await mock.start(processes.free_port())
+            stack.push_async_callback(mock.stop)
+        starting = processes.router([mock.url for mock in mocks], *OUTAGE_FLAGS.split())
+        router = await asyncio.to_thread(stack.enter_context, starting)
+        run = Outages(router, mocks, total, apart)
+        async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as session:
+            await asyncio.gather(*(run.client(session) for _ in range(CLIENTS)))
+        await asyncio.to_thread(router.wait_until, run.is_idle)
+        assert "Traceback" not in router.output, router.output.partition("Traceback")[2][:2000]
+    assert set(run.ends) == {answers.WHOLE, "left"}, run.ends
+    assert run.ends.total() == total and set(run.faults) == set(Kind)
+    return run
+
+
+async def test_every_client_gets_its_own_whole_answer_through_every_kind_of_fault():
+    await outages(3500, apart=100)
+
+
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
         done = uvloop.run(soak(int(sys.argv[1]), scratch))
@@ -196,3 +261,5 @@ if __name__ == "__main__":
     )
     early, late = (max(size for size, _ in part) for part in (done.sizes[2:6], done.sizes[6:]))
     assert late <= 1.1 * early, "memory grew"
+    done = uvloop.run(outages(int(sys.argv[2]), apart=1000))
+    print(f"{dict(done.ends)}\n{dict(done.faults)}")

@@ -61,8 +61,8 @@ class MockServer:
         self._network = network or Network()
         self._runner = Runner(self.engine)
         self._page = MetricsPage(self.engine, model)
-        # How many have come to its inference routes.
-        self.requests = 0
+        # How many have come to its inference routes, and how many of those have not ended.
+        self.requests = self.open_requests = 0
         self._fault: InjectedFault | None = None
         self._fault_rng = Random(f"faults {seed}")
         self._fault_timers: list[asyncio.TimerHandle] = []
@@ -174,12 +174,17 @@ class MockServer:
 
     @web.middleware
     async def _front_door(self, request: web.Request, handler: Any) -> web.StreamResponse:
-        self.requests += request.path in _APIS
+        counted = request.path in _APIS
+        self.requests += counted
         fault = self._fault
         lost = fault and fault.kind is Kind.NOT_FOUND and request.path != "/health"
         if fault and lost and fault.strikes(self._fault_rng, 0):
             return web.json_response({"detail": "Not Found"}, status=404)
-        response: web.StreamResponse = await handler(request)
+        self.open_requests += counted
+        try:
+            response: web.StreamResponse = await handler(request)
+        finally:
+            self.open_requests -= counted
         return response
 
     def _fault_for_request(self) -> InjectedFault | None:
