@@ -1,5 +1,5 @@
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -59,9 +59,22 @@ def command(
     job = Comparison(base, texts, range(base.seed, base.seed + seeds), rate, tail)
     with output.progress("simulating", job.steps) as step:
         report = job.run(jobs, step)
+    common.show_warnings(_mistaken_ejections(report))
     if as_json:
         click.echo(json.dumps(report, indent=1))
     else:
         comparison.table(report).show()
     if html:
         output.write(html, comparison.html(report))
+
+
+def _mistaken_ejections(report: dict[str, Any]) -> Iterator[str]:
+    for policy in report["policies"]:
+        points = [point for curve in (policy["runs"], *policy["curves"]) for point in curve]
+        found = [(p["rate"], e) for p in points for e in p["ejections"] if e["mistaken"]]
+        if found:
+            rate, first = found[0]
+            yield (
+                f"under {policy['name']}, servers with no fault were ejected {len(found)} times."
+                f" The first was {first['server']}, at {rate:.3g}/s: {first['reason']}"
+            )

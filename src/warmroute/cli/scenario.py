@@ -1,5 +1,6 @@
 """The options that describe a simulated experiment, shared by `compare` and `tune`."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -7,7 +8,7 @@ from typing import Any
 
 import click
 
-from warmroute.cli.common import Between, Failed, Positive, show_warnings, together
+from warmroute.cli.common import Between, Failed, Positive, Seconds, show_warnings, together
 from warmroute.config import load_text
 from warmroute.config.document import printable, read_text, suggest
 from warmroute.config.loader import preset_names, preset_text
@@ -156,6 +157,12 @@ options = together(
         multiple=True,
         help="One more server joins when this share of a run has passed.",
     ),
+    fault_option("shares of the run"),
+    click.option(
+        "--client-timeout",
+        type=Seconds(),
+        help="Clients leave if their whole answer has not come by then.  [default: never]",
+    ),
     click.option(
         "--requests",
         type=click.IntRange(50, 2_000_000),
@@ -178,14 +185,20 @@ def experiment(given: dict[str, Any]) -> Experiment:
         if milliseconds := given[f"{kind}_target_ms"]:
             workload = replace(workload, **{f"{kind}_target": milliseconds / 1000})
     shares = _shares(workload, given["shares"], given["adapters"], given["zipf"])
+    servers = _servers(given)
+    injected = injected_faults(given["fault_texts"], len(servers))
+    if any(fault.starts_at >= 1 or 1 < fault.ends_at < math.inf for fault in injected):
+        raise Failed("--fault: here, from and until are shares of the run, between 0 and 1")
     return Experiment(
         replace(workload, adapters=shares),
-        _servers(given),
+        servers,
         given["requests"],
         given["seed"],
         tell_targets=not given["hide_targets"],
         stream=not given["no_stream"],
         network=Network(given["rack_gbps"], given["cross_rack_gbps"]),
+        faults=injected,
+        client_timeout=given["client_timeout"] or math.inf,
     )
 
 

@@ -45,6 +45,12 @@ def table(report: Report) -> Table:
             del row[-1]
         if not searched:
             del row[1]
+    if report.get("faults") or report.get("client_timeout"):
+        title += f" Faults: {'; '.join(report['faults']) or 'none'}."
+        columns += ["lost", "ejections"]
+        for row, policy in zip(rows, _ranked(report), strict=True):
+            row.append(_with_range([run["lost"] for run in policy["runs"]], "{:.0f}"))
+            row.append(_with_range([len(run["ejections"]) for run in policy["runs"]], "{:.0f}"))
     return Table(title, columns, rows)
 
 

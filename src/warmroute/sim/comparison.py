@@ -1,6 +1,8 @@
 """Several policies on one workload, over several seeds, on all cores."""
 
 import gc
+import logging
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
@@ -21,6 +23,8 @@ def _start_worker(base: Experiment) -> None:
     global _base
     _base = base
     signal(SIGINT, SIG_IGN)
+    # The report lists ejections, and a line for each would bury it.
+    logging.getLogger("warmroute.core.health").setLevel(logging.ERROR)
     gc.set_threshold(50_000, 20, 100)
 
 
@@ -122,4 +126,6 @@ class Comparison:
             "tpot_target": workload.tpot_target,
             "router_knows_targets": base.tell_targets,
             "tail_limit": self.tail,
+            "faults": [str(fault) for fault in base.faults],
+            "client_timeout": base.client_timeout if base.client_timeout < math.inf else None,
         }

@@ -157,6 +157,7 @@ class Engine(Generic[T]):
             spec.block_tokens,
             spec.cache_tokens,
             "vllm",
+            generated_tokens=self.generated_tokens,
         )
 
     def _plan(self, now: float) -> None:

@@ -1,5 +1,6 @@
 """One policy on one workload: its figures at a rate, and the highest rate that it holds."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -8,9 +9,10 @@ from warmroute.config import load_text
 from warmroute.core import hashing
 from warmroute.report.capacity import ATTAINMENT, search
 from warmroute.report.stats import Record, spread
+from warmroute.sim.faults import InjectedFault
 from warmroute.sim.kv_cache import KvCache
 from warmroute.sim.network import Network
-from warmroute.sim.simulation import Clients, SimulatedServer, Simulation
+from warmroute.sim.simulation import Clients, Ejection, SimulatedServer, Simulation
 from warmroute.workload.catalog import Workload
 from warmroute.workload.item import Item
 
@@ -34,6 +36,9 @@ class Point:
     failed: int
     # Requests a second that ended while requests were still arriving.
     throughput: float
+    # Of the whole run, not only its scored part.
+    lost: int = 0
+    ejections: Sequence[Ejection] = ()
 
 
 def scored(requests: int) -> slice:
@@ -56,6 +61,7 @@ def summarize(records: Sequence[Record], workload: Workload, rate: float) -> Poi
         preemptions=0,
         failed=sum(r.finished_at is None for r in counted),
         throughput=ended / (end - start) if end > start else 0.0,
+        lost=sum(r.finished_at is None for r in records),
     )
 
 
@@ -69,6 +75,9 @@ class Experiment:
     tell_targets: bool = True
     stream: bool = True
     network: Network = field(default_factory=Network)
+    # Their times are fractions of the run too.
+    faults: Sequence[InjectedFault] = ()
+    client_timeout: float = math.inf
 
     @cached_property
     def items(self) -> list[Item]:
@@ -76,20 +85,26 @@ class Experiment:
 
     def run(self, config_text: str, rate: float) -> Point:
         workload, length = self.workload, self.items[-1].at / rate
-        clients = Clients(stream=self.stream)
+        clients = Clients(stream=self.stream, timeout=self.client_timeout)
         if self.tell_targets:
-            clients = Clients(workload.ttft_target, workload.tpot_target, self.stream)
+            clients = replace(
+                clients, ttft_target=workload.ttft_target, tpot_target=workload.tpot_target
+            )
         servers = [
             replace(s, joins_at=s.joins_at * length, dies_at=s.dies_at * length or s.dies_at)
             for s in self.servers
         ]
-        simulation = Simulation(load_text(config_text), servers, clients, self.seed, self.network)
+        faults = [fault.stretched(length) for fault in self.faults]
+        simulation = Simulation(
+            load_text(config_text), servers, clients, self.seed, self.network, faults
+        )
         records = simulation.run(self.items, rate)
         engines = simulation.engines.values()
         return replace(
             summarize(records, workload, rate),
             adapter_loads=sum(engine.adapter_loads for engine in engines),
             preemptions=sum(engine.preemptions for engine in engines),
+            ejections=simulation.ejections,
         )
 
     def capacity(

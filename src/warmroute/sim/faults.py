@@ -56,6 +56,13 @@ class InjectedFault:
     # For FULL: how many open requests the server holds before it refuses more.
     places: int = 0
 
+    def __str__(self) -> str:
+        """As `parse` reads it."""
+        plain = InjectedFault(self.kind)
+        values = ((name, getattr(self, f), getattr(plain, f)) for name, (f, _) in _SETTINGS.items())
+        given = (f"{name}={value:g}" for name, value, default in values if value != default)
+        return ",".join([self.kind, *given])
+
     def strikes(self, rng: Random, open_requests: int) -> bool:
         """Whether a request that arrives now suffers it."""
         if self.kind is Kind.SLOW_HEALTH or open_requests < self.places:

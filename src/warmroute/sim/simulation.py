@@ -8,27 +8,33 @@ from __future__ import annotations
 
 import heapq
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import count
 from operator import attrgetter
 from random import Random
+from typing import Any
 
 from warmroute.config import Config
-from warmroute.core import Endpoint, Leg, Outcome, Refusal, Request, Usage
-from warmroute.core.dispatch import Dispatcher
-from warmroute.core.flight import Flight
+from warmroute.config.settings import Settings
+from warmroute.core import Endpoint
+from warmroute.core.faults import Fault
+from warmroute.core.health import TICK_SECONDS
 from warmroute.core.kv_events import Event
+from warmroute.core.records import State
 from warmroute.report.stats import Record
-from warmroute.sim.engine import Engine, Job
-from warmroute.sim.network import RACK_LABEL, Network
-from warmroute.sim.reporting_cache import Blocks, ReportingCache
+from warmroute.sim.call import Call
+from warmroute.sim.engine import Engine
+from warmroute.sim.faults import InjectedFault, Kind
+from warmroute.sim.network import Network
+from warmroute.sim.reporting_cache import ReportingCache
 from warmroute.sim.spec import EngineSpec
+from warmroute.sim.world import BASE_MODEL as BASE_MODEL
+from warmroute.sim.world import Clients as Clients
+from warmroute.sim.world import World
 from warmroute.workload.item import Item
 
-BASE_MODEL = "base"
-_CRASHED = Refusal(502, "backend_failed", "The model server died.")
+HEALTH_CHECK_SECONDS = Settings().health_interval
 
 
 @dataclass(frozen=True)
@@ -40,105 +46,15 @@ class SimulatedServer:
 
 
 @dataclass(frozen=True)
-class Clients:
-    """What the router is told about its traffic. Targets are in seconds; 0 is none."""
-
-    ttft_target: float = 0.0
-    tpot_target: float = 0.0
-    stream: bool = True
-
-
-class _Call:
-    __slots__ = ("flight", "item", "record", "simulation", "text")
-
-    def __init__(self, simulation: Simulation, item: Item, now: float) -> None:
-        self.simulation, self.item, self.text = simulation, item, item.text()
-        self.record = Record(now, len(self.text) // 4, item.output_tokens, item.adapter)
-        clients = simulation.clients
-        request = Request(
-            model=item.adapter or BASE_MODEL,
-            prompts=[[self.text]],
-            stream=clients.stream,
-            ttft_target=clients.ttft_target,
-            tpot_target=clients.tpot_target,
-            size=len(self.text),
-            priority=item.priority,
-            tenant=item.tenant,
-            token_ids=[self.text] if simulation.precise else (),
-        )
-        self.flight = Flight(simulation.dispatcher, request, self)
-
-    def send(self, leg: Leg) -> None:
-        simulation, item, text = self.simulation, self.item, self.text
-        engine = simulation.engines[leg.endpoint]
-        blocks = Blocks(text, engine.spec.block_tokens, item.adapter)
-        output = item.output_tokens if leg.stage == "decode" else 1
-        job = Job((self, leg), item.adapter, blocks, self.record.prompt_tokens, output)
-        simulation.jobs[leg] = job
-        if leg.stage == "decode":
-            self.record.endpoint, self.record.first_token_at = leg.endpoint.name, None
-            if simulation.clients.stream:
-                leg.progress = job
-        if not leg.endpoint.healthy:  # It died while the prefill ran.
-            simulation.later(0, lambda: self.fail(leg, Outcome.UNSENT))
-        elif not engine.can_hold(job):
-            simulation.later(0, lambda: self.fail(leg, Outcome.REJECTED))
-        elif leg.stage == "decode" and (source := leg.cycle.prefill):
-            job.prefilled = True
-            near = source.labels.get(RACK_LABEL) == leg.endpoint.labels.get(RACK_LABEL)
-            seconds = simulation.network.transfer_seconds(engine.uncached_tokens(job), near)
-            simulation.later(seconds, lambda: simulation.submit(leg))
-        else:
-            simulation.submit(leg)
-
-    def drop(self, leg: Leg) -> bool:
-        if job := self.simulation.jobs.pop(leg, None):
-            self.simulation.engines[leg.endpoint].abort(job, self.simulation.now)
-        return True
-
-    def refuse(self, refusal: Refusal) -> None:
-        if refusal.code == "plugin_failed":
-            raise refusal
-        self.record.refusal = refusal.reason or refusal.code
-
-    def fail(self, leg: Leg, outcome: Outcome) -> None:
-        self.simulation.jobs.pop(leg, None)
-        now = self.simulation.now
-        if leg.outcome is not None:
-            return
-        if leg.stage != "decode":
-            self.flight.helped(leg, outcome, now)
-        elif outcome is Outcome.REJECTED:
-            self.flight.finish(400, now)
-        else:
-            self.flight.fail(outcome, _CRASHED, now)
-
-    def first_token(self, leg: Leg, job: _Job, now: float) -> None:
-        if not job.prefilled:
-            self.record.cached_tokens = job.cached_tokens
-        if leg.stage == "decode":
-            self.record.first_token_at, self.record.split = now, job.prefilled
-            if self.simulation.clients.stream:
-                self.text = b""
-                self.flight.respond(200, now)
-                self.flight.first_token(now)
-
-    def finish(self, leg: Leg, job: _Job, now: float) -> None:
-        del self.simulation.jobs[leg]
-        usage = Usage(job.prompt_tokens, job.output_tokens, self.record.cached_tokens)
-        if leg.stage != "decode":
-            self.flight.helped(leg, Outcome.DONE, now, usage)
-            return
-        self.record.finished_at = now
-        if not self.simulation.clients.stream:
-            self.flight.respond(200, now)
-        self.flight.finish(200, now, usage)
+class Ejection:
+    server: str
+    at: float
+    reason: str
+    # No fault had been injected into this server.
+    mistaken: bool
 
 
-_Job = Job[tuple[_Call, Leg]]
-
-
-class Simulation:
+class Simulation(World):
     def __init__(
         self,
         config: Config,
@@ -146,26 +62,28 @@ class Simulation:
         clients: Clients,
         seed: int,
         network: Network | None = None,
+        faults: Sequence[InjectedFault] = (),
     ) -> None:
-        self.clients = clients
-        self.now = 0.0
-        self.dispatcher = Dispatcher(config.scheduler, Random(f"router {seed}"))
-        self.jobs: dict[Leg, _Job] = {}
-        self.network = network or Network()
-        self.engines: dict[Endpoint, Engine[tuple[_Call, Leg]]] = {}
+        super().__init__(config, clients, seed, network or Network())
+        self.ejections: list[Ejection] = []
         self._scrape_seconds = config.scrape_seconds if config.metrics_source else math.inf
         self._scraped = -1.0
-        self.precise = config.needs.kv_events
-        # Joins, deaths and the ends of transfers.
-        self._timers: list[tuple[float, int, Callable[[], None]]] = []
-        self._order = count()
+        self._ticking, self._checked_at = False, 0.0
+        self._ejected_at: dict[Endpoint, float] = {}
+        self._had_fault: set[Endpoint] = set()
+        self._alive: list[Engine[Any]] = []
         for number, server in enumerate(servers):
             endpoint = Endpoint(f"server-{number}", f"http://server-{number}:8000", server.labels)
             self.engines[endpoint] = Engine(server.spec, Random(f"engine {seed} {number}"))
             self.later(server.joins_at, partial(self._join, endpoint))
             if server.dies_at < math.inf:
                 self.later(server.dies_at, partial(self._die, endpoint))
-        self._alive: list[Engine[tuple[_Call, Leg]]] = []
+        endpoints = list(self.engines)
+        # In order, so that one fault ends before the next on its server begins.
+        for fault in sorted(faults, key=attrgetter("starts_at")):
+            self.later(fault.starts_at, partial(self._begin_fault, endpoints[fault.server], fault))
+            if fault.ends_at < math.inf:
+                self.later(fault.ends_at, partial(self._end_fault, endpoints[fault.server]))
 
     def run(self, items: Sequence[Item], rate: float) -> list[Record]:
         """Until every request has ended. Arrival times are the items' over `rate`."""
@@ -176,19 +94,16 @@ class Simulation:
         records = []
         for item in items:
             self._advance(item.at / rate)
-            call = _Call(self, item, self.now)
+            call = Call(self, item)
             records.append(call.record)
             call.flight.start(self.now)
+            if not self._ticking:
+                self._ticking = True
+                self.later(TICK_SECONDS, self._tick)
         while self.jobs or self.dispatcher.queue.size:
             self._advance(min([self._next_at(), *(engine.ends_at for engine in self._alive)]))
+        self._note_ejections()
         return records
-
-    def later(self, seconds: float, action: Callable[[], None]) -> None:
-        heapq.heappush(self._timers, (self.now + seconds, next(self._order), action))
-
-    def submit(self, leg: Leg) -> None:
-        if leg in self.jobs:
-            self.engines[leg.endpoint].submit(self.jobs[leg], self.now)
 
     def _next_at(self) -> float:
         held = self.dispatcher.queue.next_at
@@ -206,10 +121,8 @@ class Simulation:
                 continue
             if scrape_at <= at:
                 self._scraped = tick
-                for endpoint in self.dispatcher.fleet.healthy:
-                    self.dispatcher.fleet.observe(
-                        endpoint, self.engines[endpoint].metrics(), self.now
-                    )
+                for endpoint in self.dispatcher.fleet.endpoints.values():
+                    self._scrape(endpoint)
                 continue
             for engine in self._alive:
                 engine.sync(self.now)
@@ -226,14 +139,15 @@ class Simulation:
             engine = min(self._alive, key=_ends_at)
             if engine.ends_at > until:
                 break
-            now = self.now = engine.ends_at
+            self.now = engine.ends_at
             first, last = engine.complete()
             for job in first:
-                call, leg = job.owner
-                call.first_token(leg, job, now)
+                call, leg, _ = job.owner
+                if leg in self.jobs:
+                    call.first_token(leg, job)
             for job in last:
-                call, leg = job.owner
-                call.finish(leg, job, now)
+                call, leg, _ = job.owner
+                call.last_token(leg, job)
             if self._next_at() < until:
                 return False
         self.now = max(until, self.now)
@@ -250,18 +164,77 @@ class Simulation:
             spec, report = engine.spec, partial(self._report, endpoint)
             engine.cache = ReportingCache(spec.cache_tokens, spec.block_tokens, report)
         if self._scrape_seconds < math.inf:
-            fleet.observe(endpoint, engine.metrics(), self.now)
+            self._scrape(endpoint)
+
+    def _scrape(self, endpoint: Endpoint) -> None:
+        engine = self.engines[endpoint]
+        engine.sync(self.now)
+        metrics = engine.metrics()
+        if fault := self.faults.get(endpoint):
+            if fault.kind is Kind.DEATH or (fault.kind is Kind.NOT_FOUND and fault.share == 1):
+                endpoint.metrics, endpoint.scraped_at = endpoint.metrics.without_load(), None
+                return
+            metrics.asleep = metrics.cache_discarded = fault.kind is Kind.ASLEEP
+        self.dispatcher.fleet.observe(endpoint, metrics, self.now)
+
+    def _tick(self) -> None:
+        """It stops while the fleet is idle and whole, so that a quiet hour costs nothing."""
+        fleet = self.dispatcher.fleet
+        fleet.tick(self.now)
+        all_in_service = len(fleet.healthy) == len(fleet.endpoints)
+        if self.faults or not all_in_service:
+            self._note_ejections()
+            if self.now >= self._checked_at + HEALTH_CHECK_SECONDS:
+                self._check_health()
+        self._ticking = bool(self.jobs or self.dispatcher.queue.size or not all_in_service)
+        if self._ticking:
+            self.later(TICK_SECONDS, self._tick)
+
+    def _check_health(self) -> None:
+        fleet, self._checked_at = self.dispatcher.fleet, self.now
+        for endpoint in fleet.endpoints.values():
+            if self.has(endpoint, Kind.DEATH):
+                fleet.eject(endpoint, Fault.REFUSED.value, cache_lost=True)
+            elif not (endpoint.healthy or self.has(endpoint, Kind.SLOW_HEALTH)):
+                fleet.passed_check(endpoint, self.now)
+
+    def _note_ejections(self) -> None:
+        """The shortest ban lasts several ticks, so none is missed."""
+        for endpoint in self.engines:
+            standing = endpoint.health
+            if standing.state is State.EJECTED and self._ejected_at.get(endpoint) != standing.since:
+                self._ejected_at[endpoint] = at = standing.since
+                mistaken = endpoint not in self._had_fault
+                self.ejections.append(Ejection(endpoint.name, at, endpoint.trouble, mistaken))
+
+    def _begin_fault(self, endpoint: Endpoint, fault: InjectedFault) -> None:
+        self.faults[endpoint] = fault
+        self._had_fault.add(endpoint)
+        if fault.kind is Kind.DEATH:
+            self._break_connections(endpoint)
+        if fault.kind is Kind.ASLEEP:
+            self.engines[endpoint].cache.clear_unused()
+
+    def _end_fault(self, endpoint: Endpoint) -> None:
+        if self.faults.pop(endpoint).kind is Kind.DEATH:
+            self.engines[endpoint].cache.clear_unused()
+        for leg in [leg for leg in self.parked if leg.endpoint is endpoint]:
+            del self.parked[leg]
+            self.submit(leg)
 
     def _report(self, endpoint: Endpoint, event: Event) -> None:
-        for producer in self.precise if endpoint.healthy else ():
+        for producer in self.precise if not endpoint.health.removed else ():
             producer.caches.apply(endpoint, [event])
 
     def _die(self, endpoint: Endpoint) -> None:
         self._alive.remove(self.engines[endpoint])
         self.dispatcher.fleet.remove(endpoint)
+        self._break_connections(endpoint)
+
+    def _break_connections(self, endpoint: Endpoint) -> None:
         for leg in list(endpoint.legs):
             if leg in self.jobs:
-                self.jobs[leg].owner[0].fail(leg, Outcome.BROKEN)
+                self.jobs[leg].owner[0].fail(leg, Fault.BROKEN)
 
 
 _ends_at = attrgetter("ends_at")

@@ -1,0 +1,222 @@
+"""One simulated request: its client, and the router's front end for it.
+
+It treats replies as `serve` does. It retries until the first token, holds back the start of a
+trial, and continues a cut stream elsewhere with the text so far added to the prompt.
+"""
+
+from __future__ import annotations
+
+import math
+from functools import partial
+
+from warmroute.config.settings import Settings
+from warmroute.core import Leg, Outcome, Refusal, Request, Usage
+from warmroute.core.faults import Fault
+from warmroute.core.flight import Flight, refusal_for
+from warmroute.core.health import TRIAL_EVENTS
+from warmroute.core.records import State
+from warmroute.report.stats import Record
+from warmroute.sim.engine import Job
+from warmroute.sim.faults import MIDWAY, InjectedFault, Kind
+from warmroute.sim.network import RACK_LABEL
+from warmroute.sim.reporting_cache import Blocks
+from warmroute.sim.world import BASE_MODEL, World
+from warmroute.workload.item import Item
+
+# How long a server takes to fail a request that it does not run. A guess.
+QUICK_FAILURE_SECONDS = 0.001
+RESPONSE_TIMEOUT_SECONDS = Settings().response_timeout
+
+_STATUSES = {Kind.TOO_MANY: 429, Kind.NOT_FOUND: 404, Kind.INTERNAL: 500, Kind.FULL: 503}
+# What a front end makes of each. The kinds that are in neither table are silence.
+_SEEN_AS = {
+    Kind.ERROR_EVENT: Fault.ERROR_EVENT,
+    Kind.LATE_ERROR: Fault.ERROR_EVENT,
+    Kind.ABORT: Fault.ABORTED,
+    Kind.LATE_ABORT: Fault.ABORTED,
+    Kind.EMPTY: Fault.EMPTY,
+    Kind.CUT: Fault.BROKEN,
+    Kind.CUT_EVENT: Fault.BROKEN,
+    Kind.DEATH: Fault.REFUSED,
+}
+
+
+class Call:
+    __slots__ = ("_relayed", "_shown", "flight", "item", "record", "text", "world")
+
+    def __init__(self, world: World, item: Item) -> None:
+        self.world, self.item, self.text = world, item, item.text()
+        self.record = Record(world.now, len(self.text) // 4, item.output_tokens, item.adapter)
+        # The leg whose tokens the client is getting, and how many it got from earlier legs.
+        self._shown: Leg | None = None
+        self._relayed = 0
+        clients = world.clients
+        request = Request(
+            model=item.adapter or BASE_MODEL,
+            prompts=[[self.text]],
+            stream=clients.stream,
+            ttft_target=clients.ttft_target,
+            tpot_target=clients.tpot_target,
+            size=len(self.text),
+            priority=item.priority,
+            tenant=item.tenant,
+            token_ids=[self.text] if world.precise else (),
+        )
+        self.flight = Flight(world.dispatcher, request, self)
+        if clients.timeout < math.inf:
+            world.later(clients.timeout, self._give_up)
+
+    # What the flight asks for
+
+    def send(self, leg: Leg) -> None:
+        world, item = self.world, self.item
+        engine = world.engines[leg.endpoint]
+        blocks = Blocks(self.text, engine.spec.block_tokens, item.adapter)
+        # If only its end is missing, a stream goes on for one token with no text.
+        output = max(item.output_tokens - self._relayed, 1) if leg.stage == "decode" else 1
+        prompt = self.record.prompt_tokens + self._relayed
+        fault = world.fault_for_request(leg.endpoint) if world.faults else None
+        world.jobs[leg] = job = Job((self, leg, fault), item.adapter, blocks, prompt, output)
+        if leg.stage == "decode":
+            self.record.endpoint = leg.endpoint.name
+            if world.clients.stream:
+                leg.progress = job
+        if leg.endpoint.health.state is State.REMOVED:  # It died while the prefill ran.
+            world.later(0, partial(self.fail, leg, Fault.REFUSED))
+        elif fault and not self._runs_despite(fault, leg, job):
+            return
+        elif not engine.can_hold(job):
+            world.later(0, partial(self._answer_with_status, leg, 400))
+        elif leg.stage == "decode" and (source := leg.cycle.prefill):
+            job.prefilled = True
+            near = source.labels.get(RACK_LABEL) == leg.endpoint.labels.get(RACK_LABEL)
+            seconds = world.network.transfer_seconds(engine.uncached_tokens(job), near)
+            world.later(seconds, partial(world.submit, leg))
+        else:
+            world.submit(leg)
+
+    def drop(self, leg: Leg) -> bool:
+        world = self.world
+        if job := world.jobs.pop(leg, None):
+            engine = world.engines[leg.endpoint]
+            if leg is self._shown:
+                self._shown, self._relayed = None, self._relayed + job.events
+            engine.abort(job, world.now)
+            world.parked.pop(leg, None)
+        return True
+
+    def refuse(self, refusal: Refusal) -> None:
+        if refusal.code == "plugin_failed":
+            raise refusal
+        self.record.refusal = refusal.reason or refusal.code
+
+    # What the servers do
+
+    def first_token(self, leg: Leg, job: CallJob) -> None:
+        if self.record.first_token_at is None:
+            if not job.prefilled:
+                self.record.cached_tokens = job.cached_tokens
+            if leg.stage == "decode":
+                self.record.split = job.prefilled
+        if leg.stage != "decode":
+            return
+        if not self.world.clients.stream:
+            if job.owner[2] is None or job.owner[2].kind not in MIDWAY:
+                self.record.first_token_at = self.world.now
+        elif leg.on_trial:
+            self._hold_back(leg, job)
+        else:
+            self._show(leg)
+
+    def last_token(self, leg: Leg, job: CallJob) -> None:
+        world, fault = self.world, job.owner[2]
+        if leg not in world.jobs:  # Another job of the same step has led to its being dropped.
+            return
+        if fault and fault.kind in MIDWAY:
+            if world.clients.stream and leg.stage == "decode" and job.events >= TRIAL_EVENTS:
+                self._show(leg)
+            if fault.kind in _SEEN_AS:
+                self.fail(leg, _SEEN_AS[fault.kind])
+            return
+        del world.jobs[leg]
+        usage = Usage(job.prompt_tokens, job.output_tokens, self.record.cached_tokens)
+        if leg.stage != "decode":
+            self.flight.helped(leg, Outcome.DONE, world.now, usage)
+            return
+        if world.clients.stream:
+            self._show(leg)
+        else:
+            self.flight.respond(200, world.now)
+        self.record.finished_at = world.now
+        self.flight.finish(200, world.now, usage)
+
+    def fail(self, leg: Leg, fault: Fault) -> None:
+        if leg not in self.world.jobs:
+            return
+        flight, now, begun = self.flight, self.world.now, leg is self._shown
+        self.drop(leg)
+        if leg.stage != "decode":
+            leg.fault = fault
+            flight.helped(leg, Outcome.BROKEN if fault.sent else Outcome.UNSENT, now)
+        elif not (begun and flight.resume(fault, now)):
+            flight.fault(fault, refusal_for(fault), now)
+
+    def _runs_despite(self, fault: InjectedFault, leg: Leg, job: CallJob) -> bool:
+        """Arranges the failure. False if the engine never sees the request."""
+        kind, later = fault.kind, self.world.later
+        if kind in _STATUSES:
+            later(QUICK_FAILURE_SECONDS, partial(self._answer_with_status, leg, _STATUSES[kind]))
+        elif kind not in _SEEN_AS:
+            later(RESPONSE_TIMEOUT_SECONDS, partial(self.fail, leg, Fault.SILENT))
+        elif kind not in MIDWAY:
+            later(QUICK_FAILURE_SECONDS, partial(self.fail, leg, _SEEN_AS[kind]))
+        if kind in MIDWAY:
+            job.output_tokens = fault.tokens_made(job.output_tokens)
+        return kind in MIDWAY or kind is Kind.ASLEEP
+
+    def _answer_with_status(self, leg: Leg, status: int) -> None:
+        flight, now = self.flight, self.world.now
+        if leg.stage != "decode" and status != 400:
+            self.fail(leg, Fault.BUSY if status in (429, 503) else Fault.SERVER_ERROR)
+        elif self.world.jobs.pop(leg, None) is None:
+            return
+        elif leg.stage != "decode":
+            flight.helped(leg, Outcome.REJECTED, now)
+        elif flight.respond(status, now) is not None:
+            flight.finish(status, now)
+
+    # What the client gets
+
+    def _hold_back(self, leg: Leg, job: CallJob) -> None:
+        """Looks again after each of the engine's steps, until the trial has enough events."""
+        world = self.world
+        if leg not in world.jobs:
+            return
+        if job.events >= TRIAL_EVENTS:
+            self._show(leg)
+        elif job.events < job.output_tokens:
+            seconds = job.engine.next_step_at(world.now) - world.now
+            world.later(max(seconds, 1e-6), partial(self._hold_back, leg, job))
+
+    def _show(self, leg: Leg) -> None:
+        if self._shown is leg:
+            return
+        self._shown, flight, now = leg, self.flight, self.world.now
+        if self.record.first_token_at is None:
+            self.record.first_token_at = now
+        flight.can_resume = _always
+        flight.respond(200, now)
+        flight.first_token(now)
+
+    def _give_up(self) -> None:
+        if not self.flight.over:
+            self.record.refusal = "client_timeout"
+            self.flight.cancel(self.world.now)
+
+
+# A job's owner: its call, its leg, and the fault that has struck it.
+CallJob = Job[tuple[Call, Leg, InjectedFault | None]]
+
+
+def _always() -> bool:
+    return True
