@@ -26,7 +26,9 @@ from warmroute.mock.server import MockServer
 from warmroute.sim import faults
 from warmroute.sim.spec import EngineSpec
 
-SERVERS, RATE, PATIENCE, TOKENS = 4, 40, 2.0, 16
+SERVERS, RATE, TOKENS = 4, 40, 16
+# Seconds for which clients wait: in the long runs against silence, and in the others.
+SHORT_PATIENCE, PATIENCE = 2.0, 5.0
 WARM_UP, REQUESTS, LONG_RUN = 48, 300, 1000
 # A bad server's share is counted from when it has had this many requests.
 GRACE = 20
@@ -78,7 +80,7 @@ def router_url(name, urls):
         yield stack.enter_context(program).url
 
 
-async def load(session, url, prompts, count, after_each=lambda: None):
+async def load(session, url, prompts, count, patience=PATIENCE, after_each=lambda: None):
     """Poisson arrivals. Half of the requests are streamed."""
     rng, loop, calls = Random(count), asyncio.get_running_loop(), []
     due = loop.time()
@@ -86,7 +88,7 @@ async def load(session, url, prompts, count, after_each=lambda: None):
         due += rng.expovariate(RATE)
         await asyncio.sleep(due - loop.time())
         body = answers.question(prompts.text(), TOKENS, stream=rng.random() < 0.5)
-        calls.append(asyncio.create_task(answers.ask(session, url, body, PATIENCE)))
+        calls.append(asyncio.create_task(answers.ask(session, url, body, patience)))
         after_each()
     return await asyncio.gather(*calls)
 
@@ -111,7 +113,10 @@ async def condition(router, fault):
                 raise RuntimeError(f"{router} fails with healthy servers: {Counter(warm)}")
             bad = max(mocks, key=lambda mock: mock.requests)
             bad.fault, bad.requests = faults.parse(fault), 0
-            ends = await load(session, url, prompts, count, lambda: seen.append(bad.requests))
+            patience = SHORT_PATIENCE if fault in SILENT else PATIENCE
+            ends = await load(
+                session, url, prompts, count, patience, lambda: seen.append(bad.requests)
+            )
     for mock in mocks:
         await mock.stop()
     later = sum(reached >= GRACE for reached in seen)

@@ -67,15 +67,28 @@ FAILURES = [kind.value for kind in Kind if kind is not Kind.SLOW_HEALTH] + ["500
 @pytest.mark.parametrize("preset", ["default", "least-in-flight"])
 @pytest.mark.parametrize("fault", FAILURES)
 def test_one_bad_server_loses_no_request_and_gets_few(fault, preset, stream):
-    run = simulate([faults.parse(f"{fault},from=2")], 500, 40, preset, stream=stream, timeout=4)
+    run = simulate([faults.parse(f"{fault},from=2")], 500, 40, preset, stream=stream, timeout=3)
     assert not run.lost
     assert run.audit.sent[200:].count("server-0") < 0.05 * 300
 
 
 @pytest.mark.parametrize("fault", ["500", "hang", "asleep", "death"])
 def test_a_server_gets_its_share_again_after_its_fault(fault):
-    run = simulate([faults.parse(f"{fault},from=2,until=5")], 800, 40, "llm-d")
+    run = simulate([faults.parse(f"{fault},from=2,until=5")], 800, 40, "least-in-flight")
     assert not run.lost and run.audit.sent[-200:].count("server-0") > 20
+
+
+@pytest.mark.parametrize("stream", [True, False], ids=["streamed", "whole"])
+@pytest.mark.parametrize("kind", ["hang", "stall"])
+def test_requests_that_a_working_server_forgets_are_sent_elsewhere(kind, stream):
+    fault = faults.parse(f"{kind},share=0.1,from=1")
+    run = simulate([fault], 1500, 150, "round-robin", stream=stream, timeout=8)
+    assert not run.lost and len(run.audit.sent) > 1500
+
+
+def test_a_working_server_whose_clients_keep_leaving_is_ejected():
+    run = simulate([faults.parse("hang,share=0.3,from=1")], 1500, 150, "round-robin", timeout=2)
+    assert "until it left" in run.ejections[0].reason and run.ejections[0].at < 5
 
 
 def test_clients_of_a_lone_hung_server_give_up():

@@ -56,8 +56,9 @@ def test_servers_die_and_join():
     servers = [SimulatedServer(dies_at=10), SimulatedServer(), SimulatedServer(joins_at=15)]
     simulation = Simulation(load_text(preset_text("round-robin")), servers, Clients(), 0)
     records = simulation.run(BUILT_IN["uniform"].items(300, 0), 12)
-    failed = [r for r in records if r.finished_at is None]
-    assert failed and all(r.endpoint == "server-0" and r.first_token_at <= 10 for r in failed)
+    assert next(iter(simulation.engines)).health.faults, "no stream was cut"
+    assert all(r.finished_at for r in records)
+    assert max(r.finished_at for r in records if r.endpoint == "server-0") <= 10
     assert min(r.arrived_at for r in records if r.endpoint == "server-2") >= 15
     assert max(r.arrived_at for r in records if r.endpoint == "server-0") <= 10
 

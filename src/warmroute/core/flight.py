@@ -13,6 +13,7 @@ from warmroute.core.attempts import Attempts
 from warmroute.core.dispatch import Dispatcher
 from warmroute.core.faults import Fault
 from warmroute.core.gate import Gate
+from warmroute.core.health import LAST_RESORT_SECONDS
 from warmroute.core.phases import (
     AT_GATE,
     HELD,
@@ -215,8 +216,9 @@ class Flight:
                 self.helped(leg, Outcome.BROKEN, now)
             return
         can_move = self.phase is SENT or (self.can_resume is not None and self.can_resume())
-        # A request that meets silence twice is probably slow itself.
-        can_move = can_move and (last_resort or not self._attempts.met_silence)
+        # A request that meets silence twice is probably slow itself, so it gets much longer.
+        waited = last_resort or now - leg.heard_at >= LAST_RESORT_SECONDS
+        can_move = can_move and (waited or not self._attempts.met_silence)
         others = self._alternatives(leg, Fault.SILENT, now) if can_move else ()
         if others or last_resort:
             self._attempts.faulted(leg, Fault.SILENT, now)

@@ -93,10 +93,14 @@ class Health:
 
     def scraped(self, endpoint: Endpoint, old: Metrics, now: float) -> None:
         standing, new = endpoint.health, endpoint.metrics
+        # The work of an engine that is now empty says nothing for the requests that are still open.
+        if not new.shows_work_since(old) or (endpoint.legs and new.running == new.waiting == 0):
+            standing.no_work_at = now
         # The first scrape of a silence still shows work from before it.
-        if new.shows_work_since(old) and not (standing.quiet and not standing.quiet_scrapes):
+        elif standing.quiet_scrapes or not standing.quiet:
             standing.heard_at = now
         standing.quiet_scrapes += 1
+        silence.count_held(endpoint, now)
         if new.asleep != standing.asleep:
             standing.asleep, self.now = new.asleep, now
             self._settle(endpoint, "asleep" if new.asleep else "awake")
@@ -165,10 +169,14 @@ class Health:
     def was_overdue(self, leg: Leg, now: float) -> bool:
         """For a leg whose client has just left."""
         endpoint = leg.endpoint
-        if silence.silent_seconds(leg, now) < silence.MIN_OVERDUE_SECONDS:
+        if now - leg.heard_at < silence.MIN_OVERDUE_SECONDS:
             return False
         silence.listen(endpoint, now)
-        return leg in silence.overdue(endpoint, self._peers(endpoint), now)
+        peers = self._peers(endpoint)
+        if silence.is_forgotten(leg, peers, now, silence.MIN_OVERDUE_SECONDS):
+            return True
+        is_silent = silence.silent_seconds(leg, now) >= silence.MIN_OVERDUE_SECONDS
+        return is_silent and leg in silence.overdue(endpoint, peers, now)
 
     # What routing asks
 
@@ -198,6 +206,8 @@ class Health:
                 self._rescue_from_outage(endpoint, now)
             else:
                 self._watch(endpoint, now)
+                if now - endpoint.health.short_since >= silence.LONE_OVERDUE_SECONDS:
+                    self._rescue_forgotten(endpoint, now)
 
     # Silence
 
@@ -220,12 +230,21 @@ class Health:
                         leg, now, silence.silent_seconds(leg, now) >= LAST_RESORT_SECONDS
                     )
 
+    def _rescue_forgotten(self, endpoint: Endpoint, now: float) -> None:
+        """It may only be slow after all, so a request that cannot move is left to run."""
+        peers = self._peers(endpoint)
+        for leg in list(endpoint.legs):
+            if leg.flight and silence.is_forgotten(leg, peers, now, silence.LONE_OVERDUE_SECONDS):
+                leg.flight.rescue(leg, now, last_resort=False)
+
     def _rescue_from_outage(self, endpoint: Endpoint, now: float) -> None:
         """A server that shuts down may stop its checks first and still finish its requests."""
         standing = endpoint.health
         standing.quiet_since = None
+        # An engine that says that it is asleep leaves no doubt to wait out.
+        limit = self.down_silence_seconds if standing.down_because else silence.MIN_OVERDUE_SECONDS
         for leg in list(endpoint.legs):
-            if leg.flight and silence.silent_seconds(leg, now) >= self.down_silence_seconds:
+            if leg.flight and silence.silent_seconds(leg, now) >= limit:
                 leg.flight.rescue(leg, now, last_resort=bool(standing.down_because))
 
     # Passing a server by

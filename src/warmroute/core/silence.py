@@ -4,13 +4,18 @@ A server is *quiet* when several of its requests have waited far longer than req
 peers, and it has shown no work meanwhile. It then gets no new requests. If the silence lasts, and
 its own counters do not move either, it is *hung*.
 
+A server that works may still lose single requests. One is *forgotten* when it is overdue, and the
+engine has all the while counted fewer requests than it was sent.
+
 A stream's first token is no sign of work here: a stalled server may still give each request one.
 """
 
+import math
 from collections.abc import Sequence
 from statistics import median
 
 from warmroute.core.records import Endpoint, Leg
+from warmroute.core.request import Request
 
 # A request is overdue after this many times the longest recent wait, and never before the floor.
 TIMES_USUAL_WAIT, MIN_OVERDUE_SECONDS = 3.0, 0.5
@@ -20,8 +25,8 @@ ADAPTER_LOAD_SECONDS = 2.0
 SAME_STEP_SECONDS = 0.1
 # One slow request says little about a server, unless it is very slow.
 OVERDUE_TO_SUSPECT, LONE_OVERDUE_SECONDS = 3, 5.0
-# From quiet to hung. It gives time for two scrapes, and outlasts a pause of the router's own.
-MIN_QUIET_SECONDS, SCRAPES_TO_CONFIRM = 0.5, 2
+# From quiet to hung. It outlasts a pause of the router's own.
+MIN_QUIET_SECONDS = 0.5
 # A reply that is not streamed is silent however well it goes. Without counters to tell, the
 # server gets this much longer.
 UNVERIFIED_QUIET_SECONDS = 30.0
@@ -56,6 +61,17 @@ def listen(endpoint: Endpoint, now: float) -> None:
             leg.heard_at = now
 
 
+def count_held(endpoint: Endpoint, now: float) -> None:
+    """After a scrape. Requests in transit leave the engine short too, but not at every scrape."""
+    standing, metrics = endpoint.health, endpoint.metrics
+    known = None not in (metrics.running, metrics.waiting, metrics.generated_tokens)
+    held = (metrics.running or 0) + (metrics.waiting or 0)
+    if known and held < endpoint.in_flight and held < len(_expected(endpoint)):
+        standing.short_since = min(standing.short_since, now)
+    else:
+        standing.short_since = math.inf
+
+
 def silent_seconds(leg: Leg, now: float) -> float:
     """For how long neither the leg nor its server has shown any work."""
     return now - max(leg.heard_at, leg.endpoint.health.heard_at)
@@ -69,27 +85,30 @@ def overdue(endpoint: Endpoint, peers: Sequence[Endpoint], now: float) -> list[L
     # If every peer with work is silent too, the cause lies in the traffic or in the router.
     if not any(not peer.legs or peer.health.heard_at >= began_at for peer in peers):
         return []
-    standings = [each.health for each in (endpoint, *peers)]
     in_step = [
         leg.cycle.request
         for leg in endpoint.legs
         if leg.first_token_at is None and leg.sent_at <= began_at + SAME_STEP_SECONDS
     ]
-    usual_bytes = max(1.0, *(standing.mean_request_bytes for standing in standings))
-    times = TIMES_USUAL_WAIT * max(1.0, sum(request.size for request in in_step) / usual_bytes)
-    loading = ADAPTER_LOAD_SECONDS * any(request.adapter for request in in_step)
-
-    def limit(waits: list[float]) -> float:
-        known = [wait for wait in waits if wait]
-        return max(MIN_OVERDUE_SECONDS, times * median(known)) + loading if known else float("inf")
-
-    stream_limit = limit([standing.stream_wait for standing in standings])
-    whole_limit = limit([standing.whole_wait for standing in standings])
+    stream_limit, whole_limit = _limits([endpoint, *peers], in_step)
     return [
         leg
         for leg in legs
         if silent_seconds(leg, now) >= (stream_limit if streams(leg) else whole_limit)
     ]
+
+
+def is_forgotten(leg: Leg, peers: Sequence[Endpoint], now: float, for_seconds: float) -> bool:
+    """`for_seconds` is how long it must have been silent while its engine was short."""
+    endpoint = leg.endpoint
+    if endpoint.scraped_at is None or leg.paused or _waits_for_prefill(leg):
+        return False
+    # A long step stops the engine's counts too, so it must have shown work meanwhile.
+    works = endpoint.health.heard_at > leg.heard_at + MIN_OVERDUE_SECONDS
+    if not works or now - max(leg.heard_at, endpoint.health.short_since) < for_seconds:
+        return False
+    stream_limit, whole_limit = _limits([endpoint, *peers], [leg.cycle.request])
+    return now - leg.heard_at >= (stream_limit if streams(leg) else whole_limit)
 
 
 def is_suspect(late: Sequence[Leg], now: float) -> bool:
@@ -107,13 +126,38 @@ def is_hung(endpoint: Endpoint, late: Sequence[Leg], now: float) -> bool:
         return False
     has_counters = metrics.generated_tokens is not None and endpoint.scraped_at is not None
     if has_counters:
-        return standing.quiet_scrapes >= SCRAPES_TO_CONFIRM
+        began_at = now - max(silent_seconds(leg, now) for leg in late)
+        return standing.no_work_at >= began_at + MIN_OVERDUE_SECONDS
     would_show = any(streams(leg) or leg.on_trial for leg in late)
     return would_show or quiet_seconds >= UNVERIFIED_QUIET_SECONDS
 
 
 def streams(leg: Leg) -> bool:
     return leg.cycle.request.stream and leg.stage == "decode"
+
+
+def _limits(servers: Sequence[Endpoint], in_step: Sequence[Request]) -> tuple[float, float]:
+    """The silence after which a stream is overdue, and a whole reply, given the step's prompts."""
+    standings = [each.health for each in servers]
+    usual_bytes = max(1.0, *(standing.mean_request_bytes for standing in standings))
+    times = TIMES_USUAL_WAIT * max(1.0, sum(request.size for request in in_step) / usual_bytes)
+    loading = ADAPTER_LOAD_SECONDS * any(request.adapter for request in in_step)
+
+    def limit(waits: list[float]) -> float:
+        known = [wait for wait in waits if wait]
+        return max(MIN_OVERDUE_SECONDS, times * median(known)) + loading if known else math.inf
+
+    return limit([s.stream_wait for s in standings]), limit([s.whole_wait for s in standings])
+
+
+def _expected(endpoint: Endpoint) -> list[Leg]:
+    """The legs that its engine should be holding."""
+    return [
+        leg
+        for leg in endpoint.legs
+        if leg.flight and leg.cycle.request.runs_model
+        if not (leg.paused or _waits_for_prefill(leg))
+    ]
 
 
 def _waits_for_prefill(leg: Leg) -> bool:

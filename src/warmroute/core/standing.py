@@ -59,6 +59,10 @@ class Standing:
     # When its requests were found overdue, if they still are, and the scrapes since.
     quiet_since: float | None = None
     quiet_scrapes: int = 0
+    # The latest scrape that showed no work.
+    no_work_at: float = -math.inf
+    # Every scrape since then has counted fewer requests in the engine than it has been sent.
+    short_since: float = math.inf
     # The longest that its recent answers kept a client waiting, in seconds; 0 before the first.
     stream_wait: float = 0.0
     whole_wait: float = 0.0
