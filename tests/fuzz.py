@@ -18,10 +18,12 @@ with atheris.instrument_imports(include=["warmroute"]):
     from warmroute.plugins.prefix.known_caches import KnownCaches
     from warmroute.proxy.reader import Incoming, Reader
     from warmroute.testing import endpoint
-    from warmroute.wire import apis, body, engine_metrics
+    from warmroute.wire import apis, body, engine_metrics, transcript
+    from warmroute.wire.continuation import Continuation, Next, Tokenized
     from warmroute.wire.kv_events import Decoder
     from warmroute.wire.replies import BodyWatcher, StreamWatcher
     from warmroute.wire.reply_edits import Editor
+    from warmroute.wire.splice import Splice
 
 FIXTURES = Path(__file__).parent / "fixtures"
 LOOP = asyncio.new_event_loop()
@@ -74,6 +76,26 @@ def sse(data):
     assert all(n is None or n >= 0 for watcher in (whole, cut, plain) for n in watcher.usage)
 
 
+def splice(data):
+    """A request, what its client was sent and the next server's stream, with zeros between."""
+    request, _, streams = data.partition(b"\0")
+    before, _, after = streams.partition(b"\0")
+    with suppress(Refusal, transcript.CannotContinue):
+        fields = body.parse(request, 16)
+        api = apis.CHAT if "messages" in fields else apis.COMPLETIONS
+        rest = Continuation(api, request, fields, transcript.read(before))
+        sizes = {"anchor": 1, "prompt": 5, "both": 7, "stripped both": 7}
+        step = rest.plan(
+            {name: Tokenized([1] * sizes.get(name, 3), 99) for name in rest.questions()}
+        )
+        if isinstance(step, Next):
+            assert body.parse(step.body, 32).keys() >= fields.keys()
+            step = Splice(step.seam).feed(after)
+        for payload in transcript.payloads(step):
+            assert payload == b"[DONE]" or payload.startswith(b"{")
+        assert step.endswith(b"\n\n") or not step
+
+
 def metrics(data):
     found = engine_metrics.read(data)
     assert all(n is None or 0 <= n < float("inf") for n in (found.waiting, found.running))
@@ -94,7 +116,14 @@ CHAT += b'"image_url":{"url":"data:image/png;base64,iVBORw0KGgo="}}]}],"prompt":
 POST = b"\x80POST /v1/completions HTTP/1.1\r\nexpect: 100-continue\r\n"
 STORED = ["BlockStored", [1, b"2" * 32], None, [1, 2], 1, 1, "GPU", "a", [["a", "s"], None], 0]
 REMOVED = {"type": "BlockRemoved", "block_hashes": [1], "medium": "GPU"}
+ASKED = b'{"max_tokens":9,"stop":[" b"],"stream_options":{"include_usage":true},%b}'
+SAID = b'data: {"id":"1","choices":[{"delta":{"content":"a "},"finish_reason":null}]}\n\n'
+COUNTED = b'data: {"choices":[],"usage":{"completion_tokens":1}}\n\ndata: [DONE]\n\n'
 SEEDS = {
+    splice: [
+        b"\0".join((ASKED % prompt, SAID, SAID + COUNTED))
+        for prompt in (b'"prompt":"a","echo":true', b'"messages":[{"role":"user","content":"a"}]')
+    ],
     http: [
         POST + b"content-length: %d\r\n\r\n%b" % (len(CHAT), CHAT),
         POST + b"transfer-encoding: chunked\r\n\r\n2\r\n{}\r\n0\r\n\r\n",

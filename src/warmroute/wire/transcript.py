@@ -1,0 +1,102 @@
+"""What a client has been sent of a chat or completion stream, read from the events themselves."""
+
+import json
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from warmroute.wire.body import Fields
+
+DONE = b"data: [DONE]\n\n"
+_BLANK_LINE = re.compile(rb"\r?\n\r?\n")
+
+
+class CannotContinue(Exception):
+    """The rest of the answer could not be made right. The message ends "cannot continue: ..."."""
+
+
+@dataclass(frozen=True, slots=True)
+class Transcript:
+    # The fields that every event of the stream repeats, such as its id.
+    head: Fields
+    text: str
+    finish_reason: str | None
+    # The stop string that ended the answer, if one did.
+    stop_string: str
+    # Whether the closing event with the usage, and the [DONE] after it, were sent.
+    has_usage: bool
+    has_done: bool
+
+
+def read(events: bytes) -> Transcript:
+    """Raises CannotContinue."""
+    head: Fields = {}
+    parts: list[str] = []
+    finish_reason, stop_string, has_usage, has_done = None, "", False, False
+    for data in payloads(events):
+        if data == b"[DONE]":
+            has_done = True
+            continue
+        event = decode(data)
+        head = head or {k: event[k] for k in ("id", "object", "created", "model") if k in event}
+        if (choice := choice_of(event)) is None:
+            has_usage = has_usage or bool(event.get("usage"))
+            continue
+        if delta(choice).get("tool_calls") or delta(choice).get("function_call"):
+            raise CannotContinue("a tool call had begun")
+        if has_reasoning(choice):
+            raise CannotContinue("the answer has reasoning, which cannot be handed back")
+        parts.append(text_of(choice))
+        if isinstance(reason := choice.get("finish_reason"), str):
+            finish_reason = reason
+            stop_string = stop if isinstance(stop := choice.get("stop_reason"), str) else ""
+    return Transcript(head, "".join(parts), finish_reason, stop_string, has_usage, has_done)
+
+
+def payloads(events: bytes) -> Iterator[bytes]:
+    """The data of each whole event. Comments have none."""
+    for event in _BLANK_LINE.split(events)[:-1]:
+        lines = [line[5:].strip() for line in event.split(b"\n") if line.startswith(b"data:")]
+        if lines:
+            yield b"\n".join(lines)
+
+
+def decode(data: bytes) -> Fields:
+    try:
+        event = json.loads(data)
+    except (ValueError, RecursionError):
+        event = None
+    if not isinstance(event, dict):
+        raise CannotContinue("an event is not a JSON object")
+    return event
+
+
+def encode(event: Fields) -> bytes:
+    return b"data: %b\n\n" % json.dumps(event, separators=(",", ":")).encode()
+
+
+def choice_of(event: Fields) -> Fields | None:
+    match event.get("choices"):
+        case None | []:
+            return None
+        case [dict() as choice] if not choice.get("index"):
+            return choice
+    raise CannotContinue("the answer has several choices")
+
+
+def delta(choice: Fields) -> Fields:
+    """Empty for a completion."""
+    found: Any = choice.get("delta")
+    return found if isinstance(found, dict) else {}
+
+
+def has_reasoning(choice: Fields) -> bool:
+    return bool(delta(choice).get("reasoning") or delta(choice).get("reasoning_content"))
+
+
+def text_of(choice: Fields) -> str:
+    text = choice.get("text") or delta(choice).get("content") or ""
+    if not isinstance(text, str):
+        raise CannotContinue("the answer is not plain text")
+    return text
