@@ -18,7 +18,7 @@ with atheris.instrument_imports(include=["warmroute"]):
     from warmroute.plugins.prefix.known_caches import KnownCaches
     from warmroute.proxy.reader import Incoming, Reader
     from warmroute.testing import endpoint
-    from warmroute.wire import apis, body, engine_metrics, transcript
+    from warmroute.wire import apis, body, continuation, engine_metrics, transcript
     from warmroute.wire.continuation import Continuation, Next, Tokenized
     from warmroute.wire.kv_events import Decoder
     from warmroute.wire.replies import BodyWatcher, StreamWatcher
@@ -83,6 +83,7 @@ def splice(data):
     with suppress(Refusal, transcript.CannotContinue):
         fields = body.parse(request, 16)
         api = apis.CHAT if "messages" in fields else apis.COMPLETIONS
+        continuation.check(api, fields, before, False)
         rest = Continuation(api, request, fields, transcript.read(before))
         sizes = {"anchor": 1, "prompt": 5, "both": 7, "stripped both": 7}
         step = rest.plan(

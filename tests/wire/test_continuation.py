@@ -5,8 +5,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.wire.reciter import ANSWER, QUESTION, Reciter, encode, heard
-from warmroute.front import resume
-from warmroute.front.resume import Kept, Room
+from warmroute.front import kept as keeping
+from warmroute.front.kept import Kept, Room
 from warmroute.wire import apis, continuation, transcript
 from warmroute.wire.continuation import Continuation, Tokenized
 from warmroute.wire.splice import Splice
@@ -44,6 +44,7 @@ def plan(engine, fields, events):
     sent = transcript.read(events)
     if (end := continuation.missing_end(fields, sent)) is not None:
         return end
+    continuation.check(api, fields, events, bool(sent.finish_reason))
     rest = Continuation(api, json.dumps(fields).encode(), fields, sent)
     answers = {name: engine.tokenize(json.loads(q)) for name, q in rest.questions().items()}
     return rest.plan({k: Tokenized(a["tokens"], a["max_model_len"]) for k, a in answers.items()})
@@ -94,6 +95,23 @@ def test_text_that_the_engine_held_back_for_a_stop_string_is_not_lost():
     assert heard(whole)["text"] == ANSWER.partition("END")[0]
     for count in range(2, whole.count(b"\n\n")):
         assert heard(continued(engine, fields, first(whole, count))) == heard(whole)
+
+
+@pytest.mark.parametrize(("temperature", "given"), [(0, "\nIt is in"), (1, "\nIt is in Zür")])
+def test_a_greedy_model_writes_a_broken_word_again(temperature, given):
+    engine, fields = Reciter(), CHAT | {"stop": ["STOP"], "temperature": temperature}
+    whole = engine.stream(fields)
+    step = plan(engine, fields, first(whole, 6))
+    assert json.loads(step.body)["messages"][-1]["content"] == given
+    for count in range(2, whole.count(b"\n\n")):
+        assert heard(continued(engine, fields, first(whole, count))) == heard(whole)
+
+
+def test_a_word_that_comes_out_differently_is_not_joined_to_its_first_half():
+    fields = CHAT | {"stop": ["STOP"], "temperature": 0}
+    sent = first(Reciter().stream(fields), 6)
+    with pytest.raises(CannotContinue, match="differently"):
+        continued(Reciter("\nIt is in Zagreb today."), fields, sent)
 
 
 def test_a_stop_string_that_is_kept_in_the_answer_is_found_across_a_cut():
@@ -205,19 +223,19 @@ def test_a_long_answer_is_kept_whole_in_a_small_part_of_its_size():
 
 
 def test_a_stream_without_room_gives_back_what_it_took_and_spares_the_others():
-    room = Room(2 * resume.BLOCK_BYTES + 10)
+    room = Room(2 * keeping.BLOCK_BYTES + 10)
     early, late = Kept(room, b"12345"), Kept(room, b"123456")
-    late.add(b"x" * 2 * resume.BLOCK_BYTES)
+    late.add(b"x" * 2 * keeping.BLOCK_BYTES)
     with pytest.raises(CannotContinue, match="no room"):
         late.read()
     assert early.read() == (b"12345", b"")
-    assert room.free == resume.BLOCK_BYTES + 5
+    assert room.free == keeping.BLOCK_BYTES + 5
 
 
 def test_an_endless_stream_is_not_kept(monkeypatch):
-    monkeypatch.setattr(resume, "MAX_STREAM_BYTES", 3 * resume.BLOCK_BYTES)
+    monkeypatch.setattr(keeping, "MAX_STREAM_BYTES", 3 * keeping.BLOCK_BYTES)
     kept = Kept(room := Room(1 << 20), b"")
-    for _ in range(4 * resume.BLOCK_BYTES // 64):
+    for _ in range(4 * keeping.BLOCK_BYTES // 64):
         kept.add(b"x" * 64)
     with pytest.raises(CannotContinue, match="too long"):
         kept.read()

@@ -6,6 +6,7 @@ import click
 from warmroute.app import fronts
 from warmroute.cli import common, routing, serving
 from warmroute.cli.serving import setting
+from warmroute.config.settings import Settings
 from warmroute.wire.connectors import CONNECTORS
 
 
@@ -21,6 +22,16 @@ from warmroute.wire.connectors import CONNECTORS
     "--cert-path",
     type=click.Path(path_type=Path),
     help="Serve TLS with tls.crt and tls.key from this folder.",
+)
+@click.option(
+    "--continue-streams/--no-continue-streams",
+    default=Settings.continue_streams,
+    help="When a server fails in mid-answer, have another write the rest, where that is safe.",
+)
+@setting(
+    "--max-continuation-bytes",
+    common.Size(),
+    "Largest total size of the prompts and answers that are kept for continuing streams.",
 )
 @serving.options
 @serving.proxy_options

@@ -43,6 +43,7 @@ class Settings:
     allow_route: tuple[str, ...] = ()
     name_endpoint: bool = False
     retries: int = 2
+    continue_streams: bool = True
     connector: str = "nixlv2"
     bootstrap_port: int = 8998
     ttft_target_ms: float | None = None
@@ -61,6 +62,7 @@ class Settings:
     max_body_bytes: int = 32 << 20
     max_header_bytes: int = 64 << 10
     max_buffered_bytes: int = 512 << 20
+    max_continuation_bytes: int = 256 << 20
     max_json_depth: int = 128
     # Twice the token ids of a context of a million tokens.
     max_json_values: int = 1 << 21

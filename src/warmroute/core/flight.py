@@ -58,6 +58,7 @@ class Flight:
         "_unsent",
         "attempts",
         "can_resume",
+        "continuations",
         "error",
         "leg",
         "may_rescue",
@@ -75,6 +76,8 @@ class Flight:
         self.attempts: tuple[Sequence[Leg], ...] = ()
         self.refused_cycle: Cycle | None = None
         self.error = ""
+        # How each cut in its stream came out, also in the front end's words.
+        self.continuations: tuple[str, ...] = ()
         self._gate: Gate | None = None
         self._dispatcher = dispatcher
         self._front = front

@@ -17,13 +17,16 @@ from warmroute.core.flight import Flight, Front, refusal_for
 from warmroute.core.health import TRIAL_EVENTS
 from warmroute.core.phases import REPLYING
 from warmroute.front.budget import HeldBody
+from warmroute.front.kept import Room
 from warmroute.front.opening import Opening
+from warmroute.front.resume import Resumption, ServerDeclined
 from warmroute.observe.journal import Journal
 from warmroute.observe.metrics import Telemetry
 from warmroute.wire import errors, verdicts
-from warmroute.wire.apis import Api
+from warmroute.wire.apis import CHAT, COMPLETIONS, Api
 from warmroute.wire.replies import BodyWatcher, StreamWatcher
 from warmroute.wire.reply_edits import Editor
+from warmroute.wire.transcript import CannotContinue
 from warmroute.wire.verdicts import Failed
 
 log = logging.getLogger(__name__)
@@ -58,9 +61,12 @@ class Relay:
         "_watcher",
         "api",
         "body",
+        "cut",
         "flight",
         "last_error",
         "relayed_bytes",
+        "resumption",
+        "room",
         "status",
         "streamed",
     )
@@ -78,6 +84,11 @@ class Relay:
         self.status = 0
         self.streamed = False
         self.relayed_bytes = 0
+        # A front end that can continue a cut stream gives the memory for that before the reply.
+        self.room: Room | None = None
+        self.resumption: Resumption | None = None
+        # Set by `feed`: the stream has failed, and the front end is to hang up and call `lost`.
+        self.cut: Fault | None = None
         self._shared = shared
         self._began_at = began_at
         self._stats = shared.telemetry.model(request.model, request.client_model)
@@ -148,14 +159,24 @@ class Relay:
 
         `cached_tokens` is the prefill server's count, after a split.
         """
-        flight = self.flight
+        flight, streamed = self.flight, content_type.startswith(b"text/event-stream")
+        if self.room and streamed and status == 200 and not self.resumption:
+            self._keep(self.room)
         added = flight.respond(status, monotonic())
         if added is None:
             return None
+        if (resumption := self.resumption) and resumption.cut:
+            if status != 200 or not streamed:  # Its error may quote the prompt.
+                self.give_up(ServerDeclined(f"the next server answered with status {status}"))
+                return None
+            if fault := flight.sent_leg.fault:
+                self.give_up(ServerDeclined(f"the next server {fault.value}"))
+                return None
+            resumption.taken_up()
         leg, request = flight.sent_leg, flight.request
         self.body.release()
-        self._opening = self.last_error = None
-        self.status, self.streamed = status, content_type.startswith(b"text/event-stream")
+        self._opening = self.last_error = self._editor = None
+        self.status, self.streamed = status, streamed
         leg.progress = self._watcher = StreamWatcher() if self.streamed else BodyWatcher()
         if edit and (cached_tokens is not None or request.client_model):
             self._editor = Editor(cached_tokens, request.model, request.client_model)
@@ -178,8 +199,35 @@ class Relay:
 
     def lost(self, fault: Fault) -> None:
         """The connection to the server has failed."""
+        self.cut = None
         if self.flight.phase is not REPLYING or not self._interrupted(fault):
             self.flight.fault(fault, refusal_for(fault), monotonic())
+
+    def missing_end(self, fault: Fault) -> bytes | None:
+        """Before `lost`. If the answer is whole, this ends it and gives what the client lacks."""
+        resumption, flight = self.resumption, self.flight
+        if not resumption or flight.phase is not REPLYING:
+            return None
+        if (end := resumption.missing_end()) is not None:
+            resumption.count("completed")
+            flight.retry(fault, monotonic())
+            self.relayed_bytes += len(end)
+            self._finish()
+        return end
+
+    def complete(self, end: bytes) -> None:
+        """The next server's count shows that a cut stream lacks only these last events."""
+        assert self.resumption is not None
+        self.resumption.count("completed")
+        self.relayed_bytes += len(end)
+        self.flight.cancel(monotonic())
+        self._end("")
+
+    def give_up(self, obstacle: CannotContinue) -> None:
+        """A stream that was to go on elsewhere cannot after all."""
+        assert self.resumption is not None
+        self.resumption.rule_out(obstacle)
+        self.abort(refusal_for(self.resumption.first_leg.fault or Fault.BROKEN))
 
     def judge_whole(self, data: bytes, content_type: bytes) -> None:
         """For a front end that cannot retry: the first piece of a reply that is not streamed."""
@@ -215,6 +263,8 @@ class Relay:
                 telemetry.retries += 1
             self._cycle, self._opening, self._half_event = leg.cycle, None, b""
             telemetry.decided(leg.cycle, monotonic())
+            if self.resumption:
+                self.resumption.moved_on()
         if self._front:
             self._front.send(leg)
 
@@ -223,13 +273,21 @@ class Relay:
 
     def refuse(self, refusal: Refusal) -> None:
         if front := self._front:
+            if self.resumption and (self.resumption.cut or refusal.code.startswith("backend_")):
+                refusal = self.resumption.gave_up(refusal)
             self._end(refusal.code)
             front.refuse(refusal)
+
+    def _keep(self, room: Room) -> None:
+        if self.api is CHAT or self.api is COMPLETIONS:
+            counts = self._shared.telemetry.continuations
+            self.resumption = Resumption(self.flight, self.api, self.body.data, room, counts)
+            if not self.resumption.is_ruled_out:
+                self.flight.can_resume = self.resumption.is_possible
 
     def _pass_on(self, data: bytes, done: bool) -> bytes:
         if self._editor:
             data = self._editor.feed(data, done)
-        self.relayed_bytes += len(data)
         watcher = self._watcher
         had_text = watcher.has_text
         watcher.feed(data)
@@ -237,6 +295,16 @@ class Relay:
             self.flight.first_token(monotonic())
         if not watcher.has_text and self.streamed and verdicts.has_finished(data):
             self._finished_without_text = True
+        if resumption := self.resumption:
+            try:
+                data = resumption.pass_on(data)
+            except CannotContinue as obstacle:
+                self.give_up(obstacle)
+                return b""
+            if done and not (self._error or resumption.is_whole) and resumption.is_watched:
+                self.cut, done = Fault.BROKEN, False
+            done = done or resumption.stopped_early
+        self.relayed_bytes += len(data)
         if done:
             self._finish()
         return data
@@ -253,12 +321,23 @@ class Relay:
         """Clients parse each event as JSON, so half of one must never reach them."""
         data = self._half_event + data
         too_long = len(data) > MAX_EVENT_BYTES
+        if resumption := self.resumption:
+            if too_long:
+                resumption.rule_out(CannotContinue("one of its events is too long"))
+            done = done and (not resumption.is_watched or data.rstrip().endswith(b"[DONE]"))
         end = len(data) if done or too_long else verdicts.whole_events_end(data)
         self._half_event = data[end:]
         return data[:end]
 
     def _failed_in_stream(self, data: bytes, failed: Failed, done: bool) -> bytes:
         """The client gets the engine's own error, or ours for an abort, which looks like an end."""
+        resumption = self.resumption
+        # A leg that already has a fault failed in its opening, and could not be tried again.
+        is_news = not (self._error or self.flight.sent_leg.fault)
+        if resumption and resumption.is_watched and is_news and self._blames_server(failed):
+            self.cut = _fault_of(failed)
+            resumption.heard_error(data[failed.at :])
+            return self._pass_on(data[: failed.at], False)
         self._note(failed)
         if failed.fault is Fault.ABORTED and self.api.generates:
             data = data[: failed.at] + errors.event(refusal_for(failed.fault), self.api)
@@ -266,7 +345,13 @@ class Relay:
 
     def _interrupted(self, fault: Fault) -> bool:
         """A stream that the client has seen part of has failed. True if it goes on elsewhere."""
-        return False
+        resumption = self.resumption
+        return bool(
+            resumption
+            and not self._error
+            and resumption.is_possible()
+            and self.flight.resume(fault, monotonic())
+        )
 
     def _note(self, failed: Failed) -> None:
         """A failure that the client is going to see, in a reply whose status was 200."""
@@ -295,6 +380,9 @@ class Relay:
             self._tokenizing.cancel()
             self._tokenizing = None
         self.body.release()
+        if self.resumption:
+            self.resumption.end(self.flight.sent_leg)
+            self.resumption = self.cut = None
         self._shared.journal.ended(self.flight, error)
         self._stats.ended(self.flight.leg, self._began_at, self.relayed_bytes, error)
 

@@ -1,78 +1,192 @@
-"""Keeps what a stream's continuation would need, within bounds, and parses none of it.
+"""One stream's way from a cut to its continuation, and the count of how each cut came out."""
 
-This memory is apart from the budget for bodies that await a reply. When it runs out, streams lose
-the chance to be continued, and no request is refused.
-"""
+import asyncio
+from collections import Counter
+from collections.abc import Awaitable, Callable, Mapping
+from contextlib import suppress
 
-import zlib
-
-from warmroute.wire.body import Body
+from warmroute.core import Leg, Refusal, Usage
+from warmroute.core.flight import Flight
+from warmroute.front.kept import Kept, NotKept, Room
+from warmroute.wire import body, continuation, transcript, verdicts
+from warmroute.wire.apis import Api
+from warmroute.wire.body import Body, Fields
+from warmroute.wire.continuation import Continuation, Next, Tokenized
+from warmroute.wire.engines import dialect_of
+from warmroute.wire.splice import Seam, Splice
 from warmroute.wire.transcript import CannotContinue
 
-# Events are packed in blocks of this size. They repeat all but a few bytes of each other, so a
-# block shrinks many times over even at zlib's fastest level.
-BLOCK_BYTES = 32 << 10
-# Before packing. At the 250 bytes that vLLM sends for a token, it is over 250,000 tokens.
-MAX_STREAM_BYTES = 64 << 20
+# Sends each body to a server's /tokenize, and gives the replies under the same names.
+Tokenize = Callable[[Mapping[str, bytes]], Awaitable[Mapping[str, Tokenized]]]
+# The event with the finish reason is followed only by the usage and [DONE].
+_ENDING_BYTES = 64 << 10
+# The depth was checked when the request came in.
+_ANY_DEPTH = 1 << 20
+_NO_SERVER = "no other server could take it"
 
 
-class Room:
-    """The memory that all kept streams share."""
+class Resumption:
+    """From the first text that a client is sent, until its request ends."""
 
-    __slots__ = ("free",)
+    __slots__ = (
+        "_api",
+        "_counts",
+        "_engine_said",
+        "_flight",
+        "_kept",
+        "_last_events",
+        "_obstacle",
+        "_seam",
+        "_splice",
+        "cut",
+        "first_leg",
+        "is_watched",
+    )
 
-    def __init__(self, total_bytes: int) -> None:
-        self.free = total_bytes
+    def __init__(
+        self, flight: Flight, api: Api, given: Body, room: Room, counts: Counter[str]
+    ) -> None:
+        self.first_leg = flight.sent_leg
+        # Whether the client is waiting for another server to take the stream up.
+        self.cut = False
+        self._flight, self._api, self._counts = flight, api, counts
+        self._engine_said = ""
+        self._kept = Kept(room, given)
+        self._last_events = b""
+        self._seam: Seam | None = None
+        self._splice: Splice | None = None
+        self._obstacle: CannotContinue | None = None
+        # Only of a known engine can it be said that a stream without [DONE] has been cut.
+        self.is_watched = dialect_of(self.first_leg.endpoint.metrics.engine).continues_streams
+        if not self.is_watched:
+            self.rule_out(CannotContinue("its engine is not known to do that safely"))
+
+    @property
+    def is_ruled_out(self) -> bool:
+        return self._obstacle is not None
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether the client has been sent the end of the stream."""
+        return self._last_events.rstrip().endswith(b"[DONE]")
+
+    @property
+    def stopped_early(self) -> bool:
+        """Whether the stream is whole although its server is still writing."""
+        return self._splice is not None and self._splice.stopped
+
+    @property
+    def needs_plan(self) -> bool:
+        return self.cut and self._seam is None
+
+    def pass_on(self, events: bytes) -> bytes:
+        """Gives what the client is to get of whole events. Raises CannotContinue."""
+        if self._splice:
+            events = self._splice.feed(events)
+        if events:
+            self._last_events = events
+            self._kept.add(events)
+        return events
+
+    def heard_error(self, events: bytes) -> None:
+        """If these begin with the engine's own error, a client that gets no more is told it."""
+        with suppress(CannotContinue):
+            match transcript.decode(next(transcript.payloads(events), b"")):
+                case {"error": {"message": str(message)}}:
+                    self._engine_said = f' It said: "{message}".'
+
+    def is_possible(self) -> bool:
+        """After a failure. It is quick, because all the streams of a server fail at once."""
+        if not self._obstacle:
+            try:
+                _, fields, events = self._read()
+                continuation.check(self._api, fields, events, _has_finished(events))
+            except CannotContinue as obstacle:
+                self.rule_out(obstacle)
+        return not self._obstacle
+
+    def missing_end(self) -> bytes | None:
+        """What the client still lacks, if that takes no server."""
+        if self.is_whole:
+            return b""
+        try:
+            _, fields, events = self._read()
+            if _has_finished(events):
+                return continuation.missing_end(fields, transcript.read(events))
+        except CannotContinue as obstacle:
+            self.rule_out(obstacle)
+        return None
+
+    def moved_on(self) -> None:
+        """The flight has been placed again."""
+        if not self.cut:
+            self.cut, self._seam, self._splice = True, None, None
+
+    async def plan(self, tokenize: Tokenize) -> Next | bytes:
+        """The next request, or the stream's last events. Raises CannotContinue."""
+        given, fields, events = self._read()
+        # Parsing a long answer takes a tenth of a second, which other streams must not wait for.
+        sent = await asyncio.to_thread(transcript.read, events)
+        if (end := continuation.missing_end(fields, sent)) is not None:
+            return end
+        rest = Continuation(self._api, given, fields, sent)
+        step = rest.plan(await tokenize(rest.questions()))
+        if isinstance(step, Next):
+            self._seam = step.seam
+        return step
+
+    def taken_up(self) -> None:
+        """The next server's reply begins."""
+        assert self._seam is not None
+        self._splice = Splice(self._seam)
+        self._engine_said = ""
+        self.count("continued")
+
+    def rule_out(self, obstacle: CannotContinue) -> None:
+        self._obstacle = self._obstacle or obstacle.with_traceback(None)
+        self._kept.release()
+
+    def gave_up(self, refusal: Refusal) -> Refusal:
+        """Counts the cut, and adds to the error why the stream ends there."""
+        obstacle = self._obstacle
+        if obstacle is None or isinstance(obstacle, ServerDeclined):
+            self.count("failed")
+        else:
+            self.count("not_kept" if isinstance(obstacle, NotKept) else "unsupported")
+        why = f" The answer cannot be continued: {obstacle or _NO_SERVER}."
+        message = refusal.message + self._engine_said + why
+        return Refusal(refusal.status, refusal.code, message, refusal.reason)
+
+    def count(self, outcome: str) -> None:
+        self.cut = False
+        self._counts[outcome] += 1
+        self._flight.continuations += (outcome,)
+
+    def end(self, last_leg: Leg) -> None:
+        """The policy has learnt from the last leg by now. In the record it is the whole answer."""
+        if self.cut:
+            self.count("client_closed")
+        self._kept.release()
+        if seam := self._seam:
+            last_leg.first_token_at = self.first_leg.first_token_at
+            _, output, cached = last_leg.usage
+            last_leg.usage = Usage(
+                seam.prompt_tokens,
+                None if output is None else seam.output_tokens + output,
+                None if cached is None else min(cached, seam.prompt_tokens),
+            )
+
+    def _read(self) -> tuple[Body, Fields, bytes]:
+        given, events = self._kept.read()
+        try:
+            return given, body.parse(given, _ANY_DEPTH), events
+        except Refusal:  # The body was passed on unread.
+            raise CannotContinue("its request is not a JSON object") from None
 
 
-class Kept:
-    """One request's body, and the events that its client has been sent."""
+class ServerDeclined(CannotContinue):
+    """The next server works, but would not do what a continuation needs."""
 
-    __slots__ = ("_blocks", "_body", "_charged", "_lost", "_recent", "_room", "_size", "_space")
 
-    def __init__(self, room: Room, body: Body) -> None:
-        self._room, self._body = room, body
-        self._blocks: list[bytes] = []
-        self._recent: list[bytes] = []
-        # What is left of the block that `_recent` fills. It is paid for in advance.
-        self._space = BLOCK_BYTES
-        self._size = self._charged = 0
-        # Why nothing is kept any more.
-        self._lost = ""
-        self._charge(len(body) + BLOCK_BYTES)
-
-    def add(self, events: bytes) -> None:
-        self._recent.append(events)
-        self._space -= len(events)
-        if self._space < 0:
-            self._pack()
-
-    def read(self) -> tuple[Body, bytes]:
-        """The body and the events. Raises CannotContinue."""
-        # Copied before the check, since this may run on a thread while the stream is released.
-        body, blocks, recent = self._body, self._blocks, self._recent
-        if self._lost:
-            raise CannotContinue(self._lost)
-        return body, b"".join([*map(zlib.decompress, blocks), *recent])
-
-    def release(self, why: str = "it has ended") -> None:
-        """Safe to call twice."""
-        self._lost = self._lost or why
-        self._room.free += self._charged
-        self._body, self._blocks, self._recent, self._charged = b"", [], [], 0
-
-    def _pack(self) -> None:
-        recent, self._recent = self._recent, []
-        self._size += BLOCK_BYTES - self._space
-        self._space = BLOCK_BYTES
-        if self._size > MAX_STREAM_BYTES:
-            self.release("the answer is too long to keep")
-        if not self._lost:
-            self._blocks.append(zlib.compress(b"".join(recent), 1))
-            self._charge(len(self._blocks[-1]))
-
-    def _charge(self, size: int) -> None:
-        self._room.free -= size
-        self._charged += size
-        if self._room.free < 0:
-            self.release("the router had no room to keep it (--max-continuation-bytes)")
+def _has_finished(events: bytes) -> bool:
+    return verdicts.has_finished(events[-_ENDING_BYTES:])

@@ -56,6 +56,8 @@ def summary(flight: Flight) -> Facts:
         "retries": max(0, len(flight.attempts) - 1),
         "endpoint": leg.endpoint.name if leg else None,
     }
+    if flight.continuations:
+        facts["continuations"] = list(flight.continuations)
     prompt, output, cached = leg.usage if leg else (None, None, None)
     first_at, last_at = (leg.first_token_at, leg.finished_at) if leg else (None, None)
     steps = (output or (leg.progress.events if leg else 0)) - 1

@@ -128,6 +128,7 @@ class Telemetry:
         self._dispatcher = dispatcher
         # By the model that was served, and the one asked for if that differs.
         self._models: dict[tuple[str, str], ModelStats] = {}
+        self.continuations: Counter[str] = Counter()
         self.tokenizations: Counter[str] = Counter()
         self.gate_seconds = Histogram(_SECONDS)
         self.sharing: Sharing | None = None
@@ -173,6 +174,9 @@ class Telemetry:
         if rows := by_key(self.tokenizations):
             meaning = "How prompts got their tokens, or why not."
             found.append(counter("warmroute_tokenizations", meaning, ["outcome"], rows))
+        if rows := by_key(self.continuations):
+            meaning = "Streams that were cut, by what became of them."
+            found.append(counter("warmroute_continuations", meaning, ["outcome"], rows))
         if rows := by_key(self.reloads):
             found.append(counter("warmroute_reloads", "Changes of config.", ["outcome"], rows))
         if self.sharing:

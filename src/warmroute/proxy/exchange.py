@@ -1,19 +1,27 @@
 """The proxy's side of one request: sends its legs to servers, and the reply to the client."""
 
 import asyncio
+import logging
+from functools import partial
 from time import monotonic
 
 from warmroute.backends.pools import Pools
 from warmroute.config.settings import Settings
 from warmroute.core import Cycle, Leg, Refusal
 from warmroute.front.relay import Relay
-from warmroute.net.client import Connection, Failure
+from warmroute.front.resume import Resumption
+from warmroute.net.client import Connection, Failure, FetchError
+from warmroute.proxy import counting
 from warmroute.proxy.connection import ClientConnection
 from warmroute.proxy.reader import Incoming
 from warmroute.proxy.split import SplitAttempt
 from warmroute.wire import errors, headers
 from warmroute.wire.body import Body
 from warmroute.wire.connectors import CONNECTORS
+from warmroute.wire.continuation import Next
+from warmroute.wire.transcript import CannotContinue
+
+log = logging.getLogger(__name__)
 
 # Until then a stream's head is kept back, so that an error can still have its own status. Load
 # balancers commonly close a connection after 30 or 60 idle seconds.
@@ -30,12 +38,16 @@ class Exchange:
         "_id_line",
         "_incoming",
         "_keeping_alive",
+        "_paused",
+        "_planning",
         "_pools",
+        "_refused",
         "_relay",
         "_relaying",
         "_settings",
         "_silent_for",
         "_split",
+        "_unplanned",
         "_upstream",
     )
 
@@ -60,6 +72,10 @@ class Exchange:
         self._head_sent = self._keeping_alive = False
         # Whether the present server's reply is past its opening.
         self._relaying = False
+        self._paused = self._refused = False
+        # After a cut, the legs wait here while the continuation's body is worked out.
+        self._planning: asyncio.Task[None] | None = None
+        self._unplanned: tuple[Leg, ...] = ()
         self._heard_at_tick = 0
         self._silent_for = 0.0
 
@@ -72,6 +88,7 @@ class Exchange:
         self._relay.abort(refusal)
 
     def pause(self, paused: bool) -> None:
+        self._paused = paused
         if self._upstream:
             self._relay.flight.sent_leg.paused = paused
             self._upstream.pause(paused)
@@ -92,7 +109,11 @@ class Exchange:
     # What the relay asks for
 
     def send(self, leg: Leg) -> None:
-        cycle = leg.cycle
+        cycle, resumption = leg.cycle, self._relay.resumption
+        if resumption and resumption.needs_plan:
+            self._unplanned += (leg,)
+            self._planning = self._planning or asyncio.create_task(self._plan(resumption))
+            return
         if cycle is not self._cycle:
             self._cycle, self._split, self._relaying = cycle, None, False
             if (cycle.prefill or cycle.encoders) and not self._has_sidecars:
@@ -110,6 +131,9 @@ class Exchange:
             split.start(leg)
 
     def drop(self, leg: Leg) -> bool:
+        if self._planning:
+            self._planning.cancel()
+            self._planning, self._unplanned = None, ()
         if self._split:
             self._split.drop(leg)
         if leg.stage != "decode":
@@ -119,7 +143,7 @@ class Exchange:
         return connected
 
     def refuse(self, refusal: Refusal) -> None:
-        relay, client = self._relay, self._client
+        relay, client, self._refused = self._relay, self._client, True
         error = relay.last_error if refusal.code.startswith("backend_") else None
         if self._head_sent and not (relay.streamed or self._keeping_alive):
             client.close()  # Half a JSON body must not pass for a whole one.
@@ -138,14 +162,56 @@ class Exchange:
         if done:
             self._upstream = None
         if self._relaying:
-            self._client.write(self._relay.feed(data, done), done)
+            self._pass_on(self._relay.feed(data, done), done)
         else:
             self._open_reply(reply, data, done)
 
     def on_failure(self, failure: Failure) -> None:
         self._upstream = None
         self._pools.report(self._relay.flight.sent_leg.endpoint, failure)
-        self._relay.lost(failure)
+        if (end := self._relay.missing_end(failure)) is None:
+            self._relay.lost(failure)
+        else:
+            self._client.write(end, True)
+
+    def _pass_on(self, data: bytes, done: bool) -> None:
+        relay = self._relay
+        if relay.cut:
+            self._client.write(data, False)
+            self._hang_up()
+            self.on_failure(relay.cut)
+        elif not relay.flight.over:
+            self._client.write(data, done)
+        elif not self._refused:
+            self._hang_up()  # The router may have ended the stream before the server did.
+            self._client.write(data, True)
+
+    async def _plan(self, resumption: Resumption) -> None:
+        """The server that is to write the rest of the answer counts its tokens first."""
+        relay, settings = self._relay, self._settings
+        lines = headers.forwarded(self._incoming.headers)
+        endpoint = relay.flight.sent_leg.endpoint
+        ask = partial(counting.tokenize, self._pools, endpoint, lines, settings.response_timeout)
+        step: Next | bytes | FetchError | CannotContinue
+        try:
+            step = await resumption.plan(ask)
+        except (FetchError, CannotContinue) as error:
+            step = error
+        except Exception:
+            log.exception("planning a continuation failed")
+            step = CannotContinue("the router met an internal error")
+        legs, self._planning, self._unplanned = self._unplanned, None, ()
+        if isinstance(step, FetchError):
+            self.on_failure(step.failure)
+        elif isinstance(step, CannotContinue):
+            relay.give_up(step)
+        elif isinstance(step, bytes):
+            relay.complete(step)
+            self._client.write(step, True)
+        else:
+            relay.body.data = step.body
+            for leg in legs:
+                self.send(leg)
 
     @property
     def _has_sidecars(self) -> bool:
@@ -192,7 +258,12 @@ class Exchange:
         if self._head_sent:
             if not relay.streamed:  # An error status, which now can only be told as an event.
                 data = b"data: %b\n\n" % b" ".join(data.splitlines())
-            self._client.write(data, done)
+            self.pause(self._paused)
+            self._pass_on(data, done)
+            return
+        if relay.cut:
+            self._send_head(reply, by_name, headers.lines(added), None, b"", False)
+            self._pass_on(data, False)
             return
         length = len(data) if done else None
         if not (done or relay.streamed or relay.edits) and b"content-length" in by_name:

@@ -12,6 +12,7 @@ from warmroute.config.settings import Settings
 from warmroute.core import Refusal
 from warmroute.core.readiness import Readiness
 from warmroute.front.intake import Intake
+from warmroute.front.kept import Room
 from warmroute.proxy.connection import ClientConnection
 from warmroute.proxy.exchange import Exchange
 from warmroute.proxy.reader import Incoming, Reader
@@ -31,6 +32,7 @@ class Listener(NamedTuple):
 
 class Proxy:
     flag = "--port"
+    can_continue_streams = True
 
     def __init__(
         self,
@@ -42,6 +44,8 @@ class Proxy:
     ) -> None:
         self.port = listener.port
         self.connections: set[ClientConnection] = set()
+        continues = settings.continue_streams and self.can_continue_streams
+        self.room = Room(settings.max_continuation_bytes) if continues else None
         self._listener, self._intake, self._pools = listener, intake, pools
         self._readiness, self._settings = readiness, settings
 
@@ -107,6 +111,7 @@ class Proxy:
             incoming.body.release()
             client.refuse(refusal, api)
             return
+        relay.room = self.room
         client.exchange = exchange = Exchange(relay, client, incoming, self._pools, self._settings)
         intake.start(relay, exchange)
 

@@ -72,6 +72,8 @@ def config(picker: AsTold) -> Config:
 class Sidecar(Proxy):
     """Every route passes through to the engine, which this port stands in for."""
 
+    can_continue_streams = False  # It has only one server to decode on.
+
     def handle(self, client: ClientConnection, incoming: Incoming) -> None:
         incoming.headers.setdefault(RANK_HEADER.encode(), b":%d" % self.port)
         super().handle(client, incoming)

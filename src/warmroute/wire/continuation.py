@@ -6,18 +6,18 @@ hold any number of tokens, so they are counted by a server: `questions` has the 
 """
 
 import json
+import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import msgspec
 
-from warmroute.wire import body, splice
-from warmroute.wire.apis import CHAT, COMPLETIONS, Api
+from warmroute.wire import body, splice, transcript
+from warmroute.wire.apis import CHAT, Api
 from warmroute.wire.body import Body, Fields
 from warmroute.wire.splice import Seam
 from warmroute.wire.transcript import DONE, CannotContinue, Transcript
 
-APIS = (CHAT, COMPLETIONS)
 # OpenAI's, and vLLM's also for a null.
 DEFAULT_COMPLETION_TOKENS = 16
 # The answer's first token may merge with the template's last, and leading whitespace may be cut.
@@ -25,6 +25,10 @@ DEFAULT_COMPLETION_TOKENS = 16
 SEAM_TOKENS = 2
 # Finding the stop strings that lie across the seam takes time with the square of their length.
 MAX_STOP_CHARS = 4096
+
+# From the last space that follows a word, if that is near. Tokenisers begin a token there.
+_LAST_WORD = re.compile(r"(?<=\S) (?:(?!\S ).)*\Z", re.DOTALL)
+MAX_WORD_CHARS = 64
 
 _GRAMMAR = "its output format would start again from the top"
 _PENALTY = "its penalties would forget the text so far"
@@ -82,14 +86,21 @@ def missing_end(fields: Fields, sent: Transcript) -> bytes | None:
     return DONE if whole else None
 
 
+def check(api: Api, fields: Fields, events: bytes, finished: bool) -> None:
+    """Raises CannotContinue for whatever can be seen without parsing the events."""
+    _check_shape(fields, api is CHAT)
+    transcript.check_plain(events)
+    if not finished:
+        _check_sampling(fields)
+
+
 class Continuation:
     def __init__(self, api: Api, original: Body, fields: Fields, sent: Transcript) -> None:
-        """`fields` is `original`, parsed. Raises CannotContinue."""
+        """`fields` is `original`, parsed, and has passed `check`. Raises CannotContinue."""
         self._chat, self._original, self._fields, self._sent = api is CHAT, original, fields, sent
-        _check_shape(fields, self._chat)
-        if not sent.finish_reason:
-            _check_sampling(fields)
-        self._text = self._without_echo(sent.text) + sent.stop_string * (not self._keeps_stop)
+        self._said = self._without_echo(sent.text) + sent.stop_string * (not self._keeps_stop)
+        # What the next server is given.
+        self._text = self._said.removesuffix(self._broken_token())
         # Tokenisers treat the start of a text specially, so the answer is counted behind a
         # character that does not merge with it.
         self._anchor = "a" if self._text[:1].isspace() else "\n"
@@ -119,7 +130,8 @@ class Continuation:
         prompt = tokens.get("prompt", self._prompt)
         trims = "stripped both" in tokens and tokens["stripped both"] == tokens["both"]
         made = len(tokens["stripped answer" if trims else "answer"]) - len(tokens["anchor"])
-        seam = self._seam(len(prompt), made, self._text[len(self._text.rstrip()) :] * trims)
+        given = self._text.rstrip() if trims else self._text
+        seam = self._seam(len(prompt), made, repeat=self._said[len(given) :])
         limit_field, limit = self._limit()
         room = answers["anchor"].max_model_len - len(prompt)
         most = room if limit is None else min(limit, room)
@@ -156,8 +168,8 @@ class Continuation:
     def _keeps_stop(self) -> bool:
         return bool(self._fields.get("include_stop_str_in_output"))
 
-    def _seam(self, prompt_tokens: int, output_tokens: int, trimmed: str) -> Seam:
-        fields, text = self._fields, self._text
+    def _seam(self, prompt_tokens: int, output_tokens: int, repeat: str) -> Seam:
+        fields, text = self._fields, self._said
         wants_usage = _stream_option(fields, "include_usage")
         stop_ends = (
             stop[cut:]
@@ -174,7 +186,7 @@ class Continuation:
             output_tokens=output_tokens,
             wants_usage=wants_usage,
             wants_running_usage=wants_usage and _stream_option(fields, "continuous_usage_stats"),
-            trimmed=trimmed,
+            repeat=repeat,
             stop_ends=tuple(stop_ends) if may_stop else (),
             keeps_stop=self._keeps_stop,
         )
@@ -185,6 +197,17 @@ class Continuation:
             return "max_tokens", DEFAULT_COMPLETION_TOKENS if limit is None else limit
         newer = _count(self._fields, "max_completion_tokens")
         return ("max_tokens", limit) if newer is None else ("max_completion_tokens", newer)
+
+    def _broken_token(self) -> str:
+        """The end of the text, if the next server had better write that again.
+
+        To look for stop strings vLLM holds back some characters, so its events end inside tokens,
+        and a model goes on badly from half a token. Only a greedy one will repeat a word exactly.
+        """
+        if self._sent.finish_reason or self._keeps_stop or not _stops(self._fields):
+            return ""
+        word = found[0] if (found := _LAST_WORD.search(self._said[-MAX_WORD_CHARS:])) else ""
+        return word if word.isspace() or self._fields.get("temperature") == 0 else ""
 
     def _without_echo(self, text: str) -> str:
         if not self._fields.get("echo"):

@@ -21,8 +21,8 @@ class Seam:
     # Whether the client asked for usage at the end, and in every event.
     wants_usage: bool
     wants_running_usage: bool
-    # Whitespace that the client has, but that the chat template cut from the new prompt.
-    trimmed: str = ""
+    # The end of `text` that is not in the new prompt, and that the server will write again.
+    repeat: str = ""
     # What would complete each stop string that the text so far has begun.
     stop_ends: tuple[str, ...] = ()
     keeps_stop: bool = False
@@ -57,7 +57,7 @@ class Splice:
         # A stop string lay across the seam, where no server could see it. The stream is whole.
         self.stopped = False
         self._seam = seam
-        self._repeat = seam.trimmed
+        self._repeat = seam.repeat
         self._stop_ends = seam.stop_ends
         # New text that may yet turn out to end such a stop string.
         self._held = ""
@@ -113,7 +113,11 @@ class Splice:
         shared = 0
         while shared < len(text) and self._repeat.startswith(text[shared], shared):
             shared += 1
-        self._repeat = self._repeat[shared:] if shared == len(text) else ""
+        self._repeat = self._repeat[shared:]
+        if shared < len(text):
+            if self._repeat.strip():
+                raise CannotContinue("the next server wrote its last word differently")
+            self._repeat = ""
         return text[shared:]
 
     def _watch_for_stop(self, text: str, last: bool) -> str:

@@ -9,11 +9,14 @@ from typing import Any
 from warmroute.wire.body import Fields
 
 DONE = b"data: [DONE]\n\n"
+# Quotes inside a JSON string are escaped, so generated text cannot imitate these keys.
+_TOOL_CALL = re.compile(rb'"tool_calls": ?\[ ?\{')
+_REASONING = re.compile(rb'"reasoning(?:_content)?": ?"[^"]')
 _BLANK_LINE = re.compile(rb"\r?\n\r?\n")
 
 
 class CannotContinue(Exception):
-    """The rest of the answer could not be made right. The message ends "cannot continue: ..."."""
+    """The rest of the answer could not be made right. The message tells the client why."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,6 +30,14 @@ class Transcript:
     # Whether the closing event with the usage, and the [DONE] after it, were sent.
     has_usage: bool
     has_done: bool
+
+
+def check_plain(events: bytes) -> None:
+    """Raises CannotContinue if an engine's parser has taken the answer apart. It parses nothing."""
+    if _TOOL_CALL.search(events):
+        raise CannotContinue("a tool call had begun")
+    if _REASONING.search(events):
+        raise CannotContinue("it has reasoning, which cannot be handed back")
 
 
 def read(events: bytes) -> Transcript:
@@ -43,10 +54,6 @@ def read(events: bytes) -> Transcript:
         if (choice := choice_of(event)) is None:
             has_usage = has_usage or bool(event.get("usage"))
             continue
-        if delta(choice).get("tool_calls") or delta(choice).get("function_call"):
-            raise CannotContinue("a tool call had begun")
-        if has_reasoning(choice):
-            raise CannotContinue("the answer has reasoning, which cannot be handed back")
         parts.append(text_of(choice))
         if isinstance(reason := choice.get("finish_reason"), str):
             finish_reason = reason

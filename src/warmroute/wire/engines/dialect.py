@@ -41,3 +41,6 @@ class Dialect:
     health_seconds: float = 0.0
     # Routes that say whether it is paused, each with the key in its JSON. The first found is used.
     pause_routes: tuple[tuple[bytes, str], ...] = ()
+    # Whether it can write the rest of a cut chat or completion. That takes vLLM's /tokenize and
+    # `continue_final_message`, and streams that end in [DONE].
+    continues_streams: bool = False

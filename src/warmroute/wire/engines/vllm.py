@@ -27,4 +27,5 @@ VLLM = Dialect(
     metrics=(_names(b"vllm:"), _names(b"vllm_")),
     # /pause shows in no metric.
     pause_routes=((b"/is_sleeping", "is_sleeping"), (b"/is_paused", "is_paused")),
+    continues_streams=True,
 )

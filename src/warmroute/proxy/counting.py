@@ -1,0 +1,43 @@
+"""Has a server count the tokens of a stream that it is about to continue."""
+
+import asyncio
+from collections.abc import Mapping
+
+import msgspec
+
+from warmroute.backends.pools import Pools
+from warmroute.core import Endpoint
+from warmroute.core.faults import Fault
+from warmroute.front.resume import ServerDeclined
+from warmroute.net.client import FetchError, fetch
+from warmroute.wire.continuation import Tokenized
+from warmroute.wire.engines import dialect_of
+
+
+async def tokenize(
+    pools: Pools, endpoint: Endpoint, lines: bytes, timeout: float, questions: Mapping[str, bytes]
+) -> dict[str, Tokenized]:
+    """Raises FetchError if another server should be tried, and otherwise ServerDeclined."""
+    # A server that has only just started has no engine yet. Its replies here will tell.
+    engine = endpoint.metrics.engine
+    if engine and not dialect_of(engine).continues_streams:
+        raise ServerDeclined("the next server's engine is not known to do that safely")
+    if (origin := pools.origins.get(endpoint)) is None:
+        raise FetchError(Fault.UNREACHABLE)
+
+    async def ask(question: bytes) -> Tokenized:
+        status, answer = await fetch(origin, b"/tokenize", lines, timeout, question)
+        if status >= 500 or status == 429:
+            raise FetchError(Fault.BUSY if status in (429, 503) else Fault.SERVER_ERROR)
+        try:
+            return msgspec.json.decode(answer, type=Tokenized)
+        except msgspec.DecodeError:
+            reason = f"the next server's /tokenize gave no tokens (status {status})"
+            raise ServerDeclined(reason) from None
+
+    asking = [asyncio.create_task(ask(question)) for question in questions.values()]
+    try:
+        return dict(zip(questions, await asyncio.gather(*asking), strict=True))
+    finally:
+        for task in asking:
+            task.cancel()

@@ -1,0 +1,231 @@
+"""Streams that are cut, through the proxy, against servers that behave as vLLM does."""
+
+import asyncio
+import json
+
+import pytest
+
+from tests.harness import STREAM_HEAD, chunk, post, reply, until
+from tests.wire.reciter import QUESTION, Reciter, heard
+
+ROUTE = "/v1/chat/completions"
+CHAT = {
+    "model": "base",
+    "messages": [{"role": "user", "content": QUESTION}],
+    "stream": True,
+    "stream_options": {"include_usage": True},
+    "max_tokens": 20,
+}
+ENGINE = Reciter()
+WHOLE = heard(ENGINE.stream(CHAT))
+ABORT = b'data: {"choices":[{"index":0,"delta":{"content":""},"finish_reason":"abort"}]}\n\n'
+ERROR = b'data: {"error":{"message":"EngineCore died","code":500}}\n\n'
+DONE = b"data: [DONE]\n\n"
+END = chunk(b"")
+
+
+def events(stream, count):
+    return b"".join(stream.splitlines(keepends=True)[: 2 * count])
+
+
+def cut(keep, then=b""):
+    """`keep` gives the part of the stream that is sent. The connection is closed after `then`."""
+
+    async def fail(stream, reader, writer):
+        writer.write(STREAM_HEAD + chunk(keep(stream)) + then)
+        writer.close()
+
+    return fail
+
+
+def after(count, then=b""):
+    return cut(lambda stream: events(stream, count), then)
+
+
+async def start(lab, *failures, servers=3, tokenize=None, metrics=b"vllm", **options):
+    """The first streams meet `failures` in turn, whichever server they go to."""
+    failures, asked = list(failures), []
+
+    async def script(request, reader, writer):
+        if "/tokenize" in request.start:
+            if not (tokenize and await tokenize(reader, writer)):
+                writer.write(reply(200, json.dumps(ENGINE.tokenize(request.json)).encode()))
+            return
+        asked.append(request)
+        stream = ENGINE.stream(request.json)
+        if failures:
+            await failures.pop(0)(stream, reader, writer)
+        else:
+            writer.write(STREAM_HEAD + chunk(stream) + END)
+
+    started = [await lab.scripted(script) for _ in range(servers)]
+    for server in started:
+        page = b"vllm:num_requests_running 0\n" if metrics == b"vllm" else metrics
+        server.pages["/metrics"] = reply(200, page)
+    router = await lab.router(*started, **options)
+    await until(lambda: all(endpoint.metrics.engine for endpoint in router.endpoints))
+    router.asked = asked
+    return router
+
+
+async def outcomes(router):
+    """Of the only request, once it has given back all that it held."""
+    await router.settled()
+    assert router.proxy.room.free == router.runtime.settings.max_continuation_bytes
+    (record,) = router.runtime.journal.recent(2)
+    found = record.get("continuations", [])
+    for each in found:
+        assert await router.metric("warmroute_continuations_total", outcome=each) == found.count(
+            each
+        )
+    return found
+
+
+def error_of(answer):
+    return json.loads(answer.body.split(b"\n\n")[-2].removeprefix(b"data: "))["error"]["message"]
+
+
+CUTS = {
+    "between events": after(4),
+    "inside an event": cut(lambda stream: stream[: len(events(stream, 4)) + 30]),
+    "inside a character": cut(lambda stream: stream[: stream.index("日".encode()) + 1]),
+    "an abort": after(4, chunk(ABORT + DONE) + END),
+    "an error event": after(4, chunk(ERROR + DONE) + END),
+    "an abort in one piece with the first text": cut(lambda s: events(s, 4) + ABORT + DONE, END),
+    "a tidy end in mid-event": cut(lambda stream: stream[: len(events(stream, 4)) + 30], END),
+}
+
+
+@pytest.mark.parametrize("failure", CUTS.values(), ids=CUTS)
+async def test_the_client_does_not_hear_a_cut(lab, failure):
+    router = await start(lab, failure)
+    assert heard((await router.post(CHAT, ROUTE)).body) == WHOLE
+    await router.settled()
+    assert len(router.asked) == 2
+
+
+async def test_a_completion_is_continued_twice_and_logged_as_one_answer(lab):
+    fields = {k: v for k, v in CHAT.items() if k != "messages"} | {"prompt": QUESTION}
+    router = await start(lab, after(3), after(5))
+    whole = heard(ENGINE.stream(fields))
+    assert heard((await router.post(fields)).body) == whole
+    assert [request.json["max_tokens"] for request in router.asked] == [20, 17, 12]
+    assert await outcomes(router) == ["continued", "continued"]
+    (record,) = router.runtime.journal.recent(1)
+    assert (record["outcome"], record["output_tokens"]) == ("done", 20)
+    assert record["prompt_tokens"] == whole["usage"][0]["prompt_tokens"]
+
+
+async def test_a_continuation_that_fails_before_its_text_is_sent_again(lab):
+    router = await start(lab, after(4), after(1))
+    assert heard((await router.post(CHAT, ROUTE)).body) == WHOLE
+    assert router.asked[1].body == router.asked[2].body
+    assert await outcomes(router) == ["continued"]
+
+
+async def test_a_silent_stream_is_continued(lab):
+    async def stall(stream, reader, writer):
+        writer.write(STREAM_HEAD + chunk(events(stream, 4)))
+        await reader.read()
+
+    router = await start(lab, stall, response_timeout=0.3)
+    assert heard((await router.post(CHAT, ROUTE)).body) == WHOLE
+    assert await outcomes(router) == ["continued"]
+
+
+@pytest.mark.parametrize(("missing", "servers"), [(1, 1), (2, 2)], ids=["[DONE]", "usage too"])
+async def test_a_missing_end_is_written_without_generating(lab, missing, servers):
+    failure = cut(lambda stream: events(stream, stream.count(b"\n\n") - missing))
+    router = await start(lab, failure, servers=servers)
+    assert heard((await router.post(CHAT, ROUTE)).body) == WHOLE
+    assert (len(router.asked), await outcomes(router)) == (1, ["completed"])
+
+
+async def test_a_stop_string_across_the_cut_ends_the_stream(lab):
+    fields = CHAT | {"stop": ["is in"], "include_stop_str_in_output": True}
+    router = await start(lab, after(4))
+    assert heard((await router.post(fields, ROUTE)).body) == heard(ENGINE.stream(fields))
+    assert await outcomes(router) == ["continued"]
+
+
+async def test_a_rewritten_model_and_the_client_s_key_carry_over(lab):
+    router = await start(lab, after(4))
+    given = {"x-llm-d-model-name-rewrite": "lora", "authorization": "Bearer k"}
+    assert heard((await router.post(CHAT, ROUTE, given)).body) == WHOLE
+    assert [(r.json["model"], r.headers["authorization"]) for r in router.asked] == [
+        ("lora", "Bearer k")
+    ] * 2
+
+
+def answering(*statuses):
+    statuses = list(statuses)
+
+    async def tokenize(reader, writer):
+        if not statuses:
+            return False
+        writer.write(reply(statuses.pop()))
+        return True
+
+    return tokenize
+
+
+async def test_a_server_that_fails_to_count_is_passed_over(lab):
+    router = await start(lab, after(4), tokenize=answering(500))
+    assert heard((await router.post(CHAT, ROUTE)).body) == WHOLE
+    assert await outcomes(router) == ["continued"]
+
+
+async def reject(stream, reader, writer):
+    writer.write(reply(400, json.dumps({"error": {"message": QUESTION}}).encode()))
+
+
+ENDS = {
+    "several choices": ({"n": 2}, [], {}, "unsupported"),
+    "engine is not known": ({}, [], {"metrics": b"sglang:num_running_reqs 0\n"}, "unsupported"),
+    "no room": ({}, [], {"max_continuation_bytes": 1000}, "not_kept"),
+    "no other server": ({}, [], {"servers": 1}, "failed"),
+    "/tokenize gave no tokens": ({}, [], {"tokenize": answering(404)}, "failed"),
+    "status 400": ({}, [reject, reject], {}, "failed"),
+}
+
+
+@pytest.mark.parametrize("reason", ENDS)
+async def test_a_stream_that_cannot_go_on_ends_with_the_reason(lab, reason):
+    more, failures, options, outcome = ENDS[reason]
+    router = await start(lab, after(4), *failures, **options)
+    answer = await router.post(CHAT | more, ROUTE)
+    assert "cannot be continued" in error_of(answer)
+    assert reason in error_of(answer)
+    assert answer.body.count(b"data:") == 5
+    assert b"Where" not in answer.body
+    assert await outcomes(router) == [outcome]
+
+
+async def test_cuts_use_up_the_retries(lab):
+    router = await start(lab, after(3), after(3), after(3), retries=1)
+    assert "no other server" in error_of(await router.post(CHAT, ROUTE))
+    assert await outcomes(router) == ["continued", "failed"]
+
+
+async def test_it_can_be_turned_off(lab):
+    router = await start(lab, after(4), continue_streams=False)
+    assert error_of(await router.post(CHAT, ROUTE)) == "The model server broke the connection."
+    assert len(router.asked) == 1
+
+
+async def test_a_client_that_leaves_during_the_pause_leaves_nothing_behind(lab):
+    counting, hung_up = asyncio.Event(), asyncio.Event()
+
+    async def tokenize(reader, writer):
+        counting.set()
+        await reader.read()
+        hung_up.set()
+        return True
+
+    router = await start(lab, after(4), tokenize=tokenize)
+    _, writer = await router.connect()
+    writer.write(post(CHAT, path=ROUTE.encode()))
+    await until(counting.is_set)
+    writer.transport.abort()
+    await until(hung_up.is_set)
+    assert await outcomes(router) == ["client_closed"]
