@@ -6,7 +6,9 @@ import json
 import pytest
 
 from tests.harness import STREAM_HEAD, chunk, post, reply, until
+from tests.proxy.test_disaggregation import ALWAYS
 from tests.wire.reciter import QUESTION, Reciter, heard
+from warmroute.sim.faults import MIDWAY, InjectedFault
 
 ROUTE = "/v1/chat/completions"
 CHAT = {
@@ -52,6 +54,10 @@ async def start(lab, *failures, servers=3, tokenize=None, metrics=b"vllm", **opt
                 writer.write(reply(200, json.dumps(ENGINE.tokenize(request.json)).encode()))
             return
         asked.append(request)
+        if not request.json["stream"]:  # A prefill.
+            handoff = {"kv_transfer_params": {"remote_block_ids": [len(asked)]}}
+            writer.write(reply(200, json.dumps(handoff).encode()))
+            return
         stream = ENGINE.stream(request.json)
         if failures:
             await failures.pop(0)(stream, reader, writer)
@@ -64,7 +70,7 @@ async def start(lab, *failures, servers=3, tokenize=None, metrics=b"vllm", **opt
         server.pages["/metrics"] = reply(200, page)
     router = await lab.router(*started, **options)
     await until(lambda: all(endpoint.metrics.engine for endpoint in router.endpoints))
-    router.asked = asked
+    router.asked, router.servers = asked, started
     return router
 
 
@@ -229,3 +235,47 @@ async def test_a_client_that_leaves_during_the_pause_leaves_nothing_behind(lab):
     writer.transport.abort()
     await until(hung_up.is_set)
     assert await outcomes(router) == ["client_closed"]
+
+
+async def test_a_split_request_is_prefilled_again_with_the_answer_so_far(lab):
+    router = await start(lab, after(4), config=ALWAYS)
+    for endpoint, role in zip(router.endpoints, ("prefill", "decode", "decode"), strict=True):
+        router.fleet.set_labels(endpoint, {"llm-d.ai/role": role})
+    assert heard((await router.post(CHAT, ROUTE)).body) == WHOLE
+    _, _, prefill, decode = (request.json for request in router.asked)
+    assert prefill["messages"] == decode["messages"]
+    assert decode["messages"][-1] == {"role": "assistant", "content": "\nIt is"}
+    assert (prefill["max_tokens"], decode["max_tokens"]) == (1, 17)
+    assert decode["kv_transfer_params"] == {"remote_block_ids": [3]}
+    assert await outcomes(router) == ["continued"]
+
+
+async def test_a_stream_on_a_frozen_server_moves_long_before_the_response_timeout(lab):
+    async def freeze(stream, reader, writer):
+        writer.write(STREAM_HEAD + chunk(events(stream, 4)))
+        next(server for server in router.servers if server.requests).frozen = True
+        await reader.read()
+
+    router = await start(lab, freeze, health_timeout=0.2)
+    async with asyncio.timeout(20):
+        assert heard((await router.post(CHAT, ROUTE)).body) == WHOLE
+    assert await outcomes(router) == ["continued"]
+
+
+@pytest.mark.parametrize("kind", sorted(MIDWAY))
+@pytest.mark.parametrize("route", [ROUTE, "/v1/completions"])
+async def test_the_faults_that_fleet_injects_midway_are_not_heard(lab, kind, route):
+    servers = await lab.vllm(2)
+    router = await lab.router(*servers, config="round-robin", response_timeout=0.3)
+    await until(lambda: all(endpoint.metrics.engine for endpoint in router.endpoints))
+    fields = dict(CHAT)
+    if route != ROUTE:
+        fields["prompt"] = fields.pop("messages")[0]["content"]
+    whole = heard((await router.post(fields, route)).body)
+    servers[0].fault = InjectedFault(kind, after_tokens=5)
+    for _ in servers:
+        assert heard((await router.post(fields, route)).body) == whole
+    await router.settled()
+    # An error or an abort that arrives in one piece with the first text is simply retried.
+    counter = "retries" if kind.startswith("late-") else "continuations"
+    assert await router.metric(f"warmroute_{counter}_total") > 0
