@@ -8,6 +8,7 @@ import pytest
 from tests.harness import FIXTURES, PROMPT, STREAM_HEAD, TOKEN, chunk, hang, post, reply, until
 from warmroute.backends import monitor
 from warmroute.backends.pages import redirect_target
+from warmroute.config.endpoints import from_urls
 from warmroute.core.records import State
 from warmroute.net.client import Failure, FetchError
 from warmroute.wire import engine_metrics
@@ -200,3 +201,18 @@ async def test_a_quiet_server_is_scraped_without_waiting_for_its_interval(lab):
     await until(lambda: router.endpoints[0].scraped_at)
     router.runtime.pools.hurry(router.endpoints[0])
     await until(lambda: asked(server, "/metrics") >= 3)
+
+
+async def test_work_that_only_another_worker_hears_is_a_sign_of_life(lab):
+    server = await lab.scripted()
+    router = await lab.router(wait=False, health_timeout=0.05)
+
+    async def second_worker(question):
+        return {1: monotonic()}
+
+    views = router.runtime.views
+    views.ask_others, router.runtime.pools.heard_at = second_worker, views.heard_at
+    server.pages["/health"] = NO_ANSWER
+    router.runtime.set_endpoints(from_urls([server.url]))
+    await checks(server, 5)
+    assert router.endpoints[0].healthy
