@@ -110,6 +110,15 @@ def test_no_healthy_server_is_ejected_or_doubted_far_past_capacity(workload):
     assert not any(endpoint.health.faults for endpoint in simulation.engines)
 
 
+def test_a_server_that_is_deep_in_a_very_long_prompt_is_not_taken_for_hung():
+    items = [Item(number / 4, ((number, 20_000),), TOKENS) for number in range(200)]
+    items[100] = items[100]._replace(segments=((1000, 300_000),))
+    config = load_text(preset_text("round-robin"))
+    simulation = Simulation(config, [SimulatedServer()] * 8, Clients(), 1)
+    simulation.run(items, 1)
+    assert not any(endpoint.health.faults for endpoint in simulation.engines)
+
+
 def random_outages(requests, rate, longest_seconds, **options):
     """Two of six servers fail at a time, so a request's three tries can find a good one."""
     injected = []

@@ -90,7 +90,7 @@ def overdue(endpoint: Endpoint, peers: Sequence[Endpoint], now: float) -> list[L
         for leg in endpoint.legs
         if leg.first_token_at is None and leg.sent_at <= began_at + SAME_STEP_SECONDS
     ]
-    stream_limit, whole_limit = _limits([endpoint, *peers], in_step)
+    stream_limit, whole_limit = _limits(endpoint, peers, in_step)
     return [
         leg
         for leg in legs
@@ -107,7 +107,7 @@ def is_forgotten(leg: Leg, peers: Sequence[Endpoint], now: float, for_seconds: f
     works = endpoint.health.heard_at > leg.heard_at + MIN_OVERDUE_SECONDS
     if not works or now - max(leg.heard_at, endpoint.health.short_since) < for_seconds:
         return False
-    stream_limit, whole_limit = _limits([endpoint, *peers], [leg.cycle.request])
+    stream_limit, whole_limit = _limits(endpoint, peers, [leg.cycle.request])
     return now - leg.heard_at >= (stream_limit if streams(leg) else whole_limit)
 
 
@@ -136,11 +136,17 @@ def streams(leg: Leg) -> bool:
     return leg.cycle.request.stream and leg.stage == "decode"
 
 
-def _limits(servers: Sequence[Endpoint], in_step: Sequence[Request]) -> tuple[float, float]:
+def _limits(
+    endpoint: Endpoint, peers: Sequence[Endpoint], in_step: Sequence[Request]
+) -> tuple[float, float]:
     """The silence after which a stream is overdue, and a whole reply, given the step's prompts."""
-    standings = [each.health for each in servers]
+    standings = [each.health for each in (endpoint, *peers)]
     usual_bytes = max(1.0, *(standing.mean_request_bytes for standing in standings))
-    times = TIMES_USUAL_WAIT * max(1.0, sum(request.size for request in in_step) / usual_bytes)
+    sizes = [request.size / usual_bytes for request in in_step]
+    if endpoint.metrics.running != 0:
+        # It may be deep in a long prompt, whose cost grows with the square of its length.
+        sizes = [max(size, size * size) for size in sizes]
+    times = TIMES_USUAL_WAIT * max(1.0, sum(sizes))
     loading = ADAPTER_LOAD_SECONDS * any(request.adapter for request in in_step)
 
     def limit(waits: list[float]) -> float:
