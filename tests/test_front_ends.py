@@ -77,7 +77,7 @@ async def test_the_body_arrives_byte_for_byte(lab, start):
     assert seen.headers["x-request-id"] == answer.headers["x-request-id"]
 
 
-async def test_a_usage_event_cut_in_two_is_relayed_at_once_and_counted_once(lab, start):
+async def test_a_usage_event_cut_in_two_is_relayed_whole_and_counted_once(lab, start):
     pieces = [TOKEN + b'data: {"usage":{"prompt_tokens":7,"completion_to', b'kens":12}}\n\n']
     pieces.append(b"data: [DONE]\n\n")
     relayed = asyncio.Queue()
@@ -92,8 +92,8 @@ async def test_a_usage_event_cut_in_two_is_relayed_at_once_and_counted_once(lab,
     router = await start(await lab.scripted(script))
     reader, writer = await router.connect()
     writer.write(post(PROMPT | {"stream": True}))
-    for piece in pieces:
-        await asyncio.wait_for(reader.readuntil(piece), 10)
+    for event in (TOKEN, pieces[0][len(TOKEN) :] + pieces[1], pieces[2]):
+        await asyncio.wait_for(reader.readuntil(event), 10)
         relayed.put_nowait(None)
     await router.settled()
     assert await router.metric("llm_d_epp_request_output_tokens_sum") == 12
@@ -154,7 +154,10 @@ async def test_an_allowed_route_without_a_body_is_forwarded(lab, start):
 async def test_a_server_that_keeps_failing_is_ejected(lab, start):
     bad, good = await lab.scripted(answers(reply(500))), await lab.scripted()
     router = await start(bad, good, config="round-robin")
-    assert [(await router.post()).status for _ in range(16)].count(500) == 5
+    while router.endpoints[0].healthy:
+        await router.post()
+        assert len(good.requests) < 40
+    assert len(bad.requests) == 5
 
 
 async def test_a_stream_that_breaks_is_released_and_never_looks_whole(lab, start):

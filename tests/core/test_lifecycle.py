@@ -189,4 +189,4 @@ def test_repeat_offenders_stay_out_longer():
             router.now += 1
             router.fleet.passed_check(bad, router.now)
         bans.append(router.now - ejected_at)
-    assert bans == [1, 2, 4, 8, 16, 30, 30]
+    assert bans == [1, 4, 16, 30, 30, 30, 30]

@@ -119,6 +119,7 @@ def test_a_speculative_entry_goes_with_a_request_that_never_ran():
     rig = Rig(speculativeIndexing=True)
     rig.router.dispatcher.retries = 0
     rig.send().flight.fail(Outcome.UNSENT, Refusal(502, "", ""), 0)
+    rig.router.fleet.health.wary_of.clear()  # So that both servers are scored.
     assert rig.scores() == [0, 0]
 
 

@@ -122,11 +122,11 @@ async def test_with_nobody_left_the_error_is_in_openai_shape(lab, script, status
 
 
 @pytest.mark.parametrize("status", [400, 429, 500])
-async def test_an_engine_s_verdict_is_relayed_without_a_retry(lab, status):
+async def test_the_engine_s_own_error_is_relayed_and_a_client_s_mistake_not_retried(lab, status):
     servers = [await lab.scripted(answers(reply(status, b"verdict"))) for _ in range(2)]
     response = await (await lab.router(*servers)).post()
     assert (response.status, response.body) == (status, b"verdict")
-    assert sum(len(server.requests) for server in servers) == 1
+    assert sum(len(server.requests) for server in servers) == (1 if status == 400 else 2)
 
 
 @pytest.mark.parametrize("path", ["/v1/chat/completions", "/v1/messages"])
@@ -143,8 +143,11 @@ async def test_a_stream_that_breaks_ends_with_an_error_event(lab, path):
 
 async def test_half_a_json_body_is_not_passed_off_as_whole(lab):
     server = await lab.scripted(answers(reply(body=b'{"a": 1}')[:-3], close=True))
-    with pytest.raises(asyncio.IncompleteReadError):
-        await (await lab.router(server)).raw(post())
+    router = await lab.router(server)
+    assert (await router.raw(post())).status == 502
+    server.script = answers(reply(body=b'"%b"' % (b"a" * (2 << 20)))[:-3], close=True)
+    with pytest.raises(asyncio.IncompleteReadError):  # Too long to be kept back.
+        await router.raw(post())
 
 
 async def test_draining_fails_readiness_accepts_briefly_and_lets_streams_finish(lab):

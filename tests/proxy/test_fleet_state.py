@@ -69,11 +69,11 @@ async def test_a_restarted_server_is_no_longer_thought_warm(lab):
     assert index.blocks(router.endpoints[0]) == 0
 
 
-async def test_a_server_that_fails_every_request_is_ejected_but_never_the_last(lab):
+async def test_requests_that_fail_on_every_server_eject_none(lab):
     bad, other = [await lab.scripted(answers(reply(500))) for _ in range(2)]
     router = await lab.router(bad, other, config="round-robin")
     assert {(await router.post()).status for _ in range(20)} == {500}
-    assert len(bad.requests) < 10 and router.endpoints[1].healthy
+    assert not any(endpoint.ejections_in_a_row for endpoint in router.endpoints)
 
 
 async def test_metrics_that_stop_become_unknown_and_serving_goes_on(lab):

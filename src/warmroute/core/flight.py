@@ -105,6 +105,8 @@ class Flight:
     def start(self, now: float, arrived_at: float | None = None) -> None:
         """`arrived_at` is earlier than `now` if the prompt was tokenised first."""
         request, dispatcher = self.request, self._dispatcher
+        if self.phase is not NEW:
+            raise IllegalMove(self.phase, SENT)
         request.arrived_at = now if arrived_at is None else arrived_at
         dispatcher.fleet.resolve(request)
         dispatcher.retry_budget.earn()

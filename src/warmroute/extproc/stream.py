@@ -146,6 +146,8 @@ class Stream:
         if served := messages.served_by(message):
             flight.served_by(served, monotonic())
         status, kind = given.get(b":status", b"200"), given.get(b"content-type", b"")
+        if not self._sees_reply_body:  # Then nothing can be said about a stream's events.
+            kind = b""
         added = relay.begin_reply(
             int(status) if status.isdigit() else 502, kind, edit=self._sees_reply_body
         )
