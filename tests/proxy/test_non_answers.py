@@ -94,3 +94,9 @@ def test_generated_text_cannot_pass_for_a_failure(pieces):
     body = json.dumps({"choices": [{"text": "".join(pieces)}]}).encode()
     assert verdicts.in_events(b"data: %b\n\n" % body) is None
     assert verdicts.in_body(body, b"application/json") is None
+
+
+async def test_a_fault_in_keeping_records_does_not_cost_the_client_its_reply(lab):
+    router = await lab.router(await lab.scripted(stream(TOKEN, DONE)))
+    router.runtime.journal.on_end.append(lambda flight: 1 / 0)
+    assert (await router.post(STREAM)).body == TOKEN + DONE

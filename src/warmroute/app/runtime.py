@@ -33,7 +33,7 @@ from warmroute.observe.draining import Draining
 from warmroute.observe.history import History
 from warmroute.observe.journal import Journal, log_entry
 from warmroute.observe.line_file import LineFile
-from warmroute.observe.log_output import TelemetryWithOutputs
+from warmroute.observe.metrics import Telemetry
 from warmroute.observe.recorder import Recorder
 from warmroute.observe.spans import Spans
 from warmroute.observe.views import Views
@@ -66,7 +66,7 @@ class Runtime:
         self.reloading = Reloading(config, settings, self.pools.check_certificates, self._use)
 
         pool_name = settings.pool.name if settings.pool else ""
-        self.telemetry = TelemetryWithOutputs(dispatcher, pool_name, by_worker=worker is not None)
+        self.telemetry = Telemetry(dispatcher, pool_name, by_worker=worker is not None)
         self.telemetry.reloads = self.reloading.outcomes
         self.journal, self.history = Journal(settings.decisions), History()
         self.journal.on_end.append(self.history.add)
@@ -125,12 +125,14 @@ class Runtime:
     def _start_outputs(self) -> None:
         settings, journal = self.settings, self.journal
         if settings.access_log is not None:
-            lines = self.telemetry.access_log = LineFile(settings.access_log, "access log")
+            lines = self.telemetry.outputs["access_log"] = LineFile(
+                settings.access_log, "access log"
+            )
             journal.on_end.append(lambda flight: lines.write(log_entry(flight)))
             self._started.callback(lines.close)
         if settings.recording:
             recorder = Recorder(settings.recording)
-            self.telemetry.recording = recorder.file
+            self.telemetry.outputs["recording"] = recorder.file
             journal.on_start.append(recorder.started)
             journal.on_end.append(recorder.ended)
             self._started.callback(recorder.file.close)

@@ -138,7 +138,8 @@ class _Supervisor:
                 if other is not worker and other.clients:
                     other.clients.close()
             if not worker.leads:  # The others would only repeat the leader's news.
-                logging.getLogger("warmroute.core.fleet").setLevel(logging.ERROR)
+                for name in ("fleet", "health"):
+                    logging.getLogger(f"warmroute.core.{name}").setLevel(logging.ERROR)
             self._work(worker)
             code = 0
         except (StartError, ConfigError) as error:

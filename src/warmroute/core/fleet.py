@@ -116,8 +116,7 @@ class Fleet:
                 endpoint.metrics, endpoint.scraped_at = endpoint.metrics.without_load(), None
 
     def passed_check(self, endpoint: Endpoint, now: float) -> None:
-        if self._has(endpoint):
-            self.health.passed_check(endpoint, now)
+        self.health.passed_check(endpoint, now)
 
     def eject(self, endpoint: Endpoint, trouble: str, cache_lost: bool = False) -> None:
         """Take it out of service until it passes a health check."""

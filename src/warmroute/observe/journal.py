@@ -1,5 +1,6 @@
 """Recent requests, kept as they are and described only when someone asks."""
 
+import logging
 from collections import deque
 from collections.abc import Callable, Sequence
 from time import monotonic, time
@@ -8,6 +9,8 @@ from typing import Any
 from warmroute.core import Cycle, Leg, Producer
 from warmroute.core.flight import Flight
 from warmroute.observe.guard import guarded
+
+log = logging.getLogger(__name__)
 
 Facts = dict[str, Any]
 
@@ -20,13 +23,12 @@ class Journal:
 
     def started(self, flight: Flight) -> None:
         self._ring.append(flight)
-        for listener in self.on_start:
-            listener(flight)
+        if self.on_start:
+            _tell(self.on_start, flight)
 
     def ended(self, flight: Flight, error: str) -> None:
         flight.error = error
-        for listener in self.on_end:
-            listener(flight)
+        _tell(self.on_end, flight)
         # What is kept must be small, whatever the client sent.
         request = flight.request
         request.forget_prompt()
@@ -40,6 +42,15 @@ class Journal:
 
     def recent(self, count: int) -> list[Facts]:
         return [summary(self._ring[-n]) for n in range(1, min(count, len(self._ring)) + 1)]
+
+
+def _tell(listeners: Sequence[Callable[[Flight], None]], flight: Flight) -> None:
+    for listener in listeners:
+        try:
+            listener(flight)
+        except Exception:
+            # A fault in keeping records must not cost the client its reply.
+            log.exception("recording a request failed")
 
 
 def summary(flight: Flight) -> Facts:

@@ -3,11 +3,7 @@
 import logging
 import os
 
-from prometheus_client.metrics_core import Metric
-
 from warmroute.observe.line_file import LineFile
-from warmroute.observe.metrics import Telemetry
-from warmroute.observe.plugin_metrics import by_key, counter
 
 _STDERR = 2
 
@@ -40,16 +36,5 @@ class LogHandler(logging.Handler):
         super().close()
 
 
-class TelemetryWithOutputs(Telemetry):
-    """Adds the lines that each output has lost."""
-
-    access_log: LineFile | None = None
-    recording: LineFile | None = None
-
-    def own(self) -> list[Metric]:
-        files = {"access_log": self.access_log, "recording": self.recording}
-        lost = {name: file.dropped for name, file in files.items() if file}
-        lost["log"] = sum(h.dropped for h in logging.root.handlers if isinstance(h, LogHandler))
-        meaning = "Lines that could not be written."
-        dropped = counter("warmroute_dropped_lines", meaning, ["output"], by_key(lost))
-        return [*super().own(), dropped]
+def dropped_log_lines() -> int:
+    return sum(each.dropped for each in logging.root.handlers if isinstance(each, LogHandler))

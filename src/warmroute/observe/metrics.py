@@ -25,6 +25,8 @@ from warmroute.core.dispatch import Dispatcher
 from warmroute.core.records import State
 from warmroute.core.sharing import Sharing
 from warmroute.observe import plugin_metrics
+from warmroute.observe.line_file import LineFile
+from warmroute.observe.log_output import dropped_log_lines
 from warmroute.observe.plugin_metrics import PREFIX, by_key, counter, gauge
 
 # The pool label of a router that has no --pool-name.
@@ -124,6 +126,8 @@ class Telemetry:
         self.reloads: Counter[str] = Counter()
         self.decision_seconds = Histogram(_DECISION)
         self.retries = 0
+        # The files that lines are written to, by name.
+        self.outputs: dict[str, LineFile] = {}
         self._plans = [0] * len(_PLANS)
         self._dispatcher = dispatcher
         # By the model that was served, and the one asked for if that differs.
@@ -179,6 +183,9 @@ class Telemetry:
             found.append(counter("warmroute_continuations", meaning, ["outcome"], rows))
         if rows := by_key(self.reloads):
             found.append(counter("warmroute_reloads", "Changes of config.", ["outcome"], rows))
+        lost = {name: file.dropped for name, file in self.outputs.items()}
+        rows = by_key(lost | {"log": dropped_log_lines()})
+        found.append(counter("warmroute_dropped_lines", "Lines that were lost.", ["output"], rows))
         if self.sharing:
             peers = len(self.sharing.peers)
             found.append(GaugeMetricFamily("warmroute_peers", "Other workers and replicas.", peers))
