@@ -369,4 +369,6 @@ async def _errors(request: web.Request, handler: Any) -> web.StreamResponse:
         status = refusal.status
         error = {"message": refusal.message, "type": refusal.code, "param": None, "code": status}
         return web.json_response({"error": error}, status=status)
+    except ConnectionResetError:  # The client has left, so nobody reads this.
+        return web.Response(status=499)
     return response
