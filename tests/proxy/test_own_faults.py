@@ -90,7 +90,7 @@ async def test_the_access_log_resumes_after_a_failed_write(lab, tmp_path, monkey
     router = await lab.router(await lab.scripted(), access_log=file.fileno())
     for _ in range(2):
         await router.post()
-    await until(lambda: router.runtime.telemetry.access_log.dropped == 2)
+    await until(lambda: router.runtime.telemetry.outputs["access_log"].dropped == 2)
     room[0] = 1 << 20
     await router.post(headers={"x-request-id": "after"})
     await until(lambda: path.read_bytes().count(b"\n") == 2)
