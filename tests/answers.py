@@ -42,8 +42,8 @@ def judge(body, data):
         events = [json.loads(part) for part in parts]
     except ValueError:
         return "not JSON"
-    if any("error" in event for event in events):
-        return "error event"
+    if errors := [event["error"] for event in events if "error" in event]:
+        return f"error event: {errors[0]['message']}"
     choices = [choice for event in events for choice in event["choices"]]
     if not ended or [c["finish_reason"] for c in choices if c["finish_reason"]] != ["length"]:
         return "unfinished"

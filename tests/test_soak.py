@@ -31,8 +31,8 @@ from warmroute.sim.spec import EngineSpec
 
 SERVERS, CLIENTS = 4, 32
 FLAGS = "--health-interval 50ms --health-timeout 300ms --response-timeout 1s --client-timeout 1s"
-# A request that hangs on a server which answers its others is only caught by the timeout.
-OUTAGE_FLAGS = "--health-interval 100ms --response-timeout 2s"
+# Faults move faster than a hung request ends, so one request may meet more than two of them.
+OUTAGE_FLAGS = "--health-interval 100ms --response-timeout 2s --retries 5"
 GATE = {"saturationDetector": {"pluginRef": "concurrency-detector"}, "defaultRequestTTL": "300ms"}
 CONFIGS = [
     preset_text("default"),
@@ -198,7 +198,7 @@ async def test_every_request_is_answered_or_refused_and_all_is_given_back(tmp_pa
 
 
 class Outages:
-    """Two of six servers fail at a time, so a request's three tries can always find a good one."""
+    """Two of six servers fail at a time, so every request could be answered."""
 
     def __init__(self, router, mocks, total, apart):
         self.router, self.mocks, self.total, self.apart = router, mocks, total, apart
