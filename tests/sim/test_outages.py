@@ -10,6 +10,7 @@ from random import Random
 import pytest
 
 from tests.sim.schedules import random_faults
+from warmroute.cli.scenario import load_workload
 from warmroute.config import load_text
 from warmroute.config.loader import preset_text
 from warmroute.core import Outcome
@@ -17,6 +18,7 @@ from warmroute.core.plugin import Plugin
 from warmroute.sim import faults
 from warmroute.sim.faults import Kind
 from warmroute.sim.simulation import Clients, SimulatedServer, Simulation
+from warmroute.sim.spec import EngineSpec
 from warmroute.workload.catalog import BUILT_IN
 from warmroute.workload.item import Item
 
@@ -119,6 +121,14 @@ def test_a_server_that_is_deep_in_a_very_long_prompt_is_not_taken_for_hung():
     assert not any(endpoint.health.faults for endpoint in simulation.engines)
 
 
+def test_requests_that_queued_behind_a_long_prompt_are_not_overdue_when_it_ends(shared):
+    workload = load_workload(str(shared / "traces/synthetic_trace.jsonl"))
+    servers = [SimulatedServer(EngineSpec(noise=0.05))] * 8
+    simulation = Simulation(load_text(preset_text("round-robin")), servers, Clients(), 101)
+    simulation.run(workload.items(4000, 101)[:200], 37.5)
+    assert not simulation.ejections
+
+
 def random_outages(requests, rate, longest_seconds, **options):
     """Two of six servers fail at a time, so a request's three tries can find a good one."""
     injected = []
@@ -144,7 +154,7 @@ if __name__ == "__main__":
     logging.disable(logging.WARNING)
     total = int(sys.argv[1])
     for streamed, count in ((True, total * 4 // 5), (False, total // 5)):
-        done, schedule = random_outages(count, 200, 20, stream=streamed)
+        done, schedule = random_outages(count, 200, min(20, count / 4000), stream=streamed)
         print(
             f"{count:,} requests, stream={streamed}: {len(schedule)} faults,"
             f" {len(done.audit.sent) - count:,} retries, {len(done.ejections)} ejections,"

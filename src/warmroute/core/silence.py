@@ -88,7 +88,9 @@ def overdue(endpoint: Endpoint, peers: Sequence[Endpoint], now: float) -> list[L
     in_step = [
         leg.cycle.request
         for leg in endpoint.legs
-        if leg.first_token_at is None and leg.sent_at <= began_at + SAME_STEP_SECONDS
+        if leg.sent_at <= began_at + SAME_STEP_SECONDS
+        # A prompt that has only just been computed has held up the others too.
+        if leg.first_token_at is None or leg.first_token_at > began_at + SAME_STEP_SECONDS
     ]
     stream_limit, whole_limit = _limits(endpoint, peers, in_step)
     return [
