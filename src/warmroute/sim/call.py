@@ -9,7 +9,6 @@ from __future__ import annotations
 import math
 from functools import partial
 
-from warmroute.config.settings import Settings
 from warmroute.core import Leg, Outcome, Refusal, Request, Usage
 from warmroute.core.faults import Fault
 from warmroute.core.flight import Flight, refusal_for
@@ -25,7 +24,8 @@ from warmroute.workload.item import Item
 
 # How long a server takes to fail a request that it does not run. A guess.
 QUICK_FAILURE_SECONDS = 0.001
-RESPONSE_TIMEOUT_SECONDS = Settings().response_timeout
+# The default of --response-timeout.
+RESPONSE_TIMEOUT_SECONDS = 600.0
 
 _STATUSES = {Kind.TOO_MANY: 429, Kind.NOT_FOUND: 404, Kind.INTERNAL: 500, Kind.FULL: 503}
 # What a front end makes of each. The kinds that are in neither table are silence.

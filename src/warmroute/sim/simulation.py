@@ -16,7 +16,6 @@ from random import Random
 from typing import Any
 
 from warmroute.config import Config
-from warmroute.config.settings import Settings
 from warmroute.core import Endpoint
 from warmroute.core.faults import Fault
 from warmroute.core.health import TICK_SECONDS
@@ -34,7 +33,8 @@ from warmroute.sim.world import Clients as Clients
 from warmroute.sim.world import World
 from warmroute.workload.item import Item
 
-HEALTH_CHECK_SECONDS = Settings().health_interval
+# The default of --health-interval.
+HEALTH_CHECK_SECONDS = 1.0
 
 
 @dataclass(frozen=True)
