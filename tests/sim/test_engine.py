@@ -78,7 +78,7 @@ def test_progress_is_visible_within_a_run():
     now = 0.007
     for made in range(2, 50):
         server.sync(now := server.next_step_at(now))
-        assert one.events == made
+        assert one.tokens == made
 
 
 REQUEST = st.tuples(
@@ -95,5 +95,5 @@ def test_everything_ends_and_gives_its_memory_back(requests):
     aborts = [(r[0] + r[5], j) for r, j in pairs if r[5] is not None]
     first, last = run(server, [(r[0], j) for r, j in pairs], aborts)
     assert {j.owner for r, j in pairs if r[5] is None} <= last.keys()
-    assert all(jobs[n].events == jobs[n].output_tokens and first[n] <= last[n] for n in last)
+    assert all(jobs[n].tokens == jobs[n].output_tokens and first[n] <= last[n] for n in last)
     assert (server.cache.room, server.waiting, server.ends_at) == (260, 0, math.inf)

@@ -1,5 +1,4 @@
 import logging
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -88,7 +87,7 @@ def command(
     if as_json:
         click.echo(text, nl=False)
         return
-    rows = [[name, f"{value:.4g}"] for name, value in asdict(spec).items()][:-2]
+    rows = [[name, f"{value:.4g}"] for name, value in spec_file.calibrated(spec).items()]
     Table(
         f"Wrote {file}. The worst probe is {error_share:.0%} off.", ["constant", "value"], rows
     ).show()

@@ -1,7 +1,6 @@
 import re
 from collections.abc import Sequence
 from contextlib import AsyncExitStack
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -53,7 +52,7 @@ from warmroute.sim.spec import EngineSpec
     "--speed",
     type=common.Positive(),
     default=1.0,
-    help="The servers' speed; 1 is an 8B model on an H100.",
+    help="The servers' speed, as a multiple of their engine's.",
 )
 @scenario.fault_option("seconds since the servers started")
 def command(
@@ -87,14 +86,14 @@ def command(
         common.require("zmq", "events")
         if not re.fullmatch(r"(tcp://[\w.-]+:\d{1,5})?", kv_events):
             raise common.Failed(f'--kv-events: "{kv_events}" should be like tcp://127.0.0.1:5557')
-    spec = replace(scenario.engine_spec(engine, EngineSpec(block_tokens=64)), speed=speed)
+    specs = scenario.engine_specs(engine, EngineSpec(block_tokens=64, speed=speed), servers)
     names = [name for given in adapters for name in given.split(",") if name]
     faults = scenario.injected_faults(fault_texts, servers)
     process.prepare_to_serve()
-    network = Network(rack_gbps, cross_rack_gbps)
+    network = Network(rack_gbps, cross_rack_gbps, bytes_per_token=specs[0].kv_token_bytes)
     mocks = [
         MockServer(spec, model, names, n, labels(n, prefill, encode, racks), network, kv_events)
-        for n in range(servers)
+        for n, spec in enumerate(specs)
     ]
     uvloop.run(_run(mocks, faults, host, port, endpoints_file))
 

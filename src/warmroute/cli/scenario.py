@@ -12,7 +12,7 @@ from warmroute.cli.common import Between, Failed, Positive, Seconds, show_warnin
 from warmroute.config import load_text
 from warmroute.config.document import printable, read_text, suggest
 from warmroute.config.loader import preset_names, preset_text
-from warmroute.sim import faults, spec_file
+from warmroute.sim import faults, profiles, spec_file
 from warmroute.sim.experiment import Experiment
 from warmroute.sim.faults import InjectedFault
 from warmroute.sim.network import Network, labels
@@ -23,6 +23,17 @@ from warmroute.workload.catalog import Workload
 
 MAX_ADAPTERS = 10_000
 _FRACTION = Between(0, 1, min_open=True, max_open=True)
+# The flags that replace the field of the same name in each server's EngineSpec.
+_ENGINE_FLAGS = (
+    "cache_tokens",
+    "block_tokens",
+    "batch_tokens",
+    "adapter_slots",
+    "adapter_cost",
+    "stream_interval",
+    "tokens_per_step",
+    "cache_answers",
+)
 
 
 def fault_option(times: str) -> Callable[[Any], Any]:
@@ -39,13 +50,20 @@ def fault_option(times: str) -> Callable[[Any], Any]:
 engine_options = together(
     click.option(
         "--engine",
-        type=click.Path(path_type=Path),
-        help="Model the servers on this file from `calibrate`.",
+        multiple=True,
+        metavar="NAME|FILE",
+        help=f"Model the servers on {', '.join(profiles.names())}, or a file from `calibrate`."
+        " Repeat it for a mixed fleet: the servers take the engines in turn.",
+    ),
+    click.option(
+        "--batch-tokens",
+        type=click.IntRange(1),
+        help="The most tokens in one step. Longer prompts go in chunks.  [default: 8192]",
     ),
     click.option(
         "--cache-tokens",
         type=click.IntRange(64),
-        help="Size of each server's KV cache, in tokens.  [default: 409600]",
+        help="Size of each server's KV cache, in tokens.  [default: the engine's; 409600]",
     ),
     click.option(
         "--block-tokens", type=click.IntRange(1), help="Size of a KV cache block, in tokens."
@@ -54,6 +72,33 @@ engine_options = together(
         "--adapter-slots",
         type=click.IntRange(1),
         help="Number of adapters that a server runs at once.  [default: 4]",
+    ),
+    click.option(
+        "--adapter-cost",
+        type=Between(0, 100),
+        help="Extra time of a step that runs an adapter, as a share of it.  [default: 0]",
+    ),
+    click.option(
+        "--tokens-per-event",
+        "stream_interval",
+        type=click.IntRange(1, spec_file.MAX_STREAM_INTERVAL),
+        help="Tokens that a stream event waits for, after the first.  [default: 1]",
+    ),
+    click.option(
+        "--speculate",
+        "tokens_per_step",
+        type=Between(1, spec_file.MAX_TOKENS_PER_STEP),
+        help="Speculative decoding that gives this many tokens a step, on average.",
+    ),
+    click.option(
+        "--latency-ms",
+        type=Between(0, 60_000),
+        help="Time before the engine sees a request.  [default: 0]",
+    ),
+    click.option(
+        "--cache-answers/--no-cache-answers",
+        default=None,
+        help="Keep generated tokens in the prefix cache.  [default: only in the named engines]",
     ),
 )
 
@@ -127,6 +172,12 @@ options = together(
         "--hide-targets", is_flag=True, help="Score by the targets; do not tell the router."
     ),
     click.option("--no-stream", is_flag=True, help="The router sees only whole replies."),
+    click.option("--no-usage", is_flag=True, help="Streams end without their token counts."),
+    click.option(
+        "--wait-for-answers",
+        is_flag=True,
+        help="A chat's next turn waits until the answer before it has ended.",
+    ),
     click.option(
         "--servers", type=click.IntRange(1, 1000), default=8, help="Number of simulated servers."
     ),
@@ -135,7 +186,7 @@ options = together(
         type=Positive(),
         multiple=True,
         metavar="X...",
-        help="Speeds, given to the servers in turn; 1 is an 8B model on an H100.",
+        help="Speeds, given to the servers in turn, as multiples of their engine's.",
     ),
     layout_options,
     click.option(
@@ -189,6 +240,11 @@ def experiment(given: dict[str, Any]) -> Experiment:
     injected = injected_faults(given["fault_texts"], len(servers))
     if any(fault.starts_at >= 1 or 1 < fault.ends_at < math.inf for fault in injected):
         raise Failed("--fault: here, from and until are shares of the run, between 0 and 1")
+    if given["no_usage"] and given["no_stream"]:
+        show_warnings(["--no-usage has no effect with --no-stream: a whole reply has its usage"])
+    if given["wait_for_answers"] and not workload.has_conversations():
+        show_warnings([f"--wait-for-answers has no effect: {workload.name} has no conversations"])
+    token_bytes = servers[0].spec.kv_token_bytes
     return Experiment(
         replace(workload, adapters=shares),
         servers,
@@ -196,9 +252,11 @@ def experiment(given: dict[str, Any]) -> Experiment:
         given["seed"],
         tell_targets=not given["hide_targets"],
         stream=not given["no_stream"],
-        network=Network(given["rack_gbps"], given["cross_rack_gbps"]),
+        network=Network(given["rack_gbps"], given["cross_rack_gbps"], bytes_per_token=token_bytes),
         faults=injected,
         client_timeout=given["client_timeout"] or math.inf,
+        usage=not given["no_usage"],
+        wait_for_answers=given["wait_for_answers"],
     )
 
 
@@ -216,13 +274,31 @@ def load_workload(name: str) -> Workload:
     return catalog.from_trace(Path(name).stem, trace)
 
 
-def engine_spec(given: dict[str, Any], default: EngineSpec) -> EngineSpec:
-    names = ("cache_tokens", "block_tokens", "adapter_slots")
-    spec = spec_file.load(given["engine"]) if given["engine"] else default
-    spec = replace(spec, **{name: given[name] for name in names if given[name]})
-    if spec.block_tokens > spec.cache_tokens:
-        raise Failed("--block-tokens cannot exceed --cache-tokens")
-    return spec
+def engine_specs(given: dict[str, Any], default: EngineSpec, servers: int) -> list[EngineSpec]:
+    """One for each server, with the speed and noise of `default`."""
+    if len(given["engine"]) > servers:
+        raise Failed(f"--engine is given more often than there are servers ({servers})")
+    changes = {name: given[name] for name in _ENGINE_FLAGS if given[name] is not None}
+    if given["latency_ms"] is not None:
+        changes["latency_seconds"] = given["latency_ms"] / 1000
+    engines = [_load_engine(name, default) for name in given["engine"]] or [default]
+    specs = [replace(e, speed=default.speed, noise=default.noise, **changes) for e in engines]
+    for spec in specs:
+        if spec.block_tokens > spec.cache_tokens:
+            raise Failed("--block-tokens cannot exceed --cache-tokens")
+        if spec.batch_tokens < spec.max_sequences:
+            most = spec.max_sequences
+            raise Failed(f"--batch-tokens must be at least {most}, the engine's most sequences")
+    return [specs[n % len(specs)] for n in range(servers)]
+
+
+def _load_engine(name: str, default: EngineSpec) -> EngineSpec:
+    if name in profiles.names():
+        return replace(profiles.load(name), block_tokens=default.block_tokens)
+    if not Path(name).exists():
+        hint = suggest(name, profiles.names(), "Built in")
+        raise Failed(f'--engine: "{printable(name, 200)}" is neither an engine nor a file. {hint}')
+    return spec_file.load(Path(name))
 
 
 def injected_faults(texts: Sequence[str], servers: int) -> list[InjectedFault]:
@@ -269,7 +345,6 @@ def _shares(
 
 
 def _servers(given: dict[str, Any]) -> Sequence[SimulatedServer]:
-    spec = replace(engine_spec(given, EngineSpec()), noise=given["noise"])
     speeds, count = given["speeds"] or (1.0,), given["servers"]
     if len(given["die_at"]) > count:
         raise Failed(f"--die-at is given more often than there are servers ({count})")
@@ -281,7 +356,7 @@ def _servers(given: dict[str, Any]) -> Sequence[SimulatedServer]:
             replace(spec, speed=speeds[n % len(speeds)]),
             labels(n, given["prefill"], 0, given["racks"]),
         )
-        for n in range(total)
+        for n, spec in enumerate(engine_specs(given, EngineSpec(noise=given["noise"]), total))
     ]
     for index, at in enumerate(given["die_at"]):
         servers[index] = replace(servers[index], dies_at=at)

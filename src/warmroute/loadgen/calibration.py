@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from itertools import combinations
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -119,7 +119,7 @@ def with_reported_sizes(spec: EngineSpec, target: Target) -> tuple[EngineSpec, l
         "block_tokens": metrics.block_tokens,
         "adapter_slots": metrics.max_adapters,
     }
-    known = {name: size for name, size in sizes.items() if size}
+    known: dict[str, Any] = {name: size for name, size in sizes.items() if size}
     return replace(spec, **known), [name for name in sizes if name not in known]
 
 

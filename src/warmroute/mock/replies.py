@@ -20,7 +20,7 @@ def _event(data: dict[str, Any], named: bool = False) -> bytes:
 
 
 class Reply:
-    """A stream is `opening`, then `token` for each token, then `closing`."""
+    """A stream is `opening`, then `tokens` for each event, then `closing`."""
 
     def __init__(
         self,
@@ -39,7 +39,11 @@ class Reply:
         self._before, _, self._after = self._delta(_SLOT).rpartition(b"\\u0000word")
 
     def token(self, index: int) -> bytes:
-        return self._before + self.words[index % len(self.words)].encode() + self._after
+        return self.tokens(range(index, index + 1))
+
+    def tokens(self, numbers: range) -> bytes:
+        words = "".join([self.words[index % len(self.words)] for index in numbers])
+        return self._before + words.encode() + self._after
 
     def opening(self, usage: Usage) -> bytes:
         return b""

@@ -6,14 +6,15 @@ from collections.abc import Callable
 from time import monotonic
 
 from warmroute.sim.engine import Engine, Job
+from warmroute.sim.stream import tokens_sent
 
 
 class Listener:
-    """Owns a job. `on_tokens` gets the range of new token numbers."""
+    """Owns a job. `on_tokens` gets the numbers of the tokens in each new event."""
 
-    def __init__(self, on_tokens: Callable[[range], None] | None) -> None:
+    def __init__(self, on_tokens: Callable[[list[range]], None] | None) -> None:
         self.on_tokens = on_tokens
-        self.delivered = 0
+        self.delivered = self.events = 0
         self.finished = asyncio.Event()
 
 
@@ -52,10 +53,16 @@ class Runner:
         self._schedule()
 
     def _deliver(self, job: Job[Listener]) -> None:
-        listener, made = job.owner, job.events
-        if made > listener.delivered and listener.on_tokens:
-            listener.on_tokens(range(listener.delivered, made))
-            listener.delivered = made
+        listener, per_event = job.owner, self.engine.spec.tokens_per_event
+        if not listener.on_tokens:
+            return
+        sent, events = tokens_sent(job, per_event), []
+        while listener.delivered < sent:
+            end = min(1 + int(listener.events * per_event), sent)
+            events.append(range(listener.delivered, end))
+            listener.delivered, listener.events = end, listener.events + 1
+        if events:
+            listener.on_tokens(events)
 
     def _schedule(self) -> None:
         now = monotonic()

@@ -230,9 +230,9 @@ class MockServer:
         await response.prepare(http)
         chunked = http.version >= (1, 1)
 
-        def on_tokens(numbers: range) -> None:
-            data = b"".join(map(reply.token, numbers))
-            if numbers.start == 0:
+        def on_tokens(events: list[range]) -> None:
+            data = b"".join(map(reply.tokens, events))
+            if events[0].start == 0:
                 data = reply.opening(_usage(job)) + data
             # Straight to the socket: awaiting a write for each token would be most of the cost.
             if http.transport and not http.transport.is_closing():
@@ -247,6 +247,8 @@ class MockServer:
         return response
 
     async def _run(self, job: Job[Listener]) -> None:
+        if latency := self.engine.spec.latency_seconds:
+            await asyncio.sleep(latency)
         await self._awake.wait()
         if job.output_tokens:
             await self._runner.run(job)
@@ -291,7 +293,10 @@ class MockServer:
             limit = self.engine.spec.cache_tokens
             message = f"This model's maximum context length is {limit} tokens."
             raise Refusal(400, "BadRequestError", message)
-        return job, context.words(output, adapter) or [""]
+        words = context.words(output, adapter)
+        if self.engine.spec.cache_answers:
+            job.answer_blocks = blocks.follow_with("".join(words).encode())
+        return job, words or [""]
 
     async def _tokenize(self, http: web.Request) -> web.Response:
         fields = body.parse(await http.read(), 128)

@@ -7,18 +7,20 @@ trial, and continues a cut stream elsewhere with the text so far added to the pr
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from functools import partial
 
 from warmroute.core import Leg, Outcome, Refusal, Request, Usage
 from warmroute.core.faults import Fault
 from warmroute.core.flight import Flight, refusal_for
 from warmroute.core.health import TRIAL_EVENTS
-from warmroute.core.records import State
+from warmroute.core.records import NO_USAGE, State
 from warmroute.report.stats import Record
 from warmroute.sim.engine import Job
 from warmroute.sim.faults import MIDWAY, InjectedFault, Kind
 from warmroute.sim.network import RACK_LABEL
 from warmroute.sim.reporting_cache import Blocks
+from warmroute.sim.stream import Stream, tokens_sent
 from warmroute.sim.world import BASE_MODEL, World
 from warmroute.workload.item import Item
 
@@ -42,7 +44,7 @@ _SEEN_AS = {
 
 
 class Call:
-    __slots__ = ("_relayed", "_shown", "flight", "item", "record", "text", "world")
+    __slots__ = ("_relayed", "_shown", "flight", "item", "on_end", "record", "text", "world")
 
     def __init__(self, world: World, item: Item) -> None:
         self.world, self.item, self.text = world, item, item.text()
@@ -50,6 +52,7 @@ class Call:
         # The leg whose tokens the client is getting, and how many it got from earlier legs.
         self._shown: Leg | None = None
         self._relayed = 0
+        self.on_end: Callable[[], None] | None = None
         clients = world.clients
         request = Request(
             model=item.adapter or BASE_MODEL,
@@ -79,8 +82,11 @@ class Call:
         world.jobs[leg] = job = Job((self, leg, fault), item.adapter, blocks, prompt, output)
         if leg.stage == "decode":
             self.record.endpoint = leg.endpoint.name
+            style = world.text_rng.random()
             if world.clients.stream:
-                leg.progress = job
+                leg.progress = Stream(job, engine.spec.tokens_per_event, style)
+            if engine.spec.cache_answers:
+                job.answer_blocks = blocks.follow_with(item.answer_text(style))
         if leg.endpoint.health.state is State.REMOVED:  # It died while the prefill ran.
             world.later(0, partial(self.fail, leg, Fault.REFUSED))
         elif fault and not self._runs_despite(fault, leg, job):
@@ -91,24 +97,27 @@ class Call:
             job.prefilled = True
             near = source.labels.get(RACK_LABEL) == leg.endpoint.labels.get(RACK_LABEL)
             seconds = world.network.transfer_seconds(engine.uncached_tokens(job), near)
-            world.later(seconds, partial(world.submit, leg))
+            world.deliver(leg, seconds)
         else:
-            world.submit(leg)
+            world.deliver(leg)
 
     def drop(self, leg: Leg) -> bool:
         world = self.world
         if job := world.jobs.pop(leg, None):
             engine = world.engines[leg.endpoint]
             if leg is self._shown:
-                self._shown, self._relayed = None, self._relayed + job.events
+                self._shown = None
+                self._relayed += tokens_sent(job, engine.spec.tokens_per_event)
             engine.abort(job, world.now)
             world.parked.pop(leg, None)
+        self._may_have_ended()
         return True
 
     def refuse(self, refusal: Refusal) -> None:
         if refusal.code == "plugin_failed":
             raise refusal
         self.record.refusal = refusal.reason or refusal.code
+        self._may_have_ended()
 
     # What the servers do
 
@@ -133,7 +142,11 @@ class Call:
         if leg not in world.jobs:  # Another job of the same step has led to its being dropped.
             return
         if fault and fault.kind in MIDWAY:
-            if world.clients.stream and leg.stage == "decode" and job.events >= TRIAL_EVENTS:
+            if (
+                world.clients.stream
+                and leg.stage == "decode"
+                and leg.progress.events >= TRIAL_EVENTS
+            ):
                 self._show(leg)
             if fault.kind in _SEEN_AS:
                 self.fail(leg, _SEEN_AS[fault.kind])
@@ -148,7 +161,9 @@ class Call:
         else:
             self.flight.respond(200, world.now)
         self.record.finished_at = world.now
-        self.flight.finish(200, world.now, usage)
+        is_given = world.clients.usage or not world.clients.stream
+        self.flight.finish(200, world.now, usage if is_given else NO_USAGE)
+        self._may_have_ended()
 
     def fail(self, leg: Leg, fault: Fault) -> None:
         if leg not in self.world.jobs:
@@ -184,6 +199,7 @@ class Call:
             flight.helped(leg, Outcome.REJECTED, now)
         elif flight.respond(status, now) is not None:
             flight.finish(status, now)
+            self._may_have_ended()
 
     # What the client gets
 
@@ -192,9 +208,9 @@ class Call:
         world = self.world
         if leg not in world.jobs:
             return
-        if job.events >= TRIAL_EVENTS:
+        if leg.progress.events >= TRIAL_EVENTS:
             self._show(leg)
-        elif job.events < job.output_tokens:
+        elif job.tokens < job.output_tokens:
             seconds = job.engine.next_step_at(world.now) - world.now
             world.later(max(seconds, 1e-6), partial(self._hold_back, leg, job))
 
@@ -212,6 +228,17 @@ class Call:
         if not self.flight.over:
             self.record.refusal = "client_timeout"
             self.flight.cancel(self.world.now)
+            self._may_have_ended()
+
+    def _may_have_ended(self) -> None:
+        """The flight may be in the middle of a step, so it is asked afterwards."""
+        if self.on_end:
+            self.world.later(0, self._tell_if_ended)
+
+    def _tell_if_ended(self) -> None:
+        if self.flight.over and (on_end := self.on_end):
+            self.on_end = None
+            on_end()
 
 
 # A job's owner: its call, its leg, and the fault that has struck it.

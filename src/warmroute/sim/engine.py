@@ -2,6 +2,7 @@
 
 It has no clock. The caller calls `complete` when `ends_at` comes. Steps in which nothing but
 decoding happens are taken as one run, in closed form, so cost follows requests and not tokens.
+All decoding sequences gain the same tokens in a step, so one count, the gain, follows them all.
 """
 
 from __future__ import annotations
@@ -25,6 +26,7 @@ class Job(Generic[T]):
 
     __slots__ = (
         "adapter",
+        "answer_blocks",
         "blocks",
         "cached_tokens",
         "computed",
@@ -44,19 +46,21 @@ class Job(Generic[T]):
         self.owner = owner
         self.adapter = adapter
         self.blocks = blocks
+        # The blocks that its answer completes, if the cache is to keep them.
+        self.answer_blocks: Sequence[int] = ()
         self.prompt_tokens = prompt_tokens
         self.output_tokens = output_tokens
         self.cached_tokens = self.computed = self.made = self.order = 0
         # Its prompt's KV has come from another server.
         self.prefilled = False
-        # While decoding: the step at which it would have had no tokens.
+        # While decoding: the engine's gain at which it would have had no tokens.
         self.origin: int | None = None
         self.engine: Engine[T]
 
     @property
-    def events(self) -> int:
+    def tokens(self) -> int:
         """Tokens made, as of the engine's last `sync`."""
-        return self.made if self.origin is None else self.engine.steps_seen - self.origin
+        return self.made if self.origin is None else self.engine.gain_seen - self.origin
 
 
 class Engine(Generic[T]):
@@ -64,7 +68,7 @@ class Engine(Generic[T]):
         self.spec = spec
         self.cache = KvCache(spec.cache_tokens, spec.block_tokens)
         self.ends_at = math.inf
-        self.steps_seen = self.waiting = self.transferred_tokens = 0
+        self.gain_seen = self.waiting = self.transferred_tokens = 0
         self.adapter_loads = self.preemptions = self.prompt_tokens = self.cached_tokens = 0
         self.running: dict[Job[T], None] = {}
         self._rng = rng
@@ -76,14 +80,17 @@ class Engine(Generic[T]):
         self._aborted: list[Job[T]] = []
         self._active: dict[str, int] = {}
         self._loaded: dict[str, None] = {}
-        self._decoding = self._context = self._steps = self._generated = 0
+        self._decoding = self._context = self._steps = self._gain = self._generated = 0
+        # For each decoding sequence: the most tokens that a step gives it, and how many it checks.
+        self._stride, self._width = math.ceil(spec.tokens_per_step), 1 + spec.draft_tokens
+        self._sequence_seconds = spec.sequence_seconds
         # The run under way: `_count` steps, each `_growth` longer than the one before.
         self._chunks: list[tuple[Job[T], int]] = []
         self._started_at = self._first = self._growth = self._stall = 0.0
         self._count = 0
 
     def can_hold(self, job: Job[T]) -> bool:
-        return job.prompt_tokens + job.output_tokens < self.spec.cache_tokens
+        return job.prompt_tokens + job.output_tokens + self._stride <= self.spec.cache_tokens
 
     def uncached_tokens(self, job: Job[T]) -> int:
         return job.prompt_tokens - self.cache.leading(job.blocks) * self.spec.block_tokens
@@ -107,8 +114,11 @@ class Engine(Generic[T]):
 
     def complete(self) -> tuple[list[Job[T]], list[Job[T]]]:
         """End the run due at `ends_at`. Gives the jobs that made a first token, and a last."""
-        self.steps_seen = self._steps = self._steps + self._count
-        if grown := self._count * self._decoding:
+        self._steps += self._count
+        gain = int(self._steps * self.spec.tokens_per_step)
+        grown = (gain - self._gain) * self._decoding
+        self.gain_seen = self._gain = gain
+        if grown:
             self._context += grown
             self._generated += grown
             self.cache.grow(grown)
@@ -125,21 +135,21 @@ class Engine(Generic[T]):
                     self._remove(job)
             first = [job for job in first if job in self.running]
             self._aborted.clear()
-        while self._next_finish() <= self._steps:
+        while self._next_finish() <= gain:
             last.append(heapq.heappop(self._finishes)[2])
-            self._remove(last[-1])
+            self._remove(last[-1], answered=True)
         self._plan(self.ends_at)
         return first, last
 
     def sync(self, now: float) -> None:
-        """Bring each job's `events` up to date."""
+        """Bring each job's `tokens` up to date."""
         if self._count > 1:
-            self.steps_seen = self._steps + self._steps_done(now)
+            self.gain_seen = int((self._steps + self._steps_done(now)) * self.spec.tokens_per_step)
 
     @property
     def generated_tokens(self) -> int:
         """By all jobs ever, as of the last `sync`."""
-        return self._generated + (self.steps_seen - self._steps) * self._decoding
+        return self._generated + (self.gain_seen - self._gain) * self._decoding
 
     def next_step_at(self, now: float) -> float:
         return self._step_end(self._steps_done(now) + 1) if self._count else math.inf
@@ -164,30 +174,39 @@ class Engine(Generic[T]):
         spec = self.spec
         self._stall = 0.0
         preempted = False
-        while self.cache.room < self._decoding + len(self._prefilling):
+        while self.cache.room < self._decoding * self._stride + len(self._prefilling):
             self._preempt(next(reversed(self.running)))
             preempted = True
         prefill = self._plan_prefill(admit=not preempted)
         if self._chunks:
             self._count = 1
         elif self._decoding:
-            until_full = self.cache.room // self._decoding
-            self._count = min(int(self._next_finish()) - self._steps, until_full)
+            until_full = self.cache.room // (self._decoding * self._stride)
+            until_finish = math.ceil(self._next_finish() / spec.tokens_per_step) - self._steps
+            self._count = min(max(until_finish, 1), until_full)
         else:
             self._count, self.ends_at = 0, math.inf
             return
         scale = 1.0 / spec.speed
         if spec.noise:  # Over a run, the steps' noise averages out.
             scale *= max(0.1, self._rng.gauss(1.0, spec.noise / math.sqrt(self._count)))
-        decode = self._decoding * spec.decode_seconds + self._context * spec.decode_context_seconds
-        self._first = (spec.step_seconds + decode + prefill + self._stall) * scale
-        self._growth = self._decoding * spec.decode_context_seconds * scale
+        decode = self._decoding * self._sequence_seconds
+        decode += self._context * spec.decode_context_seconds
+        seconds = spec.step_seconds + decode + prefill
+        if spec.bend:
+            prefilled = sum([tokens for _, tokens in self._chunks])
+            seconds += spec.bend_seconds(self._decoding * self._width + prefilled)
+        growth = self._decoding * spec.decode_context_seconds * spec.tokens_per_step
+        if self._active:
+            seconds *= 1 + spec.adapter_cost
+            growth *= 1 + spec.adapter_cost
+        self._first, self._growth = (seconds + self._stall) * scale, growth * scale
         self._started_at = now
         self.ends_at = self._step_end(self._count)
 
     def _plan_prefill(self, admit: bool) -> float:
         self._chunks = []
-        seconds, budget = 0.0, self.spec.batch_tokens - self._decoding
+        seconds, budget = 0.0, self.spec.batch_tokens - self._decoding * self._width
         while budget > 0:
             index = len(self._chunks)
             if index == len(self._prefilling) and not (admit and self.waiting and self._admit()):
@@ -210,7 +229,7 @@ class Engine(Generic[T]):
             return False
         job = heads[0] if len(heads) == 1 else min(heads, key=lambda head: head.order)
         private = self._private(job)
-        if not self.cache.fits(job.blocks, private + len(self.running) + 1):
+        if not self.cache.fits(job.blocks, private + (len(self.running) + 1) * self._stride):
             return False
         self._dequeue(job)
         # The last token is always computed, to get the first of the output.
@@ -243,21 +262,28 @@ class Engine(Generic[T]):
         self._prefilling.remove(job)
         job.made += 1
         self._generated += 1
-        job.origin = self._steps - job.made
+        job.origin = self._gain - job.made
         self.cache.grow(1)
         self._decoding += 1
         self._context += job.prompt_tokens + job.made
         heapq.heappush(self._finishes, (job.origin + job.output_tokens, job.order, job))
 
-    def _remove(self, job: Job[T]) -> None:
+    def _remove(self, job: Job[T], answered: bool = False) -> None:
         del self.running[job]
         if job.origin is None:
             self._prefilling.remove(job)
         else:
-            job.made, job.origin = self._steps - job.origin, None
+            job.made, job.origin = self._gain - job.origin, None
             self._decoding -= 1
             self._context -= job.prompt_tokens + job.made
-        self.cache.release(job.blocks, self._private(job), job.computed // self.spec.block_tokens)
+        private, size = self._private(job), self.spec.block_tokens
+        if job.made > job.output_tokens:  # Drafts were accepted beyond the answer's end.
+            self._generated -= job.made - job.output_tokens
+            job.made = job.output_tokens
+        if answered and job.answer_blocks:
+            # The last token was never fed back, so it has no KV.
+            self.cache.keep(job.blocks, job.answer_blocks[: (self._private(job) - 1) // size])
+        self.cache.release(job.blocks, private, job.computed // size)
         if name := job.adapter:
             self._active[name] -= 1
             if not self._active[name]:
@@ -284,9 +310,9 @@ class Engine(Generic[T]):
     def _next_finish(self) -> float:
         """Entries of jobs that have stopped decoding are dropped as they surface."""
         while self._finishes:
-            step, _, job = self._finishes[0]
-            if job.origin is not None and job.origin + job.output_tokens == step:
-                return step
+            gain, _, job = self._finishes[0]
+            if job.origin is not None and job.origin + job.output_tokens == gain:
+                return gain
             heapq.heappop(self._finishes)
         return math.inf
 

@@ -78,6 +78,8 @@ class Experiment:
     # Their times are fractions of the run too.
     faults: Sequence[InjectedFault] = ()
     client_timeout: float = math.inf
+    usage: bool = True
+    wait_for_answers: bool = False
 
     @cached_property
     def items(self) -> list[Item]:
@@ -85,7 +87,12 @@ class Experiment:
 
     def run(self, config_text: str, rate: float) -> Point:
         workload, length = self.workload, self.items[-1].at / rate
-        clients = Clients(stream=self.stream, timeout=self.client_timeout)
+        clients = Clients(
+            stream=self.stream,
+            timeout=self.client_timeout,
+            usage=self.usage,
+            wait_for_answers=self.wait_for_answers,
+        )
         if self.tell_targets:
             clients = replace(
                 clients, ttft_target=workload.ttft_target, tpot_target=workload.tpot_target

@@ -46,6 +46,12 @@ class KvCache:
         for _ in range(len(unused) - max(self.room, 0) // self.block_tokens):
             unused.popitem(last=False)
 
+    def keep(self, prompt: Sequence[int], answer: Sequence[int]) -> None:
+        """Cache the blocks that follow a prompt's. Its `release`, next, makes the room."""
+        for block in reversed(answer):
+            if block not in self._users:
+                self._unused[block] = None
+
     def release(self, blocks: Sequence[int], private: int, computed: int) -> None:
         """Tails become unused first, so they are evicted first. `computed` blocks are kept."""
         self.private -= private

@@ -16,6 +16,13 @@ class Blocks(list[int]):
         root = hashing.root(adapter, cache_salt)
         super().__init__(hashing.chain(text, root, size, len(text) // size))
         self.text, self.adapter, self.cache_salt = text, adapter, cache_salt
+        self._size, self._end = size, self[-1] if self else root
+
+    def follow_with(self, answer: bytes) -> list[int]:
+        """Adds the answer to the text, and gives the hashes of the blocks that it completes."""
+        self.text += answer
+        rest = self.text[len(self) * self._size :]
+        return hashing.chain(rest, self._end, self._size, len(rest) // self._size)
 
 
 class ReportingCache(KvCache):
@@ -26,16 +33,27 @@ class ReportingCache(KvCache):
         self._report = report
 
     def take(self, blocks: Sequence[int], private: int) -> None:
-        assert isinstance(blocks, Blocks)
-        is_new = [block not in self._users and block not in self._unused for block in blocks]
+        is_new = self._are_new(blocks)
         super().take(blocks, private)
+        self._stored(blocks, blocks, is_new)
+
+    def keep(self, prompt: Sequence[int], answer: Sequence[int]) -> None:
+        is_new = [False] * len(prompt) + self._are_new(answer)
+        super().keep(prompt, answer)
+        self._stored(prompt, [*prompt, *answer], is_new)
+
+    def _are_new(self, blocks: Sequence[int]) -> list[bool]:
+        return [block not in self._users and block not in self._unused for block in blocks]
+
+    def _stored(self, prompt: Sequence[int], blocks: Sequence[int], is_new: list[bool]) -> None:
+        assert isinstance(prompt, Blocks)
         start, size = 0, self.block_tokens
         for new, run in groupby(is_new):
             end = start + len(list(run))
             if new:
-                parent, tokens = blocks[start - 1] if start else None, blocks.text
+                parent, tokens = blocks[start - 1] if start else None, prompt.text
                 tokens = tokens[start * size * 4 : end * size * 4]
-                names = ("gpu", blocks.adapter, "" if start else blocks.cache_salt)
+                names = ("gpu", prompt.adapter, "" if start else prompt.cache_salt)
                 self._report(Stored(blocks[start:end], parent, tokens, size, *names))
             start = end
 

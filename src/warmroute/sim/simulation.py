@@ -1,7 +1,7 @@
 """The simulator's front end: the real scheduler against modelled servers, in virtual time.
 
 The scheduler is told only what a live router would see: prompt text, scrapes, the first token,
-the count of events so far, usage at the end, and KV events if the config asks for them.
+the events and bytes so far, usage if clients ask for it, and KV events if the config does.
 """
 
 from __future__ import annotations
@@ -22,12 +22,12 @@ from warmroute.core.health import TICK_SECONDS
 from warmroute.core.kv_events import Event
 from warmroute.core.records import State
 from warmroute.report.stats import Record
-from warmroute.sim.call import Call
 from warmroute.sim.engine import Engine
 from warmroute.sim.faults import InjectedFault, Kind
 from warmroute.sim.network import Network
 from warmroute.sim.reporting_cache import ReportingCache
 from warmroute.sim.spec import EngineSpec
+from warmroute.sim.turns import Turns
 from warmroute.sim.world import BASE_MODEL as BASE_MODEL
 from warmroute.sim.world import Clients as Clients
 from warmroute.sim.world import World
@@ -67,6 +67,7 @@ class Simulation(World):
         super().__init__(config, clients, seed, network or Network())
         self.ejections: list[Ejection] = []
         self._scrape_seconds = config.scrape_seconds if config.metrics_source else math.inf
+        self._turns = Turns(self)
         self._scraped = -1.0
         self._ticking, self._checked_at = False, 0.0
         self._ejected_at: dict[Endpoint, float] = {}
@@ -91,19 +92,19 @@ class Simulation(World):
         models |= {item.adapter: {"parent": BASE_MODEL} for item in items if item.adapter}
         for endpoint in self.engines:
             endpoint.models = models
-        records = []
-        for item in items:
+        for place, item in enumerate(items):
             self._advance(item.at / rate)
-            call = Call(self, item)
-            records.append(call.record)
-            call.flight.start(self.now)
+            self._turns.fall_due(place, item)
             if not self._ticking:
                 self._ticking = True
                 self.later(TICK_SECONDS, self._tick)
-        while self.jobs or self.dispatcher.queue.size:
+        while self._busy():
             self._advance(min([self._next_at(), *(engine.ends_at for engine in self._alive)]))
         self._note_ejections()
-        return records
+        return [self._turns.records[place] for place in range(len(items))]
+
+    def _busy(self) -> bool:
+        return bool(self.jobs or self.dispatcher.queue.size or self._turns.waiting)
 
     def _next_at(self) -> float:
         held = self.dispatcher.queue.next_at
@@ -186,7 +187,7 @@ class Simulation(World):
             self._note_ejections()
             if self.now >= self._checked_at + HEALTH_CHECK_SECONDS:
                 self._check_health()
-        self._ticking = bool(self.jobs or self.dispatcher.queue.size or not all_in_service)
+        self._ticking = self._busy() or not all_in_service
         if self._ticking:
             self.later(TICK_SECONDS, self._tick)
 

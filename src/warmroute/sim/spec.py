@@ -1,5 +1,7 @@
 """The constants of a simulated server. The defaults model an 8B model in bf16 on one H100."""
 
+import math
+from bisect import bisect
 from dataclasses import dataclass
 
 
@@ -28,7 +30,48 @@ class EngineSpec:
     # Relative standard deviation of a step's time.
     noise: float = 0.0
 
+    # What a step takes beyond the linear terms, as (tokens in the step, seconds), by rising tokens.
+    # A dense model's small steps lie above the line, and those of a mixture of experts below it.
+    bend: tuple[tuple[int, float], ...] = ()
+    gpus: int = 1
+    kv_token_bytes: int = 128 << 10
+    # A step in which any adapter runs takes this much longer, as a share of its time.
+    adapter_cost: float = 0.0
+    # An answer's whole blocks stay in the prefix cache, like a prompt's.
+    cache_answers: bool = False
+    # Above 1 is speculative decoding: the mean number of tokens that a step gives a sequence.
+    tokens_per_step: float = 1.0
+    # vLLM's --stream-interval: after the first token, an event waits for this many.
+    stream_interval: int = 1
+    # Between the router and the engine's queue: the network, parsing, tokenizing.
+    latency_seconds: float = 0.0
+
+    @property
+    def draft_tokens(self) -> int:
+        """What each sequence puts forward in a step. Some are refused, so it exceeds the gain."""
+        return math.ceil(self.tokens_per_step) if self.tokens_per_step > 1 else 0
+
+    @property
+    def sequence_seconds(self) -> float:
+        """What a decoding sequence adds to a step. Drafts are checked as a prompt's tokens are."""
+        return self.decode_seconds + self.draft_tokens * self.prefill_token_seconds
+
+    @property
+    def tokens_per_event(self) -> float:
+        """The mean, after the first. An event holds whole steps."""
+        return math.ceil(self.stream_interval / self.tokens_per_step) * self.tokens_per_step
+
     def prefill_seconds(self, start: int, count: int) -> float:
         position = start + count / 2
         each = self.prefill_token_seconds + self.prefill_position_seconds * position
         return self.prefill_chunk_seconds + count * each
+
+    def bend_seconds(self, step_tokens: int) -> float:
+        """Linear between the points of `bend`, and level outside them."""
+        if not (bend := self.bend):
+            return 0.0
+        after = bisect(bend, (step_tokens, math.inf))
+        if after in (0, len(bend)):
+            return bend[-1 if after else 0][1]
+        (low, low_seconds), (high, high_seconds) = bend[after - 1], bend[after]
+        return low_seconds + (high_seconds - low_seconds) * (step_tokens - low) / (high - low)

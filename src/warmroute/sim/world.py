@@ -6,6 +6,7 @@ import heapq
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from itertools import count
 from random import Random
 from typing import Any
@@ -29,6 +30,10 @@ class Clients:
     stream: bool = True
     # They leave if their whole answer has not come in this many seconds.
     timeout: float = math.inf
+    # They ask for usage at the end of a stream. A whole reply always has it.
+    usage: bool = True
+    # A chat's next turn is not sent before the answer to the last has ended.
+    wait_for_answers: bool = False
 
 
 class World:
@@ -44,6 +49,7 @@ class World:
         self.faults: dict[Endpoint, InjectedFault] = {}
         # Legs that wait for their server to wake.
         self.parked: dict[Leg, None] = {}
+        self.text_rng = Random(f"text {seed}")
         self._fault_rng = Random(f"faults {seed}")
         self._timers: list[tuple[float, int, Callable[[], None]]] = []
         self._order = count()
@@ -59,6 +65,13 @@ class World:
         if fault and fault.strikes(self._fault_rng, len(engine.running) + engine.waiting):
             return fault
         return None
+
+    def deliver(self, leg: Leg, seconds: float = 0.0) -> None:
+        """To its engine, after that long and the server's own latency."""
+        if seconds := seconds + self.engines[leg.endpoint].spec.latency_seconds:
+            self.later(seconds, partial(self.submit, leg))
+        else:
+            self.submit(leg)
 
     def submit(self, leg: Leg) -> None:
         if leg not in self.jobs:

@@ -38,6 +38,10 @@ class Workload:
             items = [item._replace(at=_bunched(item.at, self.burst)) for item in items]
         return _with_adapters(items, self.adapters, seed) if self.adapters else items
 
+    def has_conversations(self) -> bool:
+        sample = islice(self.generate(Random(0)), 1) if self.generate else self.trace
+        return any(item.conversation is not None for item in sample)
+
 
 def adapter_names(count: int) -> list[str]:
     return [f"lora-{number}" for number in range(1, count + 1)]

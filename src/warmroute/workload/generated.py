@@ -41,9 +41,10 @@ def chat(rng: Random, open_chats: int = 400) -> Iterator[Item]:
         seat = rng.randrange(open_chats)
         number, history = chats.pop(seat) if seat in chats else (next(numbers), [(0, 1024)])
         prompt, answer = [*history, (next(names), rng.randint(64, 1024))], _answer(rng)
-        if rng.random() > 1 / 6:
-            chats[seat] = number, [*prompt, (next(names), answer)]
-        yield Item(at, prompt, answer, conversation=number)
+        name = next(names) if rng.random() > 1 / 6 else None
+        if name is not None:
+            chats[seat] = number, [*prompt, (name, answer)]
+        yield Item(at, prompt, answer, conversation=number, answer=name)
 
 
 def _poisson(rng: Random) -> Iterator[float]:

@@ -20,6 +20,8 @@ class Item(NamedTuple):
     # For flow control.
     priority: int = 0
     tenant: str = "default-flow"
+    # The name of the run that holds its answer, if a later prompt repeats that.
+    answer: int | None = None
 
     @property
     def prompt_tokens(self) -> int:
@@ -28,6 +30,11 @@ class Item(NamedTuple):
     def text(self) -> bytes:
         """ASCII, four bytes a token, as the simulated servers count them."""
         return b"".join(starmap(_text, self.segments))
+
+    def answer_text(self, draw: float) -> bytes:
+        """An answer that no prompt repeats is named by the draw, from 0 to 1."""
+        name = int(draw * (1 << 60)) if self.answer is None else self.answer
+        return _text(name, self.output_tokens)
 
 
 def _text(name: int, tokens: int) -> bytes:
