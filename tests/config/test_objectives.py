@@ -1,5 +1,3 @@
-from random import Random
-
 import pytest
 
 from warmroute.config import ConfigError
@@ -24,8 +22,14 @@ def rule(target, model=""):
 def test_exact_beats_catch_all_and_then_the_first_rule_wins():
     text = rewrite(rule("any"), rule("first", "m")) + rewrite(rule("second", "m"))
     objectives, document = from_text(text, "f")
-    assert [objectives.rewrite(model, Random(1)) for model in ("m", "n")] == ["first", "any"]
+    assert [objectives.split_for(model).pick(1) for model in ("m", "n")] == ["first", "any"]
     assert 'f:4: [1].spec.rules[0]: has no effect on "m"' in str(document.warnings[0])
+
+
+def test_a_target_named_twice_has_both_weights():
+    targets = ", ".join(f"{{modelRewrite: {name}}}" for name in "aba")
+    objectives, _ = from_text(rewrite(f"{{targets: [{targets}]}}"), "f")
+    assert objectives.split_for("m") == (["a", "b"], [2, 1])
 
 
 def test_kubectl_s_list_is_read():
@@ -41,6 +45,7 @@ BAD = {
     "two pools": (GOLD + GOLD.replace("gold", "b").replace(": p}", ": q}"), "another pool"),
     "typo": (objective("metadata: {name: a}, spec: {priorty: 1}"), 'Did you mean "priority"'),
     "another kind": (f"{{{HEAD}Pod}}", "should be 'InferenceObjective' or"),
+    "no weight at all": (rewrite("{targets: [{modelRewrite: a, weight: 0}]}"), "weight above 0"),
     "some weights": (
         rewrite("{targets: [{modelRewrite: a, weight: 1}, {modelRewrite: b}]}"),
         "every target a weight",

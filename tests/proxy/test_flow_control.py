@@ -73,8 +73,7 @@ async def test_a_request_waits_for_the_pool_to_scale_up(lab, tmp_path):
 
 async def test_a_canary_gets_its_share_and_clients_see_the_name_they_asked_for(lab, objectives):
     router = await lab.router(*await lab.vllm(adapters=["v1", "v2"]), objectives_file=objectives)
-    router.runtime.dispatcher.rng.seed(1)
-    answers = await asyncio.gather(*(router.post(ALIAS) for _ in range(200)))
+    answers = await asyncio.gather(*(router.post(ALIAS | {"prompt": f"q{n}"}) for n in range(200)))
     assert {answer.json["model"] for answer in answers} == {ALIAS["model"]}
     labels = {"model_name": ALIAS["model"], "target_model_name": "v2"}
     assert 30 <= await router.metric("llm_d_epp_request_total", **labels) <= 70

@@ -1,5 +1,6 @@
 """A file of InferenceObjective and InferenceModelRewrite objects, written as for Kubernetes."""
 
+from collections import Counter
 from typing import Any, Literal
 
 from pydantic import Field, model_validator
@@ -36,7 +37,7 @@ class _Match(Parameters):
 
 class _Target(Parameters):
     model_rewrite: str = Field(min_length=1, max_length=MAX_NAME_CHARS)
-    weight: int | None = Field(None, ge=1, le=1_000_000)
+    weight: int | None = Field(None, ge=0, le=1_000_000)
 
 
 class _Rule(Parameters):
@@ -47,6 +48,8 @@ class _Rule(Parameters):
     def _weighs_all_or_none(self) -> "_Rule":
         if len({target.weight is None for target in self.targets}) > 1:
             raise ValueError("give every target a weight, or none")
+        if all(target.weight == 0 for target in self.targets):
+            raise ValueError("give at least one target a weight above 0")
         return self
 
 
@@ -107,8 +110,10 @@ def _objects(document: Document) -> list[tuple[Place, object]]:
 
 def _add_rules(spec: _Rewrite, into: dict[str, Split], document: Document, place: Place) -> None:
     for index, rule in enumerate(spec.rules):
-        targets = rule.targets
-        split = Split([t.model_rewrite for t in targets], [t.weight or 1 for t in targets])
+        weights: Counter[str] = Counter()
+        for target in rule.targets:
+            weights[target.model_rewrite] += 1 if target.weight is None else target.weight
+        split = Split(list(weights), list(weights.values()))
         for model in dict.fromkeys(match.model.value for match in rule.matches) or [""]:
             if into.setdefault(model, split) is not split:
                 what = f'"{model}"' if model else "other models"

@@ -13,6 +13,7 @@ from warmroute.config.settings import Settings
 from warmroute.core import Refusal, Request
 from warmroute.core.flight import Front
 from warmroute.core.readiness import Readiness
+from warmroute.front.aliases import Aliases
 from warmroute.front.budget import Budget, HeldBody
 from warmroute.front.relay import Relay, Shared
 from warmroute.wire import apis, body, headers, json_size
@@ -39,6 +40,7 @@ class Intake:
         self._shared, self._dispatcher, self._readiness = shared, shared.dispatcher, readiness
         self._backend_key = settings.backend_key
         self._depth, self._max_values = settings.max_json_depth, settings.max_json_values
+        self._aliases = Aliases(shared.dispatcher, self._depth)
         self._safe_bytes = self._max_values // json_size.MOST_PER_BYTE
         self._ttft_target = (settings.ttft_target_ms or 0) / 1000
         self._tpot_target = (settings.tpot_target_ms or 0) / 1000
@@ -71,7 +73,7 @@ class Intake:
         if method not in (b"GET", b"HEAD"):
             raise Refusal(405, "method_not_allowed", "This route takes GET.")
         if path == b"/v1/models":
-            return msgspec.json.encode({"object": "list", "data": self._dispatcher.fleet.models()})
+            return msgspec.json.encode({"object": "list", "data": self._aliases.models()})
         if self._readiness.ready:
             return b'{"status":"ok"}'
         if self._readiness.draining:
@@ -116,9 +118,8 @@ class Intake:
 
     def _rewritten(self, request: Request, data: Body, model: str) -> Body:
         """`model` is what a header asked for. A rewrite rule comes before it."""
-        objectives = self._dispatcher.objectives
-        if objectives.rewrites:
-            model = objectives.rewrite(request.model, self._dispatcher.rng) or model
+        if request.model and self._dispatcher.objectives.rewrites:
+            model = self._aliases.target(request, data) or model
         if not (model and request.model) or model == request.model:
             return data
         request.client_model, request.model = request.model, model
