@@ -16,7 +16,7 @@ from warmroute.core.retries import CRASHES_TO_STOP
 
 
 class Attempts:
-    __slots__ = ("_crashes", "_dispatcher", "_request", "_seen", "tried", "unsettled")
+    __slots__ = ("_crashes", "_dispatcher", "_excused", "_request", "_seen", "tried", "unsettled")
 
     def __init__(self, dispatcher: Dispatcher, request: Request) -> None:
         self.tried: tuple[Endpoint, ...] = ()
@@ -24,6 +24,8 @@ class Attempts:
         self.unsettled: tuple[tuple[Endpoint, Fault], ...] = ()
         self._dispatcher, self._request = dispatcher, request
         self._seen: tuple[Leg, ...] = ()
+        # The latest leg whose 404 was nobody's fault.
+        self._excused: Leg | None = None
         # Sound servers that broke off before a first token, each with its restarts until then.
         self._crashes: tuple[tuple[Endpoint, int], ...] = ()
 
@@ -35,8 +37,14 @@ class Attempts:
     def met_silence(self) -> bool:
         return any(leg.fault is Fault.SILENT and not leg.on_trial for leg in self._seen)
 
-    def candidates(self) -> Sequence[Endpoint]:
+    def candidates(self, now: float) -> Sequence[Endpoint]:
         """The healthy servers for the request, never empty. Raises Refusal."""
+        request, found = self._request, self._in_subset()
+        if request.catalog_name and (adapters := self._dispatcher.adapters):
+            return adapters.eligible(request, found, now)
+        return found
+
+    def _in_subset(self) -> Sequence[Endpoint]:
         found, subset = self._dispatcher.fleet.candidates(self._request.model), self._request.subset
         if subset is None:
             return found
@@ -45,20 +53,22 @@ class Attempts:
         message = "No healthy server is in the gateway's subset."
         raise Refusal(503, "no_endpoints", message, "rejected-no-endpoints")
 
-    def untried(self) -> list[Endpoint]:
+    def untried(self, now: float) -> list[Endpoint]:
         try:
-            return [endpoint for endpoint in self.candidates() if endpoint not in self.tried]
+            return [endpoint for endpoint in self.candidates(now) if endpoint not in self.tried]
         except Refusal:
             return []
 
     def others_for(self, leg: Leg, fault: Fault, now: float) -> Sequence[Endpoint]:
         """Where the request may go after `leg`, within every bound on retries."""
+        if leg is self._excused:
+            return self.untried(now)
         if not self.has_retries_left:
             return ()
         if len(self._crashes) >= CRASHES_TO_STOP:
             self._dispatcher.quarantine.add(self._request, self._crashes, now)
             return ()
-        others = [endpoint for endpoint in self.untried() if endpoint is not leg.endpoint]
+        others = [endpoint for endpoint in self.untried(now) if endpoint is not leg.endpoint]
         if fault.sent:  # A request that never arrived has added no load.
             decoders = [endpoint for endpoint in others if "decode" in stages(endpoint)]
             allowed = self._dispatcher.retry_budget.allow(decoders or others)
@@ -76,6 +86,8 @@ class Attempts:
             return Fault.BUSY
         if status >= 500 or status == 408:
             return Fault.SERVER_ERROR
+        if status == 404 and self._lost_its_adapter(leg, now):
+            return Fault.NOT_FOUND
         if status == 404 and fleet.lists(request.adapter or request.model):
             return Fault.NOT_FOUND
         if status == 404 and not fleet.may_serve(request.model):
@@ -89,6 +101,18 @@ class Attempts:
         fleet.health.rejected(endpoint, now)
         return None
 
+    def _lost_its_adapter(self, leg: Leg, now: float) -> bool:
+        """A server may lose a catalog adapter at any time. It can load it and be asked again."""
+        adapters = self._dispatcher.adapters
+        if not (adapters and self._request.catalog_name):
+            return False
+        # A second 404 from one server is about something else, such as the route.
+        if any(e.endpoint is leg.endpoint and e.fault is Fault.NOT_FOUND for e in self._seen):
+            return False
+        adapters.missing(self._request, leg.endpoint, now)
+        self._excused = leg
+        return True
+
     def faulted(self, leg: Leg, fault: Fault, now: float) -> None:
         """Only the first call for a leg counts."""
         if leg in self._seen:
@@ -96,6 +120,8 @@ class Attempts:
         endpoint, health = leg.endpoint, self._dispatcher.fleet.health
         leg.fault = fault
         self._seen += (leg,)
+        if leg is self._excused:
+            return
         was_sound = not any(failed for _, failed in endpoint.health.outcomes)
         was_sound = was_sound and not endpoint.health.misses_in_a_row
         if fault is Fault.BROKEN and leg.first_token_at is None and was_sound:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from random import Random
 from typing import NamedTuple
 
+from warmroute.core.adapters import Controller
 from warmroute.core.fleet import Fleet
 from warmroute.core.gate import Gate
 from warmroute.core.ledger import Ledger
@@ -38,6 +39,8 @@ class Dispatcher:
         self.retry_budget, self.quarantine = RetryBudget(), Quarantine()
         self.objectives = Objectives()
         self.gate: Gate | None = None
+        # Set, before the first request, if there is a catalog of adapters.
+        self.adapters: Controller | None = None
         self.use(scheduler)
 
     def use(self, scheduler: Scheduler) -> None:
@@ -54,7 +57,7 @@ class Dispatcher:
 
     @property
     def waiting(self) -> int:
-        """Requests that are held, or at the gate."""
+        """Requests that are held, at the gate, or waiting for an adapter to load."""
         gate = self.gate
         return self.queue.size + (len(gate.waiting) - gate.timer_is_set if gate else 0)
 

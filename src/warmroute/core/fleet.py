@@ -8,7 +8,7 @@ from typing import Any
 from warmroute.core.faults import Fault
 from warmroute.core.health import Health
 from warmroute.core.ledger import Ledger
-from warmroute.core.model_names import ModelNames
+from warmroute.core.model_names import ModelNames, unversioned_name
 from warmroute.core.records import Endpoint, Metrics
 from warmroute.core.request import Refusal, Request
 from warmroute.core.standing import State
@@ -25,6 +25,8 @@ class Fleet:
         self._serving: dict[str, list[Endpoint]] = {}
         self._listed: set[str] = set()
         self._names = ModelNames()
+        # The base model of each adapter in the catalog. None without a catalog.
+        self._catalog: Mapping[str, str] | None = None
         self._leaving: list[Endpoint] = []
         self.health = Health(self.endpoints, self._reindex)
 
@@ -57,6 +59,10 @@ class Fleet:
             raise Refusal(
                 503, "no_endpoints", "No model server is healthy.", "rejected-no-endpoints"
             )
+        if meaning := self._names.catalog.get(model):  # Any server of its base model can load it.
+            base = meaning[0]
+            is_served = base in self._listed and base not in self._names.catalog
+            return self.candidates(base) if is_served else self.healthy
         # SGLang selects an adapter as base:adapter but lists the two apart.
         name = model if model in self._listed else model.partition(":")[2]
         if name not in self._listed:
@@ -71,16 +77,31 @@ class Fleet:
         return found
 
     def lists(self, model: str) -> bool:
+        """Whether a server or the catalog has this name, so that no client made it up."""
+        return model in self._listed or model in self._names.catalog
+
+    def servers_list(self, model: str) -> bool:
         return model in self._listed
 
     def may_serve(self, model: str) -> bool:
         """False if the servers list their models, and this is not among them."""
-        return model in self._listed or not self._listed
+        return self.lists(model) or not self._listed
 
     def models(self) -> list[Mapping[str, Any]]:
-        """The union of the healthy servers' model lists."""
+        """The union of the healthy servers' lists, with the catalog in place of its copies."""
         union = {name: entry for e in self.healthy for name, entry in (e.models or {}).items()}
+        if self._catalog is not None:
+            union = {name: entry for name, entry in union.items() if not unversioned_name(name)}
+            union |= {name: _model_entry(name, base) for name, base in self._catalog.items()}
         return list(union.values())
+
+    def set_catalog(self, adapters: Mapping[str, str], versions: Mapping[str, str]) -> None:
+        """Both give base models: by the names that clients use, and by those that engines use."""
+        self._catalog = adapters
+        self._names.catalog = {
+            name: (base, name) for name, base in {**versions, **adapters}.items()
+        }
+        self._relist()
 
     def set_models(self, endpoint: Endpoint, models: Mapping[str, Mapping[str, Any]]) -> None:
         changed = endpoint.models is None or models.keys() != endpoint.models.keys()
@@ -165,6 +186,11 @@ class Fleet:
         # New lists, because decision records still point at the old ones.
         self.healthy = [e for e in self.endpoints.values() if e.healthy]
         self._serving = {}
+
+
+def _model_entry(name: str, base: str) -> dict[str, Any]:
+    entry = {"id": name, "object": "model", "created": 0, "owned_by": "warmroute"}
+    return {**entry, "root": name, "parent": base or None}
 
 
 def _restarted(old: Metrics, new: Metrics) -> bool:

@@ -7,8 +7,10 @@ Front ends only translate. They are told to send, drop or refuse, and report wha
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Protocol
 
+from warmroute.core.adapters import Controller
 from warmroute.core.attempts import Attempts
 from warmroute.core.dispatch import Dispatcher
 from warmroute.core.faults import Fault
@@ -17,6 +19,7 @@ from warmroute.core.health import LAST_RESORT_SECONDS
 from warmroute.core.phases import (
     AT_GATE,
     HELD,
+    LOADING,
     MOVES,
     NEW,
     OVER,
@@ -29,6 +32,9 @@ from warmroute.core.queue import Hold
 from warmroute.core.records import NO_USAGE, Cycle, Endpoint, Leg, Outcome, Usage
 from warmroute.core.request import Refusal, Request
 from warmroute.core.split_plan import helper_legs
+
+# Enough for each server of a split request, and for several that turn out unable to load.
+MAX_LOAD_WAITS = 16
 
 
 class Front(Protocol):
@@ -54,6 +60,7 @@ class Flight:
         "_gate",
         "_helpers",
         "_hold",
+        "_load_waits",
         "_may_hold",
         "_unsent",
         "attempts",
@@ -90,6 +97,7 @@ class Flight:
         self.may_rescue = True
         self._hold: Hold | None = None
         self._may_hold = True
+        self._load_waits = 0
 
     @property
     def over(self) -> bool:
@@ -202,7 +210,12 @@ class Flight:
     def fault(self, fault: Fault, refusal: Refusal, now: float) -> None:
         """`leg` got no whole answer. Try elsewhere if the client has seen none, or else refuse."""
         leg = self.leg
-        if leg is not None and self.phase is not OVER and not self.retry(fault, now):
+        if (
+            leg
+            and self.phase is not OVER
+            and self.phase is not LOADING
+            and not self.retry(fault, now)
+        ):
             self._dispatcher.ledger.finished(leg, now, _outcome_of(fault, leg))
             self._refuse(refusal, now)
 
@@ -243,7 +256,7 @@ class Flight:
         """The client has gone."""
         if self.phase is OVER:
             return
-        if self.phase is HELD and self._hold:
+        if self.phase in (HELD, LOADING) and self._hold:
             self._dispatcher.queue.remove(self._hold)
         elif self.phase is AT_GATE and self._gate:
             self._gate.leave(self.request)
@@ -260,6 +273,8 @@ class Flight:
 
     def _end(self, now: float) -> None:
         self._move(OVER)
+        if adapters := self._dispatcher.adapters:
+            adapters.release(self.request)
         if self._attempts.unsettled:
             self._attempts.ended_unanswered(now)
         self.can_resume = None
@@ -276,9 +291,11 @@ class Flight:
         if self.phase is not NEW:  # The servers' lists may have changed while it waited.
             self._dispatcher.fleet.resolve(self.request)
         try:
+            if adapters := self._dispatcher.adapters:
+                adapters.bind(self.request, now)
             if self._dispatcher.quarantine.suspects:
                 self._dispatcher.quarantine.check(self.request, now)
-            self._place(self._attempts.candidates(), now)
+            self._place(self._attempts.candidates(now), now)
         except Refusal as refusal:
             self._refuse(refusal, now)
 
@@ -286,6 +303,9 @@ class Flight:
         dispatcher = self._dispatcher
         health = dispatcher.fleet.health
         preferred = health.narrow(candidates, now) if health.wary_of else candidates
+        adapters = dispatcher.adapters if self.request.catalog_name else None
+        if adapters:  # Having waited for one copy, it does not ask for another.
+            preferred = adapters.offer(self.request, preferred, may_spread=not self._load_waits)
         try:
             cycle, picks = self._schedule(preferred, now, may_split)
         except Refusal as refusal:
@@ -295,16 +315,19 @@ class Flight:
             self.refused_cycle = None
             cycle, picks = self._schedule(candidates, now, may_split)
         # A retry has waited enough.
-        hold = cycle.hold if self._may_hold and not self._attempts.tried else None
+        hold = cycle.hold if self._may_hold and not self.leg else None
         if hold and dispatcher.queue.add(hold, self._attempt, now):
             self._move(HELD)
             self._hold = hold
             return
         if cycle.must_split and self.leg and self.leg.cycle.prefill and not cycle.prefill:
             raise _helper_failure("prefill")
+        leg = Leg(cycle, cycle.primary, picks[0])
+        helpers = helper_legs(leg) if cycle.prefill or cycle.encoders else ()
+        if adapters and self._waits_for_adapter(adapters, (leg, *helpers), may_split, now):
+            return
         self._move(SENT)
-        self.leg = leg = Leg(cycle, cycle.primary, picks[0])
-        self._helpers = helper_legs(leg) if cycle.prefill or cycle.encoders else ()
+        self.leg, self._helpers = leg, helpers
         self.attempts += ((leg, *self._helpers),)
         dispatcher.ledger.sent(leg)
         for helper in reversed(self._helpers):
@@ -316,6 +339,28 @@ class Flight:
             leg.flight = self
             self._front.send(leg)
 
+    def _waits_for_adapter(
+        self, adapters: Controller, legs: Sequence[Leg], may_split: bool, now: float
+    ) -> bool:
+        if self._load_waits >= MAX_LOAD_WAITS:
+            message = f'No server could load the adapter "{self.request.catalog_name}" in time.'
+            raise Refusal(503, "adapter_unavailable", message)
+        resume = partial(self._retry_after_load, may_split) if self.leg else self._attempt
+        hold = adapters.wait_for(self.request, [leg.endpoint for leg in legs], resume, now)
+        if hold:
+            self._move(LOADING)
+            self._hold = hold
+            self._load_waits += 1
+        return hold is not None
+
+    def _retry_after_load(self, may_split: bool, now: float) -> None:
+        """It keeps its version, since a server may have begun the answer."""
+        if others := self._attempts.untried(now):
+            self._retry(others, now, may_split)
+        else:
+            message = "The model server failed, and no other could load the adapter."
+            self._refuse(Refusal(502, "backend_failed", message), now)
+
     def _schedule(
         self, candidates: Sequence[Endpoint], now: float, may_split: bool
     ) -> tuple[Cycle, Sequence[Endpoint]]:
@@ -323,7 +368,7 @@ class Flight:
         cycle = Cycle(self.request, candidates, now, dispatcher.rng)
         cycle.may_split = may_split and self.request.generates
         cycle.must_split = not dispatcher.handoff.local_fallback
-        cycle.first = not (self._hold or self._attempts.tried)
+        cycle.first = not (self._hold or self.leg)
         try:
             return cycle, dispatcher.scheduler.schedule(cycle)
         except Refusal:
@@ -350,7 +395,7 @@ class Flight:
         attempts = self._attempts
         again = failed.outcome is not Outcome.REJECTED and attempts.has_retries_left
         attempts.tried += (failed.endpoint,)
-        others = attempts.untried()
+        others = attempts.untried(now)
         if others and (again or self._dispatcher.handoff.local_fallback):
             self._retry(others, now, may_split=again)
         else:

@@ -1,11 +1,29 @@
 """Which base model and which adapter a request's `model` stands for."""
 
+import re
 from collections.abc import Iterable
+
+from xxhash import xxh3_64_hexdigest
 
 from warmroute.core.records import Endpoint
 
 # A base model and an adapter. Either is empty if there is none, or if it is not known.
 Meaning = tuple[str, str]
+
+# It has no colon, which SGLang splits at, and no comma, which vLLM's metrics join names with.
+_VERSION_SUFFIX = re.compile(r"--wr[0-9a-f]{12}")
+_SUFFIX_LENGTH = 16
+
+
+def versioned_name(name: str, version: str) -> str:
+    """What engines call one version of a catalog adapter. Every release must agree on it."""
+    return f"{name}--wr{xxh3_64_hexdigest(version.encode('utf-8', 'surrogatepass'))[:12]}"
+
+
+def unversioned_name(engine_name: str) -> str:
+    """The adapter's name in the catalog, or "" if `versioned_name` did not make this."""
+    name, suffix = engine_name[:-_SUFFIX_LENGTH], engine_name[-_SUFFIX_LENGTH:]
+    return name if _VERSION_SUFFIX.fullmatch(suffix) else ""
 
 
 def listed_adapters(endpoint: Endpoint) -> dict[str, Meaning]:
@@ -18,10 +36,12 @@ def listed_adapters(endpoint: Endpoint) -> dict[str, Meaning]:
 
 
 class ModelNames:
-    """Holds only names that servers gave, so clients cannot grow it."""
+    """Holds only names that servers or the catalog gave, so clients cannot grow it."""
 
     def __init__(self) -> None:
         self.meanings: dict[str, Meaning] = {}
+        # The names of the catalog's adapters and of their versions.
+        self.catalog: dict[str, Meaning] = {}
         self._adapters: dict[Endpoint, dict[str, Meaning]] = {}
 
     def read_list(self, endpoint: Endpoint) -> bool:
@@ -41,6 +61,7 @@ class ModelNames:
             **{a: ("", a) for e in self._adapters for a in e.metrics.running_adapters},
             **{name: (name, "") for name in listed},
             **adapters,
+            **self.catalog,
         }
 
     def guess(self, model: str) -> Meaning:

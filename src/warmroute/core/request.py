@@ -53,6 +53,8 @@ class Request:
     # no server says what it is, and `adapter` is empty unless `model` selects a LoRA adapter.
     base_model: str = ""
     adapter: str = ""
+    # For an adapter of the catalog, its name there. `model` and `adapter` then name its version.
+    catalog_name: str = ""
 
     def header(self, name: str) -> str:
         """The header's value, or "" without one."""

@@ -1,0 +1,148 @@
+"""The adapters that the user has listed, and the versions that each of them goes through."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from warmroute.core.model_names import versioned_name
+from warmroute.core.records import Endpoint
+
+# A folder that is still being mended is tried soon, and one that stays broken costs little.
+FIRST_BACKOFF_SECONDS, MAX_BACKOFF_SECONDS = 1.0, 60.0
+# Retired adapters are remembered so that the user can look them up. Only a bound on memory.
+MAX_RETIRED = 4096
+
+
+@dataclass(frozen=True, slots=True)
+class Entry:
+    name: str
+    # As the servers see it.
+    path: str
+    # A served name, or the `root` that servers list for it. None is the fleet's only base model.
+    base_model: str | None = None
+    # Any text that changes when the weights do, and that every router works out alike.
+    fingerprint: str = ""
+    min_copies: int = 0
+
+    @property
+    def engine_name(self) -> str:
+        """The path is part of it, because an engine keeps reading a name from its first path."""
+        return versioned_name(self.name, f"{self.fingerprint}\0{self.path}")
+
+
+@dataclass(slots=True, eq=False)
+class Version:
+    """One set of weights, under an engine-side name of its own."""
+
+    entry: Entry
+    engine_name: str
+    # The servers that have it, each with the time at which it was last used there.
+    copies: dict[Endpoint, float] = field(default_factory=dict)
+    # The servers on which a load of ours is queued or under way.
+    loading: dict[Endpoint, None] = field(default_factory=dict)
+    # It has loaded somewhere, so a later failure says more about the server than about the files.
+    proven: bool = False
+    # A later version has taken its path, so a load would give the wrong weights.
+    overwritten: bool = False
+    # It is known only from a server's list.
+    adopted: bool = False
+    # This router's requests that are bound to it, whether they wait or run.
+    open_requests: int = 0
+    # Every router's requests on servers: at the last tick, and smoothed.
+    in_flight: int = 0
+    demand: float = 0.0
+    # When it was last used, or stopped being the version for new requests.
+    needed_at: float = -math.inf
+    # The servers that failed to load it, each with the time from which it may try again.
+    failed_on: dict[Endpoint, float] = field(default_factory=dict)
+    failures: int = 0
+    retry_at: float = -math.inf
+    error: str = ""
+
+    def failed(self, endpoint: Endpoint, error: str, now: float) -> None:
+        doublings = min(self.failures, 16)
+        until = now + min(FIRST_BACKOFF_SECONDS * 2**doublings, MAX_BACKOFF_SECONDS)
+        self.failures += 1
+        self.failed_on[endpoint], self.error = until, error
+        if not self.proven:
+            self.retry_at = until
+
+    def found_on(self, endpoint: Endpoint, now: float) -> None:
+        self.copies.setdefault(endpoint, now)
+        self.failed_on.pop(endpoint, None)
+        self.proven, self.retry_at = True, -math.inf
+        if not self.failed_on:
+            self.failures, self.error = 0, ""
+
+    def may_load_on(self, endpoint: Endpoint, now: float) -> bool:
+        return not self.overwritten and now >= max(self.retry_at, self.failed_on.get(endpoint, now))
+
+
+@dataclass(slots=True, eq=False)
+class Adapter:
+    name: str
+    # What the catalog names now, and what new requests get. Both are None once it is retired.
+    latest: Version | None = None
+    serving: Version | None = None
+    # By engine name, those two and the earlier ones that are still remembered.
+    versions: dict[str, Version] = field(default_factory=dict)
+    requests: int = 0
+
+    def is_current(self, version: Version) -> bool:
+        return version is self.latest or version is self.serving
+
+    def promote(self, now: float) -> None:
+        """Moves new requests to the latest version if it has loaded, or if nothing else can."""
+        old, new = self.serving, self.latest
+        if old is new:
+            return
+        if old and new and not new.copies:
+            can_serve = old.copies if old.overwritten else old.proven
+            if can_serve:
+                return
+        if old:
+            old.needed_at = now
+        self.serving = new
+
+
+class Catalog:
+    def __init__(self) -> None:
+        self.adapters: dict[str, Adapter] = {}
+        # By engine name.
+        self.versions: dict[str, Version] = {}
+
+    def replace(self, entries: Iterable[Entry], now: float) -> None:
+        wanted = {entry.name: entry for entry in entries}
+        for name in wanted:
+            if name not in self.adapters:
+                self.adapters[name] = Adapter(name)
+        for adapter in self.adapters.values():
+            entry, before = wanted.get(adapter.name), adapter.latest
+            if entry == (before.entry if before else None):
+                continue
+            if before:
+                before.needed_at = now
+            adapter.latest = self._make_latest(adapter, entry) if entry else None
+            adapter.promote(now)
+
+    def adopt(self, adapter: Adapter, engine_name: str, path: str, now: float) -> Version:
+        """For a version that only a server's list tells of: an earlier run's, or a peer's."""
+        version = Version(Entry(adapter.name, path), engine_name, adopted=True, needed_at=now)
+        adapter.versions[engine_name] = self.versions[engine_name] = version
+        return version
+
+    def forget(self, adapter: Adapter, version: Version) -> None:
+        del adapter.versions[version.engine_name], self.versions[version.engine_name]
+        if not adapter.versions:
+            del self.adapters[adapter.name]
+
+    def _make_latest(self, adapter: Adapter, entry: Entry) -> Version:
+        name = entry.engine_name
+        version = adapter.versions.get(name) or Version(entry, name)
+        for other in adapter.versions.values():
+            other.overwritten |= other.entry.path == entry.path
+        version.entry, version.overwritten, version.adopted = entry, False, False
+        adapter.versions[name] = self.versions[name] = version
+        return version

@@ -1,0 +1,419 @@
+"""Serves a catalog of LoRA adapters: loads them where they are needed, and unloads the rest.
+
+It does no I/O. Whoever runs it, a live router or the simulator, does this:
+
+    dispatcher.adapters = adapters = Controller(dispatcher.fleet, dispatcher.queue, send)
+    adapters.set_catalog(entries, now)     the whole catalog, at the start and after each change
+    adapters.tick(now)                     every `health.TICK_SECONDS`
+    adapters.finished(command, result, now, error)      once for each command given to `send`
+
+`send(command)` starts a load or unload of `command.engine_name`, from `command.path`, on
+`command.endpoint`. Each server gets one command at a time. Every worker and replica runs a
+controller of its own. `status` and `counters` are plain data, and `fleet.models()` lists the
+catalog's names and hides the engine-side ones.
+
+A flight does the rest. It binds its request to one version, which sets `request.model` to the
+engine-side name, `request.catalog_name` to the catalog's, and `request.client_model` to what the
+client wrote. The version can change until the first leg is sent, so a front end puts
+`request.model` into the body when it is told to send. While a flight is LOADING it has no open
+leg, and that can also follow a retry or a cut stream: the next `send` then comes later.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+
+from warmroute.core.adapters import placement
+from warmroute.core.adapters.catalog import MAX_RETIRED, Adapter, Catalog, Entry, Version
+from warmroute.core.adapters.copies import COMMAND_TIMEOUT_SECONDS, LIST_LAG_SECONDS, Copies
+from warmroute.core.adapters.servers import Action, Command, Result, Server
+from warmroute.core.adapters.status import AdapterStatus, Counters, VersionStatus
+from warmroute.core.fleet import Fleet
+from warmroute.core.model_names import unversioned_name
+from warmroute.core.queue import MAX_HELD, Hold, Queue
+from warmroute.core.records import Endpoint
+from warmroute.core.request import Refusal, Request
+
+# Each server starts at most one load ahead of need in this time.
+PLAN_SECONDS = 1.0
+# Demand is taken up at once, and forgotten over about this long.
+DEMAND_SECONDS = 10.0
+# An old version stays this long after its last use, for peers that read the catalog later.
+LINGER_SECONDS = 2 * LIST_LAG_SECONDS
+# A version that our catalog never had may be a newer one, which a peer is about to move to.
+UNKNOWN_LINGER_SECONDS = 60.0
+# Paths are remembered so that the user can see that they are safe to delete.
+MAX_OLD_VERSIONS = 8
+
+
+class Controller:
+    def __init__(self, fleet: Fleet, queue: Queue, send: Callable[[Command], None]) -> None:
+        self.counters = Counters()
+        self._fleet, self._queue = fleet, queue
+        self._catalog = Catalog()
+        self._copies = Copies(fleet, self._catalog, self.counters, send)
+        self._in_demand: dict[Version, None] = {}
+        self._ticked_at = self._planned_at = -math.inf
+        self._bases: dict[str, str] = {}
+        self._only_base = ""
+        self._publish()
+
+    # For whoever runs it
+
+    def set_catalog(self, entries: Iterable[Entry], now: float) -> None:
+        """An adapter that is left out is retired, and a changed path or fingerprint updates it."""
+        self._follow_fleet(now)
+        self._catalog.replace(entries, now)
+        self._copies.find_new_versions(now)
+        self._publish()
+
+    def finished(self, command: Command, result: Result, now: float, error: str = "") -> None:
+        """`error` is the engine's own explanation. It may be called from within `send`."""
+        self._follow_fleet(now)
+        self._copies.finished(command, result, now, error)
+
+    def tick(self, now: float) -> None:
+        self._follow_fleet(now)
+        self._copies.give_up_stuck(now)
+        self._measure_demand(now)
+        if now - self._planned_at >= PLAN_SECONDS:
+            self._planned_at = now
+            self._plan(now)
+
+    def has(self, endpoint: Endpoint, request: Request) -> bool:
+        """Whether the server can take the request with no load, as a gateway's fallback must."""
+        return not request.catalog_name or endpoint in self._version_of(request).copies
+
+    def status(self, now: float) -> list[AdapterStatus]:
+        self._follow_fleet(now)
+        read = self._paths_in_use(now)
+        return [self._describe(a, read) for _, a in sorted(self._catalog.adapters.items())]
+
+    # For flights
+
+    def bind(self, request: Request, now: float) -> None:
+        """Ties a request for a catalog adapter to the version now served, until `release`.
+
+        Call it again to move a request that no server has seen to a newer one. Raises Refusal.
+        """
+        self._follow_fleet(now)
+        adapter = self._look_up(request.catalog_name or request.model)
+        if adapter is None:
+            return
+        adapter.promote(now)
+        version = adapter.serving
+        if version is None:
+            raise _not_found(adapter.name)
+        if not request.catalog_name:
+            adapter.requests += 1
+        elif request.model == version.engine_name:
+            return
+        self.release(request)
+        version.open_requests += 1
+        request.catalog_name = adapter.name
+        request.client_model = request.client_model or request.model
+        request.model = request.adapter = version.engine_name
+        request.base_model = self._base_of(version)
+        request.derived.clear()  # Prefix hashes start from the model's name.
+
+    def release(self, request: Request) -> None:
+        if request.catalog_name:
+            self._version_of(request).open_requests -= 1
+
+    def eligible(self, request: Request, healthy: Sequence[Endpoint], now: float) -> list[Endpoint]:
+        """Those that have the request's version or may load it, never empty. Raises Refusal."""
+        self._follow_fleet(now)
+        version, servers = self._version_of(request), self._copies.servers
+        base, can_wait = self._base_of(version), self._can_wait
+        found = [
+            endpoint
+            for endpoint in healthy
+            if endpoint in version.copies
+            or (can_wait and _may_load(servers[endpoint], version, base, now))
+        ]
+        if not found:
+            raise self._unavailable(version)
+        return found
+
+    def offer(
+        self, request: Request, eligible: Sequence[Endpoint], may_spread: bool
+    ) -> list[Endpoint]:
+        """Those among which the policy should pick, if its filters allow."""
+        version, servers = self._version_of(request), self._copies.servers
+        groups = placement.by_role(servers[endpoint] for endpoint in eligible)
+        return [s.endpoint for group in groups for s in placement.offer(version, group, may_spread)]
+
+    def wait_for(
+        self,
+        request: Request,
+        picks: Sequence[Endpoint],
+        resume: Callable[[float], None],
+        now: float,
+    ) -> Hold | None:
+        """None if the request can leave for all its picks. If not, `resume` follows a load."""
+        version, copies = self._version_of(request), self._copies
+        missing = [endpoint for endpoint in picks if endpoint not in version.copies]
+        if not missing:
+            version.needed_at = now
+            version.copies.update(dict.fromkeys(picks, now))
+            servers = (copies.servers[endpoint] for endpoint in picks)
+            self.counters.slot_waits += any(placement.lacks_slot(s, version) for s in servers)
+            return None
+
+        def waited(until: float) -> None:
+            self.counters.load_wait_seconds += until - now
+            resume(until)
+
+        hold = Hold(now + COMMAND_TIMEOUT_SECONDS)
+        self._queue.add_timer(hold, waited)
+        self.counters.load_waits += 1
+        # The loads run side by side. If the first ends early, the request comes back for the rest.
+        commands = [copies.load(version, endpoint, now) for endpoint in missing]
+        waiters = commands[0].waiters
+        if len(waiters) >= MAX_HELD:
+            waiters[:] = [each for each in waiters if each.waiting]
+        waiters.append(hold)
+        for endpoint in missing:
+            copies.run_next(copies.servers[endpoint], now)
+        return hold
+
+    def missing(self, request: Request, endpoint: Endpoint, now: float) -> None:
+        """The server did not know the request's version: it has restarted, or a peer unloaded."""
+        self._copies.missing(self._version_of(request), endpoint, now)
+
+    # Names
+
+    def _version_of(self, request: Request) -> Version:
+        return self._catalog.versions[request.model]
+
+    def _look_up(self, model: str) -> Adapter | None:
+        if unversioned_name(model) and model not in self._catalog.adapters:
+            raise _not_found(model)
+        adapters = self._catalog.adapters
+        base, _, name = model.partition(":")  # As SGLang's clients write it.
+        adapter = adapters.get(model) or (adapters.get(name) if base in self._bases else None)
+        if adapter is None or self._is_base_model(model):
+            return None
+        # Once ours is retired, an adapter that someone else loaded under that name shows again.
+        is_anothers = not adapter.serving and self._fleet.servers_list(adapter.name)
+        return None if is_anothers else adapter
+
+    def _is_base_model(self, name: str) -> bool:
+        return name in self._bases and self._fleet.servers_list(name)
+
+    def _base_of(self, version: Version) -> str:
+        """Empty if the entry names none, and the fleet does not have exactly one."""
+        named = version.entry.base_model
+        return self._bases.get(named, named) if named else self._only_base
+
+    def _follow_fleet(self, now: float) -> None:
+        self._copies.follow_fleet(now)
+        if (bases := self._copies.bases) is not self._bases:
+            changed, self._bases = bases != self._bases, bases
+            if changed:
+                served = set(bases.values())
+                self._only_base = served.pop() if len(served) == 1 else ""
+                self._publish()
+
+    def _publish(self) -> None:
+        catalog = self._catalog
+        names = {
+            name: self._base_of(adapter.latest)
+            for name, adapter in catalog.adapters.items()
+            if adapter.latest and not self._is_base_model(name)
+        }
+        self._fleet.set_catalog(names, {n: self._base_of(v) for n, v in catalog.versions.items()})
+
+    # Placement
+
+    @property
+    def _can_wait(self) -> bool:
+        return not self._queue.closed and self._queue.size < MAX_HELD
+
+    def _measure_demand(self, now: float) -> None:
+        """From the ledger's open legs, because those include the requests of peers."""
+        versions, seen = self._catalog.versions, Counter[Version]()
+        for endpoint in (*self._fleet.endpoints.values(), *self._fleet.leaving):
+            for leg in endpoint.legs:
+                if version := versions.get(leg.cycle.request.adapter):
+                    seen[version] += leg.stage == "decode"
+                    version.needed_at = now
+                    if endpoint in version.copies:
+                        version.copies[endpoint] = now
+        kept, self._ticked_at = math.exp((self._ticked_at - now) / DEMAND_SECONDS), now
+        self._in_demand.update(dict.fromkeys(seen))
+        for version in list(self._in_demand):
+            version.in_flight = seen[version]
+            version.demand = max(version.in_flight, version.demand * kept)
+            if version.demand < 1:
+                version.demand = 0.0
+                del self._in_demand[version]
+
+    def _plan(self, now: float) -> None:
+        servers = list(self._copies.servers.values())
+        healthy = [server for server in servers if server.endpoint.healthy]
+        per_copy = placement.requests_a_copy(healthy)
+        groups: dict[str, list[list[Server]]] = {}
+        for server in servers:
+            server.unloads.clear()
+        for adapter in self._catalog.adapters.values():
+            adapter.promote(now)
+            for version in adapter.versions.values():
+                if not adapter.is_current(version):
+                    self._unload_old(version, now)
+                    continue
+                wanted = placement.copies_wanted(version, per_copy)
+                wanted = wanted if version is adapter.serving else 1
+                oldest = min(version.copies.values(), default=now)
+                if not wanted and now - oldest < placement.SPARE_IDLE_SECONDS:
+                    continue
+                if (base := self._base_of(version)) not in groups:
+                    groups[base] = list(placement.by_role(s for s in healthy if s.serves(base)))
+                for group in groups[base]:
+                    self._keep_copies(version, group, wanted, now)
+        self._forget_old(now)
+        for server in servers:
+            self._copies.run_next(server, now)
+
+    def _keep_copies(self, version: Version, group: list[Server], wanted: int, now: float) -> None:
+        home = placement.next_home(version, group, wanted, now) if wanted else None
+        if home and not home.loads:
+            self._copies.load(version, home.endpoint, now)
+        # One that cannot be loaded again keeps its copies for as long as it serves.
+        if not version.overwritten:
+            for server in placement.spare_copies(version, group, wanted, now):
+                _unload(server, version, now)
+
+    def _unload_old(self, version: Version, now: float) -> None:
+        """Not one copy goes while a request is open, since a cut stream may need any of them."""
+        if version.copies and _is_done_with(version, now):
+            for endpoint in version.copies:
+                _unload(self._copies.servers[endpoint], version, now)
+
+    def _forget_old(self, now: float) -> None:
+        adapters = self._catalog.adapters.values()
+        retired = [adapter for adapter in adapters if not adapter.latest]
+        surplus = [(a, v) for a in retired[:-MAX_RETIRED] for v in a.versions.values()]
+        for adapter in [a for a in adapters if len(a.versions) > MAX_OLD_VERSIONS]:
+            old = [v for v in adapter.versions.values() if not adapter.is_current(v)]
+            surplus += [(adapter, version) for version in old[:-MAX_OLD_VERSIONS]]
+        for adapter, version in dict.fromkeys(surplus):
+            if self._is_gone(version, now):
+                self._catalog.forget(adapter, version)
+
+    def _is_gone(self, version: Version, now: float) -> bool:
+        if version.copies or version.loading or not _is_done_with(version, now):
+            return False
+        servers = self._copies.servers.values()
+        return not any(s.running and s.running.version is version for s in servers)
+
+    # What users are told
+
+    def _unavailable(self, version: Version) -> Refusal:
+        name = version.entry.name
+        if self._queue.closed:
+            return Refusal(503, "shutting_down", "The router is shutting down.")
+        if not self._can_wait:
+            message = f'The adapter "{name}" is not loaded, and the queue of the router is full.'
+            return Refusal(429, "saturated", message, "rejected-saturated")
+        # An engine's error quotes what we sent it, which is not for clients.
+        why = self._trouble(version).replace(version.engine_name, name)
+        why = why.replace(version.entry.path, "its folder") if version.entry.path else why
+        why = why or "no healthy server can take it"
+        return Refusal(503, "adapter_unavailable", f'The adapter "{name}" cannot be loaded: {why}')
+
+    def _trouble(self, version: Version) -> str:
+        if self._is_base_model(version.entry.name):
+            return "a base model has the same name"
+        if version.error:
+            return version.error
+        base = self._base_of(version)
+        servers = [server for server in self._copies.servers.values() if server.serves(base)]
+        if self._bases and not servers:
+            if base:
+                return f'no server has its base model "{base}"'
+            return "it names no base model, and the servers have several"
+        if servers and not version.copies and all(server.trouble for server in servers):
+            return f"no server takes adapters at run time ({servers[0].trouble})"
+        return ""
+
+    def _paths_in_use(self, now: float) -> set[str] | None:
+        """Also by adapters that someone else loaded. None while some server's list is unknown."""
+        catalog, paths = self._catalog, set[str]()
+        for server in self._copies.servers.values():
+            if server.models is None and server.answers:
+                return None
+            others = (
+                e for name, e in (server.models or {}).items() if name not in catalog.versions
+            )
+            paths.update(str(entry.get("root")) for entry in others)
+        for adapter in catalog.adapters.values():
+            for version in adapter.versions.values():
+                if adapter.is_current(version) or not self._is_gone(version, now):
+                    paths.add(version.entry.path)
+        return paths
+
+    def _describe(self, adapter: Adapter, paths_in_use: set[str] | None) -> AdapterStatus:
+        serving, latest = adapter.serving, adapter.latest
+        versions = [
+            VersionStatus(
+                version.engine_name,
+                version.entry.fingerprint,
+                version.entry.path,
+                "serving" if version is serving else "next" if version is latest else "old",
+                _names(version.copies),
+                paths_in_use is not None and version.entry.path not in paths_in_use,
+            )
+            for version in adapter.versions.values()
+        ]
+        safe = all(version.safe_to_delete for version in versions)
+        error = self._trouble(latest) if latest else ""
+        return AdapterStatus(
+            name=adapter.name,
+            state=_state(adapter, error, safe),
+            version=serving.entry.fingerprint if serving else "",
+            path=serving.entry.path if serving else "",
+            base_model=self._base_of(serving) if serving else "",
+            servers=_names(serving.copies) if serving else [],
+            min_copies=latest.entry.min_copies if latest else 0,
+            requests=adapter.requests,
+            in_flight=sum(version.in_flight for version in adapter.versions.values()),
+            last_error=error,
+            safe_to_delete=safe,
+            versions=versions,
+        )
+
+
+def _may_load(server: Server, version: Version, base: str, now: float) -> bool:
+    is_able = now >= server.resting_until and server.serves(base)
+    return is_able and version.may_load_on(server.endpoint, now)
+
+
+def _unload(server: Server, version: Version, now: float) -> None:
+    if server.answers and now >= server.resting_until:
+        server.unloads.append(Command(Action.UNLOAD, server.endpoint, version, now))
+
+
+def _is_done_with(version: Version, now: float) -> bool:
+    linger = UNKNOWN_LINGER_SECONDS if version.adopted else LINGER_SECONDS
+    return not version.open_requests and now - version.needed_at >= linger
+
+
+def _state(adapter: Adapter, error: str, safe_to_delete: bool) -> str:
+    if (serving := adapter.serving) is None:
+        return "retired" if safe_to_delete else "retiring"
+    if serving is not adapter.latest:
+        return "updating"
+    if serving.copies:
+        return "ready"
+    return "loading" if serving.loading else "failed" if error else "idle"
+
+
+def _names(endpoints: Iterable[Endpoint]) -> list[str]:
+    return sorted(endpoint.name for endpoint in endpoints)
+
+
+def _not_found(model: str) -> Refusal:
+    return Refusal(404, "model_not_found", f'The model "{model[:200]}" does not exist.')
