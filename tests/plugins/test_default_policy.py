@@ -82,11 +82,11 @@ def test_speeds_are_learned_from_a_cold_start_on_any_hardware(speed, stream):
     servers = [SimulatedServer(spec), SimulatedServer(replace(spec, speed=speed / 2))]
     items = BUILT_IN["chat"].items(1200, 0)
     tracker = simulate(items, 6 * speed, servers, Clients(stream=stream)).tracker
-    prices = tracker.speed.prices
+    speeds = tracker.groups["base"].timing.speeds
     for server, true in zip(tracker.servers.values(), (speed, speed / 2), strict=True):
-        prefill = 2000 * (prices.prefill_tokens + 2000 * prices.prefill_area)
-        step = prices.steps + 20_000 * prices.context
-        learned = (prefill * server.pace.factor * true, step * server.pace.factor * true)
+        prefill = speeds.prefill_seconds(1000, 2000)
+        step = speeds.step + 20_000 * speeds.context_token
+        learned = (prefill * server.pace.prefill * true, step * server.pace.decode * true)
         assert learned == pytest.approx((spec.prefill_seconds(1000, 2000), 0.0076), rel=0.3)
 
 
@@ -98,7 +98,7 @@ def test_tokens_are_counted_from_usage_when_a_chunk_holds_several():
         router.advance(1)
         call.finish(Usage(1, 150))
     tracker = next(p for p in router.dispatcher.scheduler.plugins if isinstance(p, Tracker))
-    assert tracker.tokens_per_event == pytest.approx(3, rel=0.02)
+    assert tracker.groups[""].traffic.event_size.tokens == pytest.approx(3, rel=0.02)
     assert call.record["profiles"]["default"]["reasons"]["a"]["step_ms"] == pytest.approx(
         1000 / 149, rel=0.3
     )

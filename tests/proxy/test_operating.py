@@ -150,14 +150,17 @@ async def test_a_reload_keeps_the_index_the_speeds_and_open_streams(lab, tmp_pat
     asks = [PROMPT | SECRET | {"cache_salt": str(number)} for number in range(8)]
     calls = [asyncio.create_task(router.post(ask)) for ask in asks]
     await until(
-        lambda: plugin(router, "speed-producer").speed.samples and sum(router.in_flight) == 8
+        lambda: (
+            plugin(router, "speed-producer").groups["base"].timing.samples
+            and sum(router.in_flight) == 8
+        )
     )
-    learned = plugin(router, "speed-producer").speed.samples
+    learned = plugin(router, "speed-producer").groups["base"].timing.samples
     await change(
         preset_text("default").replace("risk-picker", "risk-picker\n  parameters: {miss: 9}")
     )
     assert plugin(router, "risk-picker").params.miss == 9
-    assert plugin(router, "speed-producer").speed.samples >= learned
+    assert plugin(router, "speed-producer").groups["base"].timing.samples >= learned
     finish.set()
     for ask, call in zip(asks, calls, strict=True):
         first, again = await call, await router.post(ask)

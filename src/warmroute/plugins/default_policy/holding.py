@@ -1,19 +1,27 @@
-"""When a request is better off waiting in the router, and who goes next."""
+"""When a request is better off waiting in the router, and what wakes it."""
 
+from itertools import islice
 from typing import NamedTuple
 
 from warmroute.core import Cycle, Endpoint, Hold
-from warmroute.plugins.default_policy.prices import Prices
+from warmroute.plugins.default_policy.cost import Costs
+from warmroute.plugins.default_policy.estimate import Estimate
+from warmroute.plugins.default_policy.harm import expected_harm
+from warmroute.plugins.default_policy.load import ServerLoad
+from warmroute.plugins.default_policy.parameters import (
+    ATTAINMENT_TO_SACRIFICE,
+    HARM_WORTH_A_MISS_MISSES,
+    HARM_WORTH_A_WAIT_MISSES,
+    LATE_CLAIM,
+    LATE_CLAIM_EXPONENT,
+    LOOK_AGAIN_TARGETS,
+    MOST_WAITERS_CHECKED,
+    ON_TIME_SHARE,
+    SHORTEST_HOLD_TARGETS,
+)
 
-# All searched for, like the prices. A TTFT predicted within this share of its target is safe.
-ON_TIME = 0.95
-# Harm above the first is worth waiting for while there is time; above the second, even after.
-HARM_WORTH_A_WAIT, HARM_WORTH_A_MISS = 0.03, 0.45
-# In TTFT targets. A freed slot wakes those who want it, so they need not look as often.
-LOOK_AGAIN, LOOK_FOR_SLOT = 0.02, 0.25
 
-
-class _Waiter(NamedTuple):
+class _SlotWaiter(NamedTuple):
     hold: Hold
     target: float
     # The last moment at which it can leave and be on time.
@@ -24,35 +32,60 @@ class _Waiter(NamedTuple):
         """1 while it can be on time. After that little, until it is a whole target late."""
         if now < self.due_at:
             return 1.0
-        return 1e-3 + ((now - self.due_at) / (ON_TIME * self.target)) ** 4
+        lateness = (now - self.due_at) / (ON_TIME_SHARE * self.target)
+        return LATE_CLAIM + lateness**LATE_CLAIM_EXPONENT
+
+
+class _HarmWaiter(NamedTuple):
+    costs: Costs
+    # It would go once it could do no more harm than this, in misses.
+    bearable: float
 
 
 class Holding:
-    def __init__(self, prices: Prices) -> None:
-        self._prices = prices
+    def __init__(self) -> None:
         # Those that wait for an adapter slot.
-        self.by_adapter: dict[str, list[_Waiter]] = {}
+        self.by_adapter: dict[str, list[_SlotWaiter]] = {}
+        # Those that wait for streams to get out of harm's way, under each server that could do.
+        self.by_server: dict[Endpoint, dict[Hold, _HarmWaiter]] = {}
 
-    def consider(self, cycle: Cycle, ttft: float, harm: float, blocked: bool, adapter: str) -> None:
-        """`ttft` and the rest describe the best placement on offer now."""
-        prices, request, now = self._prices, cycle.request, cycle.now
+    def consider(
+        self, cycle: Cycle, costs: Costs, best: Estimate, harm: float, rivals: list[Endpoint]
+    ) -> None:
+        """`best` is the best placement on offer now, and `rivals` are all that came close."""
+        request, now, check = cycle.request, cycle.now, costs.estimator.group.check
         target = request.ttft_target
-        used = now - request.arrived_at + ttft
-        patience = prices.longest_hold * target - used
-        slack = ON_TIME * target - used
-        if not blocked and harm <= HARM_WORTH_A_MISS and used <= target:
-            # Its own target is worth more than the harm, so it leaves just in time.
-            patience = min(patience, slack - target / 100) if harm > HARM_WORTH_A_WAIT else 0.0
-        elif not blocked and harm <= HARM_WORTH_A_WAIT:
+        ttft = now - request.arrived_at + best.ttft
+        patience = costs.weights.longest_hold * target - ttft
+        bearable = HARM_WORTH_A_WAIT_MISSES
+        if not best.blocked:
+            if harm <= bearable or not check.harm_is_real:
+                return
+            pressed = check.attainment < ATTAINMENT_TO_SACRIFICE
+            if not (pressed and (harm > HARM_WORTH_A_MISS_MISSES or ttft > target)):
+                # Its own target is worth more than the harm, so it leaves just in time.
+                patience = min(patience, ON_TIME_SHARE * target - ttft)
+        if patience < SHORTEST_HOLD_TARGETS * target:
             return
-        if patience <= 0:
-            return
-        look_again = target * (LOOK_FOR_SLOT if blocked else LOOK_AGAIN)
-        cycle.hold = hold = Hold(now + min(patience + target / 200, look_again))
-        if blocked:
-            due_at = request.arrived_at + target - ttft
-            waiter = _Waiter(hold, target, due_at, frozenset(cycle.candidates))
-            self.by_adapter[adapter] = [*self._waiters(adapter), waiter]
+        cycle.hold = hold = Hold(now + min(patience, LOOK_AGAIN_TARGETS * target))
+        if best.blocked:
+            due_at = request.arrived_at + target - best.ttft
+            waiter = _SlotWaiter(hold, target, due_at, frozenset(cycle.candidates))
+            self.by_adapter[request.adapter] = [*self._slot_waiters(request.adapter), waiter]
+        else:
+            for server in rivals:
+                self._harm_waiters(server)[hold] = _HarmWaiter(costs, bearable)
+
+    def streams_changed(self, server: ServerLoad, now: float) -> None:
+        """Wakes one request that could now go there."""
+        waiters = self._harm_waiters(server.endpoint)
+        for hold, (costs, bearable) in islice(waiters.items(), MOST_WAITERS_CHECKED):
+            if not server.placed or expected_harm(costs.estimator.on(server, now), now) <= bearable:
+                hold.wake()
+                del waiters[hold]
+                break
+        if not waiters:
+            del self.by_server[server.endpoint]
 
     def adapter_sent(self, adapter: str) -> None:
         """It has a slot now, which the others that want it can share."""
@@ -64,7 +97,7 @@ class Holding:
         cannot count for more as they age, or they would starve."""
         best, chosen = 0.0, ""
         for adapter in list(self.by_adapter):
-            waiters = self._waiters(adapter)
+            waiters = self._slot_waiters(adapter)
             if not waiters:
                 del self.by_adapter[adapter]
             elif endpoint in waiters[0].candidates:
@@ -73,5 +106,10 @@ class Holding:
                     best, chosen = value, adapter
         self.adapter_sent(chosen)
 
-    def _waiters(self, adapter: str) -> list[_Waiter]:
+    def _slot_waiters(self, adapter: str) -> list[_SlotWaiter]:
         return [waiter for waiter in self.by_adapter.get(adapter, ()) if waiter.hold.waiting]
+
+    def _harm_waiters(self, server: Endpoint) -> dict[Hold, _HarmWaiter]:
+        known = self.by_server.get(server, {})
+        waiters = self.by_server[server] = {h: each for h, each in known.items() if h.waiting}
+        return waiters

@@ -1,21 +1,63 @@
+"""One decision: estimate, cost, choose, and perhaps hold."""
+
 from collections.abc import Mapping, Sequence
 from math import inf
+from typing import NamedTuple
 
 from warmroute.core import Cycle, Endpoint, Leg, Picker, Wiring
-from warmroute.plugins.default_policy.holding import ON_TIME, Holding
-from warmroute.plugins.default_policy.pairs import pair_quotes
-from warmroute.plugins.default_policy.prices import Prices
-from warmroute.plugins.default_policy.quote import Quote, Quoter
-from warmroute.plugins.default_policy.server import ServerLoad
+from warmroute.plugins.default_policy.cost import Costs
+from warmroute.plugins.default_policy.estimate import Estimate
+from warmroute.plugins.default_policy.harm import expected_harm
+from warmroute.plugins.default_policy.holding import Holding
+from warmroute.plugins.default_policy.load import ModelGroup, ServerLoad
+from warmroute.plugins.default_policy.pairs import best_pairs
+from warmroute.plugins.default_policy.parameters import (
+    MOST_CANDIDATE_LISTS,
+    MOST_PLACEMENTS_WEIGHED,
+    MOST_SERVERS_ALWAYS_COSTED,
+    SAMPLES_TO_TRUST,
+    SIMPLE_SPLIT_TOKENS,
+    Weights,
+)
+from warmroute.plugins.default_policy.simple import simple_prices
 from warmroute.plugins.default_policy.tracker import Tracker
 from warmroute.plugins.filters.role import ROLE_LABEL, Decode, Encode, Prefill
 
-# Placements that are weighed for harm. It bounds a decision's cost.
-MOST_WEIGHED = 12
-# Nothing is held on the strength of fewer timings than this.
-SAMPLES_TO_HOLD = 30
-# With fewer requests on target than this, the targets are out of reach and holding only delays.
-ATTAINMENT_TO_HOLD = 0.3
+
+class _Roles(NamedTuple):
+    endpoints: Sequence[Endpoint]
+    decoders: dict[Endpoint, ServerLoad]
+    decoder_list: list[ServerLoad]
+    prefillers: list[ServerLoad]
+    encoders: list[Endpoint]
+
+
+class _Choice:
+    """The placements that one decision looked at. It is kept for `explain`."""
+
+    __slots__ = (
+        "best",
+        "costs",
+        "error",
+        "harm",
+        "mode",
+        "prices",
+        "servers",
+        "simple",
+        "total",
+        "weighed",
+    )
+
+    best: Estimate
+
+    def __init__(self, costs: Costs) -> None:
+        check = costs.estimator.group.check
+        self.costs, self.error, self.mode = costs, check.error, check.mode
+        self.servers: Sequence[ServerLoad] = ()
+        self.prices: Sequence[float] = ()
+        # With its price, the adapter's part of that, its harm and its lateness, in misses.
+        self.weighed: list[tuple[Estimate, float, float, float, float]] = []
+        self.total, self.harm, self.simple = inf, 0.0, False
 
 
 class Risk(Picker, type="risk-picker"):
@@ -23,21 +65,22 @@ class Risk(Picker, type="risk-picker"):
     neighbours' and those of later requests. A point of score from a scorer is worth one miss.
 
     With role labels, it also chooses whether to split a request, and between which servers.
+    When its predictions prove wrong, it routes by prefix and load alone.
     """
 
     reads_targets = sees_peers = True
 
-    class Params(Prices):
+    class Params(Weights):
         pass
 
     params: Params
 
     def setup(self, wiring: Wiring) -> None:
         self._tracker = wiring.plugin(Tracker)
-        self._holding = Holding(self.params)
+        self._holding = Holding()
         # With several profiles, it is for their handler to split requests.
         self._splits = len(wiring.profiles) == 1
-        self._sorted_from: Sequence[Endpoint] = ()
+        self._roles: dict[int, _Roles] = {}
 
     def pick(
         self, cycle: Cycle, endpoints: Sequence[Endpoint], totals: Sequence[float]
@@ -45,51 +88,64 @@ class Risk(Picker, type="risk-picker"):
         request, tracker = cycle.request, self._tracker
         if not request.runs_model:
             return [min(endpoints, key=lambda e: (e.in_flight, cycle.rng.random()))]
-        if endpoints is not self._sorted_from:
-            self._sort_by_role(endpoints)
-        quoter = Quoter(cycle, tracker, self.params, len(endpoints))
-        # The decode servers, then the pairs.
-        decoders, pairs = self._decoders, []
-        if self._prefillers and cycle.may_split:
-            pairs = pair_quotes(quoter, self._prefillers, decoders)
-            decoders = [] if pairs and cycle.must_split else decoders
-        prices = quoter.local_prices(decoders)
-        if pairs:
-            prices += [pair.price for pair in pairs]
-        if any(totals):
-            bonus = dict(zip(endpoints, totals, strict=True))
-            hosts = (*decoders, *(pair.decoder for pair in pairs))
-            prices = [price - bonus[s.endpoint] for price, s in zip(prices, hosts, strict=True)]
-        chosen = self._weigh(quoter, decoders, pairs, prices)
+        roles = self._roles.get(id(endpoints)) or self._sort_by_role(endpoints)
+        group = roles.decoder_list[0].group
+        filling = _short_of_their_share(group, cycle.now) if group.newcomers else ()
+        estimator = tracker.estimator(cycle, group)
+        costs = Costs(request, estimator, self.params, len(endpoints), filling, cycle.first)
+        choice = cycle.data[self] = _Choice(costs)
+        scores = dict(zip(endpoints, totals, strict=True)) if any(totals) else {}
+        check = group.check
+        if check.simple_share and cycle.rng.random() < check.simple_share:
+            self._choose_simply(cycle, choice, roles, scores)
+        else:
+            may_skip = len(endpoints) > MOST_SERVERS_ALWAYS_COSTED and not (scores or filling)
+            self._choose(cycle, choice, roles, scores, may_skip)
+        best = choice.best
         if (
             request.ttft_target
-            and tracker.speed.samples >= SAMPLES_TO_HOLD
-            and tracker.attainment > ATTAINMENT_TO_HOLD
+            and (choice.harm or best.blocked)
+            and group.timing.samples >= SAMPLES_TO_TRUST
+            and check.allows_holding
         ):
-            self._holding.consider(cycle, chosen.ttft, chosen.harm, chosen.blocked, quoter.adapter)
-        if chosen.prefiller is not chosen.decoder:
-            cycle.prefill = chosen.prefiller.endpoint
-        if self._encoders and (items := tracker.tokens.of(cycle).media):
-            cycle.encoders = sorted(self._encoders, key=lambda e: e.in_flight)[:items]
-        return [chosen.decoder.endpoint]
+            rivals = [estimate.prefiller.endpoint for estimate, *_ in choice.weighed]
+            self._holding.consider(cycle, costs, best, choice.harm, rivals)
+        if best.prefiller is not best.decoder:
+            cycle.prefill = best.prefiller.endpoint
+        if roles.encoders and (items := tracker.tokens.of(cycle).media):
+            cycle.encoders = sorted(roles.encoders, key=lambda e: e.in_flight)[:items]
+        tracker.chose(cycle, best, choice.harm)
+        return [best.decoder.endpoint]
 
     def explain(self, cycle: Cycle) -> Mapping[str, Mapping[str, object]]:
         """Those that their price alone ruled out have nothing else."""
-        decoders, prices, weighed = cycle.data.get(self, ((), (), ()))
-        priced = zip(decoders, prices, strict=False)
-        reasons = {server.endpoint.name: {"price_misses": price} for server, price in priced}
-        for quote in weighed:
-            names = dict.fromkeys((quote.prefiller.endpoint.name, quote.decoder.endpoint.name))
-            reasons[" > ".join(names)] = {
-                "price_misses": quote.price,
-                "harm_misses": quote.harm,
-                "late_misses": quote.late,
-                "ttft_ms": quote.ttft * 1000,
-                "wait_ms": quote.wait * 1000,
-                "prefill_ms": quote.work * 1000,
-                "step_ms": quote.step * 1000,
-                "blocked": quote.blocked,
+        choice: _Choice | None = cycle.data.get(self)
+        if choice is None:
+            return {}
+        priced = zip(choice.servers, choice.prices, strict=False)
+        reasons: dict[str, dict[str, object]] = {
+            server.endpoint.name: {"price_misses": price} for server, price in priced
+        }
+        for estimate, price, slots, harm, late in choice.weighed:
+            terms = {} if choice.simple else choice.costs.terms(estimate, slots)
+            names = dict.fromkeys(
+                (estimate.prefiller.endpoint.name, estimate.decoder.endpoint.name)
+            )
+            row = reasons.setdefault(" > ".join(names), {})
+            row |= {
+                "price_misses": price,
+                "harm_misses": harm,
+                "late_misses": late,
+                **{f"{name}_term_misses": misses for name, misses in terms.items()},
+                "ttft_ms": estimate.ttft * 1000,
+                "wait_ms": estimate.wait * 1000,
+                "prefill_ms": estimate.prefill * 1000,
+                "step_ms": estimate.step * 1000,
+                "blocked": estimate.blocked,
             }
+            if estimate is choice.best:
+                row["mode"], row["prediction_error"] = choice.mode.value, choice.error
+                row["chosen_by"] = "prefix and load" if choice.simple else "cost"
         return reasons
 
     def on_send(self, leg: Leg) -> None:
@@ -97,66 +153,140 @@ class Risk(Picker, type="risk-picker"):
             self._holding.adapter_sent(leg.cycle.request.adapter)
 
     def on_finish(self, leg: Leg) -> None:
-        if self._holding.by_adapter and (placed := self._tracker.placements.get(leg.endpoint)):
-            has_room = len(placed.active) < leg.endpoint.metrics.max_adapters
-            if has_room and leg.cycle.request.adapter not in placed.active:
-                self._holding.slot_freed(leg.endpoint, leg.finished_at or 0.0)
+        holding, now = self._holding, leg.finished_at or 0.0
+        if leg.endpoint in holding.by_server:
+            holding.streams_changed(self._tracker.server(leg.endpoint), now)
+        if holding.by_adapter and (placement := self._tracker.placements.get(leg.endpoint)):
+            has_room = len(placement.active) < leg.endpoint.metrics.max_adapters
+            if has_room and leg.cycle.request.adapter not in placement.active:
+                holding.slot_freed(leg.endpoint, now)
+
+    def on_metrics(self, endpoint: Endpoint) -> None:
+        if endpoint in self._holding.by_server and endpoint.scraped_at is not None:
+            self._holding.streams_changed(self._tracker.server(endpoint), endpoint.scraped_at)
 
     def on_endpoint_reset(self, endpoint: Endpoint) -> None:
-        self._sorted_from = ()
+        self._roles.clear()
+        self._holding.by_server.pop(endpoint, None)
+
+    def _choose(
+        self,
+        cycle: Cycle,
+        choice: _Choice,
+        roles: _Roles,
+        scores: Mapping[Endpoint, float],
+        may_skip: bool,
+    ) -> None:
+        costs, servers = choice.costs, roles.decoder_list
+        pairs: Sequence[tuple[float, Estimate]] = ()
+        if roles.prefillers and cycle.may_split:
+            transfer = self._tracker.transfer_seconds_per_token
+            pairs = best_pairs(cycle, costs, roles.prefillers, servers, transfer)
+            servers = [] if pairs and cycle.must_split else servers
+        elif may_skip and self._a_best_match_wins(cycle, choice, roles):
+            return
+        prices = costs.prices(servers, cycle.now)
+        if pairs:
+            prices += [price for price, _ in pairs]
+        if scores:
+            hosts = (*servers, *(pair.decoder for _, pair in pairs))
+            prices = [price - scores[s.endpoint] for price, s in zip(prices, hosts, strict=True)]
+        self._weigh(cycle, choice, servers, prices, pairs)
+
+    def _a_best_match_wins(self, cycle: Cycle, choice: _Choice, roles: _Roles) -> bool:
+        """Costs only the servers with the longest match, and says whether that settles it."""
+        costs = choice.costs
+        blocks, best = costs.estimator.match.blocks, costs.best_blocks
+        holders = [e for e, matched in blocks.items() if matched == best]
+        servers = [roles.decoders[e] for e in holders if e in roles.decoders]
+        if not 0 < len(servers) <= MOST_SERVERS_ALWAYS_COSTED:
+            return False
+        self._weigh(cycle, choice, servers, costs.prices(servers, cycle.now), ())
+        runner_up = max(set(blocks.values()) - {best}, default=0)
+        return choice.total <= costs.miss_away_from_home(costs.estimator.new_tokens(runner_up))
 
     def _weigh(
-        self, quoter: Quoter, decoders: list[ServerLoad], pairs: list[Quote], prices: list[float]
-    ) -> Quote:
-        """Add harm and lateness, cheapest price first, until no other can win."""
-        cycle, request = quoter.cycle, quoter.cycle.request
-        weighed: list[Quote] = []
-        cycle.data[self] = decoders, prices, weighed
+        self,
+        cycle: Cycle,
+        choice: _Choice,
+        servers: Sequence[ServerLoad],
+        prices: list[float],
+        pairs: Sequence[tuple[float, Estimate]],
+    ) -> None:
+        """Adds the risk, cheapest price first, until no other placement can win."""
+        costs, now = choice.costs, cycle.now
+        choice.servers, choice.prices, choice.weighed, choice.total = servers, prices, [], inf
         # From a random place, so that ties do not all fall to one server.
         start = int(cycle.rng.random() * len(prices))
         order = [*range(start, len(prices)), *range(start)]
         order.sort(key=prices.__getitem__)
-        lowest = inf
-        for index in order[:MOST_WEIGHED]:
+        for index in order[:MOST_PLACEMENTS_WEIGHED]:
             price = prices[index]
-            if price >= lowest:
+            if price >= choice.total:
                 break
-            if index < len(decoders):
-                quote = quoter.quote(decoders[index], price)
+            if index < len(servers):
+                estimate = costs.estimator.on(servers[index], now)
             else:
-                quote = pairs[index - len(decoders)]
-            if request.ttft_target or request.tpot_target:
-                price += self._risk(cycle, quote)
-            weighed.append(quote)
-            if price < lowest:
-                lowest, chosen = price, quote
-        return chosen
+                estimate = pairs[index - len(servers)][1]
+            harm = (
+                expected_harm(estimate, now)
+                if costs.per_harm and estimate.prefiller.placed
+                else 0.0
+            )
+            late = costs.lateness(estimate, now)
+            slots = costs.slots(estimate) if costs.estimator.adapter else 0.0
+            choice.weighed.append((estimate, price, slots, harm, late))
+            if (total := price + costs.per_harm * harm + late) < choice.total:
+                choice.best, choice.total, choice.harm = estimate, total, harm
 
-    def _risk(self, cycle: Cycle, quote: Quote) -> float:
-        prices, request, server = self.params, cycle.request, quote.prefiller
-        if server.stays and prices.harm:
-            per_event = self._tracker.tokens_per_event
-            quote.harm = server.harm(cycle.now, quote.wait, quote.work, quote.step, per_event)
-        if request.ttft_target:
-            targets = (cycle.now - request.arrived_at + quote.ttft) / request.ttft_target
-            if targets > ON_TIME and not quote.blocked:
-                quote.late = prices.late * min((targets - ON_TIME) / (1 - ON_TIME), 1.0)
-            quote.late += prices.tail * max(0.0, targets - max(prices.longest_hold, 2.0))
-        return prices.harm * quote.harm + quote.late
+    def _choose_simply(
+        self, cycle: Cycle, choice: _Choice, roles: _Roles, scores: Mapping[Endpoint, float]
+    ) -> None:
+        """The pick still gets an estimate, so that the self-check sees the model recover."""
+        costs = choice.costs
 
-    def _sort_by_role(self, endpoints: Sequence[Endpoint]) -> None:
+        def cheapest(servers: Sequence[ServerLoad]) -> tuple[float, ServerLoad]:
+            prices = simple_prices(cycle, costs, servers)
+            prices = [p - scores.get(s.endpoint, 0.0) for p, s in zip(prices, servers, strict=True)]
+            choice.servers, choice.prices = servers, prices
+            return min(zip(prices, servers, strict=True), key=lambda p: (p[0], cycle.rng.random()))
+
+        price, decoder = cheapest(roles.decoder_list)
+        best = costs.estimator.on(decoder, cycle.now)
+        prefillers = [each for each in roles.prefillers if each is not decoder]
+        worth_splitting = cycle.must_split or best.new_tokens >= SIMPLE_SPLIT_TOKENS
+        if prefillers and cycle.may_split and worth_splitting:
+            price, prefiller = cheapest(prefillers)
+            best = costs.estimator.on(prefiller, cycle.now)
+            best.decoder = decoder
+        choice.best, choice.simple = best, True
+        choice.weighed.append((best, price, 0.0, 0.0, 0.0))
+
+    def _sort_by_role(self, endpoints: Sequence[Endpoint]) -> _Roles:
         """Kept for as long as the fleet hands over the same list."""
 
         def having(roles: frozenset[str | None]) -> list[Endpoint]:
             return [e for e in endpoints if e.labels.get(ROLE_LABEL) in roles]
 
-        def servers(chosen: Sequence[Endpoint]) -> list[ServerLoad]:
-            return [self._tracker.servers[e] for e in chosen]
-
-        self._sorted_from = endpoints
+        server = self._tracker.server
         decoders = having(Decode.roles) if self._splits else endpoints
         helping = self._splits and bool(decoders)
         # With no decode server left, a prefill server answers rather than nobody.
-        self._decoders = servers(decoders or having(Prefill.roles) or endpoints)
-        self._prefillers = servers(having(Prefill.roles)) if helping else []
-        self._encoders = having(Encode.roles - Prefill.roles) if helping else []
+        answering = {e: server(e) for e in decoders or having(Prefill.roles) or endpoints}
+        if len(self._roles) >= MOST_CANDIDATE_LISTS:
+            self._roles.clear()
+        roles = self._roles[id(endpoints)] = _Roles(
+            endpoints,  # Keeping the list keeps its id from being used again.
+            answering,
+            list(answering.values()),
+            [server(e) for e in having(Prefill.roles)] if helping else [],
+            having(Encode.roles - Prefill.roles) if helping else [],
+        )
+        return roles
+
+
+def _short_of_their_share(group: ModelGroup, now: float) -> list[ServerLoad]:
+    """New servers have nothing cached, so they would never win while the old ones can cope."""
+    group.newcomers = {server: until for server, until in group.newcomers.items() if now < until}
+    mean = sum(server.endpoint.in_flight for server in group.servers) / len(group.servers)
+    return [server for server in group.newcomers if server.endpoint.in_flight + 1 <= mean]

@@ -5,7 +5,7 @@ from pydantic import Field
 from warmroute.core import Cycle, Endpoint, Scorer, Wiring
 from warmroute.core.parameters import search
 from warmroute.plugins import load
-from warmroute.plugins.prefix.source import ReadsPrefix
+from warmroute.plugins.prefix.source import PrefixMatch, ReadsPrefix
 
 
 class CacheAware(Scorer, type="cache-aware-scorer"):
@@ -35,17 +35,18 @@ class CacheAware(Scorer, type="cache-aware-scorer"):
         self._prefix = self.params.prefix_source(wiring)
 
     def score(self, cycle: Cycle, endpoints: Sequence[Endpoint]) -> list[float]:
-        params = self.params
-        counts: list[float] = [e.in_flight for e in endpoints]
-        most, least = max(counts), min(counts)
-        uneven = most > max(
-            least + params.balance_abs_threshold, least * params.balance_rel_threshold
-        )
-        blocks, total, _, _ = self._prefix.of(cycle)
-        hits = [blocks.get(e, 0) for e in endpoints]
-        if uneven or max(hits) <= params.cache_threshold * total:
-            return load.lowest_is_best(counts)
-        # The less busy of two equal matches.
-        return load.lowest_is_best(
-            [n / (most + 1) - hit for n, hit in zip(counts, hits, strict=True)]
-        )
+        return cache_aware_scores(self.params, self._prefix.of(cycle), endpoints)
+
+
+def cache_aware_scores(
+    params: CacheAware.Params, match: PrefixMatch, endpoints: Sequence[Endpoint]
+) -> list[float]:
+    counts: list[float] = [e.in_flight for e in endpoints]
+    most, least = max(counts), min(counts)
+    uneven = most > max(least + params.balance_abs_threshold, least * params.balance_rel_threshold)
+    blocks, total, _, _ = match
+    hits = [blocks.get(e, 0) for e in endpoints]
+    if uneven or max(hits) <= params.cache_threshold * total:
+        return load.lowest_is_best(counts)
+    # The less busy of two equal matches.
+    return load.lowest_is_best([n / (most + 1) - hit for n, hit in zip(counts, hits, strict=True)])

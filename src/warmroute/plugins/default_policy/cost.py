@@ -1,0 +1,188 @@
+"""What an estimate is worth, in misses: one function a term.
+
+A placement's cost is its *price*, which every server gets, plus its *risk*, which takes longer to
+work out and is added only where it could change the choice.
+"""
+
+from collections.abc import Sequence
+
+from warmroute.core import Endpoint, Request
+from warmroute.plugins.default_policy.estimate import Estimate, Estimator
+from warmroute.plugins.default_policy.load import ServerLoad
+from warmroute.plugins.default_policy.parameters import (
+    ADAPTER_LOAD_MISSES,
+    GUESSED_SLOTS,
+    IMPLIED_TTFT_TPOTS,
+    LATER_COPY_SHARE,
+    ON_TIME_SHARE,
+    SHARED_SLOT_MISSES,
+    SLOT_WAIT_MISSES,
+    SLOT_WAIT_REQUESTS,
+    SPREAD_EXPONENT,
+    STALL_SCALE,
+    STEPS_TO_FIRST_TOKEN,
+    TAIL_FROM_TARGETS,
+    Weights,
+)
+
+
+class Costs:
+    """For one decision. The `per_` rates are misses for each second."""
+
+    __slots__ = (
+        "_away",
+        "_filling",
+        "_home",
+        "_least",
+        "_per_avoidable",
+        "_speeds",
+        "best_blocks",
+        "estimator",
+        "per_delay",
+        "per_harm",
+        "per_step",
+        "per_transfer",
+        "request",
+        "weights",
+    )
+
+    def __init__(
+        self,
+        request: Request,
+        estimator: Estimator,
+        weights: Weights,
+        fleet_size: int,
+        filling: Sequence[ServerLoad],
+        first: bool,
+    ) -> None:
+        """`filling` are new servers that lack their share. `first` counts it as traffic."""
+        self.request, self.estimator, self.weights = request, estimator, weights
+        self._filling = filling
+        speeds, traffic = estimator.group.timing.speeds, estimator.group.traffic
+        self._speeds = speeds
+        prompt, (blocks, _, _, deepest) = estimator.prompt, estimator.match
+        # The first server to have had the longest match.
+        self._home = home = max(blocks, key=blocks.__getitem__) if blocks else None
+        self.best_blocks = best = blocks[home] if home else 0
+        new = estimator.new_tokens(best)
+        if first:
+            traffic.arrived(prompt, new, deepest)
+        mean_work = traffic.mean_work_seconds(speeds)
+        # A copy of a popular prefix is paid for once and used by many.
+        heat = traffic.popularity.share(deepest) * fleet_size * weights.spread if best else 0.0
+        self._per_avoidable = weights.miss / mean_work / (1 + heat**SPREAD_EXPONENT)
+        self.per_transfer = weights.transfer / mean_work
+        implied_tpot = estimator.group.implied_tpot
+        self.per_step = weights.step / (request.tpot_target or implied_tpot)
+        self.per_delay = weights.delay / (request.ttft_target or IMPLIED_TTFT_TPOTS * implied_tpot)
+        self.per_harm = weights.harm if request.tpot_target else weights.stall * STALL_SCALE
+        self._least = speeds.prefill_seconds(prompt - new, new)
+        saved = speeds.prefill_seconds(0, prompt - new)
+        self._away = LATER_COPY_SHARE * (self._per_avoidable + self.per_delay) * saved
+
+    # The terms of the price
+
+    def terms(self, estimate: Estimate, slots: float) -> dict[str, float]:
+        """Those that apply to it. `slots` is given, since adapters may have moved since."""
+        terms = {
+            "miss": self.miss(estimate.prefiller, estimate.new_tokens),
+            "step": self.per_step * (estimate.decoder_step or estimate.step),
+            "delay": self.per_delay * estimate.ttft,
+        }
+        if self.estimator.adapter:
+            terms["slot"] = slots
+        if estimate.prefiller is not estimate.decoder:
+            terms["transfer"] = self.per_transfer * estimate.transfer
+        return terms
+
+    def slots(self, estimate: Estimate) -> float:
+        return sum(self.slot(each.endpoint)[0] for each in {estimate.prefiller, estimate.decoder})
+
+    def miss(self, server: ServerLoad, new_tokens: int) -> float:
+        """Prefill that the best match would have saved. Later requests lose that time."""
+        if server.endpoint is self._home or server in self._filling:
+            return 0.0
+        return self.miss_away_from_home(new_tokens)
+
+    def miss_away_from_home(self, new_tokens: int) -> float:
+        speeds, prompt = self._speeds, self.estimator.prompt
+        avoidable = speeds.prefill_seconds(prompt - new_tokens, new_tokens) - self._least
+        return self._per_avoidable * avoidable + self._away
+
+    def slot(self, endpoint: Endpoint) -> tuple[float, bool]:
+        """What the adapter's place on a server costs, and whether it must be loaded."""
+        estimator, weights = self.estimator, self.weights
+        loads, blocked = estimator.adapter_state(endpoint)
+        placement, slots = estimator.placements.get(endpoint), endpoint.metrics.max_adapters
+        active = placement.active if placement else {}
+        if sharing := active.get(estimator.adapter):
+            cost = SHARED_SLOT_MISSES / (1 + sharing)
+        elif blocked:
+            # Best where few adapters queue already, and one is about to finish.
+            soonest = min(*active.values(), SLOT_WAIT_REQUESTS)
+            cost = weights.slot + len(active) - slots + soonest * SLOT_WAIT_MISSES
+        elif loads:
+            # Cheaper while there are others to spare, so that a hot adapter spreads in time.
+            cost = weights.slot * min((len(active) + 1) / (slots or GUESSED_SLOTS), 1.0)
+        else:  # One that is still loaded pushes nothing out, however busy its neighbours are.
+            cost = SHARED_SLOT_MISSES
+        return cost + blocked * weights.blocked + loads * ADAPTER_LOAD_MISSES, loads
+
+    # The terms of the risk, besides harm
+
+    def lateness(self, estimate: Estimate, now: float) -> float:
+        """`late` and `tail`."""
+        request, weights = self.request, self.weights
+        if not request.ttft_target:
+            return 0.0
+        targets = (now - request.arrived_at + estimate.ttft) / request.ttft_target
+        if targets <= ON_TIME_SHARE:
+            return 0.0
+        late = 0.0 if estimate.blocked else (targets - ON_TIME_SHARE) / (1 - ON_TIME_SHARE)
+        tail = targets - max(weights.longest_hold, TAIL_FROM_TARGETS)
+        return weights.late * min(late, 1.0) + weights.tail * max(tail, 0.0)
+
+    def prices(self, servers: Sequence[ServerLoad], now: float) -> list[float]:
+        """The sum of `terms` for each, without making its estimate.
+
+        This loop is most of a decision's cost. A test holds it equal to the plain way.
+        """
+        estimator, per_delay, home, filling = (
+            self.estimator,
+            self.per_delay,
+            self._home,
+            self._filling,
+        )
+        timing, prompt, blocks = estimator.group.timing, estimator.prompt, estimator.match.blocks
+        speeds, adapter = timing.speeds, estimator.adapter
+        per_context, latency = speeds.context_token, speeds.latency
+        empty_step, arrives_at = speeds.step + per_context * prompt, now + latency
+        # By matched blocks: `miss`, the cost of the prefill's time, and that of a second of step.
+        by_match: dict[int, tuple[float, float, float]] = {}
+        found, last = [], -1
+        for server in servers:
+            endpoint, pace = server.endpoint, server.pace
+            if (matched := blocks.get(endpoint, 0)) != last:
+                if matched not in by_match:
+                    new = estimator.new_tokens(matched)
+                    steps = STEPS_TO_FIRST_TOKEN + new * timing.steps_per_prefill_token
+                    by_match[matched] = (
+                        self.miss_away_from_home(new) + per_delay * latency,
+                        per_delay * speeds.prefill_seconds(prompt - new, new),
+                        self.per_step + per_delay * steps,
+                    )
+                fixed, prefill, per_second = by_match[matched]
+                last = matched
+            step = empty_step * pace.rounded_decode + per_context * server.context * pace.decode
+            price = prefill * pace.rounded_prefill + per_second * step
+            at_home = endpoint is home or (filling and server in filling)
+            price += per_delay * latency if at_home else fixed
+            if prompt > server.free_tokens:
+                price += per_delay * max(server.wait(arrives_at, now), server.memory_wait(prompt))
+            elif server.pending:
+                price += per_delay * server.wait(arrives_at, now)
+            if adapter:
+                slot, loads = self.slot(endpoint)
+                price += slot + loads * per_delay * speeds.adapter_load * pace.rounded_prefill
+            found.append(price)
+        return found

@@ -1,0 +1,79 @@
+"""What would happen to a request on a server, in seconds. Nothing here says what is better."""
+
+import msgspec
+
+from warmroute.core import Endpoint
+from warmroute.plugins.default_policy.load import ModelGroup, ServerLoad
+from warmroute.plugins.default_policy.parameters import STEPS_TO_FIRST_TOKEN
+from warmroute.plugins.prefix.source import PrefixMatch
+from warmroute.plugins.producers.lora_placement import Placement
+
+
+class Estimate(msgspec.Struct, gc=False):
+    """One placement. If it is split, `wait` to `loads_adapter` are about the prefill server."""
+
+    prefiller: ServerLoad
+    decoder: ServerLoad
+    ttft: float
+    # For earlier prefills, or for KV memory.
+    wait: float
+    # The engine's time for the prompt and for any adapter load, which other streams lose.
+    prefill: float
+    # The decode steps that the engine takes in between, as a count.
+    batches: float
+    # One decode step, with this request in it.
+    step: float
+    new_tokens: int
+    loads_adapter: bool
+    # It would have to wait for an adapter slot, for a time that nobody can tell.
+    blocked: bool
+    transfer: float = 0.0
+    # If it is split: a step on the server that decodes.
+    decoder_step: float = 0.0
+
+
+class Estimator:
+    """For one request."""
+
+    __slots__ = ("adapter", "group", "match", "placements", "prompt")
+
+    def __init__(
+        self,
+        group: ModelGroup,
+        prompt: int,
+        match: PrefixMatch,
+        adapter: str,
+        placements: dict[Endpoint, Placement],
+    ) -> None:
+        self.group, self.prompt, self.match = group, prompt, match
+        self.adapter, self.placements = adapter, placements
+
+    def new_tokens(self, blocks: int) -> int:
+        """What is left to prefill on a server that has this many of the prompt's blocks."""
+        new = self.prompt - blocks * self.match.block_tokens
+        return new if new > 0 else 0
+
+    def on(self, server: ServerLoad, now: float) -> Estimate:
+        timing, pace, prompt = self.group.timing, server.pace, self.prompt
+        speeds = timing.speeds
+        new = self.new_tokens(self.match.blocks.get(server.endpoint, 0))
+        loads, blocked = self.adapter_state(server.endpoint) if self.adapter else (False, False)
+        prefill = speeds.prefill_seconds(prompt - new, new) + loads * speeds.adapter_load
+        prefill *= pace.rounded_prefill
+        step = (speeds.step + speeds.context_token * prompt) * pace.rounded_decode
+        step += speeds.context_token * server.context * pace.decode
+        wait = server.wait(now + speeds.latency, now) if server.pending else 0.0
+        if prompt > server.free_tokens:
+            wait = max(wait, server.memory_wait(prompt))
+        batches = new * timing.steps_per_prefill_token
+        ttft = speeds.latency + wait + prefill + step * (STEPS_TO_FIRST_TOKEN + batches)
+        return Estimate(server, server, ttft, wait, prefill, batches, step, new, loads, blocked)
+
+    def adapter_state(self, endpoint: Endpoint) -> tuple[bool, bool]:
+        """Whether the adapter must be loaded there, and whether it must wait for a slot."""
+        placement, slots = self.placements.get(endpoint), endpoint.metrics.max_adapters
+        if placement is None:
+            return True, False
+        if self.adapter in placement.active:
+            return False, placement.waits(self.adapter, slots)
+        return self.adapter not in placement.loaded, 0 < slots <= len(placement.active)

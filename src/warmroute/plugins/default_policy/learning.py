@@ -1,0 +1,166 @@
+"""Turns replies into samples for the timing model, and into outcomes for the self-check."""
+
+from warmroute.plugins.default_policy.estimate import Estimate
+from warmroute.plugins.default_policy.load import PlacedRequest, ServerLoad
+from warmroute.plugins.default_policy.parameters import (
+    COARSE_EVENT_TOKENS,
+    EAGER_SERVER_SAMPLES,
+    FIRST_TRANSFER_SECONDS,
+    FIT_BATCH_SAMPLES,
+    FIT_MEMORY_SAMPLES,
+    FORGIVE_SECONDS,
+    OVERLAP_SHARE,
+    SAMPLE_EVERY_SECONDS,
+    SAMPLES_TO_TRUST,
+    SHORTEST_TIMED_ANSWER_TOKENS,
+    SHORTEST_TIMED_TRANSFER_TOKENS,
+    SHORTEST_WATCHED_PREFILL_TOKENS,
+    STALLED_FACTOR,
+    STEPS_TO_FIRST_TOKEN,
+    TRANSFER_STEP_FACTOR,
+    TTFT_TOLERANCE_STEPS,
+)
+from warmroute.plugins.default_policy.timing import Work
+
+
+class Learner:
+    def __init__(self) -> None:
+        # To move one token's KV, by distance.
+        self.transfer_seconds = list(FIRST_TRANSFER_SECONDS)
+
+    def sent(self, placed: PlacedRequest, estimate: Estimate, now: float) -> None:
+        """Before the server counts it. Decides whether it is a sample."""
+        server = placed.server
+        placed.totals = placed.witness = None
+        eager = (
+            server.group.timing.samples < FIT_MEMORY_SAMPLES
+            or server.pace.samples < EAGER_SERVER_SAMPLES
+        )
+        if estimate.blocked or not (eager or now >= server.sample_at):
+            return
+        server.sample_at = now + SAMPLE_EVERY_SECONDS
+        placed.totals, placed.overlap = (
+            server.totals(now),
+            max(server.pending_prefill, estimate.wait),
+        )
+        if placed.new >= SHORTEST_WATCHED_PREFILL_TOKENS and server.placed:
+            oldest = next(iter(server.placed)).leg
+            if oldest.first_token_at is not None and not oldest.remote:
+                placed.witness = oldest, oldest.progress.events
+
+    def prefilled(self, placed: PlacedRequest, now: float) -> None:
+        server, seconds = placed.server, now - placed.leg.sent_at
+        timing, start = server.group.timing, placed.totals
+        if start is None:
+            return
+        if placed.predicted_ttft:
+            tolerance = TTFT_TOLERANCE_STEPS * timing.speeds.step
+            server.group.check.compare(
+                "ttft", placed.predicted_ttft + tolerance, seconds + tolerance
+            )
+        # With other prefills before or beside it, its TTFT says little about its own.
+        if placed.overlap + server.pending_prefill > OVERLAP_SHARE * seconds:
+            return
+        if placed.witness and placed.witness[0].outcome is None:
+            stream, events = placed.witness
+            made = (stream.progress.events - events) * server.group.traffic.event_size.tokens
+            before = timing.speeds.latency / _step_seconds(server)
+            timing.observe_batches(placed.new, made - before - STEPS_TO_FIRST_TOKEN)
+        steps = STEPS_TO_FIRST_TOKEN + placed.new * timing.steps_per_prefill_token
+        _observe(server, server.work_since(start, steps, 1, now), seconds)
+
+    def transferred(self, placed: PlacedRequest, distance: int, seconds: float) -> None:
+        """`seconds` is from the end of its prefill to its first token."""
+        if placed.new >= SHORTEST_TIMED_TRANSFER_TOKENS and seconds > 0:
+            server = placed.server
+            other = (
+                STEPS_TO_FIRST_TOKEN * _step_seconds(server) + server.group.timing.speeds.latency
+            )
+            # Towards the median, which a decode server's other delays do not move.
+            slower = (seconds - other) / placed.new > self.transfer_seconds[distance]
+            self.transfer_seconds[distance] *= TRANSFER_STEP_FACTOR ** (1 if slower else -1)
+
+    def answered(self, placed: PlacedRequest, now: float) -> None:
+        leg, server, start = placed.leg, placed.server, placed.totals
+        request, group, usage = leg.cycle.request, server.group, leg.usage
+        tokens = _answer_tokens(placed, now)
+        if request.ttft_target or request.tpot_target:
+            _judge_targets(placed, tokens, now)
+        if start is None:
+            return
+        if usage.cached_tokens is not None and usage.prompt_tokens and not leg.cycle.prefill:
+            missed_share = max(1 - usage.cached_tokens / usage.prompt_tokens, 0.0)
+            group.check.compare_prefill(placed.new, missed_share * placed.prompt)
+        if tokens:
+            group.traffic.answered(placed.lengths, tokens, request.max_output_tokens)
+        if leg.first_token_at is None and not request.stream:
+            # Without usage its work is unknown, and a split one spent time elsewhere.
+            if leg.cycle.prefill or (request.generates and not tokens):
+                return
+            steps, latencies = tokens + STEPS_TO_FIRST_TOKEN - 1, 1
+        elif leg.first_token_at is not None and tokens > SHORTEST_TIMED_ANSWER_TOKENS:
+            steps, latencies = tokens - 1, 0
+        else:
+            return
+        if server.pending:
+            server.wait(now, now)
+        work, seconds = server.work_since(start, steps, latencies, now), now - start.at
+        if tokens > SHORTEST_TIMED_ANSWER_TOKENS:
+            group.traffic.tpots.add(seconds / steps)
+        if group.timing.samples >= SAMPLES_TO_TRUST:
+            group.check.compare("tpot", group.timing.seconds(server.pace, work), seconds)
+        _observe(server, work, seconds)
+
+    def ended_early(self, placed: PlacedRequest, now: float) -> None:
+        """Whatever a server did quickly before it failed or stalled was not speed."""
+        leg, group = placed.leg, placed.server.group
+        tokens = (leg.progress.events + 1) * group.traffic.event_size.tokens
+        expected = tokens * max(group.traffic.tpots.mean, _step_seconds(placed.server))
+        began_at = leg.first_token_at
+        if leg.fault or (began_at is not None and now - began_at > STALLED_FACTOR * expected):
+            placed.server.pace.failed()
+
+
+def _answer_tokens(placed: PlacedRequest, now: float) -> int:
+    """From usage, or else from the stream's events and the server's generation counter."""
+    leg, start, event_size = placed.leg, placed.totals, placed.server.group.traffic.event_size
+    events, measured = leg.progress.events, float(leg.usage.output_tokens or 0)
+    if start and events and leg.first_token_at is not None:
+        if not measured and (counted := placed.server.tokens_since(start, now)):
+            measured = counted + 1
+        if measured > SHORTEST_TIMED_ANSWER_TOKENS:
+            event_size.add(measured, events)
+    if leg.usage.output_tokens:
+        return leg.usage.output_tokens
+    by_counter = measured and event_size.tokens > COARSE_EVENT_TOKENS
+    tokens = round(measured if by_counter else events * event_size.tokens)
+    return min(tokens, leg.cycle.request.max_output_tokens or tokens)
+
+
+def _judge_targets(placed: PlacedRequest, tokens: int, now: float) -> None:
+    request, server = placed.leg.cycle.request, placed.server
+    began_at = placed.leg.first_token_at or placed.first_token_at
+    late = 0 < request.ttft_target < began_at - request.arrived_at
+    budget = request.tpot_target * (tokens - 1)
+    slow = 0 < budget < now - began_at
+    paused = server.prefill_seconds - placed.stalled_before
+    server.group.check.finished(not (late or slow), slow and now - began_at - paused <= budget)
+
+
+def _step_seconds(server: ServerLoad) -> float:
+    speeds = server.group.timing.speeds
+    return (speeds.step + speeds.context_token * server.context) * server.pace.decode
+
+
+def _observe(server: ServerLoad, work: Work, seconds: float) -> None:
+    group = server.group
+    group.timing.observe(server.pace, work, seconds)
+    group.update_implied_tpot()
+    # Seldom enough in a large fleet that this loop costs a request no more than in a small one.
+    if group.timing.frozen or group.timing.samples % max(FIT_BATCH_SAMPLES, len(group.servers)):
+        return
+    for each in group.servers:
+        # A server that was once found slow gets no work, and so no chance to disprove it.
+        if not each.placed and server.sample_at - each.sample_at > FORGIVE_SECONDS:
+            each.pace.forgive()
+    group.timing.rebase(each.pace for each in group.servers)

@@ -1,0 +1,298 @@
+"""What the policy's own bookkeeping says about each server, and about each model's servers."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from math import inf
+from operator import sub
+from typing import NamedTuple
+
+from warmroute.core import Endpoint, Leg
+from warmroute.plugins.default_policy.parameters import (
+    IMPLIED_TPOT_SHARE,
+    IMPLIED_TPOT_STEPS,
+    MEMORY_HEADROOM_SHARE,
+    OVERDUE_SHARE,
+    SCRAPED_SHARE,
+    SEQUENCE_TOKENS,
+)
+from warmroute.plugins.default_policy.self_check import SelfCheck
+from warmroute.plugins.default_policy.timing import Pace, TimingModel, Work
+from warmroute.plugins.default_policy.traffic import Recent, Traffic
+
+
+class ModelGroup:
+    """The servers of one base model, and what has been learned from them."""
+
+    def __init__(self, timing: TimingModel) -> None:
+        self.timing, self.traffic, self.check = timing, Traffic(), SelfCheck()
+        self.servers: dict[ServerLoad, None] = {}
+        # Those that joined after the rest were at work, and until when they count as new.
+        self.newcomers: dict[ServerLoad, float] = {}
+        # In seconds. It stands in for a TPOT target that was not given.
+        self.implied_tpot = 0.0
+        self.update_implied_tpot()
+
+    def update_implied_tpot(self) -> None:
+        usual = self.traffic.tpots.quantile(IMPLIED_TPOT_SHARE)
+        self.implied_tpot = max(usual, IMPLIED_TPOT_STEPS * self.timing.speeds.step)
+
+
+class Totals(NamedTuple):
+    """A server's running totals. The work between two moments is their difference."""
+
+    at: float
+    context_token_seconds: float
+    prefill_tokens: float
+    prefill_positions: float
+    adapter_loads: float
+    # These two are as of the last scrape.
+    generated_tokens: float
+    stream_seconds: float
+
+
+class PlacedRequest:
+    """One request on a server."""
+
+    __slots__ = (
+        "first_token_at",
+        "leg",
+        "lengths",
+        "new",
+        "overlap",
+        "positions",
+        "predicted_ttft",
+        "prefill",
+        "prompt",
+        "queue_seconds",
+        "server",
+        "stalled_before",
+        "tells",
+        "totals",
+        "witness",
+        "worth",
+    )
+
+    leg: Leg
+    server: ServerLoad
+    lengths: Recent
+    # Estimated tokens: all, and those to be computed, with the sum of their positions.
+    prompt: int
+    new: int
+    positions: float
+    # Predicted seconds by which its prefill pauses streams, and by which it delays later prefills.
+    prefill: float
+    queue_seconds: float
+    # Predicted until it has come.
+    first_token_at: float
+    # From when it was sent; 0 if the prediction is not to be checked.
+    predicted_ttft: float
+    # The server's `prefill_seconds` up to and including this request's.
+    stalled_before: float
+    # In misses. Less than 1 once it has missed its TTFT target and has no more to lose.
+    worth: float
+    # Whether we will hear when its prefill ends.
+    tells: bool
+    # Only if it is a sample: the server's totals when its observed stretch began, the seconds of
+    # prefill that were ahead of it, and a running stream with that stream's events by then.
+    totals: Totals | None
+    overlap: float
+    witness: tuple[Leg, int] | None
+
+
+class ServerLoad:
+    __slots__ = (
+        "_counter",
+        "_foreign_requests",
+        "_foreign_tokens",
+        "_generated_total",
+        "_grown_tokens",
+        "_pending_prompts",
+        "_pending_seconds",
+        "_positions_done",
+        "_prompts",
+        "_scraped_stream_seconds",
+        "_starts",
+        "_stream_seconds",
+        "_token_seconds",
+        "_tokens_done",
+        "_updated_at",
+        "adapter_loads",
+        "context",
+        "endpoint",
+        "free_at",
+        "free_tokens",
+        "group",
+        "models",
+        "pace",
+        "pending",
+        "pending_prefill",
+        "placed",
+        "prefill_seconds",
+        "sample_at",
+    )
+
+    def __init__(self, endpoint: Endpoint, group: ModelGroup) -> None:
+        self.endpoint, self.group = endpoint, group
+        # The list of models that `group` was chosen by.
+        self.models: Mapping[str, object] | None = endpoint.models
+        self.pace = Pace()
+        self.placed: dict[PlacedRequest, None] = {}
+        # Those that have yet to make a token, in the order in which they will.
+        self.pending: dict[PlacedRequest, None] = {}
+        # When the last of those is due, and the seconds of prefill in them.
+        self.free_at = self.pending_prefill = 0.0
+        # The tokens that a step reads: prompts and answers so far, other routers' included.
+        self.context = 0.0
+        # KV memory that a new prompt could take at once.
+        self.free_tokens = inf
+        # Predicted, of all requests ever sent.
+        self.prefill_seconds = self.sample_at = 0.0
+        self.adapter_loads = 0
+        self._prompts = self._grown_tokens = self._foreign_tokens = self._foreign_requests = 0.0
+        self._pending_seconds = self._pending_prompts = self._starts = self._updated_at = 0.0
+        self._tokens_done = self._positions_done = self._token_seconds = 0.0
+        self._stream_seconds = self._scraped_stream_seconds = self._generated_total = 0.0
+        self._counter: float | None = None
+
+    def add(self, placed: PlacedRequest, now: float, reaches_engine_at: float) -> None:
+        self._advance(now)
+        self.placed[placed] = self.pending[placed] = None
+        self._take(placed.prompt + SEQUENCE_TOKENS)
+        self._pending_prompts += placed.prompt + SEQUENCE_TOKENS
+        self._pending_seconds += placed.queue_seconds
+        self.pending_prefill += placed.prefill
+        self.prefill_seconds = placed.stalled_before = self.prefill_seconds + placed.prefill
+        begins_at = self.free_at if self.free_at > reaches_engine_at else reaches_engine_at
+        self.free_at = placed.first_token_at = begins_at + placed.queue_seconds
+
+    def host(self, placed: PlacedRequest, now: float) -> None:
+        """Like `add`, for a request that takes no place in the line for prefill."""
+        self._advance(now)
+        self.placed[placed] = None
+        self._take(placed.prompt + SEQUENCE_TOKENS)
+        placed.stalled_before, placed.first_token_at = self.prefill_seconds, now + placed.prefill
+        self._starts += placed.first_token_at
+
+    def started(self, placed: PlacedRequest, now: float) -> None:
+        """Its prefill is over."""
+        self._advance(now)
+        self._unqueue(placed, now)
+        placed.first_token_at = now
+        self._starts += now
+        self._tokens_done += placed.new
+        self._positions_done += placed.positions
+
+    def remove(self, placed: PlacedRequest, now: float) -> None:
+        self._advance(now)
+        if placed in self.pending:
+            self._unqueue(placed, now)
+        else:
+            self._starts -= placed.first_token_at
+        del self.placed[placed]
+        self._take(-placed.prompt - SEQUENCE_TOKENS)
+        if self._grown_tokens:
+            self._count_answers(now)
+
+    def scraped(self, now: float) -> None:
+        metrics = self.endpoint.metrics
+        self._advance(now)
+        # One either way is only the time that the scrape took.
+        others = (metrics.running or 0) + (metrics.waiting or 0) - self.endpoint.in_flight - 1
+        self._foreign_requests += (max(others, 0) - self._foreign_requests) / 2
+        self._foreign_tokens = self._foreign_requests * self.group.traffic.prompt_tokens
+        self._count_answers(now)
+        counter, before = metrics.generated_tokens, self._counter
+        if counter is not None and before is not None and counter >= before:
+            self._generated_total += counter - before
+            self._scraped_stream_seconds = self._stream_seconds
+        self._counter = counter
+        self.free_tokens = inf
+        if metrics.cache_tokens and metrics.kv_usage is not None:
+            free_share = 1 - MEMORY_HEADROOM_SHARE - metrics.kv_usage
+            queued = (metrics.waiting or 0) * self._prompts / (len(self.placed) or 1)
+            self.free_tokens = free_share * metrics.cache_tokens - queued
+
+    def wait(self, at: float, now: float) -> float:
+        """Seconds for which a prompt that reaches the engine `at` waits for earlier ones."""
+        while self.pending:
+            first = next(iter(self.pending))
+            overdue = now - first.first_token_at
+            if overdue <= 0 or first.tells:
+                # What is late by some time is likely to be later still; a hung server shows so.
+                return max(self.free_at - at, overdue * OVERDUE_SHARE, 0.0)
+            # A reply that is not streamed never tells, so take the prediction for it.
+            self.started(first, max(first.first_token_at, self._updated_at))
+        return 0.0
+
+    def memory_wait(self, tokens: int) -> float:
+        """Seconds until enough requests have ended to make room, when `free_tokens` is too few."""
+        group = self.group
+        stay_seconds = group.traffic.answer_tokens * group.traffic.tpots.mean
+        share = (tokens - self.free_tokens) / (self.endpoint.metrics.cache_tokens or inf)
+        return stay_seconds * share if self.endpoint.in_flight else 0.0
+
+    def totals(self, now: float) -> Totals:
+        self._advance(now)
+        return Totals(
+            now,
+            self._token_seconds,
+            self._tokens_done,
+            self._positions_done,
+            self.adapter_loads,
+            self._generated_total,
+            self._scraped_stream_seconds,
+        )
+
+    def work_since(self, start: Totals, steps: float, latencies: int, now: float) -> Work:
+        seconds, token_seconds, tokens, positions, loads, _, _ = map(sub, self.totals(now), start)
+        context = token_seconds / seconds if seconds else 0.0
+        return Work(steps, steps * context, tokens, positions, loads, latencies)
+
+    def tokens_since(self, start: Totals, now: float) -> float:
+        """What one stream has made, by the server's generation counter; 0 if that cannot tell.
+
+        All streams of a batch advance together, so each has made its share by time.
+        """
+        seconds = now - start.at
+        stream_seconds = self._scraped_stream_seconds - start.stream_seconds
+        if stream_seconds <= seconds * SCRAPED_SHARE:
+            return 0.0
+        return (self._generated_total - start.generated_tokens) * seconds / stream_seconds
+
+    def _take(self, tokens: int) -> None:
+        self._prompts += tokens
+        self.context += tokens
+        self.free_tokens -= tokens
+
+    def _count_answers(self, now: float) -> None:
+        """From the streams' ages, which takes no loop over them."""
+        streams, tpot = len(self.placed) - len(self.pending), self.group.traffic.tpots.mean
+        if not streams:
+            self._starts = 0.0
+        self._grown_tokens = max(streams * now - self._starts, 0.0) / tpot if tpot else 0.0
+        self.context = self._prompts + self._grown_tokens + self._foreign_tokens
+
+    def _unqueue(self, placed: PlacedRequest, now: float) -> None:
+        was_first = next(iter(self.pending)) is placed
+        del self.pending[placed]
+        self._pending_prompts -= placed.prompt + SEQUENCE_TOKENS
+        if not self.pending:
+            self.free_at, self._pending_seconds, self.pending_prefill = now, 0.0, 0.0
+            return
+        self._pending_seconds -= placed.queue_seconds
+        self.pending_prefill -= placed.prefill
+        if was_first:
+            following = next(iter(self.pending))
+            begins_at = max(now, following.leg.sent_at + self.group.timing.speeds.latency)
+            self.free_at = begins_at + self._pending_seconds
+            following.first_token_at = begins_at + following.queue_seconds
+        else:
+            self.free_at -= placed.queue_seconds
+
+    def _advance(self, now: float) -> None:
+        if (seconds := now - self._updated_at) > 0:
+            streams = len(self.placed) - len(self.pending) + self._foreign_requests
+            self._token_seconds += (self.context - self._pending_prompts) * seconds
+            self._stream_seconds += streams * seconds
+            self._updated_at = now

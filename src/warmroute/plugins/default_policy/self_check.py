@@ -1,0 +1,79 @@
+"""Compares one model's predictions with outcomes, and says how far they may be relied on."""
+
+from enum import StrEnum
+from math import log
+
+from warmroute.plugins.default_policy.parameters import (
+    ATTAINMENT_TO_HOLD,
+    CACHE_TOLERANCE_TOKENS,
+    DOUBTFUL_ERROR,
+    ERROR_MEMORY_OUTCOMES,
+    HARM_CONFIRMED_SHARE,
+    HARM_MEMORY_REQUESTS,
+    LARGEST_ERROR,
+    TRAFFIC_MEMORY_REQUESTS,
+    USELESS_ERROR,
+)
+
+
+class Mode(StrEnum):
+    PREDICTIVE = "predictive"
+    # Nothing is held, and some requests are routed by prefix and load alone.
+    MIXED = "mixed"
+    SIMPLE = "simple"
+
+
+class SelfCheck:
+    def __init__(self) -> None:
+        # For each prediction, the running mean of |ln(outcome / prediction)|.
+        self.errors = {"ttft": 0.0, "tpot": 0.0, "cache": 0.0}
+        # The largest of them, and the share of requests that it sends to simple routing.
+        self.error = self.simple_share = 0.0
+        # The share of recent requests that met their targets.
+        self.attainment = 1.0
+        # Recent streams that prefill was predicted to push past their TPOT target, and that it did.
+        self._harm_predicted = self._harm_seen = 0.0
+
+    @property
+    def mode(self) -> Mode:
+        if not self.simple_share:
+            return Mode.PREDICTIVE
+        return Mode.MIXED if self.simple_share < 1 else Mode.SIMPLE
+
+    @property
+    def allows_holding(self) -> bool:
+        return not self.simple_share and self.attainment > ATTAINMENT_TO_HOLD
+
+    @property
+    def harm_confirmed_share(self) -> float:
+        """It starts at 0, so that nothing is held for harm before any has been seen."""
+        return min(self._harm_seen / (self._harm_predicted + 1), 1.0)
+
+    @property
+    def harm_is_real(self) -> bool:
+        return self.harm_confirmed_share >= HARM_CONFIRMED_SHARE
+
+    def compare(self, kind: str, predicted: float, outcome: float) -> None:
+        if predicted <= 0 or outcome <= 0:
+            return
+        errors = self.errors
+        error = min(abs(log(outcome / predicted)), LARGEST_ERROR)
+        errors[kind] += (error - errors[kind]) / ERROR_MEMORY_OUTCOMES
+        self.error = max(errors.values())
+        share = (self.error - DOUBTFUL_ERROR) / (USELESS_ERROR - DOUBTFUL_ERROR)
+        self.simple_share = min(max(share, 0.0), 1.0)
+
+    def compare_prefill(self, predicted_tokens: float, tokens: float) -> None:
+        """Checks the cache hit, by the tokens that it left to prefill."""
+        tolerance = CACHE_TOLERANCE_TOKENS
+        self.compare("cache", predicted_tokens + tolerance, tokens + tolerance)
+
+    def expect_harm(self, misses: float) -> None:
+        self._harm_predicted += misses
+
+    def finished(self, on_target: bool, harmed: bool) -> None:
+        """`harmed` means that it missed its TPOT target, and that prefill explains it."""
+        keep = 1 - 1 / HARM_MEMORY_REQUESTS
+        self._harm_predicted *= keep
+        self._harm_seen = self._harm_seen * keep + harmed
+        self.attainment += (on_target - self.attainment) / TRAFFIC_MEMORY_REQUESTS

@@ -1,0 +1,20 @@
+"""Routing by prefix and load alone, which reads no timing."""
+
+from collections.abc import Sequence
+
+from warmroute.core import Cycle
+from warmroute.plugins.default_policy.cost import Costs
+from warmroute.plugins.default_policy.load import ServerLoad
+from warmroute.plugins.scorers.cache_aware import CacheAware, cache_aware_scores
+
+_RULE = CacheAware.Params()
+
+
+def simple_prices(cycle: Cycle, costs: Costs, servers: Sequence[ServerLoad]) -> list[float]:
+    """The `cache-aware` preset's choice costs 0, and its last choice 1. Adapter slots are counted
+    rather than predicted, so they keep their cost."""
+    endpoints = [server.endpoint for server in servers]
+    prices = [1 - score for score in cache_aware_scores(_RULE, costs.estimator.match, endpoints)]
+    if cycle.request.adapter:
+        return [price + costs.slot(e)[0] for price, e in zip(prices, endpoints, strict=True)]
+    return prices

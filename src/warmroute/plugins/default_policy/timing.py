@@ -1,0 +1,211 @@
+"""Learns how long work takes, from the timing of requests alone.
+
+Any stretch of a busy server's time is the sum of a few kinds of work, each at its own speed. The
+speeds are fitted over all servers of a model, and each server has a pace of its own.
+"""
+
+from collections.abc import Iterable
+from operator import mul
+from statistics import median
+from typing import NamedTuple
+
+from warmroute.plugins.default_policy.parameters import (
+    ALIKE_FACTOR,
+    FASTEST_PACE,
+    FIRST_BATCH_TOKENS,
+    FIRST_SPEEDS,
+    FIRST_SPEEDS_PULL_SAMPLES,
+    FIT_BATCH_SAMPLES,
+    FIT_MEMORY_SAMPLES,
+    FIT_ROUNDS,
+    FORGIVE_EXPONENT,
+    PACE_MEMORY_SAMPLES,
+    PACE_PRIOR_SAMPLES,
+    SAMPLE_RATIO_RANGE,
+    SAMPLES_BEFORE_FREEZING,
+    SCALE_SAMPLES,
+    SMALLEST_SPEED_SHARE,
+)
+
+
+class Speeds(NamedTuple):
+    """Seconds for one unit of each kind of work, on a model's median server."""
+
+    # A decode step with nothing in it. With speculative decoding, the time for one token.
+    step: float
+    # What each token of context in the batch adds to a step.
+    context_token: float
+    prefill_token: float
+    # What each token before it adds to a prefill token, through attention.
+    prefill_position: float
+    adapter_load: float
+    # Part of every TTFT, but no work for the engine: the network, tokenising, a proxy.
+    latency: float
+
+    def prefill_seconds(self, cached: float, new: float) -> float:
+        return new * (self.prefill_token + self.prefill_position * (cached + new / 2))
+
+
+class Work(NamedTuple):
+    """How much of each kind, in the order of `Speeds`."""
+
+    steps: float
+    context_tokens: float
+    prefill_tokens: float
+    prefill_positions: float
+    adapter_loads: float
+    latencies: float
+
+
+class Pace:
+    """How many times longer than the median one server takes.
+
+    GPU kinds differ more in compute than in memory bandwidth, so there are two factors.
+    """
+
+    __slots__ = ("decode", "floor", "prefill", "rounded_decode", "rounded_prefill", "samples")
+
+    def __init__(self) -> None:
+        self.samples = 0
+        # Until it has given a whole answer, nothing that it does quickly counts as speed.
+        self.floor = 1.0
+        self.set(1.0, 1.0)
+
+    def set(self, decode: float, prefill: float) -> None:
+        self.decode, self.prefill = max(decode, self.floor), max(prefill, self.floor)
+        self.rounded_decode, self.rounded_prefill = _rounded(self.decode), _rounded(self.prefill)
+
+    def answered(self) -> None:
+        self.floor = FASTEST_PACE
+
+    def failed(self) -> None:
+        self.floor = 1.0
+        self.set(self.decode, self.prefill)
+
+    def forgive(self) -> None:
+        self.set(self.decode**FORGIVE_EXPONENT, self.prefill**FORGIVE_EXPONENT)
+
+    def slowed(self, work: Work) -> Work:
+        """The work that would take the median server as long."""
+        steps, context, tokens, positions, loads, latencies = work
+        decode, prefill = self.decode, self.prefill
+        return Work(
+            steps * decode,
+            context * decode,
+            tokens * prefill,
+            positions * prefill,
+            loads * prefill,
+            latencies,
+        )
+
+
+def _rounded(factor: float) -> float:
+    return 1.0 if 1 / ALIKE_FACTOR < factor < ALIKE_FACTOR else factor
+
+
+class TimingModel:
+    def __init__(self, frozen_factor: float | None = None) -> None:
+        """With `frozen_factor`, every speed is wrong by it, and learning soon stops."""
+        self.frozen_factor = frozen_factor
+        self.samples = 0
+        # An engine splits a long prefill into batches, and decodes a step with each.
+        self.steps_per_prefill_token = 1 / FIRST_BATCH_TOKENS
+        self._watched_prefills = 0
+        self._first_scales: list[float] = []
+        self._batch: list[tuple[Work, float]] = []
+        # The scale of the first guess, and each speed as a multiple of the scaled guess.
+        self._scale = 1.0
+        self._multiples = [1.0] * len(FIRST_SPEEDS)
+        self._gram = [[0.0] * len(FIRST_SPEEDS) for _ in FIRST_SPEEDS]
+        self._moment = [0.0] * len(FIRST_SPEEDS)
+        self._publish()
+
+    @property
+    def frozen(self) -> bool:
+        return self.frozen_factor is not None and self.samples >= SAMPLES_BEFORE_FREEZING
+
+    def seconds(self, pace: Pace, work: Work) -> float:
+        return float(sum(map(mul, pace.slowed(work), self.speeds)))
+
+    def observe(self, pace: Pace, work: Work, seconds: float) -> None:
+        work = pace.slowed(work)
+        parts = Speeds(*map(mul, work, self._fitted))
+        expected = sum(parts)
+        if seconds <= 0 or expected <= 0 or self.frozen:
+            return
+        self.samples += 1
+        if self.samples <= SCALE_SAMPLES:
+            self._first_scales.append(self._scale * seconds / expected)
+            self._scale = median(self._first_scales)
+            self._publish()
+            return
+        least, most = SAMPLE_RATIO_RANGE
+        ratio = min(max(seconds / expected, least), most)
+        # Slow decoding means slow hardware, so it moves both factors. Slow prefill moves its own.
+        pace.samples += 1
+        decoding = parts.step + parts.context_token
+        working = expected - parts.latency
+        memory = min(pace.samples + PACE_PRIOR_SAMPLES, PACE_MEMORY_SAMPLES)
+        change = (ratio - 1) / memory / expected
+        pace.set(pace.decode * (1 + change * decoding), pace.prefill * (1 + change * working))
+        self._batch.append((work, ratio))
+        if len(self._batch) >= min(self.samples // SCALE_SAMPLES, FIT_BATCH_SAMPLES):
+            self._fit()
+
+    def observe_batches(self, tokens: int, steps: float) -> None:
+        """Other streams made `steps` tokens while this many were prefilled."""
+        if self.frozen:
+            return
+        self._watched_prefills += 1
+        known = self.steps_per_prefill_token
+        change = min(max(steps / tokens - known, -2 * known), 2 * known)
+        self.steps_per_prefill_token += change / min(
+            self._watched_prefills + PACE_PRIOR_SAMPLES, PACE_MEMORY_SAMPLES
+        )
+
+    def rebase(self, paces: Iterable[Pace]) -> None:
+        """Move what all servers have in common into the speeds, which new servers start from."""
+        known = [pace for pace in paces if pace.samples]
+        if not known:
+            return
+        decode = median(pace.decode for pace in known)
+        prefill = median(pace.prefill for pace in known)
+        for pace in known:
+            pace.set(pace.decode / decode, pace.prefill / prefill)
+        self._scale *= decode
+        # The fit so far is restated in the new units, so that it stays the same fit.
+        shifts = (1.0, 1.0, *[prefill / decode] * 3, 1 / decode)
+        for i, shift in enumerate(shifts):
+            self._multiples[i] *= shift
+            self._moment[i] /= shift
+            pairs = zip(self._gram[i], shifts, strict=True)
+            self._gram[i] = [value / (shift * other) for value, other in pairs]
+        self._publish()
+
+    def _fit(self) -> None:
+        """Least squares on relative error, by coordinate descent from the last solution."""
+        rows = []
+        for work, _ in self._batch:
+            expected = sum(map(mul, work, self._fitted)) / self._scale
+            rows.append([n * guess / expected for n, guess in zip(work, FIRST_SPEEDS, strict=True)])
+        ratios = [ratio for _, ratio in self._batch]
+        keep = 1 - len(rows) / min(FIT_MEMORY_SAMPLES, self.samples / 2)
+        self._batch.clear()
+        columns = list(zip(*rows, strict=True))
+        for i, column in enumerate(columns):
+            self._moment[i] = keep * self._moment[i] + sum(map(mul, column, ratios))
+            pairs = zip(self._gram[i], columns, strict=True)
+            self._gram[i] = [keep * old + sum(map(mul, column, other)) for old, other in pairs]
+        multiples = self._multiples
+        for _ in range(FIT_ROUNDS):
+            for i, (row, pull) in enumerate(
+                zip(self._gram, FIRST_SPEEDS_PULL_SAMPLES, strict=True)
+            ):
+                slope = self._moment[i] - sum(map(mul, row, multiples)) + pull * (1 - multiples[i])
+                multiples[i] = max(SMALLEST_SPEED_SHARE, multiples[i] + slope / (row[i] + pull))
+        self._publish()
+
+    def _publish(self) -> None:
+        pairs = zip(FIRST_SPEEDS, self._multiples, strict=True)
+        self._fitted = Speeds(*(guess * multiple * self._scale for guess, multiple in pairs))
+        self.speeds = Speeds(*(speed * (self.frozen_factor or 1.0) for speed in self._fitted))
