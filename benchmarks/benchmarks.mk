@@ -1,6 +1,6 @@
 # Run benchmarks one at a time, on a quiet machine. See docs/benchmarks.md.
 .PHONY: bench-overhead bench-scale bench-policies bench-live bench-client bench-events bench-overload \
-	bench-picker bench-replicas bench-faults
+	bench-picker bench-replicas bench-faults bench-scrape
 
 # A folder with Mooncake's conversation_trace.jsonl and synthetic_trace.jsonl.
 TRACES ?= ../shared/data/traces
@@ -13,6 +13,9 @@ bench-overhead: .venv/dev .peers/ready
 
 bench-scale: .venv/dev
 	$(BIN)/python -m benchmarks.scale
+
+bench-scrape: .venv/dev
+	$(BIN)/python -m benchmarks.scrape
 
 bench-policies: .venv/dev
 	$(BIN)/python -m benchmarks.policies $(TRACES) $(PARTS)

@@ -213,7 +213,6 @@ class Runtime:
         while True:
             await asyncio.sleep(min(0.5, stale_after / 4))
             now = monotonic()
-            self.telemetry.fold()
             self.history.tick(now, self.dispatcher.waiting)
             self.fleet.expire_metrics(now - stale_after)
             self.pools.close_idle(now - IDLE_SECONDS)

@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import dataclass
 from time import monotonic, time
 from typing import Any
@@ -58,7 +58,7 @@ class Views:
         self._dispatcher, self._telemetry = dispatcher, telemetry
         self._journal, self._history = journal, history
 
-    async def metrics(self) -> bytes:
+    async def metrics(self) -> AsyncIterator[bytes]:
         return await self._telemetry.page(await self._ask_all(AskMetrics()))
 
     async def decision(self, request_id: str) -> Facts | None:

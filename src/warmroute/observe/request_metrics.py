@@ -1,0 +1,118 @@
+"""The metrics of requests, by model.
+
+To add a family, declare it on `LAYOUT` and add to it in `ModelStats`. To add a label, put it in
+`LABELS` and in the key that `RequestMetrics.of` builds. Each distinct key counts toward the cap.
+"""
+
+from warmroute.core import Leg, Outcome
+from warmroute.core.dispatch import Dispatcher
+from warmroute.observe.plugin_metrics import PREFIX
+from warmroute.observe.series import Histogram, Layout, Number, Row, Series, Tally
+
+LABELS = ("model_name", "target_model_name")
+# Room for 2,000 adapters, each under its own name and an alias. A series prints about 20 KB.
+MAX_SERIES = 5000
+# Names that nobody serves have room of their own, so that they cannot crowd out the real ones.
+MAX_UNKNOWN_SERIES = 100
+MAX_LABEL_CHARS = 200
+_OTHER = ("other",) * len(LABELS)
+
+SECONDS = (0.005, 0.025, 0.05, 0.1, 0.2, 0.4, 0.6, 1, 1.5, 2, 3, 5, 10, 20, 30, 60, 120, 300, 600)
+_PER_TOKEN = (0.001, 0.0025, 0.005, 0.01, 0.02, 0.03, 0.04, 0.05, 0.075, 0.1, 0.2, 0.5, 1, 5)
+_BYTES = tuple(4**n for n in range(3, 14))
+_TOKENS = tuple(2**n for n in range(3, 21))
+
+LAYOUT = Layout()
+
+
+def _histogram(name: str, bounds: tuple[float, ...], meaning: str) -> Histogram:
+    return Histogram(LAYOUT, PREFIX + name, bounds, meaning)
+
+
+_REQUESTS = Number(LAYOUT, PREFIX + "request_total", "counter", "Requests.")
+_ERRORS = Tally(LAYOUT, PREFIX + "request_error_total", "error_code", "Requests that failed.")
+_RUNNING = Number(LAYOUT, PREFIX + "request_running", "gauge", "Requests not yet ended.")
+_DURATION = _histogram(
+    "request_duration_seconds", SECONDS, "From a request's last byte to its reply's."
+)
+_TTFT = _histogram("request_ttft_seconds", SECONDS, "Time to the first token of streamed replies.")
+_TPOT = _histogram("request_streaming_tpot_seconds", _PER_TOKEN, "Time per token after the first.")
+_NTPOT = _histogram("request_ntpot_seconds", _PER_TOKEN, "Duration over output tokens.")
+_REQUEST_BYTES = _histogram("request_size_bytes", _BYTES, "Request bodies.")
+_RESPONSE_BYTES = _histogram("response_size_bytes", _BYTES, "Reply bodies.")
+_INPUT = _histogram("request_input_tokens", _TOKENS, "Prompt tokens, as the server reported them.")
+_OUTPUT = _histogram(
+    "request_output_tokens", _TOKENS, "Output tokens, as the server reported them."
+)
+_CACHED = _histogram("request_cached_tokens", _TOKENS, "Prompt tokens that the server had cached.")
+
+
+class ModelStats(Series):
+    __slots__ = ("requests",)
+
+    def __init__(self, key: tuple[str, ...]) -> None:
+        super().__init__(LAYOUT, dict(zip(LABELS, key, strict=True)))
+        self.requests = 0
+
+    def began(self, size: int) -> None:
+        self.requests += 1
+        _REQUESTS.add(self, 1)
+        _RUNNING.add(self, 1)
+        _REQUEST_BYTES.add(self, size)
+
+    def ended(self, leg: Leg | None, began_at: float, size: int, error: str) -> None:
+        _RUNNING.add(self, -1)
+        if error:
+            _ERRORS.add(self, error)
+        if leg is None or leg.outcome is not Outcome.DONE or leg.finished_at is None:
+            return
+        seconds = leg.finished_at - began_at
+        _DURATION.add(self, seconds)
+        _RESPONSE_BYTES.add(self, size)
+        prompt, output, cached = leg.usage
+        if prompt is not None:
+            _INPUT.add(self, prompt)
+        if cached is not None:
+            _CACHED.add(self, cached)
+        if output:
+            _OUTPUT.add(self, output)
+            _NTPOT.add(self, seconds / output)
+        if leg.first_token_at is not None:
+            _TTFT.add(self, leg.first_token_at - began_at)
+            if (tokens := output or leg.progress.events) > 1:
+                _TPOT.add(self, (leg.finished_at - leg.first_token_at) / (tokens - 1))
+
+
+class RequestMetrics:
+    def __init__(self, dispatcher: Dispatcher) -> None:
+        self._dispatcher = dispatcher
+        self._series: dict[tuple[str, ...], ModelStats] = {}
+        self._unknown = 0
+
+    @property
+    def requests(self) -> int:
+        return sum(stats.requests for stats in self._series.values())
+
+    def of(self, name: str, asked: str) -> ModelStats:
+        """`asked` is the client's name for the model, if that differs."""
+        key: tuple[str, ...] = (asked or name, name)
+        if stats := self._series.get(key):
+            return stats
+        unfit = any(len(label) > MAX_LABEL_CHARS or not label.isprintable() for label in key)
+        if unfit or len(self._series) >= MAX_SERIES:
+            key = _OTHER
+        elif not self._is_known(name, asked):
+            if self._unknown < MAX_UNKNOWN_SERIES:
+                self._unknown += 1
+            else:
+                key = _OTHER
+        return self._series.get(key) or self._series.setdefault(key, ModelStats(key))
+
+    def rows(self) -> list[Row]:
+        return [stats.copy() for stats in self._series.values()]
+
+    def _is_known(self, name: str, asked: str) -> bool:
+        fleet, aliases = self._dispatcher.fleet, self._dispatcher.objectives.rewrites
+        # SGLang selects an adapter as base:adapter, but lists the two apart.
+        listed = fleet.lists(name) or all(map(fleet.lists, name.split(":", 1)))
+        return listed and (not asked or asked in aliases)
