@@ -1,10 +1,15 @@
-"""Streams outlive real vLLM servers that are killed, stopped and restarted."""
+"""Streams outlive real vLLM servers that are killed, stopped and restarted.
+
+No test has two models under way at once. In a batch that mixes them, vLLM's CPU build sometimes
+answers with the wrong weights, with no router in front of it.
+"""
 
 import signal
 import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from functools import partial
 from itertools import cycle, islice
 from urllib.parse import quote
 
@@ -18,7 +23,7 @@ from warmroute.cli import admin_client
 
 STORY = "Once upon a time, a lighthouse keeper"
 QUESTION = [{"role": "user", "content": "Tell me a long story about a lighthouse keeper."}]
-CASES = [(model, api) for model in (MODEL, ADAPTERS[0]) for api in ("chat", "completion")]
+MODELS, APIS = (MODEL, ADAPTERS[0]), ("chat", "completion")
 TOKENS = 40
 
 
@@ -82,31 +87,32 @@ def pair():
 
 @pytest.fixture(scope="module")
 def uncut(pair):
-    with ThreadPoolExecutor(len(CASES)) as pool:
-        answers = list(pool.map(lambda case: pair.ask(*case), CASES))
-    assert len({answer["text"] for answer in answers}) == len(CASES)
+    with ThreadPoolExecutor(len(APIS)) as pool:
+        answers = {model: list(pool.map(partial(pair.ask, model), APIS)) for model in MODELS}
+    assert len({answer["text"] for each in answers.values() for answer in each}) == 4
     return answers
 
 
+@pytest.mark.parametrize("model", MODELS)
 @pytest.mark.parametrize(("victim", "how"), [(0, "SIGKILL"), (1, "SIGTERM")])
-def test_a_stream_whose_server_dies_has_the_text_of_an_uncut_one(pair, uncut, victim, how):
+def test_a_stream_whose_server_dies_has_the_text_of_an_uncut_one(pair, uncut, victim, how, model):
     def continued():
         return pair.router.metric("warmroute_continuations_total", outcome="continued")
 
-    before, all_under_way = continued(), threading.Barrier(len(CASES) + 1, timeout=120)
+    before, all_under_way = continued(), threading.Barrier(len(APIS) + 1, timeout=120)
     pair.drain(1 - victim)
     engine = pair.engines[victim]
     try:
-        with ThreadPoolExecutor(len(CASES)) as pool:
-            answers = pool.map(lambda case: pair.ask(*case, under_way=all_under_way.wait), CASES)
+        with ThreadPoolExecutor(len(APIS)) as pool:
+            answers = pool.map(partial(pair.ask, model, under_way=all_under_way.wait), APIS)
             all_under_way.wait()
             pair.undrain_at_once(1 - victim)
             if how == "SIGKILL":
                 engine.kill()
             else:
                 engine.process.send_signal(signal.SIGTERM)
-            assert list(answers) == uncut
-        assert continued() - before == len(CASES)
+            assert list(answers) == uncut[model]
+        assert continued() - before == len(APIS)
     finally:
         pair.restart(victim)
         pair.wait_for_both()
@@ -114,12 +120,12 @@ def test_a_stream_whose_server_dies_has_the_text_of_an_uncut_one(pair, uncut, vi
 
 def test_a_rolling_restart_under_load_shows_clients_no_error(pair):
     restarted, clients, most_requests = threading.Event(), 2, 2000
-    expected = {case: pair.ask(*case, max_tokens=8) for case in CASES}
+    expected = {api: pair.ask(MODEL, api, max_tokens=8) for api in APIS}
     interrupted = pair.router.metric("warmroute_continuations_total")
 
     def load(_):
-        for count, case in enumerate(islice(cycle(CASES), most_requests), 1):
-            assert pair.ask(*case, max_tokens=8) == expected[case]
+        for count, api in enumerate(islice(cycle(APIS), most_requests), 1):
+            assert pair.ask(MODEL, api, max_tokens=8) == expected[api]
             if restarted.is_set():
                 return count
         raise AssertionError("the load ended before the restarts did")
@@ -137,6 +143,6 @@ def test_a_rolling_restart_under_load_shows_clients_no_error(pair):
         finally:
             restarted.set()
         answered = sum(counts)
-    assert answered > len(CASES)
+    assert answered > len(APIS)
     assert pair.router.metric("warmroute_continuations_total") == interrupted
     print(f"{answered} streams were answered during the restarts, with no error")
