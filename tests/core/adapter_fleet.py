@@ -47,10 +47,15 @@ class Managed(Router):
         servers = [endpoint(name, labels=e.labels) for name, e in self.engines.items()]
         super().__init__(config, servers, now=now)
         self.pending, self.log = [], []
-        self.adapters = Controller(self.fleet, self.dispatcher.queue, self.pending.append)
+        self.check = lambda command: None
+        self.adapters = Controller(self.fleet, self.dispatcher.queue, self.take_command)
         self.dispatcher.adapters = self.adapters
         self.poll()
         self.set_catalog(*entries)
+
+    def take_command(self, command):
+        self.check(command)
+        self.pending.append(command)
 
     def set_catalog(self, *entries):
         self.adapters.set_catalog(entries, self.now)

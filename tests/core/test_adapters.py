@@ -2,6 +2,7 @@ import pytest
 
 from tests.core.adapter_fleet import Engine, Managed, entry
 from tests.harness import HEAD
+from warmroute.core import Outcome
 from warmroute.core.adapters import Entry, Result
 from warmroute.core.faults import Fault
 from warmroute.core.phases import LOADING
@@ -67,6 +68,17 @@ def test_a_split_request_waits_for_both_of_its_servers():
     router.settle()
     for call in calls:
         assert [leg.endpoint.name for leg in call.finish().legs] == router.holders(V1)
+
+
+def test_a_prefill_server_that_has_lost_the_adapter_loads_it_again():
+    roles = {"p": "prefill", "d": "decode"}
+    router = Managed({n: Engine(**{"llm-d.ai/role": r}) for n, r in roles.items()}, [V1], SPLIT)
+    call = router.served()
+    call.legs[0].fault = Fault.NOT_FOUND
+    call.flight.helped(call.legs[0], Outcome.UNSENT, router.now)
+    router.settle()
+    assert [leg.endpoint.name for leg in call.legs] == ["p", "p"]
+    assert router.log[-1] == ("load", "sql", "p") and faults(router) == 0
 
 
 @pytest.mark.parametrize("named", ["small", "org/small"])

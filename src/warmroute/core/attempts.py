@@ -16,7 +16,16 @@ from warmroute.core.retries import CRASHES_TO_STOP
 
 
 class Attempts:
-    __slots__ = ("_crashes", "_dispatcher", "_excused", "_request", "_seen", "tried", "unsettled")
+    __slots__ = (
+        "_asked_in_vain",
+        "_crashes",
+        "_dispatcher",
+        "_excused",
+        "_request",
+        "_seen",
+        "tried",
+        "unsettled",
+    )
 
     def __init__(self, dispatcher: Dispatcher, request: Request) -> None:
         self.tried: tuple[Endpoint, ...] = ()
@@ -26,6 +35,8 @@ class Attempts:
         self._seen: tuple[Leg, ...] = ()
         # The latest leg whose 404 was nobody's fault.
         self._excused: Leg | None = None
+        # Those that did not find a model that no server lists. They use up no retries.
+        self._asked_in_vain: tuple[Endpoint, ...] = ()
         # Sound servers that broke off before a first token, each with its restarts until then.
         self._crashes: tuple[tuple[Endpoint, int], ...] = ()
 
@@ -36,6 +47,11 @@ class Attempts:
     @property
     def met_silence(self) -> bool:
         return any(leg.fault is Fault.SILENT and not leg.on_trial for leg in self._seen)
+
+    @property
+    def is_searching(self) -> bool:
+        """Whether it is looking for a server that knows a model that none lists."""
+        return bool(self._asked_in_vain) and not self.tried
 
     def candidates(self, now: float) -> Sequence[Endpoint]:
         """The healthy servers for the request, never empty. Raises Refusal."""
@@ -54,15 +70,16 @@ class Attempts:
         raise Refusal(503, "no_endpoints", message, "rejected-no-endpoints")
 
     def untried(self, now: float) -> list[Endpoint]:
+        passed = self.tried + self._asked_in_vain
         try:
-            return [endpoint for endpoint in self.candidates(now) if endpoint not in self.tried]
+            return [endpoint for endpoint in self.candidates(now) if endpoint not in passed]
         except Refusal:
             return []
 
     def others_for(self, leg: Leg, fault: Fault, now: float) -> Sequence[Endpoint]:
         """Where the request may go after `leg`, within every bound on retries."""
         if leg is self._excused:
-            return self.untried(now)
+            return self.untried(now) if self._dispatcher.retries else ()
         if not self.has_retries_left:
             return ()
         if len(self._crashes) >= CRASHES_TO_STOP:
@@ -86,12 +103,13 @@ class Attempts:
             return Fault.BUSY
         if status >= 500 or status == 408:
             return Fault.SERVER_ERROR
-        if status == 404 and self._lost_its_adapter(leg, now):
+        if status == 404 and self.lost_its_adapter(leg, now):
             return Fault.NOT_FOUND
         if status == 404 and fleet.lists(request.adapter or request.model):
             return Fault.NOT_FOUND
         if status == 404 and not fleet.may_serve(request.model):
-            return None  # A mistyped name, which says nothing about any server.
+            # It may be a mistyped name, so it says nothing about any server.
+            return Fault.NOT_FOUND if self._searches_on(leg, now) else None
         # One second opinion settles whose mistake it is.
         asked_twice = any(each.fault is Fault.REJECTED for each in self._seen)
         if not asked_twice and fleet.health.doubts(endpoint, now):
@@ -101,7 +119,7 @@ class Attempts:
         fleet.health.rejected(endpoint, now)
         return None
 
-    def _lost_its_adapter(self, leg: Leg, now: float) -> bool:
+    def lost_its_adapter(self, leg: Leg, now: float) -> bool:
         """A server may lose a catalog adapter at any time. It can load it and be asked again."""
         adapters = self._dispatcher.adapters
         if not (adapters and self._request.catalog_name):
@@ -112,6 +130,18 @@ class Attempts:
         adapters.missing(self._request, leg.endpoint, now)
         self._excused = leg
         return True
+
+    def _searches_on(self, leg: Leg, now: float) -> bool:
+        """Another server's resolver plugin may find an adapter that this one's did not."""
+        search, model = self._dispatcher.name_search, self._request.model
+        if not (model and self._dispatcher.retries):
+            return False
+        self._asked_in_vain += (leg.endpoint,)
+        if not any("decode" in stages(endpoint) for endpoint in self.untried(now)):
+            search.found_nowhere(model, now)
+        elif search.may_try_another(model, now):
+            self._excused = leg
+        return leg is self._excused
 
     def faulted(self, leg: Leg, fault: Fault, now: float) -> None:
         """Only the first call for a leg counts."""

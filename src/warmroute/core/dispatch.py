@@ -9,6 +9,7 @@ from warmroute.core.adapters import Controller
 from warmroute.core.fleet import Fleet
 from warmroute.core.gate import Gate
 from warmroute.core.ledger import Ledger
+from warmroute.core.name_search import NameSearch
 from warmroute.core.objectives import Objectives
 from warmroute.core.queue import Queue
 from warmroute.core.retries import Quarantine, RetryBudget
@@ -37,6 +38,7 @@ class Dispatcher:
         self.fleet = Fleet(self.ledger)
         self.queue = Queue()
         self.retry_budget, self.quarantine = RetryBudget(), Quarantine()
+        self.name_search = NameSearch()
         self.objectives = Objectives()
         self.gate: Gate | None = None
         # Set, before the first request, if there is a catalog of adapters.

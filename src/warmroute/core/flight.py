@@ -30,7 +30,7 @@ from warmroute.core.phases import (
 )
 from warmroute.core.queue import Hold
 from warmroute.core.records import NO_USAGE, Cycle, Endpoint, Leg, Outcome, Usage
-from warmroute.core.request import Refusal, Request
+from warmroute.core.request import Refusal, Request, model_not_found
 from warmroute.core.split_plan import helper_legs
 
 # Enough for each server of a split request, and for several that turn out unable to load.
@@ -142,10 +142,13 @@ class Flight:
             self._attempts.answered(leg, now)
             self._send_next(now)
             return
+        lost_adapter = leg.fault is Fault.NOT_FOUND and self._attempts.lost_its_adapter(leg, now)
         if outcome is not Outcome.REJECTED:
             self._attempts.faulted(leg, leg.fault or _fault_of(outcome), now)
         self._dispatcher.ledger.finished(leg, now, outcome, usage)
-        if self.phase is SENT:
+        if self.phase is SENT and lost_adapter:
+            self._retry_with_adapter(now)
+        elif self.phase is SENT:
             self._replace_helper(leg, now)
 
     def served_by(self, address: str, now: float) -> None:
@@ -345,7 +348,9 @@ class Flight:
         if self._load_waits >= MAX_LOAD_WAITS:
             message = f'No server could load the adapter "{self.request.catalog_name}" in time.'
             raise Refusal(503, "adapter_unavailable", message)
-        resume = partial(self._retry_after_load, may_split) if self.leg else self._attempt
+        resume = (
+            partial(self._retry_with_adapter, may_split=may_split) if self.leg else self._attempt
+        )
         hold = adapters.wait_for(self.request, [leg.endpoint for leg in legs], resume, now)
         if hold:
             self._move(LOADING)
@@ -353,7 +358,7 @@ class Flight:
             self._load_waits += 1
         return hold is not None
 
-    def _retry_after_load(self, may_split: bool, now: float) -> None:
+    def _retry_with_adapter(self, now: float, may_split: bool = True) -> None:
         """It keeps its version, since a server may have begun the answer."""
         if others := self._attempts.untried(now):
             self._retry(others, now, may_split)
@@ -420,7 +425,9 @@ class Flight:
         try:
             self._place(others, now, may_split)
         except Refusal as refusal:
-            if refusal.status == 429:  # Filters left nobody, but the cause is the failed server.
+            if refusal.status == 429 and self._attempts.is_searching:
+                refusal = model_not_found(self.request.client_model or self.request.model)
+            elif refusal.status == 429:  # Filters left nobody, but the cause is the failed server.
                 message = "The model server failed, and no other is eligible."
                 refusal = Refusal(502, "backend_failed", message)
             self._refuse(refusal, now)

@@ -79,3 +79,7 @@ class Refusal(Exception):
 
     def __str__(self) -> str:
         return self.message
+
+
+def model_not_found(model: str) -> Refusal:
+    return Refusal(404, "model_not_found", f'The model "{model[:200]}" does not exist.')

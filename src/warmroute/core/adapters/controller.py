@@ -34,7 +34,7 @@ from warmroute.core.fleet import Fleet
 from warmroute.core.model_names import unversioned_name
 from warmroute.core.queue import MAX_HELD, Hold, Queue
 from warmroute.core.records import Endpoint
-from warmroute.core.request import Refusal, Request
+from warmroute.core.request import Refusal, Request, model_not_found
 
 # Each server starts at most one load ahead of need in this time.
 PLAN_SECONDS = 1.0
@@ -105,7 +105,7 @@ class Controller:
         adapter.promote(now)
         version = adapter.serving
         if version is None:
-            raise _not_found(adapter.name)
+            raise model_not_found(adapter.name)
         if not request.catalog_name:
             adapter.requests += 1
         elif request.model == version.engine_name:
@@ -190,7 +190,7 @@ class Controller:
 
     def _look_up(self, model: str) -> Adapter | None:
         if unversioned_name(model) and model not in self._catalog.adapters:
-            raise _not_found(model)
+            raise model_not_found(model)
         adapters = self._catalog.adapters
         base, _, name = model.partition(":")  # As SGLang's clients write it.
         adapter = adapters.get(model) or (adapters.get(name) if base in self._bases else None)
@@ -413,7 +413,3 @@ def _state(adapter: Adapter, error: str, safe_to_delete: bool) -> str:
 
 def _names(endpoints: Iterable[Endpoint]) -> list[str]:
     return sorted(endpoint.name for endpoint in endpoints)
-
-
-def _not_found(model: str) -> Refusal:
-    return Refusal(404, "model_not_found", f'The model "{model[:200]}" does not exist.')
