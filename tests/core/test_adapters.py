@@ -130,6 +130,15 @@ def test_requests_move_on_when_the_loading_server_goes_down():
     assert call.endpoint != dead.name
 
 
+def test_a_request_uses_the_copy_at_hand_when_a_second_one_is_slow_to_load():
+    router = Managed("ab", [V1])
+    home = router.served().endpoint
+    calls = [router.ask() for _ in range(8)]
+    assert sum(call.held for call in calls) == 1
+    router.advance(2)
+    assert {call.endpoint for call in calls} == {home}
+
+
 def test_a_restart_that_nobody_has_noticed_costs_a_load_and_no_error():
     router = Managed("a", [V1])
     router.served().finish()

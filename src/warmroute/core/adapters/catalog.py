@@ -11,6 +11,10 @@ from warmroute.core.records import Endpoint
 
 # A folder that is still being mended is tried soon, and one that stays broken costs little.
 FIRST_BACKOFF_SECONDS, MAX_BACKOFF_SECONDS = 1.0, 60.0
+# An old version stays this long after its last use, for peers that read the catalog later.
+LINGER_SECONDS = 6.0
+# A version that our catalog never had may be a newer one, which a peer is about to move to.
+ADOPTED_LINGER_SECONDS = 60.0
 # Retired adapters are remembered so that the user can look them up. Only a bound on memory.
 MAX_RETIRED = 4096
 
@@ -75,6 +79,11 @@ class Version:
         self.proven, self.retry_at = True, -math.inf
         if not self.failed_on:
             self.failures, self.error = 0, ""
+
+    def is_done_with(self, now: float) -> bool:
+        """For a version that new requests no longer get."""
+        linger = ADOPTED_LINGER_SECONDS if self.adopted else LINGER_SECONDS
+        return not self.open_requests and now - self.needed_at >= linger
 
     def may_load_on(self, endpoint: Endpoint, now: float) -> bool:
         return not self.overwritten and now >= max(self.retry_at, self.failed_on.get(endpoint, now))

@@ -25,11 +25,11 @@ import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 
-from warmroute.core.adapters import placement
+from warmroute.core.adapters import placement, report
 from warmroute.core.adapters.catalog import MAX_RETIRED, Adapter, Catalog, Entry, Version
-from warmroute.core.adapters.copies import COMMAND_TIMEOUT_SECONDS, LIST_LAG_SECONDS, Copies
+from warmroute.core.adapters.copies import COMMAND_TIMEOUT_SECONDS, Copies
 from warmroute.core.adapters.servers import Action, Command, Result, Server
-from warmroute.core.adapters.status import AdapterStatus, Counters, VersionStatus
+from warmroute.core.adapters.status import AdapterStatus, Counters
 from warmroute.core.fleet import Fleet
 from warmroute.core.model_names import unversioned_name
 from warmroute.core.queue import MAX_HELD, Hold, Queue
@@ -40,10 +40,8 @@ from warmroute.core.request import Refusal, Request, model_not_found
 PLAN_SECONDS = 1.0
 # Demand is taken up at once, and forgotten over about this long.
 DEMAND_SECONDS = 10.0
-# An old version stays this long after its last use, for peers that read the catalog later.
-LINGER_SECONDS = 2 * LIST_LAG_SECONDS
-# A version that our catalog never had may be a newer one, which a peer is about to move to.
-UNKNOWN_LINGER_SECONDS = 60.0
+# A request that could use a copy elsewhere waits only this long for a nearer one.
+SPREAD_WAIT_SECONDS = 2.0
 # Paths are remembered so that the user can see that they are safe to delete.
 MAX_OLD_VERSIONS = 8
 
@@ -56,8 +54,6 @@ class Controller:
         self._copies = Copies(fleet, self._catalog, self.counters, send)
         self._in_demand: dict[Version, None] = {}
         self._ticked_at = self._planned_at = -math.inf
-        self._bases: dict[str, str] = {}
-        self._only_base = ""
         self._publish()
 
     # For whoever runs it
@@ -88,8 +84,7 @@ class Controller:
 
     def status(self, now: float) -> list[AdapterStatus]:
         self._follow_fleet(now)
-        read = self._paths_in_use(now)
-        return [self._describe(a, read) for _, a in sorted(self._catalog.adapters.items())]
+        return report.describe(self._catalog, self._copies, now)
 
     # For flights
 
@@ -115,7 +110,7 @@ class Controller:
         request.catalog_name = adapter.name
         request.client_model = request.client_model or request.model
         request.model = request.adapter = version.engine_name
-        request.base_model = self._base_of(version)
+        request.base_model = self._copies.base_of(version)
         request.derived.clear()  # Prefix hashes start from the model's name.
 
     def release(self, request: Request) -> None:
@@ -126,7 +121,7 @@ class Controller:
         """Those that have the request's version or may load it, never empty. Raises Refusal."""
         self._follow_fleet(now)
         version, servers = self._version_of(request), self._copies.servers
-        base, can_wait = self._base_of(version), self._can_wait
+        base, can_wait = self._copies.base_of(version), self._can_wait
         found = [
             endpoint
             for endpoint in healthy
@@ -166,7 +161,7 @@ class Controller:
             self.counters.load_wait_seconds += until - now
             resume(until)
 
-        hold = Hold(now + COMMAND_TIMEOUT_SECONDS)
+        hold = Hold(now + (SPREAD_WAIT_SECONDS if version.copies else COMMAND_TIMEOUT_SECONDS))
         self._queue.add_timer(hold, waited)
         self.counters.load_waits += 1
         # The loads run side by side. If the first ends early, the request comes back for the rest.
@@ -193,38 +188,29 @@ class Controller:
             raise model_not_found(model)
         adapters = self._catalog.adapters
         base, _, name = model.partition(":")  # As SGLang's clients write it.
-        adapter = adapters.get(model) or (adapters.get(name) if base in self._bases else None)
-        if adapter is None or self._is_base_model(model):
+        adapter = adapters.get(model) or (
+            adapters.get(name) if base in self._copies.bases else None
+        )
+        if adapter is None or self._copies.is_base_model(model):
             return None
         # Once ours is retired, an adapter that someone else loaded under that name shows again.
         is_anothers = not adapter.serving and self._fleet.servers_list(adapter.name)
         return None if is_anothers else adapter
 
-    def _is_base_model(self, name: str) -> bool:
-        return name in self._bases and self._fleet.servers_list(name)
-
-    def _base_of(self, version: Version) -> str:
-        """Empty if the entry names none, and the fleet does not have exactly one."""
-        named = version.entry.base_model
-        return self._bases.get(named, named) if named else self._only_base
-
     def _follow_fleet(self, now: float) -> None:
-        self._copies.follow_fleet(now)
-        if (bases := self._copies.bases) is not self._bases:
-            changed, self._bases = bases != self._bases, bases
-            if changed:
-                served = set(bases.values())
-                self._only_base = served.pop() if len(served) == 1 else ""
-                self._publish()
+        if self._copies.follow_fleet(now):
+            self._publish()
 
     def _publish(self) -> None:
         catalog = self._catalog
         names = {
-            name: self._base_of(adapter.latest)
+            name: self._copies.base_of(adapter.latest)
             for name, adapter in catalog.adapters.items()
-            if adapter.latest and not self._is_base_model(name)
+            if adapter.latest and not self._copies.is_base_model(name)
         }
-        self._fleet.set_catalog(names, {n: self._base_of(v) for n, v in catalog.versions.items()})
+        self._fleet.set_catalog(
+            names, {n: self._copies.base_of(v) for n, v in catalog.versions.items()}
+        )
 
     # Placement
 
@@ -269,7 +255,7 @@ class Controller:
                 oldest = min(version.copies.values(), default=now)
                 if not wanted and now - oldest < placement.SPARE_IDLE_SECONDS:
                     continue
-                if (base := self._base_of(version)) not in groups:
+                if (base := self._copies.base_of(version)) not in groups:
                     groups[base] = list(placement.by_role(s for s in healthy if s.serves(base)))
                 for group in groups[base]:
                     self._keep_copies(version, group, wanted, now)
@@ -288,7 +274,7 @@ class Controller:
 
     def _unload_old(self, version: Version, now: float) -> None:
         """Not one copy goes while a request is open, since a cut stream may need any of them."""
-        if version.copies and _is_done_with(version, now):
+        if version.copies and version.is_done_with(now):
             for endpoint in version.copies:
                 _unload(self._copies.servers[endpoint], version, now)
 
@@ -300,14 +286,8 @@ class Controller:
             old = [v for v in adapter.versions.values() if not adapter.is_current(v)]
             surplus += [(adapter, version) for version in old[:-MAX_OLD_VERSIONS]]
         for adapter, version in dict.fromkeys(surplus):
-            if self._is_gone(version, now):
+            if self._copies.is_gone(version, now):
                 self._catalog.forget(adapter, version)
-
-    def _is_gone(self, version: Version, now: float) -> bool:
-        if version.copies or version.loading or not _is_done_with(version, now):
-            return False
-        servers = self._copies.servers.values()
-        return not any(s.running and s.running.version is version for s in servers)
 
     # What users are told
 
@@ -319,71 +299,10 @@ class Controller:
             message = f'The adapter "{name}" is not loaded, and the queue of the router is full.'
             return Refusal(429, "saturated", message, "rejected-saturated")
         # An engine's error quotes what we sent it, which is not for clients.
-        why = self._trouble(version).replace(version.engine_name, name)
+        why = report.trouble(version, self._copies).replace(version.engine_name, name)
         why = why.replace(version.entry.path, "its folder") if version.entry.path else why
         why = why or "no healthy server can take it"
         return Refusal(503, "adapter_unavailable", f'The adapter "{name}" cannot be loaded: {why}')
-
-    def _trouble(self, version: Version) -> str:
-        if self._is_base_model(version.entry.name):
-            return "a base model has the same name"
-        if version.error:
-            return version.error
-        base = self._base_of(version)
-        servers = [server for server in self._copies.servers.values() if server.serves(base)]
-        if self._bases and not servers:
-            if base:
-                return f'no server has its base model "{base}"'
-            return "it names no base model, and the servers have several"
-        if servers and not version.copies and all(server.trouble for server in servers):
-            return f"no server takes adapters at run time ({servers[0].trouble})"
-        return ""
-
-    def _paths_in_use(self, now: float) -> set[str] | None:
-        """Also by adapters that someone else loaded. None while some server's list is unknown."""
-        catalog, paths = self._catalog, set[str]()
-        for server in self._copies.servers.values():
-            if server.models is None and server.answers:
-                return None
-            others = (
-                e for name, e in (server.models or {}).items() if name not in catalog.versions
-            )
-            paths.update(str(entry.get("root")) for entry in others)
-        for adapter in catalog.adapters.values():
-            for version in adapter.versions.values():
-                if adapter.is_current(version) or not self._is_gone(version, now):
-                    paths.add(version.entry.path)
-        return paths
-
-    def _describe(self, adapter: Adapter, paths_in_use: set[str] | None) -> AdapterStatus:
-        serving, latest = adapter.serving, adapter.latest
-        versions = [
-            VersionStatus(
-                version.engine_name,
-                version.entry.fingerprint,
-                version.entry.path,
-                "serving" if version is serving else "next" if version is latest else "old",
-                _names(version.copies),
-                paths_in_use is not None and version.entry.path not in paths_in_use,
-            )
-            for version in adapter.versions.values()
-        ]
-        safe = all(version.safe_to_delete for version in versions)
-        error = self._trouble(latest) if latest else ""
-        return AdapterStatus(
-            name=adapter.name,
-            state=_state(adapter, error, safe),
-            version=serving.entry.fingerprint if serving else "",
-            path=serving.entry.path if serving else "",
-            base_model=self._base_of(serving) if serving else "",
-            servers=_names(serving.copies) if serving else [],
-            min_copies=latest.entry.min_copies if latest else 0,
-            requests=adapter.requests,
-            in_flight=sum(version.in_flight for version in adapter.versions.values()),
-            last_error=error,
-            safe_to_delete=safe,
-            versions=versions,
-        )
 
 
 def _may_load(server: Server, version: Version, base: str, now: float) -> bool:
@@ -394,22 +313,3 @@ def _may_load(server: Server, version: Version, base: str, now: float) -> bool:
 def _unload(server: Server, version: Version, now: float) -> None:
     if server.answers and now >= server.resting_until:
         server.unloads.append(Command(Action.UNLOAD, server.endpoint, version, now))
-
-
-def _is_done_with(version: Version, now: float) -> bool:
-    linger = UNKNOWN_LINGER_SECONDS if version.adopted else LINGER_SECONDS
-    return not version.open_requests and now - version.needed_at >= linger
-
-
-def _state(adapter: Adapter, error: str, safe_to_delete: bool) -> str:
-    if (serving := adapter.serving) is None:
-        return "retired" if safe_to_delete else "retiring"
-    if serving is not adapter.latest:
-        return "updating"
-    if serving.copies:
-        return "ready"
-    return "loading" if serving.loading else "failed" if error else "idle"
-
-
-def _names(endpoints: Iterable[Endpoint]) -> list[str]:
-    return sorted(endpoint.name for endpoint in endpoints)

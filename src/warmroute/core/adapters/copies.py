@@ -31,10 +31,11 @@ class Copies:
         self.servers: dict[Endpoint, Server] = {}
         # For each name and root of a base model in the fleet, its served name.
         self.bases: dict[str, str] = {}
+        self._only_base = ""
         self._fleet, self._catalog, self._counters, self._send = fleet, catalog, counters, send
 
-    def follow_fleet(self, now: float) -> None:
-        """Cheap unless a server has come, gone, restarted or given a new list."""
+    def follow_fleet(self, now: float) -> bool:
+        """True if the base models have changed. Cheap while servers and their lists stay."""
         servers, endpoints, changed = self.servers, self._fleet.endpoints, False
         for endpoint in endpoints.values():
             if (server := servers.get(endpoint)) is None:
@@ -51,8 +52,27 @@ class Copies:
             for endpoint in [e for e in servers if endpoints.get(e.id) is not e]:
                 self._empty(servers.pop(endpoint))
             changed = True
-        if changed:
-            self.bases = {key: name for s in servers.values() for key, name in s.bases.items()}
+        if not changed:
+            return False
+        before = self.bases
+        self.bases = {key: name for s in servers.values() for key, name in s.bases.items()}
+        served = set(self.bases.values())
+        self._only_base = served.pop() if len(served) == 1 else ""
+        return self.bases != before
+
+    def base_of(self, version: Version) -> str:
+        """Empty if the entry names none, and the fleet does not have exactly one."""
+        named = version.entry.base_model
+        return self.bases.get(named, named) if named else self._only_base
+
+    def is_base_model(self, name: str) -> bool:
+        return name in self.bases and self._fleet.servers_list(name)
+
+    def is_gone(self, version: Version, now: float) -> bool:
+        """Whether an old version is on no server, and on its way to none."""
+        if version.copies or version.loading or not version.is_done_with(now):
+            return False
+        return not any(s.running and s.running.version is version for s in self.servers.values())
 
     def find_new_versions(self, now: float) -> None:
         """After a change of the catalog: a peer or an earlier run may have loaded them."""
