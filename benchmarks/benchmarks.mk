@@ -4,6 +4,9 @@
 
 # A folder with Mooncake's conversation_trace.jsonl and synthetic_trace.jsonl.
 TRACES ?= ../shared/data/traces
+# A folder with the tables of GPU timings, and llm-d's published figures.
+TIMINGS ?= ../shared/data/timings
+.PHONY: bench-profiles bench-replay
 # A commit whose router bench-overhead measures too, in the same run.
 AGAINST ?=
 PARTS ?= capacities conditions ablation adapters orders
@@ -19,6 +22,12 @@ bench-scrape: .venv/dev
 
 bench-policies: .venv/dev
 	$(BIN)/python -m benchmarks.policies $(TRACES) $(PARTS)
+
+bench-profiles: .venv/dev
+	$(BIN)/python -m benchmarks.profiles check $(TIMINGS)
+
+bench-replay: .venv/dev
+	$(BIN)/python -m benchmarks.replay $(TIMINGS)
 
 bench-live: .venv/dev .peers/ready
 	$(BIN)/python -m benchmarks.live $(TRACES)

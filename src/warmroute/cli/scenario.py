@@ -33,6 +33,7 @@ _ENGINE_FLAGS = (
     "stream_interval",
     "tokens_per_step",
     "cache_answers",
+    "late_gauges",
 )
 
 
@@ -99,6 +100,12 @@ engine_options = together(
         "--cache-answers/--no-cache-answers",
         default=None,
         help="Keep generated tokens in the prefix cache.  [default: only in the named engines]",
+    ),
+    click.option(
+        "--late-gauges",
+        is_flag=True,
+        default=None,
+        help="Load metrics change only when a step ends, and miss what arrived during it.",
     ),
 )
 

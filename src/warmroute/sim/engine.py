@@ -88,6 +88,9 @@ class Engine(Generic[T]):
         self._chunks: list[tuple[Job[T], int]] = []
         self._started_at = self._first = self._growth = self._stall = 0.0
         self._count = 0
+        # How many waited as this run began, and the gauges as the one before ended.
+        self._left_waiting = 0
+        self._last_gauges = self._gauges(0)
 
     def can_hold(self, job: Job[T]) -> bool:
         return job.prompt_tokens + job.output_tokens + self._stride <= self.spec.cache_tokens
@@ -138,6 +141,8 @@ class Engine(Generic[T]):
         while self._next_finish() <= gain:
             last.append(heapq.heappop(self._finishes)[2])
             self._remove(last[-1], answered=True)
+        if self.spec.late_gauges:
+            self._last_gauges = self._gauges(min(self._left_waiting, self.waiting))
         self._plan(self.ends_at)
         return first, last
 
@@ -157,10 +162,14 @@ class Engine(Generic[T]):
     def metrics(self) -> Metrics:
         """As vLLM reports them: an adapter that is idle, or was never scheduled, is in no list."""
         spec, adapters = self.spec, frozenset(self._active)
+        if not spec.late_gauges:
+            gauges = self._gauges(self.waiting)
+        elif self.gain_seen > self._gain:  # A step of this run has ended.
+            gauges = self._gauges(self._left_waiting)
+        else:
+            gauges = self._last_gauges
         return Metrics(
-            self.waiting,
-            len(self.running),
-            1.0 - self.cache.room / spec.cache_tokens,
+            *gauges,
             adapters,
             adapters,
             spec.adapter_slots,
@@ -170,6 +179,9 @@ class Engine(Generic[T]):
             generated_tokens=self.generated_tokens,
         )
 
+    def _gauges(self, waiting: int) -> tuple[int, int, float]:
+        return waiting, len(self.running), 1.0 - self.cache.room / self.spec.cache_tokens
+
     def _plan(self, now: float) -> None:
         spec = self.spec
         self._stall = 0.0
@@ -178,6 +190,7 @@ class Engine(Generic[T]):
             self._preempt(next(reversed(self.running)))
             preempted = True
         prefill = self._plan_prefill(admit=not preempted)
+        self._left_waiting = self.waiting
         if self._chunks:
             self._count = 1
         elif self._decoding:

@@ -45,6 +45,8 @@ class EngineSpec:
     stream_interval: int = 1
     # Between the router and the engine's queue: the network, parsing, tokenizing.
     latency_seconds: float = 0.0
+    # The load gauges change only when a step ends, and miss what arrived during it, as vLLM's do.
+    late_gauges: bool = False
 
     @property
     def draft_tokens(self) -> int:

@@ -48,6 +48,7 @@ def _full_model() -> Any:
         "kv_token_bytes": Annotated[int, Field(ge=1, le=1 << 40)],
         "adapter_cost": Annotated[float, Field(ge=0, le=100)],
         "cache_answers": bool,
+        "late_gauges": bool,
         "tokens_per_step": Annotated[float, Field(ge=1, le=MAX_TOKENS_PER_STEP)],
         "stream_interval": Annotated[int, Field(ge=1, le=MAX_STREAM_INTERVAL)],
         "latency_seconds": Annotated[float, Field(ge=0, le=1e6)],
