@@ -81,19 +81,57 @@ def test_progress_is_visible_within_a_run():
         assert one.tokens == made
 
 
+def seconds_to_answer(one, **spec):
+    return run(engine(**spec), [(0, one)])[1][one.owner]
+
+
+@pytest.mark.parametrize(("tokens", "added"), [(5, 0.01), (10, 0.01), (55, 0.005), (400, 0)])
+def test_a_bend_is_interpolated_by_the_tokens_in_the_step(tokens, added):
+    bent = seconds_to_answer(job("a", tokens), bend=((10, 0.01), (100, 0.0)))
+    assert bent - seconds_to_answer(job("a", tokens)) == pytest.approx(added)
+
+
+def test_speculation_takes_fewer_steps_and_pays_to_check_its_drafts():
+    first, last = run(
+        engine(tokens_per_step=2.5, decode_context_seconds=0), [(0, job("a", 9, 101))]
+    )
+    assert last["a"] - first["a"] == pytest.approx(40 * (6.5e-3 + 30e-6 + 3 * 26e-6))
+
+
+@pytest.mark.parametrize(("adapter", "factor"), [("x", 1.5), ("", 1)])
+def test_only_steps_with_an_adapter_pay_its_cost(adapter, factor):
+    costly = seconds_to_answer(job("a", 900, 50, adapter), adapter_cost=0.5, adapter_load_seconds=0)
+    assert costly == pytest.approx(factor * seconds_to_answer(job("a", 900, 50)))
+
+
+@pytest.mark.parametrize(("late", "during"), [(False, (1, 1)), (True, (0, 0))])
+def test_late_gauges_show_nothing_of_a_step_until_it_ends(late, during):
+    server = engine(late_gauges=late)
+    server.submit(job("a", 8000, 9), 0)
+    server.submit(job("b", 8000, 9), 0.1)
+    assert (server.metrics().waiting, server.metrics().running) == during
+    server.complete()
+    server.complete()
+    assert (server.metrics().waiting, server.metrics().running) == (0, 2)
+
+
 REQUEST = st.tuples(
     st.floats(0, 1), st.integers(1, 150), st.integers(1, 100), st.sampled_from(["", *"xyz"]),
     st.sampled_from("pq"), st.none() | st.floats(0, 1),
 )  # fmt: skip
 
 
-@given(st.lists(REQUEST, max_size=15))
-def test_everything_ends_and_gives_its_memory_back(requests):
-    server = engine(cache_tokens=260, block_tokens=16, batch_tokens=64, adapter_slots=2, noise=0.1)
+@given(st.lists(REQUEST, max_size=15), st.just(1.0) | st.floats(1, 6))
+def test_everything_ends_and_gives_its_memory_back(requests, tokens_per_step):
+    sizes = {"cache_tokens": 260, "block_tokens": 16, "batch_tokens": 64, "adapter_slots": 2}
+    server = engine(**sizes, noise=0.1, tokens_per_step=tokens_per_step)
     jobs = [job(n, *r[1:5], block=16) for n, r in enumerate(requests)]
+    for each in jobs:
+        each.answer_blocks = [hash((each.owner, n)) for n in range(8)]
     pairs = list(zip(requests, jobs, strict=True))
     aborts = [(r[0] + r[5], j) for r, j in pairs if r[5] is not None]
     first, last = run(server, [(r[0], j) for r, j in pairs], aborts)
     assert {j.owner for r, j in pairs if r[5] is None} <= last.keys()
     assert all(jobs[n].tokens == jobs[n].output_tokens and first[n] <= last[n] for n in last)
     assert (server.cache.room, server.waiting, server.ends_at) == (260, 0, math.inf)
+    assert server.generated_tokens == sum(each.tokens for each in jobs)

@@ -249,6 +249,8 @@ def experiment(given: dict[str, Any]) -> Experiment:
         raise Failed("--fault: here, from and until are shares of the run, between 0 and 1")
     if given["no_usage"] and given["no_stream"]:
         show_warnings(["--no-usage has no effect with --no-stream: a whole reply has its usage"])
+    if given["wait_for_answers"] and workload.trace:
+        workload = replace(workload, trace=catalog.with_conversations(workload.trace))
     if given["wait_for_answers"] and not workload.has_conversations():
         show_warnings([f"--wait-for-answers has no effect: {workload.name} has no conversations"])
     token_bytes = servers[0].spec.kv_token_bytes

@@ -11,6 +11,7 @@ import heapq
 import math
 from collections import deque
 from collections.abc import Sequence
+from functools import lru_cache
 from random import Random
 from typing import Generic, TypeVar
 
@@ -84,6 +85,7 @@ class Engine(Generic[T]):
         # For each decoding sequence: the most tokens that a step gives it, and how many it checks.
         self._stride, self._width = math.ceil(spec.tokens_per_step), 1 + spec.draft_tokens
         self._sequence_seconds = spec.sequence_seconds
+        self._bend_seconds = lru_cache(maxsize=spec.max_sequences)(spec.bend_seconds)
         # The run under way: `_count` steps, each `_growth` longer than the one before.
         self._chunks: list[tuple[Job[T], int]] = []
         self._started_at = self._first = self._growth = self._stall = 0.0
@@ -189,7 +191,7 @@ class Engine(Generic[T]):
         while self.cache.room < self._decoding * self._stride + len(self._prefilling):
             self._preempt(next(reversed(self.running)))
             preempted = True
-        prefill = self._plan_prefill(admit=not preempted)
+        prefill, step_tokens = self._plan_prefill(admit=not preempted)
         self._left_waiting = self.waiting
         if self._chunks:
             self._count = 1
@@ -207,8 +209,7 @@ class Engine(Generic[T]):
         decode += self._context * spec.decode_context_seconds
         seconds = spec.step_seconds + decode + prefill
         if spec.bend:
-            prefilled = sum([tokens for _, tokens in self._chunks])
-            seconds += spec.bend_seconds(self._decoding * self._width + prefilled)
+            seconds += self._bend_seconds(step_tokens)
         growth = self._decoding * spec.decode_context_seconds * spec.tokens_per_step
         if self._active:
             seconds *= 1 + spec.adapter_cost
@@ -217,7 +218,8 @@ class Engine(Generic[T]):
         self._started_at = now
         self.ends_at = self._step_end(self._count)
 
-    def _plan_prefill(self, admit: bool) -> float:
+    def _plan_prefill(self, admit: bool) -> tuple[float, int]:
+        """The seconds that it adds to the step, and all of the step's tokens."""
         self._chunks = []
         seconds, budget = 0.0, self.spec.batch_tokens - self._decoding * self._width
         while budget > 0:
@@ -229,7 +231,7 @@ class Engine(Generic[T]):
             self._chunks.append((job, tokens))
             seconds += self.spec.prefill_seconds(job.computed, tokens)
             budget -= tokens
-        return seconds
+        return seconds, self.spec.batch_tokens - budget
 
     def _admit(self) -> bool:
         """Start the oldest waiting job whose adapter has a slot, if there is room for it."""

@@ -43,7 +43,8 @@ class KvCache:
     def grow(self, tokens: int) -> None:
         self.private += tokens
         unused = self._unused
-        for _ in range(len(unused) - max(self.room, 0) // self.block_tokens):
+        room = self.room
+        while unused and len(unused) * self.block_tokens > room:
             unused.popitem(last=False)
 
     def keep(self, prompt: Sequence[int], answer: Sequence[int]) -> None:

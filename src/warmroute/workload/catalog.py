@@ -39,8 +39,9 @@ class Workload:
         return _with_adapters(items, self.adapters, seed) if self.adapters else items
 
     def has_conversations(self) -> bool:
-        sample = islice(self.generate(Random(0)), 1) if self.generate else self.trace
-        return any(item.conversation is not None for item in sample)
+        if self.generate:
+            return next(self.generate(Random(0))).conversation is not None
+        return 1 < len({item.conversation for item in self.trace}) < len(self.trace)
 
 
 def adapter_names(count: int) -> list[str]:
@@ -61,6 +62,24 @@ BUILT_IN = {
 def from_trace(name: str, trace: Sequence[Item]) -> Workload:
     # Traces have prompts that take seconds to prefill even on an idle server.
     return Workload(name, trace=trace, ttft_target=5.0)
+
+
+def with_conversations(trace: Sequence[Item]) -> list[Item]:
+    """Traces do not name them. A turn repeats the last turn's whole blocks, and is longer."""
+    # Each conversation's number and last prompt size, by that prompt's last whole block.
+    open_ends: dict[int, tuple[int, int]] = {}
+    linked = []
+    for number, item in enumerate(trace):
+        size, conversation = item.prompt_tokens, number
+        for name, _ in reversed(item.segments):
+            if name in open_ends and open_ends[name][1] < size:
+                conversation = open_ends.pop(name)[0]
+                break
+        # One whole block alone is likely to be a system prompt that everyone shares.
+        if len(item.segments) > 2:
+            open_ends[item.segments[-2][0]] = conversation, size
+        linked.append(item._replace(conversation=conversation))
+    return linked
 
 
 def _bunched(at: float, factor: float) -> float:
