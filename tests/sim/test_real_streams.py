@@ -160,3 +160,12 @@ def test_a_named_engine_caches_answers_and_the_built_in_one_does_not():
 def test_engine_flags_that_cannot_work_are_refused(flags, message):
     with pytest.raises(click.ClickException, match=message):
         experiment(flags)
+
+
+def test_the_ceiling_follows_each_server_s_engine():
+    def ceiling(flags):
+        return experiment(f"--workload uniform --requests 100 --servers 2 {flags}").ceiling()
+
+    fast, slow = "--engine llama8b-h100", "--engine llama8b-a100"
+    assert ceiling(f"{fast} {slow}") == pytest.approx((ceiling(fast) + ceiling(slow)) / 2)
+    assert ceiling("--speculate 3") > ceiling("")

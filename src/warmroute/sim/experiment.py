@@ -141,16 +141,14 @@ class Experiment:
         """
         spec = self.servers[0].spec
         cache = KvCache(sum(server.spec.cache_tokens for server in self.servers), spec.block_tokens)
-        size, seconds = spec.block_tokens * 4, []
+        size, requests = spec.block_tokens * 4, []
         for item in self.items:
             text, prompt, output = item.text(), item.prompt_tokens, item.output_tokens
             blocks = hashing.chain(text, hashing.root(item.adapter, ""), size, len(text) // size)
             cached = min(cache.leading(blocks) * spec.block_tokens, prompt - 1)
             cache.take(blocks, 0)
             cache.release(blocks, 0, len(blocks))
-            decode = spec.decode_seconds + spec.decode_context_seconds * (prompt + output / 2)
-            seconds.append(spec.prefill_seconds(cached, prompt - cached) + (output - 1) * decode)
-        counted = seconds[scored(len(seconds))]
-        spare = spec.step_seconds / self.workload.tpot_target
-        useful = sum(max(0.0, server.spec.speed - spare) for server in self.servers)
-        return useful * len(counted) / sum(counted)
+            requests.append((cached, prompt, output))
+        counted, specs = requests[scored(len(requests))], [server.spec for server in self.servers]
+        rates = {each: each.full_rate(counted, self.workload.tpot_target) for each in set(specs)}
+        return sum(rates[each] for each in specs)

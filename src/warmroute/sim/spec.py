@@ -2,6 +2,7 @@
 
 import math
 from bisect import bisect
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 
@@ -67,6 +68,19 @@ class EngineSpec:
         position = start + count / 2
         each = self.prefill_token_seconds + self.prefill_position_seconds * position
         return self.prefill_chunk_seconds + count * each
+
+    def full_rate(self, requests: Sequence[tuple[int, int, int]], tpot_target: float) -> float:
+        """Requests a second, each of (cached, prompt, output) tokens, with every step on target.
+
+        Such steps are large, so `bend` is left out.
+        """
+        seconds = 0.0
+        for cached, prompt, output in requests:
+            each_step = self.sequence_seconds + self.decode_context_seconds * (prompt + output / 2)
+            steps = (output - 1) / self.tokens_per_step
+            seconds += self.prefill_seconds(cached, prompt - cached) + steps * each_step
+        useful = self.speed - self.step_seconds / (tpot_target * self.tokens_per_step)
+        return max(useful, 0.0) * len(requests) / seconds
 
     def bend_seconds(self, step_tokens: int) -> float:
         """Linear between the points of `bend`, and level outside them."""
