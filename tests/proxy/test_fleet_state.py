@@ -5,6 +5,7 @@ import json
 import socket
 from unittest import mock
 
+from tests.adapter_files import write
 from tests.harness import FIXTURES, HEAD, PROMPT, answers, hang, post, reply, until
 from warmroute.backends import discovery
 
@@ -33,10 +34,13 @@ async def test_follow_up_turns_find_their_cache(lab):
     assert len(set(await asyncio.gather(*map(chat, range(8))))) > 1
 
 
-async def test_an_adapter_loaded_at_run_time_is_routed_only_where_it_is(lab):
+async def test_an_adapter_loaded_at_run_time_is_routed_only_where_it_is(lab, tmp_path):
     servers = await lab.vllm(3)
     router = await lab.router(*servers, config="round-robin")
-    await router.session.post(servers[1].url + "/v1/load_lora_adapter", json={"lora_name": "x"})
+    await router.session.post(
+        servers[1].url + "/v1/load_lora_adapter",
+        json={"lora_name": "x", "lora_path": str(write(tmp_path))},
+    )
     await until(lambda: router.fleet.lists("x"))
     assert [m["id"] for m in (await router.get("/v1/models")).json["data"]] == ["base", "x"]
     for _ in range(4):
@@ -51,7 +55,7 @@ async def test_an_adapter_loaded_at_run_time_is_routed_only_where_it_is(lab):
 async def test_an_adapter_unloaded_since_the_last_listing_is_found_elsewhere(lab):
     servers = await lab.vllm(2, adapters=["x"])
     router = await lab.router(*servers, config="round-robin", health_interval=60)
-    del servers[0].adapters["x"]
+    servers[0].adapters.unload("x")
     assert (await router.post(PROMPT | {"model": "x"})).status == 200
 
 

@@ -14,6 +14,7 @@ from aiohttp import web
 
 from warmroute.core import Refusal, Request, Usage
 from warmroute.mock import failures, language, replies
+from warmroute.mock.adapters import Adapters, EngineDied
 from warmroute.mock.language import Context
 from warmroute.mock.metrics_page import MetricsPage
 from warmroute.mock.runner import Listener, Runner
@@ -54,7 +55,7 @@ class MockServer:
         self._kv_events = kv_events
         self._publisher: Publisher | None = None
         self.model = model
-        self.adapters = dict.fromkeys(adapters)
+        self.adapters = Adapters(adapters, spec.adapter_slots)
         self.engine: Engine[Listener] = Engine(spec, Random(seed))
         self.port = 0
         self.labels = labels or {}
@@ -166,6 +167,7 @@ class MockServer:
 
     async def _restart(self) -> None:
         self.engine.cache.clear_unused()
+        self.adapters.restart()
         self._page = MetricsPage(self.engine, self.model)
         await self._listen()
 
@@ -274,7 +276,7 @@ class MockServer:
     ) -> tuple[Job[Listener], list[str]]:
         """And the words of its answer."""
         model = request.model or self.model
-        if model != self.model and model not in self.adapters:
+        if model != self.model and model not in self.adapters.roots:
             raise Refusal(404, "NotFoundError", f"The model `{model}` does not exist.")
         if api == "chat":
             context = language.chat(fields)
@@ -293,7 +295,7 @@ class MockServer:
             limit = self.engine.spec.cache_tokens
             message = f"This model's maximum context length is {limit} tokens."
             raise Refusal(400, "BadRequestError", message)
-        words = context.words(output, adapter)
+        words = context.words(output, self._weights_of(adapter))
         if self.engine.spec.cache_answers:
             job.answer_blocks = blocks.follow_with("".join(words).encode())
         return job, words or [""]
@@ -309,16 +311,20 @@ class MockServer:
         limit = self.engine.spec.cache_tokens
         return web.json_response({"count": count, "max_model_len": limit, "tokens": tokens})
 
+    def _weights_of(self, adapter: str) -> str:
+        try:
+            return self.adapters.use(adapter)
+        except EngineDied:
+            self.fault = InjectedFault(Kind.DEATH)
+            raise ConnectionResetError from None
+
     async def _change_adapters(self, http: web.Request) -> web.Response:
-        name = str(body.parse(await http.read(), 128).get("lora_name"))
+        fields = body.parse(await http.read(), 128)
         if http.match_info["verb"] == "load":
-            if name in self.adapters:
-                raise Refusal(400, "InvalidUserInput", f"The adapter '{name}' is already loaded.")
-            self.adapters[name] = None
-        elif name in self.adapters:
-            del self.adapters[name]
+            await asyncio.sleep(self.engine.spec.adapter_load_seconds / self.engine.spec.speed)
+            self.adapters.load(fields.get("lora_name"), fields.get("lora_path"), self.model)
         else:
-            raise Refusal(404, "NotFoundError", f"The adapter '{name}' cannot be found.")
+            self.adapters.unload(fields.get("lora_name"))
         return web.Response(text="Success")
 
     async def _reset_cache(self, _: web.Request) -> web.Response:
@@ -334,15 +340,17 @@ class MockServer:
         return web.Response()
 
     async def _metrics(self, _: web.Request) -> web.Response:
-        return web.Response(text=self._page.render(bool(self.adapters), self._has(Kind.ASLEEP)))
+        return web.Response(
+            text=self._page.render(bool(self.adapters.roots), self._has(Kind.ASLEEP))
+        )
 
     async def _models(self, _: web.Request) -> web.Response:
         common = {"object": "model", "created": int(time.time()), "owned_by": "vllm"}
         limit = self.engine.spec.cache_tokens
         data = [{"id": self.model, "root": self.model, "parent": None, "max_model_len": limit}]
         data += [
-            {"id": name, "root": f"adapters/{name}", "parent": self.model, "max_model_len": None}
-            for name in self.adapters
+            {"id": name, "root": root, "parent": self.model, "max_model_len": None}
+            for name, root in self.adapters.roots.items()
         ]
         return web.json_response({"object": "list", "data": [entry | common for entry in data]})
 
