@@ -10,10 +10,12 @@ from time import monotonic
 
 from warmroute.app.queue_timer import QueueTimer
 from warmroute.app.reloading import Reloading
+from warmroute.backends.adapter_catalog import CatalogWatch
+from warmroute.backends.adapters import Adapters
 from warmroute.backends.discovery import Discovery
 from warmroute.backends.pools import Pools
 from warmroute.backends.tokenizing import Tokenizing
-from warmroute.cluster.fleet_sync import Follower, Leader, hand_on_drains
+from warmroute.cluster.fleet_sync import CatalogSync, Follower, Leader, hand_on_drains
 from warmroute.cluster.peers import Peers
 from warmroute.cluster.workers import WorkerInfo, WorkerLinks
 from warmroute.config import Config
@@ -29,6 +31,7 @@ from warmroute.front.intake import Intake
 from warmroute.front.relay import Shared
 from warmroute.net.client import IDLE_SECONDS
 from warmroute.net.outbox import Outbox
+from warmroute.observe.adapters import AdapterReport
 from warmroute.observe.draining import Draining
 from warmroute.observe.history import History
 from warmroute.observe.journal import Journal, log_entry
@@ -77,6 +80,7 @@ class Runtime:
         self.intake = Intake(settings, shared, self.readiness, config.apis)
         self._peers: Peers | None = None
         self._leader: Leader | None = None
+        self._links: WorkerLinks | None = None
         self._fixed = endpoints
         self._started = ExitStack()
         self._fit_gate()
@@ -88,6 +92,7 @@ class Runtime:
         self._start_cache_knowledge()
         self._started.callback(self.pools.stop)
         self._start_sharing()
+        self._start_adapters()
         self._start_outputs()
         self._started.callback(asyncio.create_task(self.reloading.watch()).cancel)
         if self.leads:
@@ -168,7 +173,7 @@ class Runtime:
         self._started.callback(peers.stop)
 
     def _link_workers(self, worker: WorkerInfo) -> WorkerLinks:
-        links = WorkerLinks(worker, self.views.answer)
+        self._links = links = WorkerLinks(worker, self.views.answer)
         self._started.callback(links.stop)
         self.views.ask_others, self.pools.heard_at = links.ask, self.views.heard_at
         hand_on_drains(links, self.drains)
@@ -178,6 +183,23 @@ class Runtime:
             self._hurry = Follower(links, self.dispatcher, self.set_endpoints).hurry
         self.pools.findings = self._leader
         return links
+
+    def _start_adapters(self) -> None:
+        settings = self.settings
+        if not (settings.adapters_dir or settings.adapters_file):
+            return
+        self.intake.adapters = adapters = Adapters(self.dispatcher, self.pools, settings)
+        self._started.callback(adapters.stop)
+        self.views.adapters = report = AdapterReport(adapters.controller, lambda: adapters.catalog)
+        self.journal.on_end.append(report.count)
+        use = adapters.use
+        if self._links:
+            sync = CatalogSync(self._links, self.fleet, adapters.use, self.pools.relist)
+            use, adapters.relist = sync.use, self.pools.relist if self.leads else sync.relist
+        if self.leads:
+            watch = CatalogWatch(settings, use)
+            self._started.callback(watch.stop)
+            watch.start()
 
     def _start_cache_knowledge(self) -> None:
         needs, pools = self.config.needs, self.pools

@@ -14,7 +14,7 @@ from warmroute.core.health import TICK_SECONDS
 from warmroute.core.records import State
 from warmroute.net.client import Failure, FetchError, Origin, fetch
 from warmroute.wire import engine_metrics, models
-from warmroute.wire.engines import dialect_of
+from warmroute.wire.engines import dialect_at
 from warmroute.wire.engines.dialect import Dialect
 
 log = logging.getLogger(__name__)
@@ -24,6 +24,8 @@ FAILED_CHECKS_TO_EJECT = 3
 IDLE_SCRAPE_SECONDS = 0.5
 # While requests are overdue, scrapes tell a busy server from a hung one.
 QUIET_SCRAPE_SECONDS = 0.2
+# A run of adapter loads must not have a long list of models read after each.
+RELIST_SECONDS = 0.1
 MISSING_PAGE_SECONDS = 5.0
 # Routes come and go only with a restart, so this is for one that went unnoticed.
 MISSING_ROUTE_SECONDS = 300.0
@@ -69,10 +71,12 @@ class Monitor:
         self._said: dict[str, str] = {}
         self._woken = asyncio.Event()
         self._scraping = asyncio.Lock()
+        self._listing_now, self._list_changed = asyncio.Lock(), asyncio.Event()
         self._hurry_until = -math.inf
         # True during a wait that is longer than a quiet server's should be.
         self._may_wake = False
-        self._tasks = [asyncio.create_task(self._repeat(self._check))]
+        steps = (self._check, self._list_when_changed)
+        self._tasks = [asyncio.create_task(self._repeat(step)) for step in steps]
         if scrape:
             self._tasks.append(asyncio.create_task(self._repeat(lambda: self._watch_load(scrape))))
 
@@ -86,6 +90,10 @@ class Monitor:
         if self._may_wake and self.endpoint.metrics.engine:
             self._woken.set()
 
+    def relist(self) -> None:
+        """Its models have changed, so read their list now."""
+        self._list_changed.set()
+
     async def _repeat(self, step: Callable[[], Awaitable[None]]) -> None:
         while True:
             try:
@@ -98,9 +106,7 @@ class Monitor:
 
     @property
     def _dialect(self) -> Dialect:
-        """Without metrics, the owner in the list of models still names the engine."""
-        entry: Mapping[str, Any] = next(iter((self.endpoint.models or {}).values()), {})
-        return dialect_of(self.endpoint.metrics.engine or str(entry.get("owned_by")))
+        return dialect_at(self.endpoint)
 
     async def _check(self) -> None:
         began_at = monotonic()
@@ -182,8 +188,15 @@ class Monitor:
             return None
         return status, body
 
+    async def _list_when_changed(self) -> None:
+        await self._list_changed.wait()
+        self._list_changed.clear()
+        await self._list_models()
+        await asyncio.sleep(RELIST_SECONDS)
+
     async def _list_models(self) -> None:
-        body = await self._read(self._listing)
+        async with self._listing_now:  # Or an older list could arrive after a newer one.
+            body = await self._read(self._listing)
         if body is not None and (listed := models.read(body)) is not None:
             self._fleet.set_models(self.endpoint, listed)
 

@@ -77,6 +77,10 @@ class Pools:
         if monitor := self._monitors.get(endpoint):
             monitor.hurry()
 
+    def relist(self, endpoint: Endpoint) -> None:
+        if monitor := self._monitors.get(endpoint):
+            monitor.relist()
+
     def close_idle(self, before: float) -> None:
         for endpoint in [e for e in self._pools if e not in self.origins and not e.in_flight]:
             self._close(endpoint)

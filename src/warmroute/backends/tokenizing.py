@@ -91,8 +91,10 @@ class Tokenizing:
 
     def _source(self, request: Request) -> tuple[Source, str, bytes] | None:
         """One that is not known to be down, the model to ask it for, and header lines."""
+        # No server lists an adapter of the catalog, and none needs it to tokenise.
+        listed = self._fleet.servers_list(request.model) or not request.base_model
         try:
-            servers = self._fleet.candidates(request.model)
+            servers = self._fleet.candidates(request.model if listed else request.base_model)
         except Refusal:
             servers = ()
         model = self._model or request.base_model or request.model

@@ -12,6 +12,7 @@ COMMANDS = (
     "check",
     "explain",
     "drain",
+    "adapters",
     "fleet",
     "demo",
     "bench",

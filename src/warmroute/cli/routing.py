@@ -42,6 +42,16 @@ options = common.together(
         FILE,
         "A file of priorities and model rewrites. Changes apply without a restart.",
     ),
+    setting(
+        "--adapters-dir",
+        click.Path(path_type=Path, exists=True, file_okay=False),
+        "Serve each LoRA adapter in this folder, which the servers see under the same path.",
+    ),
+    setting(
+        "--adapters-file",
+        FILE,
+        "A file that lists LoRA adapters to serve. Changes apply without a restart.",
+    ),
     click.option(
         "--config-file",
         type=click.Path(path_type=Path),

@@ -4,11 +4,13 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from warmroute.cluster.messages import (
+    CatalogFound,
     DrainOrders,
     Ejected,
     EndpointsFound,
     Finding,
     FoundQuiet,
+    ModelsChanged,
     ModelsListed,
     News,
     ObjectivesFound,
@@ -18,6 +20,7 @@ from warmroute.cluster.messages import (
     key_of,
 )
 from warmroute.cluster.workers import WorkerLinks
+from warmroute.config.adapters import Catalog
 from warmroute.core import Endpoint, Metrics
 from warmroute.core.dispatch import Dispatcher
 from warmroute.core.drains import Drains
@@ -34,6 +37,43 @@ def hand_on_drains(links: WorkerLinks, drains: Drains) -> None:
 
     links.on_news.append(hear)
     links.on_join.append(lambda number: links.tell(DrainOrders(drains.orders), number))
+
+
+class CatalogSync:
+    """The leader alone reads the adapter catalog. Every worker loads what its requests need."""
+
+    def __init__(
+        self,
+        links: WorkerLinks,
+        fleet: Fleet,
+        use: Callable[[Catalog], None],
+        relist: Callable[[Endpoint], None],
+    ) -> None:
+        self._links, self._fleet, self._use, self._relist = links, fleet, use, relist
+        self._told: CatalogFound | None = None
+        links.on_news.append(self._hear)
+        # First, since a new worker takes requests as soon as it knows a healthy server.
+        links.on_join.insert(0, self._brief)
+
+    def use(self, catalog: Catalog) -> None:
+        """For the leader."""
+        self._use(catalog)
+        self._told = CatalogFound(catalog)
+        self._links.tell(self._told)
+
+    def relist(self, endpoint: Endpoint) -> None:
+        """For the others."""
+        self._links.tell(ModelsChanged(key_of(endpoint)), to=0)
+
+    def _brief(self, number: int) -> None:
+        if self._told:
+            self._links.tell(self._told, number)
+
+    def _hear(self, news: News) -> None:
+        if isinstance(news, CatalogFound):
+            self._use(news.catalog)
+        elif isinstance(news, ModelsChanged) and (endpoint := _find(news.server, self._fleet)):
+            self._relist(endpoint)
 
 
 class Leader:

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from warmroute.config.adapters import Catalog
 from warmroute.core import Endpoint, Metrics
 from warmroute.core.drains import Order
 from warmroute.core.objectives import Objectives
@@ -32,6 +33,18 @@ class EndpointsFound:
 @dataclass(frozen=True)
 class ObjectivesFound:
     objectives: Objectives
+
+
+@dataclass(frozen=True)
+class CatalogFound:
+    catalog: Catalog
+
+
+@dataclass(frozen=True)
+class ModelsChanged:
+    """Asks the leader to read a server's list, after a load or unload there."""
+
+    server: ServerKey
 
 
 @dataclass(frozen=True)
@@ -89,5 +102,14 @@ class Answered:
 
 # What the leader has learned about one server.
 Finding = PassedCheck | Ejected | ModelsListed | Scraped
-News = LedgerEvents | EndpointsFound | ObjectivesFound | DrainOrders | FoundQuiet | Finding
+News = (
+    LedgerEvents
+    | EndpointsFound
+    | ObjectivesFound
+    | CatalogFound
+    | ModelsChanged
+    | DrainOrders
+    | FoundQuiet
+    | Finding
+)
 Message = News | Asked | Answered

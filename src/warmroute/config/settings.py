@@ -38,6 +38,8 @@ class Settings:
     recording: Recording | None = None
     otlp_endpoint: str = ""
     objectives_file: Path | None = None
+    adapters_dir: Path | None = None
+    adapters_file: Path | None = None
     backend_key: str = field(default="", repr=False)
     backend_ca_file: Path | None = None
     allow_route: tuple[str, ...] = ()

@@ -82,11 +82,16 @@ class Stream:
         relay.flight.may_rescue = False  # Envoy holds the connection to the server.
         intake.start(relay, self)
         put = {":path": target} if target != path else {}
-        await self._hand_over(await self._pick(), given, put, has_body)
+        await self._hand_over(relay, await self._pick(), given, put, has_body)
         return relay
 
     async def _hand_over(
-        self, leg: Leg, given: dict[bytes, bytes], put: dict[str, bytes], has_body: bool
+        self,
+        relay: Relay,
+        leg: Leg,
+        given: dict[bytes, bytes],
+        put: dict[str, bytes],
+        has_body: bool,
     ) -> None:
         data = self._body.data
         put |= headers.safe(headers.for_sidecar(leg) | {"x-request-id": leg.cycle.request.id})
@@ -97,7 +102,7 @@ class Stream:
             remove |= {b"authorization", b"x-api-key"}
             if b"authorization" in given:
                 put["authorization"] = given[b"authorization"]
-        await self._write(messages.routed(_destination(leg), put, remove))
+        await self._write(messages.routed(_destination(relay, leg), put, remove))
         if has_body:
             for piece in messages.pieces("request_body", data, not self._has_trailers):
                 await self._write(piece)
@@ -156,11 +161,13 @@ class Stream:
         if message.response_headers.end_of_stream:
             relay.judge_whole(b"", kind)
             relay.feed(b"", True)
+        is_judged = relay.streamed
         while not flight.over:
             message = await self._read()
             chunk, at_trailers = message.response_body, message.HasField("response_trailers")
             done = chunk.end_of_stream or at_trailers
-            if not (relay.streamed or relay.relayed_bytes) and (chunk.body or done):
+            if not is_judged and (chunk.body or done):
+                is_judged = True
                 relay.judge_whole(chunk.body, kind)
             data = relay.feed(chunk.body, done)
             if data or not at_trailers:
@@ -185,9 +192,9 @@ class Stream:
         self._body.release()
 
 
-def _destination(leg: Leg) -> str:
+def _destination(relay: Relay, leg: Leg) -> str:
     """With the fallbacks, if the picker gave any. A sidecar's one port serves all its ranks."""
     cycle = leg.cycle
     if cycle.primary_port:
         return f"{leg.endpoint.host}:{cycle.primary_port}"
-    return ",".join(endpoint.address for endpoint in cycle.results[leg.profile].picks)
+    return ",".join(endpoint.address for endpoint in relay.destinations(leg))

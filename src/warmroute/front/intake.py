@@ -1,5 +1,6 @@
 """From an HTTP request to a started relay: what the proxy and the Envoy picker have in common."""
 
+import asyncio
 import secrets
 from collections.abc import Mapping
 from hashlib import sha256
@@ -8,6 +9,7 @@ from time import monotonic
 
 import msgspec
 
+from warmroute.backends.adapters import Adapters
 from warmroute.backends.tokenizing import Tokenizing
 from warmroute.config.settings import Settings
 from warmroute.core import Refusal, Request
@@ -35,6 +37,8 @@ class Intake:
         self.read_apis = read_apis
         # Set if prompts are tokenised before they are placed.
         self.tokenizing: Tokenizing | None = None
+        # Set if there is a catalog of adapters.
+        self.adapters: Adapters | None = None
         # Digests, so that the time a lookup takes says nothing about a key.
         self.keys = frozenset(sha256(key).digest() for key in settings.api_keys)
         self._shared, self._dispatcher, self._readiness = shared, shared.dispatcher, readiness
@@ -106,7 +110,9 @@ class Intake:
 
     def start(self, relay: Relay, front: Front) -> None:
         request, task = relay.flight.request, None
-        if self.tokenizing and request.prompts:
+        if self.adapters and self.adapters.is_unfit(request.model):
+            task = asyncio.create_task(self.adapters.settled(request.model))
+        elif self.tokenizing and request.prompts:
             self._dispatcher.fleet.resolve(request)
             fields = body.parse(relay.body.data, self._depth)
             task = self.tokenizing.begin(request, relay.api, fields)

@@ -10,7 +10,7 @@ import logging
 from time import monotonic
 from typing import NamedTuple
 
-from warmroute.core import Cycle, Leg, Refusal, Request
+from warmroute.core import Cycle, Endpoint, Leg, Refusal, Request
 from warmroute.core.dispatch import Dispatcher
 from warmroute.core.faults import Fault
 from warmroute.core.flight import Flight, Front, refusal_for
@@ -22,8 +22,9 @@ from warmroute.front.opening import Opening
 from warmroute.front.resume import Resumption, ServerDeclined
 from warmroute.observe.journal import Journal
 from warmroute.observe.metrics import Telemetry
-from warmroute.wire import errors, verdicts
+from warmroute.wire import adapter_calls, errors, verdicts
 from warmroute.wire.apis import CHAT, COMPLETIONS, Api
+from warmroute.wire.body import with_model
 from warmroute.wire.replies import BodyWatcher, StreamWatcher
 from warmroute.wire.reply_edits import Editor
 from warmroute.wire.transcript import CannotContinue
@@ -54,10 +55,11 @@ class Relay:
         "_finished_without_text",
         "_front",
         "_half_event",
+        "_model_sent",
         "_opening",
+        "_preparing",
         "_shared",
         "_stats",
-        "_tokenizing",
         "_watcher",
         "api",
         "body",
@@ -94,10 +96,12 @@ class Relay:
         self._stats = shared.telemetry.model(request.model, request.client_model)
         # None before the start and after the end, which leaves no reference cycle behind.
         self._front: Front | None = None
-        self._tokenizing: asyncio.Task[None] | None = None
+        self._preparing: asyncio.Task[None] | None = None
         # Of the latest attempt.
         self._cycle: Cycle | None = None
         self._editor: Editor | None = None
+        # What the body calls an adapter of the catalog.
+        self._model_sent = ""
         self._opening: Opening | None = None
         # The latest error that an engine has sent, for the client if no later server sends any.
         self.last_error: Opening | None = None
@@ -110,16 +114,22 @@ class Relay:
         """Whether the reply's length may differ from the server's."""
         return self._editor is not None
 
-    def start(self, front: Front, tokenizing: asyncio.Task[None] | None) -> None:
-        """Places the request at once, or when `tokenizing` has ended."""
+    def start(self, front: Front, preparing: asyncio.Task[None] | None) -> None:
+        """Places the request at once, or after `preparing`, which may be tokenising it."""
         self._front = front
         self._stats.began(self.flight.request.size)
         self._shared.journal.started(self.flight)
-        if tokenizing is None:
+        if preparing is None:
             self.flight.start(self._began_at)
         else:
-            self._tokenizing = tokenizing
-            tokenizing.add_done_callback(self._start_tokenized)
+            self._preparing = preparing
+            preparing.add_done_callback(self._start_prepared)
+
+    def destinations(self, leg: Leg) -> list[Endpoint]:
+        """For a gateway: the pick, and those of its fallbacks that need no adapter loaded."""
+        picks, adapters = leg.cycle.results[leg.profile].picks, self._shared.dispatcher.adapters
+        request = leg.cycle.request
+        return [e for e in picks if e is leg.endpoint or not adapters or adapters.has(e, request)]
 
     # What the front end reports
 
@@ -162,7 +172,7 @@ class Relay:
         flight, streamed = self.flight, content_type.startswith(b"text/event-stream")
         if self.room and streamed and status == 200 and not self.resumption:
             self._keep(self.room)
-        added = flight.respond(status, monotonic())
+        added = flight.respond(404 if self._lacks_adapter(status) else status, monotonic())
         if added is None:
             return None
         if (resumption := self.resumption) and resumption.cut:
@@ -179,7 +189,8 @@ class Relay:
         self.status, self.streamed = status, streamed
         leg.progress = self._watcher = StreamWatcher() if self.streamed else BodyWatcher()
         if edit and (cached_tokens is not None or request.client_model):
-            self._editor = Editor(cached_tokens, request.model, request.client_model)
+            served = self._model_sent or request.model
+            self._editor = Editor(cached_tokens, served, request.client_model)
         if self._shared.name_endpoint:
             added["x-warmroute-endpoint"] = leg.endpoint.name
         return added
@@ -265,6 +276,8 @@ class Relay:
             telemetry.decided(leg.cycle, monotonic())
             if self.resumption:
                 self.resumption.moved_on()
+            elif leg.cycle.request.catalog_name:
+                self._name_version(leg)
         if self._front:
             self._front.send(leg)
 
@@ -277,6 +290,17 @@ class Relay:
                 refusal = self.resumption.gave_up(refusal)
             self._end(refusal.code)
             front.refuse(refusal)
+
+    def _name_version(self, leg: Leg) -> None:
+        """Later legs of a split, and a continued stream, take their bodies from this one."""
+        model = adapter_calls.model_field(leg.endpoint, leg.cycle.request.model)
+        if model != self._model_sent:
+            self._model_sent, self.body.data = model, with_model(self.body.data, model)
+
+    def _lacks_adapter(self, status: int) -> bool:
+        if status != 400 or not (self._model_sent and self._opening):
+            return False
+        return adapter_calls.says_not_loaded(self.flight.sent_leg.endpoint, self._opening.data)
 
     def _keep(self, room: Room) -> None:
         if self.api is CHAT or self.api is COMPLETIONS:
@@ -366,9 +390,12 @@ class Relay:
     def _blames_server(self, failed: Failed) -> bool:
         return failed.status >= 500 or failed.status == 429
 
-    def _start_tokenized(self, task: asyncio.Task[None]) -> None:
-        if not task.cancelled() and (error := task.exception()):
-            log.error("tokenising failed", exc_info=error)
+    def _start_prepared(self, task: asyncio.Task[None]) -> None:
+        error = None if task.cancelled() else task.exception()
+        if isinstance(error, Refusal):
+            self.abort(error)
+        elif error:
+            log.error("preparing a request failed", exc_info=error)
         if not self.flight.over:
             self.flight.start(monotonic(), self._began_at)
 
@@ -376,9 +403,9 @@ class Relay:
         if self._front is None:
             return
         self._front = None
-        if self._tokenizing:
-            self._tokenizing.cancel()
-            self._tokenizing = None
+        if self._preparing:
+            self._preparing.cancel()
+            self._preparing = None
         self.body.release()
         if self.resumption:
             self.resumption.end(self.flight.sent_leg)

@@ -56,6 +56,14 @@ async def start(
         except Refusal as refusal:
             return _refuse(refusal.status, refusal.message)
 
+    async def adapters(request: web.Request) -> web.Response:
+        name = request.query.get("name", "")
+        if views.adapters is None:
+            return _refuse(404, "The router has no --adapters-dir or --adapters-file.")
+        if not (rows := await views.adapter_rows(name)) and name:
+            return _refuse(404, "The catalog has no adapter of that name.")
+        return _json({"version": 1, "adapters": rows})
+
     async def overview(_: web.Request) -> web.Response:
         return _json(await views.overview())
 
@@ -84,6 +92,7 @@ async def start(
     app.router.add_get("/debug/endpoints", endpoints)
     app.router.add_get("/debug/overview", overview)
     app.router.add_get("/debug/decisions/{id:.+}", decision)
+    app.router.add_get("/admin/adapters", adapters)
     for method in ("GET", "PUT", "DELETE"):
         app.router.add_route(method, "/admin/drains/{server:.+}", drain)
     runner = web.AppRunner(app, access_log=None, shutdown_timeout=1)

@@ -53,6 +53,11 @@ def _tell(listeners: Sequence[Callable[[Flight], None]], flight: Flight) -> None
             log.exception("recording a request failed")
 
 
+def version_of(engine_name: str) -> str:
+    """How users are shown an adapter's version: as the end of its name on the servers."""
+    return engine_name.rpartition("--wr")[2]
+
+
 def summary(flight: Flight) -> Facts:
     """It has no prompt text, no header and no tenant."""
     request, leg = flight.request, flight.leg
@@ -67,6 +72,9 @@ def summary(flight: Flight) -> Facts:
         "retries": max(0, len(flight.attempts) - 1),
         "endpoint": leg.endpoint.name if leg else None,
     }
+    if name := request.catalog_name:
+        asked = facts["client_model"] if request.client_model != name else None
+        facts |= {"model": name, "client_model": asked, "version": version_of(request.model)}
     if flight.continuations:
         facts["continuations"] = list(flight.continuations)
     prompt, output, cached = leg.usage if leg else (None, None, None)

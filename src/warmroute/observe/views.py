@@ -9,6 +9,7 @@ from typing import Any
 
 from warmroute.core import Endpoint
 from warmroute.core.dispatch import Dispatcher
+from warmroute.observe.adapters import AdapterReport, merged
 from warmroute.observe.draining import Draining
 from warmroute.observe.guard import guarded
 from warmroute.observe.history import History
@@ -40,7 +41,13 @@ class AskHeard:
     endpoint_id: str
 
 
-Question = AskMetrics | AskActivity | AskDecision | AskHeard
+@dataclass(frozen=True)
+class AskAdapters:
+    # Empty for all.
+    name: str
+
+
+Question = AskAdapters | AskMetrics | AskActivity | AskDecision | AskHeard
 
 
 class Views:
@@ -53,6 +60,8 @@ class Views:
         draining: Draining,
     ) -> None:
         self.draining = draining
+        # Set if there is a catalog of adapters.
+        self.adapters: AdapterReport | None = None
         # With several workers: gives the others' `answer`s, by their numbers.
         self.ask_others: Callable[[Question], Awaitable[dict[int, Any]]] | None = None
         self._dispatcher, self._telemetry = dispatcher, telemetry
@@ -79,6 +88,9 @@ class Views:
             "recent": sorted(recent, key=lambda row: -row["time"])[:RECENT],
         }
 
+    async def adapter_rows(self, name: str) -> list[Facts]:
+        return merged((await self._ask_all(AskAdapters(name))).values())
+
     async def heard_at(self, endpoint: Endpoint) -> float:
         times: dict[int, float] = await self._ask_all(AskHeard(endpoint.id))
         return max(times.values())
@@ -89,7 +101,11 @@ class Views:
     def answer(self, question: Question) -> object:
         match question:
             case AskMetrics():
-                return self._telemetry.own()
+                own = self._telemetry.own()
+                own.families.extend(self.adapters.metrics() if self.adapters else ())
+                return own
+            case AskAdapters(name):
+                return self.adapters.rows(name) if self.adapters else []
             case AskActivity():
                 return self._activity()
             case AskDecision(request_id):

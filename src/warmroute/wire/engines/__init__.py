@@ -3,6 +3,7 @@
 import pkgutil
 from importlib import import_module
 
+from warmroute.core import Endpoint
 from warmroute.wire.engines.dialect import Dialect
 
 # For a server whose metrics are those of no known engine, or have not been read yet.
@@ -26,3 +27,9 @@ DIALECTS = _find()
 def dialect_of(engine: str) -> Dialect:
     """`engine` is a server's `Metrics.engine`."""
     return DIALECTS.get(engine, GENERIC)
+
+
+def dialect_at(endpoint: Endpoint) -> Dialect:
+    """Without metrics, the owner in the list of models still names the engine."""
+    owners = (str(entry.get("owned_by")) for entry in (endpoint.models or {}).values())
+    return dialect_of(endpoint.metrics.engine or next(owners, ""))

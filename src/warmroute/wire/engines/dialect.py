@@ -1,5 +1,6 @@
 """The records that an engine's file fills in."""
 
+import re
 from dataclasses import dataclass
 
 from warmroute.wire.prometheus import Name
@@ -30,6 +31,25 @@ class MetricNames:
 
 
 @dataclass(frozen=True, slots=True)
+class AdapterRoutes:
+    """How an engine takes LoRA adapters while it runs. Both routes take `lora_name`."""
+
+    load: bytes
+    unload: bytes
+    # Part of its error for a name that is loaded already, and for one that is not loaded.
+    name_in_use: re.Pattern[str]
+    name_unknown: re.Pattern[str]
+    # Part of its error if it has the routes, but was started in a way that rules them out.
+    switched_off: re.Pattern[str]
+    # What to tell the user about such a server, or one that lacks the routes.
+    how_to_enable: str
+    # Whether a request must name the adapter as base:adapter.
+    names_base_too: bool = False
+    # Part of its answer to a request for an adapter that it lacks, if the status is not 404.
+    not_loaded: bytes = b""
+
+
+@dataclass(frozen=True, slots=True)
 class Dialect:
     # The value of `Metrics.engine` for its servers.
     name: str
@@ -44,3 +64,5 @@ class Dialect:
     # Whether it can write the rest of a cut chat or completion. That takes vLLM's /tokenize and
     # `continue_final_message`, and streams that end in [DONE].
     continues_streams: bool = False
+    # None if it cannot load adapters while it runs.
+    adapters: AdapterRoutes | None = None

@@ -1,6 +1,8 @@
 """vLLM."""
 
-from warmroute.wire.engines.dialect import Dialect, MetricNames
+import re
+
+from warmroute.wire.engines.dialect import AdapterRoutes, Dialect, MetricNames
 from warmroute.wire.prometheus import Name
 
 
@@ -28,4 +30,12 @@ VLLM = Dialect(
     # /pause shows in no metric.
     pause_routes=((b"/is_sleeping", "is_sleeping"), (b"/is_paused", "is_paused")),
     continues_streams=True,
+    adapters=AdapterRoutes(
+        load=b"/v1/load_lora_adapter",
+        unload=b"/v1/unload_lora_adapter",
+        name_in_use=re.compile("has already been loaded"),
+        name_unknown=re.compile("cannot be found"),
+        switched_off=re.compile("LoRA is not enabled"),
+        how_to_enable="start it with --enable-lora and VLLM_ALLOW_RUNTIME_LORA_UPDATING=1",
+    ),
 )

@@ -1,0 +1,104 @@
+"""Follows --adapters-dir and --adapters-file, and makes one catalog of the two."""
+
+import asyncio
+import logging
+from collections.abc import Callable, Sequence
+from functools import partial
+from time import monotonic
+
+from warmroute.backends.adapter_folder import SETTLING, AdapterFolder, Scan
+from warmroute.backends.watched_file import WatchedFile
+from warmroute.config.adapters import Catalog, Listed, from_text
+from warmroute.config.settings import Settings
+from warmroute.core.adapters import Entry
+
+log = logging.getLogger(__name__)
+
+# A folder that is unfit in the same way for this many health intervals is no longer being written.
+STUCK_INTERVALS = 3
+
+
+class CatalogWatch:
+    def __init__(self, settings: Settings, use: Callable[[Catalog], None]) -> None:
+        self._settings, self._use = settings, use
+        self._listed: Sequence[Listed] = ()
+        self._scan = Scan()
+        # When each folder's trouble last changed, and the folders for which that was recently.
+        self._troubled_at: dict[str, float] = {}
+        self._changing: frozenset[str] = frozenset()
+        self._tasks: list[asyncio.Task[None]] = []
+
+    def start(self) -> None:
+        """Gives the first catalog before it returns. Raises ConfigError for a bad file."""
+        settings = self._settings
+        interval = settings.health_interval / 2
+        if path := settings.adapters_file:
+            parse = partial(from_text, has_folder=settings.adapters_dir is not None)
+            file = WatchedFile(path, settings.max_config_bytes, parse)
+            self._listed = file.read()
+            self._tasks.append(asyncio.create_task(file.watch(interval, "adapters", self._relist)))
+        if settings.adapters_dir:
+            folder = AdapterFolder(settings.adapters_dir, settle_seconds=settings.health_interval)
+            self._take(folder.scan(monotonic()))
+            self._tasks.append(asyncio.create_task(self._watch(folder, interval)))
+        self._publish()
+
+    def stop(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+
+    async def _watch(self, folder: AdapterFolder, interval: float) -> None:
+        while True:
+            await asyncio.sleep(interval)
+            try:
+                if self._take(await asyncio.to_thread(folder.scan, monotonic())):
+                    self._publish()
+            except Exception:
+                log.exception("reading the adapters folder failed")
+
+    def _relist(self, listed: Sequence[Listed]) -> None:
+        self._listed = listed
+        self._publish()
+
+    def _take(self, scan: Scan) -> bool:
+        """Whether it is news."""
+        before, now = self._scan, monotonic()
+        self._troubled_at = {
+            name: self._troubled_at[name] if trouble == before.troubles.get(name) else now
+            for name, trouble in scan.troubles.items()
+        }
+        recent = now - STUCK_INTERVALS * self._settings.health_interval
+        changing = frozenset(
+            name
+            for name, at in self._troubled_at.items()
+            if at > recent or scan.troubles[name] == SETTLING
+        )
+        for name in sorted((self._changing - changing) & scan.troubles.keys()):
+            log.warning("the adapter folder %r is not loaded: %s", name, scan.troubles[name])
+        if scan.error and scan.error != before.error:
+            log.error("%s", scan.error)
+        is_news = scan != before or changing != self._changing
+        self._scan, self._changing = scan, changing
+        return is_news
+
+    def _publish(self) -> None:
+        """An entry of the file with a path takes the place of a folder of the same name."""
+        scan, entries, trained_on = self._scan, [], {}
+        listed = {each.name: each for each in self._listed}
+        troubles = dict(scan.troubles)
+        for name, each in listed.items():
+            if each.path:
+                entries.append(Entry(name, each.path, each.base_model or None, "", each.min_copies))
+                troubles.pop(name, None)
+            elif name not in scan.adapters:
+                troubles.setdefault(name, "it has no path, and no folder of its name is served")
+        for name, found in scan.adapters.items():
+            extra = listed.get(name)
+            if extra and extra.path:
+                continue
+            base, copies = (extra.base_model, extra.min_copies) if extra else ("", 0)
+            entries.append(Entry(name, found.path, base or None, found.fingerprint, copies))
+            if found.base_model and not base:
+                trained_on[name] = found.base_model
+        changing = self._changing.intersection(troubles).difference(e.name for e in entries)
+        self._use(Catalog(entries, trained_on, troubles, changing, frozenset(scan.spoiled)))

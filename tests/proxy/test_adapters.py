@@ -1,0 +1,292 @@
+"""A catalog of adapters in a live router, against servers that act as vLLM and SGLang do."""
+
+import asyncio
+import json
+import shutil
+
+import pytest
+from click.testing import CliRunner
+
+from tests.adapter_files import WEIGHTS, link, weights, write
+from tests.harness import PROMPT, reply, until
+from warmroute.cli import main
+from warmroute.core.adapters import Action, Result, controller
+from warmroute.sim.faults import InjectedFault, Kind
+from warmroute.wire.adapter_calls import judge
+from warmroute.wire.engines import dialect_of
+
+
+@pytest.fixture(autouse=True)
+def quick_plans(monkeypatch):
+    monkeypatch.setattr(controller, "PLAN_SECONDS", 0.0)
+    monkeypatch.setattr(controller, "LINGER_SECONDS", 0.1)
+
+
+async def ask(router, model, **more):
+    return await router.post(PROMPT | {"model": model, "max_tokens": 16} | more)
+
+
+async def text(router, model):
+    answer = await ask(router, model)
+    assert (answer.status, answer.json.get("model")) == (200, model), answer.body
+    return answer.json["choices"][0]["text"]
+
+
+def row(router, name):
+    return next(iter(router.runtime.views.adapters.rows(name)), {})
+
+
+async def command(router, *args):
+    args = ["adapters", *args, "--url", router.admin_url]
+    return await asyncio.to_thread(CliRunner().invoke, main, args)
+
+
+@pytest.mark.parametrize("front", ["router", "picker"])
+async def test_a_folder_is_served_and_a_burst_causes_one_load(lab, tmp_path, front):
+    write(tmp_path / "sql")
+    servers = await lab.vllm(2)
+    router = await getattr(lab, front)(*servers, adapters_dir=tmp_path)
+    assert len(set(await asyncio.gather(*(text(router, "sql") for _ in range(3))))) == 1
+    assert [root for s in servers for root in s.adapters.roots.values()] == [str(tmp_path / "sql")]
+    assert [each["id"] for each in (await router.get("/v1/models")).json["data"]] == ["base", "sql"]
+    stream = await ask(router, "sql", stream=True)
+    assert b'"sql"' in stream.body
+    assert b"--wr" not in stream.body
+    version = row(router, "sql")["version"]
+    assert await router.metric("warmroute_adapter_answers_total", version=version) == 4
+    assert await router.metric("warmroute_adapter_loads_total", result="done") == 1
+    assert await router.metric("warmroute_adapter_load_seconds_total") > 0
+    logged = router.runtime.journal.recent(1)[0]
+    assert (logged["model"], logged["client_model"], logged["version"]) == ("sql", None, version)
+
+
+async def test_a_clients_name_never_becomes_a_path(lab, tmp_path):
+    write(tmp_path / "outside")
+    write(tmp_path / "root" / ".hidden")
+    (server,) = await lab.vllm()
+    router = await lab.router(server, adapters_dir=tmp_path / "root")
+    for name in ("../outside", str(tmp_path / "outside"), ".hidden"):
+        assert (await ask(router, name)).status == 404
+    assert server.adapters.loads == 0
+
+
+async def test_the_list_of_models_is_read_at_once_after_a_load(lab, tmp_path):
+    file = tmp_path / "adapters.yaml"
+    file.write_text(f"version: 1\nadapters: [{{name: sql, path: {write(tmp_path / 'a')}}}]")
+    router = await lab.router(*await lab.vllm(), adapters_file=file, health_interval=60)
+    await text(router, "sql")
+    await until(lambda: len(router.endpoints[0].models) == 2)
+
+
+async def test_the_file_is_followed_and_a_bad_edit_changes_nothing(lab, tmp_path, caplog):
+    file, servers = tmp_path / "adapters.yaml", await lab.vllm(2)
+    file.write_text("version: 1\nadapters: []")
+    router = await lab.router(*servers, adapters_file=file)
+    entry = {"name": "sql", "path": str(write(tmp_path / "a")), "minCopies": 2}
+    file.write_text(json.dumps({"version": 1, "adapters": [entry]}))
+    await until(lambda: all(server.adapters.roots for server in servers))
+    file.write_text("version: 1\nadapters: [{name: sql}]")
+    await until(lambda: '"path" is missing' in caplog.text)
+    await text(router, "sql")
+
+
+async def test_a_moved_link_changes_the_answers_and_frees_the_old_folder(lab, tmp_path):
+    link(tmp_path / "sql", old := write(tmp_path / ".v" / "1"))
+    (server,) = await lab.vllm()
+    router = await lab.router(server, adapters_dir=tmp_path)
+    before = await text(router, "sql")
+    link(tmp_path / "sql", new := write(tmp_path / ".v" / "2", fill=2))
+    await until(lambda: row(router, "sql")["path"] == str(new))
+    assert await text(router, "sql") != before
+    await until(lambda: row(router, "sql")["versions"][0]["safe_to_delete"])
+    assert list(server.adapters.roots.values()) == [str(new)]
+    assert f"sql: {old} is safe to delete" in (await command(router)).output
+
+
+async def test_requests_wait_out_an_overwrite_and_never_get_the_old_name(lab, tmp_path):
+    folder, (server,) = write(tmp_path / "sql"), await lab.vllm()
+    router = await lab.router(server, adapters_dir=tmp_path, health_interval=0.2)
+    before = await text(router, "sql")
+    (folder / WEIGHTS).write_bytes(weights(2)[:-9])
+    await until(lambda: row(router, "sql")["state"] == "copying")
+    waiting = asyncio.create_task(text(router, "sql"))
+    write(folder, fill=2)
+    assert await waiting != before
+    assert server.adapters.loads == 2
+
+
+async def test_an_old_version_that_stands_in_stops_when_its_files_go(lab, tmp_path):
+    """Its successor cannot load, and it is out of the engine's memory."""
+    link(tmp_path / "sql", old := write(tmp_path / ".v" / "1"))
+    write(tmp_path / "other")
+    (server,) = await lab.vllm(adapter_slots=1)
+    router = await lab.router(server, adapters_dir=tmp_path)
+    before = await text(router, "sql")
+    link(tmp_path / "sql", write(tmp_path / ".v" / "2", r=64))
+    await until(lambda: "rank 64" in (row(router, "sql")["last_error"] or ""))
+    assert await text(router, "sql") == before
+    await text(router, "other")
+    shutil.rmtree(old)
+    await until(lambda: row(router, "sql")["path"] != str(old))
+    assert (await ask(router, "sql")).status == 503
+    assert server.fault is None
+
+
+async def test_a_deleted_adapter_gets_no_request_that_would_kill_its_server(lab, tmp_path):
+    folder, (server,) = write(tmp_path / "sql"), await lab.vllm(adapter_slots=1)
+    write(tmp_path / "other")
+    router, direct = await lab.router(server, adapters_dir=tmp_path), await lab.router(server)
+    await text(router, "sql")
+    await text(router, "other")
+    server.adapters.load("by-hand", str(folder), "base")
+    await text(router, "other")
+    shutil.rmtree(folder)
+    await until(lambda: row(router, "sql")["version"] is None)
+    assert (await ask(router, "sql")).status == 404
+    await until(lambda: len(server.adapters.roots) == 2)
+    assert server.fault is None
+    await ask(direct, "by-hand")  # What a router without the catalog does to it.
+    assert server.fault.kind is Kind.DEATH
+
+
+async def test_a_restarted_server_gets_its_adapters_back(lab, tmp_path):
+    write(tmp_path / "sql")
+    (server,) = await lab.vllm()
+    router = await lab.router(server, adapters_dir=tmp_path)
+    before = await text(router, "sql")
+    server.adapters.restart()
+    assert await text(router, "sql") == before
+    assert not router.endpoints[0].health.faults
+
+
+async def test_a_cut_stream_goes_on_where_the_adapter_must_first_be_loaded(lab, tmp_path):
+    write(tmp_path / "sql")
+    servers = await lab.vllm(2, speed=2)
+    router = await lab.router(*servers, adapters_dir=tmp_path)
+    await until(lambda: all(e.metrics.engine for e in router.endpoints))
+    body = PROMPT | {"model": "sql", "max_tokens": 60, "stream": True, "temperature": 0}
+    async with router.session.post(router.url + "/v1/completions", json=body) as response:
+        events = await response.content.readuntil(b"\n\n")
+        next(s for s in servers if s.adapters.roots).fault = InjectedFault(kind=Kind.DEATH)
+        events += await response.read()
+    *parts, last = (line[6:] for line in events.split(b"\n\n") if line)
+    assert ({json.loads(part)["model"] for part in parts}, last) == ({"sql"}, b"[DONE]")
+    assert [server.adapters.loads for server in servers] == [1, 1]
+
+
+async def test_what_cannot_load_gives_its_cause_and_costs_no_server_its_health(lab, tmp_path):
+    write(tmp_path / "wide", r=64)
+    (write(tmp_path / "cut") / WEIGHTS).write_bytes(weights()[:-1])
+    router = await lab.router(*await lab.vllm(), adapters_dir=tmp_path)
+    for name, cause in (("wide", "rank 64 is greater"), ("cut", "its header says")):
+        answer = await ask(router, name)
+        assert (answer.status, answer.json["error"]["code"]) == (503, "adapter_unavailable")
+        assert cause in answer.json["error"]["message"]
+        assert cause in (await command(router, name)).output
+    assert not router.endpoints[0].health.faults
+    await router.settled()
+
+
+@pytest.mark.parametrize(
+    ("trained_on", "served", "home"),
+    [
+        ("org/Big", ["small", "/models/big"], 1),
+        ("small", ["small", "/models/big"], 0),
+        ("org/unknown", ["small"], 0),
+        ("org/unknown", ["small", "big"], None),
+    ],
+)
+async def test_the_base_model_of_a_folder(lab, tmp_path, trained_on, served, home):
+    write(tmp_path / "sql", base_model_name_or_path=trained_on)
+    servers = await lab.vllm(len(served))
+    for server, name in zip(servers, served, strict=True):
+        server.model = name
+    router = await lab.router(*servers, adapters_dir=tmp_path)
+    await until(lambda: row(router, "sql").get("base_model") in (*served, trained_on))
+    await asyncio.sleep(0.15)
+    assert (await ask(router, "sql")).status == (503 if home is None else 200)
+    assert [s.adapters.loads for s in servers] == [n == home for n in range(len(servers))]
+
+
+class Sglang:
+    """It lists bare names, runs the base model for one, and guards updates with a key."""
+
+    def __init__(self):
+        self.loaded, self.ran = {}, []
+
+    async def __call__(self, request, reader, writer):
+        fields, path = request.json, request.start.split()[1]
+        if path == "/load_lora_adapter":
+            if request.headers.get("authorization") != "Bearer key":
+                return writer.write(reply(401, b'{"error":"Unauthorized"}'))
+            self.loaded[fields["lora_name"]] = fields["lora_path"]
+            answer = 200, {"success": True, "error_message": "", "loaded_adapters": self.loaded}
+        elif (adapter := fields["model"].partition(":")[2]) and adapter not in self.loaded:
+            message = f"Got LoRA adapter that has never been loaded: {adapter}"
+            answer = 400, {"object": "error", "message": message}
+        else:
+            self.ran.append(self.loaded.get(adapter))
+            answer = 200, {"model": fields["model"], "choices": [{"text": "hi"}]}
+        return writer.write(reply(answer[0], json.dumps(answer[1]).encode()))
+
+
+async def sglang(lab):
+    server = await lab.scripted(Sglang())
+    listing = {"data": [{"id": "base", "owned_by": "sglang", "root": "base"}]}
+    server.pages["/v1/models"] = reply(body=json.dumps(listing).encode())
+    return server
+
+
+async def test_sglang_is_sent_base_and_adapter_and_reloads_what_it_has_lost(lab, tmp_path):
+    folder, server = write(tmp_path / "sql"), await sglang(lab)
+    router = await lab.router(server, adapters_dir=tmp_path, backend_key="key")
+    await text(router, "sql")
+    server.script.loaded.clear()
+    await text(router, "base:sql")
+    assert server.script.ran == [str(folder)] * 2
+
+
+async def test_a_missing_backend_key_is_named(lab, tmp_path):
+    write(tmp_path / "sql")
+    router = await lab.router(await sglang(lab), adapters_dir=tmp_path)
+    assert b"--backend-key-file" in (await ask(router, "sql")).body
+
+
+def vllm_error(message):
+    return {"error": {"message": message}}
+
+
+def sglang_error(message):
+    return {"success": False, "error_message": message}
+
+
+ANSWERS = [
+    ("vllm", "load", 200, "Success", "done"),
+    ("vllm", "load", 400, vllm_error("The lora adapter 'a' has already been loaded."), "done"),
+    ("vllm", "unload", 404, vllm_error("The lora adapter 'a' cannot be found."), "done"),
+    ("vllm", "load", 404, vllm_error("No adapter found for /a"), "bad_adapter"),
+    ("vllm", "load", 500, vllm_error("LoRA rank 64 is greater than 16."), "bad_adapter"),
+    ("vllm", "load", 404, {"detail": "Not Found"}, "unsupported"),
+    ("vllm", "unload", 404, vllm_error("Not Found"), "unsupported"),
+    ("vllm", "load", 503, "no healthy upstream", "unreachable"),
+    ("sglang", "load", 400, sglang_error("LoRA with name a already exists."), "done"),
+    ("sglang", "unload", 400, sglang_error("LoRA with name a does not exist."), "done"),
+    ("sglang", "load", 400, sglang_error("Path /a does not exist."), "bad_adapter"),
+    ("sglang", "load", 200, sglang_error("Out of memory"), "bad_adapter"),
+    ("sglang", "load", 400, sglang_error("LoRA is not enabled."), "unsupported"),
+]
+
+
+@pytest.mark.parametrize(("engine", "action", "status", "body", "result"), ANSWERS)
+def test_what_an_engines_answer_means(engine, action, status, body, result):
+    data = (body if isinstance(body, str) else json.dumps(body)).encode()
+    assert judge(dialect_of(engine).adapters, Action(action), status, data)[0] is Result(result)
+
+
+async def test_the_command_explains_a_missing_catalog_or_name(lab, tmp_path):
+    servers = await lab.vllm()
+    without = await command(await lab.router(*servers))
+    assert (without.exit_code, "no --adapters-dir" in without.output) == (2, True)
+    router = await lab.router(*servers, adapters_dir=tmp_path)
+    assert "no adapter of that name" in (await command(router, "sql")).output
+    assert json.loads((await command(router, "--json")).output) == {"version": 1, "adapters": []}
