@@ -10,7 +10,7 @@ from click.testing import CliRunner
 from tests.adapter_files import WEIGHTS, link, weights, write
 from tests.harness import PROMPT, reply, until
 from warmroute.cli import main
-from warmroute.core.adapters import Action, Result, controller
+from warmroute.core.adapters import Action, Result, catalog, controller
 from warmroute.sim.faults import InjectedFault, Kind
 from warmroute.wire.adapter_calls import judge
 from warmroute.wire.engines import dialect_of
@@ -19,7 +19,7 @@ from warmroute.wire.engines import dialect_of
 @pytest.fixture(autouse=True)
 def quick_plans(monkeypatch):
     monkeypatch.setattr(controller, "PLAN_SECONDS", 0.0)
-    monkeypatch.setattr(controller, "LINGER_SECONDS", 0.1)
+    monkeypatch.setattr(catalog, "LINGER_SECONDS", 0.1)
 
 
 async def ask(router, model, **more):
