@@ -205,3 +205,19 @@ async def test_session_tokens_go_both_ways(lab, start):
     token = {"x-session-token": first.headers["x-session-token"]}
     places = {(await router.post(headers=token)).headers["x-warmroute-endpoint"] for _ in range(8)}
     assert places == {first.headers["x-warmroute-endpoint"]}
+
+
+async def test_a_client_that_hangs_up_at_the_last_event_was_answered(lab, start):
+    async def script(request, reader, writer):
+        writer.write(STREAM_HEAD + chunk(TOKEN + b"data: [DONE]\n\n"))
+        await reader.read()
+
+    router = await start(server := await lab.scripted(script))
+    reader, writer = await router.connect()
+    writer.write(post(PROMPT | {"stream": True}))
+    await asyncio.wait_for(reader.readuntil(b"[DONE]"), 10)
+    writer.transport.abort()
+    await router.settled()
+    await until(lambda: not server.open_requests)
+    assert router.endpoints[0].health.answers == 1
+    assert await router.metric("llm_d_epp_request_error_total") == 0

@@ -64,7 +64,9 @@ class Server(Scripted):
         await asyncio.sleep(self.delay)
         if writer.is_closing():
             return
-        if draw < 0.005:
+        if "/tokenize" in request.start:  # So a cut stream cannot be continued here.
+            writer.write(reply(404))
+        elif draw < 0.005:
             writer.write(self.rng.choice([reply(500, b'{"error":{}}'), b"garbage\r\n\r\n"]))
         elif not asked["stream"]:
             writer.write(

@@ -80,3 +80,10 @@ def test_tuning_adds_only_what_llm_d_knows(preset):
     assert len(tuned["plugins"]) == len(yaml.safe_load(preset_text(preset))["plugins"])
     added = {key for plugin in tuned["plugins"] for key in plugin.get("parameters", ())}
     assert added and added <= {"matchLengthWeight", "affinityThreshold", "maxTTFTPenaltyMs"}
+
+
+def test_a_policy_may_follow_an_engine():
+    command = main.get_command(None, "compare")
+    words = ["--engine", "llama8b-h100", "default", "--engine", "llama8b-a100"]
+    given = command.make_context("compare", words).params
+    assert ("default",) in given.values() and ("llama8b-h100", "llama8b-a100") in given.values()

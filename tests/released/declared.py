@@ -113,7 +113,8 @@ def _command(name, command):
     options = [p for p in command.params if isinstance(p, click.Option)]
     yield f"{name} requires flags: {' '.join(o.opts[0] for o in options if o.required) or 'none'}"
     for option in options:
-        takes = "no value" if option.is_flag else "many" if option.multiple else option.nargs
+        many = option.multiple and type(option).__name__ != "OneValueEach"
+        takes = "no value" if option.is_flag else "many" if many else option.nargs
         for spelling in (*option.opts, *option.secondary_opts):
             flag = f"{name} {spelling}"
             yield f"{flag} takes {takes}"

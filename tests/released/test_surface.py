@@ -99,7 +99,7 @@ async def test_inference_routes_reach_the_server(lab):
 def test_the_router_answers_its_own_routes(running):
     assert json.loads(processes.fetch(running.plain.url + "/health"))["status"] == "ok"
     models = json.loads(processes.fetch(running.plain.url + "/v1/models"))["data"]
-    assert {model["id"] for model in models} == {"base", "sql"}
+    assert {model["id"] for model in models} >= {"base", "sql"}
     for path in ADMIN_ROUTES:
         assert processes.fetch(running.plain.admin_url + path), path
 

@@ -39,7 +39,8 @@ class Audit(Plugin):
         before = self._tokens.pop(request.arrived_at, 0)
         if leg.outcome is Outcome.DONE:
             self.answers += 1
-            self.wrong += before + leg.usage.output_tokens != TOKENS
+            # A stream that lacked only its end is finished by one token without text.
+            self.wrong += before > TOKENS or leg.usage.output_tokens != max(TOKENS - before, 1)
         elif shown := before + leg.progress.events * (leg.first_token_at is not None):
             self._tokens[request.arrived_at] = shown
 
@@ -158,5 +159,6 @@ if __name__ == "__main__":
         print(
             f"{count:,} requests, stream={streamed}: {len(schedule)} faults,"
             f" {len(done.audit.sent) - count:,} retries, {len(done.ejections)} ejections,"
-            f" {len(done.lost)} lost"
+            f" {len(done.lost)} lost",
+            flush=True,
         )

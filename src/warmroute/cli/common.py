@@ -68,11 +68,20 @@ class Positive(Between):
         super().__init__(0, min_open=True)
 
 
+class OneValueEach(click.Option):
+    """May be repeated, but takes one value each time, so that an argument can follow it."""
+
+
 class ListCommand(click.Command):
     """Lets a repeatable option take several values at once: --endpoints A B C."""
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        repeatable = {name for param in self.params if param.multiple for name in param.opts}
+        repeatable = {
+            name
+            for param in self.params
+            if param.multiple and not isinstance(param, OneValueEach)
+            for name in param.opts
+        }
         spread: list[str] = []
         option = None
         for arg in args:

@@ -8,7 +8,15 @@ from typing import Any
 
 import click
 
-from warmroute.cli.common import Between, Failed, Positive, Seconds, show_warnings, together
+from warmroute.cli.common import (
+    Between,
+    Failed,
+    OneValueEach,
+    Positive,
+    Seconds,
+    show_warnings,
+    together,
+)
 from warmroute.config import load_text
 from warmroute.config.document import printable, read_text, suggest
 from warmroute.config.loader import preset_names, preset_text
@@ -51,6 +59,7 @@ def fault_option(times: str) -> Callable[[Any], Any]:
 engine_options = together(
     click.option(
         "--engine",
+        cls=OneValueEach,
         multiple=True,
         metavar="NAME|FILE",
         help=f"Model the servers on {', '.join(profiles.names())}, or a file from `calibrate`."

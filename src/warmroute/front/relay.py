@@ -55,6 +55,7 @@ class Relay:
         "_finished_without_text",
         "_front",
         "_half_event",
+        "_latest",
         "_model_sent",
         "_opening",
         "_preparing",
@@ -105,7 +106,7 @@ class Relay:
         self._opening: Opening | None = None
         # The latest error that an engine has sent, for the client if no later server sends any.
         self.last_error: Opening | None = None
-        self._half_event = b""
+        self._half_event = self._latest = b""
         self._finished_without_text = False
         self._error = ""
 
@@ -248,6 +249,9 @@ class Relay:
 
     def cancel(self) -> None:
         """The client has gone. It does nothing if the request has ended."""
+        if self._has_relayed_the_end():
+            self._finish()
+            return
         self.flight.cancel(monotonic())
         self._end(self._error or "client_closed")
 
@@ -256,7 +260,7 @@ class Relay:
 
         Clients leave every server alike, so such ends tell against one that has far more of them.
         """
-        if self.flight.phase is REPLYING and not self._error:
+        if self.flight.phase is REPLYING and not (self._error or self._has_relayed_the_end()):
             self.flight.ended_early(monotonic())
         self.cancel()
 
@@ -329,9 +333,14 @@ class Relay:
                 self.cut, done = Fault.BROKEN, False
             done = done or resumption.stopped_early
         self.relayed_bytes += len(data)
+        self._latest = data
         if done:
             self._finish()
         return data
+
+    def _has_relayed_the_end(self) -> bool:
+        """OpenAI's client hangs up at the last event, without waiting for the reply's end."""
+        return self.flight.phase is REPLYING and verdicts.ends_stream(self._latest)
 
     def _finish(self) -> None:
         flight, watcher = self.flight, self._watcher

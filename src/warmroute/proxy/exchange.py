@@ -83,6 +83,7 @@ class Exchange:
 
     def cancel(self) -> None:
         self._relay.cancel()
+        self._hang_up()
 
     def abort(self, refusal: Refusal) -> None:
         self._relay.abort(refusal)

@@ -20,6 +20,10 @@ _ABORTED = re.compile(rb'"finish_reason" ?: ?"(?:abort|error)"')
 _FINISHED = re.compile(
     rb'"(?:finish|stop)_reason" ?: ?"|"type" ?: ?"(?:message_stop|response\.(?:in)?complete)'
 )
+_LAST_EVENT = re.compile(
+    rb"^(?:data: ?\[DONE\]|event: ?(?:message_stop|response\.(?:completed|incomplete)))",
+    re.MULTILINE,
+)
 _EVENT_ENDS = (b"\n\n", b"\r\n\r\n")
 
 
@@ -57,6 +61,11 @@ def in_body(data: bytes, content_type: bytes) -> Failed | None:
 def has_finished(data: bytes) -> bool:
     """Whether these events say why the answer ended."""
     return _FINISHED.search(data) is not None
+
+
+def ends_stream(data: bytes) -> bool:
+    """Whether the last of these events is the one at which a client stops reading."""
+    return _LAST_EVENT.search(data, _event_start(data, len(data.rstrip()))) is not None
 
 
 def whole_events_end(data: bytes) -> int:
