@@ -138,6 +138,10 @@ def plugin(router, kind):
     return next(p for p in router.runtime.config.scheduler.plugins if p.type == kind)
 
 
+def timings(router):
+    return sum(group.timing.samples for group in plugin(router, "speed-producer").groups.values())
+
+
 async def test_a_reload_keeps_the_index_the_speeds_and_open_streams(lab, tmp_path):
     finish = asyncio.Event()
 
@@ -149,18 +153,13 @@ async def test_a_reload_keeps_the_index_the_speeds_and_open_streams(lab, tmp_pat
     router, change = await reloadable(lab, tmp_path, *[await lab.scripted(slow) for _ in range(4)])
     asks = [PROMPT | SECRET | {"cache_salt": str(number)} for number in range(8)]
     calls = [asyncio.create_task(router.post(ask)) for ask in asks]
-    await until(
-        lambda: (
-            plugin(router, "speed-producer").groups["base"].timing.samples
-            and sum(router.in_flight) == 8
-        )
-    )
-    learned = plugin(router, "speed-producer").groups["base"].timing.samples
+    await until(lambda: timings(router) and sum(router.in_flight) == 8)
+    learned = timings(router)
     await change(
         preset_text("default").replace("risk-picker", "risk-picker\n  parameters: {miss: 9}")
     )
     assert plugin(router, "risk-picker").params.miss == 9
-    assert plugin(router, "speed-producer").groups["base"].timing.samples >= learned
+    assert timings(router) >= learned
     finish.set()
     for ask, call in zip(asks, calls, strict=True):
         first, again = await call, await router.post(ask)

@@ -75,7 +75,9 @@ class Costs:
         implied_tpot = estimator.group.implied_tpot
         self.per_step = weights.step / (request.tpot_target or implied_tpot)
         self.per_delay = weights.delay / (request.ttft_target or IMPLIED_TTFT_TPOTS * implied_tpot)
-        self.per_harm = weights.harm if request.tpot_target else weights.stall * STALL_SCALE
+        self.per_harm = weights.stall * STALL_SCALE
+        if request.tpot_target:
+            self.per_harm = weights.harm * estimator.group.check.harm_credit
         self._least = speeds.prefill_seconds(prompt - new, new)
         saved = speeds.prefill_seconds(0, prompt - new)
         self._away = LATER_COPY_SHARE * (self._per_avoidable + self.per_delay) * saved

@@ -14,6 +14,7 @@ from warmroute.plugins.default_policy.parameters import (
     HARM_WORTH_A_WAIT_MISSES,
     LATE_CLAIM,
     LATE_CLAIM_EXPONENT,
+    LEAVE_BY_SHARE,
     LOOK_AGAIN_TARGETS,
     MOST_WAITERS_CHECKED,
     ON_TIME_SHARE,
@@ -64,7 +65,7 @@ class Holding:
             pressed = check.attainment < ATTAINMENT_TO_SACRIFICE
             if not (pressed and (harm > HARM_WORTH_A_MISS_MISSES or ttft > target)):
                 # Its own target is worth more than the harm, so it leaves just in time.
-                patience = min(patience, ON_TIME_SHARE * target - ttft)
+                patience = min(patience, LEAVE_BY_SHARE * target - ttft)
         if patience < SHORTEST_HOLD_TARGETS * target:
             return
         cycle.hold = hold = Hold(now + min(patience, LOOK_AGAIN_TARGETS * target))

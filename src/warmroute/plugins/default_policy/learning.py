@@ -1,5 +1,8 @@
 """Turns replies into samples for the timing model, and into outcomes for the self-check."""
 
+from itertools import islice
+from statistics import fmean
+
 from warmroute.plugins.default_policy.estimate import Estimate
 from warmroute.plugins.default_policy.load import PlacedRequest, ServerLoad
 from warmroute.plugins.default_policy.parameters import (
@@ -9,6 +12,7 @@ from warmroute.plugins.default_policy.parameters import (
     FIT_BATCH_SAMPLES,
     FIT_MEMORY_SAMPLES,
     FORGIVE_SECONDS,
+    MOST_STREAMS_WATCHED,
     OVERLAP_SHARE,
     SAMPLE_EVERY_SECONDS,
     SAMPLES_TO_TRUST,
@@ -31,7 +35,7 @@ class Learner:
     def sent(self, placed: PlacedRequest, estimate: Estimate, now: float) -> None:
         """Before the server counts it. Decides whether it is a sample."""
         server = placed.server
-        placed.totals = placed.witness = None
+        placed.totals, placed.watched = None, ()
         eager = (
             server.group.timing.samples < FIT_MEMORY_SAMPLES
             or server.pace.samples < EAGER_SERVER_SAMPLES
@@ -43,10 +47,10 @@ class Learner:
             server.totals(now),
             max(server.pending_prefill, estimate.wait),
         )
-        if placed.new >= SHORTEST_WATCHED_PREFILL_TOKENS and server.placed:
-            oldest = next(iter(server.placed)).leg
-            if oldest.first_token_at is not None and not oldest.remote:
-                placed.witness = oldest, oldest.progress.events
+        if placed.new >= SHORTEST_WATCHED_PREFILL_TOKENS:
+            oldest = (each.leg for each in islice(server.placed, MOST_STREAMS_WATCHED))
+            streams = (leg for leg in oldest if leg.first_token_at is not None and not leg.remote)
+            placed.watched = [(leg, leg.progress.events) for leg in streams]
 
     def prefilled(self, placed: PlacedRequest, now: float) -> None:
         server, seconds = placed.server, now - placed.leg.sent_at
@@ -61,11 +65,10 @@ class Learner:
         # With other prefills before or beside it, its TTFT says little about its own.
         if placed.overlap + server.pending_prefill > OVERLAP_SHARE * seconds:
             return
-        if placed.witness and placed.witness[0].outcome is None:
-            stream, events = placed.witness
-            made = (stream.progress.events - events) * server.group.traffic.event_size.tokens
-            before = timing.speeds.latency / _step_seconds(server)
-            timing.observe_batches(placed.new, made - before - STEPS_TO_FIRST_TOKEN)
+        if events := [leg.progress.events - old for leg, old in placed.watched if not leg.outcome]:
+            made = fmean(events) * server.group.traffic.event_size.tokens
+            before = timing.speeds.latency / _step_seconds(server) + STEPS_TO_FIRST_TOKEN
+            timing.observe_batches(placed.new, made - before)
         steps = STEPS_TO_FIRST_TOKEN + placed.new * timing.steps_per_prefill_token
         _observe(server, server.work_since(start, steps, 1, now), seconds)
 
@@ -105,6 +108,10 @@ class Learner:
         if server.pending:
             server.wait(now, now)
         work, seconds = server.work_since(start, steps, latencies, now), now - start.at
+        always_prefilling = server.pending and server.prefilling_since <= start.at
+        if always_prefilling and not latencies and server.free_tokens > group.traffic.prompt_tokens:
+            # Each of its steps then had a full batch.
+            group.timing.observe_batches(work.prefill_tokens, steps)
         if tokens > SHORTEST_TIMED_ANSWER_TOKENS:
             group.traffic.tpots.add(seconds / steps)
         if group.timing.samples >= SAMPLES_TO_TRUST:

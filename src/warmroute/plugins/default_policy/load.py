@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from math import inf
 from operator import sub
 from typing import NamedTuple
@@ -69,7 +69,7 @@ class PlacedRequest:
         "stalled_before",
         "tells",
         "totals",
-        "witness",
+        "watched",
         "worth",
     )
 
@@ -94,10 +94,10 @@ class PlacedRequest:
     # Whether we will hear when its prefill ends.
     tells: bool
     # Only if it is a sample: the server's totals when its observed stretch began, the seconds of
-    # prefill that were ahead of it, and a running stream with that stream's events by then.
+    # prefill that were ahead of it, and some running streams with their events by then.
     totals: Totals | None
     overlap: float
-    witness: tuple[Leg, int] | None
+    watched: Sequence[tuple[Leg, int]]
 
 
 class ServerLoad:
@@ -129,6 +129,7 @@ class ServerLoad:
         "pending_prefill",
         "placed",
         "prefill_seconds",
+        "prefilling_since",
         "sample_at",
     )
 
@@ -142,6 +143,8 @@ class ServerLoad:
         self.pending: dict[PlacedRequest, None] = {}
         # When the last of those is due, and the seconds of prefill in them.
         self.free_at = self.pending_prefill = 0.0
+        # When `pending` was last empty.
+        self.prefilling_since = 0.0
         # The tokens that a step reads: prompts and answers so far, other routers' included.
         self.context = 0.0
         # KV memory that a new prompt could take at once.
@@ -157,6 +160,8 @@ class ServerLoad:
 
     def add(self, placed: PlacedRequest, now: float, reaches_engine_at: float) -> None:
         self._advance(now)
+        if not self.pending:
+            self.prefilling_since = now
         self.placed[placed] = self.pending[placed] = None
         self._take(placed.prompt + SEQUENCE_TOKENS)
         self._pending_prompts += placed.prompt + SEQUENCE_TOKENS

@@ -108,6 +108,8 @@ HARM_WORTH_A_WAIT_MISSES, HARM_WORTH_A_MISS_MISSES = 0.03, 0.45
 ATTAINMENT_TO_SACRIFICE = 0.93
 # With fewer on target than this, the targets are out of reach and holding only delays.
 ATTAINMENT_TO_HOLD = 0.3
+# A request that is held while it has time leaves when its TTFT would be this share of its target.
+LEAVE_BY_SHARE = 0.8
 # Events wake a held request. If none does, it is decided again after this many TTFT targets.
 LOOK_AGAIN_TARGETS = 0.25
 # A hold shorter than this many TTFT targets is not worth another decision.
@@ -120,21 +122,24 @@ LATE_CLAIM, LATE_CLAIM_EXPONENT = 1e-3, 4
 
 # Predictions are not judged, and nothing is held, before the model has this many timings.
 SAMPLES_TO_TRUST = 30
-# Outcomes that an error covers: a second or two of a busy fleet.
-ERROR_MEMORY_OUTCOMES = 100
+# Outcomes that an error covers, a second or two of a busy fleet. It starts as so many good ones.
+ERROR_MEMORY_OUTCOMES, ERROR_PRIOR_OUTCOMES = 100, 20
 # One outcome counts for at most this, a factor of four.
 LARGEST_ERROR = 1.4
 # Past the first error nothing is held, and a growing share of requests is routed simply; past the
-# second, all are. A sound model stays under 0.4 in the simulator, even when overloaded.
-DOUBTFUL_ERROR, USELESS_ERROR = 0.6, 0.9
+# second, all are. A sound model stays under 0.25 in the simulator, even when overloaded.
+DOUBTFUL_ERROR, USELESS_ERROR = 0.45, 0.7
 # Added to a TTFT and its prediction before they are compared. Smaller errors change no choice.
 TTFT_TOLERANCE_STEPS = 4
 # Likewise for the tokens to prefill. Engines and the index round them to blocks.
 CACHE_TOLERANCE_TOKENS = 1024
-# Holding for harm stops unless at least this share of the predicted harm comes true.
+# Unless at least this share of the predicted harm comes true, nothing is held for it, and it
+# counts for less.
 HARM_CONFIRMED_SHARE = 0.25
 # Requests over which harm is counted. Misses are rare, so it takes many.
 HARM_MEMORY_REQUESTS = 1000
+# For costing, it starts as this many predicted misses that all came true.
+HARM_PRIOR_MISSES = 2
 # Simple routing splits a request with this much to prefill. Less is not worth a transfer.
 SIMPLE_SPLIT_TOKENS = 1024
 
@@ -173,9 +178,11 @@ EAGER_SERVER_SAMPLES, SAMPLE_EVERY_SECONDS = 20, 0.1
 OVERLAP_SHARE = 0.2
 # A shorter answer says too little about a step.
 SHORTEST_TIMED_ANSWER_TOKENS = 8
-# Prompt tokens that an engine takes in one step: vLLM's default for a large GPU. It is learned
-# from prefills of at least the second size, and the guess counts as one such prefill.
-FIRST_BATCH_TOKENS, SHORTEST_WATCHED_PREFILL_TOKENS = 8192, 2048
+# Prompt tokens that an engine takes in one step: vLLM's default for a large GPU. The guess counts
+# as this many batches, and what is learned stays within the range that engines are run with.
+FIRST_BATCH_TOKENS, PRIOR_BATCHES, BATCH_TOKENS_RANGE = 8192, 2, (256, 16384)
+# It is learned from this many recent prefills of at least this size, by watching so many streams.
+BATCH_MEMORY_PREFILLS, SHORTEST_WATCHED_PREFILL_TOKENS, MOST_STREAMS_WATCHED = 100, 2048, 8
 # Seconds a token within a host, rack, zone, region, and apart or unlabelled. Guesses.
 FIRST_TRANSFER_SECONDS = (2e-6, 5e-6, 10e-6, 10e-6, 10e-6)
 # Each transfer of at least this size moves its estimate by this factor, towards the median.

@@ -8,8 +8,10 @@ from warmroute.plugins.default_policy.parameters import (
     CACHE_TOLERANCE_TOKENS,
     DOUBTFUL_ERROR,
     ERROR_MEMORY_OUTCOMES,
+    ERROR_PRIOR_OUTCOMES,
     HARM_CONFIRMED_SHARE,
     HARM_MEMORY_REQUESTS,
+    HARM_PRIOR_MISSES,
     LARGEST_ERROR,
     TRAFFIC_MEMORY_REQUESTS,
     USELESS_ERROR,
@@ -27,6 +29,7 @@ class SelfCheck:
     def __init__(self) -> None:
         # For each prediction, the running mean of |ln(outcome / prediction)|.
         self.errors = {"ttft": 0.0, "tpot": 0.0, "cache": 0.0}
+        self._outcomes = dict.fromkeys(self.errors, ERROR_PRIOR_OUTCOMES)
         # The largest of them, and the share of requests that it sends to simple routing.
         self.error = self.simple_share = 0.0
         # The share of recent requests that met their targets.
@@ -53,12 +56,19 @@ class SelfCheck:
     def harm_is_real(self) -> bool:
         return self.harm_confirmed_share >= HARM_CONFIRMED_SHARE
 
+    @property
+    def harm_credit(self) -> float:
+        """What predicted harm counts for: all of it, until too little of it has come true."""
+        share = (self._harm_seen + HARM_PRIOR_MISSES) / (self._harm_predicted + HARM_PRIOR_MISSES)
+        return min(share / HARM_CONFIRMED_SHARE, 1.0) ** 2
+
     def compare(self, kind: str, predicted: float, outcome: float) -> None:
         if predicted <= 0 or outcome <= 0:
             return
         errors = self.errors
         error = min(abs(log(outcome / predicted)), LARGEST_ERROR)
-        errors[kind] += (error - errors[kind]) / ERROR_MEMORY_OUTCOMES
+        self._outcomes[kind] = count = min(self._outcomes[kind] + 1, ERROR_MEMORY_OUTCOMES)
+        errors[kind] += (error - errors[kind]) / count
         self.error = max(errors.values())
         share = (self.error - DOUBTFUL_ERROR) / (USELESS_ERROR - DOUBTFUL_ERROR)
         self.simple_share = min(max(share, 0.0), 1.0)

@@ -11,6 +11,8 @@ from typing import NamedTuple
 
 from warmroute.plugins.default_policy.parameters import (
     ALIKE_FACTOR,
+    BATCH_MEMORY_PREFILLS,
+    BATCH_TOKENS_RANGE,
     FASTEST_PACE,
     FIRST_BATCH_TOKENS,
     FIRST_SPEEDS,
@@ -21,6 +23,7 @@ from warmroute.plugins.default_policy.parameters import (
     FORGIVE_EXPONENT,
     PACE_MEMORY_SAMPLES,
     PACE_PRIOR_SAMPLES,
+    PRIOR_BATCHES,
     SAMPLE_RATIO_RANGE,
     SAMPLES_BEFORE_FREEZING,
     SCALE_SAMPLES,
@@ -110,7 +113,8 @@ class TimingModel:
         self.samples = 0
         # An engine splits a long prefill into batches, and decodes a step with each.
         self.steps_per_prefill_token = 1 / FIRST_BATCH_TOKENS
-        self._watched_prefills = 0
+        self._watched_steps = float(PRIOR_BATCHES)
+        self._watched_tokens = float(PRIOR_BATCHES * FIRST_BATCH_TOKENS)
         self._first_scales: list[float] = []
         self._batch: list[tuple[Work, float]] = []
         # The scale of the first guess, and each speed as a multiple of the scaled guess.
@@ -152,16 +156,16 @@ class TimingModel:
         if len(self._batch) >= min(self.samples // SCALE_SAMPLES, FIT_BATCH_SAMPLES):
             self._fit()
 
-    def observe_batches(self, tokens: int, steps: float) -> None:
+    def observe_batches(self, tokens: float, steps: float) -> None:
         """Other streams made `steps` tokens while this many were prefilled."""
         if self.frozen:
             return
-        self._watched_prefills += 1
-        known = self.steps_per_prefill_token
-        change = min(max(steps / tokens - known, -2 * known), 2 * known)
-        self.steps_per_prefill_token += change / min(
-            self._watched_prefills + PACE_PRIOR_SAMPLES, PACE_MEMORY_SAMPLES
-        )
+        keep = 1 - 1 / BATCH_MEMORY_PREFILLS
+        self._watched_tokens = keep * self._watched_tokens + tokens
+        self._watched_steps = keep * self._watched_steps + steps
+        least, most = BATCH_TOKENS_RANGE
+        rate = self._watched_steps / self._watched_tokens
+        self.steps_per_prefill_token = min(max(rate, 1 / most), 1 / least)
 
     def rebase(self, paces: Iterable[Pace]) -> None:
         """Move what all servers have in common into the speeds, which new servers start from."""

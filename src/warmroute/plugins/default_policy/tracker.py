@@ -157,7 +157,7 @@ class Tracker(Producer[dict[Endpoint, ServerLoad]], type="speed-producer"):
                 leg.cycle.data[self, "prefilled at"] = now
                 if was_pending:
                     self._learner.prefilled(placed, now)
-        placed.witness = None
+        placed.watched = ()
         server.remove(placed, now)
 
     def on_metrics(self, endpoint: Endpoint) -> None:
