@@ -1,7 +1,9 @@
 """Two routers with one catalog, while anything happens to the servers, catalog and requests."""
 
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from functools import partial
+from random import Random
+
+import pytest
 
 from tests.core.adapter_fleet import Engine, Managed, entry
 from warmroute.core.adapters import Action, Result
@@ -14,7 +16,6 @@ ACTIONS = ["ask", "run", "answer", "wait"] * 3 + [
     *("update", "overwrite", "spoil", "retire", "restart", "replace", "down", "up"),
     *("refuse", "cancel", "cut", "sleep"),
 ]
-STEPS = st.lists(st.tuples(st.sampled_from(ACTIONS), st.integers(0, 35)), min_size=30, max_size=90)
 
 
 class World:
@@ -28,7 +29,7 @@ class World:
         self.links = [Sharing(str(i), r.dispatcher, lambda: 0) for i, r in enumerate(self.routers)]
         self.calls, self.versions, self.updates = [], {}, 0
         for router in self.routers:
-            router.check = self.check_command
+            router.check = partial(self.check_command, router)
 
     def step(self, action, number):
         router, name = self.routers[number % 2], NAMES[number // 2 % 2]
@@ -103,11 +104,15 @@ class World:
             flight.respond(200, now)
             flight.finish(200, now)
 
-    def check_command(self, command):
+    def check_command(self, router, command):
         if command.action is Action.LOAD:
             assert self.disk[command.path] == command.version.entry.fingerprint
         else:
             in_use = {leg.cycle.request.adapter for leg in command.endpoint.legs}
+            versions = router.status(command.name).versions
+            if command.engine_name in [each.engine_name for each in versions if each.role == "old"]:
+                waiting = [c for r, c in self.calls if r is router and not c.flight.over]
+                in_use |= {call.flight.request.adapter for call in waiting if call.legs}
             assert command.engine_name not in in_use
 
     def check(self):
@@ -118,12 +123,11 @@ class World:
                 assert self.versions.setdefault(call, model) == model
 
 
-@settings(max_examples=60, derandomize=True, deadline=None)
-@given(STEPS)
-def test_requests_keep_their_weights_and_the_fleet_comes_to_rest(steps):
-    world = World()
-    for step in steps:
-        world.step(*step)
+@pytest.mark.parametrize("seed", range(40))
+def test_requests_keep_their_weights_and_the_fleet_comes_to_rest(seed):
+    world, rng = World(), Random(seed)
+    for _ in range(150):
+        world.step(rng.choice(ACTIONS), rng.randrange(36))
         world.check()
 
     for name in SERVERS:
@@ -140,7 +144,8 @@ def test_requests_keep_their_weights_and_the_fleet_comes_to_rest(steps):
 
     for each in world.catalog.values():
         if "bad" not in each.path:
-            assert len(world.routers[0].holders(each)) == each.min_copies
+            holders = [world.routers[0].server(name) for name in world.routers[0].holders(each)]
+            assert sum(server.healthy for server in holders) == each.min_copies
     for router in world.routers:
         assert router.dispatcher.waiting == 0
         for status in router.adapters.status(router.now):

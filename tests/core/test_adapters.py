@@ -264,7 +264,16 @@ def test_a_restarted_router_knows_its_loads_and_clears_versions_that_it_missed()
     second = Managed(first.engines, [V2, chat])
     assert second.ask("chat").endpoint == first.holders(chat)[0]
     second.live(70, step=1)
-    assert second.log == [("unload", "sql", first.log[0][2])]
+    assert [step[:2] for step in second.log] == [("load", "sql"), ("unload", "sql")]
+    assert second.holders(V1) == [] and second.ask().flight.request.model == V2.engine_name
+
+
+def test_a_restarted_router_serves_the_old_version_while_the_new_one_cannot_load():
+    first = Managed("ab", [V1])
+    first.served().finish()
+    second = Managed(first.engines, [entry(version="bad")])
+    second.live(1000, step=5)
+    assert second.served().flight.request.model == V1.engine_name
 
 
 def test_two_routers_choose_the_same_homes():

@@ -65,6 +65,11 @@ class Version:
     retry_at: float = -math.inf
     error: str = ""
 
+    @property
+    def is_loadable(self) -> bool:
+        """Whether its path is known to hold its weights."""
+        return not (self.overwritten or self.adopted)
+
     def failed(self, endpoint: Endpoint, error: str, now: float) -> None:
         doublings = min(self.failures, 16)
         until = now + min(FIRST_BACKOFF_SECONDS * 2**doublings, MAX_BACKOFF_SECONDS)
@@ -86,7 +91,7 @@ class Version:
         return not self.open_requests and now - self.needed_at >= linger
 
     def may_load_on(self, endpoint: Endpoint, now: float) -> bool:
-        return not self.overwritten and now >= max(self.retry_at, self.failed_on.get(endpoint, now))
+        return self.is_loadable and now >= max(self.retry_at, self.failed_on.get(endpoint, now))
 
 
 @dataclass(slots=True, eq=False)
@@ -102,16 +107,20 @@ class Adapter:
     def is_current(self, version: Version) -> bool:
         return version is self.latest or version is self.serving
 
+    @property
+    def is_updating(self) -> bool:
+        """The latest version has yet to load, so some router may still serve any earlier one."""
+        return self.latest is not None and not self.latest.proven
+
     def promote(self, now: float) -> None:
         """Moves new requests to the latest version if it has loaded, or if nothing else can."""
         old, new = self.serving, self.latest
-        if old is new:
-            return
-        if old and new and not new.copies:
-            can_serve = old.copies if old.overwritten else old.proven
-            if can_serve:
+        if new and not new.copies:
+            if old and old is not new and (old.copies or (old.proven and old.is_loadable)):
                 return
-        if old:
+            if self.is_updating:  # A peer, or this router before a restart, has served these.
+                new = next((v for v in reversed(self.versions.values()) if v.copies), new)
+        if old and old is not new:
             old.needed_at = now
         self.serving = new
 
@@ -136,10 +145,10 @@ class Catalog:
             adapter.latest = self._make_latest(adapter, entry) if entry else None
             adapter.promote(now)
 
-    def adopt(self, adapter: Adapter, engine_name: str, path: str, now: float) -> Version:
+    def adopt(self, entry: Entry, engine_name: str, now: float) -> Version:
         """For a version that only a server's list tells of: an earlier run's, or a peer's."""
-        version = Version(Entry(adapter.name, path), engine_name, adopted=True, needed_at=now)
-        adapter.versions[engine_name] = self.versions[engine_name] = version
+        version = Version(entry, engine_name, adopted=True, needed_at=now)
+        self.adapters[entry.name].versions[engine_name] = self.versions[engine_name] = version
         return version
 
     def forget(self, adapter: Adapter, version: Version) -> None:

@@ -248,7 +248,8 @@ class Controller:
             adapter.promote(now)
             for version in adapter.versions.values():
                 if not adapter.is_current(version):
-                    self._unload_old(version, now)
+                    if not adapter.is_updating:
+                        self._unload_old(version, now)
                     continue
                 wanted = placement.copies_wanted(version, per_copy)
                 wanted = wanted if version is adapter.serving else 1
@@ -268,7 +269,7 @@ class Controller:
         if home and not home.loads:
             self._copies.load(version, home.endpoint, now)
         # One that cannot be loaded again keeps its copies for as long as it serves.
-        if not version.overwritten:
+        if version.is_loadable:
             for server in placement.spare_copies(version, group, wanted, now):
                 _unload(server, version, now)
 

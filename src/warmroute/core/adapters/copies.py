@@ -6,7 +6,7 @@ import logging
 import math
 from collections.abc import Callable
 
-from warmroute.core.adapters.catalog import Catalog, Version
+from warmroute.core.adapters.catalog import Catalog, Entry, Version
 from warmroute.core.adapters.servers import Action, Command, Result, Server, base_models
 from warmroute.core.adapters.status import Counters
 from warmroute.core.fleet import Fleet
@@ -141,10 +141,18 @@ class Copies:
             self._end_load(server, command)
         while server.unloads:
             command = server.unloads.popleft()
-            if command.version.copies.get(server.endpoint, math.inf) < command.at:  # Still unused.
+            if self._is_still_unused(command, now):
                 server.lost(command.version)
                 return command
         return None
+
+    def _is_still_unused(self, unload: Command, now: float) -> bool:
+        version, endpoint = unload.version, unload.endpoint
+        if version.copies.get(endpoint, math.inf) >= unload.at:
+            return False
+        if any(leg.cycle.request.adapter == version.engine_name for leg in endpoint.legs):
+            return False
+        return self._catalog.adapters[unload.name].is_current(version) or version.is_done_with(now)
 
     def _end_load(self, server: Server, command: Command) -> None:
         del server.loads[command.version], command.version.loading[server.endpoint]
@@ -192,7 +200,8 @@ class Copies:
         for name, entry in (server.models or {}).items():
             version = catalog.versions.get(name)
             if version is None and (adapter := catalog.adapters.get(unversioned_name(name))):
-                version = catalog.adopt(adapter, name, str(entry.get("root") or ""), now)
+                path, base = str(entry.get("root") or ""), str(entry.get("parent") or "")
+                version = catalog.adopt(Entry(adapter.name, path, base or None), name, now)
             if version and version not in server.versions:  # noqa: SIM102
                 if not _knows_better(server, version, now):
                     self._gain(server, version, now)
