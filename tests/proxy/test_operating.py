@@ -166,7 +166,7 @@ async def test_a_reload_keeps_the_index_the_speeds_and_open_streams(lab, tmp_pat
         assert first.body.endswith(b"[DONE]\n\n")
         assert first.headers["x-warmroute-endpoint"] == again.headers["x-warmroute-endpoint"]
     await router.settled()
-    assert not any(server.stays for server in plugin(router, "speed-producer").servers.values())
+    assert not any(server.placed for server in plugin(router, "speed-producer").servers.values())
 
 
 BAD = {
