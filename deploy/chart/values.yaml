@@ -18,6 +18,15 @@ tpotTargetMs: null
 # An EndpointPickerConfig, as text. Without one, the default policy runs.
 config: ""
 
+# LoRA adapters; see docs/guides/adapters.md.
+adapters:
+  # A folder of adapters, and the volume to mount there, such as
+  # {persistentVolumeClaim: {claimName: adapters}}. The model servers mount it at the same path.
+  dir: ""
+  volume: {}
+  # Entries of an adapters file. Changes apply without a restart. null is for no such file.
+  list: null
+
 workers: 1
 replicas: 1
 # Needed for more than one replica: a Valkey or Redis URL, or a Secret that has one under "url".

@@ -1,6 +1,7 @@
 {{- include "warmroute.check" . }}
 {{- $v := .Values }}
 {{- $drain := add $v.drainDelaySeconds $v.drainTimeoutSeconds }}
+{{- $listsAdapters := kindIs "slice" $v.adapters.list }}
 apiVersion: apps/v1
 kind: Deployment
 metadata: {{- include "warmroute.metadata" . | nindent 2 }}
@@ -54,6 +55,12 @@ spec:
         {{- if $v.config }}
         - --config-file=/etc/warmroute/config.yaml
         {{- end }}
+        {{- with $v.adapters.dir }}
+        - {{ print "--adapters-dir=" . | quote }}
+        {{- end }}
+        {{- if $listsAdapters }}
+        - --adapters-file=/etc/warmroute-adapters/adapters.yaml
+        {{- end }}
         {{- if $v.envoy.enabled }}
         - --secure-serving=false
         {{- end }}
@@ -95,6 +102,12 @@ spec:
         volumeMounts:
         - {name: config, mountPath: /etc/warmroute}
         - {name: tmp, mountPath: /tmp}
+        {{- with $v.adapters.dir }}
+        - {name: adapters, mountPath: {{ . | quote }}, readOnly: true}
+        {{- end }}
+        {{- if $listsAdapters }}
+        - {name: adapters-file, mountPath: /etc/warmroute-adapters}
+        {{- end }}
       {{- if $v.envoy.enabled }}
       # As an init container that keeps running, it is stopped only after the picker has drained.
       initContainers:
@@ -120,3 +133,9 @@ spec:
       volumes:
       - {name: config, configMap: {name: {{ .Release.Name | quote }}}}
       - {name: tmp, emptyDir: {sizeLimit: 16Mi}}
+      {{- if $v.adapters.dir }}
+      - {{ merge (dict "name" "adapters") $v.adapters.volume | toJson }}
+      {{- end }}
+      {{- if $listsAdapters }}
+      - {name: adapters-file, configMap: {name: {{ print .Release.Name "-adapters" | quote }}}}
+      {{- end }}
