@@ -45,6 +45,11 @@ class Call:
         """Whether `read` would return or raise at once."""
         return bool(self._inbox or self._stream.closed or self._stream.client_done or self._fault)
 
+    @property
+    def closed(self) -> bool:
+        """Whether the client has reset the call, or lost its connection."""
+        return self._stream.closed
+
     async def read(self) -> bytes:
         """Messages that came before the call's end are still given."""
         while not self.readable:

@@ -1,20 +1,25 @@
 """One request's ext_proc stream: pick for Envoy, then watch the reply go by."""
 
+import asyncio
 from collections.abc import Awaitable
 from time import monotonic
 
-from warmroute.core import Leg, Refusal
-from warmroute.extproc import messages
+from warmroute.core import Leg, Refusal, Request
+from warmroute.extproc import messages, paths
 from warmroute.extproc.grpc import Call, Gone
 from warmroute.extproc.messages import Message
 from warmroute.front.budget import HeldBody
 from warmroute.front.intake import Intake
 from warmroute.front.relay import Relay
 from warmroute.wire import errors, headers
-from warmroute.wire.apis import Api
+from warmroute.wire.apis import UNKNOWN, Api
 
 # Without accept-encoding the reply comes uncompressed, so its usage can be read.
 _REMOVED = headers.ROUTING | headers.CONSUMED | {b"accept-encoding"}
+# For a request whose end no gateway will report: guesses for a mid-sized model on one GPU.
+UNSEEN_SECONDS_PER_BYTE = 25e-6
+UNSEEN_SECONDS_PER_TOKEN = 0.025
+UNSEEN_OUTPUT_TOKENS = 256
 
 
 class Stream:
@@ -25,12 +30,14 @@ class Stream:
         self._sees_reply_body = True
         self._subset: frozenset[str] | None = None
         self._has_trailers = self._handed_over = False
+        # A gateway that sends no path, as NGINX Gateway Fabric does, takes only the destination.
+        self._only_picks = False
         self._relay: Relay | None = None
         self._verdict: Leg | Refusal | None = None
 
     async def run(self) -> None:
         try:
-            if relay := await self._take_request():
+            if (relay := await self._take_request()) and not self._only_picks:
                 await self._watch_reply(relay)
         except Refusal as refusal:
             put = errors.headers(refusal)
@@ -59,30 +66,57 @@ class Stream:
     # The request
 
     async def _take_request(self) -> Relay | None:
-        """Until Envoy has it back, with a destination. None if the router has answered it."""
+        """Until Envoy has it back, with a destination. None if there is nothing to route."""
         intake, first = self._intake, await self._read()
+        if first.HasField("response_headers"):
+            await self._pass_local_reply(first)
+            return None
         self._check_modes(first)
         given = messages.headers_of(first.request_headers)
-        method, path = given.get(b":method", b"POST"), given.get(b":path", b"/")
-        api, target = intake.find_route(path)
+        method, path = given.get(b":method", b"POST"), given.get(b":path", b"")
+        self._subset, self._only_picks = messages.subset_of(first), not path
+        has_body = not first.request_headers.end_of_stream
+        if self._only_picks:
+            return await self._take_pathless(given, has_body)
+        prefix, target = paths.split_prefix(path, self._is_open)
+        api, target = intake.find_route(target)
         if intake.keys:
             intake.check_key(target, given)
         if api is None:
             await self._write(messages.immediate(200, intake.answer(method, target), {}))
             return None
-        self._api, self._subset = api, messages.subset_of(first)
-        has_body = not first.request_headers.end_of_stream
+        self._api = api
         if has_body:
             await self._read_body()
-        self._relay = relay = intake.read(api, method, given, self._body)
+        relay = self._start(intake.read(api, method, given, self._body))
+        put = {":path": prefix + target} if prefix + target != path else {}
+        await self._hand_over(relay, await self._pick(), given, put, has_body)
+        return relay
+
+    async def _take_pathless(self, given: dict[bytes, bytes], has_body: bool) -> Relay:
+        intake = self._intake
+        if intake.keys:
+            intake.check_key(b"", given)
+        if has_body:
+            await self._read_body()
+        target = paths.guess(given, self._body.data, self._is_open) if self._body.data else b""
+        self._api = api = intake.find_route(target)[0] or UNKNOWN
+        self._sees_reply_body = False
+        relay = self._start(intake.read(api, b"POST", given, self._body))
+        await self._hand_over(relay, await self._pick(), given, {}, has_body)
+        return relay
+
+    def _is_open(self, target: bytes) -> bool:
+        return self._intake.find_route(target)[0] is not None or self._intake.answers(target)
+
+    def _start(self, relay: Relay) -> Relay:
+        self._relay = relay
         request = relay.flight.request
         request.subset = self._subset if self._obeys_subsets else None
         # Without its body, a reply says no more than one that is not streamed.
         request.stream = request.stream and self._sees_reply_body
         relay.flight.may_rescue = False  # Envoy holds the connection to the server.
-        intake.start(relay, self)
-        put = {":path": target} if target != path else {}
-        await self._hand_over(relay, await self._pick(), given, put, has_body)
+        self._intake.start(relay, self)
         return relay
 
     async def _hand_over(
@@ -137,8 +171,10 @@ class Stream:
 
     async def _pick(self) -> Leg:
         # Envoy has nothing to say before the pick, unless it has given up on the request.
-        while self._verdict is None and not self._call.readable:
-            await self._call.change()
+        # A gateway that only picks has said all that it will, and gives up by a reset.
+        call = self._call
+        while self._verdict is None and not (call.closed if self._only_picks else call.readable):
+            await call.change()
         if isinstance(self._verdict, Leg):
             return self._verdict
         raise self._verdict or Gone
@@ -176,6 +212,19 @@ class Stream:
             if at_trailers:
                 await self._write(messages.trailers("response_trailers"))
 
+    async def _pass_local_reply(self, message: Message) -> None:
+        """An earlier filter has answered. Envoy keeps no copy of the body that it sends us."""
+        await self._write(messages.reply_headers({}, ()))
+        done = message.response_headers.end_of_stream
+        while not done:
+            message = await self._read()
+            if message.HasField("response_trailers"):
+                await self._write(messages.trailers("response_trailers"))
+                return
+            done = message.response_body.end_of_stream
+            for piece in messages.pieces("response_body", message.response_body.body, done):
+                await self._write(piece)
+
     async def _read(self) -> Message:
         return messages.parse(await self._call.read())
 
@@ -185,11 +234,23 @@ class Stream:
     def _end(self) -> None:
         relay, self._relay, self._verdict = self._relay, None, None
         if relay and not relay.flight.over:
-            if relay.status and not self._sees_reply_body:
+            if self._only_picks and self._handed_over:
+                relay.lose_sight()
+                seconds = _likely_seconds(relay.flight.request)
+                asyncio.get_running_loop().call_later(seconds, relay.presume_ended)
+            elif relay.status and not self._sees_reply_body:
                 relay.feed(b"", True)  # The call's end is the only sign of the reply's.
             else:
                 relay.cut_off()
         self._body.release()
+
+
+def _likely_seconds(request: Request) -> float:
+    tokens = min(request.max_output_tokens or UNSEEN_OUTPUT_TOKENS, UNSEEN_OUTPUT_TOKENS)
+    # A large body is mostly media, which takes far less time than as much text would.
+    decode = UNSEEN_OUTPUT_TOKENS * UNSEEN_SECONDS_PER_TOKEN
+    prefill = min(request.size * UNSEEN_SECONDS_PER_BYTE, decode)
+    return prefill + request.generates * tokens * UNSEEN_SECONDS_PER_TOKEN
 
 
 def _destination(relay: Relay, leg: Leg) -> str:

@@ -69,6 +69,10 @@ class Intake:
         if self._backend_key:
             given[b"authorization"] = b"Bearer " + self._backend_key.encode()
 
+    def answers(self, target: bytes) -> bool:
+        """Whether it is one of the router's own routes."""
+        return target.partition(b"?")[0].rstrip(b"/") in _OWN_PATHS
+
     def answer(self, method: bytes, target: bytes) -> bytes:
         """The JSON for a request without a route. Raises Refusal, unless it is one of our own."""
         path = target.partition(b"?")[0]

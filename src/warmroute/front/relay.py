@@ -264,6 +264,16 @@ class Relay:
             self.flight.ended_early(monotonic())
         self.cancel()
 
+    def lose_sight(self) -> None:
+        """Nobody will report the reply, so its silence must not tell against the server."""
+        for leg in self.flight.attempts[-1]:
+            leg.flight = None
+
+    def presume_ended(self) -> None:
+        """After `lose_sight`: give back its load. It is no error, and nothing is learned."""
+        self.flight.cancel(monotonic())
+        self._end("")
+
     def abort(self, refusal: Refusal) -> None:
         """End it for a reason of the router's own."""
         self.flight.cancel(monotonic())
