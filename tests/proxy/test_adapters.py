@@ -9,6 +9,7 @@ from click.testing import CliRunner
 
 from tests.adapter_files import WEIGHTS, link, weights, write
 from tests.harness import PROMPT, reply, until
+from tests.proxy.test_disaggregation import ALWAYS
 from warmroute.cli import main
 from warmroute.core.adapters import Action, Result, catalog, controller
 from warmroute.sim.faults import InjectedFault, Kind
@@ -172,6 +173,17 @@ async def test_a_cut_stream_goes_on_where_the_adapter_must_first_be_loaded(lab, 
     *parts, last = (line[6:] for line in events.split(b"\n\n") if line)
     assert ({json.loads(part)["model"] for part in parts}, last) == ({"sql"}, b"[DONE]")
     assert [server.adapters.loads for server in servers] == [1, 1]
+
+
+async def test_a_split_request_has_its_adapter_loaded_for_both_legs(lab, tmp_path):
+    write(tmp_path / "sql")
+    servers = await lab.vllm(2)
+    router = await lab.router(*servers, config=ALWAYS, adapters_dir=tmp_path)
+    for endpoint, role in zip(router.endpoints, ("prefill", "decode"), strict=True):
+        router.fleet.set_labels(endpoint, {"llm-d.ai/role": role})
+    await text(router, "sql")
+    assert [(s.adapters.loads, s.requests) for s in servers] == [(1, 1), (1, 1)]
+    assert not any(endpoint.health.faults for endpoint in router.endpoints)
 
 
 async def test_what_cannot_load_gives_its_cause_and_costs_no_server_its_health(lab, tmp_path):
