@@ -104,7 +104,10 @@ async def test_a_moved_link_changes_the_answers_and_frees_the_old_folder(lab, tm
     assert f"sql: {old} is safe to delete" in (await command(router)).output
 
 
-async def test_requests_wait_out_an_overwrite_and_never_get_the_old_name(lab, tmp_path):
+async def test_requests_wait_out_an_overwrite_and_never_get_the_old_name(
+    lab, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(controller, "PLAN_SECONDS", 60.0)  # So that no load comes ahead of need.
     folder, (server,) = write(tmp_path / "sql"), await lab.vllm()
     router = await lab.router(server, adapters_dir=tmp_path, health_interval=0.2)
     before = await text(router, "sql")
@@ -130,6 +133,7 @@ async def test_an_old_version_that_stands_in_stops_when_its_files_go(lab, tmp_pa
     shutil.rmtree(old)
     await until(lambda: row(router, "sql")["path"] != str(old))
     assert (await ask(router, "sql")).status == 503
+    await until(lambda: str(old) not in server.adapters.roots.values())
     assert server.fault is None
 
 

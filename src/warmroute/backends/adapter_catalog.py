@@ -8,7 +8,7 @@ from time import monotonic
 
 from warmroute.backends.adapter_folder import SETTLING, AdapterFolder, Scan
 from warmroute.backends.watched_file import WatchedFile
-from warmroute.config.adapters import Catalog, Listed, from_text
+from warmroute.config.adapters import MAX_ADAPTERS, Catalog, Listed, from_text
 from warmroute.config.settings import Settings
 from warmroute.core.adapters import Entry
 
@@ -26,6 +26,8 @@ class CatalogWatch:
         # When each folder's trouble last changed, and the folders for which that was recently.
         self._troubled_at: dict[str, float] = {}
         self._changing: frozenset[str] = frozenset()
+        # Engine-side names, oldest first.
+        self._spoiled: list[str] = []
         self._tasks: list[asyncio.Task[None]] = []
 
     def start(self) -> None:
@@ -75,6 +77,9 @@ class CatalogWatch:
         )
         for name in sorted((self._changing - changing) & scan.troubles.keys()):
             log.warning("the adapter folder %r is not loaded: %s", name, scan.troubles[name])
+        for name, found in scan.spoiled:
+            self._spoiled.append(Entry(name, found.path, None, found.fingerprint).engine_name)
+        del self._spoiled[:-MAX_ADAPTERS]
         if scan.error and scan.error != before.error:
             log.error("%s", scan.error)
         is_news = scan != before or changing != self._changing
@@ -101,4 +106,7 @@ class CatalogWatch:
             if found.base_model and not base:
                 trained_on[name] = found.base_model
         changing = self._changing.intersection(troubles).difference(e.name for e in entries)
-        self._use(Catalog(entries, trained_on, troubles, changing, frozenset(scan.spoiled)))
+        # Files that were only out of reach for a while come back as the same version.
+        spoiled = frozenset(self._spoiled)
+        spoiled -= {entry.engine_name for entry in entries} if spoiled else set()
+        self._use(Catalog(entries, trained_on, troubles, changing, spoiled))

@@ -58,8 +58,8 @@ class Scan:
     adapters: dict[str, Found] = field(default_factory=dict)
     # Why a folder, or its newest content, is not served.
     troubles: dict[str, str] = field(default_factory=dict)
-    # The paths of earlier versions whose files have changed or gone since the last scan.
-    spoiled: set[str] = field(default_factory=set)
+    # Versions, with their adapters' names, whose files have changed or gone since the last scan.
+    spoiled: list[tuple[str, Found]] = field(default_factory=list)
     # Why the folder as a whole cannot be read.
     error: str = ""
 
@@ -70,12 +70,12 @@ class AdapterFolder:
         self._served: dict[str, tuple[_Files, Found]] = {}
         # Files that are not served yet: since when they have been so, and what reading them gave.
         self._new: dict[str, tuple[_Files, float, Found | str]] = {}
-        # Versions that a link has moved away from. One serves on until its successor loads.
-        self._earlier: deque[_Files] = deque(maxlen=MAX_ADAPTERS)
+        # Versions that are no longer offered. One may serve on until its successor loads.
+        self._earlier: deque[tuple[str, _Files, Found]] = deque(maxlen=MAX_ADAPTERS)
         self._is_first_scan = True
 
     def scan(self, now: float) -> Scan:
-        scan = Scan()
+        scan, before = Scan(), self._served
         try:
             folders = self._folders()
         except OSError as error:
@@ -94,9 +94,13 @@ class AdapterFolder:
                 if name in self._served and not _is_intact(self._served[name][0]):
                     del self._served[name]
         scan.adapters = {name: found for name, (_, found) in self._served.items()}
-        for files in [each for each in self._earlier if not _is_intact(each)]:
-            self._earlier.remove(files)
-            scan.spoiled.add(files.path)
+        self._earlier += [(n, *old) for n, old in before.items() if self._served.get(n) is not old]
+        for _ in range(len(self._earlier)):
+            name, files, found = self._earlier.popleft()
+            if _is_intact(files):
+                self._earlier.append((name, files, found))
+            else:
+                scan.spoiled.append((name, found))
         self._is_first_scan = False
         return scan
 
@@ -136,8 +140,6 @@ class AdapterFolder:
             raise Unfit(found)
         if now - since < self._settle_seconds:
             raise Unfit(SETTLING)
-        if name in self._served:
-            self._earlier.append(self._served[name][0])
         self._served[name] = files, found
         del self._new[name]
 

@@ -2,20 +2,22 @@
 
 import asyncio
 import logging
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Iterable
 from contextlib import suppress
 from dataclasses import replace
+from itertools import product
 from time import monotonic
 
 from warmroute.backends.pools import Pools
 from warmroute.config.adapters import Catalog
 from warmroute.config.settings import Settings
-from warmroute.core import Endpoint, Refusal
-from warmroute.core.adapters import Command, Controller, Entry, Result
+from warmroute.core import Endpoint, Refusal, Request
+from warmroute.core.adapters import Action, Command, Controller, Entry, Result
 from warmroute.core.adapters.copies import COMMAND_TIMEOUT_SECONDS
 from warmroute.core.adapters.servers import base_models
 from warmroute.core.dispatch import Dispatcher
 from warmroute.core.health import TICK_SECONDS
+from warmroute.core.model_names import unversioned_name
 from warmroute.net.client import FetchError, fetch
 from warmroute.wire import adapter_calls
 from warmroute.wire.engines import dialect_at
@@ -25,6 +27,8 @@ log = logging.getLogger(__name__)
 # How long a request waits for a folder that is being written. Balancers often give up at 30 s.
 MAX_SETTLING_SECONDS = 25.0
 MAX_BASE_NAMES = 1000
+# Long enough for a new list of models to arrive.
+REMOVE_AGAIN_SECONDS = 2.0
 
 
 class Adapters:
@@ -41,6 +45,7 @@ class Adapters:
         self._bases: dict[str, str] = {}
         self._lists_read: dict[Endpoint, object] = {}
         self._new_catalog = asyncio.Event()
+        self._removing_from: set[Endpoint] = set()
         self._tasks: set[asyncio.Task[None]] = set()
         self._start(self._tick())
 
@@ -49,14 +54,16 @@ class Adapters:
             task.cancel()
 
     def use(self, catalog: Catalog) -> None:
+        spoiled = catalog.spoiled - self.catalog.spoiled
         self.catalog, now = catalog, monotonic()
         self._learn_bases()
         entries = self._entries()
-        if catalog.spoiled:
-            # An old version serves until the new one loads. Retiring the name for an instant
-            # ends that.
-            known = self.controller.status(now)
-            stale = {each.name for each in known if each.path in catalog.spoiled}
+        if spoiled:
+            for name, endpoint in product(spoiled, self._fleet.endpoints.values()):
+                self._disown(name, endpoint, now)
+            # An old version is loaded again for as long as the new one fails. Retiring the
+            # adapter for an instant ends that.
+            stale = set(map(unversioned_name, spoiled))
             self.controller.set_catalog([e for e in entries if e.name not in stale], now)
         self.controller.set_catalog(entries, now)
         self._new_catalog.set()
@@ -77,6 +84,34 @@ class Adapters:
         if self.is_unfit(model):
             message = f'The adapter "{model}" cannot be loaded: {self.catalog.troubles[model]}'
             raise Refusal(503, "adapter_unavailable", message)
+
+    # Versions whose files have changed or gone
+
+    def _remove_spoiled(self, now: float) -> None:
+        """At once, and not after their open requests: any further one could kill a server."""
+        spoiled = self.catalog.spoiled
+        for endpoint in self._fleet.endpoints.values():
+            names = spoiled.intersection(endpoint.models or ())
+            for name in names:
+                self._disown(name, endpoint, now)
+            if names and endpoint not in self._removing_from:
+                self._removing_from.add(endpoint)
+                self._start(self._remove(names, endpoint))
+
+    def _disown(self, name: str, endpoint: Endpoint, now: float) -> None:
+        """The controller takes the server to lack it, whatever its list says, for some seconds."""
+        with suppress(KeyError):  # It does not know that version.
+            self.controller.missing(Request(model=name), endpoint, now)
+
+    async def _remove(self, names: Iterable[str], endpoint: Endpoint) -> None:
+        for name in names:
+            result, _ = await self._call(Action.UNLOAD, endpoint, name)
+            self.controller.counters.unloads[result.value] += 1
+            if result is not Result.DONE:
+                break
+        self.relist(endpoint)
+        await asyncio.sleep(REMOVE_AGAIN_SECONDS)
+        self._removing_from.discard(endpoint)
 
     # Base models
 
@@ -115,6 +150,8 @@ class Adapters:
             try:
                 if self.catalog.trained_on and self._learn_bases():
                     self.controller.set_catalog(self._entries(), monotonic())
+                if self.catalog.spoiled:
+                    self._remove_spoiled(monotonic())
                 self.controller.tick(monotonic())
             except Exception:
                 log.exception("placing adapters failed")
@@ -124,14 +161,17 @@ class Adapters:
         self._start(self._run(command))
 
     async def _run(self, command: Command) -> None:
-        result, error = await self._call(command)
+        result, error = await self._call(
+            command.action, command.endpoint, command.engine_name, command.path
+        )
         self.controller.finished(command, result, monotonic(), error)
         if result is Result.DONE:
             log.debug("%s: %s of %r", command.endpoint.name, command.action, command.engine_name)
             self.relist(command.endpoint)
 
-    async def _call(self, command: Command) -> tuple[Result, str]:
-        endpoint = command.endpoint
+    async def _call(
+        self, action: Action, endpoint: Endpoint, name: str, path: str = ""
+    ) -> tuple[Result, str]:
         routes, origin = dialect_at(endpoint).adapters, self._pools.origins.get(endpoint)
         if origin is None:
             return Result.UNREACHABLE, "it has left"
@@ -139,13 +179,13 @@ class Adapters:
             return Result.UNREACHABLE, "its engine is not known yet"
         if routes is None:
             return Result.UNSUPPORTED, "only vLLM and SGLang can load adapters while they run"
-        path, body = adapter_calls.call(routes, command)
+        route, body = adapter_calls.call(routes, action, name, path)
         try:
-            status, answer = await fetch(origin, path, self._lines, COMMAND_TIMEOUT_SECONDS, body)
+            status, answer = await fetch(origin, route, self._lines, COMMAND_TIMEOUT_SECONDS, body)
         except FetchError as error:
             self._pools.report(endpoint, error.failure)
             return Result.UNREACHABLE, f"it {error}"
-        return adapter_calls.judge(routes, command.action, status, answer)
+        return adapter_calls.judge(routes, action, status, answer)
 
     def _start(self, work: Coroutine[None, None, None]) -> None:
         task = asyncio.create_task(work)

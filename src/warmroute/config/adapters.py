@@ -34,7 +34,7 @@ class Catalog:
     # Why a folder, or its newest content, is not served, and which of those are being written.
     troubles: Mapping[str, str] = field(default_factory=dict)
     changing: frozenset[str] = frozenset()
-    # The paths of earlier versions that have changed or gone since the catalog before this.
+    # The engine-side names of versions whose files have changed or gone.
     spoiled: frozenset[str] = frozenset()
 
 

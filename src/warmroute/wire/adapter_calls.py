@@ -3,7 +3,7 @@
 import json
 
 from warmroute.core import Endpoint
-from warmroute.core.adapters import Action, Command, Result
+from warmroute.core.adapters import Action, Result
 from warmroute.wire.engines import dialect_at
 from warmroute.wire.engines.dialect import AdapterRoutes
 
@@ -11,11 +11,11 @@ from warmroute.wire.engines.dialect import AdapterRoutes
 MAX_ERROR_CHARS = 300
 
 
-def call(routes: AdapterRoutes, command: Command) -> tuple[bytes, bytes]:
+def call(routes: AdapterRoutes, action: Action, name: str, path: str) -> tuple[bytes, bytes]:
     """The path and the body to POST."""
-    fields = {"lora_name": command.engine_name}
-    if command.action is Action.LOAD:
-        return routes.load, json.dumps(fields | {"lora_path": command.path}).encode()
+    fields = {"lora_name": name}
+    if action is Action.LOAD:
+        return routes.load, json.dumps(fields | {"lora_path": path}).encode()
     return routes.unload, json.dumps(fields).encode()
 
 
