@@ -255,15 +255,25 @@ def _variants(setup: Setup) -> dict[str, tuple[Setup, str]]:
     }
 
 
+def _default_with(**limits: Any) -> str:
+    document = yaml.safe_load(preset_text("default"))
+    (producer,) = (p for p in document["plugins"] if p["type"] == index()["type"])
+    producer["parameters"] |= limits
+    return yaml.safe_dump(document)
+
+
 def _defaults(setup: Setup) -> dict[str, tuple[Setup, str]]:
-    text = preset_text("default")
-    limited = yaml.safe_load(text)
-    limited["plugins"] = [p for p in limited["plugins"] if p["type"] != index()["type"]]
-    limited["plugins"].append(index(**THEIR_INDEX))
     return {
-        "As shipped": (setup, text),
-        "With their index limits": (setup, yaml.safe_dump(limited)),
-        "With late gauges": (replace(setup, late_gauges=True), text),
+        "As shipped": (setup, _default_with()),
+        "With late gauges": (replace(setup, late_gauges=True), _default_with()),
+        "With an index that never forgets": (
+            setup,
+            _default_with(autoTune=False, lruCapacityPerServer=1_000_000),
+        ),
+        "With only 4,096 tokens matched": (
+            setup,
+            _default_with(maxPrefixTokensToMatch=MATCHED_TOKENS),
+        ),
     }
 
 
