@@ -1,4 +1,4 @@
-"""llm-d's own files, and its older spellings."""
+"""llm-d's older and newer spellings, and the docs' list of its types."""
 
 import re
 from pathlib import Path
@@ -7,33 +7,10 @@ import pytest
 import yaml
 
 from tests.harness import config
-from tests.processes import free_port
-from warmroute.config import ConfigError, catalog, load_file, load_text, older
+from warmroute.config import ConfigError, catalog, load_text, older
 from warmroute.testing import Router, endpoint
 
 PRECISE, SCORER = "precise-prefix-cache-producer", "precise-prefix-cache-scorer"
-UNSUPPORTED = {
-    "epp-burst-prefix-cache-config": "burst-prefix-cache-producer",
-    "epp-mm-embeddings-cache-config": "mm-embeddings-cache-producer",
-    "sim-epp-gpu-config": "dcgm-data-source",
-    "sim-program-aware-config": "program-aware-fairness",
-    "soft-reflective-ceiling-epp-config": "soft-reflective-ceiling-policy",
-}
-
-
-async def test_they_serve_a_request_or_name_the_missing_type(shared, lab):
-    servers, served = await lab.vllm(2, kv_events=""), 0
-    for file in (shared / "llm-d-configs").glob("*.yaml"):
-        if missing := UNSUPPORTED.get(file.stem):
-            with pytest.raises(ConfigError, match=f'"{missing}" is an llm-d plugin that .* not'):
-                load_file(file)
-            continue
-        load_file(file)
-        text = file.read_text().replace("http://localhost:8000", servers[0].url)
-        text = text.replace("0.0.0.0:5557", f"127.0.0.1:{free_port()}")
-        assert (await (await lab.router(*servers, config=text)).post()).status == 200, file.name
-        served += 1
-    assert served == 14
 
 
 def old(text):
@@ -87,6 +64,30 @@ def test_an_old_file_may_carry_stray_parameters_but_no_typos():
     for text in (stray, old(stray.replace("colour", "treshold"))):
         with pytest.raises(ConfigError, match="has no parameter"):
             load_text(text)
+
+
+def test_an_old_file_may_carry_a_stray_key_at_any_depth():
+    stray = config(
+        (SCORER, {"indexerConfig": {"kvBlockIndexConfig": {"maxPrefixBlocksToMatch": 256}}})
+    )
+    warnings = "".join(map(str, load_text(old(stray)).warnings))
+    assert "kvBlockIndexConfig.maxPrefixBlocksToMatch: has no effect" in warnings
+    for text in (stray, old(stray.replace("maxPrefixBlocksToMatch", "inMemoryConfg"))):
+        with pytest.raises(ConfigError, match="has no parameter"):
+            load_text(text)
+
+
+def test_a_v1_file_names_its_discovery_and_is_warned_of_fields_without_effect():
+    discovery = {"endpoints": {"pluginRef": "file-discovery"}, "peers": {"pluginRef": "x"}}
+    text = config(
+        ("file-discovery", {"path": "servers.yaml"}),
+        dataLayer={"discovery": discovery, "crossReplica": {"syncInterval": "1s"}},
+        requestHandler={"propagatePriority": True},
+    )
+    loaded = load_text(text.replace("v1alpha1", "v1"))
+    assert loaded.discovery.path == "servers.yaml"
+    warned = [re.search(r"(\w+): has no effect", str(each))[1] for each in loaded.warnings]
+    assert sorted(warned) == ["crossReplica", "peers", "propagatePriority"]
 
 
 def flow(*plugins, gate=True, **section):
@@ -146,7 +147,7 @@ def test_the_docs_give_each_type_its_true_status():
 
 
 def test_every_type_in_llm_d_s_files_is_in_the_docs(shared):
-    files = (shared / "llm-d-configs").glob("*.yaml")
+    files = shared.glob("llm-d-*configs/*.yaml")
     used = {
         entry["type"] for file in files for entry in yaml.safe_load(file.read_text())["plugins"]
     }

@@ -33,16 +33,16 @@ def problems(text):
 
 def test_all_problems_come_at_once_with_place_and_fix():
     text = GOOD.replace("threshold", "treshold").replace("Ref: load", "Ref: laod")
-    text = text.replace("schedulingP", "- type: qeue-scorer\n- type: latency-scorer\nschedulingP")
+    text = text.replace("schedulingP", "- type: qeue-scorer\n- type: dcgm-extractor\nschedulingP")
     assert problems(text + "featureGate: []\n") == [
         'f:7: plugins[0].parameters.treshold: load-aware-scorer has no parameter "treshold"\n'
         '  Did you mean "threshold"? (whole number, default 128)',
         'f:8: plugins[1].type: unknown plugin type "qeue-scorer"\n  Did you mean "queue-scorer"?',
-        'f:9: plugins[2].type: "latency-scorer" is an llm-d plugin that warmroute does not'
+        'f:9: plugins[2].type: "dcgm-extractor" is an llm-d plugin that warmroute does not'
         " support\n"
         "  Remove it and the references to it.",
         'f:13: schedulingProfiles[0].plugins[0].pluginRef: no plugin named "laod"\n'
-        '  Did you mean "load"? Defined here: latency-scorer, load, qeue-scorer',
+        '  Did you mean "load"? Defined here: dcgm-extractor, load, qeue-scorer',
         'f:15: featureGate: unknown key "featureGate"\n  Did you mean "featureGates"? (list)',
     ]
 
@@ -72,7 +72,7 @@ BAD = {
     "alias loop": ("a: &a [*a]", "expands to more than"),
     "deep": ("[" * 100_000, "nest"),
     "key twice": (HEAD + "plugins: []\nplugins: []", 'f:4: "plugins" is given twice'),
-    "version": (GOOD.replace("v1alpha1", "v9"), "f:1: apiVersion: should be 'llm-d.ai/v1alpha1'"),
+    "version": (GOOD.replace("v1alpha1", "v9"), "f:1: apiVersion: should be 'llm-d.ai/v1',"),
     "no kind": (HEAD.split("\n")[0], '"kind" is missing'),
     "no type": (plugins({"name": "x"}), '"type" is missing'),
     "name twice": (plugins("queue-scorer", "queue-scorer"), "already named"),

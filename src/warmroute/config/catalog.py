@@ -15,20 +15,16 @@ ENTRY_POINT_GROUP = "warmroute.plugins"
 # llm-d's types, in any release, that have no counterpart here.
 LLM_D_ONLY = frozenset(
     """
-    agent-identity burst-prefix-cache-producer dcgm-data-source dcgm-extractor
-    destination-endpoint-served-verifier disaggregatedset-rollout-screener
-    endpoint-attribute-filter endpoint-attribute-scorer eviction-priority-then-time-ordering
-    eviction-sheddable-filter header-based-testing-filter header-label-affinity-scorer
-    k8s-notification-source latency-scorer latency-slo-admitter mm-embeddings-cache-producer
-    mm-embeddings-cache-scorer multicluster-approx-prefix-cache-producer
-    multicluster-file-discovery multicluster-kv-cache-utilization-scorer
-    multicluster-metrics-data-source multicluster-metrics-extractor
-    multicluster-prefix-cache-scorer multicluster-queue-scorer multicluster-session-affinity-filter
-    p2p-source-producer predicted-latency-producer predicted-latency-scorer
-    priority-holdback-policy priority-then-time-eviction-order-policy program-aware-fairness
-    request-attribute-reporter session-id-producer sglanghttp-parser sheddable-eviction-filter
-    slo-aware-profile-handler slo-aware-routing slo-headroom-tier-filter
-    soft-reflective-ceiling-policy vertexai-parser vllmgrpc-parser
+    dcgm-data-source dcgm-extractor destination-endpoint-served-verifier endpoint-attribute-filter
+    endpoint-attribute-scorer eviction-priority-then-time-ordering eviction-sheddable-filter
+    header-based-testing-filter header-label-affinity-scorer k8s-notification-source
+    multicluster-approx-prefix-cache-producer multicluster-file-discovery
+    multicluster-kv-cache-utilization-scorer multicluster-metrics-data-source
+    multicluster-metrics-extractor multicluster-prefix-cache-scorer multicluster-queue-scorer
+    multicluster-session-affinity-filter predicted-latency-scorer priority-holdback-policy
+    priority-then-time-eviction-order-policy request-attribute-reporter session-id-producer
+    sheddable-eviction-filter slo-aware-profile-handler slo-aware-routing vertexai-parser
+    vllmgrpc-parser
     """.split()  # noqa: SIM905
 )
 

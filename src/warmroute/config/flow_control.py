@@ -30,19 +30,19 @@ def find_detector(section: FlowControl, older: Reference | None, assembly: Assem
 
 def build_rules(section: FlowControl, assembly: Assembly) -> FlowRules:
     bands = {}
+    ttl, empty_ttl = section.default_request_ttl, section.no_endpoint_request_ttl
     for index, entry in enumerate(section.priority_bands):
         place: Place = (*_PLACE, "priorityBands", index)
         if entry.priority in bands:
             message = f"another band already has priority {entry.priority}"
             assembly.document.error((*place, "priority"), message)
-        bands[entry.priority] = _band(entry, place, assembly)
+        bands[entry.priority] = _band(entry, ttl, place, assembly)
     other = negative = _band(
-        section.default_priority_band, (*_PLACE, "defaultPriorityBand"), assembly
+        section.default_priority_band, ttl, (*_PLACE, "defaultPriorityBand"), assembly
     )
     if template := section.default_negative_priority_band:
-        negative = _band(template, (*_PLACE, "defaultNegativePriorityBand"), assembly)
+        negative = _band(template, ttl, (*_PLACE, "defaultNegativePriorityBand"), assembly)
     place = (*_PLACE, "usageLimitPolicyPluginRef")
-    ttl, empty_ttl = section.default_request_ttl, section.no_endpoint_request_ttl
     return FlowRules(
         _policy(UsageLimit, section.usage_limit_policy_plugin_ref, place, assembly),
         bands,
@@ -50,7 +50,6 @@ def build_rules(section: FlowControl, assembly: Assembly) -> FlowRules:
         negative,
         section.max_requests or math.inf,
         section.max_bytes or math.inf,
-        ttl or math.inf,
         (ttl if empty_ttl is None else empty_ttl) or math.inf,
     )
 
@@ -70,12 +69,13 @@ def warn_of_unused(section: FlowControl, rules: FlowRules | None, assembly: Asse
             assembly.document.warn(assembly.place(plugin), message)
 
 
-def _band(entry: BandEntry, place: Place, assembly: Assembly) -> BandRules:
+def _band(entry: BandEntry, ttl: float, place: Place, assembly: Assembly) -> BandRules:
     return BandRules(
         _policy(Fairness, entry.fairness_policy_ref, (*place, "fairnessPolicyRef"), assembly),
         _policy(Ordering, entry.ordering_policy_ref, (*place, "orderingPolicyRef"), assembly),
         entry.max_requests or 5000,
         entry.max_bytes or 1_000_000_000,
+        (ttl if entry.default_request_ttl is None else entry.default_request_ttl) or math.inf,
     )
 
 

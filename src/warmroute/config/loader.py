@@ -7,7 +7,7 @@ from pathlib import Path
 
 from warmroute.config import flow_control, older
 from warmroute.config.assembly import Assembly
-from warmroute.config.document import MAX_BYTES, Document, Problem, read_text, suggest
+from warmroute.config.document import MAX_BYTES, Document, Place, Problem, read_text, suggest
 from warmroute.config.needs import Needs, find_needs
 from warmroute.config.profiles import build_profiles, find_handler
 from warmroute.config.schema import DataLayer, PluginEntry, Root
@@ -170,7 +170,10 @@ def _metrics_source(layer: DataLayer, assembly: Assembly) -> MetricsSource.Param
 
 def _discovery(layer: DataLayer, assembly: Assembly) -> FileDiscovery.Params | None:
     chosen = None
-    if layer.discovery:
+    if endpoints := layer.discovery.endpoints:
+        place: Place = ("dataLayer", "discovery", "endpoints", "pluginRef")
+        chosen = assembly.refer(endpoints.plugin_ref, place, FileDiscovery.kind)
+    elif layer.discovery.plugin_ref:
         place = ("dataLayer", "discovery", "pluginRef")
         chosen = assembly.refer(layer.discovery.plugin_ref, place, FileDiscovery.kind)
     for plugin in assembly.of_kind(FileDiscovery):

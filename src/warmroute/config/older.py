@@ -2,10 +2,12 @@
 
 from typing import Any
 
+from pydantic import BaseModel
+
 from warmroute.config import catalog
 from warmroute.config.document import Document, Place, nearest
 from warmroute.config.schema import PluginEntry
-from warmroute.config.validate import fields, validate
+from warmroute.config.validate import fields, nested_model, validate
 from warmroute.plugins.flow.utilization import Utilization
 
 RENAMED_TYPES = {
@@ -31,6 +33,7 @@ _OLD_API = "inference.networking.x-k8s.io/v1alpha1"
 _THRESHOLDS = ("queuedepththreshold", "kvcacheutilthreshold", "metricsstalenessthreshold")
 _PRECISE = "precise-prefix-cache-producer"
 _INDEX = "approx-prefix-cache-producer"
+_MEDIA_CACHE = "mm-embeddings-cache-producer"
 _BYTE_SIZES = ("hashblocksize", "blocksize")
 _INDEX_KEYS = (
     *_BYTE_SIZES,
@@ -73,6 +76,10 @@ def upgrade_plugin(entry: PluginEntry, document: Document, place: Place) -> list
     elif kind == _INDEX and (size := _take(parameters, ("blocksize",))):
         document.warn((*place, "parameters"), '"blockSize" is now called "blockSizeTokens"')
         parameters.setdefault("blockSizeTokens", *size.values())
+    elif kind == _MEDIA_CACHE and (size := _take(parameters, ("cachesizeinmb",))):
+        message = '"cacheSizeInMB" is read as "cacheSizeInMBPerServer"'
+        document.warn((*place, "parameters"), message)
+        parameters.setdefault("cacheSizeInMBPerServer", *size.values())
     elif kind == "prefix-cache-scorer" and (index := _take(parameters, _INDEX_KEYS)):
         message = f"index parameters now belong to an {_INDEX}"
         document.warn((*place, "parameters"), message, "They were moved to one of its own.")
@@ -87,7 +94,9 @@ def upgrade_plugin(entry: PluginEntry, document: Document, place: Place) -> list
     entries.append(_entry(kind, name, parameters))
     if _is_old(document):
         for each in entries:
-            _drop_strays(each, document, place)
+            if plugin := catalog.built_in().get(each.type):
+                where = (*place, "parameters")
+                _drop_strays(each.parameters, plugin.Params, each.type, document, where)
     return entries
 
 
@@ -95,14 +104,21 @@ def _is_old(document: Document) -> bool:
     return bool(_get(document.data, "apiversion") == _OLD_API)
 
 
-def _drop_strays(entry: PluginEntry, document: Document, place: Place) -> None:
-    """llm-d used to skip unknown parameters. One that looks like a typo stays an error."""
-    if plugin := catalog.built_in().get(entry.type):
-        for key in list(entry.parameters):
-            if not nearest(key, fields(plugin.Params)):
-                del entry.parameters[key]
-                message = f"has no effect: {entry.type} has no such parameter"
-                document.warn((*place, "parameters", key), message)
+def _drop_strays(
+    given: object, model: type[BaseModel], kind: str, document: Document, place: Place
+) -> None:
+    """llm-d used to skip unknown parameters, at any depth. A likely typo stays an error."""
+    if isinstance(given, list):
+        for index, item in enumerate(given):
+            _drop_strays(item, model, kind, document, (*place, index))
+    elif isinstance(given, dict):
+        known = fields(model)
+        for key in list(given):
+            if not (meant := nearest(str(key), known)):
+                del given[key]
+                document.warn((*place, key), f"has no effect: {kind} has no such parameter")
+            elif inner := nested_model(known[meant].annotation):
+                _drop_strays(given[key], inner, kind, document, (*place, key))
 
 
 def _take_mode(parameters: dict[str, Any], document: Document, place: Place) -> str:

@@ -4,9 +4,9 @@ Lists are typed loosely and their entries checked one by one, so that one bad en
 hide the problems of the others.
 """
 
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from warmroute.core import Duration, Parameters
 from warmroute.core.parameters import Quantity, ignored
@@ -35,10 +35,24 @@ class Source(Reference):
     extractors: list[Reference] = Field(default_factory=list)
 
 
+class Discovery(Parameters):
+    endpoints: Reference | None = None
+    peers: Any = ignored("replicas share through --store")
+    # In place of `endpoints`, before llm-d.ai/v1.
+    plugin_ref: str = ""
+
+    @model_validator(mode="after")
+    def _names_one_plugin(self) -> Self:
+        if self.endpoints and self.plugin_ref:
+            raise ValueError('give "endpoints" or "pluginRef", not both')
+        return self
+
+
 class DataLayer(Parameters):
     sources: list[Source] = Field(default_factory=list)
     inject_defaults: bool = True
-    discovery: Reference | None = None
+    discovery: Discovery = Field(default_factory=Discovery)
+    cross_replica: Any = ignored("replicas share through --store")
     peer_discovery: Any = ignored("replicas share through --store")
     cross_replica_syncer_plugin_ref: Any = ignored("replicas share through --store")
     cross_replica_sync_interval: Any = ignored("replicas share through --store")
@@ -46,12 +60,14 @@ class DataLayer(Parameters):
 
 class RequestHandler(Parameters):
     parsers: list[Reference] = Field(default_factory=list)
+    propagate_priority: Any = ignored("the priority is not written into the request's body")
 
 
 class BandEntry(Parameters):
     priority: int = 0
     max_requests: Quantity = 0
     max_bytes: Quantity = 0
+    default_request_ttl: Duration | None = Field(None, alias="defaultRequestTTL")
     fairness_policy_ref: str = ""
     ordering_policy_ref: str = ""
 
@@ -70,7 +86,9 @@ class FlowControl(Parameters):
 
 
 class Root(Parameters):
-    api_version: Literal["llm-d.ai/v1alpha1", "inference.networking.x-k8s.io/v1alpha1"]
+    api_version: Literal[
+        "llm-d.ai/v1", "llm-d.ai/v1alpha1", "inference.networking.x-k8s.io/v1alpha1"
+    ]
     kind: Literal["EndpointPickerConfig"]
     metadata: Any = None
     feature_gates: list[str] = Field(default_factory=list)

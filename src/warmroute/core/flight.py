@@ -117,6 +117,7 @@ class Flight:
             raise IllegalMove(self.phase, SENT)
         request.arrived_at = now if arrived_at is None else arrived_at
         dispatcher.fleet.resolve(request)
+        dispatcher.scheduler.announce(request)
         dispatcher.retry_budget.earn()
         if dispatcher.gate and request.runs_model:
             self._move(AT_GATE)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import ClassVar, NamedTuple
 
 from warmroute.core.plugin import Plugin
@@ -66,6 +66,9 @@ class Fairness(Plugin):
 class UsageLimit(Plugin):
     kind = "limit"
 
-    def ceiling(self, priority: int) -> float:
-        """The saturation from which requests of this priority wait."""
+    def ceiling(self, priority: int, saturation: float, configured: Iterable[int]) -> float:
+        """The saturation from which requests of this priority wait.
+
+        `configured` are the priorities that the config gives a band of their own.
+        """
         raise NotImplementedError

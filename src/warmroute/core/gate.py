@@ -27,6 +27,7 @@ class BandRules:
     ordering: Ordering
     max_requests: float
     max_bytes: float
+    ttl: float
 
 
 @dataclass(frozen=True)
@@ -38,7 +39,6 @@ class FlowRules:
     other_negative_band: BandRules
     max_requests: float
     max_bytes: float
-    ttl: float
     no_endpoint_ttl: float
 
     def band(self, priority: int) -> BandRules:
@@ -89,7 +89,7 @@ class Gate:
     ) -> None:
         """`resume` is called exactly once, perhaps before this returns, unless after `leave`."""
         rules = self.rules.band(request.priority)
-        rank = rules.ordering.rank(request, now + self.rules.ttl)
+        rank = rules.ordering.rank(request, now + rules.ttl)
         self._add(Ticket(rank, next(self._numbers), request, now, resume), rules)
         self._release_one(now)
         if request in self.waiting:
@@ -124,7 +124,7 @@ class Gate:
             return False
         priority = max(self.bands)
         saturation = self._detector.saturation(self._fleet.healthy, now)
-        if saturation >= self.rules.limit.ceiling(priority):
+        if saturation >= self.rules.limit.ceiling(priority, saturation, self.rules.bands):
             return False
         band = self.bands[priority]
         ticket = band.rules.fairness.choose(band.flows).tickets[0]
@@ -136,15 +136,16 @@ class Gate:
 
     def _expire(self, now: float) -> None:
         """Time spent waiting for a first server does not count against the usual TTL."""
-        if not self._fleet.healthy:
-            ttl = self.rules.no_endpoint_ttl
-        elif now - self._empty_at < (ttl := self.rules.ttl):
-            return
-        while self.waiting:
-            ticket = next(iter(self.waiting.values()))
-            if now - ticket.queued_at < ttl:
-                break
-            self._turn_away(ticket, now, "ttl-expired", f"The request waited {ttl:g} seconds.")
+        for band in list(self.bands.values()):
+            if not self._fleet.healthy:
+                ttl = self.rules.no_endpoint_ttl
+            elif now - self._empty_at < (ttl := band.rules.ttl):
+                continue
+            while band.tickets:
+                ticket = next(iter(band.tickets.values()))
+                if now - ticket.queued_at < ttl:
+                    break
+                self._turn_away(ticket, now, "ttl-expired", f"The request waited {ttl:g} seconds.")
 
     def _make_room(self, newcomer: Request, now: float) -> None:
         """Within the band first, and then at the expense of the lowest priority."""

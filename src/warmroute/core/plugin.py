@@ -8,6 +8,7 @@ from typing import Any, ClassVar, Generic, Literal, Protocol, Self, TypeVar
 
 from warmroute.core.parameters import Parameters
 from warmroute.core.records import Cycle, Endpoint, Leg
+from warmroute.core.request import Request
 
 P = TypeVar("P", bound="Plugin")
 T = TypeVar("T")
@@ -88,6 +89,9 @@ class Plugin:
         still end in the old plugin's hooks.
         """
 
+    def on_arrival(self, request: Request) -> None:
+        """Before flow control. The request's `tenant` and `priority` can still be changed."""
+
     def on_admit(self, cycle: Cycle) -> None:
         """Before a request's first placement. Raise `Refusal` to turn it away."""
 
@@ -158,6 +162,14 @@ class Producer(Plugin, Generic[T]):
     def cached_tokens(self, cycle: Cycle) -> Mapping[Endpoint, int] | None:
         """For the decision record, if this is a prefix index: the prompt tokens on each server."""
         return None
+
+
+class Screener(Plugin):
+    kind = "screener"
+
+    def screen(self, cycle: Cycle) -> Sequence[Endpoint]:
+        """The candidates for all of the cycle's profiles. Raise `Refusal` rather than give none."""
+        raise NotImplementedError
 
 
 class Filter(Plugin):

@@ -160,6 +160,7 @@ class Cycle:
         "encoders",
         "first",
         "hold",
+        "kv_source",
         "may_split",
         "must_split",
         "now",
@@ -198,6 +199,8 @@ class Cycle:
         self.peer: Endpoint | None = None
         # With sidecars: the port on the pick's host that takes requests for all its ranks.
         self.primary_port = 0
+        # With sidecars: a server from which to pull the cached start of the prompt.
+        self.kv_source: Endpoint | None = None
 
     def record(self) -> dict[str, Any]:
         """What every filter dropped and every scorer gave, fit for JSON. It has no prompt text."""

@@ -4,6 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
+DEFAULT_TENANT = "default-flow"
+
 
 class Media(NamedTuple):
     """An image, video or sound in a prompt. A size of 0 is unknown."""
@@ -38,7 +40,7 @@ class Request:
     generates: bool = True
     # Under overload, higher priorities go first and tenants share. Below 0, it may be shed.
     priority: int = 0
-    tenant: str = "default-flow"
+    tenant: str = DEFAULT_TENANT
     # Of its body, in bytes.
     size: int = 0
     # The model that the client named, if `model` is a rewrite of it.

@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 
 from warmroute.core.flow import Detector
 from warmroute.core.gate import FlowRules
-from warmroute.core.plugin import Filter, Picker, Plugin, ProfileHandler, Scorer
+from warmroute.core.plugin import Filter, Picker, Plugin, ProfileHandler, Scorer, Screener
 from warmroute.core.records import Cycle, Endpoint, ProfileResult
-from warmroute.core.request import Refusal
+from warmroute.core.request import Refusal, Request
 
 log = logging.getLogger(__name__)
 
@@ -69,22 +69,35 @@ class Scheduler:
     detector: Detector | None = None
     # Without them, flow control is off.
     flow_rules: FlowRules | None = None
+    _on_arrival: list[Plugin] = field(init=False)
+    _screeners: list[Screener] = field(init=False)
     _on_admit: list[Plugin] = field(init=False)
     _on_picked: list[Plugin] = field(init=False)
 
     def __post_init__(self) -> None:
+        self._on_arrival = [p for p in self.plugins if type(p).on_arrival is not Plugin.on_arrival]
+        self._screeners = [p for p in self.plugins if isinstance(p, Screener)]
         self._on_admit = [p for p in self.plugins if type(p).on_admit is not Plugin.on_admit]
         self._on_picked = [p for p in self.plugins if type(p).on_picked is not Plugin.on_picked]
+
+    def announce(self, request: Request) -> None:
+        for plugin in self._on_arrival:
+            try:
+                plugin.on_arrival(request)
+            except Exception:
+                log.exception("plugin %s failed", plugin.name)
 
     def schedule(self, cycle: Cycle) -> Sequence[Endpoint]:
         """The primary profile's picks, never empty."""
         results = cycle.results
         plugin: Plugin = self.handler
         try:
+            for plugin in self._screeners:
+                cycle.candidates = plugin.screen(cycle)
             if self._on_admit and cycle.first:
                 for plugin in self._on_admit:
                     plugin.on_admit(cycle)
-                plugin = self.handler
+            plugin = self.handler
             while names := self.handler.next_profiles(cycle):
                 for name in names:
                     if name in results:

@@ -224,7 +224,8 @@ class Exchange:
         if origin is None:  # It left while its helpers worked.
             asyncio.get_running_loop().call_soon(self._fail_if_open, leg)
             return
-        if (cycle.prefill or cycle.encoders or cycle.primary_port) and self._has_sidecars:
+        helped = cycle.prefill or cycle.encoders or cycle.kv_source
+        if (helped or cycle.primary_port) and self._has_sidecars:
             lines += headers.lines(headers.for_sidecar(leg))
             if cycle.primary_port:
                 origin = self._pools.origin_on_port(leg.endpoint, cycle.primary_port)

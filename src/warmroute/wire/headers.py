@@ -100,6 +100,7 @@ def for_sidecar(leg: Leg) -> dict[str, str]:
     named = {
         "x-prefiller-host-port": cycle.prefill.address if cycle.prefill else "",
         "x-encoder-hosts-ports": ",".join(encoder.address for encoder in cycle.encoders),
+        "x-kv-cache-source-host-port": cycle.kv_source.address if cycle.kv_source else "",
         "x-data-parallel-host-port": leg.endpoint.address if cycle.primary_port else "",
     }
     return {name: value for name, value in named.items() if value}

@@ -1,9 +1,17 @@
+import re
 from collections.abc import Mapping, Sequence
 from typing import Literal, Self
 
 from pydantic import Field, model_validator
 
 from warmroute.core import Cycle, Endpoint, Filter, Parameters
+
+_NAME = r"[\w./-]+"
+_TERM = re.compile(
+    rf"(?P<absent>!)?\s*(?P<key>{_NAME})"
+    r"(?:\s*(?P<sign>==?|!=)\s*(?P<value>[\w.-]*)"
+    r"|\s+(?P<word>in|notin)\s*\((?P<values>[\w.,\s-]*)\))?"
+)
 
 
 class Expression(Parameters):
@@ -20,6 +28,26 @@ class Expression(Parameters):
     def holds(self, labels: Mapping[str, str]) -> bool:
         found = labels.get(self.key) in self.values if self.values else self.key in labels
         return found == (self.operator in ("In", "Exists"))
+
+
+def parse_selector(text: str) -> list[Expression]:
+    """From Kubernetes' one-line form."""
+    tests = []
+    for term in re.split(r",(?![^(]*\))", text):
+        found = _TERM.fullmatch(term.strip())
+        if not found or (found["absent"] and (found["sign"] or found["word"])):
+            raise ValueError("should be a label selector, such as app=vllm,tier in (a,b)")
+        values: list[str] = []
+        operator = "DoesNotExist" if found["absent"] else "Exists"
+        if test := found["sign"] or found["word"]:
+            values = [
+                value.strip() for value in (found["value"] or found["values"] or "").split(",")
+            ]
+            operator = "NotIn" if test in ("!=", "notin") else "In"
+        tests.append(
+            Expression.model_validate({"key": found["key"], "operator": operator, "values": values})
+        )
+    return tests
 
 
 class LabelSelector(Filter, type="label-selector-filter"):

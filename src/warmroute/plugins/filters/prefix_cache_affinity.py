@@ -1,10 +1,11 @@
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Literal
 
 from pydantic import Field
 
 from warmroute.core import Cycle, Endpoint, Filter, Wiring
-from warmroute.core.parameters import ignored, search
+from warmroute.core.parameters import search
+from warmroute.plugins.predictions import ReadsLatency
 from warmroute.plugins.prefix.source import ReadsPrefix
 from warmroute.plugins.producers.inflight_load import InFlightLoad, ReadsInFlightLoad
 
@@ -12,7 +13,7 @@ from warmroute.plugins.producers.inflight_load import InFlightLoad, ReadsInFligh
 class PrefixCacheAffinity(Filter, type="prefix-cache-affinity-filter"):
     """Keep servers that have most of the prompt cached, unless they are far behind the rest."""
 
-    class Params(ReadsPrefix, ReadsInFlightLoad):
+    class Params(ReadsLatency, ReadsPrefix, ReadsInFlightLoad):
         affinity_threshold: float = Field(
             0.8,
             le=1,
@@ -29,17 +30,23 @@ class PrefixCacheAffinity(Filter, type="prefix-cache-affinity-filter"):
             json_schema_extra=search(100, 30_000),
             description="Keep all if sticky servers are this much slower; 0 never does.",
         )
-        ttft_source: Literal["prefillThroughput"] = Field(
-            "prefillThroughput", description="TTFT is tokens in flight over the rate below."
+        ttft_source: Literal["prefillThroughput", "latencyPredictor"] = Field(
+            "prefillThroughput",
+            description="TTFT is tokens in flight over the rate below, or else predicted. The rate"
+            " stands in while there are no predictions.",
         )
         peak_prefill_throughput: float = Field(15_928, gt=0, description="Tokens a second.")
-        latency_prediction_info_producer_name: Any = ignored("there is no latency predictor")
 
     params: Params
 
     def setup(self, wiring: Wiring) -> None:
         self._prefix = self.params.prefix_source(wiring)
         self._load = wiring.plugin(InFlightLoad, self.params.in_flight_load_producer_name)
+        self._predictions = None
+        if self.params.ttft_source == "latencyPredictor":
+            self._predictions = self.params.predictions(wiring)
+        elif "latency_prediction_info_producer_name" in self.params.model_fields_set:
+            wiring.warn("latencyPredictionInfoProducerName has no effect with this ttftSource")
 
     def filter(self, cycle: Cycle, endpoints: Sequence[Endpoint]) -> Sequence[Endpoint]:
         params = self.params
@@ -51,11 +58,18 @@ class PrefixCacheAffinity(Filter, type="prefix-cache-affinity-filter"):
         ]
         if not sticky:
             return endpoints
-        if params.max_ttft_penalty_ms:
-            tokens = self._load.of(cycle)
-            behind = min(tokens.get(e, 0) for e in sticky) - min(
-                tokens.get(e, 0) for e in endpoints
-            )
-            if 1000 * behind / params.peak_prefill_throughput > params.max_ttft_penalty_ms:
-                return endpoints
+        most_ms = params.max_ttft_penalty_ms
+        if most_ms and 1000 * self._seconds_behind(cycle, sticky, endpoints) > most_ms:
+            return endpoints
         return sticky
+
+    def _seconds_behind(
+        self, cycle: Cycle, sticky: Sequence[Endpoint], endpoints: Sequence[Endpoint]
+    ) -> float:
+        """How much later the best sticky server's first token would come than the best of all."""
+        if self._predictions and (predicted := self._predictions.of(cycle)):
+            best = min(predicted[e].ttft for e in endpoints)
+            return min(predicted[e].ttft for e in sticky) - best
+        tokens = self._load.of(cycle)
+        behind = min(tokens.get(e, 0) for e in sticky) - min(tokens.get(e, 0) for e in endpoints)
+        return behind / self.params.peak_prefill_throughput

@@ -1,3 +1,5 @@
+from collections.abc import Iterable
+
 from pydantic import Field
 
 from warmroute.core import Parameters
@@ -12,5 +14,5 @@ class StaticLimit(UsageLimit, type="static-usage-limit-policy"):
 
     params: Params
 
-    def ceiling(self, priority: int) -> float:
+    def ceiling(self, priority: int, saturation: float, configured: Iterable[int]) -> float:
         return self.params.threshold

@@ -133,6 +133,18 @@ class BlockIndex(Generic[H]):
             runs.update(dict.fromkeys(self._named(alive), depth))
         return runs, {h: run * weights[0] - discounts.get(h, 0) for h, run in runs.items()}
 
+    def match_in(self, tier: str, keys: Sequence[int]) -> dict[H, int]:
+        """Each holder's unbroken run from the first block, within one tier."""
+        masks = self._tiers.get(tier, {})
+        runs: dict[H, int] = {}
+        alive, depth = -1, 0
+        for mask, stretch in groupby(map(masks.get, keys, repeat(0))):
+            if not (alive := alive & mask):
+                break
+            depth += len(list(stretch))
+            runs.update(dict.fromkeys(self._named(alive), depth))
+        return runs
+
     def _named(self, mask: int) -> Iterator[H]:
         while mask:
             bit = mask & -mask

@@ -80,6 +80,16 @@ class PrecisePrefixCache(PrefixSource, type="precise-prefix-cache-producer"):
         match, detail = self.of(cycle), cycle.data.get((self, _Detail))
         return detail.held if detail else match.blocks
 
+    def offloaded(self, cycle: Cycle) -> dict[Endpoint, int]:
+        """Only what events have shown in CPU memory: a guess would start transfers that fail."""
+        unit = self.of(cycle).block_tokens
+        found: Counter[Endpoint] = Counter()
+        for size in self._block_sizes():
+            for chain in self._chains(cycle, size):
+                runs = self.caches.index.match_in("cpu", chain)
+                found.update({e: run * size // unit for e, run in runs.items()})
+        return found
+
     def on_send(self, leg: Leg) -> None:
         cycle, request = leg.cycle, leg.cycle.request
         if not request.runs_model or leg.stage == "encode":

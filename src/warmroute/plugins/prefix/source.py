@@ -50,6 +50,10 @@ class PrefixSource(Producer[PrefixMatch]):
         """Like the match's `blocks`, but with no discount for slower tiers."""
         return self.of(cycle).blocks
 
+    def offloaded(self, cycle: Cycle) -> dict[Endpoint, int]:
+        """Like `held`, for the blocks that a peer can pull. Without tiers, all are taken to be."""
+        return self.held(cycle)
+
     def cached_tokens(self, cycle: Cycle) -> dict[Endpoint, int]:
         size = self.of(cycle).block_tokens
         return {endpoint: blocks * size for endpoint, blocks in self.held(cycle).items()}

@@ -19,5 +19,9 @@ class VllmHttp(Parser, type="vllmhttp-parser"):
     """Read vLLM's token-level generate requests."""
 
 
+class SglangHttp(Parser, type="sglanghttp-parser"):
+    """Read SGLang's native generate requests."""
+
+
 class Passthrough(Parser, type="passthrough-parser"):
     """Read nothing. Alone, it routes without regard to model or prompt."""

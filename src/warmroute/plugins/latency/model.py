@@ -1,0 +1,41 @@
+"""All that the latency types read of the default policy."""
+
+from typing import NamedTuple
+
+from warmroute.core import Cycle, Endpoint, Wiring
+from warmroute.plugins.default_policy.parameters import SAMPLES_TO_TRUST
+from warmroute.plugins.default_policy.self_check import Mode
+from warmroute.plugins.default_policy.tracker import Tracker
+from warmroute.plugins.prefix.source import PrefixSource
+
+
+class Latency(NamedTuple):
+    """In seconds."""
+
+    ttft: float
+    tpot: float
+    whole: float
+
+
+class LatencyModel:
+    def __init__(self, wiring: Wiring, prefix: PrefixSource) -> None:
+        self._tracker = wiring.plugin(Tracker)
+        self._prefix = prefix
+
+    def predict(self, cycle: Cycle) -> dict[Endpoint, Latency]:
+        """For every candidate. Empty until enough replies are timed, and while it proves wrong."""
+        servers = [self._tracker.server(endpoint) for endpoint in cycle.candidates]
+        request, found = cycle.request, {}
+        for group in dict.fromkeys(server.group for server in servers):
+            if group.timing.samples < SAMPLES_TO_TRUST or group.check.mode is Mode.SIMPLE:
+                return {}
+            estimator = self._tracker.estimator(cycle, group)
+            estimator.match = self._prefix.of(cycle)
+            answer = group.traffic.lengths(estimator.prompt).mean if request.generates else 1
+            steps = max(min(answer, request.max_output_tokens or answer) - 1, 0)
+            for server in servers:
+                if server.group is group:
+                    estimate = estimator.on(server, cycle.now)
+                    whole = estimate.ttft + steps * estimate.step
+                    found[server.endpoint] = Latency(estimate.ttft, estimate.step, whole)
+        return found
