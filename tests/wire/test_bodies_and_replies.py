@@ -20,7 +20,10 @@ LEAVES = st.sampled_from([None, True, -1, 2**70, 1.5, "", "\ud800", "text", "ima
 VALUES = st.recursive(LEAVES, lambda v: st.lists(v) | st.dictionaries(KEYS, v), max_leaves=12)
 
 
-@pytest.mark.parametrize("api", apis.APIS, ids=lambda api: api.path)
+ONE_FOR_EACH_READER = list({api.read_prompts: api for api in apis.APIS}.values())
+
+
+@pytest.mark.parametrize("api", ONE_FOR_EACH_READER, ids=lambda api: api.path)
 @given(fields=st.dictionaries(KEYS, VALUES, max_size=5))
 def test_any_json_object_is_forwarded_untouched(api, fields):
     raw, request = json.dumps(fields).encode(), Request()

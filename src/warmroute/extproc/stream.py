@@ -12,7 +12,7 @@ from warmroute.front.budget import HeldBody
 from warmroute.front.intake import Intake
 from warmroute.front.relay import Relay
 from warmroute.wire import errors, headers
-from warmroute.wire.apis import UNKNOWN, Api
+from warmroute.wire.apis import PREFLIGHT, UNKNOWN, Api
 
 # Without accept-encoding the reply comes uncompressed, so its usage can be read.
 _REMOVED = headers.ROUTING | headers.CONSUMED | {b"accept-encoding"}
@@ -80,7 +80,9 @@ class Stream:
             return await self._take_pathless(given, has_body)
         prefix, target = paths.split_prefix(path, self._is_open)
         api, target = intake.find_route(target)
-        if intake.keys:
+        if method == b"OPTIONS":
+            api, target = intake.preflight(api, target, given)
+        if intake.keys and api is not PREFLIGHT:
             intake.check_key(target, given)
         if api is None:
             await self._write(messages.immediate(200, intake.answer(method, target), {}))

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from hashlib import sha256
 from itertools import count
 from time import monotonic
+from urllib.parse import unquote
 
 import msgspec
 
@@ -15,6 +16,7 @@ from warmroute.config.settings import Settings
 from warmroute.core import Refusal, Request
 from warmroute.core.flight import Front
 from warmroute.core.readiness import Readiness
+from warmroute.core.request import model_not_found
 from warmroute.front.aliases import Aliases
 from warmroute.front.budget import Budget, HeldBody
 from warmroute.front.relay import Relay, Shared
@@ -25,6 +27,7 @@ from warmroute.wire.body import Body
 MAX_REQUEST_ID_BYTES = 256
 # The routes that the router answers by itself.
 _OWN_PATHS = (b"/health", b"/v1/models")
+_ONE_MODEL = b"/v1/models/"
 
 
 class Intake:
@@ -57,7 +60,20 @@ class Intake:
         if not path.startswith(b"/"):  # The absolute form. Its host is not ours to contact.
             path = b"/" + path.partition(b"://")[2].partition(b"/")[2]
         path = path.rstrip(b"/")
-        return self.routes.get(path), (path or b"/") + mark + query
+        return apis.find(self.routes, path), (path or b"/") + mark + query
+
+    def preflight(
+        self, api: Api | None, target: bytes, given: Mapping[bytes, bytes]
+    ) -> tuple[Api | None, bytes]:
+        """For OPTIONS, after `find_route`. Gives PREFLIGHT, which needs no key, if it is one."""
+        if b"origin" not in given or b"access-control-request-method" not in given:
+            return api, target
+        if api:
+            return apis.PREFLIGHT, target
+        if not self.answers(target):
+            return None, target
+        # A model's name may hold anything, so it is never part of a path that we forward.
+        return apis.PREFLIGHT, b"/v1/models"
 
     def check_key(self, target: bytes, given: dict[bytes, bytes]) -> None:
         """Call it if there are `keys`. The client's key is replaced by the backend key, if any."""
@@ -71,17 +87,20 @@ class Intake:
 
     def answers(self, target: bytes) -> bool:
         """Whether it is one of the router's own routes."""
-        return target.partition(b"?")[0].rstrip(b"/") in _OWN_PATHS
+        path = target.partition(b"?")[0].rstrip(b"/")
+        return path in _OWN_PATHS or path.startswith(_ONE_MODEL)
 
     def answer(self, method: bytes, target: bytes) -> bytes:
         """The JSON for a request without a route. Raises Refusal, unless it is one of our own."""
         path = target.partition(b"?")[0]
-        if path not in _OWN_PATHS:
+        if not self.answers(path):
             raise self._no_such_route(path)
         if method not in (b"GET", b"HEAD"):
             raise Refusal(405, "method_not_allowed", "This route takes GET.")
         if path == b"/v1/models":
             return msgspec.json.encode({"object": "list", "data": self._aliases.models()})
+        if path.startswith(_ONE_MODEL):
+            return self._one_model(unquote(path.removeprefix(_ONE_MODEL)))
         if self._readiness.ready:
             return b'{"status":"ok"}'
         if self._readiness.draining:
@@ -91,7 +110,7 @@ class Intake:
     def read(self, api: Api, method: bytes, given: Mapping[bytes, bytes], held: HeldBody) -> Relay:
         """Leaves in `held` the body to forward. Raises Refusal."""
         began_at = monotonic()
-        if method != b"POST" and (api is not apis.UNKNOWN or method == b"HEAD"):
+        if method not in api.methods and (api is not apis.UNKNOWN or method == b"HEAD"):
             raise Refusal(405, "method_not_allowed", "This route does not take that method.")
         name = given.get(b"x-request-id")
         usable = name and len(name) <= MAX_REQUEST_ID_BYTES
@@ -104,11 +123,13 @@ class Intake:
         rewrite_to = ""
         if not headers.OURS.isdisjoint(given):
             rewrite_to = headers.read_ours(request, self._dispatcher.objectives.priorities)
-        if api.name in self.read_apis or (api is apis.UNKNOWN and self.read_apis):
+        if api is apis.PREFLIGHT:
+            held.data = b""
+        elif api.name in self.read_apis or (api is apis.UNKNOWN and self.read_apis):
             data = body.read(held.data, api, request, self._depth)
             held.data = self._rewritten(request, data, rewrite_to)
         else:
-            held.data = body.sanitize(held.data, self._depth)
+            held.data = body.sanitize(held.data, self._depth, api)
             request.generates = request.generates and bool(body.raw_fields(held.data))
         return Relay(self._shared, api, request, held, began_at)
 
@@ -134,6 +155,12 @@ class Intake:
             return data
         request.client_model, request.model = request.model, model
         return body.with_model(data, model)
+
+    def _one_model(self, name: str) -> bytes:
+        for entry in self._aliases.models():
+            if entry["id"] == name:
+                return msgspec.json.encode(entry)
+        raise model_not_found(name)
 
     def _no_such_route(self, path: bytes) -> Refusal:
         known = (*self.routes, *_OWN_PATHS)

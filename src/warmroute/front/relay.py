@@ -147,7 +147,7 @@ class Relay:
             if leg.on_trial:
                 leg.progress = opening
         opening.data += data
-        if self.api.read_prompts is None and status < 300:
+        if (self.api.read_prompts is None or self.api.raw_reply) and status < 300:
             return opening.data
         if not opening.is_complete(done):
             return None
@@ -244,7 +244,7 @@ class Relay:
     def judge_whole(self, data: bytes, content_type: bytes) -> None:
         """For a front end that cannot retry: the first piece of a reply that is not streamed."""
         failed = verdicts.in_body(data, content_type)
-        if failed and self.api.read_prompts and self.status < 300:
+        if failed and self.api.read_prompts and not self.api.raw_reply and self.status < 300:
             self._note(failed)
 
     def cancel(self) -> None:

@@ -16,7 +16,7 @@ from warmroute.front.kept import Room
 from warmroute.proxy.connection import ClientConnection
 from warmroute.proxy.exchange import Exchange
 from warmroute.proxy.reader import Incoming, Reader
-from warmroute.wire.apis import Api
+from warmroute.wire.apis import PREFLIGHT, Api
 
 log = logging.getLogger(__name__)
 
@@ -89,6 +89,12 @@ class Proxy:
         """Judges the head, so that only a request that may be forwarded takes buffer room."""
         intake = self._intake
         incoming.api = intake.routes.get(incoming.target) or self.find_route(incoming)
+        if incoming.method == b"OPTIONS":
+            incoming.api, incoming.target = intake.preflight(
+                incoming.api, incoming.target, incoming.headers
+            )
+            if incoming.api is PREFLIGHT:
+                return False
         if intake.keys:
             try:
                 intake.check_key(incoming.target, incoming.headers)

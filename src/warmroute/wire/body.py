@@ -7,6 +7,7 @@ from typing import Any
 import msgspec
 
 from warmroute.core import Refusal, Request
+from warmroute.wire import forms
 from warmroute.wire.apis import UNKNOWN, Api
 
 # Fields that tell an engine which peer to contact. Only the router may set them.
@@ -17,6 +18,9 @@ PEER_FIELDS = frozenset(
         "bootstrap_host",
         "bootstrap_port",
         "bootstrap_room",
+        "encoder_urls",
+        "http_worker_ipc",
+        "kv_router_hint",
     }
 )
 
@@ -29,9 +33,12 @@ Fields = dict[str, Any]
 
 def read(body: Body, api: Api, request: Request, max_depth: int) -> Body:
     """Fill in `request`, and return the body to forward: the same object, if at all possible."""
-    fields = _parse_if_json(body, max_depth) if api is UNKNOWN else parse(body, max_depth)
+    if api.takes_form and forms.is_form(body):
+        fields = _read_form(body, api, request)
+    else:
+        fields = _parse_if_json(body, max_depth) if api is UNKNOWN else parse(body, max_depth)
     describe(fields, api, request)
-    return body if PEER_FIELDS.isdisjoint(fields) else _without_peers(body)
+    return _cleaned(body, fields, api)
 
 
 def describe(fields: Fields, api: Api, request: Request) -> None:
@@ -43,15 +50,36 @@ def describe(fields: Fields, api: Api, request: Request) -> None:
         request.cache_salt = salt
     request.stream = get("stream") is True
     limit = get("max_completion_tokens") or get("max_tokens") or get("max_output_tokens")
+    if api.sampling_field and type(sampling := get(api.sampling_field)) is dict:
+        limit = sampling.get(api.max_tokens_field)
     if type(limit) is int and 0 < limit < 1 << 31:
         request.max_output_tokens = limit
     if api.read_prompts:
         request.prompts = api.read_prompts(fields)
 
 
-def sanitize(body: Body, max_depth: int) -> Body:
+def sanitize(body: Body, max_depth: int, api: Api = UNKNOWN) -> Body:
     """For a body that routing does not read. It need not be JSON."""
-    fields = _parse_if_json(body, max_depth)
+    return _cleaned(body, _parse_if_json(body, max_depth), api)
+
+
+def _read_form(body: Body, api: Api, request: Request) -> Fields:
+    try:
+        return forms.read(body, request.headers.get(b"content-type", b""))
+    except Refusal:
+        if api is UNKNOWN:
+            return {}
+        raise
+
+
+def _cleaned(body: Body, fields: Fields, api: Api) -> Body:
+    if api.inner_fields:
+        inner: Any = fields
+        for name in api.inner_fields:
+            inner = inner.get(name) if type(inner) is dict else None
+        if type(inner) is dict and (named := PEER_FIELDS.intersection(inner)):
+            place = ".".join([*api.inner_fields, min(named)])
+            raise Refusal(400, "peer_not_allowed", f"Only the router may set {place}.")
     return body if PEER_FIELDS.isdisjoint(fields) else _without_peers(body)
 
 
@@ -109,6 +137,8 @@ def raw_fields(body: Body) -> Fields:
 
 
 def with_model(body: Body, model: str) -> bytes:
+    if forms.is_form(body):
+        return forms.with_model(body, model)
     return msgspec.json.encode(raw_fields(body) | {"model": model})
 
 

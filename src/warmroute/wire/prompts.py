@@ -17,6 +17,8 @@ Fields = dict[str, Any]
 Parts = list[bytes | Media]
 
 _TEXT_TYPES = ("text", "input_text", "output_text")
+_QUERY_FIELDS = ("query", "queries", "text_1", "data_1")
+_DOCUMENT_FIELDS = ("documents", "items", "text_2", "data_2")
 # OpenAI's largest batch of embeddings. Any more count as one, since each costs routing time.
 MAX_PROMPTS = 2048
 
@@ -31,6 +33,59 @@ def embeddings(fields: Fields) -> list[Prompt]:
 
 def generate(fields: Fields) -> list[Prompt]:
     return _batch(fields.get("token_ids"))
+
+
+def sglang(fields: Fields) -> list[Prompt]:
+    return _batch(fields.get("text") or fields.get("input_ids"))
+
+
+def vertex(fields: Fields) -> list[Prompt]:
+    given = _each(fields.get("instances"))
+    return _batch([one.get("text") or one.get("input_ids") for one in given if type(one) is dict])
+
+
+def classify(fields: Fields) -> list[Prompt]:
+    """vLLM and SGLang have the one path, with different bodies."""
+    return embeddings(fields) or sglang(fields)
+
+
+def cohere_embed(fields: Fields) -> list[Prompt]:
+    return _batch(fields.get("texts"))
+
+
+def pairs(fields: Fields) -> list[Prompt]:
+    """A query with each document, or each of several queries with its own."""
+    queries, documents = (
+        _batch(next(filter(None, map(fields.get, names)), None))
+        for names in (_QUERY_FIELDS, _DOCUMENT_FIELDS)
+    )
+    if len(queries) == 1 and documents:
+        # Only the first has the query, so that a long one is not hashed for every document.
+        return [[*queries[0], *documents[0]], *documents[1:]]
+    return [[*query, *document] for query, document in zip(queries, documents, strict=False)]
+
+
+def decisions(fields: Fields) -> list[Prompt]:
+    """Every question is asked about the one state."""
+    state = fields.get("state") or fields.get("input")
+    return _batch(state) if type(state) is str else [[_json(state)]] * bool(state)
+
+
+def invocations(fields: Fields) -> list[Prompt]:
+    """SageMaker's one route takes the bodies of several others."""
+    return embeddings(fields) or completions(fields) or pairs(fields)
+
+
+def uncached(_: Fields) -> list[Prompt]:
+    """For sound and pictures, which run a model but leave no prefix to come back for."""
+    return []
+
+
+def chats(fields: Fields) -> list[Prompt]:
+    given = _each(fields.get("messages"))
+    if len(given) > MAX_PROMPTS:
+        given = [*given[: MAX_PROMPTS - 1], given[MAX_PROMPTS - 1 :]]
+    return [chat({"messages": messages})[0] for messages in given]
 
 
 def chat(fields: Fields) -> list[Prompt]:
@@ -57,6 +112,10 @@ def messages(fields: Fields) -> list[Prompt]:
     parts += [part for part in system if part[:26] != b"x-anthropic-billing-header"]
     _add(fields.get("messages"), parts)
     return [parts]
+
+
+def _each(given: object) -> list[Any]:
+    return given if type(given) is list else []
 
 
 def _batch(given: object) -> list[Prompt]:

@@ -1,0 +1,67 @@
+"""Multipart forms, in which audio and images come with the name of their model."""
+
+import re
+from collections.abc import Iterator
+
+from warmroute.core import Refusal
+
+# The engines' web framework takes no more either.
+MAX_PARTS = 1000
+MAX_HEAD_BYTES = 4096
+# Of a field that routing reads.
+MAX_VALUE_BYTES = 4096
+_READ = (b"model", b"stream")
+
+_BOUNDARY = re.compile(rb'\s*multipart/form-data\s*;(?:.*;)?\s*boundary="?([^";]+)', re.IGNORECASE)
+_FIRST_LINE = re.compile(rb"(?:\r\n)?(--[^\r\n]{1,256})\r\n")
+_NAME = re.compile(
+    rb'^content-disposition:[^\r\n]*?;\s*name="?([^";\r\n]*)', re.IGNORECASE | re.MULTILINE
+)
+
+
+def is_form(body: bytes | bytearray) -> bool:
+    """No JSON begins as a form does."""
+    return _FIRST_LINE.match(body) is not None
+
+
+def read(body: bytes | bytearray, content_type: bytes) -> dict[str, object]:
+    """The fields that routing needs, as JSON would give them. Raises Refusal."""
+    named, first = _BOUNDARY.match(content_type), _FIRST_LINE.match(body)
+    if not (named and first and first[1] == b"--" + named[1].rstrip()):
+        message = "The body does not begin with the form boundary that content-type names."
+        raise Refusal(400, "invalid_form", message)
+    # As in the engines, the last field of a name counts.
+    found = {
+        name: body[start : min(end, start + MAX_VALUE_BYTES)].decode("utf-8", "replace")
+        for name, start, end in _parts(body)
+        if name in _READ
+    }
+    streams = found.get(b"stream", "").lower() in ("true", "1")
+    return {"model": found.get(b"model"), "stream": streams}
+
+
+def with_model(body: bytes | bytearray, model: str) -> bytes:
+    pieces, at = [], 0
+    for name, start, end in _parts(body):
+        if name == b"model":
+            pieces += [body[at:start], model.encode()]
+            at = end
+    return b"".join([*pieces, body[at:]])
+
+
+def _parts(body: bytes | bytearray) -> Iterator[tuple[bytes, int, int]]:
+    """Each part's name, and where its value starts and ends."""
+    if not (first := _FIRST_LINE.match(body)):
+        return
+    delimiter, at = b"\r\n" + first[1], first.end(1)
+    for _ in range(MAX_PARTS + 1):
+        if body[at : at + 2] == b"--":
+            return
+        head_end = body.find(b"\r\n\r\n", at, at + MAX_HEAD_BYTES)
+        end = body.find(delimiter, head_end + 2) if head_end >= 0 else -1
+        if end < 0:
+            raise Refusal(400, "invalid_form", "A part of the form is malformed or cut short.")
+        if name := _NAME.search(body, at, head_end):
+            yield bytes(name[1]), min(head_end + 4, end), end
+        at = end + len(delimiter)
+    raise Refusal(400, "invalid_form", f"The form has more than {MAX_PARTS:,} parts.")
