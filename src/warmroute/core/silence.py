@@ -21,6 +21,9 @@ from warmroute.core.request import Request
 TIMES_USUAL_WAIT, MIN_OVERDUE_SECONDS = 3.0, 0.5
 # Reading an adapter from disk stops the whole engine. A guess, on the long side.
 ADAPTER_LOAD_SECONDS = 2.0
+# Recent waits may all be of cached prompts. One that is not stops the engine's tokens for a step:
+# up to 16,000 tokens of four bytes, at about 120 µs each for a 70B model.
+COLD_SECONDS_PER_BYTE, MAX_STEP_BYTES = 30e-6, 64_000
 # Requests sent this soon after a silence began may be in the very step that causes it.
 SAME_STEP_SECONDS = 0.1
 # One slow request says little about a server, unless it is very slow.
@@ -145,15 +148,17 @@ def _limits(
     standings = [each.health for each in (endpoint, *peers)]
     usual_bytes = max(1.0, *(standing.mean_request_bytes for standing in standings))
     sizes = [request.size / usual_bytes for request in in_step]
+    extra = ADAPTER_LOAD_SECONDS * any(request.adapter for request in in_step)
     if endpoint.metrics.running != 0:
+        step_bytes = min(sum(request.size for request in in_step), MAX_STEP_BYTES)
+        extra += COLD_SECONDS_PER_BYTE * step_bytes
         # It may be deep in a long prompt, whose cost grows with the square of its length.
         sizes = [max(size, size * size) for size in sizes]
     times = TIMES_USUAL_WAIT * max(1.0, sum(sizes))
-    loading = ADAPTER_LOAD_SECONDS * any(request.adapter for request in in_step)
 
     def limit(waits: list[float]) -> float:
         known = [wait for wait in waits if wait]
-        return max(MIN_OVERDUE_SECONDS, times * median(known)) + loading if known else math.inf
+        return max(MIN_OVERDUE_SECONDS, times * median(known)) + extra if known else math.inf
 
     return limit([s.stream_wait for s in standings]), limit([s.whole_wait for s in standings])
 
