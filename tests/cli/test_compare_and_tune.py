@@ -44,6 +44,45 @@ def test_the_table_and_the_page_keep_names_as_text(tmp_path):
     assert "--force" in run(*args).output and page.read_text() == html
 
 
+def test_a_large_fleet_is_not_credited_with_a_burst_that_it_absorbs(tmp_path):
+    """Forty idle servers hold all of a short run at once, at any rate."""
+    flags = ["--servers", 40, "--seeds", 1, "--max-requests", 3000, "--html", tmp_path / "page"]
+    result = run("compare", "default", "round-robin", *flags)
+    (row,) = [line for line in result.stdout.splitlines() if "default" in line]
+    assert "not found" in row
+    for text in (result.stderr, (tmp_path / "page").read_text()):
+        assert "no capacity was found for default: with 3,000 requests, at " in text
+        assert "times as long as a request stays" in text
+
+
+def test_a_short_recording_gives_the_capacity_of_a_long_run(tmp_path):
+    rows = [{"timestamp": 50 * n, "input_length": 400, "output_length": 60} for n in range(100)]
+    (trace := tmp_path / "trace").write_text("\n".join(map(json.dumps, rows)))
+    flags = ["round-robin", "--workload", trace, "--servers", 1, "--seeds", 1, "--json"]
+    report = json.loads(run("compare", *flags, "--requests", 100).stdout)
+    (capacity,) = report["policies"][0]["capacity"]
+    assert report["requests"] > 100
+    assert capacity == pytest.approx(report["ceiling"], rel=0.1)
+
+
+def test_policies_are_searched_on_runs_of_one_length():
+    report = json.loads(run("compare", "round-robin", "default", *SMALL, "--json").stdout)
+    assert {p["capacity_requests"][0] for p in report["policies"]} == {report["requests"]}
+
+
+def test_a_rate_that_only_a_short_run_holds_gets_a_warning():
+    flags = ["compare", "round-robin", "--workload", "uniform", "--requests", 50, "--seeds", 1]
+    assert "may not keep up this rate" in run(*flags, "--rate", 1000).stderr
+    assert not run(*flags, "--rate", 1).stderr
+
+
+def test_tune_writes_nothing_without_a_capacity_to_improve_on(tmp_path):
+    flags = ["--workload", "chat", "--requests", 300, "--max-requests", 300, "-o", tmp_path / "out"]
+    result = run("tune", "llm-d", *flags)
+    assert result.exit_code == 2 and "no capacity was found for llm-d" in result.stderr
+    assert not (tmp_path / "out").exists()
+
+
 MISTAKES = {
     "policy": (["llmd"], 'Did you mean "llm-d"?'),
     "workload": (["--workload", "prefx"], 'Did you mean "prefix"?'),

@@ -288,21 +288,18 @@ async def test_a_trace_through_the_router_is_reported_by_backend(lab, bench, tmp
     assert report["stages"][0]["load_summary"]["requested_rate"] == pytest.approx(10)
 
 
-async def test_a_sweep_brackets_the_rate_at_which_failures_begin(lab, bench, tmp_path):
-    server = await serving(lab, instant)
-    stages = [10, 20, 57, 34]  # Requests in each, as the sweep climbs and then bisects.
+async def test_a_sweep_that_runs_out_of_stages_gives_no_capacity(lab, bench, tmp_path):
+    async def busy(request, reader, writer):
+        writer.write(reply(503))
 
-    async def script(request, reader, writer):
-        in_third = sum(stages[:2]) < len(server.requests) <= sum(stages[:3])
-        writer.write(reply(503)) if in_third else await instant(request, reader, writer)
-
-    server.script = script
-    load = {"interval": 0, "stages": [{"rate": 100, "duration": 1}]}
-    load["sweep"] = {"num_stages": 4, "stage_duration": 0.1}
+    server = await serving(lab, busy)
+    load = {"interval": 0, "stages": [{"rate": 400, "duration": 1}]}
+    load["sweep"] = {"num_stages": 3, "stage_duration": 0.1}
     (tmp_path / "c").write_text(yaml.safe_dump({"load": load}))
     run = await bench(server.url, "-c", "c", "--stream", "--ttft-target-ms", 20_000)
-    assert len(server.requests) == sum(stages)
-    assert 336 < json.loads((run.folder / "report.json").read_text())["capacity"] < 566
+    report = json.loads((run.folder / "report.json").read_text())
+    assert len(server.requests) == 40 + 20 + 5 and report["capacity"] is None
+    assert "No capacity was found: every rate tried failed, down to 50/s." in report["notes"]
 
 
 async def test_inference_perf_s_own_files(lab, bench, shared, tmp_path):

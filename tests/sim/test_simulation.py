@@ -66,7 +66,8 @@ def test_servers_die_and_join():
 def test_capacity_is_where_attainment_crosses_90_percent():
     experiment = Experiment(BUILT_IN["uniform"], [SimulatedServer()] * 2, 1200, 0)
     config = preset_text("least-in-flight")
-    capacity, _ = experiment.capacity(config, guess=5)
+    found, _ = experiment.capacity(config, guess=5)
+    capacity, experiment = found.rate, replace(experiment, requests=int(found.length))
     assert capacity == pytest.approx(experiment.ceiling(), rel=0.12)
     assert experiment.run(config, capacity * 0.95).attainment > 0.9
     assert experiment.run(config, capacity * 1.05).attainment < 0.9
@@ -75,7 +76,7 @@ def test_capacity_is_where_attainment_crosses_90_percent():
 def test_targets_out_of_reach_give_no_capacity():
     workload = replace(BUILT_IN["uniform"], tpot_target=0.001)
     experiment = Experiment(workload, [SimulatedServer()], 50, 0)
-    assert experiment.capacity(preset_text("default"), 1)[0] == experiment.ceiling() == 0
+    assert experiment.capacity(preset_text("default"), 1)[0].rate == experiment.ceiling() == 0
 
 
 @pytest.mark.parametrize("preset", ["default", "pd-decode-first", "pd-prefill-first"])

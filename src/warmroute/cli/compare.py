@@ -1,5 +1,6 @@
 import json
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -9,8 +10,16 @@ from warmroute.cli import common, output, scenario
 from warmroute.config.loader import preset_names
 from warmroute.report import comparison
 from warmroute.sim.comparison import Comparison
+from warmroute.sim.experiment import LEAST_REQUESTS, MOST_REQUESTS
 
 USUAL = ("default", "round-robin", "least-in-flight", "llm-d-lora", "cache-aware", "lmetric")
+
+max_requests_option = click.option(
+    "--max-requests",
+    type=click.IntRange(LEAST_REQUESTS, 2_000_000),
+    default=MOST_REQUESTS,
+    help="A search lengthens its runs until they are steady, up to this many requests.",
+)
 
 
 @click.command(
@@ -19,6 +28,7 @@ USUAL = ("default", "round-robin", "least-in-flight", "llm-d-lora", "cache-aware
 )
 @click.argument("policies", nargs=-1)
 @scenario.options
+@max_requests_option
 @click.option(
     "--seeds",
     type=click.IntRange(1, 100),
@@ -33,6 +43,7 @@ USUAL = ("default", "round-robin", "least-in-flight", "llm-d-lora", "cache-aware
 @output.force_option
 def command(
     policies: Sequence[str],
+    max_requests: int,
     seeds: int,
     rate: float | None,
     tail: float | None,
@@ -51,7 +62,7 @@ def command(
     usual = ["default", *fitting] if given["prefill"] else USUAL
     names = [n for p in policies or usual for n in (["default", *fitting] if p == "all" else [p])]
     texts = {name: scenario.policy_text(name) for name in names}
-    base = scenario.experiment(given)
+    base = replace(scenario.experiment(given), most_requests=max_requests)
     if rate and tail:
         raise click.UsageError("--tail limits the search for capacity, which --rate skips.")
     if html:
@@ -59,7 +70,7 @@ def command(
     job = Comparison(base, texts, range(base.seed, base.seed + seeds), rate, tail)
     with output.progress("simulating", job.steps) as step:
         report = job.run(jobs, step)
-    common.show_warnings(_mistaken_ejections(report))
+    common.show_warnings([*comparison.caveats(report), *_mistaken_ejections(report)])
     if as_json:
         click.echo(json.dumps(report, indent=1))
     else:

@@ -1,14 +1,15 @@
 import json
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
-from statistics import mean
 from typing import Any
 
 import click
 
 from warmroute.cli import common, output, scenario
+from warmroute.cli.compare import max_requests_option
+from warmroute.report.comparison import capacity_cell
 from warmroute.report.table import Table
-from warmroute.sim.tuning import Search, Space
+from warmroute.sim.tuning import NoCapacity, Search, Space
 
 FORMAT_VERSION = 1
 
@@ -16,6 +17,7 @@ FORMAT_VERSION = 1
 @click.command(cls=common.ListCommand)
 @click.argument("policy")
 @scenario.options
+@max_requests_option
 @click.option(
     "--trials", type=click.IntRange(1, 100_000), default=40, help="Number of settings to try."
 )
@@ -29,6 +31,7 @@ FORMAT_VERSION = 1
 @output.force_option
 def command(
     policy: str,
+    max_requests: int,
     trials: int,
     seeds: int,
     file: Path,
@@ -47,20 +50,22 @@ def command(
     space = Space(text, policy)
     if not space.knobs:
         raise common.Failed(f"{policy} has no weights or parameters to search")
-    base = scenario.experiment(given)
+    base = replace(scenario.experiment(given), most_requests=max_requests)
     output.check_writable(file, force)
     unseen = range(base.seed + 1, base.seed + 1 + seeds)
     with output.progress("searching", trials) as step:
-        tuned = Search(base, text, space, trials, unseen).run(jobs, step)
+        try:
+            tuned = Search(base, text, space, trials, unseen).run(jobs, step)
+        except NoCapacity as error:
+            raise common.Failed(f"no capacity was found for {policy}: {error}") from None
+    common.show_warnings(f"no capacity was found on an unseen seed: {note}" for note in tuned.notes)
     output.write(file, tuned.config)
     if as_json:
         head = {"version": FORMAT_VERSION, "simulated": True, "check_seeds": list(unseen)}
         click.echo(json.dumps(head | asdict(tuned), indent=1))
         return
     rows = [[name, f"{old:g}", f"{new:g}"] for name, (old, new) in tuned.values.items()]
-    rows.append(
-        ["capacity /s, unseen seeds", f"{mean(tuned.before):.3g}", f"{mean(tuned.after):.3g}"]
-    )
+    rows.append(["capacity /s, unseen seeds", *map(capacity_cell, (tuned.before, tuned.after))])
     Table(f"Simulated: {policy} on {base.workload.name}", ["", "given", "best found"], rows).show()
     verdict = "the best found" if tuned.improved else "the input, since the search did not beat it"
     click.echo(f"Wrote {verdict} to {file}")

@@ -12,11 +12,10 @@ from typing import cast
 
 from warmroute.loadgen.plan import Plan, Schedule
 from warmroute.loadgen.schema import MAX_REQUESTS, Stage
+from warmroute.loadgen.sweep import find_capacity
 from warmroute.loadgen.target import BenchError
 from warmroute.loadgen.worker import work
-from warmroute.report import capacity
-from warmroute.report.lifecycle import good
-from warmroute.report.results import Results, StageInfo
+from warmroute.report.results import Results, Rows, StageInfo
 
 WARM_UP = -1
 # One process keeps well ahead of this many stream events a second, or of a request for each ten.
@@ -41,8 +40,10 @@ class Runner:
         try:
             with suppress(_Stopped):
                 self._warm_up(stages[0] if stages else Stage(rate=1))
-                if self._load.sweep:
-                    self._sweep(stages[0].rate or 1.0 if stages else 1.0)
+                if sweep := self._load.sweep:
+                    guess = stages[0].rate or 1.0 if stages else 1.0
+                    targets = self._plan.config.report.goodput.constraints
+                    self.results.capacity = find_capacity(self._rows_of, guess, sweep, targets)
                 else:
                     for stage in stages:
                         self._stage(stage)
@@ -63,20 +64,11 @@ class Runner:
             stage = first.model_copy(update={"num_requests": min(count, MAX_REQUESTS)})
             self._run(self._plan.schedule(WARM_UP, stage))
 
-    def _sweep(self, guess: float) -> None:
-        sweep, limits = self._load.sweep, self._plan.config.report.goodput.constraints
-        assert sweep is not None
-
-        def margin(rate: float) -> float:
-            count = min(max(1, round(rate * sweep.stage_duration)), MAX_REQUESTS)
-            self._stage(Stage.model_construct(rate=rate, num_requests=count))
-            rows = self.results.table()
-            in_stage = rows[rows["stage"] == len(self.results.stages) - 1]
-            # From the planned time, so that a client that fell behind cannot pass for capacity.
-            in_stage["start"] = in_stage["planned"]
-            return float(good(in_stage, limits).mean()) - capacity.ATTAINMENT
-
-        self.results.capacity = capacity.search(margin, guess, 2.0, 1.08, sweep.num_stages)
+    def _rows_of(self, stage: Stage) -> Rows:
+        self._stage(stage)
+        rows = self.results.table()
+        in_stage: Rows = rows[rows["stage"] == len(self.results.stages) - 1]
+        return in_stage
 
     def _stage(self, stage: Stage) -> None:
         number = len(self.results.stages)

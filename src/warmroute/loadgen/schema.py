@@ -118,7 +118,7 @@ class Stage(Section):
 
 
 class Sweep(Section):
-    num_stages: int = Field(8, ge=2, le=100)
+    num_stages: int = Field(16, ge=2, le=100)
     stage_duration: float = Field(180, gt=0, le=100_000)
     type: Any = ignored("rates are found by bisection")
     num_requests: Any = ignored("there is no separate probe")

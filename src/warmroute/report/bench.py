@@ -28,7 +28,7 @@ def build(results: Results, percents: Sequence[float], limits: Mapping[Any, floa
         "version": FORMAT_VERSION,
         "targets": dict(limits),
         "stopped_by": results.stopped_by,
-        "capacity": results.capacity and results.capacity[0],
+        "capacity": results.capacity and results.capacity.rate,
         "summary": of(),
         "stages": [of(stage=stage) for stage in stages],
         "adapters": {name: adapters[name] for name in by_traffic},
@@ -182,7 +182,7 @@ def _notes(report: Report, results: Results) -> Iterator[str]:
     for how, words in ((BY_TOKENIZER, "counted with the tokenizer"), (BY_EVENTS, "estimated")):
         if count := int((counted_by == how).sum()):
             yield f"{count:,} replies had no usage, so their tokens were {words}."
-    if results.capacity:
-        rate, bounded = results.capacity
-        at_least = "" if bounded else "at least "
-        yield f"Capacity: {at_least}{rate:.3g} requests a second with 90% on target."
+    if (found := results.capacity) and found.note:
+        yield f"No capacity was found: {found.note}."
+    elif found:
+        yield f"Capacity: {found.rate:.3g} requests a second with 90% on target."

@@ -1,11 +1,14 @@
 """The report of `warmroute compare`, as a table and as a page."""
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from html import escape
 from statistics import mean
 from typing import Any
 
 from warmroute.report import page
+from warmroute.report.capacity import ATTAINMENT
+from warmroute.report.steadiness import Steadiness
 from warmroute.report.table import Table, milliseconds
 
 Report = dict[str, Any]
@@ -29,7 +32,7 @@ def table(report: Report) -> Table:
         rows.append(
             [
                 policy["name"],
-                _with_range(policy["capacity"] or [0], "{:.3g}"),
+                capacity_cell(policy["capacity"] or [None]),
                 _with_range([100 * run["attainment"] for run in runs], "{:.1f}"),
                 _percentiles(runs, "ttft"),
                 _percentiles(runs, "tpot"),
@@ -54,6 +57,27 @@ def table(report: Report) -> Table:
     return Table(title, columns, rows)
 
 
+def capacity_cell(by_seed: Sequence[float | None]) -> str:
+    """A mean of only the seeds that gave a figure would flatter the policy."""
+    known = [rate for rate in by_seed if rate is not None]
+    return _with_range(known, "{:.3g}") if len(known) == len(by_seed) else "not found"
+
+
+def caveats(report: Report) -> Iterator[str]:
+    """Why a capacity is missing, and which runs at a given rate were too short to trust."""
+    for policy in report["policies"]:
+        notes = zip(policy["capacity_requests"], policy["capacity_notes"], strict=True)
+        for requests, note in [each for each in notes if each[1]][:1]:
+            yield f"no capacity was found for {policy['name']}: with {requests:,} requests, {note}"
+    if report["policies"][0]["capacity"] is None:
+        runs = [run for policy in report["policies"] for run in policy["runs"]]
+        passed = (
+            Steadiness(**run["steadiness"]) for run in runs if run["attainment"] >= ATTAINMENT
+        )
+        if doubt := next(filter(None, map(Steadiness.too_short, passed)), None):
+            yield f"the fleet may not keep up this rate: {doubt.reason}. Raise --requests."
+
+
 def html(report: Report) -> str:
     def lines(value: Callable[[dict[str, Any]], float]) -> dict[str, page.Line]:
         found: dict[str, page.Line] = {}
@@ -69,6 +93,7 @@ def html(report: Report) -> str:
     return page.page(
         "Routing policies compared",
         table(report).html(),
+        *(f"<p>Warning: {escape(caveat)}</p>" for caveat in caveats(report)),
         page.chart(
             "Requests inside both targets, first seed",
             rate,
@@ -88,7 +113,8 @@ def html(report: Report) -> str:
 
 def _ranked(report: Report) -> list[dict[str, Any]]:
     def merit(policy: dict[str, Any]) -> float:
-        return float(mean(policy["capacity"] or [run["attainment"] for run in policy["runs"]]))
+        values = policy["capacity"] or [run["attainment"] for run in policy["runs"]]
+        return -1.0 if None in values else float(mean(values))
 
     return sorted(report["policies"], key=merit, reverse=True)
 

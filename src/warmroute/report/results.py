@@ -12,6 +12,8 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
+from warmroute.report.capacity import Capacity
+
 # Who counted a request's output tokens.
 BY_SERVER, BY_TOKENIZER, BY_EVENTS = range(3)
 MAX_BACKENDS = 1000
@@ -95,8 +97,8 @@ class Results:
         self.messages: dict[tuple[int, int], dict[str, None]] = defaultdict(dict)
         self.gaps: dict[tuple[int, int, int], Gaps] = defaultdict(Gaps)
         self.stopped_by = ""
-        # From a sweep: the rate, and whether a higher one was seen to fail.
-        self.capacity: tuple[float, bool] | None = None
+        # From a sweep.
+        self.capacity: Capacity | None = None
         self._numbers = array("d")
 
     def add(self, rows: Iterable[Row]) -> None:

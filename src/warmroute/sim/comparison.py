@@ -3,16 +3,17 @@
 import gc
 import logging
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
-from functools import cache
+from functools import lru_cache
 from signal import SIG_IGN, SIGINT, signal
 from statistics import mean
-from typing import Any
+from typing import Any, NamedTuple
 
-from warmroute.sim.experiment import Experiment, Point
+from warmroute.report.capacity import Capacity
+from warmroute.sim.experiment import PRECISION, ROUGH_STEP, Experiment, Point
 
 FORMAT_VERSION = 1
 
@@ -28,25 +29,67 @@ def _start_worker(base: Experiment) -> None:
     gc.set_threshold(50_000, 20, 100)
 
 
-@cache
-def _experiment(seed: int) -> Experiment:
-    """One for each seed, so that its requests are made once."""
-    return replace(_base, seed=seed)
+@lru_cache(maxsize=8)
+def _experiment(seed: int, requests: int) -> Experiment:
+    """Kept, so that its requests are made once."""
+    return replace(_base, seed=seed, requests=requests)
 
 
-def run_at(config: str, seed: int, rate: float) -> Point:
-    return _experiment(seed).run(config, rate)
+def run_at(config: str, seed: int, requests: int, rate: float) -> Point:
+    return _experiment(seed, requests).run(config, rate)
+
+
+def attempt_at(config: str, seed: int, requests: int, rate: float) -> Point | None:
+    return _experiment(seed, requests).attempt(config, rate)
+
+
+class Searched(NamedTuple):
+    capacity: Capacity
+    points: list[Point]
 
 
 def find_capacity(
-    config: str, seed: int, guess: float, step: float, tail: float | None
-) -> tuple[float, list[Point]]:
-    return _experiment(seed).capacity(config, guess, step, tail)
+    config: str, seed: int, requests: int, guess: float | None, tail: float | None = None
+) -> Searched:
+    """A guess is taken to be close. Without one, the search starts from the ceiling."""
+    step = PRECISION if guess else ROUGH_STEP
+    return Searched(*_experiment(seed, requests).capacity(config, guess, step, tail))
+
+
+def find_capacities(
+    pool: ProcessPoolExecutor,
+    guesses: Sequence[tuple[str, float | None]],
+    seed: int,
+    requests: int,
+    tail: float | None = None,
+) -> list[Searched]:
+    """Of several configs, each with its guess, on runs of one length.
+
+    Runs of unlike lengths would cover unlike parts of a trace. So when one config needs longer
+    runs, the others are searched again on those.
+    """
+    found: dict[int, Searched] = {}
+    due = {index: guess for index, (_, guess) in enumerate(guesses)}
+    while due:
+        futures = {
+            index: pool.submit(find_capacity, guesses[index][0], seed, requests, guess, tail)
+            for index, guess in due.items()
+        }
+        found |= {index: future.result() for index, future in futures.items()}
+        known = {index: each.capacity for index, each in found.items() if each.capacity.rate}
+        requests = steady_length(known.values(), requests)
+        due = {index: each.rate for index, each in known.items() if each.length < requests}
+    return list(found.values())
+
+
+def steady_length(capacities: Iterable[Capacity], least: int) -> int:
+    """The most requests that any of the established capacities took."""
+    return int(max([least, *(each.length for each in capacities if each.rate)]))
 
 
 @contextmanager
 def workers(base: Experiment, jobs: int | None) -> Iterator[ProcessPoolExecutor]:
-    """A pool in which `run_at` and `find_capacity` work on `base`."""
+    """A pool in which the functions above work on `base`."""
     pool = ProcessPoolExecutor(jobs, initializer=_start_worker, initargs=(base,))
     try:
         yield pool
@@ -69,15 +112,18 @@ class Comparison:
 
     def run(self, jobs: int | None, on_step: Callable[[], None]) -> dict[str, Any]:
         """The report, fit for JSON."""
-        ceiling = mean(replace(self.base, seed=seed).ceiling() for seed in self.seeds)
         with workers(self.base, jobs) as pool:
-            searches = {} if self.rate else self._search(pool, ceiling, on_step)
-            capacities = {name: [c for c, _ in found] for name, found in searches.items()}
+            searches = {} if self.rate else self._search(pool, on_step)
+            every = [found.capacity for each in searches.values() for found in each]
+            requests = steady_length(every, self.base.requests)
+            ceiling = mean(
+                replace(self.base, seed=seed, requests=requests).ceiling() for seed in self.seeds
+            )
             # Where differences show: at the capacity of the typical policy.
-            typical = sorted(map(mean, capacities.values()))
-            rate = self.rate or float(f"{typical[len(typical) // 2] or ceiling or 1:.3g}")
+            typical = sorted(each.rate for each in every if each.rate) or [ceiling or 1.0]
+            rate = self.rate or float(f"{typical[len(typical) // 2]:.3g}")
             pending = {
-                name: [pool.submit(run_at, config, seed, rate) for seed in self.seeds]
+                name: [pool.submit(run_at, config, seed, requests, rate) for seed in self.seeds]
                 for name, config in self.policies.items()
             }
             policies = []
@@ -86,32 +132,27 @@ class Comparison:
                 for future in futures:
                     runs.append(asdict(future.result()))
                     on_step()
-                curves = [[asdict(p) for p in points] for _, points in searches.get(name, [])]
-                entry = {"name": name, "capacity": capacities.get(name), "runs": runs}
-                policies.append(entry | {"curves": curves})
-        return self._head() | {"ceiling": ceiling, "rate": rate, "policies": policies}
+                policies.append({"name": name, "runs": runs} | _searched(searches.get(name, [])))
+        measured = {"requests": requests, "ceiling": ceiling, "rate": rate, "policies": policies}
+        return self._head() | measured
 
     def _search(
-        self, pool: ProcessPoolExecutor, ceiling: float, on_step: Callable[[], None]
-    ) -> dict[str, list[tuple[float, list[Point]]]]:
-        """The first seed starts from the ceiling, and the others from the first's answer."""
-        first, *others = self.seeds
-        start = 0.9 * ceiling or 1.0
-        futures = {
-            name: [pool.submit(find_capacity, config, first, start, 1.17, self.tail)]
-            for name, config in self.policies.items()
-        }
-        for name, config in self.policies.items():
-            guess = futures[name][0].result()[0] or start
-            on_step()
-            futures[name] += [
-                pool.submit(find_capacity, config, seed, guess, 1.04, self.tail) for seed in others
+        self, pool: ProcessPoolExecutor, on_step: Callable[[], None]
+    ) -> dict[str, list[Searched]]:
+        """Each seed starts from the rates and the length that the one before found."""
+        searches: dict[str, list[Searched]] = {name: [] for name in self.policies}
+        requests = self.base.requests
+        for seed in self.seeds:
+            guesses = [
+                (config, searches[name][-1].capacity.rate if searches[name] else None)
+                for name, config in self.policies.items()
             ]
-        for each in futures.values():
-            for future in each[1:]:
-                future.result()
+            found = find_capacities(pool, guesses, seed, requests, self.tail)
+            requests = steady_length((each.capacity for each in found), requests)
+            for name, each in zip(self.policies, found, strict=True):
+                searches[name].append(each)
                 on_step()
-        return {name: [future.result() for future in each] for name, each in futures.items()}
+        return searches
 
     def _head(self) -> dict[str, Any]:
         base, workload = self.base, self.base.workload
@@ -120,7 +161,6 @@ class Comparison:
             "simulated": True,
             "workload": workload.name,
             "servers": len(base.servers),
-            "requests": base.requests,
             "seeds": list(self.seeds),
             "ttft_target": workload.ttft_target,
             "tpot_target": workload.tpot_target,
@@ -129,3 +169,12 @@ class Comparison:
             "faults": [str(fault) for fault in base.faults],
             "client_timeout": base.client_timeout if base.client_timeout < math.inf else None,
         }
+
+
+def _searched(seeds: Sequence[Searched]) -> dict[str, Any]:
+    return {
+        "capacity": [each.capacity.rate for each in seeds] or None,
+        "capacity_requests": [int(each.capacity.length) for each in seeds],
+        "capacity_notes": [each.capacity.note for each in seeds],
+        "curves": [[asdict(point) for point in each.points] for each in seeds],
+    }

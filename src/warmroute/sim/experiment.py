@@ -1,14 +1,18 @@
 """One policy on one workload: its figures at a rate, and the highest rate that it holds."""
 
 import math
+from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
+from operator import attrgetter
 
 from warmroute.config import load_text
 from warmroute.core import hashing
-from warmroute.report.capacity import ATTAINMENT, search
+from warmroute.report.capacity import ATTAINMENT, Capacity, Limits, Trial, search
 from warmroute.report.stats import Record, spread
+from warmroute.report.steadiness import Steadiness, Visit, judge
+from warmroute.report.steadiness import scored as scored
 from warmroute.sim.faults import InjectedFault
 from warmroute.sim.kv_cache import KvCache
 from warmroute.sim.network import Network
@@ -16,11 +20,23 @@ from warmroute.sim.simulation import Clients, Ejection, SimulatedServer, Simulat
 from warmroute.workload.catalog import Workload
 from warmroute.workload.item import Item
 
-# Caches fill during the first fifth, and the last requests enjoy a fleet that is emptying.
-SCORED = (0.2, 0.95)
 # The search ends when its bracket is this narrow, and interpolates within it.
 PRECISION = 1.04
-MOST_RUNS = 16
+MOST_RUNS = 32
+# A search's runs have at least this many requests, so that some twenty misses decide it.
+LEAST_REQUESTS = 300
+# And by default at most this many, which take a minute or two.
+MOST_REQUESTS = 200_000
+# Good policies reach about this share of the ceiling, give or take the factor.
+SHARE_OF_CEILING, ROUGH_STEP = 0.9, 1.17
+# A search ends a run once requests that are already late and still wait are this share of those
+# scored. That is half as many again as may miss in the whole run.
+HOPELESS_SHARE = 1.5 * (1 - ATTAINMENT)
+HOPELESS_CHECKS = 20
+
+
+class _Hopeless(Exception):
+    pass
 
 
 @dataclass(frozen=True)
@@ -36,16 +52,17 @@ class Point:
     failed: int
     # Requests a second that ended while requests were still arriving.
     throughput: float
+    steadiness: Steadiness
     # Of the whole run, not only its scored part.
     lost: int = 0
     ejections: Sequence[Ejection] = ()
 
 
-def scored(requests: int) -> slice:
-    return slice(int(requests * SCORED[0]), int(requests * SCORED[1]))
-
-
-def summarize(records: Sequence[Record], workload: Workload, rate: float) -> Point:
+def summarize(
+    records: Sequence[Record], workload: Workload, rate: float, due: Sequence[float] = ()
+) -> Point:
+    """`due` are the planned arrival times. A chat's turns that wait for answers are backlog too."""
+    due = due or [record.arrived_at for record in records]
     counted = records[scored(len(records))]
     on_target = sum(r.meets(workload.ttft_target, workload.tpot_target) for r in counted)
     start, end = counted[0].arrived_at, records[-1].arrived_at
@@ -62,7 +79,13 @@ def summarize(records: Sequence[Record], workload: Workload, rate: float) -> Poi
         failed=sum(r.finished_at is None for r in counted),
         throughput=ended / (end - start) if end > start else 0.0,
         lost=sum(r.finished_at is None for r in records),
+        steadiness=judge([_visit(r, at, workload) for r, at in zip(records, due, strict=True)]),
     )
+
+
+def _visit(record: Record, due_at: float, workload: Workload) -> Visit:
+    stay = (record.finished_at or due_at) - due_at
+    return Visit(due_at, stay, record.meets(workload.ttft_target, workload.tpot_target))
 
 
 @dataclass(frozen=True)
@@ -80,12 +103,76 @@ class Experiment:
     client_timeout: float = math.inf
     usage: bool = True
     wait_for_answers: bool = False
+    # A search lengthens its runs until they are steady, but not past this.
+    most_requests: int = MOST_REQUESTS
 
     @cached_property
     def items(self) -> list[Item]:
         return self.workload.items(self.requests, self.seed)
 
     def run(self, config_text: str, rate: float) -> Point:
+        return self.record(config_text, rate)[0]
+
+    def record(self, config_text: str, rate: float) -> tuple[Point, list[Record]]:
+        return self._finish(self._simulation(config_text, rate), rate)
+
+    def attempt(self, config_text: str, rate: float) -> Point | None:
+        """As `run`, but None as soon as the run is sure to fail. Overload is slow to simulate."""
+        simulation = self._simulation(config_text, rate)
+        for check in range(1, HOPELESS_CHECKS):
+            at = self.items[len(self.items) * check // HOPELESS_CHECKS].at / rate
+            simulation.later(at, partial(self._end_if_hopeless, simulation, rate))
+        try:
+            return self._finish(simulation, rate)[0]
+        except _Hopeless:
+            return None
+
+    def trial(self, point: Point | None, tail: float | None = None) -> Trial:
+        """With `tail`, P99 TTFT must also stay within that many targets."""
+        if point is None:
+            return Trial(-ATTAINMENT)
+        margin = point.attainment - ATTAINMENT
+        if tail and (p99 := point.ttft["p99"]):
+            margin = min(margin, (1 - ATTAINMENT) * (1 - p99 / (tail * self.workload.ttft_target)))
+        steady = point.steadiness
+        if self.faults or any(s.joins_at or s.dies_at < math.inf for s in self.servers):
+            # The halves of such a run are meant to differ.
+            return Trial(margin, steady.too_short() if margin >= 0 else None)
+        doubt = steady.doubt_of_pass() if margin >= 0 else steady.doubt_of_failure(ATTAINMENT)
+        return Trial(margin, doubt)
+
+    def capacity(
+        self,
+        config_text: str,
+        guess: float | None = None,
+        step: float = ROUGH_STEP,
+        tail: float | None = None,
+        at_guess: Point | None = None,
+    ) -> tuple[Capacity, list[Point]]:
+        """The highest rate with 90% on target, and the whole runs of the final length, by rate.
+
+        The capacity's `length` is the number of requests that a steady run took. The guess
+        comes from the ceiling if none is given. `at_guess` is a run already made there.
+        """
+        longest = max(self.most_requests, self.requests)
+        current, points = self, list[Point]()
+
+        def try_at(rate: float, requests: float) -> Trial:
+            nonlocal current
+            if requests != current.requests:
+                current = replace(self, requests=int(requests))
+                points.clear()
+            made = at_guess if current is self and rate == guess else None
+            if point := made or current.attempt(config_text, rate):
+                points.append(point)
+            return self.trial(point, tail)
+
+        guess = guess or SHARE_OF_CEILING * self.ceiling() or 1.0
+        requests = min(max(self.requests, LEAST_REQUESTS), longest)
+        found = search(try_at, guess, step, requests, Limits(PRECISION, MOST_RUNS, longest))
+        return found, sorted(points, key=attrgetter("rate"))
+
+    def _simulation(self, config_text: str, rate: float) -> Simulation:
         workload, length = self.workload, self.items[-1].at / rate
         clients = Clients(
             stream=self.stream,
@@ -102,37 +189,29 @@ class Experiment:
             for s in self.servers
         ]
         faults = [fault.stretched(length) for fault in self.faults]
-        simulation = Simulation(
-            load_text(config_text), servers, clients, self.seed, self.network, faults
-        )
+        return Simulation(load_text(config_text), servers, clients, self.seed, self.network, faults)
+
+    def _finish(self, simulation: Simulation, rate: float) -> tuple[Point, list[Record]]:
         records = simulation.run(self.items, rate)
         engines = simulation.engines.values()
-        return replace(
-            summarize(records, workload, rate),
+        point = replace(
+            summarize(records, self.workload, rate, [item.at / rate for item in self.items]),
             adapter_loads=sum(engine.adapter_loads for engine in engines),
             preemptions=sum(engine.preemptions for engine in engines),
             ejections=simulation.ejections,
         )
+        return point, records
 
-    def capacity(
-        self, config_text: str, guess: float, step: float = 1.25, tail: float | None = None
-    ) -> tuple[float, list[Point]]:
-        """The highest rate with 90% on target, and the runs that found it, by rate.
+    def _end_if_hopeless(self, simulation: Simulation, rate: float) -> None:
+        def arrived_by(seconds: float) -> int:
+            return bisect_right(self.items, seconds * rate, key=attrgetter("at"))
 
-        With `tail`, P99 TTFT must also stay within that many targets.
-        """
-
-        points: list[Point] = []
-
-        def margin_at(rate: float) -> float:
-            points.append(point := self.run(config_text, rate))
-            spare = point.attainment - ATTAINMENT
-            if tail and (p99 := point.ttft["p99"]):
-                spare = min(spare, 0.1 * (1 - p99 / (tail * self.workload.ttft_target)))
-            return spare
-
-        found, _ = search(margin_at, guess, step, PRECISION, MOST_RUNS)
-        return found, sorted(points, key=lambda point: point.rate)
+        counted, arrived = scored(len(self.items)), arrived_by(simulation.now)
+        waiting = sum(engine.waiting for engine in simulation.engines.values())
+        waiting = min(waiting + simulation.dispatcher.queue.size, arrived - counted.start)
+        late = waiting - (arrived - arrived_by(simulation.now - self.workload.ttft_target))
+        if late > HOPELESS_SHARE * (counted.stop - counted.start):
+            raise _Hopeless
 
     def ceiling(self) -> float:
         """The rate at which the work fills the fleet while every step meets the TPOT target.

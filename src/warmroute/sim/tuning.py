@@ -5,7 +5,6 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
-from statistics import mean
 from typing import Any
 
 import yaml
@@ -15,12 +14,16 @@ from warmroute.config.document import Document
 from warmroute.config.validate import fields
 from warmroute.core import Scorer
 from warmroute.report.capacity import ATTAINMENT
-from warmroute.sim.comparison import find_capacity, run_at, workers
+from warmroute.sim.comparison import attempt_at, find_capacities, find_capacity, workers
 from warmroute.sim.experiment import Experiment, Point
 
 WEIGHTS = (0.1, 30.0)
 # Trials asked for at once. Fixed, so that the result does not depend on the number of cores.
 BATCH = 4
+
+
+class NoCapacity(Exception):
+    """The given config has no capacity to improve on."""
 
 
 @dataclass(frozen=True)
@@ -42,9 +45,12 @@ class Tuned:
     # False if the winner did no better on the unseen seeds; `config` is then the input.
     improved: bool
     values: dict[str, tuple[float, float]]
-    # Capacities on the unseen seeds.
-    before: list[float]
-    after: list[float]
+    # Capacities on the unseen seeds. None was not established, and `notes` say why.
+    before: list[float | None]
+    after: list[float | None]
+    notes: list[str]
+    # In each run of the search.
+    requests: int
 
 
 class Space:
@@ -111,22 +117,31 @@ class Search:
 
     def run(self, jobs: int | None, on_trial: Callable[[], None]) -> Tuned:
         with workers(self.base, jobs) as pool:
-            start = self.base.ceiling() * 0.9 or 1.0
-            first = pool.submit(find_capacity, self.text, self.base.seed, start, 1.17, None)
-            capacity = first.result()[0] or start
-            values, best = self._search(pool, capacity, on_trial)
+            seed, requests = self.base.seed, self.base.requests
+            given = pool.submit(find_capacity, self.text, seed, requests, None).result().capacity
+            if not given.rate:
+                raise NoCapacity(f"with {given.length:,.0f} requests, {given.note}")
+            requests = int(given.length)
+            values, best = self._search(pool, given.rate, requests, on_trial)
             tuned = self.space.text(values)
-            pending = [
-                [pool.submit(find_capacity, text, s, guess, 1.04, None) for s in self.check_seeds]
-                for text, guess in ((self.text, capacity), (tuned, best))
-            ]
-            before, after = ([future.result()[0] for future in each] for each in pending)
-        improved = mean(after) > mean(before)
+            guesses = [(self.text, given.rate), (tuned, best)]
+            checks = [find_capacities(pool, guesses, s, requests) for s in self.check_seeds]
+        before, after = (
+            [each.capacity.rate for each in side] for side in zip(*checks, strict=True)
+        )
+        notes = [each.capacity.note for pair in checks for each in pair if each.capacity.note]
+        established = None not in (*before, *after)
+        improved = established and sum(filter(None, after)) > sum(filter(None, before))
         changes = {k.name: (k.start, v) for k, v in zip(self.space.knobs, values, strict=True)}
-        return Tuned(tuned if improved else self.text, improved, changes, before, after)
+        config = tuned if improved else self.text
+        return Tuned(config, improved, changes, before, after, notes, requests)
 
     def _search(
-        self, pool: ProcessPoolExecutor, capacity: float, on_trial: Callable[[], None]
+        self,
+        pool: ProcessPoolExecutor,
+        capacity: float,
+        requests: int,
+        on_trial: Callable[[], None],
     ) -> tuple[list[float], float]:
         """One run a trial, just above the best capacity so far. Only a trial that holds that
         rate is worth a full search for its own capacity."""
@@ -141,25 +156,26 @@ class Search:
             trials = [study.ask() for _ in range(min(BATCH, self.trials - done))]
             drawn = [[_draw(trial, knob) for knob in knobs] for trial in trials]
             texts, rate = [self.space.text(values) for values in drawn], capacity * 1.01
-            points = [pool.submit(run_at, text, seed, rate) for text in texts]
+            attempts = [pool.submit(attempt_at, text, seed, requests, rate) for text in texts]
+            points = [attempt.result() for attempt in attempts]
             searches = [
-                pool.submit(find_capacity, text, seed, rate * 1.04, 1.04, None)
-                if point.result().attainment >= ATTAINMENT
+                pool.submit(find_capacity, text, seed, requests, rate * 1.04)
+                if point and point.attainment >= ATTAINMENT
                 else None
                 for text, point in zip(texts, points, strict=True)
             ]
             for trial, values, point, search in zip(trials, drawn, points, searches, strict=True):
-                found = search.result()[0] if search else _rough_capacity(point.result())
-                study.tell(trial, found)
-                if search and found > capacity:
+                found = search.result().capacity.rate if search else None
+                study.tell(trial, found or _rough_capacity(point))
+                if found and found > capacity:
                     best, capacity = values, found
                 on_trial()
         return best, capacity
 
 
-def _rough_capacity(point: Point) -> float:
+def _rough_capacity(point: Point | None) -> float:
     """Only to rank the losers for the sampler."""
-    return point.rate / 1.01 * math.sqrt(point.attainment / ATTAINMENT)
+    return point.rate / 1.01 * math.sqrt(min(point.attainment / ATTAINMENT, 1)) if point else 0.0
 
 
 def _draw(trial: Any, knob: Knob) -> float:

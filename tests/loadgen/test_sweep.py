@@ -1,0 +1,31 @@
+import pytest
+
+from warmroute.loadgen.schema import Sweep
+from warmroute.loadgen.sweep import find_capacity
+from warmroute.report.results import Results, Row
+
+
+def queue(per_second, answer_seconds):
+    """A server that starts this many answers a second, in order of arrival."""
+
+    def run_stage(stage):
+        results, free_at = Results(), 0.0
+        for number in range(stage.num_requests):
+            at = number / stage.rate
+            free_at = max(free_at, at) + 1 / per_second
+            end = free_at + answer_seconds
+            results.add([Row(0, "", at, at, 1, first_token=free_at, last_token=end, end=end)])
+        return results.table()
+
+    return run_stage
+
+
+def test_stages_are_lengthened_until_a_queue_can_no_longer_hide_an_overload():
+    """A stage of 10 s keeps 90% within the target at 25 a second."""
+    found = find_capacity(queue(20, 3), 5, Sweep(stage_duration=10), {"ttft": 2})
+    assert found.length > 10 and found.rate == pytest.approx(20, rel=0.08)
+
+
+def test_answers_longer_than_any_stage_give_no_figure():
+    found = find_capacity(queue(20, 60), 5, Sweep(stage_duration=10), {"ttft": 2})
+    assert found.rate is None and found.length == 80 and "lasted only 1.3 times" in found.note
