@@ -1,5 +1,5 @@
 # Run benchmarks one at a time, on a quiet machine. See docs/benchmarks.md.
-.PHONY: bench-overhead bench-scale bench-policies bench-live bench-client bench-events bench-overload \
+.PHONY: bench-overhead bench-scale bench-policies bench-robustness bench-live bench-client bench-events bench-overload \
 	bench-picker bench-replicas bench-faults bench-scrape
 
 # A folder with Mooncake's conversation_trace.jsonl and synthetic_trace.jsonl.
@@ -7,6 +7,10 @@ TRACES ?= ../shared/data/traces
 # A folder with the tables of GPU timings, and llm-d's published figures.
 TIMINGS ?= ../shared/data/timings
 .PHONY: bench-profiles bench-replay
+# A folder with traces/ and more-traces/. docs/benchmarks.md lists their files.
+DATA ?= ../shared/data
+# Conditions of bench-robustness. Empty is all.
+ONLY ?=
 # A commit whose router bench-overhead measures too, in the same run.
 AGAINST ?=
 PARTS ?= capacities conditions ablation adapters orders
@@ -28,6 +32,11 @@ bench-profiles: .venv/dev
 
 bench-replay: .venv/dev
 	$(BIN)/python -m benchmarks.replay $(TIMINGS)
+
+# Results are kept by commit, so that a run that was stopped goes on where it was.
+bench-robustness: .venv/dev
+	$(BIN)/python -m benchmarks.robustness $(DATA) ours report $(if $(ONLY),--only $(ONLY)) \
+		--results build/robustness-$(shell git describe --always --dirty).jsonl
 
 bench-live: .venv/dev .peers/ready
 	$(BIN)/python -m benchmarks.live $(TRACES)

@@ -34,6 +34,7 @@ def test_the_table_and_the_page_keep_names_as_text(tmp_path):
     (config := tmp_path / "<b>[red].yaml").write_text(preset_text("dynamo"))
     page = tmp_path / "out.html"
     args = ("compare", config, "round-robin", "--workload", "chat", *SMALL, "--html", page)
+    args += ("--tpot-target-ms", 10)
     result = run(*args)
     assert (
         result.exit_code == 0 and "<b>[red].yaml" in result.output and "Simulated" in result.output
@@ -46,12 +47,13 @@ def test_the_table_and_the_page_keep_names_as_text(tmp_path):
 
 def test_a_large_fleet_is_not_credited_with_a_burst_that_it_absorbs(tmp_path):
     """Forty idle servers hold all of a short run at once, at any rate."""
-    flags = ["--servers", 40, "--seeds", 1, "--max-requests", 3000, "--html", tmp_path / "page"]
+    flags = ["--servers", 40, "--seeds", 1, "--requests", 600, "--max-requests", 600]
+    flags += ["--html", tmp_path / "page"]
     result = run("compare", "default", "round-robin", *flags)
     (row,) = [line for line in result.stdout.splitlines() if "default" in line]
     assert "not found" in row
     for text in (result.stderr, (tmp_path / "page").read_text()):
-        assert "no capacity was found for default: with 3,000 requests, at " in text
+        assert "no capacity was found for default: with 600 requests, at " in text
         assert "times as long as a request stays" in text
 
 
@@ -106,7 +108,8 @@ schedulingProfiles:
 - name: default
   plugins: [{{pluginRef: active-request-scorer, weight: 30}}, {{pluginRef: lora-affinity-scorer}}]
 """)
-    flags = ["--adapters", 8, "--zipf", 0, "--trials", 8, "-o", tmp_path / "tuned.yaml", "--json"]
+    flags = ["--adapters", 8, "--zipf", 0, "--trials", 4, "-o", tmp_path / "tuned.yaml", "--json"]
+    flags += ["--tpot-target-ms", 10]
     report = json.loads(run("tune", given, *SMALL, *flags).output)
     assert report["check_seeds"] == [2] and report["after"][0] > 1.2 * report["before"][0]
     assert not load_file(tmp_path / "tuned.yaml").warnings

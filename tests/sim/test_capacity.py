@@ -13,6 +13,7 @@ from warmroute.report.capacity import ATTAINMENT, Limits, Trial, search
 from warmroute.report.steadiness import Doubt, Visit, judge
 from warmroute.sim.experiment import Experiment
 from warmroute.sim.simulation import SimulatedServer
+from warmroute.sim.spec import EngineSpec
 from warmroute.workload import catalog
 from warmroute.workload.item import Item
 
@@ -82,7 +83,8 @@ def test_a_failure_from_the_cold_start_is_doubted():
 def test_long_answers_are_not_credited_with_the_time_that_memory_takes_to_fill():
     rng = Random(0)
     trace = [Item(at, [(at, 1000)], round(rng.expovariate(1 / 1500)) + 2) for at in range(1000)]
-    short = Experiment(catalog.from_trace("reasoning", trace), [SimulatedServer()], 400, 0)
+    server = SimulatedServer(EngineSpec(cache_tokens=250_000))
+    short = Experiment(catalog.from_trace("reasoning", trace), [server], 300, 0)
     found, _ = short.capacity(ROUND_ROBIN)
     assert short.run(ROUND_ROBIN, 1.4 * found.rate).attainment > ATTAINMENT
     longer = replace(short, requests=2 * int(found.length))

@@ -71,6 +71,8 @@ def search(
     rate = guess
     for _ in range(limits.most_runs):
         run = _Run(rate, try_at(rate, length))
+        if length >= limits.longest and run.trial.doubt and run.trial.doubt.overload:
+            run = _Run(rate, Trial(-ATTAINMENT))
         good, bad = (run, bad) if run.trial.margin >= 0 else (good, run)
         closed = good and bad and _closed(good, bad, limits.precision)
         doubted = run if run is good and run.trial.doubt else bad if closed else None

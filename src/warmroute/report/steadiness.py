@@ -32,6 +32,8 @@ class Doubt(NamedTuple):
     reason: str
     # How many times as long a run may remove it.
     longer: float = 2.0
+    # It is a sign of overload, so if no run can be longer, the rate counts as too high.
+    overload: bool = False
 
 
 @dataclass(frozen=True)
@@ -40,7 +42,8 @@ class Steadiness:
     stays: float
     # The share of the arrivals by which the backlog grew.
     growth: float
-    # The share on target in each half of the scored part.
+    # The share on target before the scored part, and in each half of it.
+    warm_up: float
     first_half: float
     second_half: float
 
@@ -55,7 +58,8 @@ class Steadiness:
         if doubt := self.too_short():
             return doubt
         if self.growth > MOST_GROWTH:
-            return Doubt(f"the backlog kept growing, by {self.growth:.0%} of the arrivals")
+            reason = f"the backlog kept growing, by {self.growth:.0%} of the arrivals"
+            return Doubt(reason, overload=True)
         if self.first_half - self.second_half > MOST_DRIFT:
             return Doubt(f"the share on target fell {self._halves()}")
         return None
@@ -78,7 +82,7 @@ def judge(visits: Sequence[Visit]) -> Steadiness:
     """`visits` are a whole run, in order of arrival."""
     counted = visits[scored(len(visits))]
     if len(counted) < 2:
-        return Steadiness(0.0, 0.0, 0.0, 0.0)
+        return Steadiness(0.0, 0.0, 0.0, 0.0, 0.0)
     # Long requests fill the fleet last and hold most of it, so each counts by its own stay.
     total = sum(visit.stay for visit in counted)
     stay = sum(visit.stay**2 for visit in counted) / total if total else 0.0
@@ -86,7 +90,8 @@ def judge(visits: Sequence[Visit]) -> Steadiness:
     # By Little's law the backlog grows, as a share of the arrivals, as fast as the stay does.
     growth = (second.stay - first.stay) / max(second.arrived_at - first.arrived_at, 1e-9)
     seconds = visits[-1].arrived_at - visits[0].arrived_at
-    return Steadiness(seconds / max(stay, 1e-9), growth, first.on_target, second.on_target)
+    warm_up = _means(visits[: scored(len(visits)).start or 1]).on_target
+    return Steadiness(seconds / max(stay, 1e-9), growth, warm_up, first.on_target, second.on_target)
 
 
 def _means(visits: Sequence[Visit]) -> Visit:

@@ -1,0 +1,117 @@
+"""Chooses the peer, its weights and the batch sizes of each condition, on the development seed."""
+
+import sys
+from pathlib import Path
+from typing import NamedTuple
+
+import yaml
+
+from benchmarks.robustness.conditions import experiment
+from warmroute.config.loader import preset_text
+from warmroute.sim.experiment import PRECISION
+from warmroute.sim.tuning import Space
+
+TUNED = Path(__file__).parents[1] / "tuned"
+SEED = 1
+# The peers meet at the first, where they did best in most conditions.
+BATCH_TOKENS = (1024, 512, 2048, 8192)
+PRESETS = ("cache-aware", "llm-d", "llm-d-recommended", "lmetric", "dynamo")
+ADAPTER_PRESETS = ("llm-d-lora", "cache-aware", "lmetric")
+# The peers that also try the other batch sizes.
+FINALISTS = 2
+
+
+class Entry(NamedTuple):
+    name: str
+    config: str
+    batch_tokens: int
+
+
+class Contest:
+    """Finds the entry of highest capacity. Most need only one run, at the leader's capacity."""
+
+    def __init__(self, data, condition, tell_targets=True, guess=None):
+        self._given = data, condition, tell_targets
+        self._guess, self._requests = guess, None
+        self.leader, self.capacity = None, None
+        # For each entry, the last rate that it ran at and its margin there.
+        self.standing = {}
+
+    def enter(self, entries):
+        """Every entry either fails at the leader's capacity, or has its own searched."""
+        entries = [entry for entry in entries if entry not in self.standing]
+        while entries and not self.leader:
+            self._search(entries.pop(0), self._guess, None)
+        while entries:
+            rate, points = self.capacity, {}
+            for entry in entries:
+                run = self._experiment(entry)
+                points[entry] = run.attempt(entry.config, rate)
+                self.standing[entry] = rate, run.trial(points[entry]).margin
+            entries = [entry for entry in entries if self.standing[entry][1] >= 0]
+            if entries:
+                best = max(entries, key=self.standing.get)
+                entries.remove(best)
+                self._search(best, rate, points[best])
+            # Those that were level with it would only repeat their run.
+            if self.capacity < rate * 1.01:
+                break
+
+    def ranked(self):
+        return sorted(self.standing, key=self.standing.get, reverse=True)
+
+    def _search(self, entry, guess, point):
+        run = self._experiment(entry)
+        step = {"step": PRECISION} if point else {}
+        found, _ = run.capacity(entry.config, guess, at_guess=point, **step)
+        print(f"  {entry.name}, {entry.batch_tokens}: {found}", file=sys.stderr, flush=True)
+        self.standing[entry] = found.rate or 0.0, 0.0
+        if found.rate and found.rate > (self.capacity or 0):
+            self.leader, self.capacity, self._requests = entry, found.rate, int(found.length)
+
+    def _experiment(self, entry):
+        data, condition, tell_targets = self._given
+        return experiment(data, condition, SEED, entry.batch_tokens, tell_targets, self._requests)
+
+    def choice(self):
+        if not self.leader:
+            raise SystemExit(f"no entry has a capacity in {self._given[1].name}")
+        return {"batch_tokens": self.leader.batch_tokens, "capacity": float(f"{self.capacity:.4g}")}
+
+
+def choose_peer(data, condition):
+    contest = Contest(data, condition)
+    contest.enter(Entry(name, text, BATCH_TOKENS[0]) for name, text in _peers(condition).items())
+    finalists = contest.ranked()[:FINALISTS]
+    contest.enter(e._replace(batch_tokens=size) for e in finalists for size in BATCH_TOKENS)
+    tunable = next(entry for entry in contest.ranked() if Space(entry.config, entry.name).knobs)
+    contest.enter(_neighbours(tunable))
+    choice, winner = contest.choice(), contest.leader
+    return {"name": winner.name, **choice, "config": yaml.safe_load(winner.config)}
+
+
+def choose_batch(data, condition, tell_targets, peer):
+    contest = Contest(data, condition, tell_targets, peer["capacity"])
+    sizes = dict.fromkeys((peer["batch_tokens"], *BATCH_TOKENS))
+    contest.enter(Entry("default", preset_text("default"), size) for size in sizes)
+    return contest.choice()
+
+
+def _peers(condition):
+    """The presets, and what `warmroute tune` made of them on this workload or on conversations."""
+    files = sorted(TUNED.glob(f"{condition.workload}-*-tuned.yaml"))
+    files = files or sorted(TUNED.glob("conversation-*-tuned.yaml"))
+    peers = {f.stem: f.read_text() for f in files if "-pd-" not in f.name}
+    if condition.workload == "lora":
+        return peers | {name: preset_text(name) for name in ADAPTER_PRESETS}
+    return {name: preset_text(name) for name in PRESETS} | peers
+
+
+def _neighbours(entry):
+    """The config with each of its numbers in turn three times lower, and three times higher."""
+    space = Space(entry.config, entry.name)
+    for moved in space.knobs:
+        for value in (max(moved.start / 3, moved.low), min(moved.start * 3, moved.high)):
+            if value != moved.start:
+                values = [round(value, 4) if knob is moved else knob.start for knob in space.knobs]
+                yield entry._replace(name=f"{entry.name}, adjusted", config=space.text(values))

@@ -1,0 +1,129 @@
+"""The conditions: a workload, a fleet, and the way that its servers stream."""
+
+import gzip
+from dataclasses import dataclass, fields, replace
+from functools import cache
+from pathlib import Path
+
+from warmroute.cli import compare, scenario
+from warmroute.report.capacity import ATTAINMENT
+from warmroute.sim.experiment import Experiment
+from warmroute.workload import catalog, traces
+
+TRACES = {
+    "conversation": "traces/conversation_trace.jsonl",
+    "synthetic": "traces/synthetic_trace.jsonl",
+    "agent": "more-traces/coding_agent.jsonl.gz",
+    "azure-code": "more-traces/azure_2023_code.csv",
+    "azure-conversation": "more-traces/azure_2023_conv.csv",
+    "reasoning": "more-traces/reasoning_sampled.csv",
+}
+# A search that needs runs of more than this many times a condition's requests gives no figure.
+MOST_STRETCH = 8
+
+
+@dataclass(frozen=True)
+class Condition:
+    name: str
+    workload: str
+    # Enough for most runs near capacity to be steady.
+    requests: int
+    # More flags of `warmroute compare`.
+    flags: str = ""
+    engines: tuple[str, ...] = ("llama8b-h100",)
+    servers: int = 4
+    # It takes its peer and its batch sizes from this other condition.
+    like: str = ""
+    adapter_load_seconds: float | None = None
+    allowed_misses: float = 1 - ATTAINMENT
+    # The first fifth of a run, which is otherwise not scored, must be on target too.
+    cold: bool = False
+    # The policy is also run with its timing model frozen and wrong.
+    frozen: bool = False
+
+
+# As many adapters for each slot as the `lora` workload has on eight servers.
+_LORA = "--adapters 32"
+_ALL = (
+    Condition("conversation", "conversation", 3000, frozen=True),
+    Condition("synthetic", "synthetic", 3000, frozen=True),
+    Condition("prefix", "prefix", 5000, frozen=True),
+    Condition("lora", "lora", 4000, _LORA, frozen=True),
+    Condition("agent", "agent", 2400),
+    Condition("azure-code", "azure-code", 8800, frozen=True),
+    Condition("azure-conversation", "azure-conversation", 5000, servers=2),
+    Condition("reasoning", "reasoning", 8000, servers=2),
+    Condition("conversation-70b", "conversation", 3000, engines=("llama70b-h100x4",)),
+    Condition("synthetic-32b", "synthetic", 3000, engines=("qwen32b-h100x2",)),
+    Condition("conversation-moe", "conversation", 3000, engines=("qwen30b-moe-h100",)),
+    Condition("prefix-a100", "prefix", 3000, engines=("llama8b-a100",)),
+    Condition("conversation-mixed", "conversation", 3000, engines=("llama8b-h100", "llama8b-a100")),
+    Condition("prefix-1-no-usage", "prefix", 5000, "--no-usage", like="prefix"),
+    Condition("prefix-4", "prefix", 5000, "--tokens-per-event 4", like="prefix"),
+    Condition("prefix-48", "prefix", 5000, "--tokens-per-event 48", like="prefix"),
+    Condition(
+        "prefix-48-no-usage", "prefix", 5000, "--tokens-per-event 48 --no-usage", like="prefix"
+    ),
+    Condition(
+        "conversation-4-no-usage",
+        "conversation",
+        3000,
+        "--tokens-per-event 4 --no-usage",
+        like="conversation",
+    ),
+    Condition("conversation-speculative", "conversation", 3000, "--speculate 2.5"),
+    Condition("prefix-200-ms", "prefix", 5000, "--latency-ms 200", like="prefix"),
+    Condition("prefix-cold", "prefix", 3000, cold=True),
+    Condition("lora-1-s-loads", "lora", 3000, _LORA, adapter_load_seconds=1.0),
+    Condition("lora-99", "lora", 4000, _LORA, allowed_misses=0.01),
+    Condition("conversation-2-servers", "conversation", 2000, servers=2),
+    Condition("synthetic-64-servers", "synthetic", 12_000, servers=64, like="synthetic"),
+)
+CONDITIONS = {condition.name: condition for condition in _ALL}
+
+
+@dataclass(frozen=True)
+class Judged(Experiment):
+    """An experiment that passes or fails by its condition's rule."""
+
+    condition: Condition = _ALL[0]
+
+    def on_target(self, point):
+        if self.condition.cold:
+            return min(point.attainment, point.steadiness.warm_up)
+        return point.attainment
+
+    def trial(self, point, tail=None):
+        if point:
+            missed = (1 - self.on_target(point)) * (1 - ATTAINMENT) / self.condition.allowed_misses
+            point = replace(point, attainment=max(1 - missed, 0.0))
+        return super().trial(point, tail)
+
+
+def experiment(data, condition, seed, batch_tokens, tell_targets=True, requests=None):
+    is_trace = condition.workload in TRACES
+    flags = ["--servers", condition.servers, "--batch-tokens", batch_tokens, "--seed", seed]
+    flags += [word for engine in condition.engines for word in ("--engine", engine)]
+    flags += ["--workload", "uniform" if is_trace else condition.workload, *condition.flags.split()]
+    base = scenario.experiment(compare.command.make_context("", list(map(str, flags))).params)
+    if is_trace:
+        base = replace(base, workload=_trace(Path(data, TRACES[condition.workload])))
+    if seconds := condition.adapter_load_seconds:
+        slow = [
+            replace(s, spec=replace(s.spec, adapter_load_seconds=seconds)) for s in base.servers
+        ]
+        base = replace(base, servers=slow)
+    return replace(
+        Judged(**{field.name: getattr(base, field.name) for field in fields(base)}),
+        condition=condition,
+        tell_targets=tell_targets,
+        requests=requests or condition.requests,
+        most_requests=MOST_STRETCH * condition.requests,
+    )
+
+
+@cache
+def _trace(path):
+    raw = path.read_bytes()
+    text = (gzip.decompress(raw) if path.suffix == ".gz" else raw).decode()
+    return catalog.from_trace(path.name, traces.parse(text))
