@@ -13,6 +13,7 @@ from warmroute.testing import Router, endpoint, request
 PRODUCER = "predicted-latency-producer"
 STREAMING = (PRODUCER, {"streamingMode": True})
 TARGETS = {"ttft_target": 1.0, "tpot_target": 0.05}
+BETWEEN = {"ttft_target": 60, "tpot_target": 0.03}
 
 
 @pytest.fixture
@@ -164,10 +165,11 @@ def test_naming_predictions_that_the_affinity_filter_will_not_read_gives_a_warni
     assert "has no effect" in str(*load_text(text).warnings)
 
 
-def test_it_learns_from_replies_which_server_is_slow():
+@pytest.fixture
+def trained():
+    """It has seen the replies of a server with a TPOT of 20 ms, and of one with 80 ms."""
     router = Router(config(STREAMING, tier(), "random-picker"), map(endpoint, ("fast", "slow")))
-    targets = {"ttft_target": 60, "tpot_target": 0.04}
-    assert [*totals(router, "x" * 4000, **targets)] == ["fast", "slow"]
+    assert [*totals(router, "x" * 4000, **BETWEEN)] == ["fast", "slow"]
     for number in range(200):
         call = router.send(request(f"{number:04}" * 1000, stream=True))
         pace = 4 if call.endpoint == "slow" else 1
@@ -175,4 +177,18 @@ def test_it_learns_from_replies_which_server_is_slow():
         call.first_token()
         router.advance(99 * 0.02 * pace)
         call.finish(Usage(1000, 100))
-    assert [*totals(router, "y" * 4000, **targets)] == ["fast"]
+    return router
+
+
+def test_it_learns_from_replies_which_server_is_slow(trained):
+    assert [*totals(trained, "y" * 4000, **BETWEEN)] == ["fast"]
+
+
+def test_a_server_that_keeps_prefilling_is_predicted_to_stream_slowly_until_it_stops(trained):
+    for number in range(40):
+        call = trained.send(request(f"n{number:03}" * 1000, stream=True, **BETWEEN))
+        trained.advance(0.1)
+        call.first_token().flight.cancel(trained.now)
+    assert [*totals(trained, "y" * 4000, **BETWEEN)] == ["fast", "slow"]
+    trained.advance(30)
+    assert [*totals(trained, "y" * 4000, **BETWEEN)] == ["fast"]

@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 
 from tests.harness import config
 from warmroute.config import ConfigError
+from warmroute.core import Outcome
 from warmroute.plugins.filters.label_selector import parse_selector
 from warmroute.testing import Router, endpoint, request
 
@@ -76,6 +77,12 @@ def test_a_header_selector_names_the_label_and_a_strict_one_pins_it(mode, want):
     router = rollout(pods("old", 1, 2), headers=[selector], mode="disabled")
     calls = [router.send(request(headers={"x-n": "2"})).finish() for _ in range(20)]
     assert {call.headers["x-n"] for call in calls} == want
+
+
+def test_a_request_whose_only_prefill_server_fails_is_served_whole():
+    call = rollout(pods("old", 1, 1)).send()
+    call.flight.helped(call.legs[0], Outcome.UNSENT, 0)
+    assert call.finish().endpoint == "old-1"
 
 
 def test_bad_parameters_are_refused():

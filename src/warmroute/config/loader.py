@@ -20,7 +20,7 @@ from warmroute.plugins.sources.parsers import Parser
 from warmroute.wire.apis import read_by
 
 GATES = ("flowControl", "haPopulateNonLeaderDatastore")
-DEFAULT_PARSERS = ("openai-parser", "anthropic-parser", "vllmhttp-parser")
+DEFAULT_PARSERS = ("openai-parser", "anthropic-parser", "vllmhttp-parser", "sglanghttp-parser")
 
 
 @dataclass(frozen=True)

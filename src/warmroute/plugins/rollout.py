@@ -105,12 +105,15 @@ class RolloutScreener(Screener, type="disaggregatedset-rollout-screener"):
                 endpoints = [e for e in endpoints if e.labels.get(selector.label_key) == wanted]
                 if not endpoints:
                     raise _unavailable(f'No server has the requested "{selector.name}".')
-        # After its helpers have failed, a request runs on one server, where nothing can mix.
-        if gating.mode == "disabled" or not (cycle.first or cycle.may_split):
+        if gating.mode == "disabled":
             return endpoints
         key = gating.revision_label_key
         offered = {e.labels.get(key) for e in endpoints}
         weights = {r: w for r, w in self._weights(cycle.candidates).items() if r in offered}
+        if not (weights or cycle.first or cycle.must_split):
+            # A role's last server has just failed it. On one server alone, nothing can mix.
+            cycle.may_split = False
+            return endpoints
         if not weights:
             raise _unavailable(f"No revision has a server for each of {', '.join(gating.roles)}.")
         (revision,) = cycle.rng.choices(list(weights), list(weights.values()))

@@ -1,12 +1,19 @@
 """All that the latency types read of the default policy."""
 
+from math import exp
 from typing import NamedTuple
 
 from warmroute.core import Cycle, Endpoint, Wiring
+from warmroute.plugins.default_policy.load import ServerLoad
 from warmroute.plugins.default_policy.parameters import SAMPLES_TO_TRUST
 from warmroute.plugins.default_policy.self_check import Mode
 from warmroute.plugins.default_policy.tracker import Tracker
 from warmroute.plugins.prefix.source import PrefixSource
+
+# How far back a server's share of time in prefill looks. A guess: less than most answers take.
+PREFILL_MEMORY_SECONDS = 2.0
+# Engines decode a step with each batch of prefill, so streams never stop altogether. A guess.
+MOST_PREFILL_SHARE = 0.9
 
 
 class Latency(NamedTuple):
@@ -36,6 +43,16 @@ class LatencyModel:
             for server in servers:
                 if server.group is group:
                     estimate = estimator.on(server, cycle.now)
-                    whole = estimate.ttft + steps * estimate.step
-                    found[server.endpoint] = Latency(estimate.ttft, estimate.step, whole)
+                    tpot = estimate.step / (1 - self._prefill_share(server, cycle.now))
+                    whole = estimate.ttft + steps * tpot
+                    found[server.endpoint] = Latency(estimate.ttft, tpot, whole)
         return found
+
+    def _prefill_share(self, server: ServerLoad, now: float) -> float:
+        """Of its recent time. Later prompts are taken to pause the new stream as much."""
+        state, total = server.endpoint.state, server.prefill_seconds
+        share, before, at = state.get(self, (0.0, total, now))
+        share *= exp((at - now) / PREFILL_MEMORY_SECONDS)
+        share += (total - before) / max(PREFILL_MEMORY_SECONDS, now - at)
+        state[self] = share, total, now
+        return float(min(max(share, 0.0), MOST_PREFILL_SHARE))
