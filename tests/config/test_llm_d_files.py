@@ -152,3 +152,19 @@ def test_every_type_in_llm_d_s_files_is_in_the_docs(shared):
         entry["type"] for file in files for entry in yaml.safe_load(file.read_text())["plugins"]
     }
     assert used <= listed_types().keys()
+
+
+@pytest.mark.parametrize(("parser", "sticks"), [("sglanghttp", True), ("openai", False)])
+async def test_the_sglang_parser_routes_generate_requests_by_their_tokens(lab, parser, sticks):
+    servers = [await lab.scripted() for _ in range(2)]
+    text = config(
+        f"{parser}-parser",
+        "prefix-cache-affinity-filter",
+        "round-robin-picker",
+        requestHandler={"parsers": [{"pluginRef": f"{parser}-parser"}]},
+    )
+    router = await lab.router(*servers, config=text)
+    body = {"input_ids": [*range(500)], "sampling_params": {"max_new_tokens": 2}}
+    for _ in range(4):
+        assert (await router.post(body, "/generate")).status == 200
+    assert sorted(len(server.requests) for server in servers) == ([0, 4] if sticks else [2, 2])
