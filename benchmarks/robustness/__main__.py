@@ -41,7 +41,9 @@ class Benchmark:
     def choose_peers(self):
         for condition in self.conditions:
             if not condition.like:
-                self._store(condition, {"peer": choose.choose_peer(self.data, condition)})
+                is_variant = condition.name != condition.workload
+                plain = self.choices[condition.workload]["peer"] if is_variant else None
+                self._store(condition, {"peer": choose.choose_peer(self.data, condition, plain)})
 
     def choose_batches(self):
         for condition in self.conditions:

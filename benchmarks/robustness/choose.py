@@ -13,12 +13,13 @@ from warmroute.sim.tuning import Space
 
 TUNED = Path(__file__).parents[1] / "tuned"
 SEED = 1
-# The peers meet at the first, where they did best in most conditions.
-BATCH_TOKENS = (1024, 512, 2048, 8192)
-PRESETS = ("cache-aware", "llm-d", "llm-d-recommended", "lmetric", "dynamo")
+# Peers meet at the first size. The largest is tried only if the one below it wins.
+FIRST_BATCH, NEXT_BATCHES, LARGEST_BATCH = 1024, (512, 2048), 8192
+PRESETS = ("llm-d-recommended", "cache-aware", "llm-d", "lmetric", "dynamo")
 ADAPTER_PRESETS = ("llm-d-lora", "cache-aware", "lmetric")
-# The peers that also try the other batch sizes.
-FINALISTS = 2
+# These also run in a variant of a condition, against the condition's own winner.
+VARIANT_PRESETS = ("cache-aware", "llm-d", "llm-d-recommended", "llm-d-lora")
+ADAPTER_RATE_PER_SERVER = 10
 
 
 class Entry(NamedTuple):
@@ -57,6 +58,11 @@ class Contest:
             if self.capacity < rate * 1.01:
                 break
 
+    def vary_batch(self, entry):
+        self.enter(entry._replace(batch_tokens=size) for size in (FIRST_BATCH, *NEXT_BATCHES))
+        if self.leader and self.leader.batch_tokens == max(NEXT_BATCHES):
+            self.enter([self.leader._replace(batch_tokens=LARGEST_BATCH)])
+
     def ranked(self):
         return sorted(self.standing, key=self.standing.get, reverse=True)
 
@@ -79,21 +85,28 @@ class Contest:
         return {"batch_tokens": self.leader.batch_tokens, "capacity": float(f"{self.capacity:.4g}")}
 
 
-def choose_peer(data, condition):
-    contest = Contest(data, condition)
-    contest.enter(Entry(name, text, BATCH_TOKENS[0]) for name, text in _peers(condition).items())
-    finalists = contest.ranked()[:FINALISTS]
-    contest.enter(e._replace(batch_tokens=size) for e in finalists for size in BATCH_TOKENS)
-    tunable = next(entry for entry in contest.ranked() if Space(entry.config, entry.name).knobs)
-    contest.enter(_neighbours(tunable))
+def choose_peer(data, condition, plain):
+    """`plain` is the choice of the workload's plain condition, if this is a variant of it."""
+    peers = _peers(condition)
+    if plain:
+        others = {name: peers[name] for name in VARIANT_PRESETS if name in peers}
+        peers = {plain["name"]: yaml.safe_dump(plain["config"])}
+        peers |= {name: text for name, text in others.items() if name not in peers}
+    # The ceiling allows any number of adapters, so it is no guess for them.
+    guess = ADAPTER_RATE_PER_SERVER * condition.servers if condition.workload == "lora" else None
+    contest = Contest(data, condition, guess=guess)
+    contest.enter(Entry(name, text, FIRST_BATCH) for name, text in peers.items())
+    contest.vary_batch(contest.ranked()[0])
+    if not plain:
+        contest.enter(_neighbours(next(e for e in contest.ranked() if Space(e.config, "").knobs)))
     choice, winner = contest.choice(), contest.leader
     return {"name": winner.name, **choice, "config": yaml.safe_load(winner.config)}
 
 
 def choose_batch(data, condition, tell_targets, peer):
     contest = Contest(data, condition, tell_targets, peer["capacity"])
-    sizes = dict.fromkeys((peer["batch_tokens"], *BATCH_TOKENS))
-    contest.enter(Entry("default", preset_text("default"), size) for size in sizes)
+    contest.enter([first := Entry("default", preset_text("default"), peer["batch_tokens"])])
+    contest.vary_batch(first)
     return contest.choice()
 
 

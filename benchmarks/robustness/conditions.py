@@ -19,7 +19,7 @@ TRACES = {
     "reasoning": "more-traces/reasoning_sampled.csv",
 }
 # A search that needs runs of more than this many times a condition's requests gives no figure.
-MOST_STRETCH = 8
+MOST_STRETCH = 4
 
 
 @dataclass(frozen=True)
@@ -45,38 +45,40 @@ class Condition:
 # As many adapters for each slot as the `lora` workload has on eight servers.
 _LORA = "--adapters 32"
 _ALL = (
-    Condition("conversation", "conversation", 3000, frozen=True),
-    Condition("synthetic", "synthetic", 3000, frozen=True),
-    Condition("prefix", "prefix", 5000, frozen=True),
-    Condition("lora", "lora", 4000, _LORA, frozen=True),
-    Condition("agent", "agent", 2400),
-    Condition("azure-code", "azure-code", 8800, frozen=True),
+    Condition("conversation", "conversation", 2000, frozen=True),
+    Condition("synthetic", "synthetic", 2000, frozen=True),
+    Condition("prefix", "prefix", 3500, frozen=True),
+    Condition("lora", "lora", 3000, _LORA, frozen=True),
+    Condition("agent", "agent", 1200),
+    Condition("azure-code", "azure-code", 4400, frozen=True),
     Condition("azure-conversation", "azure-conversation", 5000, servers=2),
     Condition("reasoning", "reasoning", 8000, servers=2),
-    Condition("conversation-70b", "conversation", 3000, engines=("llama70b-h100x4",)),
-    Condition("synthetic-32b", "synthetic", 3000, engines=("qwen32b-h100x2",)),
-    Condition("conversation-moe", "conversation", 3000, engines=("qwen30b-moe-h100",)),
-    Condition("prefix-a100", "prefix", 3000, engines=("llama8b-a100",)),
-    Condition("conversation-mixed", "conversation", 3000, engines=("llama8b-h100", "llama8b-a100")),
-    Condition("prefix-1-no-usage", "prefix", 5000, "--no-usage", like="prefix"),
-    Condition("prefix-4", "prefix", 5000, "--tokens-per-event 4", like="prefix"),
-    Condition("prefix-48", "prefix", 5000, "--tokens-per-event 48", like="prefix"),
+    Condition("conversation-70b", "conversation", 2000, engines=("llama70b-h100x4",)),
+    Condition("synthetic-32b", "synthetic", 2000, engines=("qwen32b-h100x2",)),
+    Condition("conversation-moe", "conversation", 2000, engines=("qwen30b-moe-h100",)),
+    Condition("prefix-a100", "prefix", 2000, engines=("llama8b-a100",)),
+    Condition("conversation-mixed", "conversation", 2000, engines=("llama8b-h100", "llama8b-a100")),
+    Condition("prefix-1-no-usage", "prefix", 3500, "--no-usage", like="prefix"),
     Condition(
-        "prefix-48-no-usage", "prefix", 5000, "--tokens-per-event 48 --no-usage", like="prefix"
+        "prefix-4-no-usage", "prefix", 3500, "--tokens-per-event 4 --no-usage", like="prefix"
+    ),
+    Condition("prefix-48", "prefix", 3500, "--tokens-per-event 48", like="prefix"),
+    Condition(
+        "prefix-48-no-usage", "prefix", 3500, "--tokens-per-event 48 --no-usage", like="prefix"
     ),
     Condition(
-        "conversation-4-no-usage",
+        "conversation-4",
         "conversation",
-        3000,
-        "--tokens-per-event 4 --no-usage",
+        2000,
+        "--tokens-per-event 4",
         like="conversation",
     ),
-    Condition("conversation-speculative", "conversation", 3000, "--speculate 2.5"),
-    Condition("prefix-200-ms", "prefix", 5000, "--latency-ms 200", like="prefix"),
+    Condition("conversation-speculative", "conversation", 2000, "--speculate 2.5"),
+    Condition("prefix-200-ms", "prefix", 3500, "--latency-ms 200", like="prefix"),
     Condition("prefix-cold", "prefix", 3000, cold=True),
     Condition("lora-1-s-loads", "lora", 3000, _LORA, adapter_load_seconds=1.0),
-    Condition("lora-99", "lora", 4000, _LORA, allowed_misses=0.01),
-    Condition("conversation-2-servers", "conversation", 2000, servers=2),
+    Condition("lora-99", "lora", 3000, _LORA, allowed_misses=0.01),
+    Condition("conversation-2-servers", "conversation", 1500, servers=2),
     Condition("synthetic-64-servers", "synthetic", 12_000, servers=64, like="synthetic"),
 )
 CONDITIONS = {condition.name: condition for condition in _ALL}
