@@ -2,7 +2,7 @@
 
 import asyncio
 
-from tests.harness import HEAD, post, until
+from tests.harness import HEAD, PROMPT, post, until
 from warmroute.core import Hold, Plugin, queue
 
 CONFIG = HEAD + "plugins: [{type: test-hold-for-target}]"
@@ -44,3 +44,9 @@ async def test_a_full_queue_sends_at_once(lab, monkeypatch):
     monkeypatch.setattr(queue, "MAX_HELD", 0)
     router = await lab.router(await lab.scripted(), config=CONFIG, ttft_target_ms=600_000)
     assert (await asyncio.wait_for(router.post(), 10)).status == 200
+
+
+async def test_the_default_policy_s_self_check_is_exported(lab):
+    router = await lab.router(*await lab.vllm())
+    await router.post(PROMPT | {"stream": True})
+    assert await router.metric("warmroute_policy_mode") == 1

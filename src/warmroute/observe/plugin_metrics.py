@@ -15,8 +15,8 @@ PREFIX = "llm_d_epp_"
 Rows = Iterable[tuple[Sequence[str], float]]
 
 _NAME = re.compile(r"[a-zA-Z][a-zA-Z0-9_]*")
-# The router's own metrics start so. Those of prefix indexes come from plugins, and are exempt.
-_RESERVED = re.compile(r"process_|(llm_d_epp|warmroute)_(?!prefix_|kv_events)")
+# The router's own metrics start so. Those of the indexes and the policy come from plugins.
+_RESERVED = re.compile(r"process_|(llm_d_epp|warmroute)_(?!prefix_|kv_events|policy_)")
 
 
 def gauge(name: str, meaning: str, labels: list[str], rows: Rows) -> Metric:

@@ -69,5 +69,6 @@ class Recorder:
         answer = leg and (leg.usage.output_tokens or leg.progress.events)
         if row and not flight.error.startswith("4"):
             self._last_answer = answer or self._last_answer
-            row |= {"adapter": flight.request.adapter, "output_length": self._last_answer}
+            row |= {"adapter": flight.request.catalog_name or flight.request.adapter}
+            row["output_length"] = self._last_answer
             self.file.write(row)
