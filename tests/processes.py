@@ -109,6 +109,12 @@ def envoy(picker_port, reply_bodies=True, edit=lambda text: text):
         yield program.wait_until(lambda: listens(port))
 
 
+def with_tls_to_picker(text):
+    """An `edit` for `envoy`."""
+    kind = "type.googleapis.com/envoy.extensions.transport_sockets.tls.v3.UpstreamTlsContext"
+    return text + f'    transport_socket: {{name: tls, typed_config: {{"@type": {kind}}}}}\n'
+
+
 @contextmanager
 def router(urls, *flags, command="serve", env=None):
     """`warmroute serve` or `epp`, once all its servers are healthy."""

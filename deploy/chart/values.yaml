@@ -40,9 +40,23 @@ drainTimeoutSeconds: 60
 envoy:
   enabled: false
   image: envoyproxy/envoy:distroless-v1.40.2
+  # IPv4 and IPv6. On nodes whose kernel lacks IPv6, use 0.0.0.0.
+  address: "::"
   # false is cheaper; see docs/guides/envoy.md.
   replyBodies: true
   resources: {}
+
+# For the Prometheus Operator. Its Prometheus may select monitors by their labels.
+serviceMonitor:
+  enabled: false
+  interval: 10s
+  labels: {}
+
+# For an Istio gateway. The picker's certificate is self-signed unless you give it one.
+destinationRule:
+  enabled: false
+  clusterDomain: cluster.local
+  tls: {mode: SIMPLE, insecureSkipVerify: true}
 
 extraArgs: []
 extraEnv: []

@@ -58,3 +58,16 @@ def test_mistakes_are_named(text, message):
     with pytest.raises(ConfigError) as error:
         from_text(text, "f")
     assert message in str(error.value)
+
+
+def test_a_file_takes_v1_objectives_that_have_a_pool_in_common():
+    def v1(name, spec):
+        given = objective(f"metadata: {{name: {name}}}, spec: {{priority: 1, {spec}}}")
+        return given.replace("v1alpha2", "v1")
+
+    text = v1("a", "poolRefs: [{name: x}, {name: y}]") + v1("b", "poolRefs: [{name: y}]")
+    found, document = from_text(text + v1("c", "poolSelector: {matchLabels: {k: v}}"), "f")
+    assert found.priorities == {"a": 1, "b": 1, "c": 1}
+    assert ["has no effect" in str(warning) for warning in document.warnings] == [True]
+    with pytest.raises(ConfigError, match="names another pool"):
+        from_text(text + v1("c", "poolRefs: [{name: x}]"), "f")

@@ -54,3 +54,32 @@ def test_the_oldest_rewrite_of_our_pool_wins_and_a_bad_one_is_skipped(caplog):
     ]
     assert objectives_of(objects, Pool("n", "ours")).rewrites[""].models == ["old"]
     assert "skipping the InferenceModelRewrite r2023" in caplog.text
+
+
+def requires(operator, *values):
+    terms = [{"key": "tier", "operator": operator, "values": list(values)}]
+    return {"poolSelector": {"matchExpressions": terms}}
+
+
+@pytest.mark.parametrize(
+    ("spec", "applies"),
+    [
+        ({"poolRefs": [{"name": "other"}, {"name": "ours"}]}, True),
+        ({"poolRefs": [{"name": "ours", "group": "example.com"}]}, False),
+        ({"poolRefs": [{"name": "other"}], "poolSelector": {}}, True),
+        ({"poolRefs": [{"name": "ours"}], "poolSelector": {"matchLabels": {"a": "b"}}}, True),
+        ({"poolSelector": {"matchLabels": {"tier": "gold"}}}, True),
+        ({"poolSelector": {"matchLabels": {"tier": "gold", "a": "b"}}}, False),
+        (requires("In", "gold", "silver"), True),
+        (requires("NotIn", "gold"), False),
+        (requires("Exists"), True),
+        (requires("DoesNotExist"), False),
+        (requires("Resembles"), False),
+        ({}, False),
+    ],
+)
+def test_an_objective_applies_by_any_of_its_references_or_by_its_selector(spec, applies):
+    head = {"apiVersion": "llm-d.ai/v1", "kind": "InferenceObjective", "metadata": {"name": "o"}}
+    objects = [head | {"spec": spec | {"priority": 5}}]
+    found = objectives_of(objects, Pool("n", "ours"), {"tier": "gold"})
+    assert found.priorities == ({"o": 5} if applies else {})

@@ -234,16 +234,13 @@ async def test_tls_from_a_folder_is_renewed_without_a_restart(lab, tmp_path):
 
 
 def test_llm_d_s_chart_flags_and_self_signed_tls_through_envoy():
-    def with_tls(text):
-        kind = "type.googleapis.com/envoy.extensions.transport_sockets.tls.v3.UpstreamTlsContext"
-        return text + f'    transport_socket: {{name: tls, typed_config: {{"@type": {kind}}}}}\n'
-
     flags = ["--zap-encoder", "json", "--tracing=false", "--metrics-endpoint-auth=false", "-v", 4]
     flags += ["--ha-enable-leader-election", "-secure-serving", "--v=2", "--drain-timeout", "30s"]
+    flags += ["--enable-grpc-stream-metrics"]
     with (
         processes.fleet(1) as fleet,
         processes.router(fleet.urls, *flags, command="epp") as picker,
-        processes.envoy(picker.port, edit=with_tls) as envoy,
+        processes.envoy(picker.port, edit=processes.with_tls_to_picker) as envoy,
     ):
         assert b" the sun" in processes.fetch(envoy.url + "/v1/completions", PROMPT)
         assert picker.output.count("has no effect") == 5

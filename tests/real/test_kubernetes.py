@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+import subprocess
 import urllib.error
 from contextlib import ExitStack
 from pathlib import Path
@@ -22,6 +23,12 @@ VALUES = {
     "standalone": {"pool": POOL, "workers": 2, "ttftTargetMs": 2000, "tpotTargetMs": 50},
     "by selector": {"pool": POOL | {"name": "", "create": False}, "config": config("risk-picker")},
     "for a gateway": {"pool": POOL, "mode": "picker", "replicas": 2, "store": {"secret": "s"}},
+    "with Istio and Prometheus": {
+        "pool": POOL,
+        "mode": "picker",
+        "serviceMonitor": {"enabled": True, "labels": {"release": "prometheus"}},
+        "destinationRule": {"enabled": True},
+    },
     "with Envoy": {
         "pool": POOL,
         "mode": "picker",
@@ -58,6 +65,8 @@ def cluster(tmp_path_factory):
             cluster.apply(schemaless("inference.networking.k8s.io", "v1", "InferencePool"))
             for kind in ("InferenceObjective", "InferenceModelRewrite"):
                 cluster.apply(schemaless("llm-d.ai", "v1alpha2", kind))
+        cluster.apply(schemaless("monitoring.coreos.com", "v1", "ServiceMonitor"))
+        cluster.apply(schemaless("networking.istio.io", "v1", "DestinationRule"))
         cluster.kubectl("wait", "crd", "--all", "--for=condition=Established")
         with ExitStack() as stack:
             for number in range(2, 7):
@@ -174,6 +183,26 @@ def test_the_picker_follows_objectives_rewrites_and_a_changed_pool(cluster, inst
         has(picker, "b")
 
 
+def test_v1_objectives_are_followed_as_the_pool_s_labels_change(cluster, install):
+    crd = schemaless("llm-d.ai", "v1", "InferenceObjective")
+    version = crd["spec"]["versions"][0] | {"storage": False}
+    patch = [{"op": "add", "path": "/spec/versions/-", "value": version}]
+    # The version that is stored must keep the new fields.
+    patch += [{"op": "replace", "path": "/spec/versions/0/schema", "value": version["schema"]}]
+    cluster.kubectl("patch", "crd", crd["metadata"]["name"], "--type=json", "-p", json.dumps(patch))
+    cluster.kubectl("delete", "inferenceobjectives", "--all")
+    spec = {"priority": 5, "poolSelector": {"matchLabels": {"tier": "gold"}}}
+    given = {"apiVersion": "llm-d.ai/v1", "kind": "InferenceObjective", "metadata": {"name": "v1"}}
+    path = "/apis/llm-d.ai/v1/namespaces/default/inferenceobjectives"  # Past kubectl's cache.
+    cluster.kubectl("create", "--raw", path, "-f-", given=given | {"spec": spec})
+    cluster.add_pod("a", "127.0.0.2")
+    has(router := install("standalone"), "a")
+    applied = "priorities above 0 have no effect"
+    assert applied not in router.output
+    cluster.kubectl("label", "inferencepool", "pool", "tier=gold")
+    router.wait_until(lambda: applied in router.output)
+
+
 def test_pods_by_selector_need_no_pool(cluster, install):
     cluster.add_pod("a", "127.0.0.2")
     has(install("by selector"), "a")
@@ -196,3 +225,37 @@ def test_the_sidecar_s_allow_list_is_the_pool(cluster, install):
             sidecar.wait_until(lambda: ask("127.0.0.2"))
             with pytest.raises(urllib.error.HTTPError, match="403"):
                 ask("127.0.0.3")
+
+
+def rendered(name):
+    return {each["kind"]: each for each in yaml.safe_load_all(render(VALUES[name]))}
+
+
+@pytest.mark.parametrize("name", ["standalone", "for a gateway", "with Envoy"])
+def test_a_created_pool_always_names_its_picker_and_fails_closed(name):
+    ref = rendered(name)["InferencePool"]["spec"]["endpointPickerRef"]
+    assert ref == {"name": "router", "port": {"number": 9002}, "failureMode": "FailClose"}
+
+
+def test_the_monitor_and_the_destination_rule_lead_to_the_service_s_ports():
+    objects = rendered("with Istio and Prometheus")
+    service, monitor = objects["Service"], objects["ServiceMonitor"]
+    ports = {port["name"]: port["port"] for port in service["spec"]["ports"]}
+    assert monitor["spec"]["selector"]["matchLabels"] == service["metadata"]["labels"]
+    assert ports[monitor["spec"]["endpoints"][0]["port"]] == 9090
+    assert monitor["metadata"]["labels"]["release"] == "prometheus"
+    rule = objects["DestinationRule"]["spec"]
+    (policy,) = rule["trafficPolicy"]["portLevelSettings"]
+    assert rule["host"] == "router.default.svc.cluster.local"
+    assert (policy["port"]["number"], policy["tls"]["mode"]) == (ports["grpc"], "SIMPLE")
+    assert not {"ServiceMonitor", "DestinationRule"} & rendered("for a gateway").keys()
+
+
+def test_the_chart_listens_on_ipv4_and_ipv6():
+    (container,) = rendered("standalone")["Deployment"]["spec"]["template"]["spec"]["containers"]
+    assert {each["value"] for each in container["env"] if each["name"].endswith("_HOST")} == {"*"}
+    text = rendered("with Envoy")["ConfigMap"]["data"]["envoy.yaml"]
+    (listener,) = yaml.safe_load(text)["static_resources"]["listeners"]
+    both = {"address": "::", "ipv4_compat": True, "port_value": 8081}
+    assert listener["address"]["socket_address"] == both
+    subprocess.run([processes.ENVOY, "--mode", "validate", "--config-yaml", text], check=True)

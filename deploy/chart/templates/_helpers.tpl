@@ -27,4 +27,5 @@ capabilities: {drop: [ALL]}
 {{- if and $v.pool.create (not (and $v.pool.name $v.pool.selector)) }}{{ fail "pool.create needs pool.name and pool.selector" }}{{ end }}
 {{- if and $v.pool.name $v.pool.selector (not $v.pool.create) }}{{ fail "an existing pool has its own selector: remove pool.selector, or set pool.create" }}{{ end }}
 {{- if and $v.envoy.enabled (ne $v.mode "picker") }}{{ fail "envoy.enabled needs mode picker" }}{{ end }}
+{{- if and $v.destinationRule.enabled (not (include "warmroute.forGateway" .)) }}{{ fail "destinationRule.enabled needs mode picker, without envoy.enabled" }}{{ end }}
 {{- end }}

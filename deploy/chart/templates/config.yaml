@@ -4,7 +4,8 @@ metadata: {{- include "warmroute.metadata" . | nindent 2 }}
 data:
   config.yaml: {{ .Values.config | quote }}
   {{- if .Values.envoy.enabled }}
-  {{- $envoy := .Files.Get "envoy.yaml" | replace "127.0.0.1, port_value: 8081" "0.0.0.0, port_value: 8081" }}
+  {{- $address := printf "%q, ipv4_compat: %t, port_value: 8081" .Values.envoy.address (contains ":" .Values.envoy.address) }}
+  {{- $envoy := .Files.Get "envoy.yaml" | replace "127.0.0.1, port_value: 8081" $address }}
   {{- if not .Values.envoy.replyBodies }}
   {{- $envoy = replace "response_body_mode: FULL_DUPLEX_STREAMED" "response_body_mode: NONE" $envoy }}
   {{- end }}

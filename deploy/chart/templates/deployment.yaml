@@ -68,8 +68,8 @@ spec:
         - {{ . | quote }}
         {{- end }}
         env:
-        - {name: WARMROUTE_HOST, value: {{ ternary "127.0.0.1" "0.0.0.0" $v.envoy.enabled }}}
-        - {name: WARMROUTE_METRICS_HOST, value: 0.0.0.0}
+        - {name: WARMROUTE_HOST, value: {{ ternary "127.0.0.1" "*" $v.envoy.enabled | quote }}}
+        - {name: WARMROUTE_METRICS_HOST, value: "*"}
         {{- if $v.store.secret }}
         - name: WARMROUTE_STORE
           valueFrom: {secretKeyRef: {name: {{ $v.store.secret | quote }}, key: url}}

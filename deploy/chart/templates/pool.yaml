@@ -15,9 +15,9 @@ spec:
   {{- range .Values.pool.targetPorts }}
   - number: {{ . }}
   {{- end }}
-  {{- if include "warmroute.forGateway" . }}
+  # The CRD requires it before v1.6. Only a gateway that routes to this pool reads it.
   endpointPickerRef:
     name: {{ .Release.Name | quote }}
     port: {number: 9002}
-  {{- end }}
+    failureMode: FailClose
 {{- end }}

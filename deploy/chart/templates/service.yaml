@@ -2,6 +2,7 @@ apiVersion: v1
 kind: Service
 metadata: {{- include "warmroute.metadata" . | nindent 2 }}
 spec:
+  ipFamilyPolicy: PreferDualStack
   selector: {{- include "warmroute.labels" . | nindent 4 }}
   ports:
   {{- if include "warmroute.forGateway" . }}

@@ -86,8 +86,11 @@ async def start(runtime: Runtime, fronts: Sequence[FrontEnd], stack: AsyncExitSt
         except OSError as error:
             host, port = settings.metrics_host, settings.metrics_port
             raise cannot_listen(host, port, "--metrics-port", error) from None
+        except ValueError as error:
+            raise StartError(str(error)) from None
         stack.push_async_callback(runner.cleanup)
-        log.info("dashboard on http://%s:%d/, and /metrics", *runner.addresses[0][:2])
+        scheme = "https" if settings.metrics_cert_dir else "http"
+        log.info("dashboard on %s://%s:%d/, and /metrics", scheme, *runner.addresses[0][:2])
         return int(runner.addresses[0][1])
     return None
 

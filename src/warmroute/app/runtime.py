@@ -142,7 +142,9 @@ class Runtime:
             journal.on_end.append(recorder.ended)
             self._started.callback(recorder.file.close)
         if settings.otlp_endpoint:
-            spans = Spans(self.pools.origin(settings.otlp_endpoint))
+            spans = Spans(self.pools.origin(settings.otlp_endpoint), settings.tracing)
+            self.dispatcher.ledger.listen(spans)
+            journal.on_start.append(spans.started)
             journal.on_end.append(spans.ended)
             self._started.callback(spans.stop)
 

@@ -59,9 +59,12 @@ def supervise(
 
 
 def _listen(host: str, port: int, flag: str, shared: bool) -> socket.socket:
-    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    both = not host and socket.has_dualstack_ipv6()
+    family = socket.AF_INET6 if both or ":" in host else socket.AF_INET
     try:
-        return socket.create_server((host, port), family=family, backlog=4096, reuse_port=shared)
+        return socket.create_server(
+            (host, port), family=family, backlog=4096, reuse_port=shared, dualstack_ipv6=both
+        )
     except OSError as error:
         raise cannot_listen(host, port, flag, error) from None
 

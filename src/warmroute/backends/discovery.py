@@ -38,7 +38,7 @@ class Discovery:
         """Raises ConfigError for a bad file, and ValueError without access to Kubernetes."""
         settings, listed = self._settings, config.discovery
         self._endpoints = dict.fromkeys(["flags", *settings.endpoints_dns])
-        if settings.pool:
+        if settings.pool and settings.pool.is_watched:
             from warmroute.backends.kubernetes import PoolWatch  # lightkube is optional.
 
             self._endpoints["pool"] = None

@@ -24,10 +24,9 @@ FIRST_RETRY_SECONDS, LONGEST_RETRY_SECONDS = 0.2, 5.0
 # For a kind that is not installed, or that we may not read.
 ABSENT_RETRY_SECONDS = 30.0
 
-_KINDS = {
-    "InferenceObjective": "inferenceobjectives",
-    "InferenceModelRewrite": "inferencemodelrewrites",
-}
+_ALPHA = [("llm-d.ai", "v1alpha2"), (pools.OLDER_GROUP, "v1alpha2")]
+# The groups and versions of each kind, newest first.
+_KINDS = {"InferenceObjective": [("llm-d.ai", "v1"), *_ALPHA], "InferenceModelRewrite": _ALPHA}
 
 
 @cache
@@ -55,6 +54,7 @@ class PoolWatch:
         self._selection: Selection | None = None
         self._pods: asyncio.Task[None] | None = None
         self._rules: dict[str, Sequence[Object]] = {}
+        self._pool_labels: dict[str, str] = {}
         # Each pod's object, and what was made of it.
         self._seen: dict[str, tuple[Object, list[Endpoint]]] = {}
 
@@ -69,9 +69,8 @@ class PoolWatch:
                 kind = _resource(pool.group, version, "InferencePool", "inferencepools")
                 named = {"metadata.name": pool.name}
                 self._group.create_task(self._follow([kind], self._pool_changed, fields=named))
-                for name, plural in _KINDS.items() if pool.with_objectives else ():
-                    groups = ("llm-d.ai", pools.OLDER_GROUP)
-                    kinds = [_resource(group, "v1alpha2", name, plural) for group in groups]
+                for name, versions in _KINDS.items() if pool.with_objectives else ():
+                    kinds = [_resource(*each, name, f"{name.lower()}s") for each in versions]
                     changed = partial(self._rules_changed, name)
                     self._group.create_task(self._follow(kinds, changed, optional=True))
         finally:
@@ -81,6 +80,9 @@ class PoolWatch:
         if not found:
             log.warning("there is no InferencePool %s/%s", self._client.namespace, self._pool.name)
         self._select(pools.selection_of(found[0]) if found else None)
+        if found and (labels := found[0]["metadata"].get("labels") or {}) != self._pool_labels:
+            self._pool_labels = labels
+            self._tell_objectives()
 
     def _select(self, selection: Selection | None) -> None:
         if selection != self._selection and self._pods:
@@ -107,8 +109,11 @@ class PoolWatch:
 
     def _rules_changed(self, kind: str, found: Sequence[Object]) -> None:
         self._rules[kind] = found
+        self._tell_objectives()
+
+    def _tell_objectives(self) -> None:
         everything = (each for objects in self._rules.values() for each in objects)
-        self._on_objectives(pools.objectives_of(everything, self._pool))
+        self._on_objectives(pools.objectives_of(everything, self._pool, self._pool_labels))
 
     async def _follow(
         self,

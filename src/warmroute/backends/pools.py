@@ -1,5 +1,6 @@
 """The connections to each model server, and who watches it."""
 
+import math
 import ssl
 from collections.abc import Awaitable, Callable, Sequence
 from urllib.parse import urlsplit
@@ -49,6 +50,10 @@ class Pools:
         before, after = (
             (c.metrics_source, c.models_source, c.scrape_seconds) for c in (old, config)
         )
+        for endpoint, origin in self.origins.items():
+            if origin.tls is not (tls := self._request_tls(endpoint)):
+                origin.tls = tls
+                origin.close_idle(math.inf)
         if before != after and self.findings:
             for endpoint, monitor in self._monitors.items():
                 monitor.stop()
@@ -107,6 +112,7 @@ class Pools:
 
     def _add(self, endpoint: Endpoint) -> None:
         origin = self.origins[endpoint] = self.origin(endpoint.url)
+        origin.tls = self._request_tls(endpoint)
         self._pools[endpoint] = {endpoint.url: origin}
         self._fleet.add(endpoint)
         if self.findings:
@@ -151,6 +157,15 @@ class Pools:
                 replaced.close()
             self._pools[endpoint][key] = origin
         return Scrape(origin, base_url, path.encode(), interval)
+
+    def _request_tls(self, endpoint: Endpoint) -> ssl.SSLContext | None:
+        """A pod's address has no scheme, but a port with TLS for metrics has it for all."""
+        url, source = urlsplit(endpoint.url), self._config.metrics_source
+        if url.scheme == "https":
+            return self._tls(Page())
+        if source and source.scheme == "https" and source.port in (None, url.port):
+            return self._tls(source)
+        return None
 
     def _tls(self, page: Page) -> ssl.SSLContext:
         if page not in self._contexts:

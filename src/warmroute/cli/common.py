@@ -110,10 +110,10 @@ def together(*options: Callable[[Any], Any]) -> Callable[[Any], Any]:
     return apply
 
 
-def switch(flag: str, meaning: str, default: bool = False) -> Callable[[Any], Any]:
+def switch(flag: str, meaning: str, default: bool = False, **more: Any) -> Callable[[Any], Any]:
     """As Go reads them: --flag, or --flag=false."""
     return click.option(
-        flag, type=bool, is_flag=False, flag_value=True, default=default, help=meaning
+        flag, type=bool, is_flag=False, flag_value=True, default=default, help=meaning, **more
     )
 
 

@@ -50,7 +50,7 @@ options = common.together(
 )
 
 
-def read_pool(given: dict[str, Any]) -> Pool | None:
+def read_pool(given: dict[str, Any], has_file_discovery: bool = False) -> Pool | None:
     """Takes the pool's flags out of `given`, and checks the names for DNS."""
     for address in given["endpoints_dns"]:
         name, _, port = address.rpartition(":")
@@ -70,9 +70,13 @@ def read_pool(given: dict[str, Any]) -> Pool | None:
     if not (name or selector):
         common.show_warnings(["--pool-namespace has no effect without a pool"] * bool(namespace))
         return None
+    namespace = namespace or os.environ.get("NAMESPACE", "")
+    if name and has_file_discovery:
+        common.show_warnings(["with the config's file-discovery, --pool-name only labels metrics"])
+        return Pool(namespace, name, group, is_watched=False)
     common.require("lightkube", "kubernetes")
     selection = Selection(selector, tuple(map(int, ports))) if selector else None
-    return Pool(namespace or os.environ.get("NAMESPACE", ""), name, group, selection)
+    return Pool(namespace, name, group, selection)
 
 
 def _is_port(text: str) -> bool:

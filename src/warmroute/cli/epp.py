@@ -7,13 +7,14 @@ import click
 
 from warmroute.app import fronts
 from warmroute.cli import common, routing, serving
-from warmroute.cli.common import PORT, switch
+from warmroute.cli.common import PORT, Failed, switch
+from warmroute.net import tls
 
 _ENGINE_IS_RECOGNISED = "the engine is recognised from its metrics"
 _HAS_NO_EFFECT = {
     "ha-enable-leader-election": "all replicas are active; give them --store",
     "metrics-endpoint-auth": "/metrics is always open",
-    "tracing": "spans are sent if --otlp-endpoint is given",
+    "enable-grpc-stream-metrics": "no metric is optional",
     "enable-pprof": "there is no profiler",
     "enable-cert-reload": "a certificate is always reloaded",
     "health-checking": "health is always served on both gRPC ports",
@@ -58,6 +59,28 @@ class _GoCommand(common.ListCommand):
     type=click.Path(path_type=Path),
     help="A folder with tls.crt and tls.key. Without it, the certificate is self-signed.",
 )
+@click.option(
+    "--tls-min-version",
+    type=click.Choice(list(tls.VERSIONS)),
+    help="The oldest TLS that a gateway may use. By default 1.2.",
+)
+@click.option(
+    "--tls-cipher-suites",
+    multiple=True,
+    metavar="NAME...",
+    help="The TLS 1.2 cipher suites that a gateway may use, by their IANA names.",
+)
+@click.option(
+    "--metrics-cert-dir",
+    type=click.Path(path_type=Path),
+    help="Serve the metrics port by TLS, with tls.crt and tls.key from this folder.",
+)
+@click.option(
+    "--metrics-client-ca-file",
+    type=serving.FILE,
+    help="Clients of the metrics port need a certificate that one of these has signed.",
+)
+@switch("--tracing", "Read the OTEL_* variables; --tracing=false does not.", default=True)
 @switch("--disable-endpoint-subset-filter", "Ignore the gateway's subset hints.")
 @click.option(
     "--grpc-max-recv-msg-size",
@@ -73,6 +96,9 @@ def command(**given: Any) -> None:
         common.require(module, "envoy")
     from warmroute.extproc.server import Options
 
+    given["tls_rules"] = _tls_rules(given)
+    if given["metrics_client_ca_file"] and not given["metrics_cert_dir"]:
+        raise Failed("--metrics-client-ca-file needs --metrics-cert-dir")
     options = Options(**{field.name: given.pop(field.name) for field in fields(Options)})
     if options.cert_path and not options.secure_serving:
         common.show_warnings(["--cert-path has no effect with --secure-serving=false"])
@@ -90,3 +116,19 @@ def command(**given: Any) -> None:
         connector="sidecar",
         **given,
     )
+
+
+def _tls_rules(given: dict[str, Any]) -> tls.Rules:
+    """Takes their flags out of `given`."""
+    version = given.pop("tls_min_version")
+    suites = [name for each in given.pop("tls_cipher_suites") for name in each.split(",") if name]
+    if (version or suites) and not given["secure_serving"]:
+        common.show_warnings(["the --tls flags have no effect with --secure-serving=false"])
+    older = [name for name in suites if name not in tls.TLS13_SUITES]
+    if suites != older or (suites and version == "VersionTLS13"):
+        common.show_warnings(["--tls-cipher-suites has no effect on TLS 1.3"])
+    try:
+        ciphers = [tls.cipher_named(name) for name in older]
+    except ValueError as error:
+        raise Failed(f"--tls-cipher-suites: {error}") from None
+    return tls.Rules(tls.VERSIONS[version or "VersionTLS12"], ciphers)

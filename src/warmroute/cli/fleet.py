@@ -121,5 +121,6 @@ async def _run(
             output.write(
                 file, yaml.safe_dump({"version": 1, "endpoints": entries}, sort_keys=False)
             )
-        click.echo("\n".join(f"http://{host}:{server.port}" for server in servers))
+        shown = f"[{host}]" if ":" in host else host
+        click.echo("\n".join(f"http://{shown}:{server.port}" for server in servers))
         await signals.get()

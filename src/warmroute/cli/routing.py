@@ -15,7 +15,7 @@ from warmroute.app import lifecycle, process, supervisor
 from warmroute.cli import common, discovery, serving
 from warmroute.cli.common import PORT, Failed, Positive, Seconds
 from warmroute.cli.serving import FILE, setting
-from warmroute.config import Config, load_file, load_text
+from warmroute.config import Config, load_file, load_text, tracing
 from warmroute.config.loader import preset_text
 from warmroute.config.settings import Recording, Settings
 from warmroute.observe.recorder import new_recording
@@ -100,7 +100,8 @@ options = common.together(
         default="",
         show_default=False,
         metavar="URL",
-        help="Send OpenTelemetry spans to this collector, by OTLP over HTTP.",
+        help="Send OpenTelemetry spans to this collector, by OTLP over HTTP. "
+        "Or set OTEL_EXPORTER_OTLP_ENDPOINT.",
     ),
     record_option,
     click.option(
@@ -146,17 +147,16 @@ def run(
     **given: Any,
 ) -> None:
     """`ports` are the front end's, by flag."""
-    pool = discovery.read_pool(given)
+    config = _config(config_file, config_text, given["max_config_bytes"])
+    pool = discovery.read_pool(given, has_file_discovery=config.discovery is not None)
     if store_channel and not given["store"]:
         common.show_warnings(["--store-channel has no effect without --store"])
     given["api_keys"] = frozenset(map(str.encode, serving.secrets(api_key_file, KEYS_VARIABLE)))
-    if url := given["otlp_endpoint"].rstrip("/").removesuffix("/v1/traces"):
-        given["otlp_endpoint"] = serving.endpoints("--otlp-endpoint", [url])[0].url
+    given |= _tracing(given["otlp_endpoint"], given.pop("tracing", True))
     named = f":{pool.namespace}/{pool.name}" if pool and pool.name else ""
     settings = serving.settings(
         pool=pool, store_channel=store_channel or f"warmroute{named}", **given
     )
-    config = _config(config_file, config_text, settings.max_config_bytes)
     common.show_warnings(config.warnings)
     fixed = serving.endpoints("--endpoints", endpoints)
     if not (fixed or settings.endpoints_file or settings.endpoints_dns or pool or config.discovery):
@@ -183,6 +183,17 @@ def recording(path: Path | None, max_bytes: int) -> Iterator[Recording | None]:
         except OSError as error:
             raise Failed(f"cannot record to {path}: {error.strerror}") from None
         yield begun
+
+
+def _tracing(flag_url: str, is_on: bool) -> dict[str, Any]:
+    """Its fields of `Settings`."""
+    try:
+        url, found, warnings = tracing.read(flag_url, os.environ if is_on else {})
+    except ValueError as error:
+        raise Failed(str(error)) from None
+    common.show_warnings(warnings)
+    source = "--otlp-endpoint" if flag_url else "OTEL_EXPORTER_OTLP_ENDPOINT"
+    return {"otlp_endpoint": url and serving.endpoints(source, [url])[0].url, "tracing": found}
 
 
 def _open_log(name: str | None) -> int | None:

@@ -31,7 +31,13 @@ def setting(flag: str, kind: Any, meaning: str, **more: Any) -> Callable[[Any], 
 
 
 options = common.together(
-    setting("--host", str, "Address for clients.", envvar="WARMROUTE_HOST", show_envvar=True),
+    setting(
+        "--host",
+        str,
+        "Address for clients; * is every IPv4 and IPv6 address.",
+        envvar="WARMROUTE_HOST",
+        show_envvar=True,
+    ),
     setting(
         "--metrics-host",
         str,
@@ -101,6 +107,7 @@ def settings(
         return "".join(found)
 
     key, token = one(backend_key_file, KEY_VARIABLE), one(debug_token_file, TOKEN_VARIABLE)
+    given |= {name: "" for name in ("host", "metrics_host") if given.get(name) == "*"}
     return Settings(backend_key=key, debug_token=token, **given)
 
 

@@ -1,6 +1,7 @@
 """A file of InferenceObjective and InferenceModelRewrite objects, written as for Kubernetes."""
 
 from collections import Counter
+from collections.abc import Mapping
 from typing import Any, Literal
 
 from pydantic import Field, model_validator
@@ -22,8 +23,32 @@ class _Spec(Parameters):
     pool_ref: _PoolRef | None = None
 
 
+class _Requirement(Parameters):
+    key: str
+    operator: Literal["In", "NotIn", "Exists", "DoesNotExist"]
+    values: list[str] = Field(default_factory=list)
+
+    def holds(self, labels: Mapping[str, str]) -> bool:
+        if self.operator in ("In", "NotIn"):
+            return (labels.get(self.key) in self.values) == (self.operator == "In")
+        return (self.key in labels) == (self.operator == "Exists")
+
+
+class LabelSelector(Parameters):
+    """Kubernetes' own. An empty one matches everything."""
+
+    match_labels: dict[str, str] = Field(default_factory=dict)
+    match_expressions: list[_Requirement] = Field(default_factory=list)
+
+    def matches(self, labels: Mapping[str, str]) -> bool:
+        required = all(each.holds(labels) for each in self.match_expressions)
+        return required and self.match_labels.items() <= labels.items()
+
+
 class _Objective(_Spec):
     priority: int = Field(0, ge=-(2**31), lt=2**31)
+    pool_refs: list[_PoolRef] = Field(default_factory=list)
+    pool_selector: LabelSelector | None = None
 
 
 class _Model(Parameters):
@@ -58,7 +83,9 @@ class _Rewrite(_Spec):
 
 
 class _Object(Parameters):
-    api_version: Literal["llm-d.ai/v1alpha2", "inference.networking.x-k8s.io/v1alpha2"]
+    api_version: Literal[
+        "llm-d.ai/v1", "llm-d.ai/v1alpha2", "inference.networking.x-k8s.io/v1alpha2"
+    ]
     kind: Literal["InferenceObjective", "InferenceModelRewrite"]
     metadata: dict[str, Any] = Field(default_factory=dict)
     spec: Any = None
@@ -72,18 +99,25 @@ def from_text(text: str, name: str) -> tuple[Objectives, Document]:
         document.error((), "is empty", 'For no objects, write "kind: List" and "items: []".')
     priorities: dict[str, int] = {}
     rewrites: dict[str, Split] = {}
-    pools = set()
+    # The pools that every object so far names.
+    pools: set[str] | None = None
     for place, raw in _objects(document):
         if not (entry := validate(_Object, raw, document, place)):
             continue
         model = _Objective if entry.kind == "InferenceObjective" else _Rewrite
         if not (spec := validate(model, entry.spec, document, (*place, "spec"))):
             continue
-        if spec.pool_ref:
-            pools.add(spec.pool_ref.name)
-            if len(pools) > 1:
+        refs = [spec.pool_ref] if spec.pool_ref else getattr(spec, "pool_refs", [])
+        if selector := getattr(spec, "pool_selector", None):
+            if selector != LabelSelector():
+                message = "has no effect: every object of a file applies"
+                document.warn((*place, "spec", "poolSelector"), message)
+        elif names := {ref.name for ref in refs}:
+            pools = names if pools is None else pools & names
+            if not pools:
+                key = "poolRef" if spec.pool_ref else "poolRefs"
                 message = "names another pool than the objects before it"
-                document.error((*place, "spec", "poolRef"), message, "Keep one pool's objects.")
+                document.error((*place, "spec", key), message, "Keep one pool's objects.")
         if isinstance(spec, _Rewrite):
             _add_rules(spec, rewrites, document, (*place, "spec", "rules"))
         elif isinstance(spec, _Objective):

@@ -34,6 +34,8 @@ class Pool(NamedTuple):
     selection: Selection | None = None
     # False for a sidecar, which needs only the pods.
     with_objectives: bool = True
+    # False if a file lists the servers, and the name only labels metrics.
+    is_watched: bool = True
 
 
 def selection_of(pool: Object) -> Selection:
@@ -63,17 +65,30 @@ def endpoints_of(pod: Object, ports: Iterable[int]) -> list[Endpoint]:
     return found
 
 
-def objectives_of(objects: Iterable[Object], pool: Pool) -> Objectives:
-    """Of those that refer to the pool. The oldest object wins, and a bad one is skipped."""
+def objectives_of(
+    objects: Iterable[Object], pool: Pool, labels: Mapping[str, str] | None = None
+) -> Objectives:
+    """Of those that refer to the pool. The oldest object wins, and a bad one is skipped.
+
+    `labels` are the InferencePool's own.
+    """
     parts = []
     for each in sorted(objects, key=lambda o: str(o["metadata"].get("creationTimestamp"))):
         spec, name = each.get("spec") or {}, each["metadata"]["name"]
-        refers = spec.get("poolRef") or {}
-        if (refers.get("name"), refers.get("group", POOL_GROUP)) == (pool.name, pool.group):
-            plain = {key: each[key] for key in ("apiVersion", "kind")}
+        refs = [spec.get("poolRef") or {}, *(spec.get("poolRefs") or ())]
+        named = (pool.name, pool.group) in [
+            (r.get("name"), r.get("group", POOL_GROUP)) for r in refs
+        ]
+        selector = spec.get("poolSelector")
+        if not named and selector is None:
+            continue
+        plain = {key: each[key] for key in ("apiVersion", "kind")}
+        try:
             text = json.dumps(plain | {"metadata": {"name": name}, "spec": spec})
-            try:
-                parts.append(objectives.from_text(text, name)[0])
-            except ConfigError as error:
-                log.warning("skipping the %s %s", each["kind"], error)
+            found = objectives.from_text(text, name)[0]
+        except ConfigError as error:
+            log.warning("skipping the %s %s", each["kind"], error)
+            continue
+        if named or objectives.LabelSelector.model_validate(selector).matches(labels or {}):
+            parts.append(found)
     return merge(parts)

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from warmroute.config.document import MAX_BYTES
 from warmroute.config.pool import Pool
+from warmroute.config.tracing import Tracing
 
 
 @dataclass(frozen=True)
@@ -20,10 +21,13 @@ class Recording:
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
+    # Empty for every address, IPv4 and IPv6. So is `metrics_host`.
     host: str = "127.0.0.1"
     port: int = 8080
     metrics_host: str = "127.0.0.1"
     metrics_port: int | None = 9090
+    metrics_cert_dir: Path | None = None
+    metrics_client_ca_file: Path | None = None
     endpoints_file: Path | None = None
     endpoints_dns: tuple[str, ...] = ()
     pool: Pool | None = None
@@ -37,6 +41,7 @@ class Settings:
     access_log: int | None = None
     recording: Recording | None = None
     otlp_endpoint: str = ""
+    tracing: Tracing = field(default_factory=Tracing)
     objectives_file: Path | None = None
     adapters_dir: Path | None = None
     adapters_file: Path | None = None

@@ -286,6 +286,7 @@ class Leg:
         "remote",
         "sent_at",
         "stage",
+        "traceparent",
         "usage",
     )
 
@@ -318,6 +319,8 @@ class Leg:
         # For the watch for hung servers: when it last moved, how far, and whom to tell.
         self.heard_at, self.events_heard = cycle.now, 0
         self.flight: Rescuer | None = None
+        # The header that names its span, if the router sends spans.
+        self.traceparent = ""
 
     @property
     def prefills(self) -> bool:

@@ -14,7 +14,7 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from warmroute.net import tls
 
 
-def context(protocols: Sequence[str]) -> ssl.SSLContext:
+def context(protocols: Sequence[str], rules: tls.Rules = tls.DEFAULT_RULES) -> ssl.SSLContext:
     key, now = ec.generate_private_key(ec.SECP256R1()), datetime.datetime.now(datetime.UTC)
     name = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, "warmroute")])
     day = datetime.timedelta(days=1)
@@ -24,7 +24,7 @@ def context(protocols: Sequence[str]) -> ssl.SSLContext:
     pem, plain = serialization.Encoding.PEM, serialization.NoEncryption()
     secret = key.private_bytes(pem, serialization.PrivateFormat.PKCS8, plain)
     with _as_path(certificate.public_bytes(pem)) as chain, _as_path(secret) as private:
-        return tls.load(chain, private, protocols)
+        return tls.load(chain, private, protocols, rules)
 
 
 @contextmanager

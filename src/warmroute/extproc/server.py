@@ -27,6 +27,7 @@ class Options:
     grpc_health_port: int = 9003
     secure_serving: bool = True
     cert_path: Path | None = None
+    tls_rules: tls.Rules = tls.DEFAULT_RULES
     disable_endpoint_subset_filter: bool = False
     grpc_max_recv_msg_size: int = 4 << 20
 
@@ -56,9 +57,9 @@ class ExtProcServer:
         picking = {f"/{SERVICE}/Process": self._process}
         context = None
         if options.secure_serving and options.cert_path:
-            context = tls.renewing(options.cert_path, ["h2"])
+            context = tls.renewing(options.cert_path, ["h2"], options.tls_rules)
         elif options.secure_serving:
-            context = self_signed.context(["h2"])
+            context = self_signed.context(["h2"], options.tls_rules)
         server = grpc.GrpcServer(health | picking, options.grpc_max_recv_msg_size)
         self.port = await self._listen(server, self.port, context)
         try:

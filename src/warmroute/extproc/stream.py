@@ -131,6 +131,8 @@ class Stream:
     ) -> None:
         data = self._body.data
         put |= headers.safe(headers.for_sidecar(leg) | {"x-request-id": leg.cycle.request.id})
+        if leg.traceparent:
+            put["traceparent"] = leg.traceparent.encode()
         if has_body:
             put["content-length"] = b"%d" % len(data)
         remove = _REMOVED & given.keys()

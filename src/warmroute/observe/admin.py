@@ -14,6 +14,7 @@ from warmroute.config.settings import Settings
 from warmroute.core import Refusal
 from warmroute.core.dispatch import Dispatcher
 from warmroute.core.readiness import Readiness
+from warmroute.net import tls
 from warmroute.observe.views import Views
 
 _OPEN = ("/metrics", "/healthz", "/readyz")
@@ -95,9 +96,15 @@ async def start(
     app.router.add_get("/admin/adapters", adapters)
     for method in ("GET", "PUT", "DELETE"):
         app.router.add_route(method, "/admin/drains/{server:.+}", drain)
+    context = None
+    if folder := settings.metrics_cert_dir:
+        rules = tls.Rules(client_ca_file=settings.metrics_client_ca_file)
+        context = tls.renewing(folder, ["http/1.1"], rules)
     runner = web.AppRunner(app, access_log=None, shutdown_timeout=1)
     await runner.setup()
-    await web.TCPSite(runner, settings.metrics_host, settings.metrics_port).start()
+    await web.TCPSite(
+        runner, settings.metrics_host, settings.metrics_port, ssl_context=context
+    ).start()
     return runner
 
 

@@ -8,25 +8,40 @@ import logging
 import re
 import secrets
 from collections import deque
-from typing import Any
+from typing import Any, NamedTuple
+from urllib.parse import quote
 
 import msgspec
 
+from warmroute.config.tracing import Tracing
+from warmroute.core import Leg, Parameters, Plugin, Request
 from warmroute.core.flight import Flight
 from warmroute.net.client import FetchError, Origin, fetch
 from warmroute.observe.journal import summary
+from warmroute.wire import headers
 
 log = logging.getLogger(__name__)
 
 MAX_WAITING, BATCH = 10_000, 500
 SEND_SECONDS, TIMEOUT_SECONDS = 0.5, 5.0
 _SERVER, _CLIENT = 2, 3
-_PARENT = re.compile(r"[0-9a-f]{2}-([0-9a-f]{32})-([0-9a-f]{16})-([0-9a-f]{2})")
+_PARENT = re.compile(r"[0-9a-f]{2}-(?!0{32})([0-9a-f]{32})-(?!0{16})([0-9a-f]{16})-([0-9a-f]{2})")
 
 
-class Spans:
-    def __init__(self, origin: Origin) -> None:
-        self._origin = origin
+class _Trace(NamedTuple):
+    id: str
+    # The caller's span, if there is one.
+    parent: str
+    is_sampled: bool
+
+
+class Spans(Plugin):
+    """It listens to the ledger, to give each leg the `traceparent` that its server gets."""
+
+    def __init__(self, origin: Origin, tracing: Tracing) -> None:
+        super().__init__("spans", Parameters())
+        self._origin, self._tracing = origin, tracing
+        self._open: dict[Request, _Trace] = {}
         self._waiting: deque[dict[str, Any]] = deque(maxlen=MAX_WAITING)
         self._task = asyncio.create_task(self._run())
 
@@ -34,18 +49,32 @@ class Spans:
         self._task.cancel()
         self._origin.close()
 
-    def ended(self, flight: Flight) -> None:
+    def started(self, flight: Flight) -> None:
         parent = _PARENT.match(flight.request.header("traceparent"))
-        if parent and not int(parent[3], 16) & 1:  # The caller chose not to sample it.
+        trace = parent[1] if parent else secrets.token_hex(16)
+        if parent and self._tracing.follows_parent:
+            is_sampled = bool(int(parent[3], 16) & 1)
+        else:  # By the id's random part, so that replicas agree.
+            is_sampled = int(trace[-14:], 16) < self._tracing.sampled_share * 16**14
+        self._open[flight.request] = _Trace(trace, parent[2] if parent else "", is_sampled)
+
+    def on_send(self, leg: Leg) -> None:
+        if trace := self._open.get(leg.cycle.request):
+            leg.traceparent = f"00-{trace.id}-{secrets.token_hex(8)}-{trace.is_sampled:02x}"
+
+    def ended(self, flight: Flight) -> None:
+        trace, parent, is_sampled = self._open.pop(flight.request)
+        if not is_sampled:
             return
-        facts, trace = summary(flight), parent[1] if parent else secrets.token_hex(16)
+        facts = summary(flight)
         start = facts.pop("time")
-        whole = _span(trace, parent[2] if parent else "", "warmroute.request", _SERVER, facts)
+        whole = _span(trace, parent, "warmroute.request", _SERVER, facts)
         self._waiting.append(whole | _times(start, start + (facts["duration_ms"] or 0) / 1000))
         offset = start - flight.request.arrived_at
         for leg in (leg for legs in flight.attempts for leg in legs):
             said = {"endpoint": leg.endpoint.name, "outcome": leg.outcome and leg.outcome.value}
             span = _span(trace, whole["spanId"], f"warmroute.{leg.stage}", _CLIENT, said)
+            span["spanId"] = leg.traceparent.split("-")[2]
             ended_at = leg.finished_at or leg.sent_at
             self._waiting.append(span | _times(offset + leg.sent_at, offset + ended_at))
 
@@ -60,14 +89,17 @@ class Spans:
 
     async def _send(self) -> str:
         spans = [self._waiting.popleft() for _ in range(min(BATCH, len(self._waiting)))]
-        resource = {"attributes": [{"key": "service.name", "value": {"stringValue": "warmroute"}}]}
+        tracing = self._tracing
+        named = tracing.resource.items()
+        resource = {"attributes": [{"key": k, "value": {"stringValue": v}} for k, v in named]}
         scoped = [{"scope": {"name": "warmroute"}, "spans": spans}]
         body = msgspec.json.encode(
             {"resourceSpans": [{"resource": resource, "scopeSpans": scoped}]}
         )
-        lines = b"content-type: application/json\r\n"
+        lines = headers.lines({**tracing.headers, "content-type": "application/json"})
+        path = quote(tracing.path, safe="/%").encode()
         try:
-            status, _ = await fetch(self._origin, b"/v1/traces", lines, TIMEOUT_SECONDS, body)
+            status, _ = await fetch(self._origin, path, lines, TIMEOUT_SECONDS, body)
         except FetchError as error:
             return str(error)
         return "" if status == 200 else f"answered {status}"

@@ -230,7 +230,7 @@ class Exchange:
             if cycle.primary_port:
                 origin = self._pools.origin_on_port(leg.endpoint, cycle.primary_port)
         lines = b"%b%bcontent-length: %d\r\n" % (
-            headers.forwarded(incoming.headers),
+            headers.forwarded(incoming.headers, leg.traceparent),
             lines,
             len(data),
         )

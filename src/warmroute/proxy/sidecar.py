@@ -22,9 +22,11 @@ class AsTold(Picker):
 
     fleet: Fleet
 
-    def __init__(self, decoders: Sequence[Endpoint], first_port: int) -> None:
+    def __init__(
+        self, decoders: Sequence[Endpoint], first_port: int, samples_prefillers: bool = False
+    ) -> None:
         super().__init__("sidecar", Parameters())
-        self._decoders = decoders
+        self._decoders, self._samples_prefillers = decoders, samples_prefillers
         self.first_port = first_port
 
     def pick(
@@ -40,7 +42,10 @@ class AsTold(Picker):
         if None in prefillers:
             raise Refusal(403, "peer_not_allowed", "That prefill server is not on the allow-list.")
         # Those that are down or have just failed are not among `endpoints`.
-        cycle.prefill = next((e for e in prefillers if e in endpoints), None)
+        if available := [e for e in prefillers if e in endpoints]:
+            cycle.prefill = (
+                cycle.rng.choice(available) if self._samples_prefillers else available[0]
+            )
         if prefillers and cycle.must_split and not cycle.prefill:
             raise Refusal(502, "backend_failed", "The prefill server is not available.")
         encoders = self._named(cycle, "x-encoder-hosts-ports")

@@ -109,6 +109,7 @@ class SplitAttempt:
         async def work() -> None:
             for index, fields in queue:
                 lines = _JSON + self.id_line[:-2] + b"-enc-%d\r\n" % index
+                lines += headers.forwarded({}, leg.traceparent)
                 if key := self._incoming.headers.get(b"authorization"):
                     lines += b"authorization: %b\r\n" % key
                 reply = body.raw_fields(await self._post(leg, lines, fields))
@@ -129,7 +130,7 @@ class SplitAttempt:
         engines = await self._engines(leg, host, port) if kind.needs_engines else {}
         self._connector = kind(self._api, Prefiller(host, port, engines), self._rng)
         fields = self._connector.prefill(self._with_encodings())
-        lines = headers.forwarded(self._incoming.headers) + self.id_line
+        lines = headers.forwarded(self._incoming.headers, leg.traceparent) + self.id_line
         send_decode, self._on_prepared = self._on_prepared, None
         if send_decode:
             send_decode()

@@ -106,9 +106,11 @@ def for_sidecar(leg: Leg) -> dict[str, str]:
     return {name: value for name, value in named.items() if value}
 
 
-def forwarded(headers: Mapping[bytes, bytes]) -> bytes:
+def forwarded(headers: Mapping[bytes, bytes], traceparent: str = "") -> bytes:
     """The lines of a client's headers that go on to the server."""
     drop = _NOT_FORWARDED
+    if traceparent:
+        headers = {**headers, b"traceparent": traceparent.encode()}
     if b"connection" in headers:
         drop = _with_named(drop, headers[b"connection"])
     return b"".join([b"%b: %b\r\n" % pair for pair in headers.items() if pair[0] not in drop])

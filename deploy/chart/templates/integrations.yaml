@@ -1,0 +1,28 @@
+{{- with .Values.serviceMonitor }}
+{{- if .enabled }}
+apiVersion: monitoring.coreos.com/v1
+kind: ServiceMonitor
+metadata: {{- include "warmroute.metadata" $ | nindent 2 }}
+  {{- range $key, $value := .labels }}
+    {{ $key | quote }}: {{ $value | quote }}
+  {{- end }}
+spec:
+  selector:
+    matchLabels: {{- include "warmroute.labels" $ | nindent 6 }}
+  endpoints:
+  - {port: metrics, path: /metrics, interval: {{ .interval | quote }}}
+{{- end }}
+{{- end }}
+{{- if .Values.destinationRule.enabled }}
+---
+# Istio calls a picker in plain text unless told otherwise, and the picker serves TLS.
+apiVersion: networking.istio.io/v1
+kind: DestinationRule
+metadata: {{- include "warmroute.metadata" . | nindent 2 }}
+spec:
+  host: {{ printf "%s.%s.svc.%s" .Release.Name .Release.Namespace .Values.destinationRule.clusterDomain | quote }}
+  trafficPolicy:
+    portLevelSettings:
+    - port: {number: 9002}
+      tls: {{ toJson .Values.destinationRule.tls }}
+{{- end }}
