@@ -9,10 +9,10 @@ async def test_an_allowed_route_is_routed_by_its_model(lab):
     servers = {"a": await lab.scripted(), "b": await lab.scripted()}
     for model, server in servers.items():
         server.pages["/v1/models"] = reply(body=b'{"data":[{"id":"%b"}]}' % model.encode())
-    router = await lab.router(*servers.values(), config="round-robin", allow_route=("/v1/rerank",))
+    router = await lab.router(*servers.values(), config="round-robin", allow_route=("/v1/judge",))
     await until(lambda: all(endpoint.models for endpoint in router.endpoints))
     for model in "aaabbb":
-        assert (await router.post({"model": model, "query": "Hi"}, "/v1/rerank")).status == 200
+        assert (await router.post({"model": model, "query": "Hi"}, "/v1/judge")).status == 200
     for model, server in servers.items():
         assert [request.json["model"] for request in server.requests] == [model] * 3
 

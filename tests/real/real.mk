@@ -1,6 +1,10 @@
 # Real vLLM and llama.cpp on the CPU: about 5 GB under .real/. See docs/develop/testing.md.
 REAL := .real
 MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
+embedder := sentence-transformers/all-MiniLM-L6-v2
+reranker := cross-encoder/ms-marco-MiniLM-L6-v2
+whisper := openai/whisper-tiny
+OTHER_MODELS := $(foreach name,embedder reranker whisper,$(REAL)/$(name)/model.safetensors)
 VLLM_VERSION := 0.32.0
 
 .PHONY: test-image test-real bench-real
@@ -19,7 +23,7 @@ $(REAL)/debian:
 bench-real: .venv/dev $(REAL)/ready
 	$(BIN)/python -m benchmarks.real_ttft
 
-$(REAL)/ready: $(REAL)/adapters $(REAL)/model.gguf $(REAL)/llama $(REAL)/inference-perf/installed $(REAL)/k8s
+$(REAL)/ready: $(OTHER_MODELS) $(REAL)/adapters $(REAL)/model.gguf $(REAL)/llama $(REAL)/inference-perf/installed $(REAL)/k8s
 	touch $@
 
 $(REAL)/uv:
@@ -38,6 +42,10 @@ $(REAL)/vllm/installed: tests/real/requirements.txt | $(REAL)/uv
 
 $(REAL)/model/model.safetensors: | $(REAL)/vllm/installed
 	HF_HUB_DISABLE_TELEMETRY=1 $(REAL)/vllm/bin/hf download $(MODEL) --local-dir $(@D) \
+		--include '*.json' --include '*.txt' --include model.safetensors
+
+$(OTHER_MODELS): $(REAL)/%/model.safetensors: | $(REAL)/vllm/installed
+	HF_HUB_DISABLE_TELEMETRY=1 $(REAL)/vllm/bin/hf download $($*) --local-dir $(@D) \
 		--include '*.json' --include '*.txt' --include model.safetensors
 
 $(REAL)/adapters: $(REAL)/model/model.safetensors

@@ -1,5 +1,6 @@
 """Starts real vLLM and llama.cpp from .real/, on loopback."""
 
+import json
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
@@ -49,8 +50,33 @@ def start_vllm(flags=(), env=None, port=None):
         yield server
 
 
-def ready(server):
-    return server.wait_for(server.url + "/health", timeout=400)
+def start_nixl(role, flags=(), env=None):
+    transfer = {"kv_connector": "NixlConnector", "kv_role": role, "kv_buffer_device": "cpu"}
+    env = (env or {}) | {
+        "UCX_TLS": "tcp",
+        "UCX_NET_DEVICES": "lo",
+        "VLLM_NIXL_SIDE_CHANNEL_HOST": "127.0.0.1",
+        "VLLM_NIXL_SIDE_CHANNEL_PORT": str(processes.free_port()),
+    }
+    return start_vllm(["--kv-transfer-config", json.dumps(transfer), *flags], env)
+
+
+@contextmanager
+def start_other(name, flags=()):
+    """vLLM with a model that does not chat, named after its folder."""
+    port = processes.free_port()
+    command = f"""
+        --served-model-name {name} --host 127.0.0.1 --port {port} --dtype float32 --enforce-eager
+        --max-num-seqs 2 --kv-cache-memory-bytes 268435456
+    """.split()
+    program = [REAL / "vllm/bin/vllm", "serve", REAL / name]
+    with processes.running([*program, *command, *flags], ENVIRONMENT) as server:
+        server.url = f"http://127.0.0.1:{port}"
+        yield server
+
+
+def ready(server, timeout=400):
+    return server.wait_for(server.url + "/health", timeout)
 
 
 @contextmanager

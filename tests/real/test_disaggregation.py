@@ -14,28 +14,17 @@ from warmroute.config.loader import preset_text
 CONFIG = preset_text("pd-decode-first").replace("nonCachedTokens: 1024", "nonCachedTokens: 64")
 
 
-def start(role):
-    transfer = {"kv_connector": "NixlConnector", "kv_role": role, "kv_buffer_device": "cpu"}
-    env = {
-        "UCX_TLS": "tcp",
-        "UCX_NET_DEVICES": "lo",
-        "VLLM_NIXL_SIDE_CHANNEL_HOST": "127.0.0.1",
-        "VLLM_NIXL_SIDE_CHANNEL_PORT": str(processes.free_port()),
-    }
-    return servers.start_vllm(["--kv-transfer-config", json.dumps(transfer)], env)
-
-
 @pytest.fixture(scope="module")
 def pair():
-    with start("kv_producer") as prefill, start("kv_consumer") as decode:
+    with servers.start_nixl("kv_producer") as prefill, servers.start_nixl("kv_consumer") as decode:
         yield servers.ready(prefill), servers.ready(decode)
 
 
 @contextmanager
-def splitting(how, pair, folder):
+def splitting(how, pair, folder, config=CONFIG):
     prefill, decode = (int(server.url.rpartition(":")[2]) for server in pair)
     with ExitStack() as stack:
-        flags = ["--config-text", CONFIG]
+        flags = ["--config-text", config]
         if how != "serve":
             port = processes.free_port()
             command = ["sidecar", "--port", port, "--vllm-port", decode, "--peers", pair[0].url]

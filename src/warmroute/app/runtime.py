@@ -14,6 +14,7 @@ from warmroute.backends.adapter_catalog import CatalogWatch
 from warmroute.backends.adapters import Adapters
 from warmroute.backends.discovery import Discovery
 from warmroute.backends.pools import Pools
+from warmroute.backends.stored_search import StoredSearch
 from warmroute.backends.tokenizing import Tokenizing
 from warmroute.cluster.fleet_sync import CatalogSync, Follower, Leader, hand_on_drains
 from warmroute.cluster.peers import Peers
@@ -78,6 +79,8 @@ class Runtime:
 
         shared = Shared(dispatcher, self.journal, self.telemetry, settings.name_endpoint)
         self.intake = Intake(settings, shared, self.readiness, config.apis)
+        search = StoredSearch(dispatcher, self.pools.origins, settings.health_timeout)
+        self.intake.stored_search = search
         self._peers: Peers | None = None
         self._leader: Leader | None = None
         self._links: WorkerLinks | None = None

@@ -6,13 +6,16 @@ servers'. If it fails on several and none answers, the request is the likelier c
 
 from collections.abc import Sequence
 
-from warmroute.core import silence
+from warmroute.core import reach, silence
 from warmroute.core.dispatch import Dispatcher
 from warmroute.core.faults import Fault
 from warmroute.core.peer_groups import stages
 from warmroute.core.records import Endpoint, Leg
 from warmroute.core.request import Refusal, Request
 from warmroute.core.retries import CRASHES_TO_STOP
+
+# For a route that only some engines have. Most fleets have at most two kinds of engine.
+MAX_ASKED_FOR_ROUTE = 16
 
 
 class Attempts:
@@ -21,6 +24,7 @@ class Attempts:
         "_crashes",
         "_dispatcher",
         "_excused",
+        "_outgrown",
         "_request",
         "_seen",
         "tried",
@@ -33,10 +37,12 @@ class Attempts:
         self.unsettled: tuple[tuple[Endpoint, Fault], ...] = ()
         self._dispatcher, self._request = dispatcher, request
         self._seen: tuple[Leg, ...] = ()
-        # The latest leg whose 404 was nobody's fault.
+        # The latest leg whose 400 or 404 was nobody's fault.
         self._excused: Leg | None = None
         # Those that did not find a model that no server lists. They use up no retries.
         self._asked_in_vain: tuple[Endpoint, ...] = ()
+        # The largest context limit that an engine has found too short.
+        self._outgrown = 0.0
         # Sound servers that broke off before a first token, each with its restarts until then.
         self._crashes: tuple[tuple[Endpoint, int], ...] = ()
 
@@ -57,8 +63,13 @@ class Attempts:
         """The healthy servers for the request, never empty. Raises Refusal."""
         request, found = self._request, self._in_subset()
         if request.catalog_name and (adapters := self._dispatcher.adapters):
-            return adapters.eligible(request, found, now)
-        return found
+            found = adapters.eligible(request, found, now)
+        if request.stored_path and (holder := reach.holder(self._dispatcher, request)):
+            return reach.only(holder, found)
+        if request.split_obstacle and not request.decoders_prefill:
+            found = reach.whole(request, found)
+        limits = self._dispatcher.fleet.context_limits
+        return limits.narrow(request, found, self._outgrown) if limits.uneven else found
 
     def _in_subset(self) -> Sequence[Endpoint]:
         found, subset = self._dispatcher.fleet.candidates(self._request.model), self._request.subset
@@ -103,8 +114,13 @@ class Attempts:
             return Fault.BUSY
         if status >= 500 or status == 408:
             return Fault.SERVER_ERROR
+        if status == 404 and request.stored_path and not reach.holder(self._dispatcher, request):
+            return None
         if status == 404 and self.lost_its_adapter(leg, now):
             return Fault.NOT_FOUND
+        is_made_up = request.model and not fleet.may_serve(request.model)
+        if status in (404, 405) and request.may_be_absent and not is_made_up:
+            return Fault.NOT_FOUND if self._asks_another_for_route(leg, now) else None
         if status == 404 and fleet.lists(request.adapter or request.model):
             return Fault.NOT_FOUND
         if status == 404 and not fleet.may_serve(request.model):
@@ -130,6 +146,24 @@ class Attempts:
         adapters.missing(self._request, leg.endpoint, now)
         self._excused = leg
         return True
+
+    def outgrew(self, leg: Leg, now: float) -> bool:
+        """Whether a server with a longer context is left to try."""
+        limit_of, request = self._dispatcher.fleet.context_limits.of, self._request
+        limit = limit_of(leg.endpoint, request)
+        if any(limit_of(each, request) > limit for each in self._untried_decoders(now)):
+            self._excused, self._outgrown = leg, limit
+        return leg is self._excused
+
+    def _untried_decoders(self, now: float) -> list[Endpoint]:
+        untried = self.untried(now) if self._dispatcher.retries else ()
+        return [endpoint for endpoint in untried if "decode" in stages(endpoint)]
+
+    def _asks_another_for_route(self, leg: Leg, now: float) -> bool:
+        self._asked_in_vain += (leg.endpoint,)
+        if len(self._asked_in_vain) < MAX_ASKED_FOR_ROUTE and self._untried_decoders(now):
+            self._excused = leg
+        return leg is self._excused
 
     def _searches_on(self, leg: Leg, now: float) -> bool:
         """Another server's resolver plugin may find an adapter that this one's did not."""

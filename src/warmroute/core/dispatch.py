@@ -14,6 +14,7 @@ from warmroute.core.objectives import Objectives
 from warmroute.core.queue import Queue
 from warmroute.core.retries import Quarantine, RetryBudget
 from warmroute.core.scheduler import Scheduler
+from warmroute.core.stored import Stored
 
 
 class Handoff(NamedTuple):
@@ -39,6 +40,7 @@ class Dispatcher:
         self.queue = Queue()
         self.retry_budget, self.quarantine = RetryBudget(), Quarantine()
         self.name_search = NameSearch()
+        self.stored = Stored()
         self.objectives = Objectives()
         self.gate: Gate | None = None
         # Set, before the first request, if there is a catalog of adapters.

@@ -5,6 +5,7 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from warmroute.core.context_limits import ContextLimits
 from warmroute.core.faults import Fault
 from warmroute.core.health import Health
 from warmroute.core.ledger import Ledger
@@ -25,6 +26,7 @@ class Fleet:
         self._serving: dict[str, list[Endpoint]] = {}
         self._listed: set[str] = set()
         self._names = ModelNames()
+        self.context_limits = ContextLimits()
         # The base model of each adapter in the catalog. None without a catalog.
         self._catalog: Mapping[str, str] | None = None
         self._leaving: list[Endpoint] = []
@@ -35,6 +37,7 @@ class Fleet:
             self.remove(self.endpoints[endpoint.id])
         self.endpoints[endpoint.id] = endpoint
         self.health.added(endpoint)
+        self.context_limits.read(endpoint)
         self._names.read_list(endpoint)
         self._relist()
 
@@ -43,6 +46,7 @@ class Fleet:
         del self.endpoints[endpoint.id]
         self._leaving = [*self.leaving, endpoint]
         self.health.removed(endpoint)
+        self.context_limits.forget(endpoint)
         self.ledger.endpoint_reset(endpoint)
         self._relist()
 
@@ -106,6 +110,8 @@ class Fleet:
     def set_models(self, endpoint: Endpoint, models: Mapping[str, Mapping[str, Any]]) -> None:
         changed = endpoint.models is None or models.keys() != endpoint.models.keys()
         endpoint.models = models
+        if self._has(endpoint):
+            self.context_limits.read(endpoint)
         if self._names.read_list(endpoint) or changed:
             self._relist()
 

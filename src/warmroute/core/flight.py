@@ -206,6 +206,10 @@ class Flight:
         self._attempts.faulted(self.sent_leg, fault, now)
         return self.phase is SENT and self._move_on(self.sent_leg, now)
 
+    def outgrew(self, now: float) -> bool:
+        """Like `retry`, for a request that is too long for `leg`'s server, which is not blamed."""
+        return self._attempts.outgrew(self.sent_leg, now) and self.retry(Fault.REJECTED, now)
+
     def resume(self, fault: Fault, now: float) -> bool:
         """Like `retry`, for a stream that the client has seen part of, and that can go on."""
         self._attempts.faulted(self.sent_leg, fault, now)
@@ -372,7 +376,7 @@ class Flight:
     ) -> tuple[Cycle, Sequence[Endpoint]]:
         dispatcher = self._dispatcher
         cycle = Cycle(self.request, candidates, now, dispatcher.rng)
-        cycle.may_split = may_split and self.request.generates
+        cycle.may_split = may_split and self.request.generates and not self.request.split_obstacle
         cycle.must_split = not dispatcher.handoff.local_fallback
         cycle.first = not (self._hold or self.leg)
         try:

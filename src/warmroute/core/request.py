@@ -57,6 +57,14 @@ class Request:
     adapter: str = ""
     # For an adapter of the catalog, its name there. `model` and `adapter` then name its version.
     catalog_name: str = ""
+    # The stored response that it continues or asks about, such as /v1/responses/resp_1.
+    stored_path: str = ""
+    # Whether its route or its stored response may be missing from a sound server.
+    may_be_absent: bool = False
+    # What would make its result differ if it were split into stages. Empty if nothing would.
+    split_obstacle: str = ""
+    # False where a server with only the decode role cannot compute a prompt.
+    decoders_prefill: bool = True
 
     def header(self, name: str) -> str:
         """The header's value, or "" without one."""

@@ -21,6 +21,7 @@ from warmroute.core.parameters import Parameters
 from warmroute.core.plugin import Plugin
 from warmroute.core.records import Cycle, Endpoint, Leg, Outcome, Usage
 from warmroute.core.request import Request
+from warmroute.core.stored import Owner
 
 VERSION = 1
 HEARTBEAT_SECONDS, SILENCE_SECONDS = 0.5, 3.0
@@ -84,6 +85,8 @@ class Message(msgspec.Struct, array_like=True):
     blames: list[tuple[str, str, bool]] = []
     # All of the sender's, by server id, when they have changed or a peer has asked.
     drains: dict[str, Order] = {}
+    # The servers of newly stored responses.
+    owners: list[Owner] = []
 
 
 @dataclass(slots=True)
@@ -115,6 +118,8 @@ class Sharing(Plugin):
         self._blames: list[tuple[str, str, bool]] = []
         self._drains: Drains | None = None
         self._drains_due: dict[str, Order] = {}
+        self._owners: list[Owner] = []
+        dispatcher.stored.on_add = self._tell_owner
         dispatcher.ledger.listen(self)
         dispatcher.fleet.health.on_blame = self._tell_blame
 
@@ -129,7 +134,8 @@ class Sharing(Plugin):
 
     @property
     def has_news(self) -> bool:
-        return bool(self._pending or self._warming or self._blames or self._drains_due)
+        due = self._pending, self._warming, self._blames, self._drains_due, self._owners
+        return any(due)
 
     @property
     def backlog(self) -> int:
@@ -148,6 +154,7 @@ class Sharing(Plugin):
         blames, self._blames = self._blames, []
         drains, self._drains_due = self._drains_due, {}
         message = Message(VERSION, self.name, next(self._message_numbers), events, blames, drains)
+        message.owners, self._owners = self._owners, []
         return msgspec.msgpack.encode(message)
 
     def receive(self, data: bytes, now: float) -> None:
@@ -160,6 +167,8 @@ class Sharing(Plugin):
                     self._apply(event, message.sender, peer, now)
                 for blame in message.blames:
                     self._hear_blame(*blame, now)
+                for owner in message.owners:
+                    self._dispatcher.stored.hear(owner)
                 if message.drains and self._drains:
                     peer.drains = message.drains
                     self._drains.merge(message.drains)
@@ -205,6 +214,10 @@ class Sharing(Plugin):
 
     def _tell_blame(self, endpoint: Endpoint, fault: Fault, certain: bool) -> None:
         self._blames.append((endpoint.id, fault.label, certain))
+        self._wake()
+
+    def _tell_owner(self, owner: Owner) -> None:
+        self._owners.append(owner)
         self._wake()
 
     def _tell_drains(self) -> None:

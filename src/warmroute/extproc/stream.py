@@ -90,7 +90,7 @@ class Stream:
         self._api = api
         if has_body:
             await self._read_body()
-        relay = self._start(intake.read(api, method, given, self._body))
+        relay = self._start(intake.read(api, method, target, given, self._body))
         put = {":path": prefix + target} if prefix + target != path else {}
         await self._hand_over(relay, await self._pick(), given, put, has_body)
         return relay
@@ -104,7 +104,7 @@ class Stream:
         target = paths.guess(given, self._body.data, self._is_open) if self._body.data else b""
         self._api = api = intake.find_route(target)[0] or UNKNOWN
         self._sees_reply_body = False
-        relay = self._start(intake.read(api, b"POST", given, self._body))
+        relay = self._start(intake.read(api, b"POST", target, given, self._body))
         await self._hand_over(relay, await self._pick(), given, {}, has_body)
         return relay
 

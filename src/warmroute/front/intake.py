@@ -11,18 +11,20 @@ from urllib.parse import unquote
 import msgspec
 
 from warmroute.backends.adapters import Adapters
+from warmroute.backends.stored_search import StoredSearch
 from warmroute.backends.tokenizing import Tokenizing
 from warmroute.config.settings import Settings
-from warmroute.core import Refusal, Request
+from warmroute.core import Refusal, Request, reach
 from warmroute.core.flight import Front
 from warmroute.core.readiness import Readiness
 from warmroute.core.request import model_not_found
 from warmroute.front.aliases import Aliases
 from warmroute.front.budget import Budget, HeldBody
 from warmroute.front.relay import Relay, Shared
-from warmroute.wire import apis, body, headers, json_size
+from warmroute.wire import apis, body, headers, json_size, splitting
 from warmroute.wire.apis import Api
 from warmroute.wire.body import Body
+from warmroute.wire.engines import dialect_at
 
 MAX_REQUEST_ID_BYTES = 256
 # The routes that the router answers by itself.
@@ -42,6 +44,8 @@ class Intake:
         self.tokenizing: Tokenizing | None = None
         # Set if there is a catalog of adapters.
         self.adapters: Adapters | None = None
+        # None in a sidecar, whose gateway has already chosen the server.
+        self.stored_search: StoredSearch | None = None
         # Digests, so that the time a lookup takes says nothing about a key.
         self.keys = frozenset(sha256(key).digest() for key in settings.api_keys)
         self._shared, self._dispatcher, self._readiness = shared, shared.dispatcher, readiness
@@ -107,7 +111,9 @@ class Intake:
             raise Refusal(503, "shutting_down", "The router is draining.")
         raise Refusal(503, "no_endpoints", "No model server is healthy.")
 
-    def read(self, api: Api, method: bytes, given: Mapping[bytes, bytes], held: HeldBody) -> Relay:
+    def read(
+        self, api: Api, method: bytes, target: bytes, given: Mapping[bytes, bytes], held: HeldBody
+    ) -> Relay:
         """Leaves in `held` the body to forward. Raises Refusal."""
         began_at = monotonic()
         if method not in api.methods and (api is not apis.UNKNOWN or method == b"HEAD"):
@@ -123,14 +129,21 @@ class Intake:
         rewrite_to = ""
         if not headers.OURS.isdisjoint(given):
             rewrite_to = headers.read_ours(request, self._dispatcher.objectives.priorities)
+        request.decoders_prefill = self._decoders_prefill()
+        rules = splitting.in_vllm if request.decoders_prefill else splitting.in_sglang
         if api is apis.PREFLIGHT:
             held.data = b""
         elif api.name in self.read_apis or (api is apis.UNKNOWN and self.read_apis):
-            data = body.read(held.data, api, request, self._depth)
+            data = body.read(held.data, api, request, self._depth, rules)
             held.data = self._rewritten(request, data, rewrite_to)
         else:
-            held.data = body.sanitize(held.data, self._depth, api)
-            request.generates = request.generates and bool(body.raw_fields(held.data))
+            held.data = body.skim(held.data, api, request, self._depth, rules)
+        if not self.stored_search:
+            request.stored_path = ""
+        elif not api.is_standard:
+            request.may_be_absent = True
+            if "{id}" in api.path:
+                request.stored_path = apis.stored_at(api, target)
         return Relay(self._shared, api, request, held, began_at)
 
     def start(self, relay: Relay, front: Front) -> None:
@@ -141,11 +154,26 @@ class Intake:
             self._dispatcher.fleet.resolve(request)
             fields = body.parse(relay.body.data, self._depth)
             task = self.tokenizing.begin(request, relay.api, fields)
+        if request.stored_path and not reach.holder(self._dispatcher, request):
+            task = asyncio.create_task(self._find_stored(request, task))
         relay.start(front, task)
 
     def stop_holding(self) -> None:
         """For draining: every request that waits goes on or is refused, and no other will wait."""
         self._dispatcher.queue.close(monotonic())
+
+    async def _find_stored(self, request: Request, after: asyncio.Task[None] | None) -> None:
+        if after:
+            await after
+        if self.stored_search:
+            await self.stored_search.find(request)
+
+    def _decoders_prefill(self) -> bool:
+        """A sidecar's connector is not known here, so the engine behind it tells."""
+        handoff, healthy = self._dispatcher.handoff, self._dispatcher.fleet.healthy
+        if handoff.delegated and healthy:
+            return dialect_at(healthy[0]).name != "sglang"
+        return handoff.local_fallback
 
     def _rewritten(self, request: Request, data: Body, model: str) -> Body:
         """`model` is what a header asked for. A rewrite rule comes before it."""

@@ -16,13 +16,14 @@ from warmroute.core.faults import Fault
 from warmroute.core.flight import Flight, Front, refusal_for
 from warmroute.core.health import TRIAL_EVENTS
 from warmroute.core.phases import REPLYING
+from warmroute.core.stored import Owner
 from warmroute.front.budget import HeldBody
 from warmroute.front.kept import Room
 from warmroute.front.opening import Opening
 from warmroute.front.resume import Resumption, ServerDeclined
 from warmroute.observe.journal import Journal
 from warmroute.observe.metrics import Telemetry
-from warmroute.wire import adapter_calls, errors, verdicts
+from warmroute.wire import adapter_calls, errors, stored, verdicts
 from warmroute.wire.apis import CHAT, COMPLETIONS, Api
 from warmroute.wire.body import with_model
 from warmroute.wire.replies import BodyWatcher, StreamWatcher
@@ -153,9 +154,13 @@ class Relay:
             return None
         if status >= 400:
             self.last_error = opening if done else None
+            if self._outgrew(status, opening.data):
+                return None
         elif failed := opening.failure(done):
             if failed.fault is Fault.ERROR_EVENT:
                 self.last_error = opening
+            if self._outgrew(failed.status, opening.data[failed.at :]):
+                return None
             if self._blames_server(failed) and flight.retry(_fault_of(failed), monotonic()):
                 return None
             if failed.fault is not Fault.ERROR_EVENT and flight.sent_leg.fault:
@@ -316,6 +321,13 @@ class Relay:
             return False
         return adapter_calls.says_not_loaded(self.flight.sent_leg.endpoint, self._opening.data)
 
+    def _outgrew(self, status: int, error: bytes) -> bool:
+        return status == 400 and verdicts.says_too_long(error) and self.flight.outgrew(monotonic())
+
+    def _note_stored(self, reply_start: bytes) -> None:
+        if self.status < 300 and (path := stored.made_by(self.api, reply_start)):
+            self._shared.dispatcher.stored.add(Owner(path, self.flight.sent_leg.endpoint.id))
+
     def _keep(self, room: Room) -> None:
         if self.api is CHAT or self.api is COMPLETIONS:
             counts = self._shared.telemetry.continuations
@@ -342,6 +354,8 @@ class Relay:
             if done and not (self._error or resumption.is_whole) and resumption.is_watched:
                 self.cut, done = Fault.BROKEN, False
             done = done or resumption.stopped_early
+        if not self.relayed_bytes and self.api.stores:
+            self._note_stored(data)
         self.relayed_bytes += len(data)
         self._latest = data
         if done:

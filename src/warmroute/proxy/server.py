@@ -112,7 +112,9 @@ class Proxy:
             if api is None:
                 client.answer(200, intake.answer(incoming.method, incoming.target))
                 return
-            relay = intake.read(api, incoming.method, incoming.headers, incoming.body)
+            relay = intake.read(
+                api, incoming.method, incoming.target, incoming.headers, incoming.body
+            )
         except Refusal as refusal:
             incoming.body.release()
             client.refuse(refusal, api)

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from warmroute.config import Config
-from warmroute.core import Cycle, Endpoint, Parameters, Picker, ProfileHandler, Refusal
+from warmroute.core import Cycle, Endpoint, Parameters, Picker, ProfileHandler, Refusal, reach
 from warmroute.core.fleet import Fleet
 from warmroute.core.scheduler import Profile, Scheduler
 from warmroute.proxy.connection import ClientConnection
@@ -41,6 +41,8 @@ class AsTold(Picker):
         prefillers = self._named(cycle, "x-prefiller-host-port")
         if None in prefillers:
             raise Refusal(403, "peer_not_allowed", "That prefill server is not on the allow-list.")
+        if prefillers and cycle.must_split and cycle.request.split_obstacle:
+            raise reach.cannot_split(cycle.request)
         # Those that are down or have just failed are not among `endpoints`.
         if available := [e for e in prefillers if e in endpoints]:
             cycle.prefill = (
@@ -78,6 +80,10 @@ class Sidecar(Proxy):
     """Every route passes through to the engine, which this port stands in for."""
 
     can_continue_streams = False  # It has only one server to decode on.
+
+    async def start(self) -> None:
+        self._intake.stored_search = None
+        await super().start()
 
     def handle(self, client: ClientConnection, incoming: Incoming) -> None:
         incoming.headers.setdefault(RANK_HEADER.encode(), b":%d" % self.port)

@@ -7,8 +7,9 @@ from typing import Any
 import msgspec
 
 from warmroute.core import Refusal, Request
-from warmroute.wire import forms
-from warmroute.wire.apis import UNKNOWN, Api
+from warmroute.wire import forms, splitting, stored
+from warmroute.wire.apis import RESPONSES, UNKNOWN, Api
+from warmroute.wire.splitting import Rules
 
 # Fields that tell an engine which peer to contact. Only the router may set them.
 PEER_FIELDS = frozenset(
@@ -31,13 +32,16 @@ Body = bytes | bytearray
 Fields = dict[str, Any]
 
 
-def read(body: Body, api: Api, request: Request, max_depth: int) -> Body:
+def read(
+    body: Body, api: Api, request: Request, max_depth: int, rules: Rules = splitting.in_vllm
+) -> Body:
     """Fill in `request`, and return the body to forward: the same object, if at all possible."""
     if api.takes_form and forms.is_form(body):
         fields = _read_form(body, api, request)
     else:
         fields = _parse_if_json(body, max_depth) if api is UNKNOWN else parse(body, max_depth)
     describe(fields, api, request)
+    _note_ties(fields, api, request, rules)
     return _cleaned(body, fields, api)
 
 
@@ -58,9 +62,20 @@ def describe(fields: Fields, api: Api, request: Request) -> None:
         request.prompts = api.read_prompts(fields)
 
 
-def sanitize(body: Body, max_depth: int, api: Api = UNKNOWN) -> Body:
-    """For a body that routing does not read. It need not be JSON."""
-    return _cleaned(body, _parse_if_json(body, max_depth), api)
+def skim(body: Body, api: Api, request: Request, max_depth: int, rules: Rules) -> Body:
+    """Like `read`, if routing is not to know the model or prompt. The body need not be JSON."""
+    fields = _parse_if_json(body, max_depth)
+    request.generates = request.generates and bool(fields)
+    _note_ties(fields, api, request, rules)
+    return _cleaned(body, fields, api)
+
+
+def _note_ties(fields: Fields, api: Api, request: Request, rules: Rules) -> None:
+    """What binds the request to one server. A right answer depends on it, whatever the config."""
+    if request.generates:
+        request.split_obstacle = rules(fields, api)
+    if api is RESPONSES:
+        request.stored_path = stored.continued_by(fields)
 
 
 def _read_form(body: Body, api: Api, request: Request) -> Fields:

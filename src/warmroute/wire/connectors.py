@@ -25,6 +25,8 @@ def capped(fields: Fields, api: Api) -> Fields:
     """For a leg that must compute the prompt and then stop."""
     changed = {key: value for key, value in fields.items() if key != "stream_options"}
     changed["stream"] = False
+    if api.stores:  # Or the prefill server would keep a one-token response that nobody asks for.
+        changed["store"] = False
     if api.sampling_field:
         given = msgspec.json.decode(msgspec.json.encode(fields.get(api.sampling_field)))
         limits = {api.max_tokens_field: 1, "min_tokens": 1}

@@ -16,13 +16,18 @@ _ERROR = re.compile(
 )
 _STATUS = re.compile(rb'"(?:code|status_code)" ?: ?"?([45]\d\d)\b')
 _CLIENT_ERROR = re.compile(rb'"type" ?: ?"(?:invalid_request_error|BadRequestError)"')
-_ABORTED = re.compile(rb'"finish_reason" ?: ?"(?:abort|error)"')
+_ABORTED = re.compile(rb'"finish_reason" ?: ?(?:\{"type" ?: ?)?"(?:abort|error)"')
 _FINISHED = re.compile(
-    rb'"(?:finish|stop)_reason" ?: ?"|"type" ?: ?"(?:message_stop|response\.(?:in)?complete)'
+    rb'"(?:finish|stop)_reason" ?: ?["{]|"type" ?: ?"(?:message_stop|response\.(?:in)?complete)'
 )
 _LAST_EVENT = re.compile(
     rb"^(?:data: ?\[DONE\]|event: ?(?:message_stop|response\.(?:completed|incomplete)))",
     re.MULTILINE,
+)
+# As vLLM, SGLang and llama.cpp word it.
+_TOO_LONG = re.compile(
+    rb"maximum (?:context|model|allowed) length|model's context length|available context size"
+    rb"|cannot be greater than max_model_len"
 )
 _EVENT_ENDS = (b"\n\n", b"\r\n\r\n")
 
@@ -56,6 +61,11 @@ def in_body(data: bytes, content_type: bytes) -> Failed | None:
     if _ERROR.match(data) or b'"abort"' in data or b'"error"' in data:
         return in_events(data)
     return None
+
+
+def says_too_long(error: bytes) -> bool:
+    """Whether an engine's error is about its context limit."""
+    return _TOO_LONG.search(error) is not None
 
 
 def has_finished(data: bytes) -> bool:

@@ -1,0 +1,42 @@
+"""Narrows a request's servers to those on which it can run at all."""
+
+from collections.abc import Sequence
+
+from warmroute.core.dispatch import Dispatcher
+from warmroute.core.peer_groups import stages
+from warmroute.core.records import Endpoint
+from warmroute.core.request import Refusal, Request
+
+
+def holder(dispatcher: Dispatcher, request: Request) -> Endpoint | None:
+    """The server with what the request refers to. None if it is unknown or has left the fleet."""
+    owner = dispatcher.stored.owner(request.stored_path)
+    return dispatcher.fleet.endpoints.get(owner.endpoint_id) if owner else None
+
+
+def only(server: Endpoint, candidates: Sequence[Endpoint]) -> Sequence[Endpoint]:
+    """For a `holder`. Raises Refusal."""
+    if server in candidates:
+        return [server]
+    if server.healthy:
+        message = "The server that has stored this response cannot serve this request's model."
+        raise Refusal(409, "stored_elsewhere", message)
+    message = "The server that has stored this response is not in service."
+    raise Refusal(503, "stored_unavailable", message)
+
+
+def whole(request: Request, candidates: Sequence[Endpoint]) -> Sequence[Endpoint]:
+    """For a request that cannot be split, where decode servers cannot compute a prompt."""
+    if all("decode" in stages(each) for each in candidates):  # This fleet splits nothing.
+        return candidates
+    if found := [each for each in candidates if stages(each) >= {"prefill", "decode"}]:
+        return found
+    raise cannot_split(request)
+
+
+def cannot_split(request: Request) -> Refusal:
+    message = (
+        f"Because of {request.split_obstacle}, this request cannot be split between a prefill "
+        "and a decode server, and no server here runs both."
+    )
+    return Refusal(400, "cannot_split", message)
