@@ -9,6 +9,7 @@ import pytest
 from tests.core.test_sharing import Replica, exchange
 from tests.harness import reply, until
 from warmroute.core import stored
+from warmroute.core.objectives import Objectives, Split
 from warmroute.core.stored import Owner, Stored
 
 ROUTE = "/v1/responses"
@@ -120,3 +121,16 @@ def test_peers_learn_owners_from_a_trailing_field_that_older_releases_skip():
     first = msgspec.defstruct("First", ["version", "sender", "number", "events"], array_like=True)
     older = msgspec.msgpack.decode(message, type=first)
     assert (older.version, older.events) == (1, [])
+
+
+async def test_a_weighted_rewrite_keeps_to_the_version_whose_server_has_the_response(lab):
+    servers = await storing(lab, 2)
+    for server, version in zip(servers, (b"v1", b"v2"), strict=True):
+        server.pages["/v1/models"] = reply(body=b'{"data":[{"id":"%b"}]}' % version)
+    router = await lab.router(*servers)
+    await until(lambda: all(endpoint.models for endpoint in router.endpoints))
+    router.runtime.dispatcher.objectives = Objectives(rewrites={"m": Split(["v1", "v2"], [1, 1])})
+    name = (await router.post(ASK, ROUTE)).json["id"]
+    for turn in range(12):
+        ask = ASK | {"input": f"Turn {turn}", "previous_response_id": name}
+        assert (await router.post(ask, ROUTE)).status == 200

@@ -62,15 +62,15 @@ def start_nixl(role, flags=(), env=None):
 
 
 @contextmanager
-def start_other(name, flags=()):
+def start_other(name):
     """vLLM with a model that does not chat, named after its folder."""
     port = processes.free_port()
     command = f"""
         --served-model-name {name} --host 127.0.0.1 --port {port} --dtype float32 --enforce-eager
-        --max-num-seqs 2 --kv-cache-memory-bytes 268435456
+        --max-num-seqs 2 --max-num-batched-tokens 2048 --kv-cache-memory-bytes 268435456
     """.split()
     program = [REAL / "vllm/bin/vllm", "serve", REAL / name]
-    with processes.running([*program, *command, *flags], ENVIRONMENT) as server:
+    with processes.running([*program, *command], ENVIRONMENT) as server:
         server.url = f"http://127.0.0.1:{port}"
         yield server
 

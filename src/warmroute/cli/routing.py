@@ -213,7 +213,7 @@ def _check_flags(settings: Settings, config: Config, count: int) -> None:
     if has_targets and not any(plugin.reads_targets for plugin in plugins):
         common.show_warnings(["latency targets have no effect: no plugin here reads them"])
     if bad := [path for path in settings.allow_route if not path.startswith("/")]:
-        raise Failed(f'--allow-route: "{bad[0]}" should be a path such as /v1/rerank')
+        raise Failed(f'--allow-route: "{bad[0]}" should be a path such as /v1/moderations')
     if settings.store:
         common.require("redis", "replicas")
     for module, extra in config.needs.extras.items():

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Mapping
 from typing import Any
 
-from warmroute.core import Request
+from warmroute.core import Request, reach
 from warmroute.core.dispatch import Dispatcher
 from warmroute.wire import conversations
 from warmroute.wire.body import Body
@@ -28,6 +28,8 @@ class Aliases:
             self._rules, self._missing = objectives.rewrites, set()
         # With no target left, the engine can judge: it may load adapters that it does not list.
         split = split.among(self._check) or split.among(bool) or split
+        if request.stored_path and (holder := reach.holder(self._dispatcher, request)):
+            split = split.among((holder.models or {}).__contains__) or split
         if len(split.models) == 1:
             return split.models[0]
         return split.pick(conversations.key(request, data, self._depth))
