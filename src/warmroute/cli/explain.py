@@ -42,16 +42,24 @@ def _tables(found: dict[str, Any]) -> Iterator[Table]:
     )
     for number, attempt in enumerate(found["attempts"], 1):
         for name, profile in attempt["profiles"].items():
-            servers = profile["servers"]
-            columns = list(dict.fromkeys(key for facts in servers.values() for key in facts))
-            yield Table(
-                f"Attempt {number}, profile {name}; * is the pick",
-                ["server", *(_heading(column) for column in columns)],
-                [
-                    [server + " *" * (server in profile["picks"][:1]), *cells(facts, *columns)]
+            servers, pick = profile["servers"], profile["picks"][:1]
+            found_keys = list(dict.fromkeys(key for facts in servers.values() for key in facts))
+            details = [key for key in found_keys if _is_detail(key)]
+            for title, columns in (
+                (
+                    f"profile {name}; * is the pick",
+                    [key for key in found_keys if key not in details],
+                ),
+                ("the terms of the price, and the policy's check of itself", details),
+            ):
+                rows = [
+                    [server + " *" * (server in pick), *cells(facts, *columns)]
                     for server, facts in servers.items()
-                ],
-            )
+                    if columns is not details or facts.keys() & details
+                ]
+                if rows:
+                    headings = ["server", *map(_heading, columns)]
+                    yield Table(f"Attempt {number}, {title}", headings, rows)
         if attempt["legs"]:
             keys = ("stage", "endpoint", "outcome", "fault", "picked_ms", "ended_ms")
             yield Table(
@@ -59,6 +67,11 @@ def _tables(found: dict[str, Any]) -> Iterator[Table]:
                 ["leg", "server", "outcome", "fault", "picked at, ms", "ended at, ms"],
                 [cells(leg, *keys) for leg in attempt["legs"]],
             )
+
+
+def _is_detail(key: str) -> bool:
+    """The default policy's row would be too wide for a terminal with these in it."""
+    return key.endswith("_term_misses") or key in ("mode", "prediction_error", "chosen_by")
 
 
 def _heading(key: str) -> str:

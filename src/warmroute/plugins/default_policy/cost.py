@@ -5,14 +5,15 @@ work out and is added only where it could change the choice.
 """
 
 from collections.abc import Sequence
+from math import inf
 
 from warmroute.core import Endpoint, Request
 from warmroute.plugins.default_policy.estimate import Estimate, Estimator
 from warmroute.plugins.default_policy.load import ServerLoad
 from warmroute.plugins.default_policy.parameters import (
     ADAPTER_LOAD_MISSES,
+    DELAY_UNIT_TPOTS,
     GUESSED_SLOTS,
-    IMPLIED_TTFT_TPOTS,
     LATER_COPY_SHARE,
     ON_TIME_SHARE,
     SHARED_SLOT_MISSES,
@@ -31,13 +32,13 @@ class Costs:
 
     __slots__ = (
         "_away",
-        "_filling",
         "_home",
         "_least",
         "_per_avoidable",
         "_speeds",
         "best_blocks",
         "estimator",
+        "filling",
         "per_delay",
         "per_harm",
         "per_step",
@@ -57,7 +58,7 @@ class Costs:
     ) -> None:
         """`filling` are new servers that lack their share. `first` counts it as traffic."""
         self.request, self.estimator, self.weights = request, estimator, weights
-        self._filling = filling
+        self.filling = filling
         speeds, traffic = estimator.group.timing.speeds, estimator.group.traffic
         self._speeds = speeds
         prompt, (blocks, _, _, deepest) = estimator.prompt, estimator.match
@@ -72,9 +73,9 @@ class Costs:
         heat = traffic.popularity.share(deepest) * fleet_size * weights.spread if best else 0.0
         self._per_avoidable = weights.miss / mean_work / (1 + heat**SPREAD_EXPONENT)
         self.per_transfer = weights.transfer / mean_work
-        implied_tpot = estimator.group.implied_tpot
-        self.per_step = weights.step / (request.tpot_target or implied_tpot)
-        self.per_delay = weights.delay / (request.ttft_target or IMPLIED_TTFT_TPOTS * implied_tpot)
+        tpot = request.tpot_target or estimator.group.implied_tpot
+        self.per_step = weights.step / tpot
+        self.per_delay = weights.delay / min(request.ttft_target or inf, DELAY_UNIT_TPOTS * tpot)
         self.per_harm = weights.stall * STALL_SCALE
         if request.tpot_target:
             self.per_harm = weights.harm * estimator.group.check.harm_credit
@@ -102,7 +103,7 @@ class Costs:
 
     def miss(self, server: ServerLoad, new_tokens: int) -> float:
         """Prefill that the best match would have saved. Later requests lose that time."""
-        if server.endpoint is self._home or server in self._filling:
+        if server.endpoint is self._home or server in self.filling:
             return 0.0
         return self.miss_away_from_home(new_tokens)
 
@@ -141,7 +142,9 @@ class Costs:
         if targets <= ON_TIME_SHARE:
             return 0.0
         late = 0.0 if estimate.blocked else (targets - ON_TIME_SHARE) / (1 - ON_TIME_SHARE)
-        tail = targets - max(weights.longest_hold, TAIL_FROM_TARGETS)
+        # Lateness is cheap only while it may be traded for the targets of others.
+        pressed = self.estimator.group.check.pressed
+        tail = targets - (max(weights.longest_hold, TAIL_FROM_TARGETS) if pressed else 1.0)
         return weights.late * min(late, 1.0) + weights.tail * max(tail, 0.0)
 
     def prices(self, servers: Sequence[ServerLoad], now: float) -> list[float]:
@@ -153,7 +156,7 @@ class Costs:
             self.estimator,
             self.per_delay,
             self._home,
-            self._filling,
+            self.filling,
         )
         timing, prompt, blocks = estimator.group.timing, estimator.prompt, estimator.match.blocks
         speeds, adapter = timing.speeds, estimator.adapter

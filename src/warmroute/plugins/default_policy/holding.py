@@ -9,7 +9,6 @@ from warmroute.plugins.default_policy.estimate import Estimate
 from warmroute.plugins.default_policy.harm import expected_harm
 from warmroute.plugins.default_policy.load import ServerLoad
 from warmroute.plugins.default_policy.parameters import (
-    ATTAINMENT_TO_SACRIFICE,
     HARM_WORTH_A_MISS_MISSES,
     HARM_WORTH_A_WAIT_MISSES,
     LATE_CLAIM,
@@ -62,8 +61,7 @@ class Holding:
         if not best.blocked:
             if harm <= bearable or not check.harm_is_real:
                 return
-            pressed = check.attainment < ATTAINMENT_TO_SACRIFICE
-            if not (pressed and (harm > HARM_WORTH_A_MISS_MISSES or ttft > target)):
+            if not (check.pressed and (harm > HARM_WORTH_A_MISS_MISSES or ttft > target)):
                 # Its own target is worth more than the harm, so it leaves just in time.
                 patience = min(patience, LEAVE_BY_SHARE * target - ttft)
         if patience < SHORTEST_HOLD_TARGETS * target:

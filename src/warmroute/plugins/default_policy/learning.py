@@ -6,12 +6,14 @@ from statistics import fmean
 from warmroute.plugins.default_policy.estimate import Estimate
 from warmroute.plugins.default_policy.load import PlacedRequest, ServerLoad
 from warmroute.plugins.default_policy.parameters import (
+    BATCH_TOKENS_RANGE,
     COARSE_EVENT_TOKENS,
     EAGER_SERVER_SAMPLES,
     FIRST_TRANSFER_SECONDS,
     FIT_BATCH_SAMPLES,
     FIT_MEMORY_SAMPLES,
     FORGIVE_SECONDS,
+    FULL_BATCHES_SHARE,
     MOST_STREAMS_WATCHED,
     OVERLAP_SHARE,
     SAMPLE_EVERY_SECONDS,
@@ -66,9 +68,12 @@ class Learner:
         if placed.overlap + server.pending_prefill > OVERLAP_SHARE * seconds:
             return
         if events := [leg.progress.events - old for leg, old in placed.watched if not leg.outcome]:
-            made = fmean(events) * server.group.traffic.event_size.tokens
+            event_tokens = server.group.traffic.event_size.tokens
+            made = fmean(events) * event_tokens
             before = timing.speeds.latency / _step_seconds(server) + STEPS_TO_FIRST_TOKEN
-            timing.observe_batches(placed.new, made - before)
+            # More than the smallest batches explain means that it waited for something else.
+            if made - before <= placed.new / BATCH_TOKENS_RANGE[0] + event_tokens:
+                timing.observe_batches(placed.new, made - before)
         steps = STEPS_TO_FIRST_TOKEN + placed.new * timing.steps_per_prefill_token
         _observe(server, server.work_since(start, steps, 1, now), seconds)
 
@@ -108,10 +113,11 @@ class Learner:
         if server.pending:
             server.wait(now, now)
         work, seconds = server.work_since(start, steps, latencies, now), now - start.at
-        always_prefilling = server.pending and server.prefilling_since <= start.at
-        if always_prefilling and not latencies and server.free_tokens > group.traffic.prompt_tokens:
-            # Each of its steps then had a full batch.
-            group.timing.observe_batches(work.prefill_tokens, steps)
+        if server.pending and server.prefilling_since <= start.at and not latencies:
+            # Each of its steps had a full batch, unless the prompts waited for memory or a slot.
+            prefill = work.prefill_tokens * group.timing.speeds.prefill_token * server.pace.prefill
+            if prefill > FULL_BATCHES_SHARE * seconds:
+                group.timing.observe_batches(work.prefill_tokens, steps)
         if tokens > SHORTEST_TIMED_ANSWER_TOKENS:
             group.traffic.tpots.add(seconds / steps)
         if group.timing.samples >= SAMPLES_TO_TRUST:

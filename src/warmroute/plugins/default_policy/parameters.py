@@ -22,10 +22,10 @@ class Weights(Parameters):
     # Searched. Below 1, since a request sent to be on time can still miss its TPOT target.
     late: float = _weight(0.6, "For missing its own TTFT target.")
     # The rest are searched.
-    tail: float = _weight(5.0, "For each TTFT target of delay beyond the longest hold.")
+    tail: float = _weight(5.0, "For each TTFT target of delay beyond what is allowed.")
     miss: float = _weight(4.0, "For avoidable prefill as long as an average request's work.")
     step: float = _weight(5.0, "For a decode step as long as the TPOT target.")
-    delay: float = _weight(0.1, "For a TTFT as long as its target.")
+    delay: float = _weight(0.1, "For a TTFT as long as its target, or as ten TPOT targets.")
     slot: float = _weight(4.0, "For taking a server's last adapter slot; less for earlier ones.")
     blocked: float = _weight(6.0, "For having to wait for an adapter slot.")
     transfer: float = _weight(0.06, "For a KV transfer as long as an average request's work.")
@@ -58,13 +58,15 @@ MEMORY_HEADROOM_SHARE = 0.05
 IMPLIED_TPOT_SHARE = 0.9
 # But to no less than this many steps of an empty server: under light load, that is good enough.
 IMPLIED_TPOT_STEPS = 4
-# Without a TTFT target, delay is costed against this many implied TPOT targets. Searched.
-IMPLIED_TTFT_TPOTS = 10
+# Delay is costed against this many TPOT targets, or the TTFT target if that is less. Otherwise a
+# generous TTFT target would let queues grow that no target at all would not. Searched.
+DELAY_UNIT_TPOTS = 10
 # What `stall` is multiplied by, so that its default weighs as much as `harm`'s.
 STALL_SCALE = 1 / 0.3
 # A TTFT predicted within this share of its target is safe. Searched.
 ON_TIME_SHARE = 0.95
-# `tail` never starts before this many TTFT targets, even with holding off. Searched.
+# While many miss, `tail` starts no sooner than this many TTFT targets, even with holding off.
+# Searched.
 TAIL_FROM_TARGETS = 2.0
 # The discount for popular prefixes is steep, because copying middling ones evicts the rest.
 SPREAD_EXPONENT = 4
@@ -160,6 +162,9 @@ SCALE_SAMPLES = 8
 FIT_MEMORY_SAMPLES, PACE_MEMORY_SAMPLES = 1000, 40
 # The fit runs after this many samples, and more often at first, for this many rounds. To save CPU.
 FIT_BATCH_SAMPLES, FIT_ROUNDS = 32, 10
+# If a whole batch of samples is off by this share on average, the servers have changed, and the
+# fit keeps only this share of its memory. A sound fit is off by under 0.2.
+STALE_FIT_ERROR, STALE_FIT_KEPT_SHARE = 0.35, 0.5
 # A new server's usual speed counts as this many samples.
 PACE_PRIOR_SAMPLES = 3
 # A sample counts as within these multiples of its prediction, so no odd reply moves much.
@@ -183,6 +188,8 @@ SHORTEST_TIMED_ANSWER_TOKENS = 8
 FIRST_BATCH_TOKENS, PRIOR_BATCHES, BATCH_TOKENS_RANGE = 8192, 2, (256, 16384)
 # It is learned from this many recent prefills of at least this size, by watching so many streams.
 BATCH_MEMORY_PREFILLS, SHORTEST_WATCHED_PREFILL_TOKENS, MOST_STREAMS_WATCHED = 100, 2048, 8
+# A server with a standing queue has full batches if prefill takes this share of its time. A guess.
+FULL_BATCHES_SHARE = 0.3
 # Seconds a token within a host, rack, zone, region, and apart or unlabelled. Guesses.
 FIRST_TRANSFER_SECONDS = (2e-6, 5e-6, 10e-6, 10e-6, 10e-6)
 # Each transfer of at least this size moves its estimate by this factor, towards the median.

@@ -5,6 +5,7 @@ from math import log
 
 from warmroute.plugins.default_policy.parameters import (
     ATTAINMENT_TO_HOLD,
+    ATTAINMENT_TO_SACRIFICE,
     CACHE_TOLERANCE_TOKENS,
     DOUBTFUL_ERROR,
     ERROR_MEMORY_OUTCOMES,
@@ -46,6 +47,11 @@ class SelfCheck:
     @property
     def allows_holding(self) -> bool:
         return not self.simple_share and self.attainment > ATTAINMENT_TO_HOLD
+
+    @property
+    def pressed(self) -> bool:
+        """Whether so many miss their targets that one request may be made late for others."""
+        return self.attainment < ATTAINMENT_TO_SACRIFICE
 
     @property
     def harm_confirmed_share(self) -> float:

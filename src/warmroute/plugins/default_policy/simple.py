@@ -15,6 +15,8 @@ def simple_prices(cycle: Cycle, costs: Costs, servers: Sequence[ServerLoad]) -> 
     rather than predicted, so they keep their cost."""
     endpoints = [server.endpoint for server in servers]
     prices = [1 - score for score in cache_aware_scores(_RULE, costs.estimator.match, endpoints)]
+    if costs.filling:  # That rule would never try a new server, which has nothing cached.
+        prices = [-1.0 if s in costs.filling else p for p, s in zip(prices, servers, strict=True)]
     if cycle.request.adapter:
         return [price + costs.slot(e)[0] for price, e in zip(prices, endpoints, strict=True)]
     return prices

@@ -6,7 +6,7 @@ speeds are fitted over all servers of a model, and each server has a pace of its
 
 from collections.abc import Iterable
 from operator import mul
-from statistics import median
+from statistics import fmean, median
 from typing import NamedTuple
 
 from warmroute.plugins.default_policy.parameters import (
@@ -28,6 +28,8 @@ from warmroute.plugins.default_policy.parameters import (
     SAMPLES_BEFORE_FREEZING,
     SCALE_SAMPLES,
     SMALLEST_SPEED_SHARE,
+    STALE_FIT_ERROR,
+    STALE_FIT_KEPT_SHARE,
 )
 
 
@@ -194,6 +196,8 @@ class TimingModel:
             rows.append([n * guess / expected for n, guess in zip(work, FIRST_SPEEDS, strict=True)])
         ratios = [ratio for _, ratio in self._batch]
         keep = 1 - len(rows) / min(FIT_MEMORY_SAMPLES, self.samples / 2)
+        if fmean(abs(ratio - 1) for ratio in ratios) > STALE_FIT_ERROR:
+            keep = min(keep, STALE_FIT_KEPT_SHARE)
         self._batch.clear()
         columns = list(zip(*rows, strict=True))
         for i, column in enumerate(columns):

@@ -110,7 +110,9 @@ class Tracker(Producer[dict[Endpoint, ServerLoad]], type="speed-producer"):
         placed.worth = 1.0 if leg.stage == "decode" else 0.0
         placed.tells = request.stream or leg.stage != "decode"
         checked = group.timing.samples >= SAMPLES_TO_TRUST and not cycle.prefill
-        placed.predicted_ttft = estimate.ttft if checked and not estimate.blocked else 0.0
+        # A wait for a slot or for memory ends when answers do, which no timing model can tell.
+        unknowable = estimate.blocked or prompt > server.free_tokens
+        placed.predicted_ttft = estimate.ttft if checked and not unknowable else 0.0
         if harm and request.tpot_target:
             group.check.expect_harm(harm)
         self._learner.sent(placed, estimate, now)

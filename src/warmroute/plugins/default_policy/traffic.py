@@ -55,8 +55,11 @@ class Popularity:
             self._older, self._counts, self._seen = self._counts, {}, 0
 
     def share(self, key: int) -> float:
-        """Low until a window has passed, so that the first few requests are no craze."""
-        count = self._counts.get(key, 0) + self._older.get(key, 0)
+        """Low until a window has passed, so that the first few requests are no craze.
+
+        The request that asks is left out. In a large fleet, it alone would look like a crowd.
+        """
+        count = max(self._counts.get(key, 0) + self._older.get(key, 0) - 1, 0)
         return count / (POPULARITY_WINDOW_REQUESTS + self._seen)
 
 

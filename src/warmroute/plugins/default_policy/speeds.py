@@ -1,0 +1,52 @@
+"""What the default policy has learned about each model's servers, for readers outside it."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+from warmroute.core import Plugin
+from warmroute.plugins.default_policy.load import ModelGroup
+from warmroute.plugins.default_policy.timing import Speeds
+from warmroute.plugins.default_policy.tracker import Tracker
+
+
+@dataclass(frozen=True)
+class LearnedSpeeds:
+    """A copy, which later requests do not change."""
+
+    # Of the model's median server.
+    speeds: Speeds
+    # The prompt tokens that its engines take in one step.
+    batch_tokens: float
+    # By server name: how many times longer than the median it takes to decode, and to prefill.
+    paces: Mapping[str, tuple[float, float]]
+    # The timings behind these, and the self-check's error. With few samples they are guesses.
+    samples: int
+    error: float
+    # Means of recent requests. `prefill_tokens` is what the best cache hit left to compute.
+    prompt_tokens: float
+    prefill_tokens: float
+    answer_tokens: float
+    # Seconds of a server's time that such a request takes, beyond the steps' fixed part.
+    work_seconds: float
+
+
+def learned_speeds(plugins: Iterable[Plugin]) -> dict[str, LearnedSpeeds]:
+    """By base model; "" for servers that list none. Empty if the config learns no speeds."""
+    tracker = next((plugin for plugin in plugins if isinstance(plugin, Tracker)), None)
+    groups = tracker.groups if tracker else {}
+    return {model: _copy(group) for model, group in groups.items() if group.servers}
+
+
+def _copy(group: ModelGroup) -> LearnedSpeeds:
+    timing, traffic = group.timing, group.traffic
+    return LearnedSpeeds(
+        timing.speeds,
+        1 / timing.steps_per_prefill_token,
+        {each.endpoint.name: (each.pace.decode, each.pace.prefill) for each in group.servers},
+        timing.samples,
+        group.check.error,
+        traffic.prompt_tokens,
+        traffic.prefill_tokens,
+        traffic.answer_tokens,
+        traffic.mean_work_seconds(timing.speeds),
+    )
