@@ -39,6 +39,7 @@ class Costs:
         "best_blocks",
         "estimator",
         "filling",
+        "harmless_seconds",
         "per_delay",
         "per_harm",
         "per_step",
@@ -75,12 +76,15 @@ class Costs:
         self.per_transfer = weights.transfer / mean_work
         tpot = request.tpot_target or estimator.group.implied_tpot
         self.per_step = weights.step / tpot
-        self.per_delay = weights.delay / min(request.ttft_target or inf, DELAY_UNIT_TPOTS * tpot)
-        self.per_harm = weights.stall * STALL_SCALE
+        ttft, unit = request.ttft_target, DELAY_UNIT_TPOTS * tpot
+        self.per_delay = weights.delay / (ttft if 0 < ttft < unit else unit)
         if request.tpot_target:
-            self.per_harm = weights.harm * estimator.group.check.harm_credit
+            self.per_harm, harmless = weights.harm * estimator.group.check.harm_credit, 0.0
+        else:  # With no target to miss, a pause shorter than one token's time is not weighed.
+            self.per_harm, harmless = weights.stall * STALL_SCALE, tpot
+        self.harmless_seconds = harmless if self.per_harm else inf
         self._least = speeds.prefill_seconds(prompt - new, new)
-        saved = speeds.prefill_seconds(0, prompt - new)
+        saved = speeds.prefill_seconds(0, prompt - new) if best else 0.0
         self._away = LATER_COPY_SHARE * (self._per_avoidable + self.per_delay) * saved
 
     # The terms of the price
@@ -134,10 +138,8 @@ class Costs:
     # The terms of the risk, besides harm
 
     def lateness(self, estimate: Estimate, now: float) -> float:
-        """`late` and `tail`."""
+        """`late` and `tail`, for a request with a TTFT target."""
         request, weights = self.request, self.weights
-        if not request.ttft_target:
-            return 0.0
         targets = (now - request.arrived_at + estimate.ttft) / request.ttft_target
         if targets <= ON_TIME_SHARE:
             return 0.0
@@ -164,24 +166,24 @@ class Costs:
         empty_step, arrives_at = speeds.step + per_context * prompt, now + latency
         # By matched blocks: `miss`, the cost of the prefill's time, and that of a second of step.
         by_match: dict[int, tuple[float, float, float]] = {}
-        found, last = [], -1
+        found, last, fixed = [], -1, per_delay * latency
         for server in servers:
             endpoint, pace = server.endpoint, server.pace
-            if (matched := blocks.get(endpoint, 0)) != last:
+            if (matched := blocks[endpoint] if endpoint in blocks else 0) != last:  # noqa: SIM401
                 if matched not in by_match:
                     new = estimator.new_tokens(matched)
                     steps = STEPS_TO_FIRST_TOKEN + new * timing.steps_per_prefill_token
                     by_match[matched] = (
-                        self.miss_away_from_home(new) + per_delay * latency,
+                        self.miss_away_from_home(new),
                         per_delay * speeds.prefill_seconds(prompt - new, new),
                         self.per_step + per_delay * steps,
                     )
-                fixed, prefill, per_second = by_match[matched]
+                miss, prefill, per_second = by_match[matched]
                 last = matched
             step = empty_step * pace.rounded_decode + per_context * server.context * pace.decode
-            price = prefill * pace.rounded_prefill + per_second * step
-            at_home = endpoint is home or (filling and server in filling)
-            price += per_delay * latency if at_home else fixed
+            price = fixed + prefill * pace.rounded_prefill + per_second * step
+            if endpoint is not home and not (filling and server in filling):
+                price += miss
             if prompt > server.free_tokens:
                 price += per_delay * max(server.wait(arrives_at, now), server.memory_wait(prompt))
             elif server.pending:

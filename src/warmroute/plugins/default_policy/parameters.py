@@ -95,6 +95,8 @@ MOST_STREAMS_SAMPLED = 16
 MOST_PREFILLERS_PAIRED = 4
 # In a larger fleet, servers that the cache alone rules out are not costed, and so not explained.
 MOST_SERVERS_ALWAYS_COSTED = 16
+# In a larger fleet still, this many are costed of those with the best match, and of the rest.
+MOST_SERVERS_SAMPLED = 64
 # Held requests that one event looks at.
 MOST_WAITERS_CHECKED = 4
 # Sets of candidates whose roles are remembered: one for each model, in all but odd fleets.
@@ -178,7 +180,7 @@ FORGIVE_SECONDS, FORGIVE_EXPONENT = 30.0, 0.8
 STALLED_FACTOR = 4
 # Every request is timed until the fit's memory is full, and a new server's first ones are too.
 # After that a server is sampled this often at most, to save CPU.
-EAGER_SERVER_SAMPLES, SAMPLE_EVERY_SECONDS = 20, 0.1
+EAGER_SERVER_SAMPLES, SAMPLE_EVERY_SECONDS = 20, 0.5
 # A TTFT is a sample only if other prefills can explain no more than this share of it.
 OVERLAP_SHARE = 0.2
 # A shorter answer says too little about a step.

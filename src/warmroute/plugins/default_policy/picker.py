@@ -15,6 +15,7 @@ from warmroute.plugins.default_policy.parameters import (
     MOST_CANDIDATE_LISTS,
     MOST_PLACEMENTS_WEIGHED,
     MOST_SERVERS_ALWAYS_COSTED,
+    MOST_SERVERS_SAMPLED,
     SAMPLES_TO_TRUST,
     SIMPLE_SPLIT_TOKENS,
     Weights,
@@ -183,7 +184,7 @@ class Risk(Picker, type="risk-picker"):
             transfer = self._tracker.transfer_seconds_per_token
             pairs = best_pairs(cycle, costs, roles.prefillers, servers, transfer)
             servers = [] if pairs and cycle.must_split else servers
-        elif may_skip and self._a_best_match_wins(cycle, choice, roles):
+        elif may_skip and not (servers := self._shortlist(cycle, choice, roles)):
             return
         prices = costs.prices(servers, cycle.now)
         if pairs:
@@ -193,17 +194,24 @@ class Risk(Picker, type="risk-picker"):
             prices = [price - scores[s.endpoint] for price, s in zip(prices, hosts, strict=True)]
         self._weigh(cycle, choice, servers, prices, pairs)
 
-    def _a_best_match_wins(self, cycle: Cycle, choice: _Choice, roles: _Roles) -> bool:
-        """Costs only the servers with the longest match, and says whether that settles it."""
-        costs = choice.costs
+    def _shortlist(self, cycle: Cycle, choice: _Choice, roles: _Roles) -> list[ServerLoad]:
+        """In a large fleet, the servers worth costing. None, if the choice is already made."""
+        costs, everyone = choice.costs, roles.decoder_list
         blocks, best = costs.estimator.match.blocks, costs.best_blocks
-        holders = [e for e, matched in blocks.items() if matched == best]
-        servers = [roles.decoders[e] for e in holders if e in roles.decoders]
-        if not 0 < len(servers) <= MOST_SERVERS_ALWAYS_COSTED:
-            return False
-        self._weigh(cycle, choice, servers, costs.prices(servers, cycle.now), ())
-        runner_up = max(set(blocks.values()) - {best}, default=0)
-        return choice.total <= costs.miss_away_from_home(costs.estimator.new_tokens(runner_up))
+        holders = [roles.decoders[e] for e in blocks if blocks[e] == best and e in roles.decoders]
+        if 0 < len(holders) <= MOST_SERVERS_ALWAYS_COSTED:
+            runner_up = max(set(blocks.values()) - {best}, default=0)
+            # No other server can cost less than its `miss` alone.
+            floor = costs.miss_away_from_home(costs.estimator.new_tokens(runner_up))
+            if floor > costs.per_step * costs.estimator.group.timing.speeds.step:
+                self._weigh(cycle, choice, holders, costs.prices(holders, cycle.now), ())
+                if choice.total <= floor:
+                    return []
+        if len(everyone) <= MOST_SERVERS_SAMPLED or cycle.request.adapter:
+            return everyone
+        # The best of so many is nearly as good as the best of all.
+        sampled = (*holders[:1], *_sample(holders, cycle), *_sample(everyone, cycle))
+        return list(dict.fromkeys(sampled))
 
     def _weigh(
         self,
@@ -228,12 +236,9 @@ class Risk(Picker, type="risk-picker"):
                 estimate = costs.estimator.on(servers[index], now)
             else:
                 estimate = pairs[index - len(servers)][1]
-            harm = (
-                expected_harm(estimate, now)
-                if costs.per_harm and estimate.prefiller.placed
-                else 0.0
-            )
-            late = costs.lateness(estimate, now)
+            may_harm = estimate.prefill > costs.harmless_seconds and estimate.prefiller.placed
+            harm = expected_harm(estimate, now) if may_harm else 0.0
+            late = costs.lateness(estimate, now) if cycle.request.ttft_target else 0.0
             slots = costs.slots(estimate) if costs.estimator.adapter else 0.0
             choice.weighed.append((estimate, price, slots, harm, late))
             if (total := price + costs.per_harm * harm + late) < choice.total:
@@ -290,3 +295,8 @@ def _short_of_their_share(group: ModelGroup, now: float) -> list[ServerLoad]:
     group.newcomers = {server: until for server, until in group.newcomers.items() if now < until}
     mean = sum(server.endpoint.in_flight for server in group.servers) / len(group.servers)
     return [server for server in group.newcomers if server.endpoint.in_flight + 1 <= mean]
+
+
+def _sample(servers: list[ServerLoad], cycle: Cycle) -> list[ServerLoad]:
+    stride = -(-len(servers) // MOST_SERVERS_SAMPLED) or 1
+    return servers[int(cycle.rng.random() * stride) :: stride]

@@ -66,7 +66,7 @@ class SelfCheck:
     def harm_credit(self) -> float:
         """What predicted harm counts for: all of it, until too little of it has come true."""
         share = (self._harm_seen + HARM_PRIOR_MISSES) / (self._harm_predicted + HARM_PRIOR_MISSES)
-        return min(share / HARM_CONFIRMED_SHARE, 1.0) ** 2
+        return 1.0 if share >= HARM_CONFIRMED_SHARE else (share / HARM_CONFIRMED_SHARE) ** 2
 
     def compare(self, kind: str, predicted: float, outcome: float) -> None:
         if predicted <= 0 or outcome <= 0:
