@@ -166,6 +166,29 @@ async def test_sglang_sends_one_body_to_both_at_once(lab, split):
     await settled(router)
 
 
+async def test_each_sglang_prefill_server_is_asked_once_for_its_own_bootstrap_port(lab, split):
+    decode, ports = await lab.scripted(), {"/server_info": 9001, "/get_server_info": 9002}
+    servers = [await lab.scripted() for _ in ports]
+    for server, (path, port) in zip(servers, ports.items(), strict=True):
+        server.pages[path] = reply(body=b'{"disaggregation_bootstrap_port": %d}' % port)
+    router = await split(decode, servers, connector="sglang")
+    await asyncio.gather(*(router.post(ASK, CHAT) for _ in range(6)))
+    await until(lambda: sum(len(server.requests) for server in servers) == 6)
+    for server, (path, port) in zip(servers, ports.items(), strict=True):
+        assert {request.json["bootstrap_port"] for request in server.requests} == {port}
+        assert sum(f" {path} " in check.start for check in server.checks) == 1
+    assert {request.json["bootstrap_port"] for request in decode.requests} == {9001, 9002}
+
+
+async def test_a_prefill_server_that_failed_to_name_its_port_is_asked_again(lab, split):
+    prefill, decode = await meeting_pair(lab)
+    router = await split(decode, [prefill], connector="sglang")
+    for page in (reply(503), reply(body=b'{"disaggregation_bootstrap_port": 9001}')):
+        prefill.pages["/server_info"] = page
+        await router.post(ASK, CHAT)
+    assert [request.json["bootstrap_port"] for request in decode.requests] == [8998, 9001]
+
+
 async def test_mooncake_asks_for_engine_ids_once_and_sends_both_at_once(lab, split):
     (prefill, decode), bootstrap = await meeting_pair(lab), await lab.scripted()
     bootstrap.pages["/query"] = reply(body=b'{"0": {"engine_id": "e0"}, "1": {"engine_id": "e1"}}')

@@ -21,13 +21,33 @@ PAGES = {  # page, then engine, waiting, running, KV usage and cache tokens
         b'vllm:kv_cache_usage_perc{engine="0"} 0.1\nvllm:kv_cache_usage_perc{engine="1"} 0.9\n'
         b'vllm:cache_config_info{block_size="2",engine="0",num_gpu_blocks="5"} 1\n'
         b'vllm:cache_config_info{block_size="2",engine="1",num_gpu_blocks="5"} 1\n',
-        ("vllm", 40, None, 0.9, 20),
+        ("vllm", 40, None, 0.9, 10),
     ),
     "sglang, whose tensor ranks repeat each other": (
         b'sglang:num_queue_reqs{tp_rank="0"} 2\nsglang:num_queue_reqs{tp_rank="1"} 2\n'
         b"sglang:num_running_reqs 5\nsglang:token_usage 0.3\n"
         b"sglang:page_size 4\nsglang:num_pages 9",
         ("sglang", 2, 5, 0.3, 36),
+    ),
+    "vllm, whose data-parallel ranks each give their own tokens and everyone's blocks": (
+        b"vllm:num_requests_waiting 0\n" + b"".join(
+            b'vllm:cache_config_info{block_size="16",engine="%d",kv_cache_size_tokens="100",'
+            b'num_gpu_blocks="40"} 1\n' % rank for rank in range(4)
+        ),
+        ("vllm", 0, None, None, 400),
+    ),
+    "sglang, which gives a total and a part for each priority": (
+        b'sglang:num_queue_reqs{priority=""} 6\nsglang:num_queue_reqs{priority="1"} 2\n'
+        b'sglang:num_queue_reqs{priority="None"} 4\n',
+        ("sglang", 6, None, None, 0),
+    ),
+    "sglang, whose pipeline stages and expert ranks repeat each other, but not its replicas": (
+        b"".join(
+            b'sglang:num_queue_reqs{dp_rank="%d",moe_ep_rank="%d",pp_rank="%d",tp_rank="%d"} %d\n'
+            % (dp, tp, pp, tp, 3 - pp) for dp in (0, 1) for pp in (1, 0) for tp in (0, 1)
+        ) + b'sglang:max_total_num_tokens{pp_rank="0"} 70\n'
+        b'sglang:max_total_num_tokens{pp_rank="1"} 70\n',
+        ("sglang", 6, None, None, 70),
     ),
     "trtllm": (
         b"trtllm_num_requests_waiting 1\ntrtllm_num_requests_running 2\n"

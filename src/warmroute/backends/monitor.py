@@ -3,7 +3,9 @@
 import asyncio
 import logging
 import math
+from collections import Counter
 from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import replace
 from time import monotonic
 from typing import Any, Protocol
 
@@ -14,7 +16,7 @@ from warmroute.core.health import TICK_SECONDS
 from warmroute.core.records import State
 from warmroute.net.client import Failure, FetchError, Origin, fetch
 from warmroute.wire import engine_metrics, models
-from warmroute.wire.engines import dialect_at
+from warmroute.wire.engines import dialect_at, other_page_at
 from warmroute.wire.engines.dialect import Dialect
 
 log = logging.getLogger(__name__)
@@ -29,6 +31,18 @@ RELIST_SECONDS = 0.1
 MISSING_PAGE_SECONDS = 5.0
 # Routes come and go only with a restart, so this is for one that went unnoticed.
 MISSING_ROUTE_SECONDS = 300.0
+
+
+class ReadErrors:
+    """Counts for the metrics, under the names of llm-d's plugins for the same jobs."""
+
+    METRICS = ("metrics-data-source", "core-metrics-extractor")
+    MODELS = ("models-data-source", "models-data-extractor")
+
+    def __init__(self) -> None:
+        # Pages that did not come, and pages that came but could not be understood.
+        self.polls = Counter({self.METRICS: 0, self.MODELS: 0})
+        self.extracts = self.polls.copy()
 
 
 class Findings(Protocol):
@@ -53,10 +67,16 @@ class Monitor:
         fleet: Findings,
         settings: Settings,
         heard_at: Callable[[Endpoint], Awaitable[float]],
+        errors: ReadErrors,
     ) -> None:
         """`heard_at` gives the time of the server's last sign of work, in any worker."""
         self.endpoint = endpoint
         self._metrics_page, self._listing = scrape, listing
+        self._errors = errors
+        # For an engine whose metrics are not at /metrics.
+        self._other_page: Scrape | None = None
+        # The server's count of resets when /metrics last gave JSON records.
+        self._gave_records = -1
         self._origin = origin
         self._fleet = fleet
         self._settings = settings
@@ -197,7 +217,11 @@ class Monitor:
     async def _list_models(self) -> None:
         async with self._listing_now:  # Or an older list could arrive after a newer one.
             body = await self._read(self._listing)
-        if body is not None and (listed := models.read(body)) is not None:
+        if body is None:
+            self._errors.polls[ReadErrors.MODELS] += 1
+        elif (listed := models.read(body)) is None:
+            self._errors.extracts[ReadErrors.MODELS] += 1
+        else:
             self._fleet.set_models(self.endpoint, listed)
 
     # Load
@@ -222,13 +246,15 @@ class Monitor:
         """Gives the seconds until the next scrape is due."""
         # One at a time: pages taken out of order would show a counter that fell, as in a restart.
         async with self._scraping:
-            page = await self._read(scrape)
+            page = await self._read_metrics(scrape)
         endpoint, before = self.endpoint, self.endpoint.metrics
         if page is None:
+            self._errors.polls[ReadErrors.METRICS] += 1
             never_worked = endpoint.healthy and not before.engine
             return MISSING_PAGE_SECONDS if never_worked else IDLE_SCRAPE_SECONDS
         metrics = engine_metrics.read(page, before.engine)
         if not metrics.engine:
+            self._errors.extracts[ReadErrors.METRICS] += 1
             self._say("metrics", "its metrics are not those of a known engine")
             return IDLE_SCRAPE_SECONDS if before.engine else MISSING_PAGE_SECONDS
         missing = [n for n in ("waiting", "running", "kv_usage") if getattr(metrics, n) is None]
@@ -245,7 +271,25 @@ class Monitor:
         self._fleet.observe(endpoint, metrics, now, now + pause)
         return pause
 
-    async def _read(self, page: Scrape) -> bytes | None:
+    async def _read_metrics(self, scrape: Scrape) -> bytes | None:
+        """From the engine's own path, if it has one and the config names none."""
+        endpoint = self.endpoint
+        if scrape.path != b"/metrics":
+            return await self._read(scrape)
+        if endpoint.models is None and not endpoint.metrics.engine:
+            await self._list_models()  # It may name an engine whose /metrics is not to be read.
+        if not (other := other_page_at(endpoint, self._gave_records == endpoint.resets)):
+            page = await self._read(scrape)
+            if not (page and engine_metrics.is_records(page)):
+                return page
+            self._gave_records = endpoint.resets
+            if not (other := other_page_at(endpoint, gave_records=True)):
+                return page
+        if not self._other_page or self._other_page.path != other.path:
+            self._other_page = replace(scrape, path=other.path, moved_to=b"")
+        return await self._read(self._other_page, other.how_to_enable)
+
+    async def _read(self, page: Scrape, how_to_enable: str = "") -> bytes | None:
         path = page.path.decode()
         try:
             status, body = await page.read(self._lines, self._settings.health_timeout)
@@ -254,7 +298,9 @@ class Monitor:
                 self._say(path, f"reading {path} failed: it {error}")
             return None
         hint = "; set WARMROUTE_BACKEND_KEY or --backend-key-file" if status in (401, 403) else ""
-        if 300 <= status < 400:
+        if status == 404 and how_to_enable:
+            hint = f"; {how_to_enable}"
+        elif 300 <= status < 400:
             hint = ", a redirect that leaves the server or never ends"
         self._say(path, "" if status == 200 else f"{path} gave {status}{hint}")
         return body if status == 200 else None

@@ -5,7 +5,7 @@ import ssl
 from collections.abc import Awaitable, Callable, Sequence
 from urllib.parse import urlsplit
 
-from warmroute.backends.monitor import Findings, Monitor
+from warmroute.backends.monitor import Findings, Monitor, ReadErrors
 from warmroute.backends.pages import Scrape
 from warmroute.config import Config
 from warmroute.config.settings import Settings
@@ -24,6 +24,7 @@ class Pools:
     def __init__(self, config: Config, settings: Settings, fleet: Fleet, outbox: Outbox) -> None:
         self.origins: dict[Endpoint, Origin] = {}
         # Gets what checks and scrapes find. None if another worker does the watching.
+        self.read_errors = ReadErrors()
         self.findings: Findings | None = fleet
         # With several workers, it is replaced by one that asks them all.
         self.heard_at: Callable[[Endpoint], Awaitable[float]] = _heard_here
@@ -131,7 +132,9 @@ class Pools:
         interval = models.interval or 2 * settings.health_interval
         listing = self._page(endpoint, models, models.path, interval)
         origin = self._pools[endpoint][endpoint.url]
-        return Monitor(endpoint, origin, scrape, listing, findings, settings, self.heard_at)
+        return Monitor(
+            endpoint, origin, scrape, listing, findings, settings, self.heard_at, self.read_errors
+        )
 
     def _disconnect(self, endpoint: Endpoint) -> None:
         """It is watched until its last request ends, or a hang would go unnoticed."""

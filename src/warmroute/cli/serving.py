@@ -89,7 +89,7 @@ proxy_options = common.together(
     setting(
         "--bootstrap-port",
         PORT,
-        "The prefill servers' bootstrap port, for the sglang and mooncake connectors.",
+        "The prefill servers' bootstrap port, for mooncake, and for SGLang servers that name none.",
     ),
     setting("--retries", click.IntRange(0, 100), "Other servers to try before a reply has begun."),
     setting("--response-timeout", Seconds(), "Longest silence from a server."),

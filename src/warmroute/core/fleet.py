@@ -55,6 +55,14 @@ class Fleet:
         names, model = self._names, request.model
         request.base_model, request.adapter = names.meanings.get(model) or names.guess(model)
 
+    def join_adapter_field(self, request: Request) -> None:
+        """Makes `model` say it all. As in SGLang, an adapter after a colon there comes first."""
+        self.resolve(request)
+        if request.adapter and request.adapter != request.model:
+            request.adapter_field = ""
+        else:
+            request.model = f"{request.base_model or request.model}:{request.adapter_field}"
+
     def candidates(self, model: str) -> Sequence[Endpoint]:
         """The healthy servers for a model, never empty."""
         if found := self._serving.get(model):
@@ -68,7 +76,8 @@ class Fleet:
             is_served = base in self._listed and base not in self._names.catalog
             return self.candidates(base) if is_served else self.healthy
         # SGLang selects an adapter as base:adapter but lists the two apart.
-        name = model if model in self._listed else model.partition(":")[2]
+        base, adapter = self._names.split(model)
+        name = model if model in self._listed else adapter if adapter in self._listed else base
         if name not in self._listed:
             return self.healthy  # It may be an alias or a new adapter: the engine can judge.
         found = [e for e in self.healthy if e.models is None or name in e.models]

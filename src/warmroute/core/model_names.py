@@ -64,13 +64,20 @@ class ModelNames:
             **self.catalog,
         }
 
+    def split(self, model: str) -> tuple[str, str]:
+        """As SGLang does: after a base model's whole name, or else at the first colon."""
+        base, _, adapter = model.rpartition(":")
+        if self.meanings.get(base) != (base, ""):
+            base, _, adapter = model.partition(":")
+        return base, adapter
+
     def guess(self, model: str) -> Meaning:
         """For a name that is not in `meanings`.
 
         SGLang reads all after the first colon as an adapter. Other engines have colons in plain
         names, such as llama3:8b, so one of the two halves must be known.
         """
-        base, _, adapter = model.partition(":")
+        base, adapter = self.split(model)
         if adapter and (base in self.meanings or adapter in self.meanings):
             parent, _ = self.meanings.get(adapter, ("", ""))
             return (parent if parent not in ("", adapter) else base), adapter

@@ -272,6 +272,7 @@ class Leg:
         "_hooks",
         "cycle",
         "endpoint",
+        "estimated_tokens",
         "events_heard",
         "fault",
         "finished_at",
@@ -306,6 +307,8 @@ class Leg:
         self.finished_at: float | None = None
         self.outcome: Outcome | None = None
         self.usage = NO_USAGE
+        # Its output, if a plugin could work that out from the size of the server's events.
+        self.estimated_tokens = 0
         # Another worker or replica placed it. Its request has no prompt and no headers.
         self.remote = False
         # Read when needed rather than reported, so that a token costs the ledger nothing.
@@ -321,6 +324,11 @@ class Leg:
         self.flight: Rescuer | None = None
         # The header that names its span, if the router sends spans.
         self.traceparent = ""
+
+    @property
+    def output_tokens(self) -> int:
+        """The best count that there is."""
+        return self.usage.output_tokens or self.estimated_tokens or self.progress.events
 
     @property
     def prefills(self) -> bool:

@@ -65,6 +65,9 @@ class Request:
     split_obstacle: str = ""
     # False where a server with only the decode role cannot compute a prompt.
     decoders_prefill: bool = True
+    # An adapter that the body selects in a field of its own, such as SGLang's `lora_path`.
+    # If that choice stands, `model` is base:adapter, whatever the body's `model` is.
+    adapter_field: str = ""
 
     def header(self, name: str) -> str:
         """The header's value, or "" without one."""

@@ -136,6 +136,8 @@ class Intake:
         elif api.name in self.read_apis or (api is apis.UNKNOWN and self.read_apis):
             data = body.read(held.data, api, request, self._depth, rules)
             held.data = self._rewritten(request, data, rewrite_to)
+            if request.adapter_field:
+                self._dispatcher.fleet.join_adapter_field(request)
         else:
             held.data = body.skim(held.data, api, request, self._depth, rules)
         if not self.stored_search:

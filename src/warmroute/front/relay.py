@@ -102,7 +102,7 @@ class Relay:
         # Of the latest attempt.
         self._cycle: Cycle | None = None
         self._editor: Editor | None = None
-        # What the body calls an adapter of the catalog.
+        # What the body calls the adapter, if the router has changed that.
         self._model_sent = ""
         self._opening: Opening | None = None
         # The latest error that an engine has sent, for the client if no later server sends any.
@@ -194,9 +194,10 @@ class Relay:
         self._opening = self.last_error = self._editor = None
         self.status, self.streamed = status, streamed
         leg.progress = self._watcher = StreamWatcher() if self.streamed else BodyWatcher()
-        if edit and (cached_tokens is not None or request.client_model):
-            served = self._model_sent or request.model
-            self._editor = Editor(cached_tokens, served, request.client_model)
+        if edit and (cached_tokens is not None or request.client_model or self._model_sent):
+            written = request.model.removesuffix(f":{request.adapter_field}")
+            asked = request.client_model or (self._model_sent and written)
+            self._editor = Editor(cached_tokens, self._model_sent or written, asked)
         if self._shared.name_endpoint:
             added["x-warmroute-endpoint"] = leg.endpoint.name
         return added
@@ -297,6 +298,8 @@ class Relay:
                 self.resumption.moved_on()
             elif leg.cycle.request.catalog_name:
                 self._name_version(leg)
+            elif leg.cycle.request.adapter:
+                self._name_adapter(leg)
         if self._front:
             self._front.send(leg)
 
@@ -316,8 +319,17 @@ class Relay:
         if model != self._model_sent:
             self._model_sent, self.body.data = model, with_model(self.body.data, model)
 
+    def _name_adapter(self, leg: Leg) -> None:
+        """An earlier attempt may have spelled it for another engine."""
+        request = leg.cycle.request
+        model = adapter_calls.respelled(leg.endpoint, request) or (
+            self._model_sent and request.model
+        )
+        if model != self._model_sent:
+            self._model_sent, self.body.data = model, with_model(self.body.data, model)
+
     def _lacks_adapter(self, status: int) -> bool:
-        if status != 400 or not (self._model_sent and self._opening):
+        if status != 400 or not (self.flight.request.adapter and self._opening):
             return False
         return adapter_calls.says_not_loaded(self.flight.sent_leg.endpoint, self._opening.data)
 

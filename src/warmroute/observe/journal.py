@@ -79,7 +79,7 @@ def summary(flight: Flight) -> Facts:
         facts["continuations"] = list(flight.continuations)
     prompt, output, cached = leg.usage if leg else (None, None, None)
     first_at, last_at = (leg.first_token_at, leg.finished_at) if leg else (None, None)
-    steps = (output or (leg.progress.events if leg else 0)) - 1
+    steps = (leg.output_tokens if leg else 0) - 1
     return facts | {
         "held_ms": _ms(start, flight.attempts[0][0].sent_at if flight.attempts else None),
         "ttft_ms": _ms(start, first_at),

@@ -66,7 +66,7 @@ class Recorder:
     def ended(self, flight: Flight) -> None:
         """A request that the router refused was demand too, and gets the last answer's length."""
         row, leg = self._open.pop(flight, None), flight.leg
-        answer = leg and (leg.usage.output_tokens or leg.progress.events)
+        answer = leg and leg.output_tokens
         if row and not flight.error.startswith("4"):
             self._last_answer = answer or self._last_answer
             row |= {"adapter": flight.request.catalog_name or flight.request.adapter}

@@ -79,7 +79,7 @@ class ModelStats(Series):
             _NTPOT.add(self, seconds / output)
         if leg.first_token_at is not None:
             _TTFT.add(self, leg.first_token_at - began_at)
-            if (tokens := output or leg.progress.events) > 1:
+            if (tokens := leg.output_tokens) > 1:
                 _TPOT.add(self, (leg.finished_at - leg.first_token_at) / (tokens - 1))
 
 

@@ -10,6 +10,7 @@ from time import monotonic
 
 import msgspec
 
+from warmroute.backends import server_info
 from warmroute.backends.pools import Pools
 from warmroute.config.settings import Settings
 from warmroute.core import Leg, Outcome, Usage
@@ -127,6 +128,8 @@ class SplitAttempt:
     async def _prefill(self, leg: Leg) -> Usage:
         kind = connectors.CONNECTORS[self._settings.connector]
         host, port = self._origin(leg).host, self._settings.bootstrap_port
+        if kind is connectors.Sglang:
+            port = await server_info.bootstrap_port(leg.endpoint, self._origin(leg), self._settings)
         engines = await self._engines(leg, host, port) if kind.needs_engines else {}
         self._connector = kind(self._api, Prefiller(host, port, engines), self._rng)
         fields = self._connector.prefill(self._with_encodings())

@@ -50,6 +50,8 @@ def describe(fields: Fields, api: Api, request: Request) -> None:
     if type(model := get("model")) is str:
         # A lone surrogate could not be written to a log or a page.
         request.model = model if model.isascii() else model.encode("utf-8", "replace").decode()
+    if "lora_path" in fields or "lora_request" in fields:
+        request.adapter_field = _adapter_field(fields)
     if type(salt := get("cache_salt")) is str:
         request.cache_salt = salt
     request.stream = get("stream") is True
@@ -76,6 +78,18 @@ def _note_ties(fields: Fields, api: Api, request: Request, rules: Rules) -> None
         request.split_obstacle = rules(fields, api)
     if api is RESPONSES:
         request.stored_path = stored.continued_by(fields)
+
+
+def _adapter_field(fields: Fields) -> str:
+    """SGLang's `lora_path`, which is a name or one for each prompt, or TensorRT-LLM's."""
+    match fields:
+        case {"lora_path": str(name)} | {"lora_request": {"lora_name": str(name)}}:
+            pass
+        case {"lora_path": [str(name), *others]} if all(other == name for other in others):
+            pass
+        case _:
+            return ""
+    return name.encode("utf-8", "replace").decode()
 
 
 def _read_form(body: Body, api: Api, request: Request) -> Fields:

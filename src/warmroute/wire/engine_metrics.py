@@ -14,7 +14,10 @@ from warmroute.wire.engines.dialect import MetricNames
 from warmroute.wire.prometheus import Name, Series, find_series, listed_label, whole_label
 
 _STARTED = Name(b"process_start_time_seconds")
-_TP_RANK = re.compile(rb'(?<![a-z_])tp_rank="\d*"')
+# Ranks that differ only in these work on the same requests, and each reports them.
+_SHARED_RANK = re.compile(rb'(?<![a-z_])(?:tp|pp|moe_ep)_rank="\d*"')
+# With priority scheduling, SGLang gives the total under this label, and then its parts.
+_ALL_PRIORITIES = re.compile(rb'(?<![a-z_])priority=""')
 
 
 def read(page: bytes, likely_engine: str = "") -> Metrics:
@@ -29,6 +32,11 @@ def read(page: bytes, likely_engine: str = "") -> Metrics:
             if waiting or running:
                 return _read(page, dialect.name, names, waiting, running)
     return Metrics()
+
+
+def is_records(page: bytes) -> bool:
+    """Whether it is a JSON list, as no Prometheus page can be."""
+    return page.startswith(b"[")
 
 
 def read_flag(body: bytes, key: str) -> bool | None:
@@ -48,13 +56,8 @@ def _read(
         if (usage := _combine(max, find_series(page, candidate))) is not None:
             metrics.kv_usage = min(usage, 1.0)
             break
-    size = _combine(max, find_series(page, names.block_size))
-    count = _total(find_series(page, names.block_count))
-    if not (size and count) and (info := find_series(page, names.cache_info)):
-        size = whole_label(info[0][0], b"block_size")
-        count = _total([(labels, whole_label(labels, b"num_gpu_blocks")) for labels, _ in info])
-    if size and count:
-        metrics.block_tokens, metrics.cache_tokens = int(size), int(size * count)
+    metrics.block_tokens, metrics.cache_tokens = map(int, _cache_sizes(page, names))
+    metrics.max_adapters = int(_combine(max, find_series(page, names.adapter_slots)) or 0)
     if adapters := find_series(page, names.lora_info):
         # Every past combination stays on the page, and the value is when it last held.
         newest = max(reversed(adapters), key=lambda series: series[1])[0]
@@ -63,12 +66,27 @@ def _read(
         metrics.max_adapters = whole_label(newest, b"max_lora")
     metrics.started_at = _combine(max, find_series(page, _STARTED))
     metrics.work_done = _combine(sum, find_series(page, names.counter))
-    metrics.generated_tokens = _combine(sum, find_series(page, names.generated_tokens))
+    metrics.generated_tokens = _total(find_series(page, names.generated_tokens))
     metrics.asleep = _combine(min, find_series(page, names.awake)) == 0
     metrics.cache_discarded = metrics.asleep and any(
         value for name in names.cache_discarded for _, value in find_series(page, name)
     )
     return metrics
+
+
+def _cache_sizes(page: bytes, names: MetricNames) -> tuple[float, float]:
+    """The tokens in a block and in the whole cache, or 0."""
+    size = _combine(max, find_series(page, names.block_size)) or 0
+    if tokens := size * (_total(find_series(page, names.block_count)) or 0):
+        return size, tokens
+    if info := find_series(page, names.cache_info):
+        size = whole_label(info[0][0], b"block_size")
+        by_rank = [(labels, whole_label(labels, b"kv_cache_size_tokens")) for labels, _ in info]
+        # Each rank's count of blocks is already the sum over all ranks.
+        if tokens := _total([*by_rank]) or size * whole_label(info[0][0], b"num_gpu_blocks"):
+            return size, tokens
+    tokens = _total(find_series(page, names.cache_tokens)) or 0
+    return (size, tokens) if tokens else (0, 0)
 
 
 def _combine(how: Callable[[Iterable[float]], float], series: Series) -> float | None:
@@ -78,6 +96,9 @@ def _combine(how: Callable[[Iterable[float]], float], series: Series) -> float |
 def _total(series: Series) -> float | None:
     if len(series) == 1:
         return series[0][1]
-    # Tensor-parallel ranks each report the same requests.
-    distinct = {_TP_RANK.sub(b"", labels): value for labels, value in series}
+    totals = [each for each in series if _ALL_PRIORITIES.search(each[0])]
+    # The first rank is the one that requests reach first, and so it is the one that counts.
+    distinct = {
+        _SHARED_RANK.sub(b"", labels): value for labels, value in sorted(totals or series)[::-1]
+    }
     return sum(distinct.values()) if distinct else None

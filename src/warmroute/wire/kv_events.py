@@ -26,6 +26,8 @@ _FIELDS = {
 }
 # Other kinds keep only a window of the prompt, so a block there proves no hit.
 _WHOLE_PROMPT_KINDS = (None, "full_attention", "mla_attention", "sink_full_attention")
+# SGLang's name for what vLLM calls "cpu".
+_TIERS = {"cpu_pinned": "cpu"}
 _MAX_GROUPS = 1024
 _MAX_NAME_CHARS = 1024
 
@@ -67,6 +69,13 @@ class Decoder:
         if tag not in _FIELDS:
             return None
         fields = raw if type(raw) is dict else dict(zip(_FIELDS[tag], raw[1:], strict=False))
+        if type(fields.get("lora_name")) is dict:  # In SGLang's arrays, this place has a map.
+            fields = fields | {
+                "lora_name": None,
+                "cache_salt": fields["lora_name"].get("cache_salt"),
+            }
+        if fields.get("ownership"):  # The blocks are in a storage backend, not in the engine.
+            return None
         group = fields.get("group_idx")
         if fields.get("kv_cache_spec_kind") not in _WHOLE_PROMPT_KINDS:
             if len(self._other_groups) < _MAX_GROUPS:
@@ -77,6 +86,7 @@ class Decoder:
         if type(hashes := fields["block_hashes"]) is not list:
             raise TypeError
         hashes, tier = [*map(_hash, hashes)], _text(fields.get("medium") or "gpu").lower()
+        tier = _TIERS.get(tier, tier)
         return Removed(hashes, tier) if tag == "BlockRemoved" else _stored(fields, hashes, tier)
 
 
@@ -101,11 +111,15 @@ def _stored(fields: dict[str, Any], hashes: list[int], tier: str) -> Stored:
     tokens, size = fields.get("token_ids") or (), fields.get("block_size") or 0
     if type(size) is not int or (tokens and len(tokens) != size * len(hashes)):
         raise ValueError
+    if tokens and type(tokens[0]) is list:  # Under EAGLE, each token comes with the next.
+        tokens = [first for first, _ in tokens]
     adapter = _text(fields.get("lora_name") or "")
     if not adapter and (number := fields.get("lora_id")):
         adapter = f"\0{number}"  # It has no name, so no request can match it.
     given = fields.get("parent_block_hash")
-    parent, salt, extras = None if given is None else _hash(given), "", {}
+    parent, extras = None if given is None else _hash(given), {}
+    # SGLang gives the first only where the engine's salt is not the one that the client sent.
+    salt = _text(fields.get("request_cache_salt", fields.get("cache_salt")) or "")
     for block, keys in enumerate(fields.get("extra_keys") or ()):
         if not keys or keys == [adapter]:
             continue

@@ -91,7 +91,7 @@ class Learner:
     def answered(self, placed: PlacedRequest, now: float) -> None:
         leg, server, start = placed.leg, placed.server, placed.totals
         request, group, usage = leg.cycle.request, server.group, leg.usage
-        tokens = _answer_tokens(placed, now)
+        tokens = leg.estimated_tokens = _answer_tokens(placed, now)
         if request.ttft_target or request.tpot_target:
             _judge_targets(placed, tokens, now)
         if start is None:

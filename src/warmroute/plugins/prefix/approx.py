@@ -171,7 +171,7 @@ class ApproxPrefixCache(PrefixSource, type="approx-prefix-cache-producer"):
         request = cycle.request
         chains: Sequence[Sequence[int]] | None = request.derived.get(self)
         if chains is None:
-            root = hashing.root(request.model, request.cache_salt)
+            root = hashing.root(request.adapter or request.model, request.cache_salt)
             size = self.block_tokens * BYTES_PER_TOKEN
             chains = request.derived[self] = [
                 hashing.chain(prompt, root, size, self._limit)

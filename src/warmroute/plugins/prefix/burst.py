@@ -100,7 +100,7 @@ class BurstPrefixCache(PrefixSource, type="burst-prefix-cache-producer"):
     def _chain(self, request: Request) -> Chain:
         size = self.params.block_size_tokens
         limit = self.params.max_prefix_tokens_to_match // size or MAX_BLOCKS
-        root = hashing.root(request.model, request.cache_salt)
+        root = hashing.root(request.adapter or request.model, request.cache_salt)
         text = b"".join(self._tokens.tokens(request).prompts)
         return tuple(hashing.chain(text, root, size * BYTES_PER_TOKEN, limit))
 

@@ -4,7 +4,7 @@ import pkgutil
 from importlib import import_module
 
 from warmroute.core import Endpoint
-from warmroute.wire.engines.dialect import Dialect
+from warmroute.wire.engines.dialect import Dialect, OtherPage
 
 # For a server whose metrics are those of no known engine, or have not been read yet.
 GENERIC = Dialect("", ())
@@ -22,6 +22,7 @@ def _find() -> dict[str, Dialect]:
 
 
 DIALECTS = _find()
+_OTHER_PAGES = [each.other_page for each in DIALECTS.values() if each.other_page]
 
 
 def dialect_of(engine: str) -> Dialect:
@@ -33,3 +34,10 @@ def dialect_at(endpoint: Endpoint) -> Dialect:
     """Without metrics, the owner in the list of models still names the engine."""
     owners = (str(entry.get("owned_by")) for entry in (endpoint.models or {}).values())
     return dialect_of(endpoint.metrics.engine or next(owners, ""))
+
+
+def other_page_at(endpoint: Endpoint, gave_records: bool) -> OtherPage | None:
+    """What to read in place of /metrics. `gave_records` is for a server that names no owner."""
+    first = next(iter((endpoint.models or {}).values()), {})
+    fitting = (page for page in _OTHER_PAGES if gave_records or page.owner == first.get("owned_by"))
+    return next(fitting, None)

@@ -16,10 +16,14 @@ class MetricNames:
     kv_usage: tuple[Name, ...] = ()
     block_size: Name | None = None
     block_count: Name | None = None
-    # A series whose labels hold the two sizes.
+    # The size of the KV cache, for versions that do not give both of those.
+    cache_tokens: Name | None = None
+    # A series for each data-parallel rank, whose labels hold the sizes as vLLM's do.
     cache_info: Name | None = None
     # A series whose labels name the running and waiting adapters, as vLLM's does.
     lora_info: Name | None = None
+    # How many adapters fit in one batch, if there is no `lora_info`.
+    adapter_slots: Name | None = None
     # Any counter of work done. If it falls, the server has restarted.
     counter: Name | None = None
     # Output tokens, counted as they are made. One that waits for a request's end will not do.
@@ -50,11 +54,23 @@ class AdapterRoutes:
 
 
 @dataclass(frozen=True, slots=True)
+class OtherPage:
+    """Where an engine has its Prometheus metrics, if its /metrics is a list of JSON records."""
+
+    path: bytes
+    # The `owned_by` in its list of models, which tells it apart before any page is read.
+    owner: str
+    # What to tell the user about a server that lacks the path.
+    how_to_enable: str
+
+
+@dataclass(frozen=True, slots=True)
 class Dialect:
     # The value of `Metrics.engine` for its servers.
     name: str
     # One entry for each way in which its versions spell their metrics.
     metrics: tuple[MetricNames, ...]
+    other_page: OtherPage | None = None
     # A cheaper route than /health, for the versions that have it.
     ready_path: bytes = b""
     # How long its /health may take on a sound server, if that is longer than is usual.

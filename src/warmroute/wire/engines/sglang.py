@@ -2,8 +2,22 @@
 
 import re
 
+import msgspec
+
 from warmroute.wire.engines.dialect import AdapterRoutes, Dialect, MetricNames
 from warmroute.wire.prometheus import Name
+
+# The second is the name in older versions.
+INFO_PATHS = (b"/server_info", b"/get_server_info")
+
+
+def read_bootstrap_port(info: bytes) -> int | None:
+    try:
+        fields = msgspec.json.decode(info, type=dict[str, msgspec.Raw])
+        port = msgspec.json.decode(fields["disaggregation_bootstrap_port"], type=int)
+    except (ValueError, KeyError, RecursionError):
+        return None
+    return port if 0 < port < 1 << 16 else None
 
 
 def _names(prefix: bytes) -> MetricNames:
@@ -13,8 +27,12 @@ def _names(prefix: bytes) -> MetricNames:
         kv_usage=(Name(prefix + b"token_usage"),),
         block_size=Name(prefix + b"page_size"),
         block_count=Name(prefix + b"num_pages"),
+        cache_tokens=Name(prefix + b"max_total_num_tokens"),
         cache_info=Name(prefix + b"cache_config_info"),
+        adapter_slots=Name(prefix + b"lora_pool_slots_total"),
         counter=Name(prefix + b"prompt_tokens_total"),
+        # It moves at every step, whereas generation_tokens_total waits for a request's end.
+        generated_tokens=Name(prefix + b"realtime_tokens_total", b'mode="decode"'),
     )
 
 

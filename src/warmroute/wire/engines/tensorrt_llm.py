@@ -1,6 +1,6 @@
 """TensorRT-LLM, behind its own server or behind Triton."""
 
-from warmroute.wire.engines.dialect import Dialect, MetricNames
+from warmroute.wire.engines.dialect import Dialect, MetricNames, OtherPage
 from warmroute.wire.prometheus import Name
 
 
@@ -23,5 +23,10 @@ _TRITON_NAMES = MetricNames(
     block_count=_triton_block(b"max"),
 )
 
-TRTLLM_SERVE = Dialect("trtllm-serve", metrics=(_SERVE_NAMES,))
+TRTLLM_SERVE = Dialect(
+    "trtllm-serve",
+    metrics=(_SERVE_NAMES,),
+    # Reading its /metrics takes the records away from whoever else collects them.
+    other_page=OtherPage(b"/prometheus/metrics", "tensorrt_llm", "turn on its return_perf_metrics"),
+)
 TRITON = Dialect("triton-tensorrt-llm", metrics=(_TRITON_NAMES,))
