@@ -3,6 +3,7 @@
 import asyncio
 import json
 
+import aiohttp
 import pytest
 
 from tests.harness import HEAD, STREAM_HEAD, TOKEN, answers, chunk, hang, post, reply, until
@@ -167,13 +168,17 @@ async def test_sglang_sends_one_body_to_both_at_once(lab, split):
 
 
 async def test_each_sglang_prefill_server_is_asked_once_for_its_own_bootstrap_port(lab, split):
-    decode, ports = await lab.scripted(), {"/server_info": 9001, "/get_server_info": 9002}
+    async def after_the_prefills(request, reader, writer):
+        await until(lambda: sum(len(server.requests) for server in servers) == 6)
+        writer.write(reply())
+
+    decode = await lab.scripted(after_the_prefills)
+    ports = {"/server_info": 9001, "/get_server_info": 9002}
     servers = [await lab.scripted() for _ in ports]
     for server, (path, port) in zip(servers, ports.items(), strict=True):
         server.pages[path] = reply(body=b'{"disaggregation_bootstrap_port": %d}' % port)
     router = await split(decode, servers, connector="sglang")
     await asyncio.gather(*(router.post(ASK, CHAT) for _ in range(6)))
-    await until(lambda: sum(len(server.requests) for server in servers) == 6)
     for server, (path, port) in zip(servers, ports.items(), strict=True):
         assert {request.json["bootstrap_port"] for request in server.requests} == {port}
         assert sum(f" {path} " in check.start for check in server.checks) == 1
@@ -187,6 +192,14 @@ async def test_a_prefill_server_that_failed_to_name_its_port_is_asked_again(lab,
         prefill.pages["/server_info"] = page
         await router.post(ASK, CHAT)
     assert [request.json["bootstrap_port"] for request in decode.requests] == [8998, 9001]
+
+
+async def test_pages_that_an_engine_lacks_do_not_make_its_sidecar_refuse_requests(lab):
+    proxy = await start_sidecar(lab, await lab.scripted(), [await lab.scripted()])
+    async with aiohttp.ClientSession() as session:
+        for _ in range(10):
+            async with session.get(proxy.url + "/server_info") as response:
+                assert response.status == 404
 
 
 async def test_mooncake_asks_for_engine_ids_once_and_sends_both_at_once(lab, split):

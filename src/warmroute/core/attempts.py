@@ -121,6 +121,8 @@ class Attempts:
         is_made_up = request.model and not fleet.may_serve(request.model)
         if status in (404, 405) and request.may_be_absent and not is_made_up:
             return Fault.NOT_FOUND if self._asks_another_for_route(leg, now) else None
+        if status == 404 and not (request.runs_model or request.model):
+            return None  # Such as a gateway that looks for /metrics through a sidecar.
         if status == 404 and fleet.lists(request.adapter or request.model):
             return Fault.NOT_FOUND
         if status == 404 and not fleet.may_serve(request.model):
