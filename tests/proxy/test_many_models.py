@@ -6,6 +6,8 @@ from prometheus_client import CollectorRegistry, Histogram, generate_latest
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.harness import config
+from warmroute.core import Request
+from warmroute.core.flight import Flight
 from warmroute.observe import request_metrics, series
 from warmroute.observe.metrics import Telemetry
 from warmroute.testing import Router, endpoint
@@ -17,7 +19,7 @@ def used(names, listed=ADAPTERS, by_worker=False):
     router = Router(config("queue-scorer"), [endpoint("a", adapters=listed)])
     telemetry = Telemetry(router.dispatcher, "", by_worker)
     for name in names:
-        telemetry.model(name).began(100)
+        telemetry.model(name).began(Flight(router.dispatcher, Request(size=100), None))
     return telemetry
 
 

@@ -23,7 +23,7 @@ $(REAL)/debian:
 bench-real: .venv/dev $(REAL)/ready
 	$(BIN)/python -m benchmarks.real_ttft
 
-$(REAL)/ready: $(OTHER_MODELS) $(REAL)/adapters $(REAL)/model.gguf $(REAL)/llama $(REAL)/inference-perf/installed $(REAL)/k8s
+$(REAL)/ready: $(REAL)/prometheus $(OTHER_MODELS) $(REAL)/adapters $(REAL)/model.gguf $(REAL)/llama $(REAL)/inference-perf/installed $(REAL)/k8s
 	touch $@
 
 $(REAL)/uv:
@@ -53,6 +53,11 @@ $(REAL)/adapters: $(REAL)/model/model.safetensors
 
 $(REAL)/model.gguf: $(REAL)/model/model.safetensors
 	$(REAL)/vllm/bin/python tests/real/write_gguf.py $(<D) $@
+
+# Unpacked and not installed, which would start its service. Debian 12's holds promtool too.
+$(REAL)/prometheus:
+	mkdir -p $@.tmp && cd $@.tmp && apt-get download prometheus && dpkg -x prometheus_*.deb . && rm *.deb
+	mv $@.tmp $@
 
 $(REAL)/llama:
 	micromamba create -q -y -p $(abspath $@) -c conda-forge 'llama.cpp=9222=cpu*'

@@ -31,4 +31,8 @@ def ext_proc(runtime: Runtime, options: "Options") -> "ExtProcServer":
     from warmroute.extproc.server import ExtProcServer  # Envoy's protocol files are optional.
 
     shares_ports = runtime.worker is not None
-    return ExtProcServer(options, runtime.intake, runtime.readiness, runtime.settings, shares_ports)
+    server = ExtProcServer(
+        options, runtime.intake, runtime.readiness, runtime.settings, shares_ports
+    )
+    runtime.telemetry.streams = server.streams
+    return server

@@ -71,6 +71,8 @@ class Runtime:
 
         pool_name = settings.pool.name if settings.pool else ""
         self.telemetry = Telemetry(dispatcher, pool_name, by_worker=worker is not None)
+        self.telemetry.poll_errors = self.pools.read_errors.polls
+        self.telemetry.extract_errors = self.pools.read_errors.extracts
         self.telemetry.reloads = self.reloading.outcomes
         self.journal, self.history = Journal(settings.decisions), History()
         self.journal.on_end.append(self.history.add)
@@ -87,6 +89,7 @@ class Runtime:
         self._fixed = endpoints
         self._started = ExitStack()
         self._fit_gate()
+        self.telemetry.follow_config()
         dispatcher.queue.on_earlier = QueueTimer(dispatcher.queue).set
 
     def start(self) -> None:
@@ -121,12 +124,12 @@ class Runtime:
         self.dispatcher.use(config.scheduler)
         self.pools.use(config)
         self._fit_gate()
+        self.telemetry.follow_config()
         if self._peers:
             self._peers.sharing.follow_config()
 
     def _fit_gate(self) -> None:
         if gate := self.dispatcher.gate:
-            gate.on_wait = self.telemetry.gate_seconds.add
             # Or low priorities could fill the buffer, and high ones be refused unread.
             gate.max_bytes = min(gate.max_bytes, self.settings.max_buffered_bytes // 2)
 

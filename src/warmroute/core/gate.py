@@ -8,6 +8,7 @@ from collections import Counter, OrderedDict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from itertools import count
+from typing import Protocol
 
 from warmroute.core.fleet import Fleet
 from warmroute.core.flow import Detector, Fairness, Flow, Ordering, Ticket, UsageLimit
@@ -46,6 +47,18 @@ class FlowRules:
         return self.bands.get(priority, other)
 
 
+class Watcher(Protocol):
+    """Keeps the gate's metrics. Its clock times the gate's own work, and decides nothing."""
+
+    def clock(self) -> float: ...
+
+    def entered(self, request: Request, seconds: float, refused: bool) -> None: ...
+
+    def looked(self, seconds: float) -> None: ...
+
+    def left(self, ticket: Ticket, outcome: str) -> None: ...
+
+
 class Band:
     def __init__(self, rules: BandRules) -> None:
         self.rules = rules
@@ -68,7 +81,7 @@ class Gate:
         self.waiting: OrderedDict[Request, Ticket] = OrderedDict()
         self.size = 0
         self.outcomes: Counter[str] = Counter()
-        self.on_wait: Callable[[float], None] | None = None
+        self.watcher: Watcher | None = None
         self._fleet = fleet
         self._queue = queue
         self._numbers = count()
@@ -88,12 +101,17 @@ class Gate:
         self, request: Request, resume: Callable[[float, Refusal | None], None], now: float
     ) -> None:
         """`resume` is called exactly once, perhaps before this returns, unless after `leave`."""
+        began = self._clock()
         rules = self.rules.band(request.priority)
         rank = rules.ordering.rank(request, now + rules.ttl)
         self._add(Ticket(rank, next(self._numbers), request, now, resume), rules)
+        seconds, refused = self._clock() - began, False
         self._release_one(now)
         if request in self.waiting:
             self._make_room(request, now)
+            refused = request not in self.waiting
+        if self.watcher:
+            self.watcher.entered(request, seconds, refused)
         self._look_again(now, RELEASE_SECONDS)
 
     @property
@@ -116,23 +134,32 @@ class Gate:
             self._timer = Hold(now + seconds)
             self._queue.add_timer(self._timer, self._tick)
 
+    def _clock(self) -> float:
+        return self.watcher.clock() if self.watcher else 0.0
+
     def _release_one(self, now: float) -> bool:
+        began = self._clock()
+        ticket = self._next_to_leave(now)
+        if self.watcher:
+            self.watcher.looked(self._clock() - began)
+        if ticket is None:
+            return False
+        self._remove(ticket, "dispatched")
+        ticket.resume(now, None)
+        return True
+
+    def _next_to_leave(self, now: float) -> Ticket | None:
         if not self._fleet.healthy:
             self._empty_at = now
-            return False
+            return None
         if not self.bands:
-            return False
+            return None
         priority = max(self.bands)
         saturation = self._detector.saturation(self._fleet.healthy, now)
         if saturation >= self.rules.limit.ceiling(priority, saturation, self.rules.bands):
-            return False
+            return None
         band = self.bands[priority]
-        ticket = band.rules.fairness.choose(band.flows).tickets[0]
-        self._remove(ticket, "dispatched")
-        if self.on_wait:
-            self.on_wait(now - ticket.queued_at)
-        ticket.resume(now, None)
-        return True
+        return band.rules.fairness.choose(band.flows).tickets[0]
 
     def _expire(self, now: float) -> None:
         """Time spent waiting for a first server does not count against the usual TTL."""
@@ -201,3 +228,5 @@ class Gate:
         if not band.tickets:
             del self.bands[request.priority]
         self.outcomes[outcome] += 1
+        if self.watcher:
+            self.watcher.left(ticket, outcome)

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Protocol
 
 from warmroute.core.flow import Detector
 from warmroute.core.gate import FlowRules
@@ -13,19 +14,33 @@ from warmroute.core.request import Refusal, Request
 log = logging.getLogger(__name__)
 
 
+class Stopwatch(Protocol):
+    """Times the plugins of a cycle now and then, for the metrics."""
+
+    # The first cycle from then on is to be timed.
+    due_at: float
+
+    def start(self, now: float) -> None: ...
+
+    def lap(self, plugin: Plugin, point: str) -> None:
+        """The plugin has just returned. `point` is llm-d's name for what it was asked."""
+
+
 @dataclass(slots=True)
 class Profile:
     filters: Sequence[Filter]
     scorers: Sequence[tuple[Scorer, float]]
     picker: Picker
 
-    def run(self, cycle: Cycle) -> ProfileResult:
+    def run(self, cycle: Cycle, watch: Stopwatch | None = None) -> ProfileResult:
         result = ProfileResult(self.picker)
         endpoints = cycle.candidates
         plugin: Plugin = self.picker
         try:
             for plugin in self.filters:
                 kept = plugin.filter(cycle, endpoints)
+                if watch:
+                    watch.lap(plugin, "Filter")
                 result.filtered.append((plugin.name, endpoints, kept))
                 if not kept:
                     return result
@@ -36,6 +51,8 @@ class Profile:
             shared = 0.0
             for plugin, weight in self.scorers:
                 scores = plugin.score(cycle, endpoints)
+                if watch:
+                    watch.lap(plugin, "Scorer")
                 if len(scores) != count:
                     raise ValueError(f"gave {len(scores)} scores for {count} endpoints")
                 result.scored.append((plugin.name, weight, scores))
@@ -52,6 +69,8 @@ class Profile:
             result.totals = [total + shared for total in totals] if shared else totals
             plugin = self.picker
             result.picks = plugin.pick(cycle, endpoints, result.totals)
+            if watch:
+                watch.lap(plugin, "Picker")
         except Refusal:
             raise
         except Exception as error:
@@ -69,6 +88,7 @@ class Scheduler:
     detector: Detector | None = None
     # Without them, flow control is off.
     flow_rules: FlowRules | None = None
+    stopwatch: Stopwatch | None = None
     _on_arrival: list[Plugin] = field(init=False)
     _screeners: list[Screener] = field(init=False)
     _on_admit: list[Plugin] = field(init=False)
@@ -89,24 +109,37 @@ class Scheduler:
 
     def schedule(self, cycle: Cycle) -> Sequence[Endpoint]:
         """The primary profile's picks, never empty."""
-        results = cycle.results
+        results, watch = cycle.results, None
+        if self.stopwatch and cycle.now >= self.stopwatch.due_at:
+            watch = self.stopwatch
+            watch.start(cycle.now)
         plugin: Plugin = self.handler
         try:
             for plugin in self._screeners:
                 cycle.candidates = plugin.screen(cycle)
+                if watch:
+                    watch.lap(plugin, "Screener")
             if self._on_admit and cycle.first:
                 for plugin in self._on_admit:
                     plugin.on_admit(cycle)
+                    if watch:
+                        watch.lap(plugin, "Admission")
             plugin = self.handler
             while names := self.handler.next_profiles(cycle):
+                if watch:
+                    watch.lap(plugin, "ProfilePicker")
                 for name in names:
                     if name in results:
                         raise ValueError(f'asked for profile "{name}" twice')
-                    results[name] = self.profiles[name].run(cycle)
+                    results[name] = self.profiles[name].run(cycle, watch)
             cycle.primary = self.handler.primary(cycle)
             primary = results[cycle.primary]
+            if watch:
+                watch.lap(plugin, "ProcessProfilesResults")
             for plugin in self._on_picked:
                 plugin.on_picked(cycle)
+                if watch:
+                    watch.lap(plugin, "PreRequest")
         except Refusal:
             raise
         except Exception as error:

@@ -16,6 +16,13 @@ from warmroute.extproc import http2
 log = logging.getLogger(__name__)
 
 OK, NOT_FOUND, RESOURCE_EXHAUSTED, UNIMPLEMENTED, INTERNAL = 0, 5, 8, 12, 13
+CODE_NAMES = {
+    OK: "OK",
+    NOT_FOUND: "NotFound",
+    RESOURCE_EXHAUSTED: "ResourceExhausted",
+    UNIMPLEMENTED: "Unimplemented",
+    INTERNAL: "Internal",
+}
 
 # Whether the message is compressed, and its length.
 _PREFIX = Struct("!BI")

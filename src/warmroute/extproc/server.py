@@ -2,6 +2,7 @@
 
 import asyncio
 import ssl
+from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -47,6 +48,8 @@ class ExtProcServer:
         self._intake, self._readiness, self._settings = intake, readiness, settings
         self._shares_ports = shares_ports
         self.port, self.health_port = options.grpc_port, options.grpc_health_port
+        # The calls that have ended, by gRPC's name for how. An alert needs a 0 to rise from.
+        self.streams = Counter({"OK": 0, "Canceled": 0, "Internal": 0})
         self._options = options
         self._servers: list[grpc.GrpcServer] = []
 
@@ -90,7 +93,16 @@ class ExtProcServer:
 
     async def _process(self, call: grpc.Call) -> None:
         obeys_subsets = not self._options.disable_endpoint_subset_filter
-        await Stream(call, self._intake, obeys_subsets).run()
+        code = grpc.OK
+        try:
+            await Stream(call, self._intake, obeys_subsets).run()
+        except grpc.Gone:
+            pass
+        except Exception as error:
+            code = error.args[0] if isinstance(error, grpc.Status) else grpc.INTERNAL
+            raise
+        finally:
+            self.streams["Canceled" if call.closed and not code else grpc.CODE_NAMES[code]] += 1
 
     async def _check(self, call: grpc.Call) -> None:
         """An empty pool is still served, with a 503 of our own that says why."""

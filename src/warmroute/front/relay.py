@@ -35,6 +35,8 @@ log = logging.getLogger(__name__)
 
 # A longer event is relayed in pieces rather than kept.
 MAX_EVENT_BYTES = 4 << 20
+# The refusals of a placement that had no candidates, and so ran no cycle.
+_NOWHERE_TO_GO = ("no_endpoints", "model_unavailable")
 
 
 class Shared(NamedTuple):
@@ -119,7 +121,7 @@ class Relay:
     def start(self, front: Front, preparing: asyncio.Task[None] | None) -> None:
         """Places the request at once, or after `preparing`, which may be tokenising it."""
         self._front = front
-        self._stats.began(self.flight.request.size)
+        self._stats.began(self.flight)
         self._shared.journal.started(self.flight)
         if preparing is None:
             self.flight.start(self._began_at)
@@ -293,7 +295,7 @@ class Relay:
             if self._cycle:
                 telemetry.retries += 1
             self._cycle, self._opening, self._half_event = leg.cycle, None, b""
-            telemetry.decided(leg.cycle, monotonic())
+            telemetry.decided(leg, self._stats, monotonic())
             if self.resumption:
                 self.resumption.moved_on()
             elif leg.cycle.request.catalog_name:
@@ -456,7 +458,9 @@ class Relay:
             self.resumption.end(self.flight.sent_leg)
             self.resumption = self.cut = None
         self._shared.journal.ended(self.flight, error)
-        self._stats.ended(self.flight.leg, self._began_at, self.relayed_bytes, error)
+        if error and (self.flight.refused_cycle or error in _NOWHERE_TO_GO):
+            self._shared.telemetry.scheduling.failed(self._stats)
+        self._stats.ended(self.flight, self._began_at, self.relayed_bytes, error)
 
 
 def _fault_of(failed: Failed) -> Fault:

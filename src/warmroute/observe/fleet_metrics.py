@@ -2,13 +2,16 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
+from time import monotonic
 
 from prometheus_client.metrics_core import Metric
 
 from warmroute.core import Endpoint
+from warmroute.core.dispatch import Dispatcher
 from warmroute.core.fleet import Fleet
+from warmroute.core.peer_groups import stages
 from warmroute.core.records import State
-from warmroute.observe.plugin_metrics import PREFIX, counter, gauge
+from warmroute.observe.plugin_metrics import OLDER_PREFIX, PREFIX, counter, gauge
 
 
 def _by_name(fleet: Fleet) -> dict[str, list[Endpoint]]:
@@ -39,6 +42,20 @@ def health(fleet: Fleet) -> Iterator[Metric]:
     ]
     meaning = "Attempts that failed on a server."
     yield counter("warmroute_endpoint_faults", meaning, [server, "fault"], faults)
+
+
+def saturation(dispatcher: Dispatcher, pool: str) -> Iterator[Metric]:
+    """The stages have series of their own only if some server does not decode."""
+    fleet, detector, now = dispatcher.fleet, dispatcher.scheduler.detector, monotonic()
+    rows = [([pool, "effective"], dispatcher.saturation(now))]
+    if any("decode" not in stages(each) for each in fleet.endpoints.values()):
+        for stage in ("prefill", "decode"):
+            able = [each for each in fleet.healthy if stage in stages(each)]
+            full = detector.saturation(able, now) if detector and able else float(not able)
+            rows.append(([pool, stage], full))
+    for prefix in (PREFIX, OLDER_PREFIX):
+        name = prefix + "flow_control_pool_saturation"
+        yield gauge(name, "1 is full.", ["inference_pool", "stage"], rows)
 
 
 def pool_load(fleet: Fleet, pool: str) -> Iterator[Metric]:

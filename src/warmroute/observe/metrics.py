@@ -1,35 +1,47 @@
 """The router's own Prometheus metrics, under llm-d's names, and the page that shows them."""
 
 import asyncio
-from bisect import bisect_left
 from collections import Counter
-from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from importlib.metadata import version
-from itertools import accumulate, chain
+from itertools import chain
 from typing import NamedTuple
 
 from prometheus_client import ProcessCollector, generate_latest
 from prometheus_client.metrics_core import (
     CounterMetricFamily,
     GaugeMetricFamily,
-    HistogramMetricFamily,
     Metric,
 )
 from prometheus_client.registry import Collector
 
-from warmroute.core import Cycle
+from warmroute.core import Leg
 from warmroute.core.dispatch import Dispatcher
 from warmroute.core.sharing import Sharing
-from warmroute.observe import fleet_metrics, plugin_metrics, series
+from warmroute.observe import (
+    fleet_metrics,
+    flow_metrics,
+    plugin_metrics,
+    scheduling_metrics,
+    series,
+)
 from warmroute.observe.line_file import LineFile
 from warmroute.observe.log_output import dropped_log_lines
 from warmroute.observe.plugin_metrics import PREFIX, by_key, counter, gauge
-from warmroute.observe.request_metrics import LAYOUT, SECONDS, ModelStats, RequestMetrics
+from warmroute.observe.request_metrics import LAYOUT, ModelStats, RequestMetrics
 
 # The pool label of a router that has no --pool-name.
 DEFAULT_POOL = "warmroute"
 
-_DECISION = (0.00002, 0.00005, 0.0001, 0.0002, 0.0005, 0.001, 0.002, 0.005, 0.01, 0.1)
+_LAYOUTS = (
+    LAYOUT,
+    flow_metrics.GAUGES,
+    flow_metrics.WAITS,
+    flow_metrics.ARRIVALS,
+    scheduling_metrics.ATTEMPTS,
+    scheduling_metrics.PLUGINS,
+    scheduling_metrics.PREDICTIONS,
+)
 _PLANS = ("decode-only", "encode-decode", "prefill-decode", "encode-prefill-decode")
 
 
@@ -37,25 +49,8 @@ class WorkerMetrics(NamedTuple):
     """The metrics in which workers differ."""
 
     families: list[Metric]
-    requests: list[series.Row]
-
-
-class _Timings:
-    """A histogram without labels."""
-
-    def __init__(self, bounds: Sequence[float]) -> None:
-        self._bounds = bounds
-        self._counts = [0] * (len(bounds) + 1)
-        self._total = 0.0
-
-    def add(self, seconds: float) -> None:
-        self._counts[bisect_left(self._bounds, seconds)] += 1
-        self._total += seconds
-
-    def family(self, name: str, meaning: str) -> Metric:
-        names = [*(str(float(bound)) for bound in self._bounds), "+Inf"]
-        buckets = list(zip(names, accumulate(self._counts), strict=True))
-        return HistogramMetricFamily(name, meaning, buckets, self._total)
+    # By the name of their layout.
+    rows: dict[str, list[series.Row]]
 
 
 class Telemetry:
@@ -63,7 +58,7 @@ class Telemetry:
         self._pool_name = pool_name or DEFAULT_POOL
         self._by_worker = by_worker
         self.reloads: Counter[str] = Counter()
-        self.decision_seconds = _Timings(_DECISION)
+        self.decision_seconds = series.Timings(series.STEP_SECONDS)
         self.retries = 0
         # The files that lines are written to, by name.
         self.outputs: dict[str, LineFile] = {}
@@ -72,7 +67,13 @@ class Telemetry:
         self._models = RequestMetrics(dispatcher)
         self.continuations: Counter[str] = Counter()
         self.tokenizations: Counter[str] = Counter()
-        self.gate_seconds = _Timings(SECONDS)
+        self.scheduling = scheduling_metrics.SchedulingMetrics()
+        self._flows = flow_metrics.FlowMetrics(dispatcher, self._models, self._pool_name)
+        # By source and extractor: pages of servers that did not come, or were not understood.
+        self.poll_errors: Counter[tuple[str, str]] = Counter()
+        self.extract_errors: Counter[tuple[str, str]] = Counter()
+        # A gateway's calls, by gRPC's name for how they ended.
+        self.streams: Counter[str] = Counter()
         self.sharing: Sharing | None = None
         self.store_connected: Callable[[], bool] | None = None
         self._version = version("warmroute")
@@ -85,12 +86,20 @@ class Telemetry:
     def model(self, name: str, asked: str = "") -> ModelStats:
         return self._models.of(name, asked)
 
-    def decided(self, cycle: Cycle, now: float) -> None:
+    def follow_config(self) -> None:
+        self.scheduling.watch(self._dispatcher.scheduler)
+        if gate := self._dispatcher.gate:
+            gate.watcher = self._flows
+
+    def decided(self, leg: Leg, stats: ModelStats, now: float) -> None:
+        cycle = leg.cycle
+        self.scheduling.placed(leg, stats)
         self.decision_seconds.add(now - cycle.now)
         self._plans[bool(cycle.encoders) + 2 * bool(cycle.prefill)] += 1
 
     def own(self) -> WorkerMetrics:
         found = [*self._decisions(), *plugin_metrics.own(self._dispatcher)]
+        found += [*self._flows.families(), *self._errors()]
         if rows := by_key(self.tokenizations):
             meaning = "How prompts got their tokens, or why not."
             found.append(counter("warmroute_tokenizations", meaning, ["outcome"], rows))
@@ -108,7 +117,8 @@ class Telemetry:
         if self.store_connected:
             state = self.store_connected()
             found.append(GaugeMetricFamily("warmroute_store_connected", "1 or 0.", state))
-        return WorkerMetrics([*found, *self._process.collect()], self._models.rows())
+        by_layout = {LAYOUT.name: self._models.rows()} | self._flows.rows() | self.scheduling.rows()
+        return WorkerMetrics([*found, *self._process.collect()], by_layout)
 
     async def page(self, workers: Mapping[int, WorkerMetrics]) -> AsyncIterator[bytes]:
         """The text in pieces, with a turn of the event loop between them.
@@ -118,15 +128,20 @@ class Telemetry:
         fleet = self._dispatcher.fleet
         families = _by_worker(workers) if self._by_worker else workers[0].families
         families += [*fleet_metrics.pool_load(fleet, self._pool_name), *fleet_metrics.health(fleet)]
+        families += fleet_metrics.saturation(self._dispatcher, self._pool_name)
         families += plugin_metrics.common(self._dispatcher)
         families.append(gauge(PREFIX + "info", "The release.", ["version"], [([self._version], 1)]))
         # A thousand servers make these long too, which must not stall the streams.
         start = await asyncio.to_thread(generate_latest, _Fixed(families))
         rows = {
-            b',worker="%d"' % number if self._by_worker else b"": each.requests
+            b',worker="%d"' % number if self._by_worker else b"": each.rows
             for number, each in workers.items()
         }
-        return _taking_turns(chain([start], series.pieces(LAYOUT, rows)))
+        rest = (
+            series.pieces(layout, {more: each[layout.name] for more, each in rows.items()})
+            for layout in _LAYOUTS
+        )
+        return _taking_turns(chain([start], *rest))
 
     def _decisions(self) -> Iterator[Metric]:
         name = PREFIX + "scheduler_e2e_duration_seconds"
@@ -134,9 +149,15 @@ class Telemetry:
         plans = by_key(dict(zip(_PLANS, self._plans, strict=True)))
         yield counter(PREFIX + "disagg_decision", "Placements.", ["decision_type"], plans)
         yield CounterMetricFamily("warmroute_retries", "Requests sent again.", self.retries)
-        if self._dispatcher.gate:
-            name = PREFIX + "flow_control_request_queue_duration_seconds"
-            yield self.gate_seconds.family(name, "Time at the gate, of requests that went on.")
+
+    def _errors(self) -> Iterator[Metric]:
+        name, labels = PREFIX + "datalayer_%s_errors", ["source_type", "extractor_type"]
+        polls = [([source], count) for (source, _), count in self.poll_errors.items()]
+        yield counter(name % "poll", "Pages that a server did not give.", labels[:1], polls)
+        extracts = self.extract_errors.items()
+        yield counter(name % "extract", "Pages that were not understood.", labels, extracts)
+        if rows := by_key(self.streams):
+            yield counter(PREFIX + "extproc_streams", "A gateway's calls.", ["code"], rows)
 
 
 async def _taking_turns(pieces: Iterator[bytes]) -> AsyncIterator[bytes]:

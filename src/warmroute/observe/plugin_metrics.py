@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from time import monotonic
 
 from prometheus_client.metrics_core import CounterMetricFamily, GaugeMetricFamily, Metric
 
@@ -11,12 +10,16 @@ from warmroute.core.dispatch import Dispatcher
 from warmroute.observe.guard import guarded
 
 PREFIX = "llm_d_epp_"
+# Autoscalers still read a few gauges under it.
+OLDER_PREFIX = "inference_extension_"
 
 Rows = Iterable[tuple[Sequence[str], float]]
 
 _NAME = re.compile(r"[a-zA-Z][a-zA-Z0-9_]*")
 # The router's own metrics start so. Those of the indexes and the policy come from plugins.
-_RESERVED = re.compile(r"process_|(llm_d_epp|warmroute)_(?!prefix_|kv_events|policy_)")
+_RESERVED = re.compile(
+    r"process_|inference_extension_flow_control_|(llm_d_epp|warmroute)_(?!prefix_|kv_events|policy_)"
+)
 
 
 def gauge(name: str, meaning: str, labels: list[str], rows: Rows) -> Metric:
@@ -39,17 +42,13 @@ def by_key(counts: Mapping[str, int], *first: str) -> Rows:
 
 def own(dispatcher: Dispatcher) -> Iterator[Metric]:
     """Those in which workers differ."""
-    name, gate = PREFIX + "flow_control_", dispatcher.gate
-    yield GaugeMetricFamily(name + "queue_size", "Requests waiting here.", dispatcher.waiting)
-    if gate:
-        yield GaugeMetricFamily(name + "queue_bytes", "Bodies waiting at the gate.", gate.size)
-        yield counter(name + "requests", "How waits ended.", ["outcome"], by_key(gate.outcomes))
+    if gate := dispatcher.gate:
+        name = PREFIX + "flow_control_requests"
+        yield counter(name, "How waits ended.", ["outcome"], by_key(gate.outcomes))
     yield from _from_plugins(dispatcher, differs_by_worker=True)
 
 
 def common(dispatcher: Dispatcher) -> Iterator[Metric]:
-    saturation = dispatcher.saturation(monotonic())
-    yield GaugeMetricFamily(PREFIX + "flow_control_pool_saturation", "1 is full.", saturation)
     yield from _from_plugins(dispatcher, differs_by_worker=False)
 
 

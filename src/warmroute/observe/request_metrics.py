@@ -4,10 +4,13 @@ To add a family, declare it on `LAYOUT` and add to it in `ModelStats`. To add a 
 `LABELS` and in the key that `RequestMetrics.of` builds. Each distinct key counts toward the cap.
 """
 
-from warmroute.core import Leg, Outcome
+from collections.abc import Iterator
+
+from warmroute.core import Outcome
 from warmroute.core.dispatch import Dispatcher
+from warmroute.core.flight import Flight
 from warmroute.observe.plugin_metrics import PREFIX
-from warmroute.observe.series import Histogram, Layout, Number, Row, Series, Tally
+from warmroute.observe.series import OTHER, Histogram, Layout, Number, Row, Series, Tally
 
 LABELS = ("model_name", "target_model_name")
 # Room for 2,000 adapters, each under its own name and an alias. A series prints about 20 KB.
@@ -15,10 +18,10 @@ MAX_SERIES = 5000
 # Names that nobody serves have room of their own, so that they cannot crowd out the real ones.
 MAX_UNKNOWN_SERIES = 100
 MAX_LABEL_CHARS = 200
-_OTHER = ("other",) * len(LABELS)
+_OTHER = (OTHER,) * len(LABELS)
 
 SECONDS = (0.005, 0.025, 0.05, 0.1, 0.2, 0.4, 0.6, 1, 1.5, 2, 3, 5, 10, 20, 30, 60, 120, 300, 600)
-_PER_TOKEN = (0.001, 0.0025, 0.005, 0.01, 0.02, 0.03, 0.04, 0.05, 0.075, 0.1, 0.2, 0.5, 1, 5)
+PER_TOKEN = (0.001, 0.0025, 0.005, 0.01, 0.02, 0.03, 0.04, 0.05, 0.075, 0.1, 0.2, 0.5, 1, 5)
 _BYTES = tuple(4**n for n in range(3, 14))
 _TOKENS = tuple(2**n for n in range(3, 21))
 
@@ -31,13 +34,12 @@ def _histogram(name: str, bounds: tuple[float, ...], meaning: str) -> Histogram:
 
 _REQUESTS = Number(LAYOUT, PREFIX + "request_total", "counter", "Requests.")
 _ERRORS = Tally(LAYOUT, PREFIX + "request_error_total", "error_code", "Requests that failed.")
-_RUNNING = Number(LAYOUT, PREFIX + "request_running", "gauge", "Requests not yet ended.")
 _DURATION = _histogram(
     "request_duration_seconds", SECONDS, "From a request's last byte to its reply's."
 )
 _TTFT = _histogram("request_ttft_seconds", SECONDS, "Time to the first token of streamed replies.")
-_TPOT = _histogram("request_streaming_tpot_seconds", _PER_TOKEN, "Time per token after the first.")
-_NTPOT = _histogram("request_ntpot_seconds", _PER_TOKEN, "Duration over output tokens.")
+_TPOT = _histogram("request_streaming_tpot_seconds", PER_TOKEN, "Time per token after the first.")
+_NTPOT = _histogram("request_ntpot_seconds", PER_TOKEN, "Duration over output tokens.")
 _REQUEST_BYTES = _histogram("request_size_bytes", _BYTES, "Request bodies.")
 _RESPONSE_BYTES = _histogram("response_size_bytes", _BYTES, "Reply bodies.")
 _INPUT = _histogram("request_input_tokens", _TOKENS, "Prompt tokens, as the server reported them.")
@@ -48,20 +50,23 @@ _CACHED = _histogram("request_cached_tokens", _TOKENS, "Prompt tokens that the s
 
 
 class ModelStats(Series):
-    __slots__ = ("requests",)
+    __slots__ = ("key", "open", "requests", "target")
 
     def __init__(self, key: tuple[str, ...]) -> None:
         super().__init__(LAYOUT, dict(zip(LABELS, key, strict=True)))
+        self.key, self.target = key, key[1]
         self.requests = 0
+        self.open: set[Flight] = set()
 
-    def began(self, size: int) -> None:
+    def began(self, flight: Flight) -> None:
         self.requests += 1
+        self.open.add(flight)
         _REQUESTS.add(self, 1)
-        _RUNNING.add(self, 1)
-        _REQUEST_BYTES.add(self, size)
+        _REQUEST_BYTES.add(self, flight.request.size)
 
-    def ended(self, leg: Leg | None, began_at: float, size: int, error: str) -> None:
-        _RUNNING.add(self, -1)
+    def ended(self, flight: Flight, began_at: float, size: int, error: str) -> None:
+        self.open.discard(flight)
+        leg = flight.leg
         if error:
             _ERRORS.add(self, error)
         if leg is None or leg.outcome is not Outcome.DONE or leg.finished_at is None:
@@ -83,6 +88,10 @@ class ModelStats(Series):
                 _TPOT.add(self, (leg.finished_at - leg.first_token_at) / (tokens - 1))
 
 
+def is_label(text: str) -> bool:
+    return len(text) <= MAX_LABEL_CHARS and text.isprintable()
+
+
 class RequestMetrics:
     def __init__(self, dispatcher: Dispatcher) -> None:
         self._dispatcher = dispatcher
@@ -93,13 +102,18 @@ class RequestMetrics:
     def requests(self) -> int:
         return sum(stats.requests for stats in self._series.values())
 
+    def __iter__(self) -> Iterator[ModelStats]:
+        return iter(self._series.values())
+
+    def has(self, key: tuple[str, ...]) -> bool:
+        return key in self._series
+
     def of(self, name: str, asked: str) -> ModelStats:
         """`asked` is the client's name for the model, if that differs."""
         key: tuple[str, ...] = (asked or name, name)
         if stats := self._series.get(key):
             return stats
-        unfit = any(len(label) > MAX_LABEL_CHARS or not label.isprintable() for label in key)
-        if unfit or len(self._series) >= MAX_SERIES:
+        if not all(map(is_label, key)) or len(self._series) >= MAX_SERIES:
             key = _OTHER
         elif not self._is_known(name, asked):
             if self._unknown < MAX_UNKNOWN_SERIES:

@@ -11,6 +11,13 @@ from collections.abc import Iterable, Mapping, Sequence
 from itertools import accumulate
 from typing import Literal, NamedTuple
 
+from prometheus_client.metrics_core import HistogramMetricFamily, Metric
+
+# The value of a label past its cap.
+OTHER = "other"
+# Buckets for work that the router does in one go.
+STEP_SECONDS = (0.00002, 0.00005, 0.0001, 0.0002, 0.0005, 0.001, 0.002, 0.005, 0.01, 0.1)
+
 # Stands for the labels in a format string. They go in last, since they may hold a "%".
 _LABELS = "\0"
 
@@ -42,6 +49,32 @@ class Layout:
     def __init__(self) -> None:
         self.families: list[Family] = []
         self.size = 0
+
+    @property
+    def name(self) -> str:
+        """Stands for the layout between workers."""
+        return self.families[0].name
+
+
+class Table:
+    """The series of one layout, by their labels' values, with a cap on their number."""
+
+    def __init__(self, layout: Layout, labels: Sequence[str], most: int, kept: int) -> None:
+        """Past `most` series, new ones keep only their last `kept` labels, which are bounded."""
+        self._layout, self._labels, self._most, self._kept = layout, labels, most, kept
+        self._series: dict[tuple[str, ...], Series] = {}
+
+    def of(self, key: tuple[str, ...]) -> Series:
+        if series := self._series.get(key):
+            return series
+        if len(self._series) >= self._most:
+            key = (OTHER,) * (len(key) - self._kept) + key[-self._kept :]
+        if key not in self._series:
+            self._series[key] = Series(self._layout, dict(zip(self._labels, key, strict=True)))
+        return self._series[key]
+
+    def rows(self) -> list[Row]:
+        return [series.copy() for series in self._series.values()]
 
 
 class Family:
@@ -112,6 +145,24 @@ class Histogram(Family):
             return b""
         text = self._format % (*counts, counts[-1], cells[self._last])
         return text.replace(_LABELS.encode(), labels)
+
+
+class Timings:
+    """A histogram without labels."""
+
+    def __init__(self, bounds: Sequence[float]) -> None:
+        self._bounds = bounds
+        self._counts = [0] * (len(bounds) + 1)
+        self._total = 0.0
+
+    def add(self, seconds: float) -> None:
+        self._counts[bisect_left(self._bounds, seconds)] += 1
+        self._total += seconds
+
+    def family(self, name: str, meaning: str) -> Metric:
+        names = [*(str(float(bound)) for bound in self._bounds), "+Inf"]
+        buckets = list(zip(names, accumulate(self._counts), strict=True))
+        return HistogramMetricFamily(name, meaning, buckets, self._total)
 
 
 def label_text(labels: Mapping[str, str]) -> bytes:

@@ -13,6 +13,8 @@ class Prediction(NamedTuple):
     ttft: float
     ttft_headroom: float
     tpot_headroom: float
+    # 0 if it is not predicted.
+    tpot: float = 0.0
 
     @property
     def meets_targets(self) -> bool:

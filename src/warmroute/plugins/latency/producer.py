@@ -47,6 +47,9 @@ class PredictedLatency(LatencySource, type="predicted-latency-producer"):
         latencies = self._model.predict(cycle)
         return {e: self._against_targets(cycle, e, latency) for e, latency in latencies.items()}
 
+    def on_picked(self, cycle: Cycle) -> None:
+        self.of(cycle)  # The metrics show the pick's prediction, even if no plugin has read it.
+
     def _against_targets(self, cycle: Cycle, endpoint: Endpoint, latency: Latency) -> Prediction:
         params, request = self.params, cycle.request
         if not params.streaming_mode:
@@ -59,4 +62,4 @@ class PredictedLatency(LatencySource, type="predicted-latency-producer"):
             others = (leg.cycle.request.tpot_target for leg in endpoint.legs)
             target = min([target, *filter(None, others)])
         tpot_headroom = target * params.slo_buffer_factor - latency.tpot
-        return Prediction(latency.ttft, ttft_headroom, tpot_headroom)
+        return Prediction(latency.ttft, ttft_headroom, tpot_headroom, latency.tpot)

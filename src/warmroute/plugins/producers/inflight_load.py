@@ -38,10 +38,10 @@ class InFlightLoad(Producer[dict[Endpoint, int]], type="inflight-load-producer")
         self._plugins = wiring.plugins
         # Entries go when they reach zero, so a departed endpoint leaves nothing behind.
         self.tokens: dict[Endpoint, int] = {}
-        self._charges: dict[Leg, int] = {}
+        self.charges: dict[Leg, int] = {}
 
     def inherit(self, old: Self) -> None:
-        self.tokens = old.tokens
+        self.tokens, self.charges = old.tokens, old.charges
 
     def produce(self, cycle: Cycle) -> dict[Endpoint, int]:
         return self.tokens
@@ -59,7 +59,7 @@ class InFlightLoad(Producer[dict[Endpoint, int]], type="inflight-load-producer")
 
     def on_send(self, leg: Leg) -> None:
         if charge := self.costs(leg.cycle, [leg.endpoint])[0]:
-            self._charges[leg] = charge
+            self.charges[leg] = charge
             self.tokens[leg.endpoint] = self.tokens.get(leg.endpoint, 0) + charge
 
     def on_first_token(self, leg: Leg) -> None:
@@ -67,7 +67,7 @@ class InFlightLoad(Producer[dict[Endpoint, int]], type="inflight-load-producer")
             self.on_finish(leg)
 
     def on_finish(self, leg: Leg) -> None:
-        if charge := self._charges.pop(leg, 0):
+        if charge := self.charges.pop(leg, 0):
             self.tokens[leg.endpoint] -= charge
             if not self.tokens[leg.endpoint]:
                 del self.tokens[leg.endpoint]
