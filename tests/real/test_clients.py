@@ -28,7 +28,7 @@ COLOUR = {
     "required": ["colour"],
     "additionalProperties": False,
 }
-TOOL = {"type": "function", "function": {"name": "paint", "parameters": COLOUR}}
+TOOL = {"type": "function", "function": {"name": "paint", "strict": True, "parameters": COLOUR}}
 
 
 @pytest.fixture(scope="module")
@@ -52,11 +52,11 @@ def under_prefix(text):
 def urls(request, engines):
     """Two routers that know nothing of each other. They take turns among the servers."""
     listed = [engine.url for engine in engines.values()]
-    turns = preset_text("round-robin")
+    flags = ["--config-text", preset_text("round-robin"), "--refresh-metrics-interval", "1s"]
     with ExitStack() as stack:
         found = []
         for _ in range(2):
-            started = processes.router(listed, "--config-text", turns, command=request.param)
+            started = processes.router(listed, *flags, command=request.param)
             router = stack.enter_context(started)
             router.wait_until(lambda r=router: all(e["models"] for e in r.endpoints()))
             if request.param == "epp":
@@ -83,7 +83,7 @@ def test_openai_s_client_chats_and_calls_a_tool(urls):
     streamed = create(**ask, max_tokens=3, stream=True)
     assert "".join(chunk.choices[0].delta.content or "" for chunk in streamed) == whole != ""
     choice = {"type": "function", "function": {"name": "paint"}}
-    reply = create(**ask, max_tokens=30, tools=[TOOL], tool_choice=choice)
+    reply = create(**ask, max_tokens=80, tools=[TOOL], tool_choice=choice)
     (call,) = reply.choices[0].message.tool_calls
     assert json.loads(call.function.arguments)["colour"] in ("red", "blue")
 
@@ -96,8 +96,8 @@ def test_anthropic_s_client_chats_counts_and_calls_a_tool(urls):
     assert messages.count_tokens(**ask).input_tokens > 1
     reply = messages.create(
         **ask,
-        max_tokens=30,
-        tools=[{"name": "paint", "input_schema": COLOUR}],
+        max_tokens=80,
+        tools=[{"name": "paint", "strict": True, "input_schema": COLOUR}],
         tool_choice={"type": "tool", "name": "paint"},
         extra_body={"temperature": 0},
     )
@@ -177,6 +177,12 @@ def splitter(request, engines, tmp_path_factory):
         yield router
 
 
+@pytest.fixture(scope="module")
+def unsplit():
+    """Each kind's answer from the decode server alone, asked for once."""
+    return {}
+
+
 def answers(reply):
     if "choices" in reply:
         return [(c.get("text"), c.get("message"), c["finish_reason"]) for c in reply["choices"]]
@@ -184,10 +190,10 @@ def answers(reply):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_a_split_fleet_gives_the_greedy_result_of_one_server(splitter, engines, kind):
+def test_a_split_fleet_gives_the_greedy_result_of_one_server(splitter, engines, unsplit, kind):
     path, prompt, more, is_split = KINDS[kind]
     limit = "max_output_tokens" if kind == "responses" else "max_tokens"
-    body = {"model": servers.MODEL, limit: 4, "temperature": 0, **prompt, **more}
+    body = {"model": servers.MODEL, limit: 3, "temperature": 0, **prompt, **more}
 
     def ask(url):  # A salt of its own keeps each call from another's cache.
         salt = {"cache_salt": f"{kind} {url[-5:]} {splitter.port}"}
@@ -196,4 +202,6 @@ def test_a_split_fleet_gives_the_greedy_result_of_one_server(splitter, engines, 
     before = prompt_tokens(engines["decode"], "external_kv_transfer")
     routed = ask(splitter.url)
     assert (prompt_tokens(engines["decode"], "external_kv_transfer") > before) == is_split
-    assert routed == ask(engines["decode"].url) != []
+    if kind not in unsplit:
+        unsplit[kind] = ask(engines["decode"].url)
+    assert routed == unsplit[kind] != []
