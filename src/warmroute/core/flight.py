@@ -62,6 +62,7 @@ class Flight:
         "_hold",
         "_load_waits",
         "_may_hold",
+        "_reserved",
         "_unsent",
         "attempts",
         "can_resume",
@@ -98,6 +99,8 @@ class Flight:
         self._hold: Hold | None = None
         self._may_hold = True
         self._load_waits = 0
+        # While LOADING: the legs that will leave once the adapter has loaded, decode first.
+        self._reserved: Sequence[Leg] = ()
 
     @property
     def over(self) -> bool:
@@ -332,36 +335,51 @@ class Flight:
             raise _helper_failure("prefill")
         leg = Leg(cycle, cycle.primary, picks[0])
         helpers = helper_legs(leg) if cycle.prefill or cycle.encoders else ()
-        if adapters and self._waits_for_adapter(adapters, (leg, *helpers), may_split, now):
-            return
+        dispatcher.ledger.sent(leg)
+        for helper in reversed(helpers):
+            dispatcher.ledger.sent(helper)
+        if adapters:
+            self._load_first(adapters, (leg, *helpers), may_split, now)
+        else:
+            self._depart(leg, helpers, now)
+
+    def _depart(self, leg: Leg, helpers: Sequence[Leg], now: float) -> None:
         self._move(SENT)
         self.leg, self._helpers = leg, helpers
-        self.attempts += ((leg, *self._helpers),)
-        dispatcher.ledger.sent(leg)
-        for helper in reversed(self._helpers):
-            dispatcher.ledger.sent(helper)
-        if self._helpers and not dispatcher.handoff.delegated:
-            self._unsent = [*self._helpers, leg]
+        self.attempts += ((leg, *helpers),)
+        if helpers and not self._dispatcher.handoff.delegated:
+            self._unsent = [*helpers, leg]
             self._send_next(now)
         else:
-            leg.flight = self
+            leg.flight, leg.heard_at = self, now
             self._front.send(leg)
 
-    def _waits_for_adapter(
+    def _load_first(
         self, adapters: Controller, legs: Sequence[Leg], may_split: bool, now: float
-    ) -> bool:
+    ) -> None:
+        """The legs stay in the ledger meanwhile, or others would take the slot that it loads."""
+        resume = partial(self._after_load, adapters, may_split)
+        if hold := adapters.wait_for(self.request, [leg.endpoint for leg in legs], resume, now):
+            self._move(LOADING)
+            self._hold, self._reserved = hold, legs
+            self._load_waits += 1
+        else:
+            self._depart(legs[0], legs[1:], now)
+
+    def _after_load(self, adapters: Controller, may_split: bool, now: float) -> None:
+        legs = self._reserved
+        if all(leg.endpoint.healthy and adapters.has(leg.endpoint, self.request) for leg in legs):
+            self._reserved = ()
+            self._depart(legs[0], legs[1:], now)
+            return
+        self._drop_open_legs(now)
         if self._load_waits >= MAX_LOAD_WAITS:
             message = f'No server could load the adapter "{self.request.catalog_name}" in time.'
-            raise Refusal(503, "adapter_unavailable", message)
-        resume = (
-            partial(self._retry_with_adapter, may_split=may_split) if self.leg else self._attempt
-        )
-        hold = adapters.wait_for(self.request, [leg.endpoint for leg in legs], resume, now)
-        if hold:
-            self._move(LOADING)
-            self._hold = hold
-            self._load_waits += 1
-        return hold is not None
+            self._refuse(Refusal(503, "adapter_unavailable", message), now)
+        elif self.leg:
+            self._retry_with_adapter(now, may_split)
+        else:
+            self._attempt(now)
 
     def _retry_with_adapter(self, now: float, may_split: bool = True) -> None:
         """It keeps its version, since a server may have begun the answer."""
@@ -438,6 +456,9 @@ class Flight:
             self._refuse(refusal, now)
 
     def _drop_open_legs(self, now: float) -> None:
+        reserved, self._reserved = self._reserved, ()
+        for each in reserved:
+            self._dispatcher.ledger.finished(each, now, Outcome.UNSENT)
         unsent, self._unsent = self._unsent, ()
         for leg in (*self._helpers, self.leg):
             if leg and leg.outcome is None:

@@ -15,8 +15,8 @@ catalog's names and hides the engine-side ones.
 A flight does the rest. It binds its request to one version, which sets `request.model` to the
 engine-side name, `request.catalog_name` to the catalog's, and `request.client_model` to what the
 client wrote. The version can change until the first leg is sent, so a front end puts
-`request.model` into the body when it is told to send. While a flight is LOADING it has no open
-leg, and that can also follow a retry or a cut stream: the next `send` then comes later.
+`request.model` into the body when it is told to send. A flight that is LOADING has its legs in
+the ledger but has sent none. That can follow a retry or a cut stream, whose `send` then comes late.
 """
 
 from __future__ import annotations

@@ -20,9 +20,10 @@ from warmroute.core.peer_groups import ROLE_LABEL
 SPARE_IDLE_SECONDS, LAST_IDLE_SECONDS = 120.0, 600.0
 # An adapter gets another copy ahead of need when it would make up more than this share of each
 # of its servers' requests, but never for fewer requests a copy than any engine batches with ease.
-SHARE_OF_A_SERVER, MIN_REQUESTS_A_COPY = 0.5, 4.0
-# A server is pressed when it has this many times the requests of the least busy, and some more.
-PRESSED_RATIO, PRESSED_MARGIN = 1.25, 2
+SHARE_OF_A_SERVER, MIN_REQUESTS_A_COPY = 0.5, 8.0
+# A server without a copy is offered once those with one have this many times its requests, and
+# some more. A smaller difference passes sooner than a load pays off.
+BUSIER_RATIO, BUSIER_MARGIN = 1.5, 8
 
 
 def by_role(servers: Iterable[Server]) -> Iterable[list[Server]]:
@@ -42,12 +43,19 @@ def offer(version: Version, servers: Sequence[Server], may_spread: bool) -> Sequ
         untried = [s for s in servers if s.endpoint not in version.failed_on] or servers
         shortest = min(len(s.loads) for s in untried)
         return [s for s in untried if len(s.loads) == shortest]
-    if not may_spread or len(holders) == len(servers) or any(version in s.loads for s in servers):
+    if not may_spread or len(holders) == len(servers):
         return holders
-    least = min(s.endpoint.in_flight for s in servers)
-    if not all(_is_pressed(s, version, least) for s in holders):
-        return holders
-    return [s for s in servers if version in s.versions or not s.loads]
+    if loading := [s for s in servers if version in s.loads]:
+        return holders + loading
+    others = [s for s in servers if version not in s.versions and not s.loads]
+    least = min(s.endpoint.in_flight for s in holders)
+    is_blocked = all(lacks_slot(s, version) for s in holders)
+    return holders + [
+        s
+        for s in others
+        if least > BUSIER_RATIO * s.endpoint.in_flight + BUSIER_MARGIN
+        or (is_blocked and _has_slots_to_spare(s))
+    ]
 
 
 def lacks_slot(server: Server, version: Version) -> bool:
@@ -55,9 +63,8 @@ def lacks_slot(server: Server, version: Version) -> bool:
     slots = server.endpoint.metrics.max_adapters
     if not 0 < slots <= server.endpoint.in_flight:
         return False
-    at_work = dict.fromkeys(leg.cycle.request.adapter for leg in server.endpoint.legs)
-    at_work.pop("", None)
-    return len(at_work) >= slots and version.engine_name not in list(at_work)[:slots]
+    at_work = _at_work(server)
+    return len(at_work) >= slots and version.engine_name not in at_work[:slots]
 
 
 def requests_a_copy(servers: Sequence[Server]) -> float:
@@ -98,11 +105,14 @@ def spare_copies(
     return sorted(idle, key=lambda s: _rank(version, s))[max(wanted - in_use, 0) :]
 
 
-def _is_pressed(server: Server, version: Version, least_in_flight: int) -> bool:
-    endpoint = server.endpoint
-    if endpoint.in_flight > PRESSED_RATIO * least_in_flight + PRESSED_MARGIN:
-        return True
-    return bool(endpoint.metrics.waiting) or lacks_slot(server, version)
+def _has_slots_to_spare(server: Server) -> bool:
+    """When all servers are short of slots, a second copy only adds a read from disk to the wait."""
+    return len(_at_work(server)) <= server.endpoint.metrics.max_adapters / 2
+
+
+def _at_work(server: Server) -> list[str]:
+    adapters = (leg.cycle.request.adapter for leg in server.endpoint.legs)
+    return [name for name in dict.fromkeys(adapters) if name]
 
 
 def _rank(version: Version, server: Server) -> int:
