@@ -1,7 +1,7 @@
 """The options that describe a simulated experiment, shared by `compare` and `tune`."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -169,6 +169,27 @@ options = together(
         help="The exponent of the Zipf law for --adapters.  [default: 1]",
     ),
     click.option(
+        "--shift-every",
+        type=click.IntRange(1),
+        metavar="REQUESTS",
+        help="Shuffle the adapters' popularity after each this many requests.  [default: never]",
+    ),
+    click.option(
+        "--start-empty",
+        is_flag=True,
+        help="Servers start with no adapters, and the router loads them as from a catalog.",
+    ),
+    click.option(
+        "--host-adapters",
+        type=click.IntRange(1),
+        help="Adapters that fit in a server's host memory; others are on disk.  [default: all]",
+    ),
+    click.option(
+        "--adapter-read-ms",
+        type=Between(0, 600_000),
+        help="Time for which reading an adapter from disk stalls a server.  [default: 200]",
+    ),
+    click.option(
         "--burst",
         type=Between(1, 1000),
         default=1.0,
@@ -252,7 +273,9 @@ def experiment(given: dict[str, Any]) -> Experiment:
         if milliseconds := given[f"{kind}_target_ms"]:
             workload = replace(workload, **{f"{kind}_target": milliseconds / 1000})
     shares = _shares(workload, given["shares"], given["adapters"], given["zipf"])
-    servers = _servers(given)
+    servers = [_with_adapter_memory(server, given) for server in _servers(given)]
+    workload = replace(workload, adapters=shares, shift_every=given["shift_every"] or 0)
+    show_warnings(_idle_adapter_flags(given, workload, servers))
     injected = injected_faults(given["fault_texts"], len(servers))
     if any(fault.starts_at >= 1 or 1 < fault.ends_at < math.inf for fault in injected):
         raise Failed("--fault: here, from and until are shares of the run, between 0 and 1")
@@ -264,7 +287,7 @@ def experiment(given: dict[str, Any]) -> Experiment:
         show_warnings([f"--wait-for-answers has no effect: {workload.name} has no conversations"])
     token_bytes = servers[0].spec.kv_token_bytes
     return Experiment(
-        replace(workload, adapters=shares),
+        workload,
         servers,
         given["requests"],
         given["seed"],
@@ -360,6 +383,29 @@ def _shares(
         raise click.UsageError("--zipf needs --adapters.")
     names = list(workload.adapters) if count is None else catalog.adapter_names(count)
     return split.zipf(names, 1.0 if exponent is None else exponent)
+
+
+def _with_adapter_memory(server: SimulatedServer, given: dict[str, Any]) -> SimulatedServer:
+    spec = replace(server.spec, host_adapters=given["host_adapters"] or server.spec.host_adapters)
+    if given["adapter_read_ms"] is not None:
+        spec = replace(spec, adapter_read_seconds=given["adapter_read_ms"] / 1000)
+    if 0 < spec.host_adapters < spec.adapter_slots:
+        raise Failed(f"--host-adapters must be at least {spec.adapter_slots}, the adapter slots")
+    return replace(server, spec=spec, starts_empty=given["start_empty"])
+
+
+def _idle_adapter_flags(
+    given: dict[str, Any], workload: Workload, servers: Sequence[SimulatedServer]
+) -> Iterator[str]:
+    if given["shift_every"] and sum(map(bool, workload.adapters)) < 2:
+        yield "--shift-every has no effect without two adapters from --adapters or --split"
+    if not (any(workload.adapters) or any(item.adapter for item in workload.trace)):
+        for name in ("start_empty", "host_adapters"):
+            if given[name]:
+                yield f"--{name.replace('_', '-')} has no effect: {workload.name} has no adapters"
+    reads_disk = any(server.starts_empty or server.spec.host_adapters for server in servers)
+    if given["adapter_read_ms"] is not None and not reads_disk:
+        yield "--adapter-read-ms has no effect without --host-adapters or --start-empty"
 
 
 def _servers(given: dict[str, Any]) -> Sequence[SimulatedServer]:

@@ -30,6 +30,7 @@ QUICK_FAILURE_SECONDS = 0.001
 RESPONSE_TIMEOUT_SECONDS = 600.0
 
 _STATUSES = {Kind.TOO_MANY: 429, Kind.NOT_FOUND: 404, Kind.INTERNAL: 500, Kind.FULL: 503}
+_HELPER_FAULTS = {404: Fault.NOT_FOUND, 429: Fault.BUSY, 503: Fault.BUSY}
 # What a front end makes of each. The kinds that are in neither table are silence.
 _SEEN_AS = {
     Kind.ERROR_EVENT: Fault.ERROR_EVENT,
@@ -74,12 +75,14 @@ class Call:
     def send(self, leg: Leg) -> None:
         world, item = self.world, self.item
         engine = world.engines[leg.endpoint]
-        blocks = Blocks(self.text, engine.spec.block_tokens, item.adapter)
+        request = self.flight.request
+        adapter = request.model if request.catalog_name else item.adapter
+        blocks = Blocks(self.text, engine.spec.block_tokens, adapter)
         # If only its end is missing, a stream goes on for one token with no text.
         output = max(item.output_tokens - self._relayed, 1) if leg.stage == "decode" else 1
         prompt = self.record.prompt_tokens + self._relayed
         fault = world.fault_for_request(leg.endpoint) if world.faults else None
-        world.jobs[leg] = job = Job((self, leg, fault), item.adapter, blocks, prompt, output)
+        world.jobs[leg] = job = Job((self, leg, fault), adapter, blocks, prompt, output)
         if leg.stage == "decode":
             self.record.endpoint = leg.endpoint.name
             style = world.text_rng.random()
@@ -91,6 +94,8 @@ class Call:
             world.later(0, partial(self.fail, leg, Fault.REFUSED))
         elif fault and not self._runs_despite(fault, leg, job):
             return
+        elif request.catalog_name and adapter not in world.registered[leg.endpoint]:
+            world.later(QUICK_FAILURE_SECONDS, partial(self._answer_with_status, leg, 404))
         elif not engine.can_hold(job):
             world.later(0, partial(self._answer_with_status, leg, 400))
         elif leg.stage == "decode" and (source := leg.cycle.prefill):
@@ -192,7 +197,7 @@ class Call:
     def _answer_with_status(self, leg: Leg, status: int) -> None:
         flight, now = self.flight, self.world.now
         if leg.stage != "decode" and status != 400:
-            self.fail(leg, Fault.BUSY if status in (429, 503) else Fault.SERVER_ERROR)
+            self.fail(leg, _HELPER_FAULTS.get(status, Fault.SERVER_ERROR))
         elif self.world.jobs.pop(leg, None) is None:
             return
         elif leg.stage != "decode":

@@ -10,12 +10,13 @@ from __future__ import annotations
 import heapq
 import math
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from random import Random
 from typing import Generic, TypeVar
 
 from warmroute.core import Metrics
+from warmroute.sim.adapter_memory import AdapterMemory
 from warmroute.sim.kv_cache import KvCache
 from warmroute.sim.spec import EngineSpec
 
@@ -70,7 +71,7 @@ class Engine(Generic[T]):
         self.cache = KvCache(spec.cache_tokens, spec.block_tokens)
         self.ends_at = math.inf
         self.gain_seen = self.waiting = self.transferred_tokens = 0
-        self.adapter_loads = self.preemptions = self.prompt_tokens = self.cached_tokens = 0
+        self.preemptions = self.prompt_tokens = self.cached_tokens = 0
         self.running: dict[Job[T], None] = {}
         self._rng = rng
         self._arrivals = 0
@@ -80,7 +81,8 @@ class Engine(Generic[T]):
         self._finishes: list[tuple[int, int, Job[T]]] = []
         self._aborted: list[Job[T]] = []
         self._active: dict[str, int] = {}
-        self._loaded: dict[str, None] = {}
+        self.adapters = AdapterMemory(spec)
+        self._registrations: list[tuple[str, Callable[[float], None]]] = []
         self._decoding = self._context = self._steps = self._gain = self._generated = 0
         # For each decoding sequence: the most tokens that a step gives it, and how many it checks.
         self._stride, self._width = math.ceil(spec.tokens_per_step), 1 + spec.draft_tokens
@@ -94,6 +96,10 @@ class Engine(Generic[T]):
         self._left_waiting = 0
         self._last_gauges = self._gauges(0)
 
+    @property
+    def adapter_loads(self) -> int:
+        return self.adapters.loads
+
     def can_hold(self, job: Job[T]) -> bool:
         return job.prompt_tokens + job.output_tokens + self._stride <= self.spec.cache_tokens
 
@@ -105,10 +111,12 @@ class Engine(Generic[T]):
         job.engine = self
         self._queues.setdefault(job.adapter, deque()).append(job)
         self.waiting += 1
-        if self._count:
-            self._end_run_after_this_step(now)
-        else:
-            self._plan(now)
+        self._plan_again(now)
+
+    def register_adapter(self, name: str, now: float, on_start: Callable[[float], None]) -> None:
+        """A load at run time, between two steps. `on_start` is told how long it will take."""
+        self._registrations.append((name, on_start))
+        self._plan_again(now)
 
     def abort(self, job: Job[T], now: float) -> None:
         if job in self.running:
@@ -184,16 +192,26 @@ class Engine(Generic[T]):
     def _gauges(self, waiting: int) -> tuple[int, int, float]:
         return waiting, len(self.running), 1.0 - self.cache.room / self.spec.cache_tokens
 
+    def _plan_again(self, now: float) -> None:
+        if self._count:
+            self._end_run_after_this_step(now)
+        else:
+            self._plan(now)
+
     def _plan(self, now: float) -> None:
         spec = self.spec
         self._stall = 0.0
+        while self._registrations:
+            name, on_start = self._registrations.pop(0)
+            self._stall += self.adapters.register(name, self._active)
+            on_start(self._stall / spec.speed)
         preempted = False
         while self.cache.room < self._decoding * self._stride + len(self._prefilling):
             self._preempt(next(reversed(self.running)))
             preempted = True
         prefill, step_tokens = self._plan_prefill(admit=not preempted)
         self._left_waiting = self.waiting
-        if self._chunks:
+        if self._chunks or self._stall:
             self._count = 1
         elif self._decoding:
             until_full = self.cache.room // (self._decoding * self._stride)
@@ -266,12 +284,7 @@ class Engine(Generic[T]):
 
     def _use_adapter(self, name: str) -> None:
         self._active[name] = self._active.get(name, 0) + 1
-        if name not in self._loaded:
-            if len(self._loaded) >= self.spec.adapter_slots:
-                del self._loaded[next(n for n in self._loaded if n not in self._active)]
-            self._loaded[name] = None
-            self._stall += self.spec.adapter_load_seconds
-            self.adapter_loads += 1
+        self._stall += self.adapters.use(name, self._active)
 
     def _start_decoding(self, job: Job[T]) -> None:
         self._prefilling.remove(job)
@@ -302,8 +315,8 @@ class Engine(Generic[T]):
         if name := job.adapter:
             self._active[name] -= 1
             if not self._active[name]:
-                del self._active[name], self._loaded[name]
-                self._loaded[name] = None
+                del self._active[name]
+                self.adapters.rest(name)
 
     def _preempt(self, job: Job[T]) -> None:
         """As vLLM does: the newest job gives up its memory and is computed again later."""

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import heapq
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from operator import attrgetter
@@ -22,6 +22,7 @@ from warmroute.core.health import TICK_SECONDS
 from warmroute.core.kv_events import Event
 from warmroute.core.records import State
 from warmroute.report.stats import Record
+from warmroute.sim.adapter_catalog import AdapterCatalog
 from warmroute.sim.engine import Engine
 from warmroute.sim.faults import InjectedFault, Kind
 from warmroute.sim.network import Network
@@ -43,6 +44,8 @@ class SimulatedServer:
     labels: Mapping[str, str] = field(default_factory=dict)
     joins_at: float = 0.0
     dies_at: float = math.inf
+    # It has no adapters until the router loads them. If one server starts so, all do.
+    starts_empty: bool = False
 
 
 @dataclass(frozen=True)
@@ -68,6 +71,8 @@ class Simulation(World):
         self.ejections: list[Ejection] = []
         self._scrape_seconds = config.scrape_seconds if config.metrics_source else math.inf
         self._turns = Turns(self)
+        self._start_empty = any(server.starts_empty for server in servers)
+        self.catalog: AdapterCatalog | None = None
         self._scraped = -1.0
         self._ticking, self._checked_at = False, 0.0
         self._ejected_at: dict[Endpoint, float] = {}
@@ -88,10 +93,7 @@ class Simulation(World):
 
     def run(self, items: Sequence[Item], rate: float) -> list[Record]:
         """Until every request has ended. Arrival times are the items' over `rate`."""
-        models: dict[str, dict[str, str]] = {BASE_MODEL: {}}
-        models |= {item.adapter: {"parent": BASE_MODEL} for item in items if item.adapter}
-        for endpoint in self.engines:
-            endpoint.models = models
+        self._register({item.adapter: None for item in items if item.adapter})
         for place, item in enumerate(items):
             self._advance(item.at / rate)
             self._turns.fall_due(place, item)
@@ -102,6 +104,14 @@ class Simulation(World):
             self._advance(min([self._next_at(), *(engine.ends_at for engine in self._alive)]))
         self._note_ejections()
         return [self._turns.records[place] for place in range(len(items))]
+
+    def _register(self, adapters: Iterable[str]) -> None:
+        if self._start_empty:
+            self.catalog = AdapterCatalog(self, adapters)
+            return
+        models = {BASE_MODEL: {}, **{name: {"parent": BASE_MODEL} for name in adapters}}
+        for endpoint in self.engines:
+            endpoint.models = models
 
     def _busy(self) -> bool:
         return bool(self.jobs or self.dispatcher.queue.size or self._turns.waiting)
@@ -182,6 +192,8 @@ class Simulation(World):
         """It stops while the fleet is idle and whole, so that a quiet hour costs nothing."""
         fleet = self.dispatcher.fleet
         fleet.tick(self.now)
+        if self.catalog:
+            self.catalog.tick()
         all_in_service = len(fleet.healthy) == len(fleet.endpoints)
         if self.faults or not all_in_service:
             self._note_ejections()
@@ -212,6 +224,8 @@ class Simulation(World):
         self.faults[endpoint] = fault
         self._had_fault.add(endpoint)
         if fault.kind is Kind.DEATH:
+            if self.catalog:
+                self.catalog.died(endpoint)
             self._break_connections(endpoint)
         if fault.kind is Kind.ASLEEP:
             self.engines[endpoint].cache.clear_unused()

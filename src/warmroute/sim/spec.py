@@ -48,6 +48,10 @@ class EngineSpec:
     latency_seconds: float = 0.0
     # The load gauges change only when a step ends, and miss what arrived during it, as vLLM's do.
     late_gauges: bool = False
+    # vLLM's --max-cpu-loras: the adapters that fit in host memory. 0 is all of them.
+    host_adapters: int = 0
+    # From disk into host memory, on top of `adapter_load_seconds`. Assumed: 100 MB at 500 MB/s.
+    adapter_read_seconds: float = 0.2
 
     @property
     def draft_tokens(self) -> int:

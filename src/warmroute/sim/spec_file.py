@@ -47,6 +47,8 @@ def _full_model() -> Any:
         "gpus": Annotated[int, Field(ge=1, le=1024)],
         "kv_token_bytes": Annotated[int, Field(ge=1, le=1 << 40)],
         "adapter_cost": Annotated[float, Field(ge=0, le=100)],
+        "host_adapters": Annotated[int, Field(ge=0, le=1 << 40)],
+        "adapter_read_seconds": Annotated[float, Field(ge=0, le=1e6)],
         "cache_answers": bool,
         "late_gauges": bool,
         "tokens_per_step": Annotated[float, Field(ge=1, le=MAX_TOKENS_PER_STEP)],

@@ -49,6 +49,8 @@ class World:
         self.faults: dict[Endpoint, InjectedFault] = {}
         # Legs that wait for their server to wake.
         self.parked: dict[Leg, None] = {}
+        # With an adapter catalog: the path of each adapter that each server knows, by name.
+        self.registered: dict[Endpoint, dict[str, str]] = {}
         self.text_rng = Random(f"text {seed}")
         self._fault_rng = Random(f"faults {seed}")
         self._timers: list[tuple[float, int, Callable[[], None]]] = []

@@ -25,6 +25,8 @@ class Workload:
     adapters: Mapping[str, float] = field(default_factory=dict)
     # Half of the requests come at this many times the mean rate.
     burst: float = 1.0
+    # After each this many requests, the adapters' shares are dealt anew. 0 is never.
+    shift_every: int = 0
 
     def items(self, count: int, seed: int, skip: int = 0) -> list[Item]:
         """At one request a second on average. Divide each time by the rate wanted."""
@@ -36,7 +38,13 @@ class Workload:
         items = list(islice(stream, skip, skip + count))
         if self.burst != 1:
             items = [item._replace(at=_bunched(item.at, self.burst)) for item in items]
-        return _with_adapters(items, self.adapters, seed) if self.adapters else items
+        if self.adapters:
+            items = _with_adapters(items, self.adapters, seed)
+        if self.adapters and self.shift_every:
+            items = _shifted(
+                items, [name for name in self.adapters if name], self.shift_every, seed
+            )
+        return items
 
     def has_conversations(self) -> bool:
         if self.generate:
@@ -95,3 +103,17 @@ def _with_adapters(items: Sequence[Item], shares: Mapping[str, float], seed: int
     names = split.deal(shares, len(distinct), Random(f"adapters {seed}"))
     dealt = dict(zip(distinct, names, strict=True))
     return [item._replace(adapter=dealt[owner]) for item, owner in zip(items, owners, strict=True)]
+
+
+def _shifted(items: Sequence[Item], names: Sequence[str], every: int, seed: int) -> list[Item]:
+    """A conversation keeps the adapter that it began with."""
+    rng, renamed, shifted = Random(f"shifts {seed}"), dict[str, str](), []
+    of_conversation: dict[int, str] = {}
+    for place, item in enumerate(items):
+        if place and place % every == 0:
+            renamed = dict(zip(names, rng.sample(names, len(names)), strict=True))
+        adapter = renamed.get(item.adapter, item.adapter)
+        if item.conversation is not None:
+            adapter = of_conversation.setdefault(item.conversation, adapter)
+        shifted.append(item._replace(adapter=adapter))
+    return shifted
