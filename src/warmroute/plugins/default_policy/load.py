@@ -27,8 +27,8 @@ class ModelGroup:
     def __init__(self, timing: TimingModel) -> None:
         self.timing, self.traffic, self.check = timing, Traffic(), SelfCheck()
         self.servers: dict[ServerLoad, None] = {}
-        # Those that joined after the rest were at work, and until when they count as new.
-        self.newcomers: dict[ServerLoad, float] = {}
+        # Those that joined after the rest were at work, for as long as they count as new.
+        self.newcomers: dict[ServerLoad, None] = {}
         # In seconds. It stands in for a TPOT target that was not given.
         self.implied_tpot = 0.0
         self.update_implied_tpot()

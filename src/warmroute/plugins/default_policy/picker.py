@@ -16,6 +16,7 @@ from warmroute.plugins.default_policy.parameters import (
     MOST_PLACEMENTS_WEIGHED,
     MOST_SERVERS_ALWAYS_COSTED,
     MOST_SERVERS_SAMPLED,
+    NEWCOMER_SECONDS,
     SAMPLES_TO_TRUST,
     SIMPLE_SPLIT_TOKENS,
     Weights,
@@ -292,9 +293,15 @@ class Risk(Picker, type="risk-picker"):
 
 def _short_of_their_share(group: ModelGroup, now: float) -> list[ServerLoad]:
     """New servers have nothing cached, so they would never win while the old ones can cope."""
-    group.newcomers = {server: until for server, until in group.newcomers.items() if now < until}
-    mean = sum(server.endpoint.in_flight for server in group.servers) / len(group.servers)
-    return [server for server in group.newcomers if server.endpoint.in_flight + 1 <= mean]
+    ready = [server for server in group.newcomers if server.endpoint.healthy]
+    for server in ready:
+        if now >= server.endpoint.ready_at + NEWCOMER_SECONDS:
+            del group.newcomers[server]
+    if not ready:
+        return []
+    loads = [server.endpoint.in_flight for server in group.servers if server.endpoint.healthy]
+    mean = sum(loads) / len(loads)
+    return [s for s in ready if s in group.newcomers and s.endpoint.in_flight + 1 <= mean]
 
 
 def _sample(servers: list[ServerLoad], cycle: Cycle) -> list[ServerLoad]:

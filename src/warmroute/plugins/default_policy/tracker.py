@@ -11,7 +11,6 @@ from warmroute.plugins.default_policy.learning import Learner
 from warmroute.plugins.default_policy.load import ModelGroup, PlacedRequest, ServerLoad
 from warmroute.plugins.default_policy.parameters import (
     LATE_STREAM_MISSES,
-    NEWCOMER_SECONDS,
     SAMPLES_TO_TRUST,
     SCALE_SAMPLES,
 )
@@ -215,7 +214,7 @@ class Tracker(Producer[dict[Endpoint, ServerLoad]], type="speed-producer"):
     def _join(self, server: ServerLoad, group: ModelGroup) -> None:
         server.group, group.servers[server] = group, None
         if group.timing.samples >= SCALE_SAMPLES:
-            group.newcomers[server] = server.endpoint.ready_at + NEWCOMER_SECONDS
+            group.newcomers[server] = None
 
     def _leave(self, server: ServerLoad) -> None:
         del server.group.servers[server]
