@@ -131,6 +131,8 @@ def test_holding_is_bounded_and_beats_llm_d_on_adapters(holds):
     ours, theirs = (simulate(items, 40, config=name) for name in ("default", "llm-d-lora"))
     assert holds and spread([record.ttft for record in ours.records])["p99"] < 3 * 2
     assert on_target(ours) > 0.9 > on_target(theirs) + 0.1
+    rare = [r for r in ours.records if r.adapter in adapter_names(32)[16:]]
+    assert mean(record.meets(2, 0.05) for record in rare) > 0.75
 
 
 def test_nothing_is_held_without_targets(holds):

@@ -9,6 +9,7 @@ from warmroute.plugins.default_policy.estimate import Estimate
 from warmroute.plugins.default_policy.harm import expected_harm
 from warmroute.plugins.default_policy.load import ServerLoad
 from warmroute.plugins.default_policy.parameters import (
+    CROWD_CLAIM_SHARE,
     HARM_WORTH_A_MISS_MISSES,
     HARM_WORTH_A_WAIT_MISSES,
     LATE_CLAIM,
@@ -18,6 +19,7 @@ from warmroute.plugins.default_policy.parameters import (
     MOST_WAITERS_CHECKED,
     ON_TIME_SHARE,
     SHORTEST_HOLD_TARGETS,
+    URGENT_CLAIM,
 )
 
 
@@ -29,9 +31,9 @@ class _SlotWaiter(NamedTuple):
     candidates: frozenset[Endpoint]
 
     def claim(self, now: float) -> float:
-        """1 while it can be on time. After that little, until it is a whole target late."""
+        """Rising while it can be on time. After that little, until it is a whole target late."""
         if now < self.due_at:
-            return 1.0
+            return 1.0 + URGENT_CLAIM * max(1 - (self.due_at - now) / self.target, 0.0)
         lateness = (now - self.due_at) / (ON_TIME_SHARE * self.target)
         return LATE_CLAIM + lateness**LATE_CLAIM_EXPONENT
 
@@ -92,15 +94,16 @@ class Holding:
             waiter.hold.wake()
 
     def slot_freed(self, endpoint: Endpoint, now: float) -> None:
-        """It goes to the adapter with the most requests that can still be on time. Those that
-        cannot count for more as they age, or they would starve."""
+        """It goes to the adapter whose requests most need it to be on time. Those that are
+        late count for more as they age, or they would starve."""
         best, chosen = 0.0, ""
         for adapter in list(self.by_adapter):
             waiters = self._slot_waiters(adapter)
             if not waiters:
                 del self.by_adapter[adapter]
             elif endpoint in waiters[0].candidates:
-                value = sum(waiter.claim(now) for waiter in waiters)
+                claims = [waiter.claim(now) for waiter in waiters]
+                value = max(claims) + CROWD_CLAIM_SHARE * (sum(claims) - max(claims))
                 if value > best:
                     best, chosen = value, adapter
         self.adapter_sent(chosen)

@@ -118,9 +118,15 @@ LEAVE_BY_SHARE = 0.8
 LOOK_AGAIN_TARGETS = 0.25
 # A hold shorter than this many TTFT targets is not worth another decision.
 SHORTEST_HOLD_TARGETS = 0.01
+# A request's claim on a free slot starts at 1, and grows by this much until it is due. Searched.
+URGENT_CLAIM = 2.0
+# An adapter's claim is that of its most urgent request, plus this share of the others'. More
+# favours popular adapters, and puts no more requests on target. Searched.
+CROWD_CLAIM_SHARE = 0.2
 # A request that is already late has this claim on a free slot, beside 1 for one that is not. The
 # claim grows with this power of its lateness in targets, so that it does not starve. Searched.
 LATE_CLAIM, LATE_CLAIM_EXPONENT = 1e-3, 4
+
 
 # The self-check. An error is the mean of |ln(outcome / prediction)|, so 0.69 is a factor of two.
 
