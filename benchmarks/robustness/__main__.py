@@ -95,11 +95,9 @@ class Benchmark:
 
     def _choices(self, condition):
         source = CONDITIONS[condition.like or condition.name]
-        scale = condition.servers / source.servers
-        return {
-            side: choice | {"capacity": choice["capacity"] * scale}
-            for side, choice in self.choices[source.name].items()
-        }
+        choices = self.choices[source.name]
+        guess = choices["peer"]["capacity"] * condition.servers / source.servers
+        return choices | {"peer": choices["peer"] | {"capacity": guess}}
 
     def _store(self, condition, choices):
         self.choices.setdefault(condition.name, {}).update(choices)

@@ -1,6 +1,7 @@
 """Chooses the peer, its weights and the batch sizes of each condition, on the development seed."""
 
 import sys
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -20,6 +21,10 @@ ADAPTER_PRESETS = ("llm-d-lora", "cache-aware", "lmetric")
 # These also run in a variant of a condition, against the condition's own winner.
 VARIANT_PRESETS = ("cache-aware", "llm-d", "llm-d-recommended", "llm-d-lora")
 ADAPTER_RATE_PER_SERVER = 10
+# Our batch sizes meet a little above the peer's capacity. The rate moves if over 97% are on
+# target with several sizes, or under half with every size.
+FIRST_LEAD, RATE_STEP, MOST_ROUNDS = 1.05, 1.1, 4
+EASY_MARGIN, SWAMPED_MARGIN = 0.07, -0.4
 
 
 class Entry(NamedTuple):
@@ -31,8 +36,8 @@ class Entry(NamedTuple):
 class Contest:
     """Finds the entry of highest capacity. Most need only one run, at the leader's capacity."""
 
-    def __init__(self, data, condition, tell_targets=True, guess=None):
-        self._given = data, condition, tell_targets
+    def __init__(self, data, condition, guess):
+        self._data, self._condition = data, condition
         self._guess, self._requests = guess, None
         self.leader, self.capacity = None, None
         # For each entry, the last rate that it ran at and its margin there.
@@ -76,12 +81,12 @@ class Contest:
             self.leader, self.capacity, self._requests = entry, found.rate, int(found.length)
 
     def _experiment(self, entry):
-        data, condition, tell_targets = self._given
-        return experiment(data, condition, SEED, entry.batch_tokens, tell_targets, self._requests)
+        run = experiment(self._data, self._condition, SEED, entry.batch_tokens)
+        return replace(run, requests=self._requests or run.requests, ranking=True)
 
     def choice(self):
         if not self.leader:
-            raise SystemExit(f"no entry has a capacity in {self._given[1].name}")
+            raise SystemExit(f"no entry has a capacity in {self._condition.name}")
         return {"batch_tokens": self.leader.batch_tokens, "capacity": float(f"{self.capacity:.4g}")}
 
 
@@ -94,7 +99,7 @@ def choose_peer(data, condition, plain):
         peers |= {name: text for name, text in others.items() if name not in peers}
     # The ceiling allows any number of adapters, so it is no guess for them.
     guess = ADAPTER_RATE_PER_SERVER * condition.servers if condition.workload == "lora" else None
-    contest = Contest(data, condition, guess=guess)
+    contest = Contest(data, condition, guess)
     contest.enter(Entry(name, text, FIRST_BATCH) for name, text in peers.items())
     contest.vary_batch(contest.ranked()[0])
     if not plain:
@@ -104,10 +109,26 @@ def choose_peer(data, condition, plain):
 
 
 def choose_batch(data, condition, tell_targets, peer):
-    contest = Contest(data, condition, tell_targets, peer["capacity"])
-    contest.enter([first := Entry("default", preset_text("default"), peer["batch_tokens"])])
-    contest.vary_batch(first)
-    return contest.choice()
+    """The size with the most requests on target, at a rate that tells the sizes apart."""
+    config, rate = preset_text("default"), peer["capacity"] * FIRST_LEAD
+
+    def margin(size):
+        run = experiment(data, condition, SEED, size, tell_targets)
+        return run.trial(run.attempt(config, rate)).margin
+
+    sizes = sorted((FIRST_BATCH, *NEXT_BATCHES), key=lambda size: size != peer["batch_tokens"])
+    for _ in range(MOST_ROUNDS):
+        margins = {size: margin(size) for size in sizes}
+        if max(margins, key=margins.get) == max(NEXT_BATCHES) and LARGEST_BATCH not in margins:
+            margins[LARGEST_BATCH] = margin(LARGEST_BATCH)
+        print(f"  at {rate:.3g}/s: {margins}", file=sys.stderr, flush=True)
+        if len(easy := [size for size in margins if margins[size] > EASY_MARGIN]) > 1:
+            sizes, rate = easy, rate * RATE_STEP
+        elif max(margins.values()) < SWAMPED_MARGIN:
+            rate /= RATE_STEP
+        else:
+            break
+    return {"batch_tokens": max(margins, key=margins.get)}
 
 
 def _peers(condition):

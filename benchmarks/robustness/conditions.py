@@ -19,7 +19,7 @@ TRACES = {
     "reasoning": "more-traces/reasoning_sampled.csv",
 }
 # A search that needs runs of more than this many times a condition's requests gives no figure.
-MOST_STRETCH = 4
+MOST_STRETCH = 8
 
 
 @dataclass(frozen=True)
@@ -89,6 +89,8 @@ class Judged(Experiment):
     """An experiment that passes or fails by its condition's rule."""
 
     condition: Condition = _ALL[0]
+    # Its runs only rank choices on equal requests, so a drift between their halves is let pass.
+    ranking: bool = False
 
     def on_target(self, point):
         if self.condition.cold:
@@ -99,7 +101,10 @@ class Judged(Experiment):
         if point:
             missed = (1 - self.on_target(point)) * (1 - ATTAINMENT) / self.condition.allowed_misses
             point = replace(point, attainment=max(1 - missed, 0.0))
-        return super().trial(point, tail)
+        trial = super().trial(point, tail)
+        if self.ranking and trial.doubt and not point.steadiness.too_short():
+            return trial._replace(doubt=None)
+        return trial
 
 
 def experiment(data, condition, seed, batch_tokens, tell_targets=True, requests=None):

@@ -10,6 +10,8 @@ from warmroute.config.loader import preset_text
 from warmroute.sim.experiment import PRECISION, scored
 
 LONG_PROMPT_TOKENS = 32_000
+# With this much to spare at the peer's capacity, our search takes a longer first step.
+WIDE_MARGIN = 0.02
 WRONG_BY = (3, 1 / 3)
 SIDES = {"targets": True, "no-targets": False}
 
@@ -54,7 +56,7 @@ def ours(data, condition, seed, choices, side, theirs):
     choice, config, rate = choices[side], preset_text("default"), theirs["rate"]
     run = experiment(data, condition, seed, choice["batch_tokens"], SIDES[side], theirs["length"])
     point, at_peer = figures(run, config, rate)
-    step = max(choice["capacity"] / choices["peer"]["capacity"], PRECISION)
+    step = PRECISION ** (2 if run.trial(point).margin > WIDE_MARGIN else 1)
     found, points = run.capacity(config, rate, step, at_guess=point)
     if found.rate and found.length > run.requests and run.workload.trace:
         # Longer runs cover more of the trace, so the peer must run them too.
