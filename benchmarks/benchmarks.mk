@@ -13,7 +13,7 @@ DATA ?= ../shared/data
 ONLY ?=
 # A commit whose router bench-overhead measures too, in the same run.
 AGAINST ?=
-PARTS ?= capacities conditions ablation adapters orders
+PARTS ?= adapters orders
 
 bench-overhead: .venv/dev .peers/ready
 	$(BIN)/python -m benchmarks.overhead $(if $(AGAINST),--against $(AGAINST))

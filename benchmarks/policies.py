@@ -1,8 +1,8 @@
-"""The simulated results in docs/benchmarks.md.
+"""Tunes other routers' policies, and compares ways to route adapters and split requests.
 
 Usage: python -m benchmarks.policies TRACES_FOLDER PART...
 
-`tune` writes the peers' tuned configs to benchmarks/tuned/, which the other parts read.
+`tune` and `tune_orders` write to benchmarks/tuned/, where `benchmarks.robustness` starts from.
 """
 
 import json
@@ -18,27 +18,17 @@ from tests.processes import WARMROUTE
 from warmroute.config.loader import preset_text
 
 TUNED = Path(__file__).parent / "tuned"
-# The policy's prices were chosen on seeds 1 to 4, and peers are tuned on seed 1.
-SEEDS = ["--seed", 101, "--seeds", 3]
+# Configs are tuned on seed 1.
 ONE_SEED = ["--seed", 101, "--seeds", 1]
-PEERS = [
-    "round-robin",
-    "least-in-flight",
-    "llm-d",
-    "llm-d-recommended",
-    "cache-aware",
-    "dynamo",
-    "lmetric",
-]
 TO_TUNE = {
     "conversation": ["llm-d", "llm-d-recommended", "cache-aware"],
     "synthetic": ["llm-d", "llm-d-recommended", "cache-aware"],
     "lora": ["llm-d-lora", "cache-aware"],
     "prefix": ["llm-d", "cache-aware"],
-    "uniform": ["llm-d"],
 }
-NEAR_CAPACITY = {"conversation": 10, "synthetic": 12.5, "lora": 108, "prefix": 102, "uniform": 90}
 SPLIT = {"conversation": ["--prefill", 4, "--racks", 2], "prefix": ["--prefill", 2, "--racks", 2]}
+# Near the capacity of the tuned orders.
+SPLIT_RATES = {"conversation": 9, "prefix": 74}
 ORDERS = ["pd-decode-first", "pd-prefill-first"]
 traces = Path()
 
@@ -52,8 +42,7 @@ def run(command, workload, *flags, requests=8000):
 
 def compare(workload, policies, *flags, **options):
     report = run("compare", workload, *policies, *flags, **options)
-    named = {Path(p["name"]).stem.removeprefix(f"{workload}-"): p for p in report["policies"]}
-    return named, report
+    return {Path(p["name"]).stem.removeprefix(f"{workload}-"): p for p in report["policies"]}
 
 
 def table(title, columns):
@@ -64,13 +53,6 @@ def table(title, columns):
             f"| {row} | {' | '.join(cells.get(row, '') for cells in columns.values())} |",
             flush=True,
         )
-
-
-def capacity(policy):
-    values = policy["capacity"]
-    return f"{mean(values):.3g}" + (
-        f" ±{(max(values) - min(values)) / 2:.2g}" if values[1:] else ""
-    )
 
 
 def on_target(policy):
@@ -93,6 +75,8 @@ def tune():
         for preset in presets:
             flags = ["--trials", 24, "--seeds", 1, "-o", tuned(workload, preset), "--force"]
             report = run("tune", workload, preset, *flags, requests=6000)
+            if not report["improved"]:
+                tuned(workload, preset).unlink()
             print(workload, preset, report["before"], report["after"], flush=True)
 
 
@@ -102,76 +86,6 @@ def tune_orders():
             flags = ["--trials", 24, "--seeds", 1, "-o", tuned(workload, preset), "--force"]
             report = run("tune", workload, preset, *layout, *flags, requests=4000)
             print(workload, preset, report["before"], report["after"], flush=True)
-
-
-def capacities():
-    """Only ours must also keep P99 TTFT within three targets."""
-    columns = {}
-    for workload, presets in TO_TUNE.items():
-        requests = 12_000 if workload in ("conversation", "uniform") else 8000
-        extra = ["llm-d-lora", "llm-d-tree"] if workload == "lora" else []
-        policies = [*PEERS, *extra, *(tuned(workload, preset) for preset in presets)]
-        peers, report = compare(workload, policies, *SEEDS, requests=requests)
-        ours = compare(workload, ["default"], *SEEDS, "--tail", 3, requests=requests)[0]["default"]
-        ratio = mean(ours["capacity"]) / max(mean(peer["capacity"]) for peer in peers.values())
-        columns[workload] = {name: capacity(peer) for name, peer in peers.items()} | {
-            "**default**": capacity(ours),
-            "over the best peer": f"{ratio:.3f}",
-            "ceiling": f"{report['ceiling']:.3g}",
-        }
-        print(workload, columns[workload], file=sys.stderr, flush=True)
-    table("Capacity, requests a second", columns)
-
-
-def conditions():
-    columns = {}
-    cases = {
-        "no targets": ["--hide-targets"],
-        "half at half speed": ["--speeds", 1, "--speeds", 0.5],
-    }
-    for workload, rate in NEAR_CAPACITY.items():
-        cells = columns[workload] = {}
-        peer = "llm-d-lora" if workload == "lora" else "llm-d"
-        for name, flags in cases.items():
-            found, _ = compare(workload, ["default", peer], *ONE_SEED, *flags, requests=6000)
-            ours, theirs = (found[policy]["capacity"][0] for policy in ("default", peer))
-            cells[f"capacity, {name}"] = f"{ours:.3g} / {theirs:.3g}"
-        found, _ = compare(workload, ["default", "least-in-flight"], *ONE_SEED, "--rate", 2 * rate)
-        done = (f"{policy['runs'][0]['throughput']:.3g}" for policy in found.values())
-        cells["completed a second at twice capacity"] = " / ".join(done)
-    table("Default / peer", columns)
-
-
-def ablation():
-    columns = {}
-    with tempfile.TemporaryDirectory() as folder:
-        variants = ["default"]
-        for price in (
-            "harm",
-            "late",
-            "tail",
-            "miss",
-            "spread",
-            "step",
-            "delay",
-            "slot",
-            "blocked",
-            "stall",
-            "longestHold",
-        ):
-            config = yaml.safe_load(preset_text("default"))
-            config["plugins"][0]["parameters"] = {price: 0}
-            variants.append(variant(folder, f"{price} 0", yaml.safe_dump(config)))
-        for workload, rate in list(NEAR_CAPACITY.items())[:4]:
-            found, _ = compare(workload, variants, *SEEDS, "--rate", rate, requests=6000)
-            columns[f"{workload}, {rate}/s"] = {name: on_target(p) for name, p in found.items()}
-        for workload, rate in (("lora", 95), ("prefix", 95), ("conversation", 9.5)):
-            flags = [*SEEDS, "--rate", rate, "--hide-targets"]
-            found, _ = compare(workload, variants, *flags, requests=6000)
-            columns[f"{workload}, {rate}/s, no targets"] = {
-                n: on_target(p) for n, p in found.items()
-            }
-    table("On target, P99 TTFT", columns)
 
 
 def adapters():
@@ -196,11 +110,10 @@ def adapters():
                 head + yaml.safe_dump({"plugins": [{"type": t} for t in types]}),
             ),
             variant(folder, "decision tree", preset_text("llm-d-tree")),
-            "default",
         ]
         columns = {}
         for name, flags in loads.items():
-            found, _ = compare("lora", policies, *ONE_SEED, "--rate", *flags, requests=6000)
+            found = compare("lora", policies, *ONE_SEED, "--rate", *flags, requests=6000)
             columns[name] = {policy: on_target(p) for policy, p in found.items()}
     table("On target, P99 TTFT", columns)
 
@@ -209,15 +122,14 @@ def orders():
     columns = {}
     for workload, layout in SPLIT.items():
         policies = [*(tuned(workload, preset) for preset in ORDERS), "default"]
-        found, _ = compare(workload, policies, *layout, *SEEDS, requests=6000)
-        *others, joint = (mean(policy["capacity"]) for policy in found.values())
-        columns[workload] = {name: capacity(policy) for name, policy in found.items()}
-        columns[workload]["joint over the better order"] = f"{joint / max(others):.2f}"
-    table("Capacity, requests a second", columns)
+        rate = SPLIT_RATES[workload]
+        found = compare(workload, policies, *layout, *ONE_SEED, "--rate", rate, requests=6000)
+        columns[f"{workload}, {rate}/s"] = {name: on_target(p) for name, p in found.items()}
+    table("On target, P99 TTFT", columns)
 
 
 if __name__ == "__main__":
     traces = Path(sys.argv[1])
-    parts = (tune, tune_orders, capacities, conditions, ablation, adapters, orders)
+    parts = (tune, tune_orders, adapters, orders)
     for name in sys.argv[2:]:
         {part.__name__: part for part in parts}[name]()

@@ -78,7 +78,7 @@ class Benchmark:
         for condition, seed, choices in self._cases():
             peer = choices["peer"]
             for side, tell_targets in {"peer": True, **measure.SIDES}.items():
-                size = choices.get(side, peer)["batch_tokens"]
+                size = choices[side]["batch_tokens"]
                 run = experiment(self.data, condition, seed, size, tell_targets)
                 config = (
                     yaml.safe_dump(peer["config"]) if side == "peer" else preset_text("default")
@@ -97,6 +97,8 @@ class Benchmark:
         source = CONDITIONS[condition.like or condition.name]
         choices = self.choices[source.name]
         guess = choices["peer"]["capacity"] * condition.servers / source.servers
+        # Until it has made its own choice, the default policy runs at the peer's batch size.
+        choices = dict.fromkeys(measure.SIDES, choices["peer"]) | choices
         return choices | {"peer": choices["peer"] | {"capacity": guess}}
 
     def _store(self, condition, choices):

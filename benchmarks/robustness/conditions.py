@@ -44,41 +44,43 @@ class Condition:
 
 # As many adapters for each slot as the `lora` workload has on eight servers.
 _LORA = "--adapters 32"
+_H100, _A100 = ("llama8b-h100",), ("llama8b-a100",)
+_PREFIX = Condition("prefix", "prefix", 5500)
+# Slower servers hold fewer requests at once, so their runs are steady sooner.
+_PREFIX_A100 = Condition("prefix-a100", "prefix", 3000, engines=_A100)
+_CONVERSATION = Condition("conversation", "conversation", 2000)
+
+
+def _like(source, suffix, flags="", **changes):
+    return replace(source, name=f"{source.name}-{suffix}", flags=flags, like=source.name, **changes)
+
+
 _ALL = (
-    Condition("conversation", "conversation", 2000, frozen=True),
+    replace(_CONVERSATION, frozen=True),
     Condition("synthetic", "synthetic", 2000, frozen=True),
-    Condition("prefix", "prefix", 3500, frozen=True),
+    replace(_PREFIX, frozen=True),
     Condition("lora", "lora", 3000, _LORA, frozen=True),
-    Condition("agent", "agent", 1200),
+    # Its sessions do not fit in the caches of four servers.
+    Condition("agent", "agent", 1200, servers=8),
     Condition("azure-code", "azure-code", 4400, frozen=True),
     Condition("azure-conversation", "azure-conversation", 5000, servers=2),
     Condition("reasoning", "reasoning", 8000, servers=2),
     Condition("conversation-70b", "conversation", 2000, engines=("llama70b-h100x4",)),
     Condition("synthetic-32b", "synthetic", 2000, engines=("qwen32b-h100x2",)),
     Condition("conversation-moe", "conversation", 2000, engines=("qwen30b-moe-h100",)),
-    Condition("prefix-a100", "prefix", 2000, engines=("llama8b-a100",)),
-    Condition("conversation-mixed", "conversation", 2000, engines=("llama8b-h100", "llama8b-a100")),
-    Condition("prefix-1-no-usage", "prefix", 3500, "--no-usage", like="prefix"),
-    Condition(
-        "prefix-4-no-usage", "prefix", 3500, "--tokens-per-event 4 --no-usage", like="prefix"
-    ),
-    Condition("prefix-48", "prefix", 3500, "--tokens-per-event 48", like="prefix"),
-    Condition(
-        "prefix-48-no-usage", "prefix", 3500, "--tokens-per-event 48 --no-usage", like="prefix"
-    ),
-    Condition(
-        "conversation-4",
-        "conversation",
-        2000,
-        "--tokens-per-event 4",
-        like="conversation",
-    ),
-    Condition("conversation-speculative", "conversation", 2000, "--speculate 2.5"),
-    Condition("prefix-200-ms", "prefix", 3500, "--latency-ms 200", like="prefix"),
-    Condition("prefix-cold", "prefix", 3000, cold=True),
-    Condition("lora-1-s-loads", "lora", 3000, _LORA, adapter_load_seconds=1.0),
+    _PREFIX_A100,
+    Condition("conversation-mixed", "conversation", 2000, engines=_H100 + _A100),
+    _like(_PREFIX_A100, "1-no-usage", "--no-usage"),
+    _like(_PREFIX, "4-no-usage", "--tokens-per-event 4 --no-usage"),
+    _like(_CONVERSATION, "4", "--tokens-per-event 4"),
+    _like(_PREFIX, "48", "--tokens-per-event 48"),
+    _like(_PREFIX_A100, "48-no-usage", "--tokens-per-event 48 --no-usage"),
+    _like(_CONVERSATION, "speculative", "--speculate 2.5"),
+    _like(_PREFIX_A100, "200-ms", "--latency-ms 200"),
+    _like(_PREFIX_A100, "cold", cold=True),
+    _like(_CONVERSATION, "2-servers", servers=2),
+    Condition("lora-1-s-loads", "lora", 2000, _LORA, adapter_load_seconds=1.0),
     Condition("lora-99", "lora", 3000, _LORA, allowed_misses=0.01),
-    Condition("conversation-2-servers", "conversation", 1500, servers=2),
     Condition("synthetic-64-servers", "synthetic", 12_000, servers=64, like="synthetic"),
 )
 CONDITIONS = {condition.name: condition for condition in _ALL}
