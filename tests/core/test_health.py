@@ -118,6 +118,15 @@ def test_all_requests_of_a_dead_server_move_at_once():
     assert {call.endpoint for call in calls} == {"b"}
 
 
+def test_an_old_failure_does_not_ration_the_retries_that_a_server_gets():
+    router, _ = fleet_of("ab", policy="round-robin")
+    calls = [router.send() for _ in range(100)]
+    calls[1].flight.respond(500, router.now)
+    router.advance(10)
+    for call in calls[::2]:
+        assert call.flight.respond(500, router.now) is None and call.endpoint == "b"
+
+
 def test_at_most_half_are_ejected():
     router, servers = fleet_of("abcdefgh")
     for server in servers * 5:

@@ -17,7 +17,7 @@ from warmroute.testing import Router, endpoint
 PAGE = (Path(__file__).parents[2] / "docs/develop/adding-a-plugin.md").read_text()
 
 
-class Tally(Plugin, type="test-tally"):
+class Tally(Plugin, type="test-counter"):
     more = ()
 
     def on_send(self, leg):
@@ -48,13 +48,13 @@ async def serving(lab, *plugins):
 
 
 async def test_a_plugin_adds_metrics_and_facts_and_a_faulty_one_is_left_out(lab, caplog):
-    router = await serving(lab, "test-faulty", "test-tally")
+    router = await serving(lab, "test-faulty", "test-counter")
     name = router.endpoints[0].name
-    assert await router.metric("acme_sent_total", plugin_name="test-tally", server=name) == 1
+    assert await router.metric("acme_sent_total", plugin_name="test-counter", server=name) == 1
     assert await router.metric("acme_on") == 1
     (server,) = (await router.get("/debug/overview", admin=True)).json["endpoints"]
-    assert server["plugins"] == {"test-tally": {"sent": 1}}
-    assert b'"test-tally"' in (await router.get("/debug/endpoints", admin=True)).body
+    assert server["plugins"] == {"test-counter": {"sent": 1}}
+    assert b'"test-counter"' in (await router.get("/debug/endpoints", admin=True)).body
     assert caplog.text.count("no metrics today") == 1
     assert '"test-faulty" gave from describe()' in caplog.text
 
@@ -75,7 +75,7 @@ BAD = {
 
 @pytest.mark.parametrize("bad", BAD.values(), ids=BAD)
 async def test_a_bad_metric_is_left_out_and_the_rest_are_shown(lab, monkeypatch, caplog, bad):
-    router = await serving(lab, "test-tally")
+    router = await serving(lab, "test-counter")
 
     async def names():
         page = (await router.get("/metrics", admin=True)).body.decode()
@@ -85,19 +85,19 @@ async def test_a_bad_metric_is_left_out_and_the_rest_are_shown(lab, monkeypatch,
     monkeypatch.setattr(Tally, "more", [bad])
     assert await names() == before
     assert "acme_on" in before
-    assert '"test-tally" gave from metrics()' in caplog.text
+    assert '"test-counter" gave from metrics()' in caplog.text
 
 
 def test_a_metric_is_each_workers_or_common_and_plugins_can_share_a_name(monkeypatch):
     monkeypatch.setattr(Tally, "more", [index_size(3)])
-    router = Router(config("test-tally", "prefix-cache-scorer"), [endpoint("a")])
+    router = Router(config("test-counter", "prefix-cache-scorer"), [endpoint("a")])
     own = {family.name for family in plugin_metrics.own(router.dispatcher)}
     common = {family.name: family for family in plugin_metrics.common(router.dispatcher)}
     assert "acme_sent" in own - common.keys()
     assert "acme_on" in common.keys() - own
     sizes = common["llm_d_epp_prefix_indexer_size"].samples
     assert {each.labels["plugin_name"]: each.value for each in sizes} == {
-        "test-tally": 3,
+        "test-counter": 3,
         "approx-prefix-cache-producer": 0,
     }
 

@@ -36,7 +36,7 @@ async def test_leaving_stops_the_engine(lab):
     await until(lambda: server.engine.running)
     writer.close()
     await until(lambda: not server.engine.running)
-    assert server.engine.steps_seen < 2000
+    assert server.engine.gain_seen < 2000
 
 
 async def test_a_reused_connection_that_dies_is_replaced_unnoticed(lab):

@@ -231,3 +231,10 @@ async def test_debug_routes_need_a_token_beyond_loopback(lab):
     assert await statuses(guarded, headers={"authorization": "Bearer x"}) == [401, 401, 401, 200]
     for right in ("Bearer t", "Basic YW55OnQ="):
         assert await statuses(guarded, headers={"authorization": right}) == [200] * 4
+
+
+async def test_a_route_that_the_engine_s_key_does_not_guard_needs_that_key_here(lab):
+    router = await lab.router(server := await lab.scripted(), backend_key="k")
+    assert (await router.post(path="/invocations")).status == 401 and not server.requests
+    keyed = await router.post(path="/invocations", headers={"authorization": "Bearer k"})
+    assert keyed.status == 200

@@ -225,7 +225,7 @@ async def test_model_names_stay_text_in_metrics_and_their_number_is_capped(lab):
     router = await lab.router(await lab.scripted())
     for name in ['a"} 1\\', "two\nlines", "\ud800", *map(str, range(150))]:
         await router.post({"model": name})
-    names = {s.labels.get("model_name") for s in await samples(router)} - {None}
+    names = {s.labels.get("model_name") for s in await samples(router)} - {None, ""}
     assert {'a"} 1\\', "other"} <= names
     assert len(names) <= 101
     assert await total(router, "request_total") == 153

@@ -253,7 +253,7 @@ class Health:
         standing = endpoint.health
         if not standing.misses_in_a_row:
             standing.missing_since = now
-        standing.misses_in_a_row += 1
+        standing.misses_in_a_row, standing.missed_at = standing.misses_in_a_row + 1, now
         if (misses := standing.misses_in_a_row - after) > 0 and not standing.removed:
             turns = min(2 ** min(misses - 1, MAX_TURNS_SKIPPED), MAX_TURNS_SKIPPED)
             standing.turns_to_skip = turns * len(self._peers(endpoint))

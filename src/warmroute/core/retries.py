@@ -10,6 +10,8 @@ from warmroute.core.request import Media, Refusal, Request
 # Retries on servers that are themselves failing: a burst of this many, and then this many for
 # each new request. Finagle and Envoy allow a fifth too.
 BUDGET_BURST, BUDGET_PER_REQUEST = 20.0, 0.2
+# A server that has been left alone since its last failure may well have recovered.
+FAILING_SECONDS = 2.0
 # One crash under a request is chance. A second is not.
 CRASHES_TO_STOP = 2
 # Longer than clients' own retries and an engine's restart together.
@@ -26,13 +28,13 @@ class RetryBudget:
         if self._left < BUDGET_BURST:
             self._left += BUDGET_PER_REQUEST
 
-    def allow(self, others: Sequence[Endpoint]) -> Sequence[Endpoint]:
+    def allow(self, others: Sequence[Endpoint], now: float) -> Sequence[Endpoint]:
         """Those of `others` that a retry may go to.
 
         A server whose last reply was an answer costs nothing, so all the requests of a dead server
         can move at once. In an overload there is no such server for long.
         """
-        if sound := [each for each in others if not each.health.misses_in_a_row]:
+        if sound := [each for each in others if not _is_failing(each, now)]:
             return sound
         if others and self._left >= 1:
             self._left -= 1
@@ -61,6 +63,11 @@ class Quarantine:
         if crashes and all(endpoint.resets > before for endpoint, before in crashes):
             message = f"This prompt has crashed {len(crashes)} model servers, so it is refused."
             raise Refusal(422, "crashes_servers", message)
+
+
+def _is_failing(endpoint: Endpoint, now: float) -> bool:
+    standing = endpoint.health
+    return standing.misses_in_a_row > 0 and now - standing.missed_at < FAILING_SECONDS
 
 
 def _digest(request: Request) -> int:

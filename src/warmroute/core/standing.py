@@ -49,6 +49,7 @@ class Standing:
     # Replies since its last answer that were none, whoever was at fault, and when they began.
     misses_in_a_row: int = 0
     missing_since: float = 0.0
+    missed_at: float = -math.inf
     # Requests that will pass it by, because it has just failed one.
     turns_to_skip: int = 0
     # Until then it is new, and takes little more than its share.

@@ -50,6 +50,9 @@ class Intake:
         self.keys = frozenset(sha256(key).digest() for key in settings.api_keys)
         self._shared, self._dispatcher, self._readiness = shared, shared.dispatcher, readiness
         self._backend_key = settings.backend_key
+        # Clients bring the engine's own key, and the engine does not ask for it on these.
+        leaves_keys_to_engines = settings.backend_key and not settings.api_keys
+        self._unguarded = apis.unguarded(settings.allow_route) if leaves_keys_to_engines else ()
         self._depth, self._max_values = settings.max_json_depth, settings.max_json_values
         self._aliases = Aliases(shared.dispatcher, self._depth)
         self._safe_bytes = self._max_values // json_size.MOST_PER_BYTE
@@ -118,6 +121,8 @@ class Intake:
         began_at = monotonic()
         if method not in api.methods and (api is not apis.UNKNOWN or method == b"HEAD"):
             raise Refusal(405, "method_not_allowed", "This route does not take that method.")
+        if api.path in self._unguarded:
+            self._check_engine_key(given)
         name = given.get(b"x-request-id")
         usable = name and len(name) <= MAX_REQUEST_ID_BYTES
         request = Request(name.decode("latin-1") if name and usable else next(self._ids))
@@ -163,6 +168,11 @@ class Intake:
     def stop_holding(self) -> None:
         """For draining: every request that waits goes on or is refused, and no other will wait."""
         self._dispatcher.queue.close(monotonic())
+
+    def _check_engine_key(self, given: Mapping[bytes, bytes]) -> None:
+        offered = given.get(b"authorization", b"").partition(b" ")[2].strip()
+        if not secrets.compare_digest(offered, self._backend_key.encode()):
+            raise Refusal(401, "invalid_api_key", "The API key is missing or wrong.")
 
     async def _find_stored(self, request: Request, after: asyncio.Task[None] | None) -> None:
         if after:

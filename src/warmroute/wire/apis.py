@@ -206,3 +206,10 @@ def stored_at(api: Api, target: bytes) -> str:
 def read_by(parser: str) -> frozenset[str]:
     """The names of the APIs whose bodies a parser plugin of this type reads."""
     return frozenset(api.name for api in APIS if api.parser == parser and api.name)
+
+
+def unguarded(allowed: Iterable[str]) -> frozenset[str]:
+    """The paths that run a model, and that vLLM's --api-key leaves open to anyone."""
+    guarded = ("/v1/", "/v2/", "/inference/", "/cohere/")
+    paths = {api.path for api in APIS if api.read_prompts and not api.path.startswith(guarded)}
+    return frozenset(paths.difference(path.rstrip("/") for path in allowed))
