@@ -1,6 +1,6 @@
 # Run benchmarks one at a time, on a quiet machine. See docs/benchmarks.md.
 .PHONY: bench-overhead bench-scale bench-policies bench-robustness bench-live bench-client bench-events bench-overload \
-	bench-picker bench-replicas bench-faults bench-scrape
+	bench-picker bench-replicas bench-faults bench-scrape bench-adapters
 
 # A folder with Mooncake's conversation_trace.jsonl and synthetic_trace.jsonl.
 TRACES ?= ../shared/data/traces
@@ -37,6 +37,9 @@ bench-replay: .venv/dev
 bench-robustness: .venv/dev
 	$(BIN)/python -m benchmarks.robustness $(DATA) ours report $(if $(ONLY),--only $(ONLY)) \
 		--results build/robustness-$(shell git describe --always --dirty).jsonl
+
+bench-adapters: .venv/dev
+	$(BIN)/python -m benchmarks.adapters
 
 bench-live: .venv/dev .peers/ready
 	$(BIN)/python -m benchmarks.live $(TRACES)
