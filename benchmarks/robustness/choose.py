@@ -14,8 +14,8 @@ from warmroute.sim.tuning import Space
 
 TUNED = Path(__file__).parents[1] / "tuned"
 SEED = 1
-# Peers meet at the first size. The largest is tried only if the one below it wins.
-FIRST_BATCH, NEXT_BATCHES, LARGEST_BATCH = 1024, (512, 2048), 8192
+# Peers meet at the first size. A size further out is tried only if the one before it wins.
+FIRST_BATCH, NEXT_BATCHES, FURTHER_BATCH = 1024, (512, 2048), {512: 256, 2048: 8192}
 PRESETS = ("llm-d-recommended", "cache-aware", "llm-d", "lmetric", "dynamo")
 ADAPTER_PRESETS = ("llm-d-lora", "cache-aware", "lmetric")
 # These also run in a variant of a condition, against the condition's own winner.
@@ -65,8 +65,8 @@ class Contest:
 
     def vary_batch(self, entry):
         self.enter(entry._replace(batch_tokens=size) for size in (FIRST_BATCH, *NEXT_BATCHES))
-        if self.leader and self.leader.batch_tokens == max(NEXT_BATCHES):
-            self.enter([self.leader._replace(batch_tokens=LARGEST_BATCH)])
+        if self.leader and (size := FURTHER_BATCH.get(self.leader.batch_tokens)):
+            self.enter([self.leader._replace(batch_tokens=size)])
 
     def ranked(self):
         return sorted(self.standing, key=self.standing.get, reverse=True)
@@ -102,7 +102,11 @@ def choose_peer(data, condition, plain):
     contest = Contest(data, condition, guess)
     contest.enter(Entry(name, text, FIRST_BATCH) for name, text in peers.items())
     contest.vary_batch(contest.ranked()[0])
-    if not plain:
+    if plain and contest.leader:
+        # Other hardware may favour another size, and with it another peer.
+        size = contest.leader.batch_tokens
+        contest.enter(Entry(name, text, size) for name, text in peers.items())
+    elif not plain:
         contest.enter(_neighbours(next(e for e in contest.ranked() if Space(e.config, "").knobs)))
     choice, winner = contest.choice(), contest.leader
     return {"name": winner.name, **choice, "config": yaml.safe_load(winner.config)}
@@ -119,8 +123,9 @@ def choose_batch(data, condition, tell_targets, peer):
     sizes = sorted((FIRST_BATCH, *NEXT_BATCHES), key=lambda size: size != peer["batch_tokens"])
     for _ in range(MOST_ROUNDS):
         margins = {size: margin(size) for size in sizes}
-        if max(margins, key=margins.get) == max(NEXT_BATCHES) and LARGEST_BATCH not in margins:
-            margins[LARGEST_BATCH] = margin(LARGEST_BATCH)
+        further = FURTHER_BATCH.get(max(margins, key=margins.get))
+        if further and further not in margins:
+            margins[further] = margin(further)
         print(f"  at {rate:.3g}/s: {margins}", file=sys.stderr, flush=True)
         if len(easy := [size for size in margins if margins[size] > EASY_MARGIN]) > 1:
             sizes, rate = easy, rate * RATE_STEP

@@ -63,7 +63,7 @@ _ALL = (
     # Its sessions do not fit in the caches of four servers.
     Condition("agent", "agent", 1200, servers=8),
     Condition("azure-code", "azure-code", 4400, frozen=True),
-    Condition("azure-conversation", "azure-conversation", 5000, servers=2),
+    Condition("azure-conversation", "azure-conversation", 7500, servers=2),
     Condition("reasoning", "reasoning", 8000, servers=2),
     Condition("conversation-70b", "conversation", 2000, engines=("llama70b-h100x4",)),
     Condition("synthetic-32b", "synthetic", 2000, engines=("qwen32b-h100x2",)),

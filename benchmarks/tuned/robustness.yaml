@@ -61,3 +61,162 @@ lora:
         - {pluginRef: kv-cache-utilization-scorer, weight: 1.1}
         - {pluginRef: prefix-cache-scorer, weight: 23.6}
         - {pluginRef: lora-affinity-scorer, weight: 2.09}
+agent:
+  peer:
+    name: lmetric
+    batch_tokens: 1024
+    capacity: 3.535
+    config:
+      apiVersion: llm-d.ai/v1alpha1
+      kind: EndpointPickerConfig
+      plugins:
+      - {type: lmetric-scorer}
+azure-code:
+  peer:
+    name: llm-d-recommended
+    batch_tokens: 1024
+    capacity: 75.9
+    config:
+      apiVersion: llm-d.ai/v1alpha1
+      kind: EndpointPickerConfig
+      plugins:
+      - {type: prefix-cache-affinity-filter}
+      - {type: token-load-scorer}
+azure-conversation:
+  peer:
+    name: llm-d, adjusted
+    batch_tokens: 1024
+    capacity: 39.45
+    config:
+      apiVersion: llm-d.ai/v1alpha1
+      kind: EndpointPickerConfig
+      plugins:
+      - {type: queue-scorer}
+      - {type: kv-cache-utilization-scorer}
+      - type: prefix-cache-scorer
+        parameters: {matchLengthWeight: 0.0}
+      schedulingProfiles:
+      - name: default
+        plugins:
+        - {pluginRef: queue-scorer, weight: 0.6667}
+        - {pluginRef: kv-cache-utilization-scorer, weight: 2.0}
+        - {pluginRef: prefix-cache-scorer, weight: 3.0}
+reasoning:
+  peer:
+    name: llm-d-recommended, adjusted
+    batch_tokens: 512
+    capacity: 6.525
+    config:
+      apiVersion: llm-d.ai/v1alpha1
+      kind: EndpointPickerConfig
+      plugins:
+      - type: prefix-cache-affinity-filter
+        parameters: {affinityThreshold: 0.2667, maxTTFTPenaltyMs: 18000}
+      - {type: token-load-scorer}
+conversation-70b:
+  peer:
+    name: llm-d-recommended
+    batch_tokens: 512
+    capacity: 1.754
+    config:
+      apiVersion: llm-d.ai/v1alpha1
+      kind: EndpointPickerConfig
+      plugins:
+      - {type: prefix-cache-affinity-filter}
+      - {type: token-load-scorer}
+synthetic-32b:
+  peer:
+    name: llm-d-recommended
+    batch_tokens: 512
+    capacity: 1.327
+    config:
+      apiVersion: llm-d.ai/v1alpha1
+      kind: EndpointPickerConfig
+      plugins:
+      - {type: prefix-cache-affinity-filter}
+      - {type: token-load-scorer}
+conversation-moe:
+  peer:
+    name: llm-d
+    batch_tokens: 8192
+    capacity: 3.403
+    config:
+      apiVersion: llm-d.ai/v1alpha1
+      kind: EndpointPickerConfig
+      plugins:
+      - {type: queue-scorer}
+      - {type: kv-cache-utilization-scorer}
+      - {type: prefix-cache-scorer}
+      schedulingProfiles:
+      - name: default
+        plugins:
+        - {pluginRef: queue-scorer, weight: 2}
+        - {pluginRef: kv-cache-utilization-scorer, weight: 2}
+        - {pluginRef: prefix-cache-scorer, weight: 3}
+prefix-a100:
+  peer:
+    name: llm-d
+    batch_tokens: 2048
+    capacity: 15.34
+    config:
+      apiVersion: llm-d.ai/v1alpha1
+      kind: EndpointPickerConfig
+      plugins:
+      - {type: queue-scorer}
+      - {type: kv-cache-utilization-scorer}
+      - {type: prefix-cache-scorer}
+      schedulingProfiles:
+      - name: default
+        plugins:
+        - {pluginRef: queue-scorer, weight: 2}
+        - {pluginRef: kv-cache-utilization-scorer, weight: 2}
+        - {pluginRef: prefix-cache-scorer, weight: 3}
+conversation-mixed:
+  peer:
+    name: llm-d
+    batch_tokens: 512
+    capacity: 2.69
+    config:
+      apiVersion: llm-d.ai/v1alpha1
+      kind: EndpointPickerConfig
+      plugins:
+      - {type: queue-scorer}
+      - {type: kv-cache-utilization-scorer}
+      - {type: prefix-cache-scorer}
+      schedulingProfiles:
+      - name: default
+        plugins:
+        - {pluginRef: queue-scorer, weight: 2}
+        - {pluginRef: kv-cache-utilization-scorer, weight: 2}
+        - {pluginRef: prefix-cache-scorer, weight: 3}
+lora-1-s-loads:
+  peer:
+    name: cache-aware
+    batch_tokens: 8192
+    capacity: 7.585
+    config:
+      apiVersion: llm-d.ai/v1alpha1
+      kind: EndpointPickerConfig
+      plugins:
+      - {type: cache-aware-scorer}
+lora-99:
+  peer:
+    name: lora-llm-d-lora-tuned
+    batch_tokens: 1024
+    capacity: 22.45
+    config:
+      apiVersion: llm-d.ai/v1alpha1
+      kind: EndpointPickerConfig
+      plugins:
+      - {type: queue-scorer}
+      - {type: kv-cache-utilization-scorer}
+      - parameters: {matchLengthWeight: 0.692}
+        type: prefix-cache-scorer
+      - {type: lora-affinity-scorer}
+      schedulingProfiles:
+      - name: default
+        plugins:
+        - {pluginRef: queue-scorer, weight: 0.175}
+        - {pluginRef: kv-cache-utilization-scorer, weight: 1.1}
+        - {pluginRef: prefix-cache-scorer, weight: 23.6}
+        - {pluginRef: lora-affinity-scorer, weight: 2.09}
