@@ -10,6 +10,8 @@ conversation:
       - type: prefix-cache-affinity-filter
         parameters: {affinityThreshold: 0.691, maxTTFTPenaltyMs: 18500.0}
       - {type: token-load-scorer}
+  targets: {batch_tokens: 1024}
+  no-targets: {batch_tokens: 1024}
 synthetic:
   peer:
     name: synthetic-llm-d-recommended-tuned, adjusted
@@ -22,6 +24,8 @@ synthetic:
       - type: prefix-cache-affinity-filter
         parameters: {affinityThreshold: 0.2769, maxTTFTPenaltyMs: 15000.0}
       - {type: token-load-scorer}
+  targets: {batch_tokens: 2048}
+  no-targets: {batch_tokens: 1024}
 prefix:
   peer:
     name: llm-d
@@ -40,6 +44,8 @@ prefix:
         - {pluginRef: queue-scorer, weight: 2}
         - {pluginRef: kv-cache-utilization-scorer, weight: 2}
         - {pluginRef: prefix-cache-scorer, weight: 3}
+  targets: {batch_tokens: 1024}
+  no-targets: {batch_tokens: 1024}
 lora:
   peer:
     name: lora-llm-d-lora-tuned
@@ -61,6 +67,8 @@ lora:
         - {pluginRef: kv-cache-utilization-scorer, weight: 1.1}
         - {pluginRef: prefix-cache-scorer, weight: 23.6}
         - {pluginRef: lora-affinity-scorer, weight: 2.09}
+  targets: {batch_tokens: 1024}
+  no-targets: {batch_tokens: 512}
 agent:
   peer:
     name: lmetric
@@ -71,6 +79,8 @@ agent:
       kind: EndpointPickerConfig
       plugins:
       - {type: lmetric-scorer}
+  targets: {batch_tokens: 512}
+  no-targets: {batch_tokens: 1024}
 azure-code:
   peer:
     name: llm-d-recommended
@@ -82,6 +92,8 @@ azure-code:
       plugins:
       - {type: prefix-cache-affinity-filter}
       - {type: token-load-scorer}
+  targets: {batch_tokens: 1024}
+  no-targets: {batch_tokens: 1024}
 azure-conversation:
   peer:
     name: llm-d, adjusted
@@ -115,15 +127,18 @@ reasoning:
       - {type: token-load-scorer}
 conversation-70b:
   peer:
-    name: llm-d-recommended
+    name: conversation-llm-d-recommended-tuned
     batch_tokens: 512
-    capacity: 1.754
+    capacity: 1.788
     config:
       apiVersion: llm-d.ai/v1alpha1
       kind: EndpointPickerConfig
       plugins:
-      - {type: prefix-cache-affinity-filter}
+      - parameters: {affinityThreshold: 0.691, maxTTFTPenaltyMs: 18500.0}
+        type: prefix-cache-affinity-filter
       - {type: token-load-scorer}
+  targets: {batch_tokens: 512}
+  no-targets: {batch_tokens: 512}
 synthetic-32b:
   peer:
     name: llm-d-recommended
@@ -135,24 +150,22 @@ synthetic-32b:
       plugins:
       - {type: prefix-cache-affinity-filter}
       - {type: token-load-scorer}
+  targets: {batch_tokens: 8192}
+  no-targets: {batch_tokens: 512}
 conversation-moe:
   peer:
-    name: llm-d
+    name: conversation-llm-d-recommended-tuned
     batch_tokens: 8192
-    capacity: 3.403
+    capacity: 3.418
     config:
       apiVersion: llm-d.ai/v1alpha1
       kind: EndpointPickerConfig
       plugins:
-      - {type: queue-scorer}
-      - {type: kv-cache-utilization-scorer}
-      - {type: prefix-cache-scorer}
-      schedulingProfiles:
-      - name: default
-        plugins:
-        - {pluginRef: queue-scorer, weight: 2}
-        - {pluginRef: kv-cache-utilization-scorer, weight: 2}
-        - {pluginRef: prefix-cache-scorer, weight: 3}
+      - parameters: {affinityThreshold: 0.691, maxTTFTPenaltyMs: 18500.0}
+        type: prefix-cache-affinity-filter
+      - {type: token-load-scorer}
+  targets: {batch_tokens: 8192}
+  no-targets: {batch_tokens: 8192}
 prefix-a100:
   peer:
     name: llm-d
@@ -171,6 +184,8 @@ prefix-a100:
         - {pluginRef: queue-scorer, weight: 2}
         - {pluginRef: kv-cache-utilization-scorer, weight: 2}
         - {pluginRef: prefix-cache-scorer, weight: 3}
+  targets: {batch_tokens: 2048}
+  no-targets: {batch_tokens: 2048}
 conversation-mixed:
   peer:
     name: llm-d
@@ -189,6 +204,8 @@ conversation-mixed:
         - {pluginRef: queue-scorer, weight: 2}
         - {pluginRef: kv-cache-utilization-scorer, weight: 2}
         - {pluginRef: prefix-cache-scorer, weight: 3}
+  targets: {batch_tokens: 1024}
+  no-targets: {batch_tokens: 1024}
 lora-1-s-loads:
   peer:
     name: cache-aware
@@ -199,6 +216,8 @@ lora-1-s-loads:
       kind: EndpointPickerConfig
       plugins:
       - {type: cache-aware-scorer}
+  targets: {batch_tokens: 1024}
+  no-targets: {batch_tokens: 1024}
 lora-99:
   peer:
     name: lora-llm-d-lora-tuned
