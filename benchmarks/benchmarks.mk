@@ -67,3 +67,7 @@ bench-faults: .venv/dev .venv/envoy .peers/ready
 	.peers/python/bin/pip install -q -r $<
 	micromamba create -q -y -p $(abspath .peers/nginx) -c conda-forge nginx
 	touch $@
+
+.PHONY: bench-plan
+bench-plan: .venv/dev
+	$(BIN)/python -m benchmarks.plan

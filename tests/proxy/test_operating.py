@@ -119,7 +119,7 @@ async def test_a_recording_has_no_text_is_bounded_and_survives_a_crash(lab, tmp_
     with pytest.raises(traces.TraceError, match="is not a JSON object"):
         traces.parse(texts[0] + '{"timestamp": 12,}')  # Whole, so its damage is not a crash's.
     with pytest.raises(traces.TraceError, match="from a newer warmroute"):
-        traces.parse(texts[0].replace('"version":1', '"version":2'))
+        traces.parse(texts[0].replace('"version":2', '"version":3'))
 
 
 async def reloadable(lab, tmp_path, *servers):

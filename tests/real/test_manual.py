@@ -25,6 +25,7 @@ COMMANDS = commands(set(PAGES) - {processes.ROOT / page for page in walkthrough.
 SHORT = {
     "compare": ["--requests", 200, "--seeds", 1],
     "tune": ["--requests", 200, "--seeds", 1, "--trials", 3],
+    "plan": ["--requests", 200, "--max-requests", 300, "--against", "none"],
     "calibrate": ["--longest-prompt", 1024],
 }
 

@@ -142,11 +142,11 @@ class Runtime:
             journal.on_end.append(lambda flight: lines.write(log_entry(flight)))
             self._started.callback(lines.close)
         if settings.recording:
-            recorder = Recorder(settings.recording)
+            recorder = Recorder(settings.recording, self.dispatcher)
             self.telemetry.outputs["recording"] = recorder.file
             journal.on_start.append(recorder.started)
             journal.on_end.append(recorder.ended)
-            self._started.callback(recorder.file.close)
+            self._started.callback(recorder.close)
         if settings.otlp_endpoint:
             spans = Spans(self.pools.origin(settings.otlp_endpoint), settings.tracing)
             self.dispatcher.ledger.listen(spans)

@@ -17,6 +17,7 @@ COMMANDS = (
     "demo",
     "bench",
     "compare",
+    "plan",
     "tune",
     "calibrate",
 )

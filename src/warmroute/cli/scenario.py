@@ -1,4 +1,4 @@
-"""The options that describe a simulated experiment, shared by `compare` and `tune`."""
+"""The options that describe a simulated experiment, shared by `compare`, `plan` and `tune`."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -8,6 +8,7 @@ from typing import Any
 
 import click
 
+from warmroute.cli import recording
 from warmroute.cli.common import (
     Between,
     Failed,
@@ -118,6 +119,19 @@ engine_options = together(
     ),
 )
 
+rack_speed_option = click.option(
+    "--rack-gbps",
+    type=Positive(),
+    default=400.0,
+    help="Speed of KV transfers within a rack, in Gb/s.",
+)
+noise_option = click.option(
+    "--noise",
+    type=Between(0, 1),
+    default=0.05,
+    help="Random variation of each step's time, as a share of it.",
+)
+
 layout_options = together(
     click.option(
         "--prefill",
@@ -131,12 +145,7 @@ layout_options = together(
         default=1,
         help="Number of racks. Servers are spread evenly over them.",
     ),
-    click.option(
-        "--rack-gbps",
-        type=Positive(),
-        default=400.0,
-        help="Speed of KV transfers within a rack, in Gb/s.",
-    ),
+    rack_speed_option,
     click.option(
         "--cross-rack-gbps",
         type=Positive(),
@@ -145,12 +154,15 @@ layout_options = together(
     ),
 )
 
-options = together(
+traffic_options = together(
     click.option(
         "--workload",
         default="lora",
+        is_eager=True,
+        callback=recording.take_defaults,
         metavar="NAME|FILE",
-        help=f"{', '.join(catalog.BUILT_IN)}, or a Mooncake or Azure trace.",
+        help=f"{', '.join(catalog.BUILT_IN)}, a Mooncake or Azure trace, or a recording."
+        " A recording brings its own targets, fleet and engine, which other flags override.",
     ),
     click.option(
         "--split",
@@ -215,37 +227,9 @@ options = together(
         is_flag=True,
         help="A chat's next turn waits until the answer before it has ended.",
     ),
-    click.option(
-        "--servers", type=click.IntRange(1, 1000), default=8, help="Number of simulated servers."
-    ),
-    click.option(
-        "--speeds",
-        type=Positive(),
-        multiple=True,
-        metavar="X...",
-        help="Speeds, given to the servers in turn, as multiples of their engine's.",
-    ),
-    layout_options,
-    click.option(
-        "--noise",
-        type=Between(0, 1),
-        default=0.05,
-        help="Random variation of each step's time, as a share of it.",
-    ),
-    engine_options,
-    click.option(
-        "--die-at",
-        type=_FRACTION,
-        multiple=True,
-        help="One server dies when this share of a run has passed.",
-    ),
-    click.option(
-        "--join-at",
-        type=_FRACTION,
-        multiple=True,
-        help="One more server joins when this share of a run has passed.",
-    ),
-    fault_option("shares of the run"),
+)
+
+run_options = together(
     click.option(
         "--client-timeout",
         type=Seconds(),
@@ -264,6 +248,37 @@ options = together(
         help="Number of processes that run simulations.  [default: one a core]",
     ),
     click.option("--json", "as_json", is_flag=True, help="Print JSON in place of the table."),
+)
+
+options = together(
+    traffic_options,
+    click.option(
+        "--servers", type=click.IntRange(1, 1000), default=8, help="Number of simulated servers."
+    ),
+    click.option(
+        "--speeds",
+        type=Positive(),
+        multiple=True,
+        metavar="X...",
+        help="Speeds, given to the servers in turn, as multiples of their engine's.",
+    ),
+    layout_options,
+    noise_option,
+    engine_options,
+    click.option(
+        "--die-at",
+        type=_FRACTION,
+        multiple=True,
+        help="One server dies when this share of a run has passed.",
+    ),
+    click.option(
+        "--join-at",
+        type=_FRACTION,
+        multiple=True,
+        help="One more server joins when this share of a run has passed.",
+    ),
+    fault_option("shares of the run"),
+    run_options,
 )
 
 
@@ -310,8 +325,7 @@ def load_workload(name: str) -> Workload:
     try:
         trace = traces.parse(read_text(Path(name), traces.MAX_BYTES))
     except traces.TraceError as error:
-        place = f"{name}:{error.line}" if error.line else name
-        raise Failed(f"{place}: {printable(str(error), 300)}") from None
+        raise recording.failure(name, error) from None
     return catalog.from_trace(Path(name).stem, trace)
 
 
@@ -415,12 +429,15 @@ def _servers(given: dict[str, Any]) -> Sequence[SimulatedServer]:
     total = count + len(given["join_at"])
     if given["prefill"] >= count:
         raise Failed(f"--prefill must leave some of the {count} servers to decode")
+    default = EngineSpec(noise=given["noise"])
+    if not given["engine"]:
+        default = recording.engine(given["workload"], default)
     servers = [
         SimulatedServer(
             replace(spec, speed=speeds[n % len(speeds)]),
             labels(n, given["prefill"], 0, given["racks"]),
         )
-        for n, spec in enumerate(engine_specs(given, EngineSpec(noise=given["noise"]), total))
+        for n, spec in enumerate(engine_specs(given, default, total))
     ]
     for index, at in enumerate(given["die_at"]):
         servers[index] = replace(servers[index], dies_at=at)

@@ -1,10 +1,15 @@
-"""Writes traffic as a trace: times, lengths, adapters and keyed block hashes, and never text."""
+"""Writes traffic as a trace: times, lengths, adapters and keyed block hashes, and never text.
+
+Now and then a setup line adds the targets, the fleet's sizes and the learned speeds.
+"""
 
 import os
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from hashlib import blake2b
 from pathlib import Path
+from statistics import median_low
 from time import monotonic
 from typing import Any
 
@@ -12,13 +17,21 @@ import msgspec
 
 from warmroute.config.settings import Recording
 from warmroute.core import Media, hashing
+from warmroute.core.dispatch import Dispatcher
 from warmroute.core.flight import Flight
+from warmroute.core.peer_groups import ROLE_LABEL
 from warmroute.observe.line_file import LineFile
+from warmroute.plugins.default_policy.speeds import learned_speeds
+from warmroute.workload.setup import Setup
 from warmroute.workload.traces import RECORDING, RECORDING_VERSION
 
 BLOCK_TOKENS = 128
 # What an image or other media item stands for.
 MEDIA_TOKENS = 256
+# A recording that is still being written, or whose router died, has a setup line this recent.
+SETUP_SECONDS = 10.0
+# The recorded targets are the medians of this many recent requests.
+TARGET_REQUESTS = 256
 
 
 @contextmanager
@@ -39,11 +52,14 @@ def new_recording(path: Path, max_bytes: int) -> Iterator[Recording]:
 
 
 class Recorder:
-    def __init__(self, recording: Recording) -> None:
+    def __init__(self, recording: Recording, dispatcher: Dispatcher) -> None:
         self.file = LineFile(recording.descriptor, "recording", recording.max_bytes)
         self._recording = recording
         self._open: dict[Flight, dict[str, Any]] = {}
         self._last_answer = 1
+        self._dispatcher = dispatcher
+        self._targets: deque[tuple[float, float]] = deque(maxlen=TARGET_REQUESTS)
+        self._setup_at = monotonic()
 
     def started(self, flight: Flight) -> None:
         request, key = flight.request, self._recording.key
@@ -72,3 +88,42 @@ class Recorder:
             row |= {"adapter": flight.request.catalog_name or flight.request.adapter}
             row["output_length"] = self._last_answer
             self.file.write(row)
+            self._targets.append((flight.request.ttft_target, flight.request.tpot_target))
+            if monotonic() - self._setup_at >= SETUP_SECONDS:
+                self._write_setup()
+
+    def close(self) -> None:
+        if self._targets:
+            self._write_setup()
+        self.file.close()
+
+    def _write_setup(self) -> None:
+        self._setup_at = monotonic()
+        by_model = learned_speeds(self._dispatcher.scheduler.plugins)
+        learned = max(by_model.values(), key=lambda each: each.samples, default=None)
+        servers = [
+            endpoint
+            for endpoint in self._dispatcher.fleet.endpoints.values()
+            if endpoint.healthy and (not learned or endpoint.name in learned.paces)
+        ]
+        setup = Setup(
+            ttft_target_ms=_usual(ttft * 1000 for ttft, _ in self._targets),
+            tpot_target_ms=_usual(tpot * 1000 for _, tpot in self._targets),
+            models=len(by_model),
+            servers=len(servers),
+            prefill_servers=sum(each.labels.get(ROLE_LABEL) == "prefill" for each in servers),
+            cache_tokens=int(_usual(each.metrics.cache_tokens for each in servers)),
+            block_tokens=int(_usual(each.metrics.block_tokens for each in servers)),
+            adapter_slots=int(_usual(each.metrics.max_adapters for each in servers)),
+        )
+        if learned:
+            speeds = {f"{name}_seconds": each for name, each in learned.speeds._asdict().items()}
+            setup = msgspec.structs.replace(
+                setup, samples=learned.samples, batch_tokens=round(learned.batch_tokens), **speeds
+            )
+        self.file.write(setup)
+
+
+def _usual(values: Iterable[float]) -> float:
+    """The median of those that are known, or 0."""
+    return median_low([value for value in values if value] or [0])

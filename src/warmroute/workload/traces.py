@@ -12,15 +12,21 @@ from random import Random
 from statistics import median
 from typing import Any
 
+import msgspec
+
 from warmroute.workload.item import Item
+from warmroute.workload.setup import KIND, Setup
 
 MOONCAKE_BLOCK_TOKENS = 512
-RECORDING, RECORDING_VERSION = "warmroute-trace", 1
+RECORDING, RECORDING_VERSION = "warmroute-trace", 2
 MAX_TOKENS = 10_000_000
 # Recordings stop here too by default, so that they can be read.
 MAX_BYTES = 256 << 20
 
 _AZURE_COLUMNS = ("timestamp", "contexttokens", "generatedtokens")
+_HEAD_CHARACTERS = 4096
+# A line that a crash cut short does not match.
+_SETUP_LINE = re.compile(rf'\{{\s*"kind":\s*"{KIND}"[^{{}}\n]*\}}')
 _TIME = re.compile(
     r"(\d{4})[-/](\d\d)[-/](\d\d)[ T](\d\d?):(\d\d):(\d\d)([.,]\d+)? ?(?:Z|([+-]\d\d):?(\d\d))?"
 )
@@ -42,6 +48,20 @@ def parse(text: str) -> list[Item]:
         raise TraceError(0, "a trace needs at least two requests, at different times")
     times = list(_spread([item.at - items[0].at for item in items]))
     return [item._replace(at=at - times[0]) for item, at in zip(items, times, strict=True)]
+
+
+def setup(text: str) -> Setup | None:
+    """Of a recording's setup lines, the last with the most timings behind it."""
+    if RECORDING not in text[:_HEAD_CHARACTERS]:
+        return None
+    found = []
+    for match in _SETUP_LINE.finditer(text):
+        try:
+            found.append(msgspec.json.decode(match[0], type=Setup))
+        except msgspec.DecodeError as error:
+            line = text.count("\n", 0, match.start()) + 1
+            raise TraceError(line, f"is not a valid setup line: {error}") from None
+    return max(reversed(found), key=lambda each: each.samples, default=None)
 
 
 def _spread(times: Sequence[float]) -> Iterator[float]:
@@ -83,10 +103,12 @@ def _mooncake(rows: Sequence[tuple[int, str]]) -> Iterator[Item]:
             raise TraceError(line, "is not a JSON object; a Mooncake trace has one on each line")
         row = {key.lower(): value for key, value in row.items()}
         if row.get("format") == RECORDING:
-            if _tokens(row.get("version"), "version", line) != RECORDING_VERSION:
+            if _tokens(row.get("version"), "version", line) > RECORDING_VERSION:
                 message = f"is a recording of version {row.get('version')}, from a newer warmroute"
                 raise TraceError(line, message)
             block, is_ours = _tokens(row.get("block_tokens"), "block_tokens", line), True
+            continue
+        if is_ours and row.get("kind") == KIND:
             continue
         if not isinstance(adapter := row.get("adapter") or "", str):
             raise TraceError(line, "adapter must be text")

@@ -1,0 +1,125 @@
+"""The report of `warmroute plan`, as sentences, a table and a page."""
+
+from collections.abc import Iterator
+from html import escape
+from typing import Any
+
+from warmroute.report import page
+from warmroute.report.table import Table, milliseconds
+
+Report = dict[str, Any]
+
+
+def sentences(report: Report) -> list[str]:
+    found = list(_of_plan(report) if report["plan"] else _of_no_plan(report))
+    return found + [f"Not {engine}: {why}." for engine, why in report["ruled_out"].items()]
+
+
+def table(report: Report) -> Table | None:
+    rows = []
+    if plan := report["plan"]:
+        rows.append(_row("plan", plan, plan["run"]))
+        if plan["next_cheaper"]:
+            rows.append(_row("next cheaper", plan, plan["next_cheaper"]))
+    for key, name in (("other_designs", "other design"), ("other_policies", "")):
+        for fleet in report[key]:
+            rows.append(_row(name or fleet["policy"], fleet, fleet["run"] or fleet["next_cheaper"]))
+    title = (
+        f"Simulated: {report['workload']} at {report['rate']:.4g}/s."
+        f" Targets: TTFT {report['ttft_target'] * 1000:g} ms,"
+        f" TPOT {report['tpot_target'] * 1000:g} ms. Counts are without spares."
+    )
+    columns = ["fleet", "engine", "servers", "prefill", "batch", "slots", "simulated", "passes"]
+    columns += ["on target %", "p90 TTFT ms", "p90 TPOT ms"]
+    return Table(title, columns, rows) if rows else None
+
+
+def html(report: Report) -> str:
+    priced = bool(report["plan"] and report["plan"]["cost_per_hour"])
+    key, unit = ("cost_per_hour", "cost an hour") if priced else ("servers", "servers")
+    lines: dict[str, list[tuple[float, float]]] = {}
+    for fleet in (*report["curve"], *report["other_policies"]):
+        if fleet[key]:
+            lines.setdefault(fleet["policy"], []).append((fleet["rate"], fleet[key]))
+    rows = table(report)
+    return page.page(
+        "Capacity plan",
+        *(f"<p>{escape(sentence)}</p>" for sentence in sentences(report)),
+        rows.html() if rows else "",
+        page.chart("Cost against load, with spares", "requests a second", unit, lines),
+    )
+
+
+def _of_plan(report: Report) -> Iterator[str]:
+    plan = report["plan"]
+    run, cheaper = plan["run"], plan["next_cheaper"]
+    parts = [f"{plan['engine']}", _count(plan["gpus"], "GPU")]
+    if prefill := plan["prefill_servers"]:
+        parts.append(f"{prefill} for prefill and {plan['servers'] - prefill} for decode")
+    if plan["spares"]:
+        parts.append(f"{plan['spares']} of the servers spare")
+    if plan["cost_per_hour"]:
+        parts.append(f"{plan['cost_per_hour']:,.2f} an hour")
+    need = f"{_about(run)}{_count(plan['servers'], 'server')}"
+    yield f"{_load(report)} needs {need} ({', '.join(parts)})."
+    if cheaper:
+        yield f"The limit is {plan['limit']}. With {cheaper['servers']}, {_achieved(cheaper)}."
+    for rival in report["other_policies"]:
+        if rival["servers"]:
+            more = rival["servers"] - plan["servers"]
+            gap = f"{abs(more)} {'more' if more > 0 else 'fewer'}" if more else "the same"
+            yield f"{rival['policy']} would need {_about(rival['run'])}{rival['servers']}: {gap}."
+        else:
+            yield f"{rival['policy']} fails even with {rival['next_cheaper']['servers']} servers."
+    if _about(run):
+        yield (
+            f"This is scaled from a simulation of {run['simulated_servers']} servers."
+            " Raise --max-requests to simulate more of the fleet."
+        )
+
+
+def _of_no_plan(report: Report) -> Iterator[str]:
+    yield f"{_load(report)}: no fleet was found that meets the targets."
+    for fleet in report["other_designs"][:1]:
+        run = fleet["next_cheaper"]
+        yield (
+            f"Even with {run['servers']} servers of {fleet['engine']}, {_achieved(run)}."
+            f" The limit is {fleet['limit']}."
+        )
+
+
+def _load(report: Report) -> str:
+    rate, mean = f"{report['rate']:.4g}", f"{report['mean_rate']:.4g}"
+    peak = f" (the peak; the mean is {mean})" if rate != mean else ""
+    return f"{report['workload']} at {rate} requests a second{peak}"
+
+
+def _achieved(run: dict[str, Any]) -> str:
+    if run["attainment"] is None:
+        return "the queues grow without end"
+    doubt = f", but {run['doubt']}" if run["doubt"] else ""
+    return f"{_about(run)}{run['attainment']:.0%} of requests would be on target{doubt}"
+
+
+def _about(run: dict[str, Any]) -> str:
+    return "about " if run["simulated_servers"] < run["servers"] else ""
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
+def _row(name: str, fleet: dict[str, Any], run: dict[str, Any]) -> list[str]:
+    ended = run["attainment"] is not None
+    return [
+        name,
+        fleet["engine"],
+        str(run["servers"]),
+        str(run["prefill_servers"] or "-"),
+        str(fleet["batch_tokens"]),
+        str(fleet["adapter_slots"]),
+        f"{run['simulated_servers']} of them" if _about(run) else "whole",
+        "yes" if run is fleet["run"] else "no",
+        f"{100 * run['attainment']:.1f}" if ended else "overloaded",
+        *(milliseconds(run[kind]["p90"] if ended else None) for kind in ("ttft", "tpot")),
+    ]

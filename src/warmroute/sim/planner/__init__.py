@@ -1,0 +1,1 @@
+"""Finds the cheapest fleet that meets the targets: arithmetic first, then few simulations."""

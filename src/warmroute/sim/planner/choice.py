@@ -1,0 +1,223 @@
+"""Chooses among designs. Each challenges the cheapest so far, at a size that would cost less."""
+
+import gc
+import logging
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass, field, replace
+from signal import SIG_IGN, SIGINT, signal
+
+from warmroute.sim.experiment import Experiment
+from warmroute.sim.planner.sizing import Sized, next_cheaper, size
+from warmroute.sim.planner.trial import Design, Outcome, Trials
+
+# vLLM's defaults for --max-num-batched-tokens on small and on large GPUs.
+BATCH_TOKENS = (2048, 8192)
+ADAPTER_SLOTS = (8, 16, 32)
+# What a further slot takes from the KV cache. Assumed, as in EngineSpec.
+ADAPTER_BYTES = 100_000_000
+# A second ratio is tried this far from one that won.
+PREFILL_SHARE_STEP = 0.15
+# Of the planned rate, for the curve of cost against load.
+CURVE_LOADS = (0.25, 0.5, 2.0)
+
+_base: Experiment
+
+
+def _start_worker(base: Experiment) -> None:
+    global _base
+    _base = base
+    signal(SIGINT, SIG_IGN)
+    logging.disable(logging.WARNING)
+    gc.set_threshold(50_000, 20, 100)
+
+
+def _size(design: Design, rate: float, guess: int | None, most: int | None) -> Sized:
+    return size(Trials(_base, design, rate), guess, most)
+
+
+def _run_to_the_end(design: Design, rate: float, servers: int) -> Outcome:
+    return Trials(_base, design, rate).run(servers, to_the_end=True)
+
+
+@dataclass(frozen=True)
+class Question:
+    base: Experiment
+    rate: float
+    # One for each engine, with the settings to start from.
+    designs: Sequence[Design]
+    # Config texts by name.
+    rivals: Mapping[str, str] = field(default_factory=dict)
+    # For each role.
+    spares: int = 0
+    choose_batch: bool = True
+    choose_slots: bool = True
+    # None leaves it to the search.
+    split: bool | None = None
+    curve: bool = False
+
+    @property
+    def steps(self) -> int:
+        return len(self.designs) * len(_Search.STAGES) + 1
+
+    def spares_of(self, design: Design) -> int:
+        return self.spares * design.least_servers
+
+    def cost(self, sized: Sized) -> float:
+        """For an hour, or in servers if there are no prices."""
+        if not sized.passed:
+            return math.inf
+        return (sized.passed.servers + self.spares_of(sized.design)) * (sized.design.price or 1)
+
+
+@dataclass
+class Answer:
+    best: Sized | None = None
+    # Every design that was simulated, the best included.
+    tried: list[Sized] = field(default_factory=list)
+    # By engine: why no fleet of it can do, or none can cost less.
+    ruled_out: dict[str, str] = field(default_factory=dict)
+    rivals: list[Sized] = field(default_factory=list)
+    curve: list[Sized] = field(default_factory=list)
+
+
+def answer(question: Question, jobs: int | None, on_step: Callable[[], None]) -> Answer:
+    pool = ProcessPoolExecutor(jobs, initializer=_start_worker, initargs=(question.base,))
+    try:
+        return _Search(question, pool).run(on_step)
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+class _Search:
+    def __init__(self, question: Question, pool: ProcessPoolExecutor) -> None:
+        self.question, self.pool, self.answer = question, pool, Answer()
+
+    def run(self, on_step: Callable[[], None]) -> Answer:
+        question, hopeful = self.question, []
+        for design in question.designs:
+            bounds = self._trials(design).bounds
+            if obstacle := bounds.obstacle():
+                self.answer.ruled_out[design.engine] = obstacle
+            else:
+                hopeful.append((bounds.fewest_servers(question.rate), design))
+        for fewest, design in sorted(hopeful, key=lambda each: each[0] * (each[1].price or 1)):
+            if (most := self._most(design)) is not None and most < fewest:
+                reason = f"it needs at least {fewest} servers, which would cost no less"
+                self.answer.ruled_out[design.engine] = reason
+                continue
+            for stage in self.STAGES:
+                design = self._challenge(list(stage(self, design))) or design
+                on_step()
+        if best := self.answer.best:
+            self._put_in_context(best)
+        on_step()
+        return self.answer
+
+    def _first(self, design: Design) -> Iterator[Design]:
+        yield self._split(design) if self.question.split else design
+
+    def _more_slots(self, design: Design) -> Iterator[Design]:
+        spec, items = design.server.spec, self._trials(design).bounds.items
+        adapters = len({item.adapter for item in items} - {""})
+        last = self.answer.tried[-1] if self.answer.tried else None
+        hit_limit = last and last.failed and last.failed.limit == "adapter slots"
+        if not (self.question.choose_slots and hit_limit):
+            return
+        more = {min(slots, adapters, spec.host_adapters or slots) for slots in ADAPTER_SLOTS}
+        for slots in sorted(more):
+            taken = (slots - spec.adapter_slots) * ADAPTER_BYTES // spec.kv_token_bytes
+            if slots > spec.adapter_slots and taken < spec.cache_tokens / 2:
+                yield _with(design, adapter_slots=slots, cache_tokens=spec.cache_tokens - taken)
+
+    def _other_batches(self, design: Design) -> Iterator[Design]:
+        spec = design.server.spec
+        for tokens in BATCH_TOKENS if self.question.choose_batch else ():
+            if spec.max_sequences <= tokens != spec.batch_tokens:
+                yield _with(design, batch_tokens=tokens)
+
+    def _with_split(self, design: Design) -> Iterator[Design]:
+        if self.question.split is None:
+            yield self._split(design)
+
+    def _other_ratios(self, design: Design) -> Iterator[Design]:
+        if self.question.split and not design.prefill_share:
+            design = self._split(design)
+        for step in (-PREFILL_SHARE_STEP, PREFILL_SHARE_STEP) if design.prefill_share else ():
+            if 0 < design.prefill_share + step < 1:
+                yield replace(design, prefill_share=design.prefill_share + step)
+
+    STAGES = (_first, _more_slots, _other_batches, _with_split, _other_ratios)
+
+    def _split(self, design: Design) -> Design:
+        """In the ratio of the work, as nearly as the fleet that will be simulated allows."""
+        trials = self._trials(design)
+        servers = max(trials.bounds.fewest_servers(self.question.rate), 2)
+        modelled, share = trials.model_servers(servers), trials.bounds.load(servers).prefill_share
+        prefill = replace(design, prefill_share=share).prefill_servers(modelled)
+        return replace(design, prefill_share=prefill / modelled if modelled < servers else share)
+
+    def _trials(self, design: Design) -> Trials:
+        return Trials(self.question.base, design, self.question.rate)
+
+    def _most(self, design: Design) -> int | None:
+        """The largest fleet that is cheaper than the best by more than the search's resolution."""
+        if not ((best := self.answer.best) and best.passed):
+            return None
+        cost, spares = self.question.cost(best), self.question.spares_of(design)
+        if design.engine == best.design.engine:
+            return next_cheaper(best.passed.servers) + self.question.spares_of(best.design) - spares
+        return math.ceil(cost / (design.price or 1) - 1e-9) - 1 - spares
+
+    def _challenge(self, designs: Sequence[Design]) -> Design | None:
+        """The one that became the best, if any did."""
+        question, futures, winner = self.question, [], None
+        for design in designs:
+            most = self._most(design)
+            if most is None or self._could_do(design, most):
+                futures.append(self.pool.submit(_size, design, question.rate, None, most))
+        for future in futures:
+            self.answer.tried.append(sized := future.result())
+            best = self.answer.best
+            if question.cost(sized) < (question.cost(best) if best else math.inf):
+                self.answer.best, winner = sized, sized.design
+        return winner
+
+    def _could_do(self, design: Design, servers: int) -> bool:
+        if servers < design.least_servers:
+            return False
+        load = self._trials(design).bounds.load(servers)
+        # Servers that only prefill take no decode steps, so a split has a higher ceiling.
+        each = 1 / (load.prefill_seconds + load.decode_seconds)
+        return servers * (each if design.prefill_share else load.rate) >= self.question.rate
+
+    def _put_in_context(self, best: Sized) -> None:
+        assert best.passed
+        question, pool, servers = self.question, self.pool, best.passed.servers
+        whole = replace(best.design, prefill_share=0.0)
+        rivals = [
+            pool.submit(_size, rival, question.rate, self._rival_guess(rival, best), None)
+            for name, text in question.rivals.items()
+            for rival in [replace(whole, policy=name, config_text=text)]
+        ]
+        curve = [
+            pool.submit(_size, best.design, question.rate * load, math.ceil(servers * load), None)
+            for load in (CURVE_LOADS if question.curve else ())
+        ]
+        if best.failed and not best.failed.point:
+            cheaper = pool.submit(_run_to_the_end, best.design, best.rate, best.failed.servers)
+            self.answer.best = replace(best, failed=cheaper.result())
+        self.answer.rivals = [future.result() for future in rivals]
+        self.answer.curve = [future.result() for future in curve]
+
+    def _rival_guess(self, rival: Design, best: Sized) -> int:
+        """Where it would have the same share of its ceiling as the plan has."""
+        assert best.passed
+        ceiling = self._trials(best.design).bounds.ceiling(best.passed.servers)
+        return self._trials(rival).bounds.fewest_servers(ceiling)
+
+
+def _with(design: Design, **changes: int) -> Design:
+    spec = replace(design.server.spec, **changes)  # type: ignore[arg-type]
+    return replace(design, server=replace(design.server, spec=spec))

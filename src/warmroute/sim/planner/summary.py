@@ -1,0 +1,69 @@
+"""A planner's answer, fit for JSON."""
+
+from typing import Any
+
+from warmroute.sim.planner.choice import Answer, Question
+from warmroute.sim.planner.sizing import Sized
+from warmroute.sim.planner.trial import Outcome
+
+FORMAT_VERSION = 1
+
+
+def summary(question: Question, answer: Answer, mean_rate: float) -> dict[str, Any]:
+    workload, best = question.base.workload, answer.best
+    plan = _fleet(question, best) if best else None
+    others = [each for each in answer.tried if not best or each.design != best.design]
+    curve = sorted([best, *answer.curve], key=lambda each: each.rate) if best else []
+    return {
+        "version": FORMAT_VERSION,
+        "simulated": True,
+        "workload": workload.name,
+        "seed": question.base.seed,
+        "mean_rate": mean_rate,
+        "rate": question.rate,
+        "ttft_target": workload.ttft_target,
+        "tpot_target": workload.tpot_target,
+        "servers": plan["servers"] if plan else None,
+        "plan": plan,
+        "other_designs": [_fleet(question, each) for each in others],
+        "ruled_out": answer.ruled_out,
+        "other_policies": [_fleet(question, each) for each in answer.rivals],
+        "curve": [_fleet(question, each) for each in curve if answer.curve],
+    }
+
+
+def _fleet(question: Question, sized: Sized) -> dict[str, Any]:
+    """Its counts include the spares, and are None if no size passed."""
+    design, spec, passed = sized.design, sized.design.server.spec, sized.passed
+    servers = passed and passed.servers + question.spares_of(design)
+    prefill = passed and design.prefill_servers(passed.servers)
+    return {
+        "engine": design.engine,
+        "policy": design.policy,
+        "rate": sized.rate,
+        "servers": servers,
+        "prefill_servers": prefill and prefill + question.spares,
+        "spares": question.spares_of(design),
+        "gpus": servers and servers * spec.gpus,
+        "cost_per_hour": question.cost(sized) if passed and design.price else None,
+        "batch_tokens": spec.batch_tokens,
+        "adapter_slots": spec.adapter_slots,
+        # A fleet of the least size may be far from any limit.
+        "limit": sized.failed and sized.failed.limit,
+        "run": passed and _run(sized, passed),
+        "next_cheaper": sized.failed and _run(sized, sized.failed),
+    }
+
+
+def _run(sized: Sized, outcome: Outcome) -> dict[str, Any]:
+    point = outcome.point
+    return {
+        "servers": outcome.servers,
+        "prefill_servers": sized.design.prefill_servers(outcome.servers),
+        "simulated_servers": outcome.simulated_servers,
+        "requests": outcome.requests,
+        "attainment": point and point.attainment,
+        "ttft": point and point.ttft,
+        "tpot": point and point.tpot,
+        "doubt": outcome.doubt,
+    }

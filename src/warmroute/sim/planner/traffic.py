@@ -1,0 +1,52 @@
+"""Reshapes a workload for planning: a trace's peak held for ever, and a scale model's adapters."""
+
+from collections import Counter
+from dataclasses import dataclass, fields, replace
+from itertools import accumulate
+from typing import NamedTuple
+
+from warmroute.workload.catalog import Workload
+from warmroute.workload.item import Item
+
+
+class Levelled(NamedTuple):
+    workload: Workload
+    # The rate of the busiest window over the mean rate.
+    peak_factor: float
+
+
+def levelled(workload: Workload, window_seconds: float) -> Levelled:
+    """Gives each window of a trace the same rate, and keeps the bursts within it.
+
+    Replaying the trace as it is, at its peak rate, would count the peak twice.
+    """
+    if not (trace := workload.trace):
+        return Levelled(workload, 1.0)
+    windows = min(max(int(trace[-1].at // window_seconds), 1), len(trace))
+    places = [min(item.at / trace[-1].at, 1 - 1e-12) * windows for item in trace]
+    counts = Counter(map(int, places))
+    starts = [0, *accumulate(counts[window] for window in range(windows))]
+    level = [
+        item._replace(at=starts[int(place)] + place % 1 * counts[int(place)])
+        for item, place in zip(trace, places, strict=True)
+    ]
+    return Levelled(replace(workload, trace=level), max(counts.values()) * windows / len(trace))
+
+
+@dataclass(frozen=True)
+class _MergedAdapters(Workload):
+    share: float = 1.0
+
+    def items(self, count: int, seed: int, skip: int = 0) -> list[Item]:
+        items = super().items(count, seed, skip)
+        ranked = [name for name, _ in Counter(i.adapter for i in items if i.adapter).most_common()]
+        merged = {name: ranked[int(rank * self.share)] for rank, name in enumerate(ranked)}
+        return [item._replace(adapter=merged.get(item.adapter, "")) for item in items]
+
+
+def with_fewer_adapters(workload: Workload, share: float) -> Workload:
+    """Merges neighbours in popularity, so that a model has as many adapters a slot as its fleet."""
+    if share >= 1:
+        return workload
+    values = {field.name: getattr(workload, field.name) for field in fields(Workload)}
+    return _MergedAdapters(**values, share=share)

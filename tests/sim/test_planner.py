@@ -1,0 +1,186 @@
+import json
+from dataclasses import replace
+
+import pytest
+from click.testing import CliRunner
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from warmroute.cli import compare, main, scenario
+from warmroute.sim.planner.bounds import Bounds
+from warmroute.sim.planner.sizing import bracket, next_cheaper
+from warmroute.sim.planner.traffic import levelled, with_fewer_adapters
+from warmroute.sim.planner.trial import Outcome
+from warmroute.sim.spec import EngineSpec
+from warmroute.workload import catalog
+from warmroute.workload.item import Item
+
+# Few requests fit in this cache, so a short run is steady.
+SMALL = ("--workload", "uniform", "--cache-tokens", 12_000, "--requests", 400, "--jobs", 1)
+ONE_DESIGN = ("--batch-tokens", 8192, "--no-disaggregate", "--against", "none")
+HEAD = {"format": "warmroute-trace", "version": 2, "block_tokens": 128}
+SETUP = {
+    "kind": "setup",
+    "ttft_target_ms": 700,
+    "tpot_target_ms": 90,
+    "servers": 3,
+    "prefill_servers": 1,
+    "cache_tokens": 9000,
+    "block_tokens": 16,
+    "samples": 500,
+    "step_seconds": 0.02,
+    "prefill_token_seconds": 1e-4,
+}
+
+
+def invoke(*words):
+    return CliRunner().invoke(main, [str(word) for word in words], catch_exceptions=False)
+
+
+def planned(*words):
+    return json.loads(invoke("plan", "--json", *words).stdout)
+
+
+def recording(folder, *setups):
+    rows = [{"timestamp": 200 * n, "input_length": 900, "output_length": 20} for n in range(100)]
+    (path := folder / "traffic.jsonl").write_text(
+        "\n".join(map(json.dumps, [HEAD, *rows, *setups]))
+    )
+    return path
+
+
+def described(*words):
+    return scenario.experiment(compare.command.make_context("", list(map(str, words))).params)
+
+
+@settings(derandomize=True, max_examples=200, deadline=None)
+@given(needed=st.integers(1, 300), guess=st.integers(1, 200), ended_early=st.booleans())
+def test_the_search_ends_on_a_pass_whose_next_cheaper_fleet_fails(needed, guess, ended_early):
+    def run(servers):
+        return Outcome(servers, servers, 0, servers >= needed, None if ended_early else 1, "")
+
+    passed, failed = bracket(run, guess, 1, 200)
+    if needed > 200:
+        assert passed is None and failed.servers == 200
+    else:
+        assert next_cheaper(passed.servers) < needed <= passed.servers
+        assert failed.servers < needed if failed else passed.servers == 1
+
+
+def test_the_plan_holds_on_another_seed_and_one_server_fewer_does_not():
+    report = planned(*SMALL, *ONE_DESIGN, "--rate", 8, "--spares", 2)
+    servers = report["plan"]["run"]["servers"]
+    assert (report["version"], report["servers"]) == (1, servers + 2)
+    assert report["plan"]["limit"] == "KV memory"
+    run = ("--rate", 8, "--seed", 9, "--seeds", 1, "--json")
+    shares = [
+        json.loads(invoke("compare", "default", *SMALL, *run, "--servers", count).stdout)
+        for count in (servers, servers - 1)
+    ]
+    enough, fewer = (each["policies"][0]["runs"][0]["attainment"] for each in shares)
+    assert enough >= 0.9 > fewer
+
+
+@pytest.mark.parametrize(("prices", "engine"), [((1, 9), "a100"), ((9, 1), "h100")])
+def test_prices_choose_the_engine(prices, engine):
+    engines = ("--engine", "llama8b-a100", "--price", prices[0])
+    engines += ("--engine", "llama8b-h100", "--price", prices[1])
+    report = planned(*SMALL, *ONE_DESIGN, "--rate", 2, *engines)
+    assert report["plan"]["engine"] == f"llama8b-{engine}"
+    assert report["plan"]["cost_per_hour"] == report["servers"]
+    assert len(report["ruled_out"]) == 1
+
+
+def test_more_adapter_slots_are_chosen_when_they_are_the_limit():
+    flags = ("--adapters", 12, "--zipf", 0, "--rate", 10, "--requests", 400, *ONE_DESIGN)
+    pinned, free = planned(*flags, "--adapter-slots", 4), planned(*flags)
+    assert pinned["plan"]["limit"] == "adapter slots"
+    assert free["plan"]["adapter_slots"] > 4 and free["servers"] < pinned["servers"]
+
+
+def test_a_large_fleet_says_that_it_is_scaled_and_the_page_has_its_curve(tmp_path):
+    flags = ("--max-requests", 300, "--batch-tokens", 8192, "--no-disaggregate", "--rate", 100)
+    page = tmp_path / "plan.html"
+    said = invoke("plan", "least-in-flight", *SMALL, *flags, "--against", "none", "--html", page)
+    assert "needs about" in said.stdout and "scaled from a simulation of 4" in said.stdout
+    assert page.read_text().count("<circle") == 4
+
+
+def test_a_split_fleet_has_spares_in_each_role():
+    flags = ("--rate", 3, "--disaggregate", "--spares", 1, "--batch-tokens", 8192)
+    report = planned(*SMALL, *flags, "--against", "round-robin")
+    plan, (rival,) = report["plan"], report["other_policies"]
+    assert plan["prefill_servers"] == plan["run"]["prefill_servers"] + 1 >= 2
+    assert plan["servers"] == plan["run"]["servers"] + 2
+    assert (rival["policy"], rival["prefill_servers"]) == ("round-robin", 0)
+
+
+@pytest.mark.parametrize(
+    ("flag", "value", "reason"),
+    [
+        ("--tpot-target-ms", 3, "100% of requests miss the TPOT target"),
+        ("--ttft-target-ms", 5, "100% of requests miss the TTFT target"),
+        ("--cache-tokens", 512, "100% of requests do not fit in a KV cache of 512 tokens"),
+    ],
+)
+def test_a_target_out_of_reach_is_explained(flag, value, reason):
+    result = invoke("plan", "--workload", "uniform", "--rate", 5, flag, value)
+    assert result.exit_code == 1 and reason in result.stdout
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("", "--rate is needed"),
+        ("--rate 1 --engine llama8b-h100 --engine llama8b-a100", "one --price for each"),
+        ("round-robin --rate 1 --disaggregate", "cannot split"),
+    ],
+)
+def test_bad_flags_are_refused(words, message):
+    result = invoke("plan", *words.split())
+    assert result.exit_code == 2 and message in result.stderr
+
+
+def test_servers_taken_in_turn_gain_no_cache_from_a_larger_fleet():
+    pooled = Bounds(catalog.BUILT_IN["chat"], EngineSpec(), 1)
+    in_turn = replace(pooled, follows_prefixes=False)
+    assert in_turn.load(32).prefill_seconds > 2 * pooled.load(32).prefill_seconds
+
+
+def test_a_peak_is_counted_once():
+    times = [*range(100), *(100 + n / 3 for n in range(301))]
+    trace = [Item(at, [(0, 10)], 1) for at in times]
+    workload, factor = levelled(catalog.from_trace("day", trace), 100)
+    assert factor == pytest.approx(1.5, rel=0.01)
+    assert workload.trace[200].at == pytest.approx(workload.trace[-1].at / 2, rel=0.01)
+
+
+def test_a_scale_model_has_as_many_adapters_a_server():
+    items = with_fewer_adapters(catalog.BUILT_IN["lora"], 1 / 8).items(2000, 1)
+    assert len({item.adapter for item in items}) == 8
+
+
+def test_a_recording_describes_the_fleet_and_flags_override_it(tmp_path):
+    path = recording(tmp_path, SETUP, SETUP | {"samples": 60, "step_seconds": 9})
+    base = described("--workload", path)
+    assert (base.workload.ttft_target, base.workload.tpot_target) == (0.7, 0.09)
+    assert [s.labels["llm-d.ai/role"] for s in base.servers] == ["prefill", "decode", "decode"]
+    assert (base.servers[0].spec.step_seconds, base.servers[0].spec.cache_tokens) == (0.02, 9000)
+    other = described("--servers", 5, "--workload", path, "--engine", "llama8b-h100")
+    assert len(other.servers) == 5 and other.servers[0].spec.cache_tokens > 9000
+    report = planned("--workload", path, "--requests", 400, *ONE_DESIGN)
+    assert (report["rate"], report["plan"]["engine"]) == (pytest.approx(5), "as recorded")
+
+
+def test_speeds_from_few_timings_are_not_used(tmp_path, capsys):
+    base = described("--workload", recording(tmp_path, SETUP | {"samples": 3}))
+    assert base.servers[0].spec.step_seconds == EngineSpec().step_seconds
+    assert "has 3 timings" in capsys.readouterr().err
+
+
+def test_a_damaged_setup_line_is_named_and_a_cut_one_is_skipped(tmp_path):
+    result = invoke("plan", "--workload", recording(tmp_path, SETUP | {"servers": -1}))
+    assert result.exit_code == 2 and "traffic.jsonl:102" in result.stderr
+    path = recording(tmp_path, SETUP, SETUP | {"servers": 7})
+    path.write_text(path.read_text()[:-9])
+    assert len(described("--workload", path).servers) == 3
