@@ -162,7 +162,8 @@ def test_calibration_recovers_an_engine_s_constants_and_its_file_reads_back(tmp_
         return calibration.Timing(probe, probe.prompt_tokens, ttft, step)
 
     fitted, error = calibration.fit([*map(timing, calibration.probes(4096, 8))], EngineSpec())
-    assert error < 1e-6 and vars(fitted) == pytest.approx(vars(true))
+    assert error < 1e-6 and fitted.bend == true.bend
+    assert vars(fitted) | {"bend": 0} == pytest.approx(vars(true) | {"bend": 0})
     (file := tmp_path / "f").write_text(spec_file.dumps(fitted, "m", error))
     assert spec_file.load(file) == fitted
     file.write_text(file.read_text().replace('"version": 1', '"version": 2'))
