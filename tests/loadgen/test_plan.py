@@ -166,6 +166,6 @@ def test_calibration_recovers_an_engine_s_constants_and_its_file_reads_back(tmp_
     assert vars(fitted) | {"bend": 0} == pytest.approx(vars(true) | {"bend": 0})
     (file := tmp_path / "f").write_text(spec_file.dumps(fitted, "m", error))
     assert spec_file.load(file) == fitted
-    file.write_text(file.read_text().replace('"version": 1', '"version": 2'))
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"version": 99}))
     with pytest.raises(ConfigError, match="version"):
         spec_file.load(file)
