@@ -2,15 +2,14 @@
 
 import json
 import re
-import shutil
 import signal
 import subprocess
 import urllib.error
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
-from tests import processes
+from tests import browser, processes
 from warmroute.cli.demo import ADAPTERS, CHATS, TURNS
 
 
@@ -40,12 +39,8 @@ def test_a_demo_that_does_not_stay_prints_no_address():
 
 
 def test_the_dashboard_moves_opens_a_decision_and_shows_markup_as_text(demo):
-    if not (chromium := shutil.which("chromium") or shutil.which("google-chrome")):
-        pytest.skip("needs chromium on the PATH")
-    # Every name but loopback fails to resolve, so the browser can reach nothing else.
-    flags = ["--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1", "--no-proxy-server"]
-    with sync_playwright() as playwright:
-        page = playwright.chromium.launch(executable_path=chromium, args=flags).new_page()
+    with browser.chromium() as chromium:
+        page = chromium.new_page()
         asked, errors = [], []
         page.on("request", lambda request: asked.append(request.url))
         page.on("pageerror", lambda error: errors.append(error))
