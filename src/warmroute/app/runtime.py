@@ -22,7 +22,7 @@ from warmroute.cluster.workers import WorkerInfo, WorkerLinks
 from warmroute.config import Config
 from warmroute.config.endpoints import from_url
 from warmroute.config.settings import Settings
-from warmroute.core import Endpoint
+from warmroute.core import Endpoint, demand
 from warmroute.core.dispatch import Dispatcher
 from warmroute.core.drains import Drains
 from warmroute.core.health import TICK_SECONDS
@@ -41,6 +41,7 @@ from warmroute.observe.metrics import Telemetry
 from warmroute.observe.recorder import Recorder
 from warmroute.observe.spans import Spans
 from warmroute.observe.views import Views
+from warmroute.plugins.default_policy.request_costs import trusted_costs
 from warmroute.wire.connectors import CONNECTORS
 
 log = logging.getLogger(__name__)
@@ -62,6 +63,7 @@ class Runtime:
         )
         self.fleet = dispatcher.fleet
         self.fleet.health.down_silence_seconds = settings.health_timeout
+        dispatcher.demand.configure(settings.server_startup_time, settings.target_utilization)
         self.readiness = Readiness(self.fleet)
         self.pools = Pools(config, settings, self.fleet, Outbox())
         self.drains = Drains(self.fleet)
@@ -106,6 +108,7 @@ class Runtime:
             self._started.callback(discovery.stop)
             discovery.start(self.config, self._fixed)
         self._started.callback(asyncio.create_task(self._tidy()).cancel)
+        self._started.callback(asyncio.create_task(self._weigh_demand()).cancel)
         self._started.callback(asyncio.create_task(self._watch_for_silence()).cancel)
 
     def stop(self) -> None:
@@ -237,6 +240,16 @@ class Runtime:
             except Exception:
                 log.exception("looking for hung servers failed")
             await asyncio.sleep(TICK_SECONDS)
+
+    async def _weigh_demand(self) -> None:
+        dispatcher = self.dispatcher
+        while True:
+            try:
+                learned = trusted_costs(dispatcher.scheduler.plugins)
+                dispatcher.demand.tick(monotonic(), dispatcher.waiting, learned)
+            except Exception:
+                log.exception("working out the desired replicas failed")
+            await asyncio.sleep(demand.TICK_SECONDS)
 
     async def _tidy(self) -> None:
         stale_after = self.settings.metrics_staleness_threshold

@@ -60,6 +60,18 @@ options = common.together(
     click.option("--config-text", help="The text of a config file, in place of --config-file."),
     setting("--ttft-target-ms", Positive(), "Time to first token that requests should meet."),
     setting("--tpot-target-ms", Positive(), "Time per output token that requests should meet."),
+    setting(
+        "--server-startup-time",
+        Seconds(allow_zero=True),
+        "How long a new model server takes to be ready. warmroute_desired_replicas looks this far"
+        " ahead.",
+    ),
+    setting(
+        "--target-utilization",
+        common.Between(0.05, 1),
+        "The share of its time that warmroute_desired_replicas lets a server work, where no"
+        " latency target says.",
+    ),
     click.option(
         "--workers",
         "count",

@@ -7,6 +7,7 @@ from pathlib import Path
 from warmroute.config.document import MAX_BYTES
 from warmroute.config.pool import Pool
 from warmroute.config.tracing import Tracing
+from warmroute.core.demand import STARTUP_SECONDS, UTILIZATION
 
 
 @dataclass(frozen=True)
@@ -55,6 +56,8 @@ class Settings:
     bootstrap_port: int = 8998
     ttft_target_ms: float | None = None
     tpot_target_ms: float | None = None
+    server_startup_time: float = STARTUP_SECONDS
+    target_utilization: float = UTILIZATION
 
     refresh_metrics_interval: float | None = None
     metrics_staleness_threshold: float = 2.0

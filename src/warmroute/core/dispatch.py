@@ -6,6 +6,7 @@ from random import Random
 from typing import NamedTuple
 
 from warmroute.core.adapters import Controller
+from warmroute.core.demand import Demand
 from warmroute.core.fleet import Fleet
 from warmroute.core.gate import Gate
 from warmroute.core.ledger import Ledger
@@ -38,6 +39,7 @@ class Dispatcher:
         self.ledger = Ledger()
         self.fleet = Fleet(self.ledger)
         self.queue = Queue()
+        self.demand = Demand(self.fleet)
         self.retry_budget, self.quarantine = RetryBudget(), Quarantine()
         self.name_search = NameSearch()
         self.stored = Stored()

@@ -122,6 +122,7 @@ class Flight:
         dispatcher.fleet.resolve(request)
         dispatcher.scheduler.announce(request)
         dispatcher.retry_budget.earn()
+        dispatcher.demand.arrived(request)
         if dispatcher.gate and request.runs_model:
             self._move(AT_GATE)
             self._gate = gate = dispatcher.gate
@@ -467,6 +468,7 @@ class Flight:
                 self._dispatcher.ledger.finished(leg, now, outcome)
 
     def _refuse(self, refusal: Refusal, now: float) -> None:
+        self._dispatcher.demand.refused(self.request, refusal)
         self._drop_open_legs(now)
         front = self._front
         self._end(now)

@@ -13,6 +13,7 @@ from typing import Any
 
 import msgspec
 
+from warmroute.core.demand import Report
 from warmroute.core.dispatch import Dispatcher
 from warmroute.core.drains import Drains, Order
 from warmroute.core.faults import Fault
@@ -87,6 +88,8 @@ class Message(msgspec.Struct, array_like=True):
     drains: dict[str, Order] = {}
     # The servers of newly stored responses.
     owners: list[Owner] = []
+    # The sender's part of the demand for servers, once after each of its ticks.
+    demand: Report | None = None
 
 
 @dataclass(slots=True)
@@ -155,6 +158,7 @@ class Sharing(Plugin):
         drains, self._drains_due = self._drains_due, {}
         message = Message(VERSION, self.name, next(self._message_numbers), events, blames, drains)
         message.owners, self._owners = self._owners, []
+        message.demand, self._dispatcher.demand.report = self._dispatcher.demand.report, None
         return msgspec.msgpack.encode(message)
 
     def receive(self, data: bytes, now: float) -> None:
@@ -169,6 +173,8 @@ class Sharing(Plugin):
                     self._hear_blame(*blame, now)
                 for owner in message.owners:
                     self._dispatcher.stored.hear(owner)
+                if message.demand:
+                    self._dispatcher.demand.hear(message.sender, message.demand)
                 if message.drains and self._drains:
                     peer.drains = message.drains
                     self._drains.merge(message.drains)
@@ -180,6 +186,7 @@ class Sharing(Plugin):
         silent = [name for name, p in self.peers.items() if now - p.heard_at > SILENCE_SECONDS]
         for name in silent:
             self._drop_legs(self.peers.pop(name), now)
+            self._dispatcher.demand.forget(name)
         return silent
 
     # Our own ledger's events

@@ -58,6 +58,12 @@ def saturation(dispatcher: Dispatcher, pool: str) -> Iterator[Metric]:
         yield gauge(name, "1 is full.", ["inference_pool", "stage"], rows)
 
 
+def desired_replicas(dispatcher: Dispatcher) -> Metric:
+    meaning = "Servers that the demand needs, for an autoscaler."
+    rows = dispatcher.demand.desired().items()
+    return gauge("warmroute_desired_replicas", meaning, ["model_name", "role"], rows)
+
+
 def pool_load(fleet: Fleet, pool: str) -> Iterator[Metric]:
     healthy, named = fleet.healthy, _by_name(fleet)
     yield gauge(PREFIX + "ready_endpoints", "Healthy servers.", ["name"], [([pool], len(healthy))])
