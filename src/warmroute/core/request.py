@@ -68,6 +68,8 @@ class Request:
     # An adapter that the body selects in a field of its own, such as SGLang's `lora_path`.
     # If that choice stands, `model` is base:adapter, whatever the body's `model` is.
     adapter_field: str = ""
+    # The team whose key it carries. Empty without a teams file.
+    team: str = ""
 
     def header(self, name: str) -> str:
         """The header's value, or "" without one."""
