@@ -17,6 +17,7 @@ from warmroute.core.flight import Flight, Front, refusal_for
 from warmroute.core.health import TRIAL_EVENTS
 from warmroute.core.phases import REPLYING
 from warmroute.core.stored import Owner
+from warmroute.core.tokens import Tokens, tokens_of
 from warmroute.front.budget import HeldBody
 from warmroute.front.kept import Room
 from warmroute.front.opening import Opening
@@ -117,6 +118,11 @@ class Relay:
     def edits(self) -> bool:
         """Whether the reply's length may differ from the server's."""
         return self._editor is not None
+
+    @property
+    def tokens(self) -> Tokens:
+        """What the request used, once it has ended."""
+        return tokens_of(self.flight)
 
     def start(self, front: Front, preparing: asyncio.Task[None] | None) -> None:
         """Places the request at once, or after `preparing`, which may be tokenising it."""

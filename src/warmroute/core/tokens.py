@@ -1,0 +1,83 @@
+"""The tokens that a request used: its server's count, or a marked estimate where there is none.
+
+A request counts once, however many servers it met. That is the count of the leg that answered,
+which covers the prompt after a split, and the whole answer after a continuation.
+"""
+
+from typing import NamedTuple
+
+from warmroute.core.context_limits import BYTES_PER_TOKEN
+from warmroute.core.flight import Flight
+from warmroute.core.records import NO_USAGE, Leg, Outcome, Usage
+from warmroute.core.request import Media, Request
+
+# A guess: an image of 640 by 360 pixels, at Qwen2-VL's 1,024 pixels a token.
+MEDIA_TOKENS = 225
+# A guess, for a whole answer of which the router could read nothing.
+UNSEEN_OUTPUT_TOKENS = 256
+_MAY_HAVE_RUN = (Outcome.DONE, Outcome.BROKEN, Outcome.CANCELLED)
+
+
+class Tokens(NamedTuple):
+    prompt: int = 0
+    output: int = 0
+    # The part of `prompt` that the server had cached. It is never estimated: 0 if not reported.
+    cached: int = 0
+    # Whether `prompt` or `output` is the router's estimate.
+    estimated: bool = False
+
+
+NO_TOKENS = Tokens()
+
+
+def tokens_of(flight: Flight) -> Tokens:
+    """For a flight that has ended. It is worked out when asked for, so it costs nothing unread."""
+    request, leg = flight.request, flight.leg
+    if leg is None or not request.runs_model or not flight.over:
+        return NO_TOKENS
+    prompt, output, cached = _reported(leg)
+    if not request.generates:
+        output = output or 0
+    if (
+        prompt is not None
+        and output is not None
+        and not flight.error
+        and leg.outcome is Outcome.DONE
+    ):
+        return Tokens(prompt, output, cached or 0)
+    # The legs whose text the client saw: more than one if the stream was continued.
+    heard = [legs[0] for legs in flight.attempts if legs[0].first_token_at is not None]
+    if not heard and leg.outcome not in _MAY_HAVE_RUN:
+        return NO_TOKENS
+    if prompt is None:
+        prompt = _prompt_guess(request)
+    if output is None or leg.outcome is not Outcome.DONE:
+        output = max(output or 0, _output_guess(request, leg, heard))
+    return Tokens(prompt, output, cached or 0, estimated=True)
+
+
+def estimate_prompt(request: Request) -> int:
+    """From the size of its prompts, so it must be called before the request forgets them."""
+    size = 0
+    for prompt in request.prompts:
+        for part in prompt:
+            size += MEDIA_TOKENS * BYTES_PER_TOKEN if isinstance(part, Media) else len(part)
+    return -(-size // BYTES_PER_TOKEN)
+
+
+def _reported(leg: Leg) -> Usage:
+    """A stream that ended early may have told some counts, which its watcher still has."""
+    return getattr(leg.progress, "usage", NO_USAGE) if leg.usage is NO_USAGE else leg.usage
+
+
+def _prompt_guess(request: Request) -> int:
+    return request.size // BYTES_PER_TOKEN if request.generates else 0
+
+
+def _output_guess(request: Request, last: Leg, heard: list[Leg]) -> int:
+    if not request.generates:
+        return 0
+    guess = sum(leg.estimated_tokens or leg.progress.events for leg in heard)
+    if not heard and last.outcome is Outcome.DONE and not last.progress.events:
+        guess = UNSEEN_OUTPUT_TOKENS
+    return min(guess, request.max_output_tokens or guess)
