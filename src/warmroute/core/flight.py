@@ -67,11 +67,13 @@ class Flight:
         "attempts",
         "can_resume",
         "continuations",
+        "ended_at",
         "error",
         "leg",
         "may_rescue",
         "phase",
         "refused_cycle",
+        "refused_for_client",
         "request",
     )
 
@@ -84,6 +86,8 @@ class Flight:
         self.attempts: tuple[Sequence[Leg], ...] = ()
         self.refused_cycle: Cycle | None = None
         self.error = ""
+        self.refused_for_client = False
+        self.ended_at: float | None = None
         # How each cut in its stream came out, also in the front end's words.
         self.continuations: tuple[str, ...] = ()
         self._gate: Gate | None = None
@@ -285,6 +289,7 @@ class Flight:
 
     def _end(self, now: float) -> None:
         self._move(OVER)
+        self.ended_at = now
         if adapters := self._dispatcher.adapters:
             adapters.release(self.request)
         if self._attempts.unsettled:

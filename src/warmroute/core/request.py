@@ -95,6 +95,11 @@ class Refusal(Exception):
     def __str__(self) -> str:
         return self.message
 
+    @property
+    def blames_client(self) -> bool:
+        """A 429 for overload has a `reason`. One for the client's own rate limit has none."""
+        return 400 <= self.status < 500 and not self.reason
+
 
 def model_not_found(model: str) -> Refusal:
     return Refusal(404, "model_not_found", f'The model "{model[:200]}" does not exist.')

@@ -132,6 +132,7 @@ class Relay:
         if preparing is None:
             self.flight.start(self._began_at)
         else:
+            self.flight.request.arrived_at = self._began_at
             self._preparing = preparing
             preparing.add_done_callback(self._start_prepared)
 
@@ -318,6 +319,7 @@ class Relay:
         if front := self._front:
             if self.resumption and (self.resumption.cut or refusal.code.startswith("backend_")):
                 refusal = self.resumption.gave_up(refusal)
+            self.flight.refused_for_client = refusal.blames_client
             self._end(refusal.code)
             front.refuse(refusal)
 
