@@ -24,6 +24,8 @@ T = TypeVar("T")
 class WatchedFile(Generic[T]):
     # Where workers keep the last good texts. The supervisor sets it before it starts them.
     copies: ClassVar[Path | None] = None
+    # The watched files of this process that are not in force as they stand: what and why.
+    refused: ClassVar[dict[Path, tuple[str, str]]] = {}
 
     def __init__(
         self, path: Path, max_bytes: int, parse: Callable[[str, str], T], applied: str = ""
@@ -33,7 +35,7 @@ class WatchedFile(Generic[T]):
         self._max_bytes = max_bytes
         self._parser = parse
         # The last text that was acted on, whether it was taken or refused.
-        self._tried = applied
+        self._tried = self._in_use = applied
         self._copy_name = sha256(bytes(path.absolute())).hexdigest()
 
     def read(self) -> T:
@@ -48,25 +50,14 @@ class WatchedFile(Generic[T]):
     async def watch(self, interval: float, what: str, apply: Callable[[T], None]) -> None:
         """`apply` may refuse a text too, by raising ConfigError."""
         self._catch_up(what, apply)
-        seen, complaint = self._tried, ""
-        while True:
-            await asyncio.sleep(interval)
-            try:
-                text = await asyncio.to_thread(read_text, self._path, self._max_bytes)
-                # Act on the second sight of a text: the first may be a half-written file.
-                if text == seen and text != self._tried:
-                    apply(await asyncio.to_thread(self._parse, text))
-                    self.keep(text)
-                    complaint = ""
-                seen = text
-            except ConfigError as error:
-                if str(error) != complaint:
-                    log.error("keeping the current %s: %s", what, error)
-                complaint = str(error)
+        try:
+            await self._follow(interval, what, apply)
+        finally:
+            self.refused.pop(self._path, None)
 
     def keep(self, text: str) -> None:
         """Notes that `text` is in use. `read` and `watch` do so by themselves."""
-        self._tried = text
+        self._tried = self._in_use = text
         if not self.copies:
             return
         try:
@@ -76,6 +67,24 @@ class WatchedFile(Generic[T]):
             os.replace(draft, self.copies / self._copy_name)
         except OSError as error:
             log.warning("cannot keep a copy of %s for new workers: %s", self._path, error.strerror)
+
+    async def _follow(self, interval: float, what: str, apply: Callable[[T], None]) -> None:
+        seen = self._tried
+        while True:
+            await asyncio.sleep(interval)
+            try:
+                text = await asyncio.to_thread(read_text, self._path, self._max_bytes)
+                # Act on the second sight of a text: the first may be a half-written file.
+                if text == seen and text != self._tried:
+                    apply(await asyncio.to_thread(self._parse, text))
+                    self.keep(text)
+                if text == self._in_use:
+                    self.refused.pop(self._path, None)
+                seen = text
+            except ConfigError as error:
+                if self.refused.get(self._path) != (what, str(error)):
+                    log.error("keeping the current %s: %s", what, error)
+                self.refused[self._path] = what, str(error)
 
     def _catch_up(self, what: str, apply: Callable[[T], None]) -> None:
         """What a new worker inherits from the supervisor is as old as the router."""

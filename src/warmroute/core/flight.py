@@ -60,7 +60,6 @@ class Flight:
         "_gate",
         "_helpers",
         "_hold",
-        "_load_waits",
         "_may_hold",
         "_reserved",
         "_unsent",
@@ -70,6 +69,7 @@ class Flight:
         "ended_at",
         "error",
         "leg",
+        "load_waits",
         "may_rescue",
         "phase",
         "refused_cycle",
@@ -102,7 +102,8 @@ class Flight:
         self.may_rescue = True
         self._hold: Hold | None = None
         self._may_hold = True
-        self._load_waits = 0
+        # When each wait for an adapter to load began and ended. One that lasts has no end.
+        self.load_waits: tuple[tuple[float, float | None], ...] = ()
         # While LOADING: the legs that will leave once the adapter has loaded, decode first.
         self._reserved: Sequence[Leg] = ()
 
@@ -322,7 +323,7 @@ class Flight:
         preferred = health.narrow(candidates, now) if health.wary_of else candidates
         adapters = dispatcher.adapters if self.request.catalog_name else None
         if adapters:  # Having waited for one copy, it does not ask for another.
-            preferred = adapters.offer(self.request, preferred, may_spread=not self._load_waits)
+            preferred = adapters.offer(self.request, preferred, may_spread=not self.load_waits)
         try:
             cycle, picks = self._schedule(preferred, now, may_split)
         except Refusal as refusal:
@@ -368,18 +369,19 @@ class Flight:
         if hold := adapters.wait_for(self.request, [leg.endpoint for leg in legs], resume, now):
             self._move(LOADING)
             self._hold, self._reserved = hold, legs
-            self._load_waits += 1
+            self.load_waits += ((now, None),)
         else:
             self._depart(legs[0], legs[1:], now)
 
     def _after_load(self, adapters: Controller, may_split: bool, now: float) -> None:
         legs = self._reserved
+        self.load_waits = (*self.load_waits[:-1], (self.load_waits[-1][0], now))
         if all(leg.endpoint.healthy and adapters.has(leg.endpoint, self.request) for leg in legs):
             self._reserved = ()
             self._depart(legs[0], legs[1:], now)
             return
         self._drop_open_legs(now)
-        if self._load_waits >= MAX_LOAD_WAITS:
+        if len(self.load_waits) >= MAX_LOAD_WAITS:
             message = f'No server could load the adapter "{self.request.catalog_name}" in time.'
             self._refuse(Refusal(503, "adapter_unavailable", message), now)
         elif self.leg:

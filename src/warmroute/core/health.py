@@ -154,6 +154,7 @@ class Health:
         """A `blame`, our own or a peer's."""
         standing = endpoint.health
         standing.outcomes.append((now, True))
+        standing.failures += 1
         endpoint.failures_in_a_row += certain
         if not endpoint.healthy:
             return

@@ -43,6 +43,8 @@ class Standing:
     # When each recent request ended, and whether the server failed it.
     outcomes: deque[tuple[float, bool]] = field(default_factory=lambda: deque(maxlen=OUTCOMES_KEPT))
     answers: int = 0
+    # Requests that it was blamed for. Like `answers`, it counts those of other routers too.
+    failures: int = 0
     answered_at: float = -math.inf
     # One more failure ejects it again, until `answers` has reached this.
     probation_until: int = 0

@@ -46,6 +46,14 @@ class AdapterReport:
                     row |= {"state": state, "safe_to_delete": False}
         return [row for _, row in sorted(rows.items())]
 
+    def troubles(self) -> dict[str, str]:
+        """Why each adapter that cannot be loaded cannot. A folder being copied is no trouble."""
+        catalog = self._catalog()
+        unfit = {
+            name: why for name, why in catalog.troubles.items() if name not in catalog.changing
+        }
+        return self._controller.troubles() | unfit
+
     def metrics(self) -> Iterator[Metric]:
         counters = self._controller.counters
         for name, counts in (("loads", counters.loads), ("unloads", counters.unloads)):

@@ -28,7 +28,7 @@ def verdict(flight: Flight, now: float) -> Verdict | None:
     if flight.error == "client_closed":
         return "missed" if _gave_up_late(flight, flight.ended_at) else None
     if flight.error:
-        return None if _is_clients_mistake(flight) else "missed"
+        return None if is_clients_mistake(flight) else "missed"
     if flight.leg is None or flight.leg.outcome is not Outcome.DONE:
         return None  # Nobody saw the reply.
     return "missed" if _is_late(flight, flight.ended_at, _tokens(flight) or math.inf) else "met"
@@ -36,7 +36,7 @@ def verdict(flight: Flight, now: float) -> Verdict | None:
 
 def _is_late(flight: Flight, until: float, tokens: float) -> bool:
     """Whether a reply of so many tokens that ends at `until` is certain to have missed a target."""
-    request, first_at = flight.request, _first_token_at(flight)
+    request, first_at = flight.request, first_token_at(flight)
     ttft_target = request.ttft_target or math.inf
     decoding = request.tpot_target * (tokens - 1) if request.tpot_target else math.inf
     if first_at is not None:
@@ -51,12 +51,12 @@ def _is_late(flight: Flight, until: float, tokens: float) -> bool:
 def _gave_up_late(flight: Flight, at: float) -> bool:
     """The client had nothing when its first token was due, or its stream had fallen behind."""
     request = flight.request
-    if _first_token_at(flight) is None:
+    if first_token_at(flight) is None:
         return 0 < request.ttft_target < at - request.arrived_at
     return _is_late(flight, at, _tokens(flight) + 1)
 
 
-def _is_clients_mistake(flight: Flight) -> bool:
+def is_clients_mistake(flight: Flight) -> bool:
     """The error is a refusal's code, or the status that a server gave."""
     error, leg = flight.error, flight.leg
     if not error.isdigit():
@@ -65,7 +65,7 @@ def _is_clients_mistake(flight: Flight) -> bool:
     return error.startswith("4") and error not in _OVERLOADED and not lost_its_model
 
 
-def _first_token_at(flight: Flight) -> float | None:
+def first_token_at(flight: Flight) -> float | None:
     """A stream that was continued began on an earlier server."""
     for legs in flight.attempts:
         if legs[0].first_token_at is not None:

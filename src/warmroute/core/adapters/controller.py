@@ -86,6 +86,12 @@ class Controller:
         self._follow_fleet(now)
         return report.describe(self._catalog, self._copies, now)
 
+    def troubles(self) -> dict[str, str]:
+        """Each adapter's `last_error`, if it has one. Far cheaper than `status`."""
+        latest = ((name, each.latest) for name, each in self._catalog.adapters.items())
+        found = {name: report.trouble(each, self._copies) for name, each in latest if each}
+        return {name: trouble for name, trouble in found.items() if trouble}
+
     # For flights
 
     def bind(self, request: Request, now: float) -> None:

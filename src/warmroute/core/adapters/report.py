@@ -20,13 +20,14 @@ def trouble(version: Version, copies: Copies) -> str:
     if version.error:
         return version.error
     base = copies.base_of(version)
-    servers = [server for server in copies.servers.values() if server.serves(base)]
-    if copies.bases and not servers:
+    servers = (server for server in copies.servers.values() if server.serves(base))
+    first = next(servers, None)
+    if copies.bases and not first:
         if base:
             return f'no server has its base model "{base}"'
         return "it names no base model, and the servers have several"
-    if servers and not version.copies and all(server.trouble for server in servers):
-        return f"no server takes adapters at run time ({servers[0].trouble})"
+    if first and first.trouble and not version.copies and all(each.trouble for each in servers):
+        return f"no server takes adapters at run time ({first.trouble})"
     return ""
 
 

@@ -36,6 +36,7 @@ class Costs:
         "_least",
         "_per_avoidable",
         "_speeds",
+        "adapter_homes",
         "best_blocks",
         "estimator",
         "filling",
@@ -60,6 +61,8 @@ class Costs:
         """`filling` are new servers that lack their share. `first` counts it as traffic."""
         self.request, self.estimator, self.weights = request, estimator, weights
         self.filling = filling
+        # For the record: the costed servers that had the adapter loaded.
+        self.adapter_homes: list[Endpoint] = []
         speeds, traffic = estimator.group.timing.speeds, estimator.group.traffic
         self._speeds = speeds
         prompt, (blocks, _, _, deepest) = estimator.prompt, estimator.match
@@ -120,6 +123,8 @@ class Costs:
         """What the adapter's place on a server costs, and whether it must be loaded."""
         estimator, weights = self.estimator, self.weights
         loads, blocked = estimator.adapter_state(endpoint)
+        if not loads:
+            self.adapter_homes.append(endpoint)
         placement, slots = estimator.placements.get(endpoint), endpoint.metrics.max_adapters
         active = placement.active if placement else {}
         if sharing := active.get(estimator.adapter):

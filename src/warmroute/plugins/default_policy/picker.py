@@ -120,7 +120,7 @@ class Risk(Picker, type="risk-picker"):
         return [best.decoder.endpoint]
 
     def explain(self, cycle: Cycle) -> Mapping[str, Mapping[str, object]]:
-        """Those that their price alone ruled out have nothing else."""
+        """Those that their price alone ruled out have no estimate."""
         choice: _Choice | None = cycle.data.get(self)
         if choice is None:
             return {}
@@ -128,6 +128,10 @@ class Risk(Picker, type="risk-picker"):
         reasons: dict[str, dict[str, object]] = {
             server.endpoint.name: {"price_misses": price} for server, price in priced
         }
+        if cycle.request.adapter:
+            homes = set(choice.costs.adapter_homes)
+            for server in choice.servers:
+                reasons[server.endpoint.name]["adapter_loaded"] = server.endpoint in homes
         for estimate, price, slots, harm, late in choice.weighed:
             terms = {} if choice.simple else choice.costs.terms(estimate, slots)
             names = dict.fromkeys(
@@ -144,6 +148,7 @@ class Risk(Picker, type="risk-picker"):
                 "prefill_ms": estimate.prefill * 1000,
                 "step_ms": estimate.step * 1000,
                 "blocked": estimate.blocked,
+                "cost_misses": price + choice.costs.per_harm * harm + late,
             }
             if estimate is choice.best:
                 row["mode"], row["prediction_error"] = choice.mode.value, choice.error

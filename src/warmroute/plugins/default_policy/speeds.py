@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from warmroute.core import Plugin
 from warmroute.plugins.default_policy.load import ModelGroup
+from warmroute.plugins.default_policy.self_check import Mode
 from warmroute.plugins.default_policy.timing import Speeds
 from warmroute.plugins.default_policy.tracker import Tracker
 
@@ -28,6 +29,7 @@ class LearnedSpeeds:
     answer_tokens: float
     # Seconds of a server's time that such a request takes, beyond the steps' fixed part.
     work_seconds: float
+    mode: Mode = Mode.PREDICTIVE
 
 
 def learned_speeds(plugins: Iterable[Plugin]) -> dict[str, LearnedSpeeds]:
@@ -49,4 +51,5 @@ def _copy(group: ModelGroup) -> LearnedSpeeds:
         traffic.prefill_tokens,
         traffic.answer_tokens,
         traffic.mean_work_seconds(timing.speeds),
+        group.check.mode,
     )
