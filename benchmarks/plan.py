@@ -5,6 +5,7 @@ import json
 import resource
 import subprocess
 import sys
+import time
 from dataclasses import replace
 from itertools import product
 
@@ -24,12 +25,13 @@ FRESH_SEED = 101
 
 
 def planned(workload, engine, rate, flags):
-    """The plan, and the CPU seconds that it took."""
-    before = resource.getrusage(resource.RUSAGE_CHILDREN)
+    """The plan, and the CPU seconds and the seconds on the clock that it took."""
+    before, began = resource.getrusage(resource.RUSAGE_CHILDREN), time.monotonic()
     words = ["plan", "--workload", workload, "--engine", engine, "--rate", str(rate), *flags]
     output = subprocess.check_output([sys.executable, "-m", "warmroute", *words, "--json"])
     after = resource.getrusage(resource.RUSAGE_CHILDREN)
-    return json.loads(output)["plan"], sum(after[:2]) - sum(before[:2])
+    seconds = sum(after[:2]) - sum(before[:2]), time.monotonic() - began
+    return json.loads(output)["plan"], seconds
 
 
 def long_runs(workload, plan, servers, options):
@@ -62,8 +64,8 @@ def main():
     parser.add_argument("--longer", type=float, default=2, help="times the plan's run, a server")
     parser.add_argument("--alone", action="store_true", help="size no other policies")
     options, wrong = parser.parse_args(), 0
-    print("| Workload | Engine | Rate /s | Plan | CPU s | On target | Next cheaper | Holds |")
-    print("|---|---|--:|---|--:|--:|--:|---|")
+    print("| Workload | Engine | Rate /s | Plan | CPU s | Wall s | On target | Fewer | Holds |")
+    print("|---|---|--:|---|--:|--:|--:|--:|---|")
     for size, workload, engine in product(options.sizes, options.workloads, options.engines):
         ceiling = Bounds(BUILT_IN[workload], profiles.load(engine), 0).ceiling(size)
         rate = float(f"{LOAD * ceiling:.2g}")
@@ -77,7 +79,7 @@ def main():
             verdict = "too large"
         wrong += verdict != "yes"
         name = f"{servers}{f', scaled from {simulated}' * (simulated < servers)}"
-        cells = [f"`{workload}`", f"`{engine}`", f"{rate:g}", name, f"{seconds:.0f}"]
+        cells = [f"`{workload}`", f"`{engine}`", f"{rate:g}", name, *(f"{s:.0f}" for s in seconds)]
         print("|", " | ".join([*cells, cell(enough), cell(fewer), verdict]), "|", flush=True)
     return bool(wrong)
 

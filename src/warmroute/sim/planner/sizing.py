@@ -27,12 +27,28 @@ def next_cheaper(servers: int) -> int:
 
 
 def size(trials: Trials, guess: int | None = None, most: int | None = None) -> Sized:
-    """With `most`, one run there decides whether the design is worth a search."""
+    """With `most`, one run there decides whether the design is worth a search.
+
+    Long runs of an overloaded fleet are the slowest, so only the failure that decides the answer
+    is confirmed by one.
+    """
     least = trials.design.least_servers
     start = most or guess or trials.bounds.fewest_servers(trials.rate / SHARE_OF_CEILING)
     start = max(start, least)
-    found = bracket(trials.run, start, least, most or start * MOST_GROWTH)
-    return Sized(trials.design, trials.rate, *found)
+    most = most or start * MOST_GROWTH
+    outcomes: dict[int, Outcome] = {}
+
+    def run(servers: int) -> Outcome:
+        if servers not in outcomes:
+            outcomes[servers] = trials.run(servers)
+        return outcomes[servers]
+
+    passed, failed = bracket(run, start, least, most)
+    while failed and failed.requests_to_confirm:
+        outcomes[failed.servers] = failed = trials.confirm(failed)
+        if failed.passed:
+            passed, failed = bracket(run, failed.servers, least, most)
+    return Sized(trials.design, trials.rate, passed, failed)
 
 
 def bracket(

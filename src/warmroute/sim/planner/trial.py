@@ -71,6 +71,8 @@ class Outcome:
     limit: str
     # Why a run with enough requests on target did not count as a pass.
     doubt: str = ""
+    # Its backlog grew, as it also does during a warm-up. A run of this length would tell which.
+    requests_to_confirm: int = 0
 
 
 @dataclass(frozen=True)
@@ -122,6 +124,13 @@ class Trials:
         return servers if servers <= max(fitting, 2 * model) else model
 
     def run(self, servers: int, to_the_end: bool = False) -> Outcome:
+        return self._run(servers, to_the_end, confirming=0)
+
+    def confirm(self, outcome: Outcome) -> Outcome:
+        """A backlog that grows once may be a warm-up. Twice is overload."""
+        return self._run(outcome.servers, False, outcome.requests_to_confirm)
+
+    def _run(self, servers: int, to_the_end: bool, confirming: int) -> Outcome:
         """A scale model gets the same share of its ceiling as the fleet would."""
         design, bounds, modelled = self.design, self.bounds, self.model_servers(servers)
         rate = self.rate * bounds.ceiling(modelled) / bounds.ceiling(servers)
@@ -130,22 +139,24 @@ class Trials:
             real, model = design.prefill_servers(servers) / servers, prefill / modelled
             rate *= max(model / real, (1 - model) / (1 - real))
         requests = max(self._steady_requests(rate, modelled), self.base.requests)
-        longest, grew = MOST_LENGTHENING * max(self.base.most_requests, requests), False
+        longest = MOST_LENGTHENING * max(self.base.most_requests, requests)
+        requests, to_confirm = confirming or requests, 0
         while True:
             run = self._experiment(modelled, servers, min(requests, longest))
             point = (run.run if to_the_end else run.attempt)(design.config_text, rate)
             margin, doubt = run.trial(point)
             enough = margin >= SEED_MARGIN
-            if not (enough and doubt) or (grew and doubt.overload) or requests >= longest:
+            if not (enough and doubt) or (confirming and doubt.overload) or requests >= longest:
                 break
-            # Once may be a workload that is still warming up. Twice is overload.
-            grew = doubt.overload
             requests = math.ceil(requests * doubt.longer * LENGTH_MARGIN)
+            if doubt.overload:
+                to_confirm = requests
+                break
         reason = doubt.reason if doubt and margin >= 0 else ""
         if 0 <= margin < SEED_MARGIN:
             reason = f"that is too near {ATTAINMENT:.0%} to rely on"
-        limit = self._limit(run, rate)
-        return Outcome(servers, modelled, run.requests, enough and not doubt, point, limit, reason)
+        passed, limit = enough and not doubt, self._limit(run, rate)
+        return Outcome(servers, modelled, run.requests, passed, point, limit, reason, to_confirm)
 
     def _steady_requests(self, rate: float, servers: int) -> int:
         seconds = LEAST_STAYS * LENGTH_MARGIN * self.bounds.load(servers).stay_seconds
