@@ -9,7 +9,7 @@ import click
 import pytest
 
 from tests.harness import HEAD
-from warmroute.cli import scenario
+from warmroute.cli import scenario, scenario_flags
 from warmroute.config import load_text
 from warmroute.config.loader import preset_text
 from warmroute.core import Scorer
@@ -125,7 +125,7 @@ def test_a_trace_s_conversations_are_found_from_its_blocks():
 
 
 def experiment(flags):
-    command = click.command()(scenario.options(lambda **given: scenario.experiment(given)))
+    command = click.command()(scenario_flags.options(lambda **given: scenario.experiment(given)))
     return command.main(flags.split(), standalone_mode=False)
 
 

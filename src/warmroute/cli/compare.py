@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from warmroute.cli import common, output, scenario
+from warmroute.cli import common, output, scenario, scenario_flags
 from warmroute.config.loader import preset_names
 from warmroute.report import comparison
 from warmroute.sim.comparison import Comparison
@@ -27,7 +27,7 @@ max_requests_option = click.option(
     epilog=f"Presets: {', '.join(preset_names())}. Without POLICIES: {', '.join(USUAL)}.",
 )
 @click.argument("policies", nargs=-1)
-@scenario.options
+@scenario_flags.options
 @max_requests_option
 @click.option(
     "--seeds",

@@ -10,7 +10,7 @@ import yaml
 
 from warmroute.app import process
 from warmroute.app.errors import cannot_listen
-from warmroute.cli import common, output, scenario
+from warmroute.cli import common, output, scenario, scenario_flags
 from warmroute.mock.server import MockServer
 from warmroute.sim.faults import InjectedFault
 from warmroute.sim.network import Network, labels
@@ -21,7 +21,7 @@ from warmroute.sim.spec import EngineSpec
 @click.option(
     "--servers", type=click.IntRange(1, 1000), default=4, help="Number of simulated servers."
 )
-@scenario.layout_options
+@scenario_flags.layout_options
 @click.option(
     "--encode",
     type=click.IntRange(0),
@@ -47,14 +47,14 @@ from warmroute.sim.spec import EngineSpec
     metavar="[tcp://HOST:PORT]",
     help="Publish KV events: on free ports, or to a listener.",
 )
-@scenario.engine_options
+@scenario_flags.engine_options
 @click.option(
     "--speed",
     type=common.Positive(),
     default=1.0,
     help="The servers' speed, as a multiple of their engine's.",
 )
-@scenario.fault_option("seconds since the servers started")
+@scenario_flags.fault_option("seconds since the servers started")
 def command(
     servers: int,
     prefill: int,

@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from warmroute.cli import common, output, recording, scenario
+from warmroute.cli import common, output, recording, scenario, scenario_flags
 from warmroute.config.document import printable
 from warmroute.report import plan
 from warmroute.sim.experiment import LEAST_REQUESTS, Experiment
@@ -68,11 +68,11 @@ _ONE_SERVER = {
     metavar="POLICY",
     help='Also size the fleet under this policy. Repeat it for several; "none" skips them.',
 )
-@scenario.traffic_options
-@scenario.rack_speed_option
-@scenario.noise_option
-@scenario.engine_options
-@scenario.run_options
+@scenario_flags.traffic_options
+@scenario_flags.rack_speed_option
+@scenario_flags.noise_option
+@scenario_flags.engine_options
+@scenario_flags.run_options
 @click.option(
     "--max-requests",
     type=click.IntRange(LEAST_REQUESTS, 2_000_000),

@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from warmroute.cli import common, output, scenario
+from warmroute.cli import common, output, scenario, scenario_flags
 from warmroute.cli.compare import max_requests_option
 from warmroute.report.comparison import capacity_cell
 from warmroute.report.table import Table
@@ -16,7 +16,7 @@ FORMAT_VERSION = 1
 
 @click.command(cls=common.ListCommand)
 @click.argument("policy")
-@scenario.options
+@scenario_flags.options
 @max_requests_option
 @click.option(
     "--trials", type=click.IntRange(1, 100_000), default=40, help="Number of settings to try."
