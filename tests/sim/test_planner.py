@@ -1,5 +1,6 @@
 import json
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 from click.testing import CliRunner
@@ -7,8 +8,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from warmroute.cli import compare, main, scenario
+from warmroute.report.plan import sentences, table
 from warmroute.sim.planner.bounds import Bounds
-from warmroute.sim.planner.sizing import bracket, next_cheaper
+from warmroute.sim.planner.sizing import bracket, next_cheaper, size
 from warmroute.sim.planner.traffic import levelled, with_fewer_adapters
 from warmroute.sim.planner.trial import Outcome
 from warmroute.sim.spec import EngineSpec
@@ -67,11 +69,29 @@ def test_the_search_ends_on_a_pass_whose_next_cheaper_fleet_fails(needed, guess,
         assert failed.servers < needed if failed else passed.servers == 1
 
 
+@settings(derandomize=True, max_examples=200, deadline=None)
+@given(needed=st.integers(1, 100), warming_up=st.integers(0, 10), guess=st.integers(1, 100))
+def test_a_growing_backlog_decides_no_plan_until_it_is_confirmed(needed, warming_up, guess):
+    def run(servers):
+        passed = servers >= needed + warming_up
+        return Outcome(servers, servers, 0, passed, 1, "", requests_to_confirm=int(not passed))
+
+    def confirm(outcome):
+        confirmed.append(outcome.servers)
+        return replace(outcome, passed=outcome.servers >= needed, requests_to_confirm=0)
+
+    confirmed, design = [], SimpleNamespace(least_servers=1)
+    found = size(SimpleNamespace(design=design, rate=1, run=run, confirm=confirm), guess, 200)
+    assert next_cheaper(found.passed.servers) < needed <= found.passed.servers
+    assert found.passed.servers == 1 or found.failed.servers == confirmed[-1]
+    assert warming_up or len(confirmed) <= 1
+
+
 def test_the_plan_holds_on_another_seed_and_one_server_fewer_does_not():
     report = planned(*SMALL, *ONE_DESIGN, "--rate", 8, "--spares", 2)
     servers = report["plan"]["run"]["servers"]
     assert (report["version"], report["servers"]) == (1, servers + 2)
-    assert report["plan"]["limit"] == "KV memory"
+    assert f"The limit is KV memory. With {servers - 1} servers in service" in sentences(report)[2]
     run = ("--rate", 8, "--seed", 9, "--seeds", 1, "--json")
     shares = [
         json.loads(invoke("compare", "default", *SMALL, *run, "--servers", count).stdout)
@@ -89,6 +109,7 @@ def test_prices_choose_the_engine(prices, engine):
     assert report["plan"]["engine"] == f"llama8b-{engine}"
     assert report["plan"]["cost_per_hour"] == report["servers"]
     assert len(report["ruled_out"]) == 1
+    assert table(report).rows[0][-1] == f"{report['servers']}.00"
 
 
 def test_more_adapter_slots_are_chosen_when_they_are_the_limit():
@@ -96,6 +117,7 @@ def test_more_adapter_slots_are_chosen_when_they_are_the_limit():
     pinned, free = planned(*flags, "--adapter-slots", 4), planned(*flags)
     assert pinned["plan"]["limit"] == "adapter slots"
     assert free["plan"]["adapter_slots"] > 4 and free["servers"] < pinned["servers"]
+    assert f"and {free['plan']['adapter_slots']} adapter slots" in sentences(free)[1]
 
 
 def test_a_large_fleet_says_that_it_is_scaled_and_the_page_has_its_curve(tmp_path):
@@ -170,6 +192,7 @@ def test_a_recording_describes_the_fleet_and_flags_override_it(tmp_path):
     assert len(other.servers) == 5 and other.servers[0].spec.cache_tokens > 9000
     report = planned("--workload", path, "--requests", 400, *ONE_DESIGN)
     assert (report["rate"], report["plan"]["engine"]) == (pytest.approx(5), "as recorded")
+    assert "GPU" not in sentences(report)[0]
 
 
 def test_speeds_from_few_timings_are_not_used(tmp_path, capsys):

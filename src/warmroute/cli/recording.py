@@ -42,7 +42,7 @@ def engine(workload: str, default: EngineSpec) -> EngineSpec:
 
 def engine_name(workload: str) -> str:
     setup = _setup(workload)
-    return "as recorded" if setup and recorded.has_speeds(setup) else "8B on H100"
+    return recorded.NAME if setup and recorded.has_speeds(setup) else "8B on H100"
 
 
 def failure(name: str, error: traces.TraceError) -> Failed:

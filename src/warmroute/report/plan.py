@@ -31,7 +31,9 @@ def table(report: Report) -> Table | None:
     )
     columns = ["fleet", "engine", "servers", "prefill", "batch", "slots", "simulated", "passes"]
     columns += ["on target %", "p90 TTFT ms", "p90 TPOT ms"]
-    return Table(title, columns, rows) if rows else None
+    if not any(row[-1] for row in rows):
+        return Table(title, columns, [row[:-1] for row in rows]) if rows else None
+    return Table(title, [*columns, "cost an hour"], rows)
 
 
 def html(report: Report) -> str:
@@ -53,7 +55,9 @@ def html(report: Report) -> str:
 def _of_plan(report: Report) -> Iterator[str]:
     plan = report["plan"]
     run, cheaper = plan["run"], plan["next_cheaper"]
-    parts = [f"{plan['engine']}", _count(plan["gpus"], "GPU")]
+    parts = [plan["engine"]]
+    if plan["gpus"]:
+        parts.append(_count(plan["gpus"], "GPU"))
     if prefill := plan["prefill_servers"]:
         parts.append(f"{prefill} for prefill and {plan['servers'] - prefill} for decode")
     if plan["spares"]:
@@ -62,13 +66,19 @@ def _of_plan(report: Report) -> Iterator[str]:
         parts.append(f"{plan['cost_per_hour']:,.2f} an hour")
     need = f"{_about(run)}{_count(plan['servers'], 'server')}"
     yield f"{_load(report)} needs {need} ({', '.join(parts)})."
+    slots = f" and {_count(plan['adapter_slots'], 'adapter slot')}" * report["has_adapters"]
+    yield f"Each server has a batch of {plan['batch_tokens']:,} tokens{slots}."
     if cheaper:
-        yield f"The limit is {plan['limit']}. With {cheaper['servers']}, {_achieved(cheaper)}."
+        fewer = _count(cheaper["servers"], "server") + " in service" * bool(plan["spares"])
+        yield f"The limit is {plan['limit']}. With {fewer}, {_achieved(cheaper)}."
+    else:
+        yield "No fleet of this design is smaller, so it may have room for more traffic."
     for rival in report["other_policies"]:
         if rival["servers"]:
             more = rival["servers"] - plan["servers"]
             gap = f"{abs(more)} {'more' if more > 0 else 'fewer'}" if more else "the same"
-            yield f"{rival['policy']} would need {_about(rival['run'])}{rival['servers']}: {gap}."
+            need = _about(rival["run"]) + _count(rival["servers"], "server")
+            yield f"{rival['policy']} would need {need}: {gap}."
         else:
             yield f"{rival['policy']} fails even with {rival['next_cheaper']['servers']} servers."
     if _about(run):
@@ -122,4 +132,5 @@ def _row(name: str, fleet: dict[str, Any], run: dict[str, Any]) -> list[str]:
         "yes" if run is fleet["run"] else "no",
         f"{100 * run['attainment']:.1f}" if ended else "overloaded",
         *(milliseconds(run[kind]["p90"] if ended else None) for kind in ("ttft", "tpot")),
+        f"{fleet['price'] * run['servers']:,.2f}" if fleet["price"] else "",
     ]

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from warmroute.sim import recorded
 from warmroute.sim.planner.choice import Answer, Question
 from warmroute.sim.planner.sizing import Sized
 from warmroute.sim.planner.trial import Outcome
@@ -18,6 +19,7 @@ def summary(question: Question, answer: Answer, mean_rate: float) -> dict[str, A
         "version": FORMAT_VERSION,
         "simulated": True,
         "workload": workload.name,
+        "has_adapters": any(workload.adapters) or any(item.adapter for item in workload.trace),
         "seed": question.base.seed,
         "mean_rate": mean_rate,
         "rate": question.rate,
@@ -44,7 +46,9 @@ def _fleet(question: Question, sized: Sized) -> dict[str, Any]:
         "servers": servers,
         "prefill_servers": prefill and prefill + question.spares,
         "spares": question.spares_of(design),
-        "gpus": servers and servers * spec.gpus,
+        # The router cannot see how many GPUs a server has.
+        "gpus": None if design.engine == recorded.NAME else servers and servers * spec.gpus,
+        "price": design.price,
         "cost_per_hour": question.cost(sized) if passed and design.price else None,
         "batch_tokens": spec.batch_tokens,
         "adapter_slots": spec.adapter_slots,
