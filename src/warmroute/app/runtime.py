@@ -22,6 +22,7 @@ from warmroute.cluster.workers import WorkerInfo, WorkerLinks
 from warmroute.config import Config
 from warmroute.config.endpoints import from_url
 from warmroute.config.settings import Settings
+from warmroute.config.teams import Teams
 from warmroute.core import Endpoint, demand
 from warmroute.core.dispatch import Dispatcher
 from warmroute.core.drains import Drains
@@ -99,6 +100,7 @@ class Runtime:
         self.pools.check_certificates(self.config)
         self._start_cache_knowledge()
         self._started.callback(self.pools.stop)
+        self._start_keys()
         self._start_sharing()
         self._start_adapters()
         self._start_outputs()
@@ -135,6 +137,19 @@ class Runtime:
         if gate := self.dispatcher.gate:
             # Or low priorities could fill the buffer, and high ones be refused unread.
             gate.max_bytes = min(gate.max_bytes, self.settings.max_buffered_bytes // 2)
+
+    def _start_keys(self) -> None:
+        if keys := self.intake.keys:
+            keys.on_teams = self._set_teams
+            self._started.callback(keys.stop)
+            keys.start()
+        if self.settings.teams_file:
+            self.journal.on_end.append(self.intake.charges.settle)
+
+    def _set_teams(self, teams: Teams) -> None:
+        self.dispatcher.team_limits.use(teams.listed, monotonic())
+        if any(team.priority > 0 for team in teams.listed) and not self.dispatcher.gate:
+            log.warning("priorities above 0 have no effect without the flowControl feature gate")
 
     def _start_outputs(self) -> None:
         settings, journal = self.settings, self.journal
@@ -257,6 +272,7 @@ class Runtime:
             await asyncio.sleep(min(0.5, stale_after / 4))
             now = monotonic()
             self.history.tick(now, self.dispatcher.waiting)
+            self.intake.charges.follow_streams(now)
             self.fleet.expire_metrics(now - stale_after)
             self.pools.close_idle(now - IDLE_SECONDS)
             if (tokenizing := self.intake.tokenizing) and tokenizing.origin:

@@ -27,7 +27,8 @@ class StoredSearch:
         try:
             for asker in asyncio.as_completed(askers):
                 if endpoint := await asker:
-                    self._dispatcher.stored.add(Owner(request.stored_path, endpoint.id))
+                    owner = Owner(request.stored_path, endpoint.id, request.team)
+                    self._dispatcher.stored.add(owner)
                     return
         finally:
             for each in askers:

@@ -13,7 +13,7 @@ from warmroute.net import tls
 _ENGINE_IS_RECOGNISED = "the engine is recognised from its metrics"
 _HAS_NO_EFFECT = {
     "ha-enable-leader-election": "all replicas are active; give them --store",
-    "metrics-endpoint-auth": "/metrics is always open",
+    "metrics-endpoint-auth": "close /metrics with --metrics-token-file",
     "enable-grpc-stream-metrics": "no metric is optional",
     "enable-pprof": "there is no profiler",
     "enable-cert-reload": "a certificate is always reloaded",

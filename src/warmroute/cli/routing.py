@@ -15,13 +15,14 @@ from warmroute.app import lifecycle, process, supervisor
 from warmroute.cli import common, discovery, serving
 from warmroute.cli.common import PORT, Failed, Positive, Seconds
 from warmroute.cli.serving import FILE, setting
-from warmroute.config import Config, load_file, load_text, tracing
+from warmroute.config import Config, load_file, load_text, teams, tracing
+from warmroute.config.document import read_text
 from warmroute.config.loader import preset_text
 from warmroute.config.settings import Recording, Settings
 from warmroute.observe.recorder import new_recording
 from warmroute.workload import traces
 
-KEYS_VARIABLE = "WARMROUTE_API_KEYS"
+KEYS_VARIABLE, METRICS_TOKEN_VARIABLE = "WARMROUTE_API_KEYS", "WARMROUTE_METRICS_TOKEN"
 
 record_option = click.option(
     "--record",
@@ -95,7 +96,18 @@ options = common.together(
     click.option(
         "--api-key-file",
         type=FILE,
-        help=f"Keys that clients must give, one a line. Or set {KEYS_VARIABLE}.",
+        help=f"Keys that clients must give, one a line. Changes apply without a restart. "
+        f"Or set {KEYS_VARIABLE}.",
+    ),
+    setting(
+        "--teams-file",
+        FILE,
+        "A file of teams, with their keys, models and limits. Changes apply without a restart.",
+    ),
+    click.option(
+        "--metrics-token-file",
+        type=FILE,
+        help=f"Holds a token that /metrics then requires. Or set {METRICS_TOKEN_VARIABLE}.",
     ),
     setting(
         "--decisions",
@@ -153,6 +165,7 @@ def run(
     count: int,
     store_channel: str | None,
     api_key_file: Path | None,
+    metrics_token_file: Path | None,
     access_log: str | None,
     record: Path | None,
     record_max_bytes: int,
@@ -164,6 +177,10 @@ def run(
     if store_channel and not given["store"]:
         common.show_warnings(["--store-channel has no effect without --store"])
     given["api_keys"] = frozenset(map(str.encode, serving.secrets(api_key_file, KEYS_VARIABLE)))
+    given["api_key_file"] = api_key_file
+    given["metrics_token"] = serving.secret(metrics_token_file, METRICS_TOKEN_VARIABLE)
+    if path := given["teams_file"]:  # Here, so that its problems are told once, not by each worker.
+        teams.from_text(read_text(path, given["max_config_bytes"]), str(path))
     given |= _tracing(given["otlp_endpoint"], given.pop("tracing", True))
     named = f":{pool.namespace}/{pool.name}" if pool and pool.name else ""
     settings = serving.settings(

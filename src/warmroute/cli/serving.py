@@ -101,14 +101,15 @@ proxy_options = common.together(
 def settings(
     backend_key_file: Path | None, debug_token_file: Path | None, **given: Any
 ) -> Settings:
-    def one(file: Path | None, variable: str) -> str:
-        if len(found := secrets(file, variable)) > 1:
-            raise Failed(f"{file or variable}: the key must be one line of ASCII text")
-        return "".join(found)
-
-    key, token = one(backend_key_file, KEY_VARIABLE), one(debug_token_file, TOKEN_VARIABLE)
+    key, token = secret(backend_key_file, KEY_VARIABLE), secret(debug_token_file, TOKEN_VARIABLE)
     given |= {name: "" for name in ("host", "metrics_host") if given.get(name) == "*"}
     return Settings(backend_key=key, debug_token=token, **given)
+
+
+def secret(file: Path | None, variable: str) -> str:
+    if len(found := secrets(file, variable)) > 1:
+        raise Failed(f"{file or variable}: the key must be one line of ASCII text")
+    return "".join(found)
 
 
 def secrets(file: Path | None, variable: str) -> list[str]:

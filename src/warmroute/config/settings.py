@@ -36,6 +36,10 @@ class Settings:
     store_channel: str = "warmroute"
     config_file: Path | None = None
     api_keys: frozenset[bytes] = field(default=frozenset(), repr=False)
+    # If it is set, its keys take the place of `api_keys`.
+    api_key_file: Path | None = None
+    teams_file: Path | None = None
+    metrics_token: str = field(default="", repr=False)
     debug_token: str = field(default="", repr=False)
     decisions: int = 1000
     # An open file's descriptor.
@@ -77,6 +81,10 @@ class Settings:
     # Twice the token ids of a context of a million tokens.
     max_json_values: int = 1 << 21
     max_config_bytes: int = MAX_BYTES
+
+    @property
+    def requires_keys(self) -> bool:
+        return bool(self.api_keys or self.api_key_file or self.teams_file)
 
     @property
     def backend_lines(self) -> bytes:

@@ -16,6 +16,7 @@ from warmroute.core.queue import Queue
 from warmroute.core.retries import Quarantine, RetryBudget
 from warmroute.core.scheduler import Scheduler
 from warmroute.core.stored import Stored
+from warmroute.core.team_limits import TeamLimits
 
 
 class Handoff(NamedTuple):
@@ -43,6 +44,7 @@ class Dispatcher:
         self.retry_budget, self.quarantine = RetryBudget(), Quarantine()
         self.name_search = NameSearch()
         self.stored = Stored()
+        self.team_limits = TeamLimits()
         self.objectives = Objectives()
         self.gate: Gate | None = None
         # Set, before the first request, if there is a catalog of adapters.

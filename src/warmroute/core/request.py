@@ -84,13 +84,17 @@ class Request:
 class Refusal(Exception):
     """An answer that the router gives itself. Raise it from a plugin to turn a request away."""
 
-    def __init__(self, status: int, code: str, message: str, reason: str = "") -> None:
+    def __init__(
+        self, status: int, code: str, message: str, reason: str = "", retry_after_seconds: int = 1
+    ) -> None:
         super().__init__(status, code, message, reason)
         self.status = status
         self.code = code
         self.message = message
         # The value of llm-d's x-llm-d-request-dropped-reason header.
         self.reason = reason
+        # For a 429 or a 503.
+        self.retry_after_seconds = retry_after_seconds
 
     def __str__(self) -> str:
         return self.message

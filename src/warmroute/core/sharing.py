@@ -23,10 +23,13 @@ from warmroute.core.plugin import Plugin
 from warmroute.core.records import Cycle, Endpoint, Leg, Outcome, Usage
 from warmroute.core.request import Request
 from warmroute.core.stored import Owner
+from warmroute.core.team_limits import Use
 
 VERSION = 1
 HEARTBEAT_SECONDS, SILENCE_SECONDS = 0.5, 3.0
 MAX_PEERS, MAX_LEGS_A_PEER = 1024, 100_000
+# For a new peer. It keeps a message to about 100 KB.
+OLD_OWNERS_A_MESSAGE = 1000
 
 
 class _Event(msgspec.Struct, array_like=True, gc=False):
@@ -90,6 +93,8 @@ class Message(msgspec.Struct, array_like=True):
     owners: list[Owner] = []
     # The sender's part of the demand for servers, once after each of its ticks.
     demand: Report | None = None
+    # By name, the teams with limits whose use has changed.
+    teams: dict[str, Use] = {}
 
 
 @dataclass(slots=True)
@@ -122,6 +127,9 @@ class Sharing(Plugin):
         self._drains: Drains | None = None
         self._drains_due: dict[str, Order] = {}
         self._owners: list[Owner] = []
+        self._old_owners: list[Owner] = []
+        self._limits = dispatcher.team_limits
+        self._limits.on_news = wake
         dispatcher.stored.on_add = self._tell_owner
         dispatcher.ledger.listen(self)
         dispatcher.fleet.health.on_blame = self._tell_blame
@@ -138,7 +146,7 @@ class Sharing(Plugin):
     @property
     def has_news(self) -> bool:
         due = self._pending, self._warming, self._blames, self._drains_due, self._owners
-        return any(due)
+        return any(due) or bool(self._old_owners or self._limits.news)
 
     @property
     def backlog(self) -> int:
@@ -157,7 +165,9 @@ class Sharing(Plugin):
         blames, self._blames = self._blames, []
         drains, self._drains_due = self._drains_due, {}
         message = Message(VERSION, self.name, next(self._message_numbers), events, blames, drains)
-        message.owners, self._owners = self._owners, []
+        message.owners, self._owners = self._old_owners[:OLD_OWNERS_A_MESSAGE] + self._owners, []
+        del self._old_owners[:OLD_OWNERS_A_MESSAGE]
+        message.teams = self._limits.take()
         message.demand, self._dispatcher.demand.report = self._dispatcher.demand.report, None
         return msgspec.msgpack.encode(message)
 
@@ -173,6 +183,7 @@ class Sharing(Plugin):
                     self._hear_blame(*blame, now)
                 for owner in message.owners:
                     self._dispatcher.stored.hear(owner)
+                self._limits.hear(message.sender, message.teams, now)
                 if message.demand:
                     self._dispatcher.demand.hear(message.sender, message.demand)
                 if message.drains and self._drains:
@@ -187,6 +198,7 @@ class Sharing(Plugin):
         for name in silent:
             self._drop_legs(self.peers.pop(name), now)
             self._dispatcher.demand.forget(name)
+            self._limits.forget(name)
         return silent
 
     # Our own ledger's events
@@ -249,6 +261,7 @@ class Sharing(Plugin):
             return None
         if message.number != peer.number + 1:
             self._drop_legs(peer, now)
+            self._limits.forget(message.sender)
             if warm := peer.number < 0 and message.number > self.warm_above:
                 self.warm_above = message.number
             self._say(Ask(message.sender, warm))
@@ -272,6 +285,7 @@ class Sharing(Plugin):
                 self._ledger.first_token(found[0], now)
         elif type(event) is Ask and event.peer == self.name:
             self._answer(sender, event.warm)
+            self._limits.tell_all(now)
         elif type(event) is Warm and event.peer == self.name:
             endpoint = self._dispatcher.fleet.endpoints.get(event.endpoint)
             for name in event.data.keys() & self._plugins.keys() if endpoint else ():
@@ -310,6 +324,7 @@ class Sharing(Plugin):
             if leg.first_token_at is not None:
                 self._say(FirstToken(sent.number))
         if warm:
+            self._old_owners = self._dispatcher.stored.of_teams()
             self._warming[asker] = iter(list(self._dispatcher.fleet.endpoints))
             self._wake()
 

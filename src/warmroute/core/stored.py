@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import msgspec
 
-# About 25 MB. A forgotten one costs only a search of the servers.
+# About 25 MB. A forgotten one costs a search of the servers, and a team can no longer reach it.
 MAX_STORED = 100_000
 
 
@@ -15,6 +15,8 @@ class Owner(msgspec.Struct, array_like=True, gc=False):
     # Such as /v1/responses/resp_1.
     path: str
     endpoint_id: str
+    # The team that may reach it. Empty without a teams file.
+    team: str = ""
 
 
 class Stored:
@@ -27,6 +29,10 @@ class Stored:
         if found := self._owners.get(path):
             self._owners.move_to_end(path)
         return found
+
+    def of_teams(self) -> list[Owner]:
+        """Oldest first. No search of the servers could tell whose these are."""
+        return [owner for owner in self._owners.values() if owner.team]
 
     def add(self, owner: Owner) -> None:
         self.hear(owner)

@@ -10,6 +10,7 @@ from warmroute.extproc.grpc import Call, Gone
 from warmroute.extproc.messages import Message
 from warmroute.front.budget import HeldBody
 from warmroute.front.intake import Intake
+from warmroute.front.keys import NO_TEAM
 from warmroute.front.relay import Relay
 from warmroute.wire import errors, headers
 from warmroute.wire.apis import PREFLIGHT, UNKNOWN, Api
@@ -26,6 +27,7 @@ class Stream:
     def __init__(self, call: Call, intake: Intake, obeys_subsets: bool) -> None:
         self._call, self._intake, self._obeys_subsets = call, intake, obeys_subsets
         self._api: Api | None = None
+        self._team = NO_TEAM
         self._body = HeldBody(intake.budget)
         self._sees_reply_body = True
         self._subset: frozenset[str] | None = None
@@ -83,14 +85,16 @@ class Stream:
         if method == b"OPTIONS":
             api, target = intake.preflight(api, target, given)
         if intake.keys and api is not PREFLIGHT:
-            intake.check_key(target, given)
+            self._team = intake.check_key(target, given)
         if api is None:
-            await self._write(messages.immediate(200, intake.answer(method, target), {}))
+            await self._write(
+                messages.immediate(200, intake.answer(method, target, self._team), {})
+            )
             return None
         self._api = api
         if has_body:
             await self._read_body()
-        relay = self._start(intake.read(api, method, target, given, self._body))
+        relay = self._start(intake.read(api, method, target, given, self._body, self._team))
         put = {":path": prefix + target} if prefix + target != path else {}
         await self._hand_over(relay, await self._pick(), given, put, has_body)
         return relay
@@ -98,13 +102,13 @@ class Stream:
     async def _take_pathless(self, given: dict[bytes, bytes], has_body: bool) -> Relay:
         intake = self._intake
         if intake.keys:
-            intake.check_key(b"", given)
+            self._team = intake.check_key(b"", given)
         if has_body:
             await self._read_body()
         target = paths.guess(given, self._body.data, self._is_open) if self._body.data else b""
         self._api = api = intake.find_route(target)[0] or UNKNOWN
         self._sees_reply_body = False
-        relay = self._start(intake.read(api, b"POST", target, given, self._body))
+        relay = self._start(intake.read(api, b"POST", target, given, self._body, self._team))
         await self._hand_over(relay, await self._pick(), given, {}, has_body)
         return relay
 

@@ -3,9 +3,10 @@
 import asyncio
 import secrets
 from collections.abc import Mapping
-from hashlib import sha256
+from functools import partial
 from itertools import count
 from time import monotonic
+from typing import Any
 from urllib.parse import unquote
 
 import msgspec
@@ -18,8 +19,12 @@ from warmroute.core import Refusal, Request, reach
 from warmroute.core.flight import Front
 from warmroute.core.readiness import Readiness
 from warmroute.core.request import model_not_found
+from warmroute.core.teams import Team
 from warmroute.front.aliases import Aliases
 from warmroute.front.budget import Budget, HeldBody
+from warmroute.front.charges import Charges
+from warmroute.front.keys import NO_TEAM, Keys
+from warmroute.front.permissions import Permissions
 from warmroute.front.relay import Relay, Shared
 from warmroute.wire import apis, body, headers, json_size, splitting
 from warmroute.wire.apis import Api
@@ -46,12 +51,14 @@ class Intake:
         self.adapters: Adapters | None = None
         # None in a sidecar, whose gateway has already chosen the server.
         self.stored_search: StoredSearch | None = None
-        # Digests, so that the time a lookup takes says nothing about a key.
-        self.keys = frozenset(sha256(key).digest() for key in settings.api_keys)
+        # None if clients need no key.
+        self.keys = Keys(settings) if settings.requires_keys else None
+        self.charges = Charges(shared.dispatcher.team_limits)
+        self._permissions = Permissions(shared.dispatcher)
         self._shared, self._dispatcher, self._readiness = shared, shared.dispatcher, readiness
         self._backend_key = settings.backend_key
         # Clients bring the engine's own key, and the engine does not ask for it on these.
-        leaves_keys_to_engines = settings.backend_key and not settings.api_keys
+        leaves_keys_to_engines = settings.backend_key and not self.keys
         self._unguarded = apis.unguarded(settings.allow_route) if leaves_keys_to_engines else ()
         self._depth, self._max_values = settings.max_json_depth, settings.max_json_values
         self._aliases = Aliases(shared.dispatcher, self._depth)
@@ -82,22 +89,25 @@ class Intake:
         # A model's name may hold anything, so it is never part of a path that we forward.
         return apis.PREFLIGHT, b"/v1/models"
 
-    def check_key(self, target: bytes, given: dict[bytes, bytes]) -> None:
+    def check_key(self, target: bytes, given: dict[bytes, bytes]) -> Team:
         """Call it if there are `keys`. The client's key is replaced by the backend key, if any."""
+        assert self.keys is not None
         scheme, _, bearer = given.pop(b"authorization", b"").partition(b" ")
-        offered = (bearer * (scheme.lower() == b"bearer"), given.pop(b"x-api-key", b""))
-        known = any(sha256(key.strip()).digest() in self.keys for key in offered)
-        if not known and target.partition(b"?")[0] != b"/health":
+        other = given.pop(b"x-api-key", b"")
+        team = self.keys.team_of(bearer.strip()) if scheme.lower() == b"bearer" else None
+        team = team or self.keys.team_of(other.strip())
+        if not team and target.partition(b"?")[0] != b"/health":
             raise Refusal(401, "invalid_api_key", "The API key is missing or wrong.")
         if self._backend_key:
             given[b"authorization"] = b"Bearer " + self._backend_key.encode()
+        return team or NO_TEAM
 
     def answers(self, target: bytes) -> bool:
         """Whether it is one of the router's own routes."""
         path = target.partition(b"?")[0].rstrip(b"/")
         return path in _OWN_PATHS or path.startswith(_ONE_MODEL)
 
-    def answer(self, method: bytes, target: bytes) -> bytes:
+    def answer(self, method: bytes, target: bytes, team: Team = NO_TEAM) -> bytes:
         """The JSON for a request without a route. Raises Refusal, unless it is one of our own."""
         path = target.partition(b"?")[0]
         if not self.answers(path):
@@ -105,9 +115,9 @@ class Intake:
         if method not in (b"GET", b"HEAD"):
             raise Refusal(405, "method_not_allowed", "This route takes GET.")
         if path == b"/v1/models":
-            return msgspec.json.encode({"object": "list", "data": self._aliases.models()})
+            return msgspec.json.encode({"object": "list", "data": self._models(team)})
         if path.startswith(_ONE_MODEL):
-            return self._one_model(unquote(path.removeprefix(_ONE_MODEL)))
+            return self._one_model(unquote(path.removeprefix(_ONE_MODEL)), team)
         if self._readiness.ready:
             return b'{"status":"ok"}'
         if self._readiness.draining:
@@ -115,7 +125,13 @@ class Intake:
         raise Refusal(503, "no_endpoints", "No model server is healthy.")
 
     def read(
-        self, api: Api, method: bytes, target: bytes, given: Mapping[bytes, bytes], held: HeldBody
+        self,
+        api: Api,
+        method: bytes,
+        target: bytes,
+        given: Mapping[bytes, bytes],
+        held: HeldBody,
+        team: Team = NO_TEAM,
     ) -> Relay:
         """Leaves in `held` the body to forward. Raises Refusal."""
         began_at = monotonic()
@@ -131,20 +147,26 @@ class Intake:
         request.ttft_target, request.tpot_target = self._ttft_target, self._tpot_target
         if request.size > self._safe_bytes:
             json_size.check(held.data, self._max_values)
-        rewrite_to = ""
-        if not headers.OURS.isdisjoint(given):
+        rewrite_to, check = "", None
+        if team.name:
+            rewrite_to = self._join_team(request, team)
+            check = partial(self._permissions.check_body, team, api, request)
+        elif not headers.OURS.isdisjoint(given):
             rewrite_to = headers.read_ours(request, self._dispatcher.objectives.priorities)
         request.decoders_prefill = self._decoders_prefill()
         rules = splitting.in_vllm if request.decoders_prefill else splitting.in_sglang
         if api is apis.PREFLIGHT:
             held.data = b""
+        elif team.models is not None and "{id}" not in api.path:
+            # Whatever the config reads: the model decides which servers the team may reach.
+            kind = given.get(b"content-type", b"")
+            self._permissions.check_unambiguous(api, target, kind, held.data)
+            self._read_body(api, request, held, rules, check, rewrite_to)
+            self._permissions.check_served(request)
         elif api.name in self.read_apis or (api is apis.UNKNOWN and self.read_apis):
-            data = body.read(held.data, api, request, self._depth, rules)
-            held.data = self._rewritten(request, data, rewrite_to)
-            if request.adapter_field:
-                self._dispatcher.fleet.join_adapter_field(request)
+            self._read_body(api, request, held, rules, check, rewrite_to)
         else:
-            held.data = body.skim(held.data, api, request, self._depth, rules)
+            held.data = body.skim(held.data, api, request, self._depth, rules, check)
         if not self.stored_search:
             request.stored_path = ""
         elif not api.is_standard:
@@ -155,13 +177,19 @@ class Intake:
 
     def start(self, relay: Relay, front: Front) -> None:
         request, task = relay.flight.request, None
+        if request.team and (request.runs_model or relay.api is apis.UNKNOWN):
+            try:
+                self.charges.admit(relay.flight, monotonic())
+            except Refusal as refusal:
+                relay.turn_away(front, refusal.with_traceback(None))
+                return
         if self.adapters and self.adapters.is_unfit(request.model):
             task = asyncio.create_task(self.adapters.settled(request.model))
         elif self.tokenizing and request.prompts:
             self._dispatcher.fleet.resolve(request)
             fields = body.parse(relay.body.data, self._depth)
             task = self.tokenizing.begin(request, relay.api, fields)
-        if request.stored_path and not reach.holder(self._dispatcher, request):
+        if request.stored_path and not self._may_go_to_holder(request):
             task = asyncio.create_task(self._find_stored(request, task))
         relay.start(front, task)
 
@@ -174,10 +202,43 @@ class Intake:
         if not secrets.compare_digest(offered, self._backend_key.encode()):
             raise Refusal(401, "invalid_api_key", "The API key is missing or wrong.")
 
+    def _join_team(self, request: Request, team: Team) -> str:
+        """Gives it what its key decides. Returns the model that a header rewrites it to, if any."""
+        request.team = request.tenant = team.name
+        request.priority = team.priority
+        request.ttft_target = team.ttft_target or request.ttft_target
+        request.tpot_target = team.tpot_target or request.tpot_target
+        if headers.OURS.isdisjoint(request.headers):
+            return ""
+        model = headers.read_within(request, self._dispatcher.objectives.priorities, team)
+        if model and team.models is not None:
+            self._permissions.check_name(team.models, model)
+        return model
+
+    def _read_body(
+        self,
+        api: Api,
+        request: Request,
+        held: HeldBody,
+        rules: splitting.Rules,
+        check: body.Check,
+        rewrite_to: str,
+    ) -> None:
+        data = body.read(held.data, api, request, self._depth, rules, check)
+        held.data = self._rewritten(request, data, rewrite_to)
+        if request.adapter_field:
+            self._dispatcher.fleet.join_adapter_field(request)
+
+    def _may_go_to_holder(self, request: Request) -> bool:
+        is_own = not request.team or self._permissions.owns_stored(request)
+        return is_own and reach.holder(self._dispatcher, request) is not None
+
     async def _find_stored(self, request: Request, after: asyncio.Task[None] | None) -> None:
         if after:
             await after
-        if self.stored_search:
+        if request.team and not self._permissions.owns_stored(request):
+            await self._permissions.wait_until_owned(request)
+        elif self.stored_search:
             await self.stored_search.find(request)
 
     def _decoders_prefill(self) -> bool:
@@ -196,8 +257,12 @@ class Intake:
         request.client_model, request.model = request.model, model
         return body.with_model(data, model)
 
-    def _one_model(self, name: str) -> bytes:
-        for entry in self._aliases.models():
+    def _models(self, team: Team) -> list[Mapping[str, Any]]:
+        entries = self._aliases.models()
+        return entries if team.models is None else self._permissions.visible(team.models, entries)
+
+    def _one_model(self, name: str, team: Team) -> bytes:
+        for entry in self._models(team):
             if entry["id"] == name:
                 return msgspec.json.encode(entry)
         raise model_not_found(name)

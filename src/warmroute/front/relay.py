@@ -136,6 +136,13 @@ class Relay:
             self._preparing = preparing
             preparing.add_done_callback(self._start_prepared)
 
+    def turn_away(self, front: Front, refusal: Refusal) -> None:
+        """In place of `start`. The request is counted and logged like any other."""
+        self._front, self.flight.request.arrived_at = front, self._began_at
+        self._stats.began(self.flight)
+        self._shared.journal.started(self.flight)
+        self.abort(refusal)
+
     def destinations(self, leg: Leg) -> list[Endpoint]:
         """For a gateway: the pick, and those of its fallbacks that need no adapter loaded."""
         picks, adapters = leg.cycle.results[leg.profile].picks, self._shared.dispatcher.adapters
@@ -348,7 +355,8 @@ class Relay:
 
     def _note_stored(self, reply_start: bytes) -> None:
         if self.status < 300 and (path := stored.made_by(self.api, reply_start)):
-            self._shared.dispatcher.stored.add(Owner(path, self.flight.sent_leg.endpoint.id))
+            owner = Owner(path, self.flight.sent_leg.endpoint.id, self.flight.request.team)
+            self._shared.dispatcher.stored.add(owner)
 
     def _keep(self, room: Room) -> None:
         if self.api is CHAT or self.api is COMPLETIONS:

@@ -82,6 +82,8 @@ async def start(
     @web.middleware
     async def guard(request: web.Request, handler: Any) -> web.StreamResponse:
         refusal = None if request.path in _OPEN else _check_access(request, settings)
+        if request.path == "/metrics" and settings.metrics_token:
+            refusal = _check_token(request, settings.metrics_token, "metrics")
         if request.method not in _READS and _from_a_page(request):
             refusal = _refuse(403, "A web page cannot change the router; use the command line.")
         response: web.StreamResponse = await handler(request) if refusal is None else refusal
@@ -123,6 +125,10 @@ def _check_access(request: web.Request, settings: Settings) -> web.Response | No
         if is_loopback(settings.metrics_host) and is_loopback(request.url.host or ""):
             return None
         return _refuse(403, "Beyond loopback this needs a token; set WARMROUTE_DEBUG_TOKEN.")
+    return _check_token(request, token, "debug")
+
+
+def _check_token(request: web.Request, token: str, kind: str) -> web.Response | None:
     scheme, _, given = request.headers.get("authorization", "").partition(" ")
     secret = given.encode("utf-8", "replace")
     if scheme.lower() == "basic":  # What a browser asks for. The token is the password.
@@ -130,7 +136,7 @@ def _check_access(request: web.Request, settings: Settings) -> web.Response | No
             secret = b64decode(secret).partition(b":")[2]
     if hmac.compare_digest(secret, token.encode()):
         return None
-    response = _refuse(401, "Give the debug token, as a bearer token or as the password.")
+    response = _refuse(401, f"Give the {kind} token, as a bearer token or as the password.")
     response.headers["www-authenticate"] = 'Basic realm="warmroute"'
     return response
 

@@ -9,12 +9,23 @@ from httptools import HttpParserError, HttpParserUpgrade, HttpRequestParser
 
 from warmroute.core import Refusal
 from warmroute.front.budget import Budget, HeldBody
+from warmroute.front.keys import NO_TEAM
 from warmroute.wire import errors
 from warmroute.wire.apis import Api
 
 
 class Incoming:
-    __slots__ = ("api", "body", "headers", "http10", "keep_alive", "method", "refusal", "target")
+    __slots__ = (
+        "api",
+        "body",
+        "headers",
+        "http10",
+        "keep_alive",
+        "method",
+        "refusal",
+        "target",
+        "team",
+    )
 
     def __init__(self, budget: Budget) -> None:
         self.method = self.target = b""
@@ -24,6 +35,7 @@ class Incoming:
         # What the head alone has settled.
         self.api: Api | None = None
         self.refusal: Refusal | None = None
+        self.team = NO_TEAM
 
 
 class Reader:

@@ -97,7 +97,7 @@ class Proxy:
                 return False
         if intake.keys:
             try:
-                intake.check_key(incoming.target, incoming.headers)
+                incoming.team = intake.check_key(incoming.target, incoming.headers)
             except Refusal as refusal:
                 incoming.refusal = refusal.with_traceback(None)
                 return False
@@ -110,10 +110,15 @@ class Proxy:
             return
         try:
             if api is None:
-                client.answer(200, intake.answer(incoming.method, incoming.target))
+                client.answer(200, intake.answer(incoming.method, incoming.target, incoming.team))
                 return
             relay = intake.read(
-                api, incoming.method, incoming.target, incoming.headers, incoming.body
+                api,
+                incoming.method,
+                incoming.target,
+                incoming.headers,
+                incoming.body,
+                incoming.team,
             )
         except Refusal as refusal:
             incoming.body.release()

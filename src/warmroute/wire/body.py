@@ -2,6 +2,7 @@
 
 import gc
 import json
+from collections.abc import Callable
 from typing import Any
 
 import msgspec
@@ -30,10 +31,17 @@ _decode_fields = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 
 Body = bytes | bytearray
 Fields = dict[str, Any]
+# It sees a body's fields, and may raise Refusal.
+Check = Callable[[Fields], None] | None
 
 
 def read(
-    body: Body, api: Api, request: Request, max_depth: int, rules: Rules = splitting.in_vllm
+    body: Body,
+    api: Api,
+    request: Request,
+    max_depth: int,
+    rules: Rules = splitting.in_vllm,
+    check: Check = None,
 ) -> Body:
     """Fill in `request`, and return the body to forward: the same object, if at all possible."""
     if api.takes_form and forms.is_form(body):
@@ -42,6 +50,8 @@ def read(
         fields = _parse_if_json(body, max_depth) if api is UNKNOWN else parse(body, max_depth)
     describe(fields, api, request)
     _note_ties(fields, api, request, rules)
+    if check:
+        check(fields)
     return _cleaned(body, fields, api)
 
 
@@ -64,11 +74,15 @@ def describe(fields: Fields, api: Api, request: Request) -> None:
         request.prompts = api.read_prompts(fields)
 
 
-def skim(body: Body, api: Api, request: Request, max_depth: int, rules: Rules) -> Body:
+def skim(
+    body: Body, api: Api, request: Request, max_depth: int, rules: Rules, check: Check = None
+) -> Body:
     """Like `read`, if routing is not to know the model or prompt. The body need not be JSON."""
     fields = _parse_if_json(body, max_depth)
     request.generates = request.generates and bool(fields)
     _note_ties(fields, api, request, rules)
+    if check:
+        check(fields)
     return _cleaned(body, fields, api)
 
 

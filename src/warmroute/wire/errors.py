@@ -27,7 +27,9 @@ def headers(refusal: Refusal) -> dict[str, str]:
     found = {"x-llm-d-request-dropped-reason": refusal.reason} if refusal.reason else {}
     if refusal.status == 401:
         return {"www-authenticate": "Bearer"}
-    return found | {"retry-after": "1"} if refusal.status in (429, 503) else found
+    if refusal.status in (429, 503):
+        found["retry-after"] = str(refusal.retry_after_seconds)
+    return found
 
 
 def body_too_large(limit: int) -> Refusal:

@@ -1,7 +1,7 @@
 """Multipart forms, in which audio and images come with the name of their model."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 
 from warmroute.core import Refusal
 
@@ -16,6 +16,15 @@ _BOUNDARY = re.compile(rb'\s*multipart/form-data\s*;(?:.*;)?\s*boundary="?([^";]
 _FIRST_LINE = re.compile(rb"(?:\r\n)?(--[^\r\n]{1,256})\r\n")
 _NAME = re.compile(
     rb'^content-disposition:[^\r\n]*?;\s*name="?([^";\r\n]*)', re.IGNORECASE | re.MULTILINE
+)
+
+# As every client library writes a part's head. A file's name has its quotes as %22.
+_PLAIN_HEAD = re.compile(
+    rb"""\r\n(?:content-(?:type|length):[^\r\n]*\r\n)*
+    content-disposition:[ ]*form-data;[ ]*name=(?P<quote>"?)(?P<name>[\w.\[\]-]+)(?P=quote)
+    (?:;[ ]*filename\*?=(?:"[^"\\\r\n]*"|[^";\s]+))*
+    (?:\r\ncontent-(?:type|length|transfer-encoding):[^\r\n]*)*""",
+    re.IGNORECASE | re.VERBOSE,
 )
 
 
@@ -40,6 +49,12 @@ def read(body: bytes | bytearray, content_type: bytes) -> dict[str, object]:
     return {"model": found.get(b"model"), "stream": streams}
 
 
+def has_plain_names(body: bytes | bytearray, banned: Container[str]) -> bool:
+    """Whether every parser would name its parts alike, and give none a `banned` name."""
+    heads = (_PLAIN_HEAD.fullmatch(body, at, head_end) for at, head_end, _ in _spans(body))
+    return all(head and head["name"].decode() not in banned for head in heads)
+
+
 def with_model(body: bytes | bytearray, model: str) -> bytes:
     pieces, at = [], 0
     for name, start, end in _parts(body):
@@ -51,6 +66,13 @@ def with_model(body: bytes | bytearray, model: str) -> bytes:
 
 def _parts(body: bytes | bytearray) -> Iterator[tuple[bytes, int, int]]:
     """Each part's name, and where its value starts and ends."""
+    for at, head_end, end in _spans(body):
+        if name := _NAME.search(body, at, head_end):
+            yield bytes(name[1]), min(head_end + 4, end), end
+
+
+def _spans(body: bytes | bytearray) -> Iterator[tuple[int, int, int]]:
+    """Where each part starts, where its head ends, and where it ends."""
     if not (first := _FIRST_LINE.match(body)):
         return
     delimiter, at = b"\r\n" + first[1], first.end(1)
@@ -61,7 +83,6 @@ def _parts(body: bytes | bytearray) -> Iterator[tuple[bytes, int, int]]:
         end = body.find(delimiter, head_end + 2) if head_end >= 0 else -1
         if end < 0:
             raise Refusal(400, "invalid_form", "A part of the form is malformed or cut short.")
-        if name := _NAME.search(body, at, head_end):
-            yield bytes(name[1]), min(head_end + 4, end), end
+        yield at, head_end, end
         at = end + len(delimiter)
     raise Refusal(400, "invalid_form", f"The form has more than {MAX_PARTS:,} parts.")

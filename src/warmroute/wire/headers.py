@@ -4,6 +4,7 @@ import re
 from collections.abc import Mapping
 
 from warmroute.core import Leg, Refusal, Request
+from warmroute.core.teams import Team
 
 # For an objective, a tenant, or a model to rewrite to.
 MAX_NAME_CHARS = 256
@@ -75,6 +76,18 @@ def read_ours(request: Request, priorities: Mapping[str, int]) -> str:
     request.priority = priorities.get(_name(request, "inference-objective"), 0)
     request.tenant = _name(request, "inference-fairness-id") or request.tenant
     return _name(request, "model-name-rewrite")
+
+
+def read_within(request: Request, priorities: Mapping[str, int], team: Team) -> str:
+    """`read_ours` for a team's request, whose headers can only ask for less than the key gives."""
+    ttft, tpot = request.ttft_target, request.tpot_target
+    model = read_ours(request, priorities)
+    # No target at all is the loosest.
+    request.ttft_target = ttft and max(ttft, request.ttft_target)
+    request.tpot_target = tpot and max(tpot, request.tpot_target)
+    asked = priorities.get(_name(request, "inference-objective"), team.priority)
+    request.priority, request.tenant = min(asked, team.priority), team.name
+    return model
 
 
 def _name(request: Request, kind: str) -> str:

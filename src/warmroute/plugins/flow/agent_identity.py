@@ -21,7 +21,7 @@ class AgentIdentity(Plugin, type="agent-identity"):
     params: Params
 
     def on_arrival(self, request: Request) -> None:
-        if request.tenant == DEFAULT_TENANT:
+        if request.tenant == DEFAULT_TENANT and not request.team:
             names = (*self.params.additional_session_headers, *SESSION_HEADERS)
             sessions = (request.header(name.strip()) for name in names)
             request.tenant = next(filter(None, sessions), DEFAULT_TENANT)[:MAX_SESSION_CHARS]

@@ -1,0 +1,74 @@
+"""Which keys let a client in, and whose they are."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+
+from warmroute.backends.watched_file import WatchedFile
+from warmroute.config import teams
+from warmroute.config.settings import Settings
+from warmroute.config.teams import Teams, digest
+from warmroute.core.teams import Team
+
+log = logging.getLogger(__name__)
+
+# A change applies when it is seen for the second time, so within a second.
+WATCH_SECONDS = 0.5
+# With a teams file, the team of the plain API keys. The file may give it limits.
+DEFAULT_TEAM = "default"
+# Without a teams file, a key lets its holder do anything.
+NO_TEAM = Team("")
+
+
+class Keys:
+    """It exists only if keys are required, so having none at the moment lets nobody in."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.on_teams: Callable[[Teams], None] = lambda _: None
+        self._settings = settings
+        self._plain, self._teams = settings.api_keys, Teams()
+        self._tasks: list[asyncio.Task[None]] = []
+        self._index()
+
+    def team_of(self, key: bytes) -> Team | None:
+        return self._by_key.get(digest(key)) if key else None
+
+    def start(self) -> None:
+        """Reads the files, and follows them. Raises ConfigError."""
+        settings = self._settings
+        if path := settings.api_key_file:
+            plain = WatchedFile(path, settings.max_config_bytes, teams.keys_from_text)
+            self._use_plain(plain.read())
+            watch = plain.watch(WATCH_SECONDS, "API keys", self._use_plain)
+            self._tasks.append(asyncio.create_task(watch))
+        if path := settings.teams_file:
+            listed = WatchedFile(path, settings.max_config_bytes, teams.from_text)
+            self._use_teams(listed.read())
+            watch = listed.watch(WATCH_SECONDS, "teams", self._use_teams)
+            self._tasks.append(asyncio.create_task(watch))
+
+    def stop(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+
+    def _use_plain(self, keys: frozenset[bytes]) -> None:
+        if not keys:
+            log.warning("%s is empty, so none of its keys works", self._settings.api_key_file)
+        elif keys != self._plain:
+            log.info("API keys in use: %d", len(keys))
+        self._plain = keys
+        self._index()
+
+    def _use_teams(self, found: Teams) -> None:
+        log.info("teams in use: %d; their keys: %d", len(found.listed), len(found.by_key))
+        self._teams = found
+        self._index()
+        self.on_teams(found)
+
+    def _index(self) -> None:
+        """A key that is in both files is its team's."""
+        default = NO_TEAM
+        if self._settings.teams_file:
+            named = (team for team in self._teams.listed if team.name == DEFAULT_TEAM)
+            default = next(named, Team(DEFAULT_TEAM))
+        self._by_key = {**dict.fromkeys(map(digest, self._plain), default), **self._teams.by_key}
