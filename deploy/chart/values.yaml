@@ -52,6 +52,23 @@ serviceMonitor:
   interval: 10s
   labels: {}
 
+# KEDA ScaledObjects that size the model servers; see docs/guides/autoscaling.md.
+autoscaling:
+  # The address of a Prometheus that scrapes the router, as KEDA reaches it.
+  prometheus: ""
+  # How long a new model server takes to be ready.
+  startupSeconds: 120
+  # Labels that pick this release's series. null is its namespace and service, which a
+  # ServiceMonitor adds.
+  seriesLabels: null
+  # For a Prometheus that wants credentials: KEDA's authModes, and a TriggerAuthentication's name.
+  authModes: ""
+  authenticationRef: ""
+  # One for each workload of model servers. name, model and maxReplicas are needed:
+  # - {name: vllm, model: Qwen/Qwen3-32B, maxReplicas: 16, minReplicas: 1, role: both,
+  #    apiVersion: apps/v1, kind: Deployment}
+  targets: []
+
 # For an Istio gateway. The picker's certificate is self-signed unless you give it one.
 destinationRule:
   enabled: false

@@ -1,3 +1,4 @@
+from math import ceil
 from random import Random
 
 import msgspec
@@ -6,8 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from warmroute.config.loader import preset_text
-from warmroute.core import Refusal, sizing
-from warmroute.core.demand import Learned
+from warmroute.core import Endpoint, Refusal, sizing
+from warmroute.core.demand import FALL_EVERY, HOLD, Learned
 from warmroute.core.sharing import Sharing
 from warmroute.core.sizing import Aim, RequestCost
 from warmroute.testing import Router, endpoint, request
@@ -45,7 +46,7 @@ class Site(Router):
         return seen
 
     def settled(self, rate, **more):
-        return self.run(8 * STARTUP, rate, **more)[-1][KEY]
+        return self.run(4 * STARTUP, rate, **more)[-1][KEY]
 
     def empty(self):
         for server in list(self.fleet.endpoints.values()):
@@ -77,11 +78,33 @@ def test_it_falls_to_zero_and_refused_requests_raise_it_again():
 
 def test_a_router_that_has_never_seen_a_server_asks_for_one():
     site = Site(0)
-    assert site.run(1, 0) + site.run(1, 3) == [{("", ""): 0}, {("", ""): 1}]
+    assert site.run(STARTUP, 0)[-1:] + site.run(1, 3) == [{("", ""): 0}, {("", ""): 1}]
+
+
+def test_a_router_that_is_still_finding_its_servers_does_not_shrink_the_fleet():
+    site = Site(0)
+    assert site.run(1, 0) == [{}]
+    servers = [Endpoint(f"s{n}", f"http://s{n}", models={"base": {}}) for n in range(6)]
+    for server in servers:
+        site.fleet.add(server)
+    assert site.run(1, 3) == [{}]
+    for server in servers[:2]:
+        site.fleet.passed_check(server, 2)
+    site.run(1, 0)
+    for server in servers[2:]:
+        site.fleet.passed_check(server, 3)
+    assert site.run(1, 0) == [{KEY: 6}]
+
+
+def test_each_base_model_is_sized_for_its_own_requests():
+    site = Site()
+    site.fleet.add(endpoint("other", models=["small"]))
+    site.learned["small"] = Learned(COST, {})
+    assert site.run(3 * STARTUP, 33, model="small")[-1] == {KEY: 0, ("small", "both"): 5}
 
 
 def test_what_waits_counts():
-    assert Site().settled(33, waiting=200) == 6
+    assert Site().settled(33, waiting=100) == 6
 
 
 def test_a_rising_rate_is_met_before_it_comes():
@@ -101,8 +124,8 @@ def test_chance_alone_is_no_trend():
 
 def test_it_starts_from_the_fleet_as_it_is_and_falls_a_step_at_a_time():
     seen = [each[KEY] for each in Site(8).run(3 * STARTUP, 3)]
-    assert set(seen[: STARTUP - 1]) == {8}
-    assert [seen.count(size) for size in range(2, 8)] == [STARTUP // 4] * 6
+    assert set(seen[: int(HOLD * STARTUP) - 1]) == {8}
+    assert [seen.count(size) for size in range(2, 8)] == [ceil(FALL_EVERY * STARTUP)] * 6
     assert seen[-1] == 1
 
 
@@ -144,6 +167,23 @@ def test_a_lasting_queue_outranks_speeds_that_say_there_are_enough():
     assert site.settled(1) == 1
     seen = site.run(2 * STARTUP, 1, waiting=30)
     assert (seen[STARTUP // 2][KEY], seen[-1][KEY]) == (1, 6)
+
+
+def test_a_queue_that_is_being_worked_off_adds_no_servers():
+    site = Site(4)
+    for _ in range(80):
+        site.send(request("Hi", "base"))
+    site.settled(1)
+    site.run(STARTUP - 5, 1, waiting=100)
+    assert {each[KEY] for each in site.run(STARTUP // 2, 1, waiting=5)} == {1}
+
+
+def test_a_few_costly_requests_do_not_grow_the_fleet():
+    site = Site()
+    site.run(2 * STARTUP, 30)
+    site.learned["base"] = Learned(COST._replace(prefill_seconds=0.12), {})
+    seen = [each[KEY] for each in site.run(5 * STARTUP, 30)]
+    assert (seen[2], seen[-1]) == (5, 7)
 
 
 def test_routers_count_each_other_s_requests_and_say_the_same():

@@ -52,6 +52,9 @@ spec:
         {{- with $v.tpotTargetMs }}
         - --tpot-target-ms={{ . }}
         {{- end }}
+        {{- if $v.autoscaling.targets }}
+        - --server-startup-time={{ $v.autoscaling.startupSeconds }}s
+        {{- end }}
         {{- if $v.config }}
         - --config-file=/etc/warmroute/config.yaml
         {{- end }}

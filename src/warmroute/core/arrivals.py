@@ -10,7 +10,7 @@ import msgspec
 TREND_DEVIATIONS = 2.0
 # A burst looks like a steep trend, and is over before the servers come. So the forecast is at
 # most this many times the present rate.
-MOST_GROWTH = 1.25
+MOST_GROWTH = 1.2
 # Targets are the median of this many samples, so that one client's headers do not size a fleet.
 TARGET_SAMPLES = 31
 

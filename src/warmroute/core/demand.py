@@ -27,6 +27,8 @@ STARTUP_SECONDS, UTILIZATION = 120.0, 0.7
 # The role of a server that has no label.
 BOTH = "both"
 MAX_MODELS, MAX_ROLES, MAX_NAMES = 256, 16, 10_000
+# A new router finds and checks its servers within this time. Until then it has seen only some.
+FINDING_SECONDS = 7.0
 
 # Times are in start-up times, since that is what a wrong removal costs. Chosen on simulated days.
 # With an instant start, means would have too few requests in them.
@@ -34,19 +36,23 @@ SHORTEST_STARTUP_SECONDS = 10.0
 # The memory of the present rate, and of the older one that shows the trend.
 SHORT_MEMORY, LONG_MEMORY = 0.25, 1.0
 # The number stays for this long after it was last needed, and then falls by a step this often.
-HOLD, FALL_EVERY = 1.0, 0.25
+HOLD, FALL_EVERY = 0.75, 0.125
 # A step down is one server, or this share of a larger fleet.
-STEP_SHARE = 0.1
+STEP_SHARE = 0.2
+# The memory of what a request costs. The policy's own means swing by a third on real traces.
+COST_MEMORY = 2.0
 # Of the cache hits that removed servers gave, the share that is computed again before the other
 # servers are warm. A guess: a shared prefix is warm after one request, and a chat after each one's.
 RECOMPUTED_SHARE = 0.5
 # What waits is to be worked off in a start-up time, with at most this share of servers more.
-MOST_CATCH_UP_SHARE = 0.1
+MOST_CATCH_UP_SHARE = 0.25
 
 # Going by queues. These two are the thresholds of llm-d's guide to KEDA, for each server.
 QUEUED_A_SERVER, RUNNING_A_SERVER = 1.0, 16.0
 # A smaller share of refusals is no sign of a full fleet.
 REFUSED_SHARE = 0.01
+# Of a queue's recent mean. One that is shorter than this is on its way out.
+DRAINING_SHARE = 0.75
 # A queue says that there are too few servers, but little about how many are missing.
 MOST_QUEUE_GROWTH = 2.0
 
@@ -84,6 +90,8 @@ class _Pool:
     # The most requests that a server ran at once during the latest queue, and whether that lasts.
     full_at: float = inf
     is_full: bool = False
+    # The queue is well below its recent mean, so the servers at hand are working it off.
+    is_draining: bool = False
     # When the speeds last accounted for the queue, or there was none.
     explained_at: float = inf
 
@@ -91,8 +99,17 @@ class _Pool:
 @dataclass
 class _Model:
     arrivals: Arrivals
+    # One for each field of a `RequestCost`.
+    cost_means: list[Mean]
     pools: dict[str, _Pool] = field(default_factory=dict)
     learned: Learned | None = None
+
+    def learn(self, learned: Learned | None, seconds: float) -> None:
+        if learned:
+            for mean, value in zip(self.cost_means, learned.cost, strict=True):
+                mean.add(value, seconds)
+            learned = learned._replace(cost=RequestCost(*(each.value for each in self.cost_means)))
+        self.learned = learned
 
 
 class Demand:
@@ -106,6 +123,7 @@ class Demand:
         self._peers: dict[str, Report] = {}
         self._own: dict[tuple[str, str], int] = {}
         self._ticked_at: float | None = None
+        self._began_at = inf
         # The latest tick's, until it is sent.
         self.report: Report | None = None
         self.configure(STARTUP_SECONDS, UTILIZATION)
@@ -151,7 +169,7 @@ class Demand:
         seconds = TICK_SECONDS if self._ticked_at is None else now - self._ticked_at
         if seconds <= 0:
             return
-        self._ticked_at = now
+        self._ticked_at, self._began_at = now, min(self._began_at, now)
         flows = {"": self._unknown} | {name: each.arrivals for name, each in self._models.items()}
         counts = {name: each.tick(now, seconds) for name, each in flows.items()}
         all_waiting = waiting + sum(max(report.waiting, 0) for report in self._peers.values())
@@ -159,17 +177,21 @@ class Demand:
         self._own = {}
         for name, model in self._models.items():
             if any(pool.ready for pool in model.pools.values()):
-                model.learned = learned.get(name)
+                model.learn(learned.get(name), seconds)
             # The router's queue is not kept by model, so each is given its share of the arrivals.
             share = model.arrivals.rate.value / all_rates if all_rates else 0.0
             for role, pool in model.pools.items():
                 _measure(pool, model.arrivals, all_waiting * share, seconds)
+                if now - self._began_at < FINDING_SECONDS:
+                    pool.desired = max(pool.desired, len(pool.ready))
                 self._decide(model, pool, now)
                 self._own[name, role] = pool.desired
-        is_asked = all_waiting or now - self._unknown.last_at < HOLD * self._startup
-        self._own["", ""] = int(bool(is_asked) and not self._fleet.healthy)
-        if self._models and not self._own["", ""]:
-            del self._own["", ""]
+        # Servers that are listed but not yet checked leave no series, so the autoscaler holds.
+        if not self._fleet.endpoints:
+            if all_waiting or now - self._unknown.last_at < HOLD * self._startup:
+                self._own["", ""] = 1
+            elif not self._models and now - self._began_at >= HOLD * self._startup:
+                self._own["", ""] = 0
         told = {name: count for name, count in counts.items() if count.arrived or count.refused}
         self.report = Report(told, waiting, [(*key, n) for key, n in self._own.items()])
 
@@ -203,7 +225,8 @@ class Demand:
         listed = endpoint.models or {}
         base = min((name for name, entry in listed.items() if not entry.get("parent")), default="")
         if base not in self._models and len(self._models) < MAX_MODELS:
-            self._models[base] = _Model(self._new_arrivals() if base else self._unknown)
+            means = [Mean(COST_MEMORY * self._startup) for _ in RequestCost._fields]
+            self._models[base] = _Model(self._new_arrivals() if base else self._unknown, means)
         if base and base in self._models:
             arrivals = self._by_name[base] = self._models[base].arrivals
             if len(self._by_name) < MAX_NAMES:
@@ -223,7 +246,7 @@ class Demand:
             # The speeds know nothing of adapter slots, or of a limit on an engine's sequences.
             if needed > len(pool.ready) or not pool.is_full:
                 pool.explained_at = now
-            elif now - pool.explained_at > self._startup:
+            elif now - pool.explained_at > self._startup and not pool.is_draining:
                 needed = max(needed, self._by_queues(model.arrivals, pool))
             needed = max(needed, 1.0)
         else:
@@ -275,6 +298,7 @@ def _measure(pool: _Pool, arrivals: Arrivals, waiting_in_routers: float, seconds
     in_engines = sum(each.metrics.waiting or 0 for each in pool.ready)
     pool.running.add(max(sum(each.in_flight for each in pool.ready) - in_engines, 0), seconds)
     pool.queued.add(in_engines + waiting_in_routers, seconds)
+    pool.is_draining = in_engines + waiting_in_routers < DRAINING_SHARE * pool.queued.value
     if sizes := [each.metrics.cache_tokens for each in pool.ready if each.metrics.cache_tokens]:
         pool.cache_tokens = fmean(sizes)
     refuses = arrivals.refusals.value > REFUSED_SHARE * arrivals.rate.value

@@ -8,9 +8,8 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
 from functools import partial
-from math import ceil
+from math import ceil, inf
 from random import Random
 
 from warmroute.config import Config
@@ -24,35 +23,73 @@ from warmroute.sim.spec import EngineSpec
 # grows a fleet at once, which is by the larger of a factor and a number.
 DECIDE_SECONDS, TOLERANCE = 15, 0.1
 MOST_GROWTH, MOST_ADDED = 2, 4
+# The `stabilizationWindowSeconds` of the chart's ScaledObject.
+CHART_WINDOW_SECONDS = 30
 
 # Gives the number of servers to have.
 Rule = Callable[["ScalingSimulation"], int]
 
 
-def follow_signal(simulation: ScalingSimulation) -> int:
-    """`warmroute_desired_replicas`, through an HPA as the chart sets it up."""
-    wanted = max(simulation.dispatcher.demand.desired().values(), default=simulation.size)
-    return _as_hpa(wanted, simulation.size)
+class _Window:
+    """An HPA shrinks a fleet only to the highest number that this long a time has asked for."""
 
+    def __init__(self, seconds: float) -> None:
+        self._seconds = seconds
+        self._asked: deque[tuple[float, int]] = deque()
 
-@dataclass
-class Thresholds:
-    """llm-d's KEDA triggers, with its defaults and the HPA's. It is for one run."""
-
-    running: float = 16
-    queued: float = 1
-    # The fleet shrinks only to the highest number that this long a time has asked for.
-    window_seconds: float = 300
-    _asked: deque[tuple[float, int]] = field(default_factory=deque, init=False)
-
-    def __call__(self, simulation: ScalingSimulation) -> int:
-        size, waiting = simulation.size, simulation.dispatcher.waiting
-        running = sum(each.in_flight for each in simulation.engines)
-        wanted = max(_as_hpa(running / self.running, size), _as_hpa(waiting / self.queued, size))
-        self._asked.append((simulation.now, wanted))
-        while self._asked[0][0] < simulation.now - self.window_seconds:
+    def allowed(self, wanted: int, size: int, now: float) -> int:
+        if not self._asked:  # An HPA counts the size that it finds as asked for.
+            self._asked.append((now, size))
+        self._asked.append((now, wanted))
+        while len(self._asked) > 1 and self._asked[0][0] <= now - self._seconds:
             self._asked.popleft()
         return max(wanted, min(size, max(count for _, count in self._asked)))
+
+
+class Signal:
+    """`warmroute_desired_replicas`, through an HPA as the chart sets it up. It is for one run."""
+
+    def __init__(self) -> None:
+        self._window = _Window(CHART_WINDOW_SECONDS)
+
+    def __call__(self, simulation: ScalingSimulation) -> int:
+        size = simulation.size
+        wanted = max(simulation.dispatcher.demand.desired().values(), default=size)
+        return self._window.allowed(_as_hpa(wanted, size), size, simulation.now)
+
+
+class Thresholds:
+    """llm-d's KEDA triggers, with its defaults: requests for each server. It is for one run.
+
+    With `add_every_seconds` or `remove_every_seconds`, it goes that way one server at a time, as
+    llm-d's guides do against overshoot.
+    """
+
+    def __init__(
+        self,
+        running: float = 16,
+        queued: float = 1,
+        window_seconds: float = 300,
+        add_every_seconds: float = 0,
+        remove_every_seconds: float = 0,
+    ) -> None:
+        self._running, self._queued, self._window = running, queued, _Window(window_seconds)
+        # Both by the direction of a step.
+        self._pauses = {1: add_every_seconds, -1: remove_every_seconds}
+        self._stepped_at = {1: -inf, -1: -inf}
+
+    def __call__(self, simulation: ScalingSimulation) -> int:
+        size, waiting, now = simulation.size, simulation.dispatcher.waiting, simulation.now
+        running = sum(each.in_flight for each in simulation.engines)
+        wanted = max(_as_hpa(running / self._running, size), _as_hpa(waiting / self._queued, size))
+        wanted = self._window.allowed(wanted, size, now)
+        step = 1 if wanted > size else -1
+        if wanted == size or not self._pauses[step]:
+            return wanted
+        if now - self._stepped_at[step] < self._pauses[step]:
+            return size
+        self._stepped_at[step] = now
+        return size + step
 
 
 def _as_hpa(wanted: float, size: int) -> int:
