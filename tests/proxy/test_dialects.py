@@ -191,6 +191,6 @@ async def test_tpot_counts_tokens_rather_than_events_once_their_ratio_is_known(l
     await router.post(stream, headers={"x-request-id": "no-usage"})
     logged = router.runtime.journal.find("no-usage")
     decoding_ms = logged["duration_ms"] - logged["ttft_ms"]
-    assert logged["output_tokens"] is None
+    assert logged["tokens_estimated"]
     assert decoding_ms / ((await router.metric(name) - before) * 1000) == pytest.approx(64, rel=0.2)
     assert decoding_ms / logged["tpot_ms"] == pytest.approx(64, rel=0.3)

@@ -30,7 +30,7 @@ from warmroute.core.health import TICK_SECONDS
 from warmroute.core.objectives import Objectives
 from warmroute.core.readiness import Readiness
 from warmroute.front.intake import Intake
-from warmroute.front.relay import Shared
+from warmroute.front.shared import Shared
 from warmroute.net.client import IDLE_SECONDS
 from warmroute.net.outbox import Outbox
 from warmroute.observe.adapters import AdapterReport
@@ -82,7 +82,10 @@ class Runtime:
         draining = Draining(self.fleet, self.drains)
         self.views = Views(dispatcher, self.telemetry, self.journal, self.history, draining)
 
-        shared = Shared(dispatcher, self.journal, self.telemetry, settings.name_endpoint)
+        counts = settings.counts_tokens
+        if counts:
+            self.journal.on_end.append(self.telemetry.usage.ended)
+        shared = Shared(dispatcher, self.journal, self.telemetry, settings.name_endpoint, counts)
         self.intake = Intake(settings, shared, self.readiness, config.apis)
         search = StoredSearch(dispatcher, self.pools.origins, settings.health_timeout)
         self.intake.stored_search = search
@@ -158,6 +161,7 @@ class Runtime:
                 settings.access_log, "access log"
             )
             journal.on_end.append(lambda flight: lines.write(log_entry(flight)))
+            self.intake.refusals.write = lines.write
             self._started.callback(lines.close)
         if settings.recording:
             recorder = Recorder(settings.recording, self.dispatcher)

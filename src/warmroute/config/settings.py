@@ -87,6 +87,11 @@ class Settings:
         return bool(self.api_keys or self.api_key_file or self.teams_file)
 
     @property
+    def counts_tokens(self) -> bool:
+        """Whether anything needs each request's tokens, so that streams are asked for them."""
+        return self.access_log is not None or self.teams_file is not None
+
+    @property
     def backend_lines(self) -> bytes:
         """Header lines for the router's own requests to a model server."""
         key = self.backend_key.encode()

@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 DEFAULT_TENANT = "default-flow"
+# Stands for a field that a body lacks, where that differs from null.
+NOT_GIVEN = object()
 
 
 class Media(NamedTuple):
@@ -70,6 +72,10 @@ class Request:
     adapter_field: str = ""
     # The team whose key it carries. Empty without a teams file.
     team: str = ""
+    # A stream's `stream_options`, as the client wrote them.
+    stream_options: object = field(default=NOT_GIVEN, repr=False)
+    # Its prompts' tokens by their size, if the router counts tokens. It outlives the prompts.
+    prompt_estimate: int = 0
 
     def header(self, name: str) -> str:
         """The header's value, or "" without one."""
@@ -78,6 +84,7 @@ class Request:
     def forget_prompt(self) -> None:
         """Once the reply starts there is no retry, and a stream can outlive its prompt by far."""
         self.prompts = self.token_ids = ()
+        self.stream_options = NOT_GIVEN
         self.derived.clear()
 
 

@@ -36,30 +36,24 @@ def tokens_of(flight: Flight) -> Tokens:
     if leg is None or not request.runs_model or not flight.over:
         return NO_TOKENS
     prompt, output, cached = _reported(leg)
-    if not request.generates:
-        output = output or 0
-    if (
-        prompt is not None
-        and output is not None
-        and not flight.error
-        and leg.outcome is Outcome.DONE
-    ):
-        return Tokens(prompt, output, cached or 0)
+    if not flight.error and prompt is not None and (output is not None or not request.generates):
+        return Tokens(prompt, output or 0, cached or 0)
     # The legs whose text the client saw: more than one if the stream was continued.
     heard = [legs[0] for legs in flight.attempts if legs[0].first_token_at is not None]
     if not heard and leg.outcome not in _MAY_HAVE_RUN:
         return NO_TOKENS
     if prompt is None:
-        prompt = _prompt_guess(request)
-    if output is None or leg.outcome is not Outcome.DONE:
-        output = max(output or 0, _output_guess(request, leg, heard))
+        prompt = request.prompt_estimate or _by_size(request)
+    # Anthropic's streams open with a count of 0 or 1, and give no other until their end.
+    if output is None or output <= 1:
+        output = _output_guess(flight, heard)
     return Tokens(prompt, output, cached or 0, estimated=True)
 
 
 def estimate_prompt(request: Request) -> int:
     """From the size of its prompts, so it must be called before the request forgets them."""
     size = 0
-    for prompt in request.prompts:
+    for prompt in [request.token_ids] if request.token_ids else request.prompts:
         for part in prompt:
             size += MEDIA_TOKENS * BYTES_PER_TOKEN if isinstance(part, Media) else len(part)
     return -(-size // BYTES_PER_TOKEN)
@@ -70,14 +64,15 @@ def _reported(leg: Leg) -> Usage:
     return getattr(leg.progress, "usage", NO_USAGE) if leg.usage is NO_USAGE else leg.usage
 
 
-def _prompt_guess(request: Request) -> int:
-    return request.size // BYTES_PER_TOKEN if request.generates else 0
+def _by_size(request: Request) -> int:
+    """For a body whose prompts were not read. One that generates no text may be a sound."""
+    tokens = request.size // BYTES_PER_TOKEN
+    return tokens if request.generates else min(tokens, MEDIA_TOKENS)
 
 
-def _output_guess(request: Request, last: Leg, heard: list[Leg]) -> int:
-    if not request.generates:
-        return 0
-    guess = sum(leg.estimated_tokens or leg.progress.events for leg in heard)
-    if not heard and last.outcome is Outcome.DONE and not last.progress.events:
-        guess = UNSEEN_OUTPUT_TOKENS
-    return min(guess, request.max_output_tokens or guess)
+def _output_guess(flight: Flight, heard: list[Leg]) -> int:
+    """`max_tokens` is no bound on what was seen, since a request may ask for many answers."""
+    request = flight.request
+    if request.generates and not (heard or flight.error or flight.sent_leg.progress.events):
+        return min(request.max_output_tokens or UNSEEN_OUTPUT_TOKENS, UNSEEN_OUTPUT_TOKENS)
+    return sum(max(leg.estimated_tokens, leg.progress.events) for leg in heard)

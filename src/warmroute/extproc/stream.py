@@ -28,6 +28,7 @@ class Stream:
         self._call, self._intake, self._obeys_subsets = call, intake, obeys_subsets
         self._api: Api | None = None
         self._team = NO_TEAM
+        self._given: dict[bytes, bytes] = {}
         self._body = HeldBody(intake.budget)
         self._sees_reply_body = True
         self._subset: frozenset[str] | None = None
@@ -45,6 +46,9 @@ class Stream:
             put = errors.headers(refusal)
             if self._relay:
                 put["x-request-id"] = self._relay.flight.request.id
+            else:
+                path = self._given.get(b":path", b"")
+                self._intake.refusals.add(refusal, path, self._given, self._team.name)
             body = errors.body(refusal, self._api)
             await self._write(messages.immediate(refusal.status, body, headers.safe(put)))
         finally:
@@ -74,7 +78,7 @@ class Stream:
             await self._pass_local_reply(first)
             return None
         self._check_modes(first)
-        given = messages.headers_of(first.request_headers)
+        given = self._given = messages.headers_of(first.request_headers)
         method, path = given.get(b":method", b"POST"), given.get(b":path", b"")
         self._subset, self._only_picks = messages.subset_of(first), not path
         has_body = not first.request_headers.end_of_stream

@@ -25,7 +25,9 @@ from warmroute.front.budget import Budget, HeldBody
 from warmroute.front.charges import Charges
 from warmroute.front.keys import NO_TEAM, Keys
 from warmroute.front.permissions import Permissions
-from warmroute.front.relay import Relay, Shared
+from warmroute.front.relay import Relay
+from warmroute.front.shared import Shared
+from warmroute.observe.early_refusals import EarlyRefusals
 from warmroute.wire import apis, body, headers, json_size, splitting
 from warmroute.wire.apis import Api
 from warmroute.wire.body import Body
@@ -56,6 +58,7 @@ class Intake:
         self.charges = Charges(shared.dispatcher.team_limits)
         self._permissions = Permissions(shared.dispatcher)
         self._shared, self._dispatcher, self._readiness = shared, shared.dispatcher, readiness
+        self.refusals = EarlyRefusals(shared.dispatcher, shared.journal, shared.telemetry.usage)
         self._backend_key = settings.backend_key
         # Clients bring the engine's own key, and the engine does not ask for it on these.
         leaves_keys_to_engines = settings.backend_key and not self.keys

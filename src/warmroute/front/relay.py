@@ -8,25 +8,23 @@ back what the request held.
 import asyncio
 import logging
 from time import monotonic
-from typing import NamedTuple
 
 from warmroute.core import Cycle, Endpoint, Leg, Refusal, Request
-from warmroute.core.dispatch import Dispatcher
 from warmroute.core.faults import Fault
 from warmroute.core.flight import Flight, Front, refusal_for
 from warmroute.core.health import TRIAL_EVENTS
 from warmroute.core.phases import REPLYING
 from warmroute.core.stored import Owner
 from warmroute.core.tokens import Tokens, tokens_of
+from warmroute.front import outgoing
 from warmroute.front.budget import HeldBody
 from warmroute.front.kept import Room
 from warmroute.front.opening import Opening
 from warmroute.front.resume import Resumption, ServerDeclined
-from warmroute.observe.journal import Journal
-from warmroute.observe.metrics import Telemetry
+from warmroute.front.shared import Shared
 from warmroute.wire import adapter_calls, errors, stored, verdicts
 from warmroute.wire.apis import CHAT, COMPLETIONS, Api
-from warmroute.wire.body import with_model
+from warmroute.wire.hidden_usage import Hider
 from warmroute.wire.replies import BodyWatcher, StreamWatcher
 from warmroute.wire.reply_edits import Editor
 from warmroute.wire.transcript import CannotContinue
@@ -40,16 +38,6 @@ MAX_EVENT_BYTES = 4 << 20
 _NOWHERE_TO_GO = ("no_endpoints", "model_unavailable")
 
 
-class Shared(NamedTuple):
-    """What all relays of a router have in common."""
-
-    dispatcher: Dispatcher
-    journal: Journal
-    telemetry: Telemetry
-    # Whether replies say which server answered.
-    name_endpoint: bool
-
-
 class Relay:
     __slots__ = (
         "_began_at",
@@ -59,6 +47,7 @@ class Relay:
         "_finished_without_text",
         "_front",
         "_half_event",
+        "_hider",
         "_latest",
         "_model_sent",
         "_opening",
@@ -105,6 +94,8 @@ class Relay:
         # Of the latest attempt.
         self._cycle: Cycle | None = None
         self._editor: Editor | None = None
+        # Set if the router has asked for the stream's usage, and the client has not.
+        self._hider: Hider | None = None
         # What the body calls the adapter, if the router has changed that.
         self._model_sent = ""
         self._opening: Opening | None = None
@@ -117,7 +108,12 @@ class Relay:
     @property
     def edits(self) -> bool:
         """Whether the reply's length may differ from the server's."""
-        return self._editor is not None
+        return self._editor is not None or (self.streamed and self._hider is not None)
+
+    @property
+    def held_back(self) -> bytes:
+        """What the client is still owed of a stream that has failed."""
+        return self._hider.held if self._hider else b""
 
     @property
     def tokens(self) -> Tokens:
@@ -177,7 +173,7 @@ class Relay:
                 self.last_error = opening
             if self._outgrew(failed.status, opening.data[failed.at :]):
                 return None
-            if self._blames_server(failed) and flight.retry(_fault_of(failed), monotonic()):
+            if failed.blames_server and flight.retry(failed.servers_fault, monotonic()):
                 return None
             if failed.fault is not Fault.ERROR_EVENT and flight.sent_leg.fault:
                 flight.fault(failed.fault, refusal_for(failed.fault), monotonic())
@@ -245,17 +241,18 @@ class Relay:
         if (end := resumption.missing_end()) is not None:
             resumption.count("completed")
             flight.retry(fault, monotonic())
-            self.relayed_bytes += len(end)
+            end = self._last_events(end)
             self._finish()
         return end
 
-    def complete(self, end: bytes) -> None:
-        """The next server's count shows that a cut stream lacks only these last events."""
+    def complete(self, end: bytes) -> bytes:
+        """A cut stream turns out to lack only these last events. Gives what the client gets."""
         assert self.resumption is not None
-        self.resumption.count("completed")
-        self.relayed_bytes += len(end)
         self.flight.cancel(monotonic())
+        self.resumption.completed_by(end)
+        end = self._last_events(end)
         self._end("")
+        return end
 
     def give_up(self, obstacle: CannotContinue) -> None:
         """A stream that was to go on elsewhere cannot after all."""
@@ -308,14 +305,14 @@ class Relay:
             telemetry = self._shared.telemetry
             if self._cycle:
                 telemetry.retries += 1
+            elif self._shared.counts_tokens:
+                self._hider = outgoing.ask_for_tokens(leg, self.api, self.body)
             self._cycle, self._opening, self._half_event = leg.cycle, None, b""
             telemetry.decided(leg, self._stats, monotonic())
             if self.resumption:
                 self.resumption.moved_on()
-            elif leg.cycle.request.catalog_name:
-                self._name_version(leg)
-            elif leg.cycle.request.adapter:
-                self._name_adapter(leg)
+            elif leg.cycle.request.catalog_name or leg.cycle.request.adapter:
+                self._model_sent = outgoing.name_adapter(leg, self.body, self._model_sent)
         if self._front:
             self._front.send(leg)
 
@@ -330,20 +327,10 @@ class Relay:
             self._end(refusal.code)
             front.refuse(refusal)
 
-    def _name_version(self, leg: Leg) -> None:
-        """Later legs of a split, and a continued stream, take their bodies from this one."""
-        model = adapter_calls.model_field(leg.endpoint, leg.cycle.request.model)
-        if model != self._model_sent:
-            self._model_sent, self.body.data = model, with_model(self.body.data, model)
-
-    def _name_adapter(self, leg: Leg) -> None:
-        """An earlier attempt may have spelled it for another engine."""
-        request = leg.cycle.request
-        model = adapter_calls.respelled(leg.endpoint, request) or (
-            self._model_sent and request.model
-        )
-        if model != self._model_sent:
-            self._model_sent, self.body.data = model, with_model(self.body.data, model)
+    def _last_events(self, end: bytes) -> bytes:
+        end = self._hider.feed(end, True) if self._hider else end
+        self.relayed_bytes += len(end)
+        return end
 
     def _lacks_adapter(self, status: int) -> bool:
         if status != 400 or not (self.flight.request.adapter and self._opening):
@@ -362,6 +349,7 @@ class Relay:
         if self.api is CHAT or self.api is COMPLETIONS:
             counts = self._shared.telemetry.continuations
             self.resumption = Resumption(self.flight, self.api, self.body.data, room, counts)
+            self.resumption.owes_usage = self._hider is None
             if not self.resumption.is_ruled_out:
                 self.flight.can_resume = self.resumption.is_possible
 
@@ -384,6 +372,8 @@ class Relay:
             if done and not (self._error or resumption.is_whole) and resumption.is_watched:
                 self.cut, done = Fault.BROKEN, False
             done = done or resumption.stopped_early
+        if self._hider and self.streamed:
+            data = self._hider.feed(data, done)
         if not self.relayed_bytes and self.api.stores:
             self._note_stored(data)
         self.relayed_bytes += len(data)
@@ -421,8 +411,8 @@ class Relay:
         resumption = self.resumption
         # A leg that already has a fault failed in its opening, and could not be tried again.
         is_news = not (self._error or self.flight.sent_leg.fault)
-        if resumption and resumption.is_watched and is_news and self._blames_server(failed):
-            self.cut = _fault_of(failed)
+        if resumption and resumption.is_watched and is_news and failed.blames_server:
+            self.cut = failed.servers_fault
             resumption.heard_error(data[failed.at :])
             return self._pass_on(data[: failed.at], False)
         self._note(failed)
@@ -444,14 +434,11 @@ class Relay:
         """A failure that the client is going to see, in a reply whose status was 200."""
         if self._error:
             return
-        if self._blames_server(failed):
+        if failed.blames_server:
             self._error = "backend_failed"
-            self.flight.retry(_fault_of(failed), monotonic())
+            self.flight.retry(failed.servers_fault, monotonic())
         else:
             self._error, self.status = str(failed.status), failed.status
-
-    def _blames_server(self, failed: Failed) -> bool:
-        return failed.status >= 500 or failed.status == 429
 
     def _start_prepared(self, task: asyncio.Task[None]) -> None:
         error = None if task.cancelled() else task.exception()
@@ -477,7 +464,3 @@ class Relay:
         if error and (self.flight.refused_cycle or error in _NOWHERE_TO_GO):
             self._shared.telemetry.scheduling.failed(self._stats)
         self._stats.ended(self.flight, self._began_at, self.relayed_bytes, error)
-
-
-def _fault_of(failed: Failed) -> Fault:
-    return Fault.BUSY if failed.status in (429, 503) else failed.fault

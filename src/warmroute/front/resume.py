@@ -13,8 +13,9 @@ from warmroute.wire.apis import Api
 from warmroute.wire.body import Body, Fields
 from warmroute.wire.continuation import Continuation, Next, Tokenized
 from warmroute.wire.engines import dialect_of
+from warmroute.wire.replies import read_usage
 from warmroute.wire.splice import Seam, Splice
-from warmroute.wire.transcript import CannotContinue
+from warmroute.wire.transcript import CannotContinue, Transcript
 
 # Sends each body to a server's /tokenize, and gives the replies under the same names.
 Tokenize = Callable[[Mapping[str, bytes]], Awaitable[Mapping[str, Tokenized]]]
@@ -41,6 +42,7 @@ class Resumption:
         "cut",
         "first_leg",
         "is_watched",
+        "owes_usage",
     )
 
     def __init__(
@@ -49,6 +51,8 @@ class Resumption:
         self.first_leg = flight.sent_leg
         # Whether the client is waiting for another server to take the stream up.
         self.cut = False
+        # False if only the router asked for the usage. A whole answer then never waits for it.
+        self.owes_usage = True
         self._flight, self._api, self._counts = flight, api, counts
         self._engine_said = ""
         self._kept = Kept(room, given)
@@ -112,7 +116,7 @@ class Resumption:
         try:
             _, fields, events = self._read()
             if _has_finished(events):
-                return continuation.missing_end(fields, transcript.read(events))
+                return self._end_without_server(fields, transcript.read(events))
         except CannotContinue as obstacle:
             self.rule_out(obstacle)
         return None
@@ -127,7 +131,7 @@ class Resumption:
         given, fields, events = self._read()
         # Parsing a long answer takes a tenth of a second, which other streams must not wait for.
         sent = await asyncio.to_thread(transcript.read, events)
-        if (end := continuation.missing_end(fields, sent)) is not None:
+        if (end := self._end_without_server(fields, sent)) is not None:
             return end
         rest = Continuation(self._api, given, fields, sent)
         step = rest.plan(await tokenize(rest.questions()))
@@ -141,6 +145,11 @@ class Resumption:
         self._splice = Splice(self._seam)
         self._engine_said = ""
         self.count("continued")
+
+    def completed_by(self, end: bytes) -> None:
+        """The router wrote the last events itself, so no leg has reported their counts."""
+        self.count("completed")
+        self._flight.sent_leg.usage = read_usage(end)
 
     def rule_out(self, obstacle: CannotContinue) -> None:
         self._obstacle = self._obstacle or obstacle.with_traceback(None)
@@ -175,6 +184,9 @@ class Resumption:
                 None if output is None else seam.output_tokens + output,
                 None if cached is None else min(cached, seam.prompt_tokens),
             )
+
+    def _end_without_server(self, fields: Fields, sent: Transcript) -> bytes | None:
+        return continuation.missing_end(fields if self.owes_usage else {}, sent)
 
     def _read(self) -> tuple[Body, Fields, bytes]:
         given, events = self._kept.read()

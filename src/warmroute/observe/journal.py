@@ -3,16 +3,21 @@
 import logging
 from collections import deque
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from time import monotonic, time
 from typing import Any
 
 from warmroute.core import Cycle, Leg, Producer
 from warmroute.core.flight import Flight
+from warmroute.core.tokens import tokens_of
 from warmroute.observe.guard import guarded
 
 log = logging.getLogger(__name__)
 
 Facts = dict[str, Any]
+
+# The most of the journal that requests which never reached routing may take.
+REFUSED_SHARE = 0.1
 
 
 class Journal:
@@ -20,6 +25,15 @@ class Journal:
         self.on_start: list[Callable[[Flight], None]] = []
         self.on_end: list[Callable[[Flight], None]] = []
         self._ring: deque[Flight] = deque(maxlen=size)
+        self._refused: deque[Flight] = deque(maxlen=max(1, int(size * REFUSED_SHARE)))
+
+    def refused(self, flight: Flight) -> None:
+        """It was refused before routing. Such requests push out mostly each other."""
+        if len(self._refused) == self._refused.maxlen:
+            with suppress(ValueError):  # Other requests have pushed it out already.
+                self._ring.remove(self._refused[0])
+        self._refused.append(flight)
+        self._ring.append(flight)
 
     def started(self, flight: Flight) -> None:
         self._ring.append(flight)
@@ -67,6 +81,7 @@ def summary(flight: Flight) -> Facts:
         "time": time() - (monotonic() - start),
         "model": request.model[:200],
         "client_model": request.client_model[:200] or None,
+        "team": request.team or None,
         "priority": request.priority,
         "outcome": flight.error or ("done" if flight.over else "open" if leg else "waiting"),
         "retries": max(0, len(flight.attempts) - 1),
@@ -77,7 +92,7 @@ def summary(flight: Flight) -> Facts:
         facts |= {"model": name, "client_model": asked, "version": version_of(request.model)}
     if flight.continuations:
         facts["continuations"] = list(flight.continuations)
-    prompt, output, cached = leg.usage if leg else (None, None, None)
+    tokens = tokens_of(flight)
     first_at, last_at = (leg.first_token_at, leg.finished_at) if leg else (None, None)
     steps = (leg.output_tokens if leg else 0) - 1
     return facts | {
@@ -85,9 +100,10 @@ def summary(flight: Flight) -> Facts:
         "ttft_ms": _ms(start, first_at),
         "tpot_ms": _ms(first_at, last_at, steps) if steps > 0 else None,
         "duration_ms": _ms(start, last_at),
-        "prompt_tokens": prompt,
-        "output_tokens": output,
-        "cached_tokens": cached,
+        "prompt_tokens": tokens.prompt if flight.over else None,
+        "output_tokens": tokens.output if flight.over else None,
+        "cached_tokens": tokens.cached or (leg.usage.cached_tokens if leg else None),
+        "tokens_estimated": tokens.estimated,
     }
 
 

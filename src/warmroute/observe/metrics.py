@@ -29,6 +29,7 @@ from warmroute.observe.line_file import LineFile
 from warmroute.observe.log_output import dropped_log_lines
 from warmroute.observe.plugin_metrics import PREFIX, by_key, counter, gauge
 from warmroute.observe.request_metrics import LAYOUT, ModelStats, RequestMetrics
+from warmroute.observe.usage_metrics import UsageMetrics
 
 # The pool label of a router that has no --pool-name.
 DEFAULT_POOL = "warmroute"
@@ -65,6 +66,7 @@ class Telemetry:
         self._plans = [0] * len(_PLANS)
         self._dispatcher = dispatcher
         self._models = RequestMetrics(dispatcher)
+        self.usage = UsageMetrics()
         self.continuations: Counter[str] = Counter()
         self.tokenizations: Counter[str] = Counter()
         self.scheduling = scheduling_metrics.SchedulingMetrics()
@@ -100,6 +102,7 @@ class Telemetry:
     def own(self) -> WorkerMetrics:
         found = [*self._decisions(), *plugin_metrics.own(self._dispatcher)]
         found += [*self._flows.families(), *self._errors()]
+        found += self.usage.families()
         if rows := by_key(self.tokenizations):
             meaning = "How prompts got their tokens, or why not."
             found.append(counter("warmroute_tokenizations", meaning, ["outcome"], rows))

@@ -68,6 +68,7 @@ class Spans(Plugin):
             return
         facts = summary(flight)
         start = facts.pop("time")
+        facts["continuations"] = ",".join(flight.continuations) or None
         whole = _span(trace, parent, "warmroute.request", _SERVER, facts)
         self._waiting.append(whole | _times(start, start + (facts["duration_ms"] or 0) / 1000))
         offset = start - flight.request.arrived_at
@@ -106,7 +107,7 @@ class Spans(Plugin):
 
 
 def _span(trace: str, parent: str, name: str, kind: int, facts: dict[str, Any]) -> dict[str, Any]:
-    types = {str: "stringValue", int: "intValue", float: "doubleValue"}
+    types = {str: "stringValue", int: "intValue", float: "doubleValue", bool: "boolValue"}
     return {
         "traceId": trace,
         "spanId": secrets.token_hex(8),

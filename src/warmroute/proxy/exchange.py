@@ -149,7 +149,7 @@ class Exchange:
         if self._head_sent and not (relay.streamed or self._keeping_alive):
             client.close()  # Half a JSON body must not pass for a whole one.
         elif self._head_sent:
-            client.write(errors.event(refusal, relay.api), True)
+            client.write(relay.held_back + errors.event(refusal, relay.api), True)
         elif error:
             kind = b"content-type: %b\r\n" % error.content_type if error.content_type else b""
             size = len(error.data)
@@ -207,8 +207,7 @@ class Exchange:
         elif isinstance(step, CannotContinue):
             relay.give_up(step)
         elif isinstance(step, bytes):
-            relay.complete(step)
-            self._client.write(step, True)
+            self._client.write(relay.complete(step), True)
         else:
             relay.body.data = step.body
             for leg in legs:

@@ -46,6 +46,7 @@ class Reader:
         max_header_bytes: int,
         budget: Budget,
         needs_body: Callable[[Incoming], bool] = lambda _: True,
+        on_refusal: Callable[[Refusal, Incoming], None] = lambda _refusal, _request: None,
     ) -> None:
         """`needs_body` sees each head. If it says no, the request is ready at once."""
         self.ready: deque[Incoming | Refusal] = deque()
@@ -55,7 +56,7 @@ class Reader:
         self.wants_continue = False
         # Whether the body that is arriving is thrown away.
         self.skipping = False
-        self._needs_body = needs_body
+        self._needs_body, self._on_refusal = needs_body, on_refusal
         self._max_header_bytes = max_header_bytes
         self._budget = budget
         self._parser: HttpRequestParser | None = HttpRequestParser(self)
@@ -86,6 +87,7 @@ class Reader:
             self.partial.keep_alive = False
         else:
             self.ready.append(refusal.with_traceback(None))
+            self._on_refusal(refusal, self.partial or Incoming(self._budget))
         self._stop()
 
     def close(self) -> None:

@@ -106,6 +106,7 @@ class Proxy:
     def handle(self, client: ClientConnection, incoming: Incoming) -> None:
         intake, api = self._intake, incoming.api
         if incoming.refusal:
+            self._note_refusal(incoming.refusal, incoming)
             client.refuse(incoming.refusal, api)
             return
         try:
@@ -122,6 +123,7 @@ class Proxy:
             )
         except Refusal as refusal:
             incoming.body.release()
+            self._note_refusal(refusal, incoming)
             client.refuse(refusal, api)
             return
         relay.room = self.room
@@ -132,9 +134,13 @@ class Proxy:
         api, incoming.target = self._intake.find_route(incoming.target)
         return api
 
+    def _note_refusal(self, refusal: Refusal, incoming: Incoming) -> None:
+        self._intake.refusals.add(refusal, incoming.target, incoming.headers, incoming.team.name)
+
     def _accept(self) -> ClientConnection:
+        most = self._settings.max_header_bytes
         return ClientConnection(
-            Reader(self._settings.max_header_bytes, self._intake.budget, self.needs_body),
+            Reader(most, self._intake.budget, self.needs_body, self._note_refusal),
             self.handle,
             self.connections,
             self._pools.outbox,

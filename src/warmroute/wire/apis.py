@@ -5,7 +5,7 @@ Any other path is closed, because engines also have routes that load adapters or
 
 import re
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from warmroute.core.request import Prompt
 from warmroute.wire import prompts
@@ -49,6 +49,8 @@ class Api:
     tokenized_field: str = ""
     # Whether the media in its messages can go to encode servers.
     splits_media: bool = False
+    # Whether its streams tell their token counts only if the request asks.
+    usage_on_request: bool = False
 
 
 COMPLETIONS = Api(
@@ -58,6 +60,7 @@ COMPLETIONS = Api(
     generates=True,
     is_standard=True,
     tokenized_field="prompt",
+    usage_on_request=True,
 )
 CHAT = Api(
     "/v1/chat/completions",
@@ -67,6 +70,7 @@ CHAT = Api(
     is_standard=True,
     tokenized_field="messages",
     splits_media=True,
+    usage_on_request=True,
 )
 RESPONSES = Api(
     "/v1/responses",
@@ -94,6 +98,7 @@ VLLM_GENERATE = Api(
     sampling_field="sampling_params",
     inner_fields=("sampling_params", "extra_args"),
     tokenized_field="token_ids",
+    usage_on_request=True,
 )
 SGLANG_GENERATE = Api(
     "/generate",
@@ -104,6 +109,14 @@ SGLANG_GENERATE = Api(
     methods=_POST_OR_PUT,
     max_tokens_field="max_new_tokens",
     sampling_field="sampling_params",
+)
+TRANSCRIPTIONS = Api(
+    "/v1/audio/transcriptions",
+    "audio",
+    prompts.uncached,
+    takes_form=True,
+    raw_reply=True,
+    usage_on_request=True,
 )
 APIS = (
     # Text
@@ -142,8 +155,8 @@ APIS = (
     Api("/v1/systemone", "decisions", prompts.decisions),
     Api("/v1/decisions", "decisions", prompts.decisions),
     # Sound and pictures
-    Api("/v1/audio/transcriptions", "audio", prompts.uncached, takes_form=True, raw_reply=True),
-    Api("/v1/audio/translations", "audio", prompts.uncached, takes_form=True, raw_reply=True),
+    TRANSCRIPTIONS,
+    replace(TRANSCRIPTIONS, path="/v1/audio/translations"),
     Api("/v1/audio/speech", "audio", prompts.uncached, raw_reply=True),
     Api("/v1/images/generations", "images", prompts.uncached, raw_reply=True),
     Api("/v1/images/edits", "images", prompts.uncached, takes_form=True, raw_reply=True),

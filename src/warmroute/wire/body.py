@@ -65,6 +65,8 @@ def describe(fields: Fields, api: Api, request: Request) -> None:
     if type(salt := get("cache_salt")) is str:
         request.cache_salt = salt
     request.stream = get("stream") is True
+    if "stream_options" in fields:
+        request.stream_options = fields["stream_options"]
     limit = get("max_completion_tokens") or get("max_tokens") or get("max_output_tokens")
     if api.sampling_field and type(sampling := get(api.sampling_field)) is dict:
         limit = sampling.get(api.max_tokens_field)

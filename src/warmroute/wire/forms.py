@@ -64,6 +64,18 @@ def with_model(body: bytes | bytearray, model: str) -> bytes:
     return b"".join([*pieces, body[at:]])
 
 
+def has(body: bytes | bytearray, field: bytes) -> bool:
+    return any(name == field for name, _, _ in _parts(body))
+
+
+def with_first(body: bytes | bytearray, field: bytes, value: bytes) -> bytes:
+    """A form with one more field, before its own."""
+    first = _FIRST_LINE.match(body)
+    assert first is not None
+    part = b'%b\r\ncontent-disposition: form-data; name="%b"\r\n\r\n%b\r\n'
+    return b"".join((part % (first[1], field, value), memoryview(body)[first.start(1) :]))
+
+
 def _parts(body: bytes | bytearray) -> Iterator[tuple[bytes, int, int]]:
     """Each part's name, and where its value starts and ends."""
     for at, head_end, end in _spans(body):

@@ -37,7 +37,9 @@ class StreamWatcher:
             data, self._rest = lines, rest[-MAX_LINE_BYTES:]
         self.events += data.count(b"data:")
         if b'_tokens"' in data:
-            self._counts.update(_COUNT.findall(data))
+            # A response repeats its request's tools before its usage, with any keys they like.
+            for line in data.split(b"\n"):
+                self._counts.update(_COUNT.findall(line, max(0, line.rfind(b'"usage":'))))
         if not self.has_text and TEXT.search(data):
             self.has_text = True
 

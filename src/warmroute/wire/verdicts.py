@@ -39,6 +39,15 @@ class Failed(NamedTuple):
     # The status that the engine would have sent, had it not sent 200 already.
     status: int = 500
 
+    @property
+    def blames_server(self) -> bool:
+        return self.status >= 500 or self.status == 429
+
+    @property
+    def servers_fault(self) -> Fault:
+        """What is held against the server, if it is blamed."""
+        return Fault.BUSY if self.status in (429, 503) else self.fault
+
 
 def in_events(data: bytes) -> Failed | None:
     """The first failure among whole events."""

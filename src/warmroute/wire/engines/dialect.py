@@ -80,5 +80,9 @@ class Dialect:
     # Whether it can write the rest of a cut chat or completion. That takes vLLM's /tokenize and
     # `continue_final_message`, and streams that end in [DONE].
     continues_streams: bool = False
+    # Whether `stream_options` that do not name `include_usage` ask for usage all the same.
+    usage_by_default: bool = False
+    # Whether `continuous_usage_stats` takes effect without `include_usage`.
+    running_usage_alone: bool = False
     # None if it cannot load adapters while it runs.
     adapters: AdapterRoutes | None = None

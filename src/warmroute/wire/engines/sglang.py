@@ -43,6 +43,7 @@ SGLANG = Dialect(
     ready_path=b"/ready",
     # Its /health generates a token, and waits up to 20 s for it.
     health_seconds=25.0,
+    running_usage_alone=True,
     adapters=AdapterRoutes(
         load=b"/load_lora_adapter",
         unload=b"/unload_lora_adapter",

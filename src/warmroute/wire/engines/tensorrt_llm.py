@@ -28,5 +28,6 @@ TRTLLM_SERVE = Dialect(
     metrics=(_SERVE_NAMES,),
     # Reading its /metrics takes the records away from whoever else collects them.
     other_page=OtherPage(b"/prometheus/metrics", "tensorrt_llm", "turn on its return_perf_metrics"),
+    usage_by_default=True,
 )
 TRITON = Dialect("triton-tensorrt-llm", metrics=(_TRITON_NAMES,))
