@@ -27,6 +27,13 @@ adapters:
   # Entries of an adapters file. Changes apply without a restart. null is for no such file.
   list: null
 
+# A Secret that has a teams file under "teams.yaml"; see docs/guides/teams.md.
+teams:
+  secret: ""
+# A Secret that has a token under "token". /metrics then requires it, and the ServiceMonitor sends it.
+metricsToken:
+  secret: ""
+
 workers: 1
 replicas: 1
 # Needed for more than one replica: a Valkey or Redis URL, or a Secret that has one under "url".

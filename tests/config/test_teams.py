@@ -41,6 +41,10 @@ def test_a_list_whose_last_line_was_deleted_means_none():
     assert (found.by_key, found.listed[0].models) == ({}, frozenset())
 
 
+def test_a_name_is_the_same_however_its_accents_are_encoded():
+    assert from_text(one("name: e\u0301quipe, keys: [b]"), "f").listed[0].name == "\xe9quipe"
+
+
 BAD = {
     "empty": ("# nothing\n", "f:1: is empty"),
     "no version": ("teams: []", '"version" is missing'),

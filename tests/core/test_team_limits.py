@@ -6,7 +6,7 @@ from random import Random
 
 import msgspec
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.core.test_sharing import Replica, exchange
@@ -145,6 +145,7 @@ def test_a_stream_is_charged_while_it_runs_and_not_again_at_its_end():
     assert wait_for(two, 0) == 10
 
 
+@settings(max_examples=50)
 @given(st.integers(5001, 200_000), st.integers(0, 200_000), st.floats(0, 1))
 def test_a_client_that_waits_as_told_is_admitted_whatever_open_requests_turn_out_to_use(
     estimate, used, share

@@ -23,9 +23,15 @@ from warmroute.core.stored import Owner
 from warmroute.front import keys
 
 OBJECTIVES = """
-{apiVersion: llm-d.ai/v1alpha2, kind: InferenceObjective, metadata: {name: top}, spec: {priority: 99}}
+apiVersion: llm-d.ai/v1alpha2
+kind: InferenceObjective
+metadata: {name: top}
+spec: {priority: 99}
 ---
-{apiVersion: llm-d.ai/v1alpha2, kind: InferenceObjective, metadata: {name: low}, spec: {priority: 2}}
+apiVersion: llm-d.ai/v1alpha2
+kind: InferenceObjective
+metadata: {name: low}
+spec: {priority: 2}
 ---
 apiVersion: llm-d.ai/v1alpha2
 kind: InferenceModelRewrite

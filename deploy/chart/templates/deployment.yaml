@@ -64,6 +64,9 @@ spec:
         {{- if $listsAdapters }}
         - --adapters-file=/etc/warmroute-adapters/adapters.yaml
         {{- end }}
+        {{- if $v.teams.secret }}
+        - --teams-file=/etc/warmroute-teams/teams.yaml
+        {{- end }}
         {{- if $v.envoy.enabled }}
         - --secure-serving=false
         {{- end }}
@@ -78,6 +81,10 @@ spec:
           valueFrom: {secretKeyRef: {name: {{ $v.store.secret | quote }}, key: url}}
         {{- else if $v.store.url }}
         - {name: WARMROUTE_STORE, value: {{ $v.store.url | quote }}}
+        {{- end }}
+        {{- with $v.metricsToken.secret }}
+        - name: WARMROUTE_METRICS_TOKEN
+          valueFrom: {secretKeyRef: {name: {{ . | quote }}, key: token}}
         {{- end }}
         {{- range $v.extraEnv }}
         - {{ toJson . }}
@@ -105,6 +112,9 @@ spec:
         volumeMounts:
         - {name: config, mountPath: /etc/warmroute}
         - {name: tmp, mountPath: /tmp}
+        {{- if $v.teams.secret }}
+        - {name: teams, mountPath: /etc/warmroute-teams, readOnly: true}
+        {{- end }}
         {{- with $v.adapters.dir }}
         - {name: adapters, mountPath: {{ . | quote }}, readOnly: true}
         {{- end }}
@@ -136,6 +146,9 @@ spec:
       volumes:
       - {name: config, configMap: {name: {{ .Release.Name | quote }}}}
       - {name: tmp, emptyDir: {sizeLimit: 16Mi}}
+      {{- with $v.teams.secret }}
+      - {name: teams, secret: {secretName: {{ . | quote }}}}
+      {{- end }}
       {{- if $v.adapters.dir }}
       - {{ merge (dict "name" "adapters") $v.adapters.volume | toJson }}
       {{- end }}

@@ -10,7 +10,12 @@ spec:
   selector:
     matchLabels: {{- include "warmroute.labels" $ | nindent 6 }}
   endpoints:
-  - {port: metrics, path: /metrics, interval: {{ .interval | quote }}}
+  - port: metrics
+    path: /metrics
+    interval: {{ .interval | quote }}
+    {{- with $.Values.metricsToken.secret }}
+    authorization: {credentials: {name: {{ . | quote }}, key: token}}
+    {{- end }}
 {{- end }}
 {{- end }}
 {{- if .Values.destinationRule.enabled }}

@@ -1,6 +1,7 @@
 """The teams file and the file of plain API keys. No message about either quotes a key."""
 
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -49,7 +50,7 @@ class _Entry(Parameters):
     @field_validator("name")
     @classmethod
     def _check_name(cls, name: str) -> str:
-        if not _NAME.fullmatch(name):
+        if not _NAME.fullmatch(name := unicodedata.normalize("NFC", name)):
             raise ValueError("should be 1 to 64 letters and digits, with spaces or _.-@/& between")
         return name
 

@@ -186,13 +186,16 @@ class Intake:
             except Refusal as refusal:
                 relay.turn_away(front, refusal.with_traceback(None))
                 return
+        if request.team and request.stored_path and not self._permissions.owns_stored(request):
+            relay.start(front, asyncio.create_task(self._permissions.wait_until_owned(request)))
+            return
         if self.adapters and self.adapters.is_unfit(request.model):
             task = asyncio.create_task(self.adapters.settled(request.model))
         elif self.tokenizing and request.prompts:
             self._dispatcher.fleet.resolve(request)
             fields = body.parse(relay.body.data, self._depth)
             task = self.tokenizing.begin(request, relay.api, fields)
-        if request.stored_path and not self._may_go_to_holder(request):
+        if request.stored_path and not reach.holder(self._dispatcher, request):
             task = asyncio.create_task(self._find_stored(request, task))
         relay.start(front, task)
 
@@ -232,16 +235,10 @@ class Intake:
         if request.adapter_field:
             self._dispatcher.fleet.join_adapter_field(request)
 
-    def _may_go_to_holder(self, request: Request) -> bool:
-        is_own = not request.team or self._permissions.owns_stored(request)
-        return is_own and reach.holder(self._dispatcher, request) is not None
-
     async def _find_stored(self, request: Request, after: asyncio.Task[None] | None) -> None:
         if after:
             await after
-        if request.team and not self._permissions.owns_stored(request):
-            await self._permissions.wait_until_owned(request)
-        elif self.stored_search:
+        if self.stored_search:
             await self.stored_search.find(request)
 
     def _decoders_prefill(self) -> bool:
