@@ -39,7 +39,9 @@ def long_runs(workload, plan, servers, options):
     run, spec = plan["run"], profiles.load(plan["engine"])
     prefill = round(run["prefill_servers"] * servers / run["servers"])
     taken = (plan["adapter_slots"] - spec.adapter_slots) * ADAPTER_BYTES // spec.kv_token_bytes
-    requests = int(options.longer * run["requests"] * run["servers"] / run["simulated_servers"])
+    own = filter(None, (run, plan["next_cheaper"]))
+    longest = max(each["requests"] * each["servers"] / each["simulated_servers"] for each in own)
+    requests = int(options.longer * longest)
     words = f"""--workload {workload} --engine {plan["engine"]} --servers {servers}
         --prefill {min(prefill, servers - 1)} --batch-tokens {plan["batch_tokens"]}
         --adapter-slots {plan["adapter_slots"]} --cache-tokens {spec.cache_tokens - taken}
@@ -61,7 +63,7 @@ def main():
     parser.add_argument("--engines", nargs="+", default=ENGINES)
     parser.add_argument("--sizes", nargs="+", type=int, default=[5, 60], help="nominal servers")
     parser.add_argument("--seeds", type=int, default=2)
-    parser.add_argument("--longer", type=float, default=2, help="times the plan's run, a server")
+    parser.add_argument("--longer", type=float, default=2, help="times the plan's longest run")
     parser.add_argument("--alone", action="store_true", help="size no other policies")
     options, wrong = parser.parse_args(), 0
     print("| Workload | Engine | Rate /s | Plan | CPU s | Wall s | On target | Fewer | Holds |")
