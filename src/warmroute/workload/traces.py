@@ -25,8 +25,9 @@ MAX_BYTES = 256 << 20
 
 _AZURE_COLUMNS = ("timestamp", "contexttokens", "generatedtokens")
 _HEAD_CHARACTERS = 4096
+_SETUP_TAG = re.compile(rf'"kind"\s*:\s*"{KIND}"')
 # A line that a crash cut short does not match.
-_SETUP_LINE = re.compile(rf'\{{\s*"kind":\s*"{KIND}"[^{{}}\n]*\}}')
+_FLAT_OBJECT = re.compile(r"\{[^{}]*\}")
 _TIME = re.compile(
     r"(\d{4})[-/](\d\d)[-/](\d\d)[ T](\d\d?):(\d\d):(\d\d)([.,]\d+)? ?(?:Z|([+-]\d\d):?(\d\d))?"
 )
@@ -55,12 +56,13 @@ def setup(text: str) -> Setup | None:
     if RECORDING not in text[:_HEAD_CHARACTERS]:
         return None
     found = []
-    for match in _SETUP_LINE.finditer(text):
-        try:
-            found.append(msgspec.json.decode(match[0], type=Setup))
-        except msgspec.DecodeError as error:
-            line = text.count("\n", 0, match.start()) + 1
-            raise TraceError(line, f"is not a valid setup line: {error}") from None
+    for line, row in enumerate(re.split(r"\r\n?|\n", text), 1):
+        if _SETUP_TAG.search(row) and (match := _FLAT_OBJECT.search(row)):
+            try:
+                # Not strict, as for request lines: 2.0 and "2" are 2.
+                found.append(msgspec.json.decode(match[0], type=Setup, strict=False))
+            except msgspec.DecodeError as error:
+                raise TraceError(line, f"is not a valid setup line: {error}") from None
     return max(reversed(found), key=lambda each: each.samples, default=None)
 
 
