@@ -8,8 +8,8 @@ from tests import processes
 from tests.real import servers
 
 TARGETS = ("--ttft-target-ms", 3000, "--tpot-target-ms", 250)
-# Short requests make a steady stage short.
-LENGTHS = ("--input-tokens", 48, "--output-tokens", 8)
+# Short requests make a steady stage short. The router times only answers of more than 8 tokens.
+LENGTHS = ("--input-tokens", 48, "--output-tokens", 12)
 TOLERANCE = 0.2
 
 
@@ -26,12 +26,12 @@ def test_a_plan_from_a_recording_predicts_the_measured_capacity(tmp_path):
             "bench", vllm.url, *LENGTHS, "--requests", 4, "--rate", 1, "--out", tmp_path / "a"
         )
         with processes.router([vllm.url], *TARGETS, "--record", recording) as router:
-            load = ("--rate", 1, 2, "--duration", "40s", "--out", tmp_path / "recorded")
+            load = ("--rate", 0.5, 1, 1.5, "--duration", "40s", "--out", tmp_path / "recorded")
             warmroute("bench", router.url, *LENGTHS, *load)
             router.process.send_signal(signal.SIGINT)
             assert router.process.wait(30) == 0
         with processes.router([vllm.url], *TARGETS) as router:
-            load = ("--sweep", "--rate", 2, "--duration", "40s", "--out", tmp_path / "sweep")
+            load = ("--sweep", "--rate", 1.5, "--duration", "40s", "--out", tmp_path / "sweep")
             warmroute("bench", router.url, *LENGTHS, *TARGETS, *load)
     measured = json.loads((tmp_path / "sweep/report.json").read_text())["capacity"]
     assert measured
