@@ -1,5 +1,6 @@
 import json
 from dataclasses import replace
+from statistics import fmean
 from types import SimpleNamespace
 
 import pytest
@@ -11,7 +12,7 @@ from warmroute.cli import compare, main, scenario
 from warmroute.report.plan import sentences, table
 from warmroute.sim.planner.bounds import Bounds
 from warmroute.sim.planner.sizing import bracket, next_cheaper, size
-from warmroute.sim.planner.traffic import levelled, with_fewer_adapters
+from warmroute.sim.planner.traffic import growing_requests, levelled, with_fewer_adapters
 from warmroute.sim.planner.trial import Outcome
 from warmroute.sim.spec import EngineSpec
 from warmroute.workload import catalog
@@ -120,6 +121,12 @@ def test_more_adapter_slots_are_chosen_when_they_are_the_limit():
     assert f"and {free['plan']['adapter_slots']} adapter slots" in sentences(free)[1]
 
 
+def test_no_adapter_slots_are_added_that_save_no_server():
+    report = planned(*SMALL[:2], *SMALL[4:], *ONE_DESIGN, "--adapters", 6, "--rate", 0.5)
+    assert (report["servers"], report["plan"]["adapter_slots"]) == (1, 4)
+    assert [each["adapter_slots"] for each in report["other_designs"]] == [6]
+
+
 def test_a_large_fleet_says_that_it_is_scaled_and_the_page_has_its_curve(tmp_path):
     flags = ("--max-requests", 300, "--batch-tokens", 8192, "--no-disaggregate", "--rate", 100)
     page = tmp_path / "plan.html"
@@ -177,6 +184,14 @@ def test_a_peak_is_counted_once():
     assert workload.trace[200].at == pytest.approx(workload.trace[-1].at / 2, rel=0.01)
 
 
+def test_a_run_outlasts_the_growth_of_generated_chats():
+    chat = catalog.BUILT_IN["chat"]
+    prompts = [item.prompt_tokens for item in chat.items(20_000, seed=7)]
+    after = prompts[growing_requests(chat) :]
+    assert fmean(prompts[:3000]) < 0.7 * fmean(after) < 0.77 * fmean(after[:3000])
+    assert growing_requests(catalog.BUILT_IN["prefix"]) == 0
+
+
 def test_a_scale_model_has_as_many_adapters_a_server():
     items = with_fewer_adapters(catalog.BUILT_IN["lora"], 1 / 8).items(2000, 1)
     assert len({item.adapter for item in items}) == 8
@@ -193,6 +208,12 @@ def test_a_recording_describes_the_fleet_and_flags_override_it(tmp_path):
     report = planned("--workload", path, "--requests", 400, *ONE_DESIGN)
     assert (report["rate"], report["plan"]["engine"]) == (pytest.approx(5), "as recorded")
     assert "GPU" not in sentences(report)[0]
+
+
+def test_a_setup_line_may_have_its_keys_in_any_order_and_its_numbers_in_any_form(tmp_path):
+    rewritten = dict(sorted((SETUP | {"servers": 3.0, "cache_tokens": "9000"}).items()))
+    base = described("--workload", recording(tmp_path, rewritten))
+    assert [server.spec.cache_tokens for server in base.servers] == [9000] * 3
 
 
 def test_speeds_from_few_timings_are_not_used(tmp_path, capsys):

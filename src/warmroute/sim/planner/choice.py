@@ -107,6 +107,8 @@ class _Search:
                 reason = f"it needs at least {fewest} servers, which would cost no less"
                 self.answer.ruled_out[design.engine] = reason
                 continue
+            # Too few slots would put the answer far from the bounds, and many runs away.
+            design = self._slot_choices(design)[0]
             for stage in self.STAGES:
                 design = self._challenge(list(stage(self, design))) or design
                 on_step()
@@ -118,18 +120,25 @@ class _Search:
     def _first(self, design: Design) -> Iterator[Design]:
         yield self._split(design) if self.question.split else design
 
-    def _more_slots(self, design: Design) -> Iterator[Design]:
-        spec, items = design.server.spec, self._trials(design).bounds.items
-        adapters = len({item.adapter for item in items} - {""})
-        last = self.answer.tried[-1] if self.answer.tried else None
-        hit_limit = last and last.failed and last.failed.limit == "adapter slots"
-        if not (self.question.choose_slots and hit_limit):
-            return
-        more = {min(slots, adapters, spec.host_adapters or slots) for slots in ADAPTER_SLOTS}
-        for slots in sorted(more):
-            taken = (slots - spec.adapter_slots) * ADAPTER_BYTES // spec.kv_token_bytes
-            if slots > spec.adapter_slots and taken < spec.cache_tokens / 2:
-                yield _with(design, adapter_slots=slots, cache_tokens=spec.cache_tokens - taken)
+    def _fewer_slots(self, design: Design) -> Iterator[Design]:
+        design = self._split(design) if self.question.split and not design.prefill_share else design
+        yield from self._slot_choices(design)[1:]
+
+    def _slot_choices(self, design: Design) -> list[Design]:
+        """From the most slots down to the engine's own."""
+        (own,) = (
+            each.server.spec for each in self.question.designs if each.engine == design.engine
+        )
+        adapters = len({item.adapter for item in self._trials(design).bounds.items} - {""})
+        tried = ADAPTER_SLOTS if self.question.choose_slots else ()
+        counts = {min(slots, adapters, own.host_adapters or slots) for slots in tried}
+        choices = []
+        for slots in sorted({own.adapter_slots, *counts}, reverse=True):
+            taken = (slots - own.adapter_slots) * ADAPTER_BYTES // own.kv_token_bytes
+            if slots >= own.adapter_slots and taken < own.cache_tokens / 2:
+                left = own.cache_tokens - taken
+                choices.append(_with(design, adapter_slots=slots, cache_tokens=left))
+        return choices
 
     def _other_batches(self, design: Design) -> Iterator[Design]:
         spec = design.server.spec
@@ -148,7 +157,7 @@ class _Search:
             if 0 < design.prefill_share + step < 1:
                 yield replace(design, prefill_share=design.prefill_share + step)
 
-    STAGES = (_first, _more_slots, _other_batches, _with_split, _other_ratios)
+    STAGES = (_first, _fewer_slots, _other_batches, _with_split, _other_ratios)
 
     def _split(self, design: Design) -> Design:
         """In the ratio of the work, as nearly as the fleet that will be simulated allows."""
@@ -162,10 +171,15 @@ class _Search:
         return Trials(self.question.base, design, self.question.rate)
 
     def _most(self, design: Design) -> int | None:
-        """The largest fleet that is cheaper than the best by more than the search's resolution."""
+        """The largest fleet that is cheaper than the best by more than the search's resolution.
+
+        A design with fewer slots need only match the best.
+        """
         if not ((best := self.answer.best) and best.passed):
             return None
         cost, spares = self.question.cost(best), self.question.spares_of(design)
+        if _has_fewer_slots(design, best.design):
+            return best.passed.servers
         if design.engine == best.design.engine:
             return next_cheaper(best.passed.servers) + self.question.spares_of(best.design) - spares
         return math.ceil(cost / (design.price or 1) - 1e-9) - 1 - spares
@@ -180,7 +194,9 @@ class _Search:
         for future in futures:
             self.answer.tried.append(sized := future.result())
             best = self.answer.best
-            if question.cost(sized) < (question.cost(best) if best else math.inf):
+            cost, least = question.cost(sized), question.cost(best) if best else math.inf
+            wins_tie = best and cost == least and _has_fewer_slots(sized.design, best.design)
+            if cost < least or wins_tie:
                 self.answer.best, winner = sized, sized.design
         return winner
 
@@ -216,6 +232,11 @@ class _Search:
         assert best.passed
         ceiling = self._trials(best.design).bounds.ceiling(best.passed.servers)
         return self._trials(rival).bounds.fewest_servers(ceiling)
+
+
+def _has_fewer_slots(design: Design, best: Design) -> bool:
+    fewer = design.server.spec.adapter_slots < best.server.spec.adapter_slots
+    return fewer and design.engine == best.engine
 
 
 def _with(design: Design, **changes: int) -> Design:

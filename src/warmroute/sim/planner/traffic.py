@@ -3,10 +3,15 @@
 from collections import Counter
 from dataclasses import dataclass, fields, replace
 from itertools import accumulate
+from statistics import fmean
 from typing import NamedTuple
 
 from warmroute.workload.catalog import Workload
 from warmroute.workload.item import Item
+
+# Generated chats are watched in this many windows of this many requests. They have grown to full
+# length in the first window whose prompts reach this share of those in the last quarter.
+GROWTH_WINDOWS, GROWTH_WINDOW_REQUESTS, GROWN_SHARE = 16, 1000, 0.95
 
 
 class Levelled(NamedTuple):
@@ -31,6 +36,17 @@ def levelled(workload: Workload, window_seconds: float) -> Levelled:
         for item, place in zip(trace, places, strict=True)
     ]
     return Levelled(replace(workload, trace=level), max(counts.values()) * windows / len(trace))
+
+
+def growing_requests(workload: Workload) -> int:
+    """Generated chats all begin at their first turn, so this many requests are too easy."""
+    if workload.trace or not workload.has_conversations():
+        return 0
+    size = GROWTH_WINDOW_REQUESTS
+    # The seed is fixed, so that the length of a run does not depend on it.
+    prompts = [item.prompt_tokens for item in workload.items(GROWTH_WINDOWS * size, seed=1)]
+    grown = GROWN_SHARE * fmean(prompts[-len(prompts) // 4 :])
+    return next(at for at in range(0, len(prompts), size) if fmean(prompts[at:][:size]) >= grown)
 
 
 @dataclass(frozen=True)

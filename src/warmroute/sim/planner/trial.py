@@ -14,7 +14,7 @@ from warmroute.report.steadiness import LEAST_STAYS, SCORED, scored
 from warmroute.sim.experiment import Experiment, Point
 from warmroute.sim.network import labels
 from warmroute.sim.planner.bounds import Bounds
-from warmroute.sim.planner.traffic import with_fewer_adapters
+from warmroute.sim.planner.traffic import growing_requests, with_fewer_adapters
 from warmroute.sim.simulation import SimulatedServer, Simulation
 
 # One run must pass by this much, so that runs on other seeds pass too.
@@ -23,6 +23,8 @@ SEED_MARGIN = 0.02
 LEAST_MODEL_SERVERS = 4
 # The stay is only estimated, so a first run is this much longer than it seems to need.
 LENGTH_MARGIN = 1.15
+# A run lasts this many times as long as chats grow, so that most of its scored part comes after.
+GROWTH_LENGTHS = 2.5
 # A run that leaves doubt is repeated, up to this many times `most_requests` or its length.
 MOST_LENGTHENING = 2
 # The KV cache or the adapter slots are the limit if they are this full, on average. A guess.
@@ -138,7 +140,7 @@ class Trials:
             # The model's ratio is coarser. Neither role may have it easier there.
             real, model = design.prefill_servers(servers) / servers, prefill / modelled
             rate *= max(model / real, (1 - model) / (1 - real))
-        requests = max(self._steady_requests(rate, modelled), self.base.requests)
+        requests = max(self._steady_requests(rate, modelled), self._least_requests)
         longest = MOST_LENGTHENING * max(self.base.most_requests, requests)
         requests, to_confirm = confirming or requests, 0
         while True:
@@ -157,6 +159,11 @@ class Trials:
             reason = f"that is too near {ATTAINMENT:.0%} to rely on"
         passed, limit = enough and not doubt, self._limit(run, rate)
         return Outcome(servers, modelled, run.requests, passed, point, limit, reason, to_confirm)
+
+    @cached_property
+    def _least_requests(self) -> int:
+        past_growth = math.ceil(GROWTH_LENGTHS * growing_requests(self.base.workload))
+        return max(self.base.requests, min(past_growth, self.base.most_requests))
 
     def _steady_requests(self, rate: float, servers: int) -> int:
         seconds = LEAST_STAYS * LENGTH_MARGIN * self.bounds.load(servers).stay_seconds
