@@ -1,16 +1,18 @@
 """Flow control at three times capacity: in virtual time, and once over HTTP.
 
-One tenant sends 90% of the requests, a small one 7%, and 3% have a high priority.
+One tenant sends 90% of the requests, a small one 7%, and 3% have a high priority. A second
+table shows what a flood of one model does to another.
 """
 
 import asyncio
 import json
+import math
 import sys
 import tempfile
 from collections import Counter
 from itertools import islice
 from random import Random
-from statistics import mean
+from statistics import mean, quantiles
 from time import monotonic
 
 import aiohttp
@@ -99,11 +101,39 @@ def show(name, items, records):
 
 
 def virtual():
-    for factor, title in ((1, ""), (4, ", long prompts")):
+    for factor, title in ((1, ""), (4, ", long prompts"), (8, ", very long prompts")):
         items = traffic(20_000, factor)
         for fairness in ("token", "round-robin", "global-strict"):
             show(fairness + title, items, simulate(items, 8, fairness=fairness))
     show("gate off", items := traffic(5000), simulate(items, 8, gate=False))
+
+
+def other_models_ttft(servers, seconds, load, gate, seed=101):
+    """P99 TTFT of a model at half its capacity, beside one at `load` times its own.
+
+    Each has `servers`. The router's random choices differ with the flood, and nothing else does.
+    """
+
+    def arrivals(model, times_capacity):
+        rate = times_capacity * SERVER_CAPACITY * servers
+        items = islice(no_reuse(Random(f"{model} {seed}")), int(rate * seconds))
+        return [item._replace(at=item.at / rate, base_model=model) for item in items]
+
+    items = sorted(arrivals("flooded", load) + arrivals("other", 0.5), key=lambda item: item.at)
+    fleet = [SimulatedServer(base_model=model) for model in ("flooded", "other")] * servers
+    loaded = load_text(config(servers, gate=gate))
+    records = Simulation(loaded, fleet, Clients(TTFT, TPOT), seed).run(items, 1)
+    other = [r for item, r in zip(items, records, strict=True) if item.base_model == "other"]
+    return quantiles([r.ttft if r.finished_at else math.inf for r in other], n=100)[-1]
+
+
+def models():
+    print("\n| Flow control | Other model's P99 TTFT: quiet | Beside a flood | Ratio |")
+    print("|---|---|---|---|")
+    for gate in (True, False):
+        quiet, flooded = (other_models_ttft(4, 120, load, gate) for load in (0, 3))
+        figures = f"{quiet * 1000:.0f} ms | {flooded * 1000:.0f} ms | {flooded / quiet:.2f}"
+        print(f"| {'on' if gate else 'off'} | {figures} |", flush=True)
 
 
 async def send(session, url, item, due):
@@ -145,6 +175,6 @@ def live(servers=2, seconds=90):
 if __name__ == "__main__":
     print("| Fairness | High priority on target | Small tenant over its share | Endings |")
     print("|---|---|---|---|")
-    for part in (virtual, live):
+    for part in (virtual, live, models):
         if part.__name__ in sys.argv or len(sys.argv) == 1:
             part()

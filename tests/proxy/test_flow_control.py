@@ -110,3 +110,18 @@ async def test_the_models_source_names_the_list_to_read(lab):
     server.pages["/list"] = reply(body=b'{"data":[{"id":"listed"}]}')
     router = await lab.router(server, config=config(("models-data-source", {"path": "/list"})))
     assert [model["id"] for model in (await router.get("/v1/models")).json["data"]] == ["listed"]
+
+
+async def test_the_waiting_bodies_of_one_model_leave_room_for_another(lab):
+    servers = {"frozen": await lab.scripted(hang), "sound": await lab.scripted()}
+    for model, server in servers.items():
+        server.pages["/v1/models"] = reply(body=b'{"data": [{"id": "%b"}]}' % model.encode())
+    router = await lab.router(*servers.values(), max_buffered_bytes=10_500, max_body_bytes=2000)
+    await until(lambda: len(router.fleet.groups.by_name) == 2)
+    frozen, sound = ({"model": model, "prompt": "x" * 1000} for model in servers)
+    clients = [await router.connect() for _ in range(8)]
+    for count, (_, writer) in enumerate(clients, 1):
+        writer.write(post(frozen))
+        await until(lambda count=count: servers["frozen"].open_requests == count)
+    assert (await router.post(frozen)).json["error"]["code"] == "router_busy"
+    assert (await router.post(sound)).status == 200

@@ -1,30 +1,14 @@
-import math
-from statistics import mean
-
 import pytest
 
 from benchmarks import overload
 
 
-@pytest.mark.parametrize(
-    ("small_prompt_factor", "least_on_target"),
-    [
-        pytest.param(1, 0.95, id="usual prompts"),
-        # The gate limits requests, not tokens, so long prompts pause the streams beside them.
-        # About a quarter of high-priority streams then miss the per-token target.
-        pytest.param(4, 0.7, id="long prompts"),
-    ],
-)
-def test_at_three_times_capacity_priorities_and_small_tenants_are_protected(
-    small_prompt_factor, least_on_target
-):
+@pytest.mark.parametrize("small_prompt_factor", [1, 4, 8])
+def test_at_three_times_capacity_priorities_and_small_tenants_are_protected(small_prompt_factor):
     items = overload.traffic(5000, small_prompt_factor)
     records = overload.simulate(items, 2)
     high, share, endings = overload.judge(items, records)
-    assert high >= least_on_target
-    # Whatever the prompts, high priority skips the queue and gets its first token in time.
-    urgent = [record for item, record in zip(items, records, strict=True) if item.priority]
-    assert mean(record.meets(overload.TTFT, math.inf) for record in urgent) >= 0.95
+    assert high >= 0.95
     assert share == pytest.approx(1, abs=0.1)
     assert set(endings) <= {"answered", "rejected-saturated", "rejected-ttl-expired"}
 
@@ -32,3 +16,9 @@ def test_at_three_times_capacity_priorities_and_small_tenants_are_protected(
 def test_without_the_gate_they_are_not():
     items = overload.traffic(1000)
     assert overload.judge(items, overload.simulate(items, 2, gate=False))[0] < 0.5
+
+
+@pytest.mark.parametrize("gate", [True, False], ids=["gate on", "gate off"])
+def test_a_flood_of_one_model_does_not_delay_another(gate):
+    quiet, flooded = (overload.other_models_ttft(2, 30, load, gate) for load in (0, 3))
+    assert flooded == pytest.approx(quiet, rel=0.1)

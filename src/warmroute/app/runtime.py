@@ -139,7 +139,7 @@ class Runtime:
     def _fit_gate(self) -> None:
         if gate := self.dispatcher.gate:
             # Or low priorities could fill the buffer, and high ones be refused unread.
-            gate.max_bytes = min(gate.max_bytes, self.settings.max_buffered_bytes // 2)
+            gate.max_bytes = self.settings.max_buffered_bytes // 2
 
     def _start_keys(self) -> None:
         if keys := self.intake.keys:

@@ -99,7 +99,8 @@ class Attempts:
         others = [endpoint for endpoint in self.untried(now) if endpoint is not leg.endpoint]
         if fault.sent:  # A request that never arrived has added no load.
             decoders = [endpoint for endpoint in others if "decode" in stages(endpoint)]
-            allowed = self._dispatcher.retry_budget.allow(decoders or others, now)
+            budget = self._dispatcher.fleet.groups.of(self._request).retry_budget
+            allowed = budget.allow(decoders or others, now)
             others = [e for e in others if allowed and (e in allowed or "decode" not in stages(e))]
         if others:
             self.tried += (leg.endpoint,)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from random import Random
 from typing import NamedTuple
 
@@ -13,7 +14,7 @@ from warmroute.core.ledger import Ledger
 from warmroute.core.name_search import NameSearch
 from warmroute.core.objectives import Objectives
 from warmroute.core.queue import Queue
-from warmroute.core.retries import Quarantine, RetryBudget
+from warmroute.core.retries import Quarantine
 from warmroute.core.scheduler import Scheduler
 from warmroute.core.stored import Stored
 from warmroute.core.team_limits import TeamLimits
@@ -41,7 +42,7 @@ class Dispatcher:
         self.fleet = Fleet(self.ledger)
         self.queue = Queue()
         self.demand = Demand(self.fleet)
-        self.retry_budget, self.quarantine = RetryBudget(), Quarantine()
+        self.quarantine = Quarantine()
         self.name_search = NameSearch()
         self.stored = Stored()
         self.team_limits = TeamLimits()
@@ -69,6 +70,11 @@ class Dispatcher:
         gate = self.gate
         return self.queue.size + (len(gate.waiting) - gate.timer_is_set if gate else 0)
 
-    def saturation(self, now: float) -> float:
-        detector, healthy = self.scheduler.detector, self.fleet.healthy
+    def waiting_by_group(self) -> Counter[str]:
+        at_gate = self.gate.queues.items() if self.gate else ()
+        return self.queue.held + Counter({name: queue.requests for name, queue in at_gate})
+
+    def saturation(self, now: float, group: str = "") -> float:
+        """Of one group of servers, or else of the whole fleet."""
+        detector, healthy = self.scheduler.detector, self.fleet.groups.healthy(group)
         return detector.saturation(healthy, now) if detector and healthy else float(not healthy)

@@ -7,6 +7,7 @@ from typing import Any
 
 from warmroute.core.context_limits import ContextLimits
 from warmroute.core.faults import Fault
+from warmroute.core.groups import Groups
 from warmroute.core.health import Health
 from warmroute.core.ledger import Ledger
 from warmroute.core.model_names import ModelNames, unversioned_name
@@ -30,6 +31,7 @@ class Fleet:
         # The base model of each adapter in the catalog. None without a catalog.
         self._catalog: Mapping[str, str] | None = None
         self._leaving: list[Endpoint] = []
+        self.groups = Groups(self.endpoints)
         self.health = Health(self.endpoints, self._reindex)
 
     def add(self, endpoint: Endpoint) -> None:
@@ -201,6 +203,7 @@ class Fleet:
         # New lists, because decision records still point at the old ones.
         self.healthy = [e for e in self.endpoints.values() if e.healthy]
         self._serving = {}
+        self.groups.changed()
 
 
 def _model_entry(name: str, base: str) -> dict[str, Any]:

@@ -126,7 +126,9 @@ class Flight:
         request.arrived_at = now if arrived_at is None else arrived_at
         dispatcher.fleet.resolve(request)
         dispatcher.scheduler.announce(request)
-        dispatcher.retry_budget.earn()
+        group = dispatcher.fleet.groups.of(request)
+        request.group = group.name
+        group.retry_budget.earn()
         dispatcher.demand.arrived(request)
         if dispatcher.gate and request.runs_model:
             self._move(AT_GATE)
@@ -134,7 +136,7 @@ class Flight:
             gate.enter(request, self._admitted, now)
             # Holding it again later would undo the order in which the gate lets requests go.
             self._may_hold = request not in gate.waiting
-        elif request.priority < 0 and dispatcher.fleet.healthy and dispatcher.saturation(now) >= 1:
+        elif request.priority < 0 and group.healthy and dispatcher.saturation(now, group.name) >= 1:
             message = "The model servers are saturated, and this request is sheddable."
             self._refuse(Refusal(429, "saturated", message, "rejected-saturated"), now)
         else:
@@ -291,6 +293,8 @@ class Flight:
     def _end(self, now: float) -> None:
         self._move(OVER)
         self.ended_at = now
+        if self._gate:
+            self._gate.ended(self.request, self.leg, now)
         if adapters := self._dispatcher.adapters:
             adapters.release(self.request)
         if self._attempts.unsettled:
@@ -334,7 +338,7 @@ class Flight:
             cycle, picks = self._schedule(candidates, now, may_split)
         # A retry has waited enough.
         hold = cycle.hold if self._may_hold and not self.leg else None
-        if hold and dispatcher.queue.add(hold, self._attempt, now):
+        if hold and dispatcher.queue.add(hold, self._attempt, now, self.request.group):
             self._move(HELD)
             self._hold = hold
             return

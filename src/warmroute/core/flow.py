@@ -24,9 +24,11 @@ class Ticket(NamedTuple):
 class Flow:
     """One tenant's waiting requests of one priority. It exists only while there are any."""
 
-    __slots__ = ("priority", "size", "tenant", "tickets")
+    __slots__ = ("group", "priority", "size", "tenant", "tickets")
 
-    def __init__(self, priority: int, tenant: str) -> None:
+    def __init__(self, priority: int, tenant: str, group: str = "") -> None:
+        # The servers that they wait for, as in `Request.group`.
+        self.group = group
         self.priority = priority
         self.tenant = tenant
         # Sorted: the first goes next.
@@ -72,3 +74,9 @@ class UsageLimit(Plugin):
         `configured` are the priorities that the config gives a band of their own.
         """
         raise NotImplementedError
+
+    def ceiling_in(
+        self, group: str, priority: int, saturation: float, configured: Iterable[int]
+    ) -> float:
+        """Override this instead of `ceiling` to keep state for each group of servers."""
+        return self.ceiling(priority, saturation, configured)

@@ -1,50 +1,28 @@
-"""Flow control: while the fleet is saturated, requests wait here by priority and tenant."""
+"""Flow control: while a model's servers are saturated, its requests wait here.
+
+Each group of servers has its own queue and limits, so one model's trouble delays no other.
+"""
 
 from __future__ import annotations
 
 import math
-from bisect import bisect_left, insort
 from collections import Counter, OrderedDict
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable
 from itertools import count
 from typing import Protocol
 
+from warmroute.core.bands import Band, FlowRules, GroupQueue
 from warmroute.core.fleet import Fleet
-from warmroute.core.flow import Detector, Fairness, Flow, Ordering, Ticket, UsageLimit
+from warmroute.core.flow import Detector, Ticket
 from warmroute.core.queue import Hold, Queue
+from warmroute.core.records import Leg
 from warmroute.core.request import Refusal, Request
 
-# As in llm-d, one request leaves at each arrival and each millisecond. That gives a detector
-# which reads scrapes the time to notice.
+# As in llm-d, one request leaves a queue at each arrival and each millisecond. That gives a
+# detector which reads scrapes the time to notice.
 RELEASE_SECONDS = 0.001
 # While nothing may leave. Short beside any TTFT, and a fifth of the wake-ups.
 BLOCKED_SECONDS = 0.005
-
-
-@dataclass(frozen=True)
-class BandRules:
-    fairness: Fairness
-    ordering: Ordering
-    max_requests: float
-    max_bytes: float
-    ttl: float
-
-
-@dataclass(frozen=True)
-class FlowRules:
-    limit: UsageLimit
-    bands: Mapping[int, BandRules]
-    # For priorities that `bands` lacks.
-    other_band: BandRules
-    other_negative_band: BandRules
-    max_requests: float
-    max_bytes: float
-    no_endpoint_ttl: float
-
-    def band(self, priority: int) -> BandRules:
-        other = self.other_band if priority >= 0 else self.other_negative_band
-        return self.bands.get(priority, other)
 
 
 class Watcher(Protocol):
@@ -59,56 +37,47 @@ class Watcher(Protocol):
     def left(self, ticket: Ticket, outcome: str) -> None: ...
 
 
-class Band:
-    def __init__(self, rules: BandRules) -> None:
-        self.rules = rules
-        self.flows: dict[str, Flow] = {}
-        # Oldest first.
-        self.tickets: dict[Request, Ticket] = {}
-        self.size = 0
-
-    def first_to_drop(self, by_size: bool) -> Ticket:
-        if not self.rules.fairness.shares_room:
-            return next(reversed(self.tickets.values()))
-        flows = self.flows.values()
-        return max(flows, key=lambda flow: flow.size if by_size else len(flow.tickets)).tickets[-1]
-
-
 class Gate:
     def __init__(self, rules: FlowRules, detector: Detector, fleet: Fleet, queue: Queue) -> None:
-        # Only those with something waiting.
-        self.bands: dict[int, Band] = {}
+        # By the name of their group.
+        self.queues: dict[str, GroupQueue] = {}
         self.waiting: OrderedDict[Request, Ticket] = OrderedDict()
         self.size = 0
+        # For all groups together. Past it, the largest queue loses a request.
+        self.max_bytes = math.inf
         self.outcomes: Counter[str] = Counter()
         self.watcher: Watcher | None = None
-        self._fleet = fleet
+        self._fleet, self._groups = fleet, fleet.groups
+        self._groups_version = fleet.groups.version
         self._queue = queue
         self._numbers = count()
         self._timer = Hold(0.0)
-        self._empty_at = -math.inf
         self.use(rules, detector)
 
     def use(self, rules: FlowRules, detector: Detector) -> None:
         """Those that wait keep their place in their flow."""
-        self.rules, self.max_bytes, self._detector = rules, rules.max_bytes, detector
-        for priority, band in self.bands.items():
-            band.rules = rules.band(priority)
-            for flow in band.flows.values():
-                band.rules.fairness.joined(flow)
+        self.rules, self._detector = rules, detector
+        for queue in self.queues.values():
+            for priority, band in queue.bands.items():
+                band.rules = rules.band(priority)
+                for flow in band.flows.values():
+                    band.rules.fairness.joined(flow)
 
     def enter(
         self, request: Request, resume: Callable[[float, Refusal | None], None], now: float
     ) -> None:
         """`resume` is called exactly once, perhaps before this returns, unless after `leave`."""
         began = self._clock()
-        rules = self.rules.band(request.priority)
+        self._follow_groups()
+        rules, queue = self.rules.band(request.priority), self._queue_of(request.group)
         rank = rules.ordering.rank(request, now + rules.ttl)
-        self._add(Ticket(rank, next(self._numbers), request, now, resume), rules)
+        ticket = self.waiting[request] = Ticket(rank, next(self._numbers), request, now, resume)
+        self._join(queue, ticket)
+        self.size += request.size
         seconds, refused = self._clock() - began, False
-        self._release_one(now)
+        self._release_one(queue, now)
         if request in self.waiting:
-            self._make_room(request, now)
+            self._make_room(queue, request, now)
             refused = request not in self.waiting
         if self.watcher:
             self.watcher.entered(request, seconds, refused)
@@ -118,13 +87,64 @@ class Gate:
     def timer_is_set(self) -> bool:
         return self._timer.waiting
 
+    @property
+    def bands(self) -> dict[int, Band]:
+        """What waits for all groups together. It is a copy, made for showing."""
+        merged = GroupQueue("")
+        for ticket in self.waiting.values():
+            merged.add(ticket, self.rules.band(ticket.request.priority))
+        return merged.bands
+
     def leave(self, request: Request) -> None:
         if ticket := self.waiting.get(request):
             self._remove(ticket, "cancelled")
 
+    def ended(self, request: Request, leg: Leg | None, now: float) -> None:
+        """For every request that has entered. `leg` is its last, if it was sent."""
+        if queue := self.queues.get(request.group):
+            queue.brake.ended(request, leg, now)
+
+    def _queue_of(self, group: str) -> GroupQueue:
+        return self.queues.get(group) or self.queues.setdefault(group, GroupQueue(group))
+
+    def _join(self, queue: GroupQueue, ticket: Ticket) -> None:
+        rules = self.rules.band(ticket.request.priority)
+        if len((flow := queue.add(ticket, rules)).tickets) == 1:
+            rules.fairness.joined(flow)
+
+    def _follow_groups(self) -> None:
+        """Moves those whose group has changed. One whose model has gone waits for it to return."""
+        groups = self._groups
+        if self._groups_version == groups.version:
+            return
+        self._groups_version = groups.version
+        grown = set()
+        for request, ticket in self.waiting.items():
+            self._fleet.resolve(request)
+            name = groups.of(request).name
+            if name != request.group and (request.base_model or not request.group):
+                old, new = self.queues[request.group], self._queue_of(name)
+                old.remove(ticket)
+                request.group, new.empty_at = name, max(new.empty_at, old.empty_at)
+                self._join(new, ticket)
+                grown.add(new)
+        for band in (band for queue in grown for band in queue.bands.values()):
+            band.tickets = dict(sorted(band.tickets.items(), key=lambda item: item[1].number))
+        self.queues = {
+            name: queue
+            for name, queue in self.queues.items()
+            if queue.bands or not name or name in groups.by_name
+        }
+
     def _tick(self, now: float) -> None:
-        self._expire(now)
-        self._look_again(now, RELEASE_SECONDS if self._release_one(now) else BLOCKED_SECONDS)
+        self._follow_groups()
+        released = False
+        # Groups may have servers in common, whose room goes to the highest priority.
+        busy = [queue for queue in self.queues.values() if queue.bands]
+        for queue in sorted(busy, key=lambda queue: -max(queue.bands)):
+            self._expire(queue, now)
+            released |= self._release_one(queue, now)
+        self._look_again(now, RELEASE_SECONDS if released else BLOCKED_SECONDS)
 
     def _look_again(self, now: float, seconds: float) -> None:
         if self._queue.closed:
@@ -137,36 +157,38 @@ class Gate:
     def _clock(self) -> float:
         return self.watcher.clock() if self.watcher else 0.0
 
-    def _release_one(self, now: float) -> bool:
+    def _release_one(self, queue: GroupQueue, now: float) -> bool:
         began = self._clock()
-        ticket = self._next_to_leave(now)
+        ticket = self._next_to_leave(queue, now)
         if self.watcher:
             self.watcher.looked(self._clock() - began)
         if ticket is None:
             return False
         self._remove(ticket, "dispatched")
+        queue.brake.released(ticket.request, now)
         ticket.resume(now, None)
         return True
 
-    def _next_to_leave(self, now: float) -> Ticket | None:
-        if not self._fleet.healthy:
-            self._empty_at = now
+    def _next_to_leave(self, queue: GroupQueue, now: float) -> Ticket | None:
+        if not (servers := self._groups.healthy(queue.group)):
+            queue.empty_at = now
             return None
-        if not self.bands:
+        if not queue.bands:
             return None
-        priority = max(self.bands)
-        saturation = self._detector.saturation(self._fleet.healthy, now)
-        if saturation >= self.rules.limit.ceiling(priority, saturation, self.rules.bands):
+        priority, rules = max(queue.bands), self.rules
+        saturation = self._detector.saturation(servers, now)
+        ceiling = rules.limit.ceiling_in(queue.group, priority, saturation, rules.bands)
+        if saturation >= ceiling * queue.brake.share_for(priority, now):
             return None
-        band = self.bands[priority]
+        band = queue.bands[priority]
         return band.rules.fairness.choose(band.flows).tickets[0]
 
-    def _expire(self, now: float) -> None:
+    def _expire(self, queue: GroupQueue, now: float) -> None:
         """Time spent waiting for a first server does not count against the usual TTL."""
-        for band in list(self.bands.values()):
-            if not self._fleet.healthy:
+        for band in list(queue.bands.values()):
+            if not self._groups.healthy(queue.group):
                 ttl = self.rules.no_endpoint_ttl
-            elif now - self._empty_at < (ttl := band.rules.ttl):
+            elif now - queue.empty_at < (ttl := band.rules.ttl):
                 continue
             while band.tickets:
                 ticket = next(iter(band.tickets.values()))
@@ -174,26 +196,30 @@ class Gate:
                     break
                 self._turn_away(ticket, now, "ttl-expired", f"The request waited {ttl:g} seconds.")
 
-    def _make_room(self, newcomer: Request, now: float) -> None:
+    def _make_room(self, queue: GroupQueue, newcomer: Request, now: float) -> None:
         """Within the band first, and then at the expense of the lowest priority."""
-        band, message = self.bands[newcomer.priority], "The router's queue is full."
-        if newcomer.size > min(band.rules.max_bytes, self.max_bytes):
-            self._turn_away(self.waiting[newcomer], now, "saturated", message)
+        band, rules = queue.bands[newcomer.priority], self.rules
+
+        def drop(ticket: Ticket) -> None:
+            self._turn_away(ticket, now, "saturated", "The router's queue is full.")
+
+        if newcomer.size > min(band.rules.max_bytes, rules.max_bytes, self.max_bytes):
+            drop(self.waiting[newcomer])
         while (by_size := band.size > band.rules.max_bytes) or (
             len(band.tickets) > band.rules.max_requests
         ):
-            self._turn_away(band.first_to_drop(by_size), now, "saturated", message)
-        while (by_size := self.size > self.max_bytes) or (
-            len(self.waiting) > self.rules.max_requests
-        ):
-            lowest = self.bands[min(self.bands)]
-            self._turn_away(lowest.first_to_drop(by_size), now, "saturated", message)
+            drop(band.first_to_drop(by_size))
+        while (by_size := queue.size > rules.max_bytes) or queue.requests > rules.max_requests:
+            drop(queue.first_to_drop(by_size))
+        while self.size > self.max_bytes:
+            drop(max(self.queues.values(), key=lambda each: each.size).first_to_drop(by_size=True))
 
     def _turn_away(self, ticket: Ticket, now: float, reason: str, message: str) -> None:
-        if self._fleet.healthy:
+        if self._groups.healthy(ticket.request.group):
             self._refuse(ticket, now, 429, reason, f"The model servers are saturated. {message}")
         else:
-            self._refuse(ticket, now, 503, "no-endpoints", f"No model server is healthy. {message}")
+            message = f"No server of this model is healthy. {message}"
+            self._refuse(ticket, now, 503, "no-endpoints", message)
 
     def _refuse(self, ticket: Ticket, now: float, status: int, reason: str, message: str) -> None:
         if ticket.request in self.waiting:
@@ -201,32 +227,11 @@ class Gate:
             code = reason.replace("-", "_")
             ticket.resume(now, Refusal(status, code, message, f"rejected-{reason}"))
 
-    def _add(self, ticket: Ticket, rules: BandRules) -> None:
-        request = ticket.request
-        if (band := self.bands.get(request.priority)) is None:
-            band = self.bands[request.priority] = Band(rules)
-        if (flow := band.flows.get(request.tenant)) is None:
-            flow = band.flows[request.tenant] = Flow(request.priority, request.tenant)
-            rules.fairness.joined(flow)
-        insort(flow.tickets, ticket)
-        self.waiting[request] = band.tickets[request] = ticket
-        flow.size += request.size
-        band.size += request.size
-        self.size += request.size
-
     def _remove(self, ticket: Ticket, outcome: str) -> None:
         request = ticket.request
-        band = self.bands[request.priority]
-        flow = band.flows[request.tenant]
-        del self.waiting[request], band.tickets[request]
-        del flow.tickets[bisect_left(flow.tickets, ticket)]
-        flow.size -= request.size
-        band.size -= request.size
+        del self.waiting[request]
+        self.queues[request.group].remove(ticket)
         self.size -= request.size
-        if not flow.tickets:
-            del band.flows[request.tenant]
-        if not band.tickets:
-            del self.bands[request.priority]
         self.outcomes[outcome] += 1
         if self.watcher:
             self.watcher.left(ticket, outcome)

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import heapq
 import math
+from collections import Counter
 from collections.abc import Callable
 from itertools import count
 
-# A bound on the work of re-placing them. Past it, requests go to their pick at once.
+# For each group of servers: a bound on the work of re-placing them. Past it, requests go to their
+# pick at once.
 MAX_HELD = 2048
 
 
@@ -17,10 +19,11 @@ class Hold:
     The picker still gives its best pick, which is used if the wish cannot be granted.
     """
 
-    __slots__ = ("_queue", "_resume", "until")
+    __slots__ = ("_group", "_queue", "_resume", "until")
 
     def __init__(self, until: float) -> None:
         self.until = until
+        self._group: str | None = None
         self._queue: Queue | None = None
         self._resume: Callable[[float], None] | None = None
 
@@ -37,6 +40,8 @@ class Hold:
 class Queue:
     def __init__(self) -> None:
         self.size = 0
+        # The requests among them, by their group of servers.
+        self.held: Counter[str] = Counter()
         self.next_at = math.inf
         # A front end with a real clock sets this, to move its timer.
         self.on_earlier: Callable[[float], None] | None = None
@@ -44,15 +49,22 @@ class Queue:
         self._order = count()
         self._releasing = self.closed = False
 
-    def add(self, hold: Hold, resume: Callable[[float], None], now: float) -> bool:
-        if self.closed or self.size >= MAX_HELD or not now < hold.until < math.inf:
+    def has_room(self, group: str) -> bool:
+        return not self.closed and self.held[group] < MAX_HELD
+
+    def add(self, hold: Hold, resume: Callable[[float], None], now: float, group: str = "") -> bool:
+        if not (self.has_room(group) and now < hold.until < math.inf):
             return False
-        self.add_timer(hold, resume)
+        self.add_timer(hold, resume, group)
         return True
 
-    def add_timer(self, hold: Hold, resume: Callable[[float], None]) -> None:
-        """Never refused. The flow-control gate has one, for all the requests that wait at it."""
-        hold._queue, hold._resume = self, resume
+    def add_timer(
+        self, hold: Hold, resume: Callable[[float], None], group: str | None = None
+    ) -> None:
+        """Never refused. The flow-control gate has one of no group, for all that wait at it."""
+        hold._queue, hold._resume, hold._group = self, resume, group
+        if group is not None:
+            self.held[group] += 1
         self.size += 1
         self.schedule(hold, hold.until)
 
@@ -60,6 +72,8 @@ class Queue:
         if hold._resume:
             hold._resume = None
             self.size -= 1
+            if hold._group is not None:
+                self.held[hold._group] -= 1
 
     def schedule(self, hold: Hold, at: float) -> None:
         heapq.heappush(self._due, (at, next(self._order), hold))

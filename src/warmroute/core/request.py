@@ -70,6 +70,8 @@ class Request:
     # An adapter that the body selects in a field of its own, such as SGLang's `lora_path`.
     # If that choice stands, `model` is base:adapter, whatever the body's `model` is.
     adapter_field: str = ""
+    # The group of servers whose queue and limits it shares, which is named after a base model.
+    group: str = ""
     # The team whose key it carries. Empty without a teams file.
     team: str = ""
     # A stream's `stream_options`, as the client wrote them.

@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
+from warmroute.core.bands import FlowRules
 from warmroute.core.flow import Detector
-from warmroute.core.gate import FlowRules
 from warmroute.core.plugin import Filter, Picker, Plugin, ProfileHandler, Scorer, Screener
 from warmroute.core.records import Cycle, Endpoint, ProfileResult
 from warmroute.core.request import Refusal, Request

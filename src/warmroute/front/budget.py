@@ -1,26 +1,34 @@
 """Bounds the memory that request bodies take, each by itself and all together."""
 
+from collections import Counter
+
 from warmroute.wire import errors
 from warmroute.wire.body import Body
 
+# A group of servers is refused once it holds this many times what is free. One model's flood then
+# leaves a quarter for the others, and however many are flooded, something is left.
+MOST_TIMES_FREE = 3
+
 
 class Budget:
-    __slots__ = ("free", "max_body_bytes")
+    __slots__ = ("by_group", "free", "max_body_bytes")
 
     def __init__(self, total_bytes: int, max_body_bytes: int) -> None:
         self.free = total_bytes
+        self.by_group: Counter[str] = Counter()
         self.max_body_bytes = max_body_bytes
 
 
 class HeldBody:
     """One request's body. It counts against the budget until it is released."""
 
-    __slots__ = ("_budget", "charged", "data")
+    __slots__ = ("_budget", "_group", "charged", "data")
 
     def __init__(self, budget: Budget) -> None:
         self.data: Body = b""
         self.charged = 0
         self._budget = budget
+        self._group: str | None = None
 
     def add(self, part: bytes) -> None:
         """Raises Refusal past either limit."""
@@ -38,7 +46,19 @@ class HeldBody:
                 self.data = bytearray(self.data)
             self.data += part
 
+    def charge_to(self, group: str) -> bool:
+        """Once it is whole. False if that group of servers holds its share already."""
+        budget = self._budget
+        if budget.by_group[group] > MOST_TIMES_FREE * (budget.free + self.charged):
+            return False
+        budget.by_group[group] += self.charged
+        self._group = group
+        return True
+
     def release(self) -> None:
         """Safe to call twice."""
+        if self._group is not None:
+            self._budget.by_group[self._group] -= self.charged
+            self._group = None
         self._budget.free += self.charged
         self.data, self.charged = b"", 0

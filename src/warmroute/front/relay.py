@@ -125,11 +125,12 @@ class Relay:
         self._front = front
         self._stats.began(self.flight)
         self._shared.journal.started(self.flight)
-        if preparing is None:
+        self.flight.request.arrived_at, self._preparing = self._began_at, preparing
+        if refusal := self._charge_group():
+            self.abort(refusal)
+        elif preparing is None:
             self.flight.start(self._began_at)
         else:
-            self.flight.request.arrived_at = self._began_at
-            self._preparing = preparing
             preparing.add_done_callback(self._start_prepared)
 
     def turn_away(self, front: Front, refusal: Refusal) -> None:
@@ -331,6 +332,15 @@ class Relay:
         end = self._hider.feed(end, True) if self._hider else end
         self.relayed_bytes += len(end)
         return end
+
+    def _charge_group(self) -> Refusal | None:
+        """With several models, the bodies of one may not fill the whole buffer."""
+        fleet, request = self._shared.dispatcher.fleet, self.flight.request
+        if len(fleet.groups.by_name) > 1:
+            fleet.resolve(request)
+            if not self.body.charge_to(fleet.groups.of(request).name):
+                return errors.buffer_full()
+        return None
 
     def _lacks_adapter(self, status: int) -> bool:
         if status != 400 or not (self.flight.request.adapter and self._opening):

@@ -58,6 +58,14 @@ def saturation(dispatcher: Dispatcher, pool: str) -> Iterator[Metric]:
         yield gauge(name, "1 is full.", ["inference_pool", "stage"], rows)
 
 
+def groups(dispatcher: Dispatcher) -> Iterator[Metric]:
+    found, now, labels = dispatcher.fleet.groups.by_name, monotonic(), ["model_name"]
+    ready = [([name], len(group.healthy)) for name, group in found.items()]
+    yield gauge("warmroute_model_ready_endpoints", "A base model's healthy servers.", labels, ready)
+    full = [([name], dispatcher.saturation(now, name)) for name in found]
+    yield gauge("warmroute_model_saturation", "Of its servers. 1 is full.", labels, full)
+
+
 def desired_replicas(dispatcher: Dispatcher) -> Metric:
     meaning = "Servers that the demand needs, for an autoscaler."
     rows = dispatcher.demand.desired().items()

@@ -132,6 +132,7 @@ class Telemetry:
         families = _by_worker(workers) if self._by_worker else workers[0].families
         families += [*fleet_metrics.pool_load(fleet, self._pool_name), *fleet_metrics.health(fleet)]
         families += fleet_metrics.saturation(self._dispatcher, self._pool_name)
+        families += fleet_metrics.groups(self._dispatcher)
         families.append(fleet_metrics.desired_replicas(self._dispatcher))
         families += plugin_metrics.common(self._dispatcher)
         families.append(gauge(PREFIX + "info", "The release.", ["version"], [([self._version], 1)]))

@@ -56,7 +56,7 @@ class Call:
         self.on_end: Callable[[], None] | None = None
         clients = world.clients
         request = Request(
-            model=item.adapter or BASE_MODEL,
+            model=item.adapter or item.base_model or BASE_MODEL,
             prompts=[[self.text]],
             stream=clients.stream,
             ttft_target=clients.ttft_target,

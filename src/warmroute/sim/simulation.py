@@ -46,6 +46,8 @@ class SimulatedServer:
     dies_at: float = math.inf
     # It has no adapters until the router loads them. If one server starts so, all do.
     starts_empty: bool = False
+    # A server of any other model than this one has no adapters.
+    base_model: str = BASE_MODEL
 
 
 @dataclass(frozen=True)
@@ -80,6 +82,8 @@ class Simulation(World):
         self._alive: list[Engine[Any]] = []
         for number, server in enumerate(servers):
             endpoint = Endpoint(f"server-{number}", f"http://server-{number}:8000", server.labels)
+            if server.base_model != BASE_MODEL:
+                endpoint.models = {server.base_model: {}}
             self.engines[endpoint] = Engine(server.spec, Random(f"engine {seed} {number}"))
             self.later(server.joins_at, partial(self._join, endpoint))
             if server.dies_at < math.inf:
@@ -111,7 +115,7 @@ class Simulation(World):
             return
         models = {BASE_MODEL: {}, **{name: {"parent": BASE_MODEL} for name in adapters}}
         for endpoint in self.engines:
-            endpoint.models = models
+            endpoint.models = endpoint.models or models
 
     def _busy(self) -> bool:
         return bool(self.jobs or self.dispatcher.queue.size or self._turns.waiting)

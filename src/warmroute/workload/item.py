@@ -22,6 +22,8 @@ class Item(NamedTuple):
     tenant: str = "default-flow"
     # The name of the run that holds its answer, if a later prompt repeats that.
     answer: int | None = None
+    # Its base model, in a simulated fleet that has several.
+    base_model: str = ""
 
     @property
     def prompt_tokens(self) -> int:

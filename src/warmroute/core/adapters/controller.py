@@ -127,7 +127,7 @@ class Controller:
         """Those that have the request's version or may load it, never empty. Raises Refusal."""
         self._follow_fleet(now)
         version, servers = self._version_of(request), self._copies.servers
-        base, can_wait = self._copies.base_of(version), self._can_wait
+        base, can_wait = self._copies.base_of(version), self._queue.has_room(request.group)
         found = [
             endpoint
             for endpoint in healthy
@@ -135,7 +135,7 @@ class Controller:
             or (can_wait and _may_load(servers[endpoint], version, base, now))
         ]
         if not found:
-            raise self._unavailable(version)
+            raise self._unavailable(version, can_wait)
         return found
 
     def offer(
@@ -168,7 +168,7 @@ class Controller:
             resume(until)
 
         hold = Hold(now + (SPREAD_WAIT_SECONDS if version.copies else COMMAND_TIMEOUT_SECONDS))
-        self._queue.add_timer(hold, waited)
+        self._queue.add_timer(hold, waited, request.group)
         self.counters.load_waits += 1
         # The loads run side by side. If the first ends early, the request comes back for the rest.
         commands = [copies.load(version, endpoint, now) for endpoint in missing]
@@ -219,10 +219,6 @@ class Controller:
         )
 
     # Placement
-
-    @property
-    def _can_wait(self) -> bool:
-        return not self._queue.closed and self._queue.size < MAX_HELD
 
     def _measure_demand(self, now: float) -> None:
         """From the ledger's open legs, because those include the requests of peers."""
@@ -298,11 +294,11 @@ class Controller:
 
     # What users are told
 
-    def _unavailable(self, version: Version) -> Refusal:
+    def _unavailable(self, version: Version, can_wait: bool) -> Refusal:
         name = version.entry.name
         if self._queue.closed:
             return Refusal(503, "shutting_down", "The router is shutting down.")
-        if not self._can_wait:
+        if not can_wait:
             message = f'The adapter "{name}" is not loaded, and the queue of the router is full.'
             return Refusal(429, "saturated", message, "rejected-saturated")
         # An engine's error quotes what we sent it, which is not for clients.

@@ -8,7 +8,7 @@ from warmroute.plugins.filters.role import ROLE_LABEL, Decode, Prefill
 
 
 class ByRole(Detector, Filter):
-    """The fleet is as saturated as the fuller of its prefill and decode servers."""
+    """Servers are as saturated as the fuller of their prefill and decode servers."""
 
     def saturation(self, endpoints: Sequence[Endpoint], now: float) -> float:
         groups = (

@@ -1,4 +1,4 @@
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 from typing import Self
 
@@ -14,18 +14,24 @@ class ReflectiveCeiling(UsageLimit, type="soft-reflective-ceiling-policy"):
     """
 
     def setup(self, wiring: Wiring) -> None:
-        # Its keys are the priorities that have been seen, which only the operator can add to.
-        self._turns: Counter[int] = Counter()
+        # By group, and by the priorities seen there. Only the operator can add to either.
+        self._turns: dict[str, Counter[int]] = defaultdict(Counter)
 
     def inherit(self, old: Self) -> None:
         self._turns = old._turns
 
     def ceiling(self, priority: int, saturation: float, configured: Iterable[int]) -> float:
-        self._turns[priority] += 0
-        ranked = sorted({*self._turns, *configured}, reverse=True)
+        return self.ceiling_in("", priority, saturation, configured)
+
+    def ceiling_in(
+        self, group: str, priority: int, saturation: float, configured: Iterable[int]
+    ) -> float:
+        turns = self._turns[group]
+        turns[priority] += 0
+        ranked = sorted({*turns, *configured}, reverse=True)
         rank = ranked.index(priority)
         if not rank or saturation >= 1 or saturation < 1 - rank * saturation / (len(ranked) - 1):
             return 1.0
-        self._turns[priority] += 1
+        turns[priority] += 1
         period = max(1, round(saturation / (1 - saturation)))
-        return 0.0 if self._turns[priority] % period else 1.0
+        return 0.0 if turns[priority] % period else 1.0

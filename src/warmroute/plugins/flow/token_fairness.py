@@ -37,26 +37,26 @@ class TokenFairness(Fairness, type="token-fairness-policy"):
 
     def setup(self, wiring: Wiring) -> None:
         self._tokens = wiring.plugin(TokenEstimate)
-        self._accounts: OrderedDict[tuple[int, str], _Account] = OrderedDict()
-        # By priority: the most that a tenant had been served when it was chosen.
-        self._level: dict[int, float] = {}
+        self._accounts: OrderedDict[tuple[str, int, str], _Account] = OrderedDict()
+        # By group and priority: the most that a tenant had been served when it was chosen.
+        self._level: dict[tuple[str, int], float] = {}
 
     def inherit(self, old: Self) -> None:
         self._accounts, self._level = old._accounts, old._level
 
     def joined(self, flow: Flow) -> None:
         account = self._account(flow)
-        account.served = max(account.served, self._level.get(flow.priority, 0.0))
+        account.served = max(account.served, self._level.get((flow.group, flow.priority), 0.0))
 
     def choose(self, flows: Mapping[str, Flow]) -> Flow:
         flow = min(flows.values(), key=lambda flow: self._account(flow).served)
-        level = self._level.get(flow.priority, 0.0)
-        self._level[flow.priority] = max(level, self._account(flow).served)
+        level = self._level.get((flow.group, flow.priority), 0.0)
+        self._level[flow.group, flow.priority] = max(level, self._account(flow).served)
         return flow
 
     def on_send(self, leg: Leg) -> None:
         request = leg.cycle.request
-        account = self._accounts.get((request.priority, request.tenant))
+        account = self._accounts.get((request.group, request.priority, request.tenant))
         if account and leg.stage == "decode" and request.runs_model:
             prompt = self._tokens.tokens(request).total
             answer = min(account.answer, request.max_output_tokens or account.answer)
@@ -78,11 +78,11 @@ class TokenFairness(Fairness, type="token-fairness-policy"):
         return prompt * self.params.input_weight + answer * self.params.output_weight
 
     def _account(self, flow: Flow) -> _Account:
-        key, accounts = (flow.priority, flow.tenant), self._accounts
+        key, accounts = (flow.group, flow.priority, flow.tenant), self._accounts
         if key in accounts:
             accounts.move_to_end(key)
         else:
-            accounts[key] = _Account(self._level.get(flow.priority, 0.0))
+            accounts[key] = _Account(self._level.get((flow.group, flow.priority), 0.0))
             if len(accounts) > MAX_ACCOUNTS:
                 accounts.popitem(last=False)
         return accounts[key]
