@@ -10,10 +10,12 @@ from hypothesis import strategies as st
 
 from warmroute.cli import compare, main, scenario
 from warmroute.report.plan import sentences, table
+from warmroute.report.steadiness import Steadiness
+from warmroute.sim.experiment import Experiment
 from warmroute.sim.planner.bounds import Bounds
 from warmroute.sim.planner.sizing import bracket, next_cheaper, size
 from warmroute.sim.planner.traffic import growing_requests, levelled, with_fewer_adapters
-from warmroute.sim.planner.trial import Outcome
+from warmroute.sim.planner.trial import Design, Outcome, Trials
 from warmroute.sim.spec import EngineSpec
 from warmroute.workload import catalog
 from warmroute.workload.item import Item
@@ -86,6 +88,18 @@ def test_a_growing_backlog_decides_no_plan_until_it_is_confirmed(needed, warming
     assert next_cheaper(found.passed.servers) < needed <= found.passed.servers
     assert found.passed.servers == 1 or found.failed.servers == confirmed[-1]
     assert warming_up or len(confirmed) <= 1
+
+
+def test_misses_while_the_caches_fill_do_not_fail_a_fleet(monkeypatch):
+    def attempt(run, config_text, rate):
+        first_half = 0.74 if run.requests < 6000 else 1.0
+        steadiness = Steadiness(15, 0.0, 0.0, first_half, second_half=1.0)
+        return SimpleNamespace(attainment=(first_half + 1) / 2, steadiness=steadiness)
+
+    monkeypatch.setattr(Experiment, "attempt", attempt)
+    base = described("--workload", "uniform", "--requests", 3000)
+    design = Design("engine", base.servers[0], None, "default", scenario.policy_text("default"))
+    assert size(Trials(base, design, 1), most=1).passed.requests >= 6000
 
 
 def test_the_plan_holds_on_another_seed_and_one_server_fewer_does_not():

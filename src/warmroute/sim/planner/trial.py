@@ -73,7 +73,7 @@ class Outcome:
     limit: str
     # Why a run with enough requests on target did not count as a pass.
     doubt: str = ""
-    # Its backlog grew, as it also does during a warm-up. A run of this length would tell which.
+    # It may have failed only for its warm-up. A run of this length would tell.
     requests_to_confirm: int = 0
 
 
@@ -129,7 +129,7 @@ class Trials:
         return self._run(servers, to_the_end, confirming=0)
 
     def confirm(self, outcome: Outcome) -> Outcome:
-        """A backlog that grows once may be a warm-up. Twice is overload."""
+        """A backlog that grows once, or misses that stop, may be a warm-up. Twice is overload."""
         return self._run(outcome.servers, False, outcome.requests_to_confirm)
 
     def _run(self, servers: int, to_the_end: bool, confirming: int) -> Outcome:
@@ -148,10 +148,15 @@ class Trials:
             point = (run.run if to_the_end else run.attempt)(design.config_text, rate)
             margin, doubt = run.trial(point)
             enough = margin >= SEED_MARGIN
-            if not (enough and doubt) or (confirming and doubt.overload) or requests >= longest:
+            if point and not enough:
+                doubt = point.steadiness.doubt_of_failure(ATTAINMENT + SEED_MARGIN)
+            if not doubt or requests >= longest:
+                break
+            failing = doubt.overload or not enough
+            if confirming and failing:
                 break
             requests = math.ceil(requests * doubt.longer * LENGTH_MARGIN)
-            if doubt.overload:
+            if failing:
                 to_confirm = requests
                 break
         reason = doubt.reason if doubt and margin >= 0 else ""
