@@ -68,6 +68,13 @@ bench-faults: .venv/dev .venv/envoy .peers/ready
 	micromamba create -q -y -p $(abspath .peers/nginx) -c conda-forge nginx
 	touch $@
 
+.PHONY: bench-scaling bench-signal
+bench-scaling: .venv/dev
+	$(BIN)/python -m benchmarks.scaling $(TRACES)/conversation_trace.jsonl
+
+bench-signal: .venv/dev
+	$(BIN)/python -m benchmarks.desired_replicas
+
 .PHONY: bench-plan
 bench-plan: .venv/dev
 	$(BIN)/python -m benchmarks.plan

@@ -178,12 +178,23 @@ def test_a_queue_that_is_being_worked_off_adds_no_servers():
     assert {each[KEY] for each in site.run(STARTUP // 2, 1, waiting=5)} == {1}
 
 
+@pytest.mark.parametrize("calm_seconds", [0, STARTUP])
+def test_a_step_that_was_learned_under_overload_does_not_inflate_the_number(calm_seconds):
+    site = Site(cost=None)
+    site.learned = {"base": Learned(COST, {})}
+    site.run(calm_seconds, 5, tpot=0.05)
+    site.learned = {}
+    site.run(1, 33, tpot=0.05, waiting=500)
+    site.learned = {"base": Learned(COST._replace(step_seconds=0.035), {})}
+    assert site.run(2 * STARTUP, 33, tpot=0.05, waiting=500)[-1][KEY] in (5, 6)
+
+
 def test_a_few_costly_requests_do_not_grow_the_fleet():
     site = Site()
     site.run(2 * STARTUP, 30)
     site.learned["base"] = Learned(COST._replace(prefill_seconds=0.12), {})
-    seen = [each[KEY] for each in site.run(5 * STARTUP, 30)]
-    assert (seen[2], seen[-1]) == (5, 7)
+    seen = [each[KEY] for each in site.run(STARTUP, 30)]
+    assert (seen[0], seen[-1]) == (5, 7)
 
 
 def test_routers_count_each_other_s_requests_and_say_the_same():

@@ -33,19 +33,20 @@ FINDING_SECONDS = 7.0
 # Times are in start-up times, since that is what a wrong removal costs. Chosen on simulated days.
 # With an instant start, means would have too few requests in them.
 SHORTEST_STARTUP_SECONDS = 10.0
-# The memory of the present rate, and of the older one that shows the trend.
+# The memory of the present rate and costs, and of the older rate that shows the trend.
 SHORT_MEMORY, LONG_MEMORY = 0.25, 1.0
 # The number stays for this long after it was last needed, and then falls by a step this often.
-HOLD, FALL_EVERY = 0.75, 0.125
+HOLD, FALL_EVERY = 1.0, 0.125
 # A step down is one server, or this share of a larger fleet.
 STEP_SHARE = 0.2
-# The memory of what a request costs. The policy's own means swing by a third on real traces.
-COST_MEMORY = 2.0
+# Of the TPOT target: the most that an empty step is taken to be, if only overload has been seen.
+# A guess. If it is too low, the fleet still grows, and the step is then measured.
+UNSEEN_STEP_SHARE = 0.25
 # Of the cache hits that removed servers gave, the share that is computed again before the other
 # servers are warm. A guess: a shared prefix is warm after one request, and a chat after each one's.
 RECOMPUTED_SHARE = 0.5
 # What waits is to be worked off in a start-up time, with at most this share of servers more.
-MOST_CATCH_UP_SHARE = 0.25
+MOST_CATCH_UP_SHARE = 0.1
 
 # Going by queues. These two are the thresholds of llm-d's guide to KEDA, for each server.
 QUEUED_A_SERVER, RUNNING_A_SERVER = 1.0, 16.0
@@ -103,13 +104,23 @@ class _Model:
     cost_means: list[Mean]
     pools: dict[str, _Pool] = field(default_factory=dict)
     learned: Learned | None = None
+    # An empty step, as last learned while nothing queued. 0 is unknown.
+    calm_step_seconds: float = 0.0
 
     def learn(self, learned: Learned | None, seconds: float) -> None:
         if learned:
-            for mean, value in zip(self.cost_means, learned.cost, strict=True):
+            cost = learned.cost._replace(step_seconds=self._believed(learned.cost.step_seconds))
+            for mean, value in zip(self.cost_means, cost, strict=True):
                 mean.add(value, seconds)
             learned = learned._replace(cost=RequestCost(*(each.value for each in self.cost_means)))
         self.learned = learned
+
+    def _believed(self, step_seconds: float) -> float:
+        """Under overload every step is long, so its fixed part is lost in the error of the rest."""
+        if not any(pool.is_full for pool in self.pools.values()):
+            self.calm_step_seconds = step_seconds
+        guess = UNSEEN_STEP_SHARE * self.arrivals.targets()[1]
+        return min(step_seconds, self.calm_step_seconds or guess or inf)
 
 
 class Demand:
@@ -225,7 +236,7 @@ class Demand:
         listed = endpoint.models or {}
         base = min((name for name, entry in listed.items() if not entry.get("parent")), default="")
         if base not in self._models and len(self._models) < MAX_MODELS:
-            means = [Mean(COST_MEMORY * self._startup) for _ in RequestCost._fields]
+            means = [Mean(SHORT_MEMORY * self._startup) for _ in RequestCost._fields]
             self._models[base] = _Model(self._new_arrivals() if base else self._unknown, means)
         if base and base in self._models:
             arrivals = self._by_name[base] = self._models[base].arrivals
