@@ -131,7 +131,7 @@ def models():
     print("\n| Flow control | Other model's P99 TTFT: quiet | Beside a flood | Ratio |")
     print("|---|---|---|---|")
     for gate in (True, False):
-        quiet, flooded = (other_models_ttft(4, 120, load, gate) for load in (0, 3))
+        quiet, flooded = (other_models_ttft(4, 45, load, gate) for load in (0, 3))
         figures = f"{quiet * 1000:.0f} ms | {flooded * 1000:.0f} ms | {flooded / quiet:.2f}"
         print(f"| {'on' if gate else 'off'} | {figures} |", flush=True)
 

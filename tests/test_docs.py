@@ -8,8 +8,8 @@ import click
 import pytest
 from click.testing import CliRunner
 
-from tests.harness import PROMPT
 from tests.processes import ROOT
+from tests.test_alerts import exported
 from warmroute.cli import main
 from warmroute.cli.reference import reference
 from warmroute.config import endpoints, load_text, objectives
@@ -81,10 +81,6 @@ def test_links_lead_somewhere(page):
 
 
 async def test_grafana_asks_only_for_metrics_that_are_exported(lab):
-    router = await lab.router(*await lab.vllm())
-    await router.post(PROMPT | {"stream": True, "stream_options": {"include_usage": True}})
-    await router.post(PROMPT | {"model": "unknown"})
-    page = (await router.get("/metrics", admin=True)).body.decode()
     panels = json.loads((ROOT / "deploy/grafana.json").read_text())["panels"]
     asked = set(re.findall(r"(?:llm_d_epp|warmroute)_\w+", json.dumps(panels)))
-    assert len(asked) > 10 and asked <= set(re.findall(r"^\w+", page, re.MULTILINE))
+    assert len(asked) > 10 and asked <= await exported(lab)

@@ -59,6 +59,11 @@ serviceMonitor:
   interval: 10s
   labels: {}
 
+# The rules of alerts.yaml. They cover every router that one Prometheus scrapes, so enable them once.
+prometheusRule:
+  enabled: false
+  labels: {}
+
 # KEDA ScaledObjects that size the model servers; see docs/guides/autoscaling.md.
 autoscaling:
   # The address of a Prometheus that scrapes the router, as KEDA reaches it.

@@ -66,7 +66,7 @@ def unanswered(server, wanted):
 
 
 async def test_every_query_of_our_dashboard_and_of_llm_d_returns_data(lab):
-    router = await lab.picker(*await lab.vllm(2), config=CONFIG)
+    router = await lab.picker(*await lab.vllm(2), config=CONFIG, ttft_target_ms=1000)
     server = await asyncio.to_thread(lab.stack.enter_context, prometheus([router.admin_url]))
     wanted = LLM_D | dict.fromkeys(grafana_queries(), ())
     assert await asyncio.to_thread(unanswered, server, wanted), "there has been no request yet"

@@ -31,3 +31,15 @@ spec:
     - port: {number: 9002}
       tls: {{ toJson .Values.destinationRule.tls }}
 {{- end }}
+{{- with .Values.prometheusRule }}
+{{- if .enabled }}
+---
+apiVersion: monitoring.coreos.com/v1
+kind: PrometheusRule
+metadata: {{- include "warmroute.metadata" $ | nindent 2 }}
+  {{- range $key, $value := .labels }}
+    {{ $key | quote }}: {{ $value | quote }}
+  {{- end }}
+spec: {{- $.Files.Get "alerts.yaml" | nindent 2 }}
+{{- end }}
+{{- end }}

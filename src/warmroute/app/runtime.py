@@ -277,6 +277,9 @@ class Runtime:
             now = monotonic()
             self.history.tick(now, self.dispatcher.waiting)
             self.intake.charges.follow_streams(now)
+            self.telemetry.servers.tick(now)
+            if self.leads:
+                self.telemetry.servers.log_changes()
             self.fleet.expire_metrics(now - stale_after)
             self.pools.close_idle(now - IDLE_SECONDS)
             if (tokenizing := self.intake.tokenizing) and tokenizing.origin:

@@ -24,6 +24,7 @@ from warmroute.observe import (
     plugin_metrics,
     scheduling_metrics,
     series,
+    server_metrics,
 )
 from warmroute.observe.line_file import LineFile
 from warmroute.observe.log_output import dropped_log_lines
@@ -36,6 +37,7 @@ DEFAULT_POOL = "warmroute"
 
 _LAYOUTS = (
     LAYOUT,
+    server_metrics.LAYOUT,
     flow_metrics.GAUGES,
     flow_metrics.WAITS,
     flow_metrics.ARRIVALS,
@@ -70,6 +72,8 @@ class Telemetry:
         self.continuations: Counter[str] = Counter()
         self.tokenizations: Counter[str] = Counter()
         self.scheduling = scheduling_metrics.SchedulingMetrics()
+        self.servers = server_metrics.ServerMetrics(dispatcher.fleet)
+        dispatcher.ledger.listen(self.servers)
         self._flows = flow_metrics.FlowMetrics(dispatcher, self._models, self._pool_name)
         # By source and extractor: pages of servers that did not come, or were not understood.
         self.poll_errors: Counter[tuple[str, str]] = Counter()
@@ -121,6 +125,7 @@ class Telemetry:
             state = self.store_connected()
             found.append(GaugeMetricFamily("warmroute_store_connected", "1 or 0.", state))
         by_layout = {LAYOUT.name: self._models.rows()} | self._flows.rows() | self.scheduling.rows()
+        by_layout[server_metrics.LAYOUT.name] = self.servers.rows()
         return WorkerMetrics([*found, *self._process.collect()], by_layout)
 
     async def page(self, workers: Mapping[int, WorkerMetrics]) -> AsyncIterator[bytes]:
@@ -132,7 +137,7 @@ class Telemetry:
         families = _by_worker(workers) if self._by_worker else workers[0].families
         families += [*fleet_metrics.pool_load(fleet, self._pool_name), *fleet_metrics.health(fleet)]
         families += fleet_metrics.saturation(self._dispatcher, self._pool_name)
-        families += fleet_metrics.groups(self._dispatcher)
+        families += [*fleet_metrics.groups(self._dispatcher), *self.servers.families()]
         families.append(fleet_metrics.desired_replicas(self._dispatcher))
         families += plugin_metrics.common(self._dispatcher)
         families.append(gauge(PREFIX + "info", "The release.", ["version"], [([self._version], 1)]))

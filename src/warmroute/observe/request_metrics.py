@@ -5,12 +5,14 @@ To add a family, declare it on `LAYOUT` and add to it in `ModelStats`. To add a 
 """
 
 from collections.abc import Iterator
+from time import monotonic
 
 from warmroute.core import Outcome
 from warmroute.core.dispatch import Dispatcher
 from warmroute.core.flight import Flight
 from warmroute.observe.plugin_metrics import PREFIX
-from warmroute.observe.series import OTHER, Histogram, Layout, Number, Row, Series, Tally
+from warmroute.observe.series import OTHER, Histogram, Layout, Number, Row, Series, Split, Tally
+from warmroute.observe.targets import verdict
 
 LABELS = ("model_name", "target_model_name")
 # Room for 2,000 adapters, each under its own name and an alias. A series prints about 20 KB.
@@ -34,6 +36,9 @@ def _histogram(name: str, bounds: tuple[float, ...], meaning: str) -> Histogram:
 
 _REQUESTS = Number(LAYOUT, PREFIX + "request_total", "counter", "Requests.")
 _ERRORS = Tally(LAYOUT, PREFIX + "request_error_total", "error_code", "Requests that failed.")
+_TARGETS = Split(
+    LAYOUT, "warmroute_targets_total", "outcome", ("met", "missed"), "Requests by latency targets."
+)
 _DURATION = _histogram(
     "request_duration_seconds", SECONDS, "From a request's last byte to its reply's."
 )
@@ -50,13 +55,15 @@ _CACHED = _histogram("request_cached_tokens", _TOKENS, "Prompt tokens that the s
 
 
 class ModelStats(Series):
-    __slots__ = ("key", "open", "requests", "target")
+    __slots__ = ("key", "open", "overdue", "requests", "target")
 
     def __init__(self, key: tuple[str, ...]) -> None:
         super().__init__(LAYOUT, dict(zip(LABELS, key, strict=True)))
         self.key, self.target = key, key[1]
         self.requests = 0
         self.open: set[Flight] = set()
+        # Those of them that have been counted as misses.
+        self.overdue: set[Flight] = set()
 
     def began(self, flight: Flight) -> None:
         self.requests += 1
@@ -64,8 +71,19 @@ class ModelStats(Series):
         _REQUESTS.add(self, 1)
         _REQUEST_BYTES.add(self, flight.request.size)
 
+    def count_overdue(self, now: float) -> None:
+        """Or a frozen fleet would miss nothing for as long as its clients wait."""
+        for flight in self.open - self.overdue:
+            if verdict(flight, now):
+                self.overdue.add(flight)
+                _TARGETS.add(self, "missed")
+
     def ended(self, flight: Flight, began_at: float, size: int, error: str) -> None:
         self.open.discard(flight)
+        if flight in self.overdue:
+            self.overdue.remove(flight)
+        elif outcome := verdict(flight, began_at):
+            _TARGETS.add(self, outcome)
         leg = flight.leg
         if error:
             _ERRORS.add(self, error)
@@ -123,6 +141,10 @@ class RequestMetrics:
         return self._series.get(key) or self._series.setdefault(key, ModelStats(key))
 
     def rows(self) -> list[Row]:
+        now = monotonic()
+        for stats in self._series.values():
+            if stats.open:
+                stats.count_overdue(now)
         return [stats.copy() for stats in self._series.values()]
 
     def _is_known(self, name: str, asked: str) -> bool:

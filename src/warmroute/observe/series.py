@@ -122,6 +122,26 @@ class Tally(Family):
         )
 
 
+class Split(Family):
+    """A counter with one more label, whose values all appear together so that each has a rate."""
+
+    def __init__(
+        self, layout: Layout, name: str, label: str, values: Sequence[str], meaning: str
+    ) -> None:
+        super().__init__(layout, name, "counter", meaning, len(values))
+        self._cells = {value: self._first + place for place, value in enumerate(values)}
+        lines = (f'{name}{{{label}="{value}",{_LABELS}}} %d.0\n' for value in values)
+        self._format = "".join(lines).encode()
+
+    def add(self, series: Series, value: str) -> None:
+        series.cells[self._cells[value]] += 1
+
+    def lines(self, row: Row, labels: bytes) -> bytes:
+        """None until it has a count."""
+        counts = tuple(memoryview(row.cells).cast("d")[self._first : self._last + 1])
+        return (self._format % counts).replace(_LABELS.encode(), labels) if any(counts) else b""
+
+
 class Histogram(Family):
     """Its cells are a count for each bucket, not yet cumulative, and then the sum."""
 

@@ -53,7 +53,7 @@ def _gave_up_late(flight: Flight, at: float) -> bool:
     request = flight.request
     if first_token_at(flight) is None:
         return 0 < request.ttft_target < at - request.arrived_at
-    return _is_late(flight, at, _tokens(flight) + 1)
+    return _is_late(flight, at, max(_tokens(flight), 1) + 1)
 
 
 def is_clients_mistake(flight: Flight) -> bool:
