@@ -64,7 +64,7 @@ async def test_a_scrape_prints_a_bounded_number_of_series_in_each_turn_of_the_lo
         printed.append(0)
         await asyncio.sleep(0)
     await task
-    assert sum(printed) == 9 * 2000 * workers
+    assert sum(printed) == (9 * 2000 + 1) * workers  # The one is the server's.
     assert max(printed) <= 200
 
 
