@@ -277,6 +277,22 @@ def test_a_new_server_that_looks_idle_is_not_flooded():
     assert 30 <= new.in_flight <= 38
 
 
+def test_a_long_cold_prompt_on_a_server_with_no_streams_is_not_a_hang():
+    router, servers = fleet_of(policy="round-robin")
+    calls = [router.send(request(stream=True, size=400_000)) for _ in range(8)]
+    router.advance(0.05)
+    for call in calls:
+        call.first_token().finish()
+    for _ in range(12):
+        call = router.send(request(stream=True, size=400_000))
+        if call.endpoint != "a":
+            call.first_token().finish()
+    pass_time(router, 10)
+    assert not ejections(router) and servers[0].in_flight == 3
+    pass_time(router, 40)
+    assert ejections(router)
+
+
 def test_one_cold_step_after_many_cache_hits_is_not_a_hang():
     router, servers = fleet_of(policy="round-robin")
     calls = [router.send(request(stream=True, size=36_000)) for _ in range(8)]

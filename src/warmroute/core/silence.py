@@ -150,8 +150,11 @@ def _limits(
     sizes = [request.size / usual_bytes for request in in_step]
     extra = ADAPTER_LOAD_SECONDS * any(request.adapter for request in in_step)
     if endpoint.metrics.running != 0:
-        step_bytes = min(sum(request.size for request in in_step), MAX_STEP_BYTES)
-        extra += COLD_SECONDS_PER_BYTE * step_bytes
+        cold_bytes = sum(request.size for request in in_step)
+        # A stream gets a token with each step. With none, nothing shows until the prompt is done.
+        if any(leg.first_token_at is not None for leg in endpoint.legs):
+            cold_bytes = min(cold_bytes, MAX_STEP_BYTES)
+        extra += COLD_SECONDS_PER_BYTE * cold_bytes
         # It may be deep in a long prompt, whose cost grows with the square of its length.
         sizes = [max(size, size * size) for size in sizes]
     times = TIMES_USUAL_WAIT * max(1.0, sum(sizes))
