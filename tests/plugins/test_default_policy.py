@@ -135,6 +135,20 @@ def test_holding_is_bounded_and_beats_llm_d_on_adapters(holds):
     assert mean(record.meets(2, 0.05) for record in rare) > 0.75
 
 
+def test_in_a_burst_long_prompts_that_are_late_anyway_let_short_ones_pass():
+    quiet = [Item(n / 2, [(n, 1000 + n % 7 * 1000)], 1) for n in range(100)]
+    burst = [Item(60 + n / 100, [(100 + n, 500 if n % 8 else 16_000)], 1) for n in range(240)]
+    never = preset_text("default").replace("picker\n", "picker\n  parameters: {longestHold: 0}\n")
+
+    def on_time(config):
+        simulation = Simulation(load_text(config), [SimulatedServer()] * 2, Clients(2, 0), 1)
+        waits = [record.ttft for record in simulation.run(quiet + burst, 1)[len(quiet) :]]
+        return mean(wait <= 2 for wait in waits), max(waits)
+
+    (share, longest), (share_in_order, _) = on_time(preset_text("default")), on_time(never)
+    assert share > share_in_order + 0.15 and longest < 3 * 2
+
+
 def test_nothing_is_held_without_targets(holds):
     simulate(BUILT_IN["lora"].items(1000, 0), 60, clients=Clients())
     assert not holds

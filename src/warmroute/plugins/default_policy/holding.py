@@ -18,6 +18,7 @@ from warmroute.plugins.default_policy.parameters import (
     LOOK_AGAIN_TARGETS,
     MOST_WAITERS_CHECKED,
     ON_TIME_SHARE,
+    SHORT_BACKLOG_TARGETS,
     SHORTEST_HOLD_TARGETS,
     URGENT_CLAIM,
 )
@@ -42,6 +43,22 @@ class _HarmWaiter(NamedTuple):
     costs: Costs
     # It would go once it could do no more harm than this, in misses.
     bearable: float
+
+
+def give_way(cycle: Cycle, costs: Costs, best: Estimate) -> None:
+    """Holds a large request that is late already, while a backlog would make those behind it late.
+
+    An engine prefills in order of arrival, so only the router can let the others pass.
+    """
+    request, now = cycle.request, cycle.now
+    target = request.ttft_target
+    ttft = now - request.arrived_at + best.ttft
+    if ttft <= target or best.new_tokens < costs.estimator.group.traffic.prefill_tokens:
+        return
+    backlog = min(best.ttft - LEAVE_BY_SHARE * target, best.wait - SHORT_BACKLOG_TARGETS * target)
+    patience = costs.weights.longest_hold * target - ttft
+    if min(backlog, patience) > SHORTEST_HOLD_TARGETS * target:
+        cycle.hold = Hold(now + min(patience, LOOK_AGAIN_TARGETS * target))
 
 
 class Holding:

@@ -114,6 +114,9 @@ ATTAINMENT_TO_SACRIFICE = 0.93
 ATTAINMENT_TO_HOLD = 0.3
 # A request that is held while it has time leaves when its TTFT would be this share of its target.
 LEAVE_BY_SHARE = 0.8
+# A late request stops giving way once the wait is this many TTFT targets, so that no server runs
+# out of work before it is decided again.
+SHORT_BACKLOG_TARGETS = 0.25
 # Events wake a held request. If none does, it is decided again after this many TTFT targets.
 LOOK_AGAIN_TARGETS = 0.25
 # A hold shorter than this many TTFT targets is not worth another decision.

@@ -8,7 +8,7 @@ from warmroute.core import Cycle, Endpoint, Leg, Picker, Wiring
 from warmroute.plugins.default_policy.cost import Costs
 from warmroute.plugins.default_policy.estimate import Estimate
 from warmroute.plugins.default_policy.harm import expected_harm
-from warmroute.plugins.default_policy.holding import Holding
+from warmroute.plugins.default_policy.holding import Holding, give_way
 from warmroute.plugins.default_policy.load import ModelGroup, ServerLoad
 from warmroute.plugins.default_policy.pairs import best_pairs
 from warmroute.plugins.default_policy.parameters import (
@@ -106,12 +106,15 @@ class Risk(Picker, type="risk-picker"):
         best = choice.best
         if (
             request.ttft_target
-            and (choice.harm or best.blocked)
+            and (choice.harm or best.blocked or best.wait)
             and group.timing.samples >= SAMPLES_TO_TRUST
             and check.allows_holding
         ):
-            rivals = [estimate.prefiller.endpoint for estimate, *_ in choice.weighed]
-            self._holding.consider(cycle, costs, best, choice.harm, rivals)
+            if choice.harm or best.blocked:
+                rivals = [estimate.prefiller.endpoint for estimate, *_ in choice.weighed]
+                self._holding.consider(cycle, costs, best, choice.harm, rivals)
+            if best.wait and not (cycle.hold or best.blocked):
+                give_way(cycle, costs, best)
         if best.prefiller is not best.decoder:
             cycle.prefill = best.prefiller.endpoint
         if roles.encoders and (items := tracker.tokens.of(cycle).media):
