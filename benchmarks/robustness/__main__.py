@@ -25,7 +25,7 @@ from warmroute.config.loader import preset_text
 
 CHOICES = choose.TUNED / "robustness.yaml"
 # No policy is developed or tuned on these.
-HELD_OUT_SEEDS = [201, 202, 203]
+HELD_OUT_SEEDS = [202, 203, 204]
 
 
 class Benchmark:
@@ -136,7 +136,7 @@ def main():
     parser.add_argument("data", type=Path, help="holds traces/ and more-traces/")
     parser.add_argument("steps", nargs="+", choices=STEPS, metavar="step")
     parser.add_argument("--only", nargs="+", choices=CONDITIONS, default=CONDITIONS, metavar="NAME")
-    parser.add_argument("--seeds", nargs="+", type=int, help="default: 201 202 203; 1 for try")
+    parser.add_argument("--seeds", nargs="+", type=int, help="default: 202 203 204; 1 for try")
     parser.add_argument("--rate", type=float, help="for try")
     parser.add_argument("--results", type=Path, default=Path("build/robustness.jsonl"))
     options = parser.parse_args()

@@ -18,8 +18,6 @@ TRACES = {
     "azure-conversation": "more-traces/azure_2023_conv.csv",
     "reasoning": "more-traces/reasoning_sampled.csv",
 }
-# A search that needs runs of more than this many times a condition's requests gives no figure.
-MOST_STRETCH = 8
 
 
 @dataclass(frozen=True)
@@ -40,11 +38,15 @@ class Condition:
     cold: bool = False
     # The policy is also run with its timing model frozen and wrong.
     frozen: bool = False
+    # A search that needs runs of more than this many times `requests` gives no figure.
+    most_stretch: int = 8
 
 
 # As many adapters for each slot as the `lora` workload has on eight servers.
 _LORA = "--adapters 32"
-_H100, _A100 = ("llama8b-h100",), ("llama8b-a100",)
+# Its halves differ so much that a choice made on one does not hold on the other.
+_WHOLE_SYNTHETIC = 4000
+_H100, _A100, _70B = ("llama8b-h100",), ("llama8b-a100",), ("llama70b-h100x4",)
 _PREFIX = Condition("prefix", "prefix", 5500)
 # Slower servers hold fewer requests at once, so their runs are steady sooner.
 _PREFIX_A100 = Condition("prefix-a100", "prefix", 3000, engines=_A100)
@@ -57,7 +59,7 @@ def _like(source, suffix, flags="", **changes):
 
 _ALL = (
     replace(_CONVERSATION, frozen=True),
-    Condition("synthetic", "synthetic", 2000, frozen=True),
+    Condition("synthetic", "synthetic", _WHOLE_SYNTHETIC, frozen=True),
     replace(_PREFIX, frozen=True),
     Condition("lora", "lora", 3000, _LORA, frozen=True),
     # Its sessions do not fit in the caches of four servers.
@@ -65,8 +67,8 @@ _ALL = (
     Condition("azure-code", "azure-code", 4400, frozen=True),
     Condition("azure-conversation", "azure-conversation", 7500, servers=2),
     Condition("reasoning", "reasoning", 8000, servers=2),
-    Condition("conversation-70b", "conversation", 2000, engines=("llama70b-h100x4",)),
-    Condition("synthetic-32b", "synthetic", 2000, engines=("qwen32b-h100x2",)),
+    Condition("conversation-70b", "conversation", 2000, engines=_70B),
+    Condition("synthetic-32b", "synthetic", _WHOLE_SYNTHETIC, engines=("qwen32b-h100x2",)),
     Condition("conversation-moe", "conversation", 2000, engines=("qwen30b-moe-h100",)),
     _PREFIX_A100,
     Condition("conversation-mixed", "conversation", 2000, engines=_H100 + _A100),
@@ -81,7 +83,10 @@ _ALL = (
     _like(_CONVERSATION, "2-servers", servers=2),
     Condition("lora-1-s-loads", "lora", 2000, _LORA, adapter_load_seconds=1.0),
     Condition("lora-99", "lora", 3000, _LORA, allowed_misses=0.01),
-    Condition("synthetic-64-servers", "synthetic", 12_000, servers=64, like="synthetic"),
+    # The slowest servers, so that a steady run of 64 takes the fewest requests.
+    Condition(
+        "conversation-64-servers", "conversation", 8000, engines=_70B, servers=64, most_stretch=2
+    ),
 )
 CONDITIONS = {condition.name: condition for condition in _ALL}
 
@@ -127,7 +132,7 @@ def experiment(data, condition, seed, batch_tokens, tell_targets=True, requests=
         condition=condition,
         tell_targets=tell_targets,
         requests=requests or condition.requests,
-        most_requests=MOST_STRETCH * condition.requests,
+        most_requests=condition.most_stretch * condition.requests,
     )
 
 

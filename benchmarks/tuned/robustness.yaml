@@ -113,6 +113,8 @@ azure-conversation:
         - {pluginRef: queue-scorer, weight: 0.6667}
         - {pluginRef: kv-cache-utilization-scorer, weight: 2.0}
         - {pluginRef: prefix-cache-scorer, weight: 3.0}
+  targets: {batch_tokens: 1024}
+  no-targets: {batch_tokens: 1024}
 reasoning:
   peer:
     name: llm-d-recommended, adjusted
@@ -125,6 +127,7 @@ reasoning:
       - type: prefix-cache-affinity-filter
         parameters: {affinityThreshold: 0.2667, maxTTFTPenaltyMs: 18000}
       - {type: token-load-scorer}
+  targets: {batch_tokens: 512}
 conversation-70b:
   peer:
     name: conversation-llm-d-recommended-tuned
