@@ -137,7 +137,7 @@ def test_holding_is_bounded_and_beats_llm_d_on_adapters(holds):
 
 def test_in_a_burst_long_prompts_that_are_late_anyway_let_short_ones_pass():
     quiet = [Item(n / 2, [(n, 1000 + n % 7 * 1000)], 1) for n in range(100)]
-    burst = [Item(60 + n / 100, [(100 + n, 500 if n % 8 else 16_000)], 1) for n in range(240)]
+    burst = [Item(60 + n / 35, [(100 + n, 500 if n % 8 else 16_000)], 1) for n in range(320)]
     never = preset_text("default").replace("picker\n", "picker\n  parameters: {longestHold: 0}\n")
 
     def on_time(config):
