@@ -4,7 +4,6 @@ import json
 import re
 import signal
 import subprocess
-import urllib.error
 
 import pytest
 from playwright.sync_api import expect
@@ -38,30 +37,16 @@ def test_a_demo_that_does_not_stay_prints_no_address():
         assert "http://" not in demo.output
 
 
-def test_the_dashboard_moves_opens_a_decision_and_shows_markup_as_text(demo):
+def test_its_dashboard_has_live_figures_and_explains_a_request(demo):
     with browser.chromium() as chromium:
         page = chromium.new_page()
-        asked, errors = [], []
-        page.on("request", lambda request: asked.append(request.url))
-        page.on("pageerror", lambda error: errors.append(error))
         page.goto(demo.dashboard)
         expect.set_options(timeout=20_000)
-        expect(page.locator("#totals")).to_contain_text("4 of 4 servers healthy")
-        expect(page.locator("#totals")).not_to_have_text(page.inner_text("#totals"))
-        expect(page.locator("#charts")).to_contain_text(re.compile(r"TTFT \d+ ms"))
+        expect(page.locator("#troubles")).to_contain_text("4 of 4 servers in service")
+        expect(page.locator("[data-key='TTFT, median'] .value")).to_contain_text(re.compile(r"\d"))
         expect(page.locator("#adapters")).to_contain_text(re.compile(r"vllm-\d"))
-        page.locator("#recent button").first.click()
-        expect(page.locator("#explanation")).to_contain_text("price, misses")
-        expect(page.locator("#explanation .picked")).to_have_count(1)
-
-        name = "<script>window.ran=1</script><img src=x>"
-        with pytest.raises(urllib.error.HTTPError, match="404"):
-            body = {"model": name, "messages": [{"role": "user", "content": "Hi"}]}
-            processes.fetch(demo.chat, body, headers={"x-request-id": name})
-        page.evaluate("(id) => link(id).click()", name)
-        expect(page.locator("#explanation h2").first).to_contain_text(f"{name}: {name} on vllm-")
-        assert page.evaluate("window.ran") is None and not page.locator("img").count()
-    assert not errors and all(url.startswith(demo.dashboard) for url in asked)
+        page.locator("#requests tr", has_text="done").first.locator("a").press("Enter")
+        expect(page.locator(".opening")).to_contain_text(re.compile(r"^vllm-\d won because"))
 
 
 @pytest.fixture

@@ -110,3 +110,18 @@ def test_mistakes(fleet, flags, message, tmp_path):
     command = [*processes.WARMROUTE, "serve", *ports, *flags]
     done = subprocess.run(command, capture_output=True, text=True, timeout=30, env=env)
     assert done.returncode == 2 and message in done.stderr and "Traceback" not in done.stderr
+
+
+def test_the_dashboard_counts_and_finds_the_requests_of_every_worker(fleet):
+    def get(path):
+        return json.loads(processes.fetch(router.admin_url + path))
+
+    with processes.router(fleet.urls, "--workers", 2) as router:
+        router.wait_until(lambda: router.metric("warmroute_peers") == 2)
+        names = [f"mine-{number}" for number in range(24)]
+        for name in names:
+            processes.fetch(router.url + "/v1/completions", PROMPT, headers={"x-request-id": name})
+        assert all(router.metric(REQUESTS, worker=number) for number in "01")
+        assert [row["id"] for row in get("/debug/requests?id=mine")["requests"]] == names[::-1]
+        router.wait_until(lambda: sum(m["ended"] for m in get("/debug/status")["models"]) == 24)
+        router.wait_until(lambda: sum(s["answers"] for s in get("/debug/status")["servers"]) == 24)

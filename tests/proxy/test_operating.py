@@ -66,7 +66,10 @@ async def test_explain_shows_filters_scorers_and_retries(lab):
     while not bad.requests:
         await router.post(headers={"x-request-id": "a/b [c]"})
     shown = await explain(router, "a/b [c]")
-    assert shown.exit_code == 0 and shown.output.startswith("a/b [c]: base on 127")
+    assert shown.exit_code == 0 and "a/b [c]: base on 127" in shown.output
+    why, how = shown.output.splitlines()[:2]
+    assert why.endswith("won because decode-filter ruled out the other candidates.")
+    assert how == f"On the way, 127.0.0.1:{bad.port} said that it was full."
     for part in ("decode-filter", "active-request-scorer x 1", "rejected", "Attempt 2, legs"):
         assert part in shown.output
 

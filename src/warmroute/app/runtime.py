@@ -16,6 +16,7 @@ from warmroute.backends.discovery import Discovery
 from warmroute.backends.pools import Pools
 from warmroute.backends.stored_search import StoredSearch
 from warmroute.backends.tokenizing import Tokenizing
+from warmroute.backends.watched_file import WatchedFile
 from warmroute.cluster.fleet_sync import CatalogSync, Follower, Leader, hand_on_drains
 from warmroute.cluster.peers import Peers
 from warmroute.cluster.workers import WorkerInfo, WorkerLinks
@@ -35,12 +36,12 @@ from warmroute.net.client import IDLE_SECONDS
 from warmroute.net.outbox import Outbox
 from warmroute.observe.adapters import AdapterReport
 from warmroute.observe.draining import Draining
-from warmroute.observe.history import History
 from warmroute.observe.journal import Journal, log_entry
 from warmroute.observe.line_file import LineFile
 from warmroute.observe.metrics import Telemetry
 from warmroute.observe.recorder import Recorder
 from warmroute.observe.spans import Spans
+from warmroute.observe.status import Status
 from warmroute.observe.views import Views
 from warmroute.plugins.default_policy.request_costs import trusted_costs
 from warmroute.wire.connectors import CONNECTORS
@@ -77,10 +78,11 @@ class Runtime:
         self.telemetry.poll_errors = self.pools.read_errors.polls
         self.telemetry.extract_errors = self.pools.read_errors.extracts
         self.telemetry.reloads = self.reloading.outcomes
-        self.journal, self.history = Journal(settings.decisions), History()
-        self.journal.on_end.append(self.history.add)
+        self.journal = Journal(settings.decisions)
+        workers = len(worker.paths) if worker else 1
+        self.status = Status(dispatcher, settings, workers, WatchedFile.refused)
         draining = Draining(self.fleet, self.drains)
-        self.views = Views(dispatcher, self.telemetry, self.journal, self.history, draining)
+        self.views = Views(dispatcher, self.telemetry, self.journal, self.status, draining)
 
         counts = settings.counts_tokens
         if counts:
@@ -112,6 +114,7 @@ class Runtime:
             discovery = Discovery(self.settings, self.set_endpoints, self._set_objectives)
             self._started.callback(discovery.stop)
             discovery.start(self.config, self._fixed)
+            self._started.callback(asyncio.create_task(self._keep_history()).cancel)
         self._started.callback(asyncio.create_task(self._tidy()).cancel)
         self._started.callback(asyncio.create_task(self._weigh_demand()).cancel)
         self._started.callback(asyncio.create_task(self._watch_for_silence()).cancel)
@@ -151,6 +154,7 @@ class Runtime:
 
     def _set_teams(self, teams: Teams) -> None:
         self.dispatcher.team_limits.use(teams.listed, monotonic())
+        self.status.team_names = [team.name for team in teams.listed]
         if any(team.priority > 0 for team in teams.listed) and not self.dispatcher.gate:
             log.warning("priorities above 0 have no effect without the flowControl feature gate")
 
@@ -270,12 +274,19 @@ class Runtime:
                 log.exception("working out the desired replicas failed")
             await asyncio.sleep(demand.TICK_SECONDS)
 
+    async def _keep_history(self) -> None:
+        while True:
+            try:
+                await self.views.take_reports()
+            except Exception:
+                log.exception("keeping the dashboard's history failed")
+            await asyncio.sleep(self.status.history.step_seconds)
+
     async def _tidy(self) -> None:
         stale_after = self.settings.metrics_staleness_threshold
         while True:
             await asyncio.sleep(min(0.5, stale_after / 4))
             now = monotonic()
-            self.history.tick(now, self.dispatcher.waiting)
             self.intake.charges.follow_streams(now)
             self.telemetry.servers.tick(now)
             if self.leads:

@@ -1,5 +1,4 @@
 import json
-import re
 from collections.abc import Iterator
 from typing import Any
 from urllib.parse import quote
@@ -7,6 +6,9 @@ from urllib.parse import quote
 import click
 
 from warmroute.cli.admin_client import call, url_option
+from warmroute.config.document import printable
+from warmroute.observe import explanation
+from warmroute.observe.explanation import cell, heading
 from warmroute.report.table import Table
 
 
@@ -22,63 +24,45 @@ def command(request_id: str, url: str, as_json: bool) -> None:
     found = call(url, f"/debug/decisions/{quote(request_id, safe='')}", "attempts")
     if as_json:
         click.echo(json.dumps(found, indent=2))
-    else:
-        for table in _tables(found):
+        return
+    explained = explanation.of(found)
+    click.echo("\n".join(map(printable, explained.sentences)) + "\n")
+    _outcome(found).show()
+    for ranking in explained.rankings:
+        Table(f"{ranking.title}. {ranking.rule}", ranking.columns, ranking.rows).show()
+    for number, attempt in enumerate(found["attempts"], 1):
+        for table in _details(f"Attempt {number}", attempt):
             table.show()
 
 
-def _tables(found: dict[str, Any]) -> Iterator[Table]:
-    def cells(facts: dict[str, Any], *keys: str) -> list[str]:
-        return [_cell(facts.get(key)) for key in keys]
-
+def _outcome(found: dict[str, Any]) -> Table:
     server = found["endpoint"] or "no server"
-    yield Table(
+    return Table(
         f"{found['id']}: {found['model']} on {server}, {found['outcome']}",
         ["", "held, ms", "TTFT, ms", "cached tokens"],
         [
-            ["predicted", "", *cells(found, "predicted_ttft_ms", "predicted_cached_tokens")],
-            ["actual", *cells(found, "held_ms", "ttft_ms", "cached_tokens")],
+            ["predicted", "", *_cells(found, "predicted_ttft_ms", "predicted_cached_tokens")],
+            ["actual", *_cells(found, "held_ms", "ttft_ms", "cached_tokens")],
         ],
     )
-    for number, attempt in enumerate(found["attempts"], 1):
-        for name, profile in attempt["profiles"].items():
-            servers, pick = profile["servers"], profile["picks"][:1]
-            found_keys = list(dict.fromkeys(key for facts in servers.values() for key in facts))
-            details = [key for key in found_keys if _is_detail(key)]
-            for title, columns in (
-                (
-                    f"profile {name}; * is the pick",
-                    [key for key in found_keys if key not in details],
-                ),
-                ("the terms of the price, and the policy's check of itself", details),
-            ):
-                rows = [
-                    [server + " *" * (server in pick), *cells(facts, *columns)]
-                    for server, facts in servers.items()
-                    if columns is not details or facts.keys() & details
-                ]
-                if rows:
-                    headings = ["server", *map(_heading, columns)]
-                    yield Table(f"Attempt {number}, {title}", headings, rows)
-        if attempt["legs"]:
-            keys = ("stage", "endpoint", "outcome", "fault", "picked_ms", "ended_ms")
-            yield Table(
-                f"Attempt {number}, legs",
-                ["leg", "server", "outcome", "fault", "picked at, ms", "ended at, ms"],
-                [cells(leg, *keys) for leg in attempt["legs"]],
-            )
 
 
-def _is_detail(key: str) -> bool:
-    """The default policy's row would be too wide for a terminal with these in it."""
-    return key.endswith("_term_misses") or key in ("mode", "prediction_error", "chosen_by")
+def _details(title: str, attempt: dict[str, Any]) -> Iterator[Table]:
+    for profile in attempt["profiles"].values():
+        # The default policy works these out only for the servers that could win.
+        close = {name: row for name, row in profile["reasons"].items() if "harm_misses" in row}
+        if close:
+            keys = dict.fromkeys(key for row in close.values() for key in row)
+            rows = [[heading(key), *(cell(row.get(key)) for row in close.values())] for key in keys]
+            yield Table(f"{title}, the policy's figures", ["", *close], rows)
+    if attempt["legs"]:
+        columns = ("stage", "endpoint", "outcome", "fault", "picked_ms", "ended_ms")
+        yield Table(
+            f"{title}, legs",
+            ["leg", "server", "outcome", "fault", "picked at, ms", "ended at, ms"],
+            [_cells(leg, *columns) for leg in attempt["legs"]],
+        )
 
 
-def _heading(key: str) -> str:
-    return re.sub(r"_(ms|misses)$", r", \1", key).replace("_", " ")
-
-
-def _cell(value: object) -> str:
-    if isinstance(value, float):
-        return f"{value:,.{0 if abs(value) >= 100 else 2}f}"
-    return "" if value is None else str(value)
+def _cells(facts: dict[str, Any], *keys: str) -> list[str]:
+    return [cell(facts.get(key)) for key in keys]

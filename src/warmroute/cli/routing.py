@@ -112,7 +112,7 @@ options = common.together(
     setting(
         "--decisions",
         click.IntRange(0, 1_000_000),
-        "Number of recent requests that `explain` can show.",
+        "Recent requests that `explain` can show. Failed and slow ones are kept besides.",
     ),
     click.option(
         "--access-log",

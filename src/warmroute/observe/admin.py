@@ -3,7 +3,9 @@
 import hmac
 import ipaddress
 from base64 import b64decode
+from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import fields
 from importlib.resources import files
 from typing import Any
 
@@ -15,16 +17,21 @@ from warmroute.core import Refusal
 from warmroute.core.dispatch import Dispatcher
 from warmroute.core.readiness import Readiness
 from warmroute.net import tls
+from warmroute.observe import explanation
+from warmroute.observe.journal import SHOWN, Search
 from warmroute.observe.views import Views
 
 _OPEN = ("/metrics", "/healthz", "/readyz")
 _READS = ("GET", "HEAD")
-_PAGES = {
-    "/": ("index.html", "text/html"),
-    "/dashboard.js": ("dashboard.js", "text/javascript"),
-    "/dashboard.css": ("dashboard.css", "text/css"),
+_DASHBOARD = files("warmroute.observe") / "dashboard"
+_TYPES = {"html": "text/html", "js": "text/javascript", "css": "text/css"}
+_PAGES = {f"/{each.name}": each.name for each in _DASHBOARD.iterdir()} | {"/": "index.html"}
+_PAGE_HEADERS = {
+    "content-security-policy": "default-src 'self'; img-src data:; frame-ancestors 'none'",
+    # Or a browser could mix the modules of two releases.
+    "cache-control": "no-cache",
 }
-_POLICY = {"content-security-policy": "default-src 'self'; img-src data:; frame-ancestors 'none'"}
+REQUESTS_LISTED, MOST_REQUESTS_LISTED = 50, 500
 
 
 async def start(
@@ -68,16 +75,29 @@ async def start(
     async def overview(_: web.Request) -> web.Response:
         return _json(await views.overview())
 
+    async def status(_: web.Request) -> web.Response:
+        return _json(views.everything())
+
+    async def troubles(_: web.Request) -> web.Response:
+        return _json(views.status.troubles())
+
+    async def requests(request: web.Request) -> web.Response:
+        try:
+            search = _search(request.query)
+        except ValueError as error:
+            return _refuse(400, str(error))
+        return _json({"version": 1, "requests": await views.requests(search)})
+
     async def decision(request: web.Request) -> web.Response:
         if latest := await views.decision(request.match_info["id"]):
-            return _json(latest)
+            return _json(latest | {"explanation": explanation.of(latest)})
         kept = settings.decisions
         return _refuse(404, f"That request is not among the last {kept:,} (see --decisions).")
 
     async def page(request: web.Request) -> web.Response:
-        name, kind = _PAGES[request.path]
-        text = (files("warmroute.observe") / "dashboard" / name).read_text("utf-8")
-        return web.Response(text=text, content_type=kind, headers=_POLICY)
+        name = _PAGES[request.path]
+        text, kind = (_DASHBOARD / name).read_text("utf-8"), _TYPES[name.rpartition(".")[2]]
+        return web.Response(text=text, content_type=kind, headers=_PAGE_HEADERS)
 
     @web.middleware
     async def guard(request: web.Request, handler: Any) -> web.StreamResponse:
@@ -94,6 +114,9 @@ async def start(
     app.add_routes(web.get(path, handler) for path, handler in routes.items())
     app.router.add_get("/debug/endpoints", endpoints)
     app.router.add_get("/debug/overview", overview)
+    app.router.add_get("/debug/status", status)
+    app.router.add_get("/debug/troubles", troubles)
+    app.router.add_get("/debug/requests", requests)
     app.router.add_get("/debug/decisions/{id:.+}", decision)
     app.router.add_get("/admin/adapters", adapters)
     for method in ("GET", "PUT", "DELETE"):
@@ -108,6 +131,20 @@ async def start(
         runner, settings.metrics_host, settings.metrics_port, ssl_context=context
     ).start()
     return runner
+
+
+def _search(query: Mapping[str, str]) -> Search:
+    """Raises ValueError."""
+    filters = dict(query)
+    limit = filters.pop("limit", str(REQUESTS_LISTED))
+    known = [each.name for each in fields(Search)]
+    if unknown := filters.keys() - known:
+        raise ValueError(f'There is no parameter "{min(unknown)}". There are {", ".join(known)}.')
+    if not (limit.isdecimal() and len(limit) < 10 and 0 < int(limit) <= MOST_REQUESTS_LISTED):
+        raise ValueError(f"limit should be a number from 1 to {MOST_REQUESTS_LISTED}.")
+    if filters.get("show", "") not in ("", *SHOWN):
+        raise ValueError(f"show should be {' or '.join(SHOWN)}.")
+    return Search(int(limit), **filters)
 
 
 def _from_a_page(request: web.Request) -> bool:
@@ -137,7 +174,9 @@ def _check_token(request: web.Request, token: str, kind: str) -> web.Response | 
     if hmac.compare_digest(secret, token.encode()):
         return None
     response = _refuse(401, f"Give the {kind} token, as a bearer token or as the password.")
-    response.headers["www-authenticate"] = 'Basic realm="warmroute"'
+    # A browser would keep the dashboard's script waiting while it asks for a password.
+    if "x-requested-with" not in request.headers:
+        response.headers["www-authenticate"] = 'Basic realm="warmroute"'
     return response
 
 

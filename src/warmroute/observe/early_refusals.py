@@ -13,6 +13,7 @@ from typing import cast
 from warmroute.core import Refusal, Request
 from warmroute.core.dispatch import Dispatcher
 from warmroute.core.flight import Flight, Front
+from warmroute.observe.grades import Grade
 from warmroute.observe.journal import Facts, Journal, log_entry
 from warmroute.observe.usage_metrics import UsageMetrics
 
@@ -46,6 +47,8 @@ class EarlyRefusals:
             return
         now, key = monotonic(), (team, refusal.code)
         self._usage.requests[key] += 1
+        how: Grade = "rejected" if refusal.blames_client else "failed"
+        self._journal.counts["", team, how, None, refusal.code] += 1
         allowance = self._allowances.get(key) or self._allowances.setdefault(key, _Allowance(now))
         earned = (now - allowance.at) * LINES_PER_SECOND
         allowance.lines, allowance.at = min(BURST_LINES, allowance.lines + earned), now

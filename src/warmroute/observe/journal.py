@@ -1,61 +1,128 @@
 """Recent requests, kept as they are and described only when someone asks."""
 
 import logging
-from collections import deque
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections import Counter, deque
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from heapq import nlargest
+from itertools import chain, islice
 from time import monotonic, time
 from typing import Any
 
 from warmroute.core import Cycle, Leg, Producer
 from warmroute.core.flight import Flight
 from warmroute.core.tokens import tokens_of
+from warmroute.observe.grades import Grade, grade
 from warmroute.observe.guard import guarded
+from warmroute.observe.targets import Verdict
+from warmroute.observe.timeline import spent_ms
 
 log = logging.getLogger(__name__)
 
 Facts = dict[str, Any]
+# A base model, a team, how the request went, and the error that ended it.
+Kind = tuple[str, str, Grade, Verdict | None, str]
 
-# The most of the journal that requests which never reached routing may take.
+# As a share of the journal's size: the requests kept that were refused before routing.
 REFUSED_SHARE = 0.1
+# The grades that each filter shows.
+SHOWN: dict[str, tuple[Grade, ...]] = {
+    "failed": ("failed", "abandoned", "rejected"),
+    "slow": ("slow", "abandoned", "stuck"),
+}
+
+
+@dataclass(frozen=True)
+class Search:
+    """An empty field matches every request."""
+
+    limit: int
+    # A part of the id.
+    id: str = ""
+    # A key of `SHOWN`.
+    show: str = ""
+    # Any server that the request was sent to, even if another answered.
+    server: str = ""
+    team: str = ""
+    # The name that it was sent with, or its base model's.
+    model: str = ""
+
+    def matches(self, flight: Flight, now: float) -> bool:
+        request, legs = flight.request, chain.from_iterable(flight.attempts)
+        models = ("", request.model, request.client_model, request.catalog_name, request.base_model)
+        return (
+            self.id in request.id
+            and self.team in ("", request.team)
+            and self.model in models
+            and (not self.server or any(leg.endpoint.name == self.server for leg in legs))
+            and (not self.show or grade(flight, now)[0] in SHOWN[self.show])
+        )
 
 
 class Journal:
     def __init__(self, size: int) -> None:
+        """It keeps the open requests, the last `size` that ended, and as many of each bad grade."""
         self.on_start: list[Callable[[Flight], None]] = []
         self.on_end: list[Callable[[Flight], None]] = []
+        self.open: dict[Flight, None] = {}
+        # The requests that have ended since its reader last cleared it.
+        self.counts: Counter[Kind] = Counter()
         self._ring: deque[Flight] = deque(maxlen=size)
+        # Apart, so that a flood of bad keys pushes out nothing else.
+        bad: tuple[Grade, ...] = ("failed", "slow", "abandoned", "rejected")
+        self._kept = {each: deque[Flight](maxlen=size) for each in bad}
         self._refused: deque[Flight] = deque(maxlen=max(1, int(size * REFUSED_SHARE)))
 
     def refused(self, flight: Flight) -> None:
-        """It was refused before routing. Such requests push out mostly each other."""
-        if len(self._refused) == self._refused.maxlen:
-            with suppress(ValueError):  # Other requests have pushed it out already.
-                self._ring.remove(self._refused[0])
+        """It was refused before routing. Its caller adds it to `counts`."""
         self._refused.append(flight)
-        self._ring.append(flight)
 
     def started(self, flight: Flight) -> None:
-        self._ring.append(flight)
+        self.open[flight] = None
         if self.on_start:
             _tell(self.on_start, flight)
 
     def ended(self, flight: Flight, error: str) -> None:
         flight.error = error
+        self.open.pop(flight, None)
+        request, (how, verdict) = flight.request, grade(flight, 0.0)
+        self.counts[request.base_model, request.team, how, verdict, error] += 1
+        if how != "rejected":
+            self._ring.append(flight)
+        if how in self._kept:
+            self._kept[how].append(flight)
         _tell(self.on_end, flight)
         # What is kept must be small, whatever the client sent.
-        request = flight.request
         request.forget_prompt()
         request.headers, request.cache_salt = {}, ""
         request.model, request.client_model = request.model[:200], request.client_model[:200]
 
     def find(self, request_id: str) -> Facts | None:
         """The latest of that id, since clients may repeat one."""
-        found = next((f for f in reversed(self._ring) if f.request.id == request_id), None)
-        return None if found is None else explain(found)
+        found = self._latest(1, lambda flight: flight.request.id == request_id, self._shelves(""))
+        return explain(found[0]) if found else None
 
     def recent(self, count: int) -> list[Facts]:
-        return [summary(self._ring[-n]) for n in range(1, min(count, len(self._ring)) + 1)]
+        return self.search(Search(count))
+
+    def search(self, search: Search) -> list[Facts]:
+        """Newest first."""
+        now, shelves = monotonic(), self._shelves(search.show)
+        found = self._latest(search.limit, lambda flight: search.matches(flight, now), shelves)
+        return [summary(flight) | _judged(flight, now) for flight in found]
+
+    def _shelves(self, show: str) -> list[Iterable[Flight]]:
+        """Where such requests can be, each newest first."""
+        kept = [each for how, each in self._kept.items() if not show or how in SHOWN[show]]
+        ended = kept if show else [self._ring, *kept]
+        return [reversed(self.open), reversed(self._refused), *map(reversed, ended)]
+
+    @staticmethod
+    def _latest(
+        count: int, matches: Callable[[Flight], bool], shelves: list[Iterable[Flight]]
+    ) -> list[Flight]:
+        found = {flight for shelf in shelves for flight in islice(filter(matches, shelf), count)}
+        return nlargest(count, found, key=lambda flight: flight.request.arrived_at or monotonic())
 
 
 def _tell(listeners: Sequence[Callable[[Flight], None]], flight: Flight) -> None:
@@ -120,6 +187,13 @@ def log_entry(flight: Flight) -> Facts:
 
 def explain(flight: Flight) -> Facts:
     facts, start = log_entry(flight), flight.request.arrived_at
+    request, now = flight.request, monotonic()
+    facts |= _judged(flight, now) | {
+        "adapter": request.catalog_name or request.adapter[:200] or None,
+        "ttft_target_ms": request.ttft_target * 1000 or None,
+        "tpot_target_ms": request.tpot_target * 1000 or None,
+        "spent_ms": spent_ms(flight, now),
+    }
     facts["predicted_ttft_ms"] = facts["predicted_cached_tokens"] = None
     facts["attempts"] = [_attempt(legs[0].cycle, legs, start) for legs in flight.attempts]
     if refused := flight.refused_cycle:
@@ -132,6 +206,12 @@ def explain(flight: Flight) -> Facts:
             facts["predicted_ttft_ms"] = round(ttft + (leg.sent_at - start) * 1000, 1)
         facts["predicted_cached_tokens"] = _cached(cycle).get(reader.name)
     return facts
+
+
+def _judged(flight: Flight, now: float) -> Facts:
+    how, verdict = grade(flight, now)
+    elapsed = _ms(flight.request.arrived_at or None, flight.ended_at or now)
+    return {"grade": how, "verdict": verdict, "elapsed_ms": elapsed}
 
 
 def _cached(cycle: Cycle) -> dict[str, int]:

@@ -9,12 +9,13 @@ from typing import Any
 
 from warmroute.core import Endpoint
 from warmroute.core.dispatch import Dispatcher
+from warmroute.observe.activity import Activity, Report
 from warmroute.observe.adapters import AdapterReport, merged
 from warmroute.observe.draining import Draining
 from warmroute.observe.guard import guarded
-from warmroute.observe.history import History
-from warmroute.observe.journal import Facts, Journal
+from warmroute.observe.journal import Facts, Journal, Search
 from warmroute.observe.metrics import Telemetry
+from warmroute.observe.status import Status
 
 RECENT = 12
 
@@ -27,6 +28,11 @@ class AskMetrics:
 @dataclass(frozen=True)
 class AskActivity:
     """For a worker's part of the overview."""
+
+
+@dataclass(frozen=True)
+class AskReport:
+    """For what a worker has seen since it was last asked."""
 
 
 @dataclass(frozen=True)
@@ -47,7 +53,7 @@ class AskAdapters:
     name: str
 
 
-Question = AskAdapters | AskMetrics | AskActivity | AskDecision | AskHeard
+Question = AskAdapters | AskMetrics | AskActivity | AskReport | AskDecision | AskHeard | Search
 
 
 class Views:
@@ -56,16 +62,17 @@ class Views:
         dispatcher: Dispatcher,
         telemetry: Telemetry,
         journal: Journal,
-        history: History,
+        status: Status,
         draining: Draining,
     ) -> None:
-        self.draining = draining
+        self.status, self.draining = status, draining
         # Set if there is a catalog of adapters.
         self.adapters: AdapterReport | None = None
         # With several workers: gives the others' `answer`s, by their numbers.
         self.ask_others: Callable[[Question], Awaitable[dict[int, Any]]] | None = None
         self._dispatcher, self._telemetry = dispatcher, telemetry
-        self._journal, self._history = journal, history
+        self._journal, self._history = journal, status.history
+        self._activity = Activity(journal, dispatcher)
 
     async def metrics(self) -> AsyncIterator[bytes]:
         return await self._telemetry.page(await self._ask_all(AskMetrics()))
@@ -73,6 +80,17 @@ class Views:
     async def decision(self, request_id: str) -> Facts | None:
         found = await self._ask_all(AskDecision(request_id))
         return max(filter(None, found.values()), key=lambda facts: facts["time"], default=None)
+
+    async def requests(self, search: Search) -> list[Facts]:
+        rows = (row for each in (await self._ask_all(search)).values() for row in each)
+        return sorted(rows, key=lambda row: -row["time"])[: search.limit]
+
+    async def take_reports(self) -> None:
+        """The first worker calls it once in each step of the history."""
+        self.status.add(list((await self._ask_all(AskReport())).values()))
+
+    def everything(self) -> Facts:
+        return self.status.everything(self.adapters.rows("") if self.adapters else ())
 
     async def overview(self) -> Facts:
         workers = (await self._ask_all(AskActivity())).values()
@@ -107,7 +125,11 @@ class Views:
             case AskAdapters(name):
                 return self.adapters.rows(name) if self.adapters else []
             case AskActivity():
-                return self._activity()
+                return self._overview()
+            case AskReport():
+                return self._report()
+            case Search():
+                return self._journal.search(question)
             case AskDecision(request_id):
                 return self._journal.find(request_id)
             case AskHeard(endpoint_id):
@@ -123,7 +145,13 @@ class Views:
         others = await self.ask_others(question) if self.ask_others else {}
         return {0: self.answer(question), **others}
 
-    def _activity(self) -> Facts:
+    def _report(self) -> Report:
+        report, is_connected = self._activity.take(monotonic()), self._telemetry.store_connected
+        report.adapter_troubles = self.adapters.troubles() if self.adapters else {}
+        report.store_connected = is_connected() if is_connected else None
+        return report
+
+    def _overview(self) -> Facts:
         dispatcher = self._dispatcher
         bands = dispatcher.gate.bands if dispatcher.gate else {}
         queues = {f"priority {priority}": len(band.tickets) for priority, band in bands.items()}

@@ -1,0 +1,94 @@
+// One request, explained. The sentences and rankings are the router's, as in `warmroute explain`.
+
+import { choose, chosen, linkTo } from "./address.js";
+import { make, patch } from "./dom.js";
+import { NONE, clock, milliseconds, number, words } from "./format.js";
+import { outcome } from "./requests.js";
+import { ask } from "./router.js";
+import { aside, note, table } from "./table.js";
+
+const STAGES = {
+  router: "Waiting in the router", adapter: "Adapter load", retries: "Failed attempts",
+  prefill: "Queue and prefill", decode: "Decode", server: "On the server",
+};
+const FIRST_CANDIDATES = 8;
+
+const dialog = document.getElementById("decision");
+const body = dialog.querySelector(".body");
+
+// Opens the request that the address names.
+export async function openDecision() {
+  const id = chosen("request");
+  if (!id) return;
+  patch(dialog.querySelector("h2"), [id]);
+  patch(body, [note("Asking the router…")]);
+  if (!dialog.open) dialog.showModal();
+  const children = await ask(`debug/decisions/${encodeURIComponent(id)}`).then(explain, (error) => [note(error.message)]);
+  if (id === chosen("request")) patch(body, children);
+}
+
+function explain(found) {
+  const [opening, ...rest] = found.explanation.sentences;
+  const legs = found.attempts.flatMap((attempt) => attempt.legs);
+  const isOpen = ["open", "stuck"].includes(found.grade);
+  return [
+    make("p", { class: "opening" }, opening),
+    rest.length > 0 && make("p", { class: "story" }, rest.join(" ")),
+    facts(found),
+    timeline(found.spent_ms),
+    found.explanation.rankings.map(ranking),
+    legs.length > 1 && [make("h3", {}, "Calls to servers"), calls(legs)],
+    make("p", { class: "foot" },
+      make("span", {}, isOpen ? `Still open as of ${clock(Date.now() / 1000)}` : ""),
+      make("a", { href: linkTo({ request: found.id }) }, isOpen ? "Refresh" : "Link to this request"),
+      make("a", { href: `debug/decisions/${encodeURIComponent(found.id)}` }, "All figures as JSON")),
+  ];
+}
+
+function facts(found) {
+  const versus = (word, value, show) => value != null && aside(`${word} ${show(value)}`);
+  const rows = {
+    Outcome: outcome(found),
+    Arrived: clock(found.time),
+    Model: found.model || NONE,
+    Team: found.team,
+    TTFT: [milliseconds(found.ttft_ms), versus("target", found.ttft_target_ms, milliseconds), versus("predicted", found.predicted_ttft_ms, milliseconds)],
+    TPOT: [milliseconds(found.tpot_ms), versus("target", found.tpot_target_ms, milliseconds)],
+    "Tokens in, out": `${number(found.prompt_tokens)}, ${number(found.output_tokens)}`,
+    "Cached tokens": [number(found.cached_tokens), versus("predicted", found.predicted_cached_tokens, number)],
+  };
+  return make("dl", {}, Object.entries(rows).map(([name, value]) =>
+    value && make("div", {}, make("dt", {}, name), make("dd", {}, value))));
+}
+
+function timeline(spent) {
+  const stages = Object.entries(spent);
+  return stages.length > 0 && [
+    make("h3", {}, "Where the time went"),
+    make("div", { class: "timeline", "aria-hidden": true }, stages.map(([stage, ms]) => make("i", { class: stage, style: `flex-grow: ${ms}` }))),
+    make("ul", { class: "legend" }, stages.map(([stage, ms]) =>
+      make("li", {}, make("i", { class: stage }), `${STAGES[stage]} `, make("b", {}, milliseconds(ms))))),
+  ];
+}
+
+function ranking({ title, rule, columns, rows, has_pick }) {
+  const cells = columns.map((name, index) => ({ title: name, figure: index > 1, cell: (row) => row[index] }));
+  const options = { key: (row) => row[0], rowClass: (row) => has_pick && row === rows[0] && "picked" };
+  const rest = rows.slice(FIRST_CANDIDATES);
+  return make("div", { class: "ranking" },
+    make("h3", {}, title), make("p", { class: "rule" }, rule),
+    table(cells, rows.slice(0, FIRST_CANDIDATES), options),
+    rest.length > 0 && make("details", {}, make("summary", {}, `${number(rest.length)} more`), table(cells, rest, options)));
+}
+
+function calls(legs) {
+  return table([
+    { title: "Server", cell: (leg) => leg.endpoint },
+    { title: "Stage", cell: (leg) => leg.stage },
+    { title: "Outcome", cell: (leg) => words(leg.fault ?? leg.outcome) },
+    { title: "Picked at", figure: true, cell: (leg) => milliseconds(leg.picked_ms) },
+    { title: "Ended at", figure: true, cell: (leg) => milliseconds(leg.ended_ms) },
+  ], legs, { key: (leg) => leg.endpoint });
+}
+
+dialog.addEventListener("close", () => dialog.open || choose({ request: "" }));

@@ -1,0 +1,58 @@
+"""Numbers and error codes as they stand in a sentence."""
+
+import re
+from collections.abc import Sequence
+from math import floor
+
+# Names that a sentence lists before it says how many more there are.
+NAMES_LISTED = 4
+# The codes that do not read well as they are.
+_ERRORS = {
+    "client_closed": "the client gave up",
+    "backend_failed": "a server failed",
+    "backend_timeout": "a server did not answer in time",
+    "no_endpoints": "no server was in service",
+    "model_unavailable": "no server in service had the model",
+    "no_eligible_endpoint": "no server passed the filters",
+    "saturated": "the servers were full",
+    "ttl_expired": "the wait in the queue was too long",
+}
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
+def duration(ms: float) -> str:
+    if ms >= 1000:
+        return f"{ms / 1000:,.{1 if ms < 10_000 else 0}f} s"
+    return f"{ms:.{1 if ms < 10 else 0}f} ms"
+
+
+def percent(share: float) -> str:
+    """Rounded down, so that only all is 100%."""
+    return f"{floor(share * 100 + 1e-9)}%"
+
+
+def listing(items: Sequence[str]) -> str:
+    if len(items) > NAMES_LISTED + 1:
+        items = [*items[:NAMES_LISTED], f"{len(items) - NAMES_LISTED:,} more"]
+    return " and ".join(filter(None, (", ".join(items[:-1]), *items[-1:])))
+
+
+def error(code: str) -> str:
+    """`code` is a refusal's, or the status that a server gave."""
+    if code.isdigit():
+        return f"status {code} from a server"
+    return _ERRORS.get(code) or code.replace("_", " ")
+
+
+def sentence(text: str) -> str:
+    """A name at its start, such as a file's, keeps its case."""
+    start = text[:1].upper() if text.partition(" ")[0].isalpha() else text[:1]
+    return start + text[1:].rstrip(".") + "." if text else ""
+
+
+def natural(name: str) -> list[str]:
+    """A key that sorts customer-2 before customer-100."""
+    return [part.zfill(20) if part.isdigit() else part for part in re.split(r"(\d+)", name)]
