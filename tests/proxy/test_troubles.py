@@ -42,7 +42,7 @@ CASES = {
     "slow": (
         fleet(Server("a", speed=0.1, share=0.02)),
         [
-            "warning: Server a is slow. It takes 10.0 times as long as its model's usual server."
+            "warning: Server a is slow. It takes 10.0 times as long for each token as its peers."
             " It got 2% of the requests in the last 60 s."
         ],
     ),

@@ -80,7 +80,9 @@ class Runtime:
         self.telemetry.reloads = self.reloading.outcomes
         self.journal = Journal(settings.decisions)
         workers = len(worker.paths) if worker else 1
-        self.status = Status(dispatcher, settings, workers, WatchedFile.refused)
+        self.status = Status(
+            dispatcher, self.telemetry.servers, settings, workers, WatchedFile.refused
+        )
         draining = Draining(self.fleet, self.drains)
         self.views = Views(dispatcher, self.telemetry, self.journal, self.status, draining)
 

@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from statistics import median, median_low
+from statistics import median
 
 from warmroute.core import Endpoint
 from warmroute.core.demand import BOTH
@@ -12,9 +12,6 @@ from warmroute.core.peer_groups import ROLE_LABEL
 from warmroute.core.standing import State
 from warmroute.observe.history import WINDOW_STEPS, History, Period, Tally
 from warmroute.plugins.default_policy.speeds import learned_speeds
-
-# Timings that a server needs before its speed is compared with its peers'.
-TIMINGS_TO_COMPARE = 3
 
 
 @dataclass
@@ -76,10 +73,12 @@ class Situation:
     silent_workers: int = 0
 
 
-def survey(dispatcher: Dispatcher, history: History, now: float) -> Situation:
+def survey(
+    dispatcher: Dispatcher, history: History, speeds: Mapping[Endpoint, float], now: float
+) -> Situation:
     """Its caller adds `refused_files` and `silent_workers`."""
     window, fleet = history.last(WINDOW_STEPS, now), dispatcher.fleet
-    servers = _servers([*fleet.endpoints.values(), *fleet.leaving], history, window, now)
+    servers = _servers([*fleet.endpoints.values(), *fleet.leaving], history, window, speeds, now)
     by_model, by_team = defaultdict[str, Tally](Tally), defaultdict[str, Tally](Tally)
     for kind, count in window.ended.items():
         model_name, team, grade, *_ = kind
@@ -93,12 +92,6 @@ def survey(dispatcher: Dispatcher, history: History, now: float) -> Situation:
     learned = learned_speeds(dispatcher.scheduler.plugins)
     for model in models:
         model.policy_mode = learned[model.name].mode.value if model.name in learned else None
-    for server in servers:
-        # The policy allows for each request's size and neighbours, which plain timings do not.
-        known = learned.get(server.model)
-        is_current = known and known.samples and server.share is not None
-        if known and is_current and (paces := known.paces.get(server.name)):
-            server.speed = 1 / max(paces)
     reports = history.reports
     return Situation(
         WINDOW_STEPS * history.step_seconds,
@@ -121,14 +114,16 @@ def base_model_of(endpoint: Endpoint) -> str:
 
 
 def _servers(
-    endpoints: Sequence[Endpoint], history: History, window: Period, now: float
+    endpoints: Sequence[Endpoint],
+    history: History,
+    window: Period,
+    speeds: Mapping[Endpoint, float],
+    now: float,
 ) -> list[Server]:
-    ttfts, tpots = defaultdict(list), defaultdict(list)
+    ttfts = defaultdict(list)
     for timing in window.timings:
         if timing.ttft_ms is not None:
             ttfts[timing.server].append(timing.ttft_ms)
-        if timing.tpot_ms:
-            tpots[timing.server].append(timing.tpot_ms)
     stuck = Counter[str]()
     for where, count in history.stuck():
         stuck[where.server] += count
@@ -144,6 +139,7 @@ def _servers(
             now - health.since if health.since > 0 else None,
             window.answers[key],
             window.failures[key],
+            speed=speeds.get(endpoint),
             ttft_ms=median(ttfts[key]) if ttfts[key] else None,
             in_flight=endpoint.in_flight,
             stuck=min(stuck[key], endpoint.in_flight),
@@ -151,21 +147,18 @@ def _servers(
             kv_usage=metrics.kv_usage,
             hit_rate=history.hit_rate(endpoint) if window.answers[key] else None,
         )
-        tpot = median(tpots[key]) if len(tpots[key]) >= TIMINGS_TO_COMPARE else None
-        pools[server.model, server.role].append((server, tpot))
+        pools[server.model, server.role].append(server)
     for pool in pools.values():
         _compare(pool)
-    return [server for pool in pools.values() for server, _ in pool]
+    return [server for pool in pools.values() for server in pool]
 
 
-def _compare(pool: Sequence[tuple[Server, float | None]]) -> None:
-    """Sets each server's share and speed. Each comes with its median TPOT, if that is known."""
-    total = sum(server.answers + server.failures for server, _ in pool)
-    tpots = [tpot for _, tpot in pool if tpot]
-    usual = median_low(tpots) if len(tpots) > 1 else None
-    for server, tpot in pool:
+def _compare(pool: Sequence[Server]) -> None:
+    """Sets each server's share. Once the traffic has stopped, no speed is current."""
+    total = sum(server.answers + server.failures for server in pool)
+    for server in pool:
         server.share = (server.answers + server.failures) / total if total else None
-        server.speed = usual / tpot if usual and tpot else None
+        server.speed = server.speed if total else None
 
 
 def _models(

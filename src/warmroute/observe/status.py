@@ -11,6 +11,7 @@ from warmroute.core.model_names import unversioned_name
 from warmroute.observe.activity import Report
 from warmroute.observe.history import NOW_STEPS, History, Tally
 from warmroute.observe.journal import Facts
+from warmroute.observe.server_metrics import ServerMetrics
 from warmroute.observe.situation import Situation, survey
 from warmroute.observe.troubles import Onsets, Trouble, find, told
 from warmroute.plugins.producers.lora_placement import LoraPlacement
@@ -22,6 +23,7 @@ class Status:
     def __init__(
         self,
         dispatcher: Dispatcher,
+        servers: ServerMetrics,
         settings: Settings,
         workers: int,
         refused_files: Mapping[Path, tuple[str, str]],
@@ -29,7 +31,7 @@ class Status:
         self.history = History()
         # The names in the teams file, so that a team without traffic is listed too.
         self.team_names: Sequence[str] = ()
-        self._dispatcher, self._settings = dispatcher, settings
+        self._dispatcher, self._servers, self._settings = dispatcher, servers, settings
         self._workers, self._refused_files = workers, refused_files
         self._onsets = Onsets()
         self._started_at = time()
@@ -65,7 +67,8 @@ class Status:
         }
 
     def _judge(self) -> tuple[Situation, list[Trouble]]:
-        situation, now = survey(self._dispatcher, self.history, monotonic()), time()
+        situation = survey(self._dispatcher, self.history, self._servers.speeds, monotonic())
+        now = time()
         situation.refused_files = {str(path): why for path, why in self._refused_files.items()}
         situation.silent_workers = self._workers - len(self.history.reports)
         return situation, self._onsets.update(find(situation, now), now)

@@ -9,6 +9,7 @@ from warmroute.core.demand import BOTH
 from warmroute.core.standing import State
 from warmroute.observe import words
 from warmroute.observe.history import Tally
+from warmroute.observe.server_metrics import SLOW_BELOW
 from warmroute.observe.situation import Model, Server, Situation
 
 # "critical" reaches clients now, "warning" needs a look, and "notice" is only good to know.
@@ -22,8 +23,6 @@ _SHED = ("saturated", "ttl_expired")
 FEWEST_BAD_REQUESTS = 3
 FAILING_SHARE = 0.05
 WARNING_ATTAINMENT, CRITICAL_ATTAINMENT = 0.95, 0.8
-# Different GPUs in one fleet differ by up to about two times.
-SLOW_SPEED = 1 / 3
 # These hold for a moment whenever a router or a worker starts, or a fleet is resized.
 PATIENCE_SECONDS = {"unchecked": 10.0, "short": 10.0, "empty": 2.0, "store": 4.0, "workers": 4.0}
 # A trouble that is back within this time never ended. It is longer than the longest ejection.
@@ -149,8 +148,8 @@ def _of_server(server: Server, window: str, now: float) -> Iterator[Trouble]:
     if _is_failing(server.failures, requests):
         detail = f"It failed {server.failures:,} of {words.count(requests, 'request')} {window}."
         yield trouble("warning", "failing", "failing requests", detail)
-    if server.speed is not None and server.speed <= SLOW_SPEED:
-        detail = f"It takes {1 / server.speed:.1f} times as long as its model's usual server."
+    if server.speed is not None and server.speed < SLOW_BELOW:
+        detail = f"It takes {1 / server.speed:,.1f} times as long for each token as its peers."
         if server.share is not None:
             detail += f" It got {words.percent(server.share)} of the requests {window}."
         yield trouble("warning", "slow", "slow", detail)
