@@ -2,7 +2,7 @@ import pytest
 
 from tests.core.adapter_fleet import Engine, Managed, entry
 from tests.harness import HEAD
-from warmroute.core import Outcome
+from warmroute.core import Outcome, Picker
 from warmroute.core.adapters import Entry, Result
 from warmroute.core.faults import Fault
 from warmroute.core.phases import LOADING
@@ -68,6 +68,16 @@ def test_a_split_request_waits_for_both_of_its_servers():
     router.settle()
     for call in calls:
         assert [leg.endpoint.name for leg in call.finish().legs] == router.holders(V1)
+
+
+@pytest.mark.parametrize(("dropped", "goes_to"), [(False, "a"), (True, "b")])
+def test_a_copy_that_left_host_memory_does_not_bind_requests(monkeypatch, dropped, goes_to):
+    router = Managed("ab", [V1])
+    router.engines["a"].paths[V1.engine_name] = V1.path
+    router.poll()
+    assert router.served().endpoint == "a"
+    monkeypatch.setattr(Picker, "has_dropped", lambda *_: dropped)
+    assert router.served().endpoint == goes_to
 
 
 def test_a_prefill_server_that_has_lost_the_adapter_loads_it_again():

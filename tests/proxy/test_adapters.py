@@ -262,6 +262,22 @@ async def test_sglang_is_sent_base_and_adapter_and_reloads_what_it_has_lost(lab,
     assert server.script.ran == [str(folder)] * 2
 
 
+async def test_a_versions_own_name_is_refused_in_every_field(lab, tmp_path):
+    write(tmp_path / "sql")
+    server = await sglang(lab)
+    router = await lab.router(server, adapters_dir=tmp_path, backend_key="key")
+    await text(router, "sql")
+    (version,) = server.script.loaded
+    for model, fields in [
+        ("base", {"lora_path": version}),
+        ("base", {"lora_path": [None, "other", version]}),
+        ("base", {"lora_path": "sql", "lora_request": {"lora_name": version}}),
+        ("base:sql", {"lora_path": version}),
+    ]:
+        assert (await ask(router, model, **fields)).status == 404, fields
+    assert len(server.script.ran) == 1
+
+
 async def test_a_missing_backend_key_is_named(lab, tmp_path):
     write(tmp_path / "sql")
     router = await lab.router(await sglang(lab), adapters_dir=tmp_path)

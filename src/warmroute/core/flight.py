@@ -327,7 +327,8 @@ class Flight:
         preferred = health.narrow(candidates, now) if health.wary_of else candidates
         adapters = dispatcher.adapters if self.request.catalog_name else None
         if adapters:  # Having waited for one copy, it does not ask for another.
-            preferred = adapters.offer(self.request, preferred, may_spread=not self.load_waits)
+            may_spread, has_dropped = not self.load_waits, dispatcher.scheduler.has_dropped
+            preferred = adapters.offer(self.request, preferred, may_spread, has_dropped)
         try:
             cycle, picks = self._schedule(preferred, now, may_split)
         except Refusal as refusal:

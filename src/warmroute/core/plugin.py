@@ -201,6 +201,13 @@ class Picker(Plugin):
         """For the decision record: by endpoint name, what besides the totals decided."""
         return {}
 
+    def has_dropped(self, endpoint: Endpoint, adapter: str) -> bool:
+        """Whether the server ran the adapter, but would now have to read it from disk again.
+
+        If every server with a copy has, a catalog offers the others too: a load costs no more.
+        """
+        return False
+
 
 class ProfileHandler(Plugin):
     kind = "handler"

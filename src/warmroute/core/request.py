@@ -72,6 +72,8 @@ class Request:
     adapter_field: str = ""
     # The group of servers whose queue and limits it shares, which is named after a base model.
     group: str = ""
+    # Every name in such fields, also those that routing cannot follow, as when prompts differ.
+    adapter_field_names: tuple[str, ...] = ()
     # The team whose key it carries. Empty without a teams file.
     team: str = ""
     # A stream's `stream_options`, as the client wrote them.

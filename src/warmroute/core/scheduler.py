@@ -107,6 +107,16 @@ class Scheduler:
             except Exception:
                 log.exception("plugin %s failed", plugin.name)
 
+    def has_dropped(self, endpoint: Endpoint, adapter: str) -> bool:
+        """See `Picker.has_dropped`. A picker that fails has no say."""
+        for profile in self.profiles.values():
+            try:
+                if profile.picker.has_dropped(endpoint, adapter):
+                    return True
+            except Exception:
+                log.exception("plugin %s failed", profile.picker.name)
+        return False
+
     def schedule(self, cycle: Cycle) -> Sequence[Endpoint]:
         """The primary profile's picks, never empty."""
         results, watch = cycle.results, None

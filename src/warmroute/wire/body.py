@@ -62,6 +62,7 @@ def describe(fields: Fields, api: Api, request: Request) -> None:
         request.model = model if model.isascii() else model.encode("utf-8", "replace").decode()
     if "lora_path" in fields or "lora_request" in fields:
         request.adapter_field = _adapter_field(fields)
+        request.adapter_field_names = _adapter_field_names(fields)
     if type(salt := get("cache_salt")) is str:
         request.cache_salt = salt
     request.stream = get("stream") is True
@@ -106,6 +107,13 @@ def _adapter_field(fields: Fields) -> str:
         case _:
             return ""
     return name.encode("utf-8", "replace").decode()
+
+
+def _adapter_field_names(fields: Fields) -> tuple[str, ...]:
+    paths, chosen = fields.get("lora_path"), fields.get("lora_request")
+    names = [*paths] if type(paths) is list else [paths]
+    names.append(chosen.get("lora_name") if type(chosen) is dict else None)
+    return tuple({name: None for name in names if type(name) is str})
 
 
 def _read_form(body: Body, api: Api, request: Request) -> Fields:

@@ -100,6 +100,8 @@ class Controller:
         Call it again to move a request that no server has seen to a newer one. Raises Refusal.
         """
         self._follow_fleet(now)
+        for name in request.adapter_field_names:
+            self._refuse_version(name)
         adapter = self._look_up(request.catalog_name or request.model)
         if adapter is None:
             return
@@ -139,12 +141,20 @@ class Controller:
         return found
 
     def offer(
-        self, request: Request, eligible: Sequence[Endpoint], may_spread: bool
+        self,
+        request: Request,
+        eligible: Sequence[Endpoint],
+        may_spread: bool,
+        has_dropped: placement.HasDropped,
     ) -> list[Endpoint]:
         """Those among which the policy should pick, if its filters allow."""
         version, servers = self._version_of(request), self._copies.servers
         groups = placement.by_role(servers[endpoint] for endpoint in eligible)
-        return [s.endpoint for group in groups for s in placement.offer(version, group, may_spread)]
+        return [
+            s.endpoint
+            for group in groups
+            for s in placement.offer(version, group, may_spread, has_dropped)
+        ]
 
     def wait_for(
         self,
@@ -189,9 +199,13 @@ class Controller:
     def _version_of(self, request: Request) -> Version:
         return self._catalog.versions[request.model]
 
+    def _refuse_version(self, name: str) -> None:
+        """A version's own name is not for clients: it could be unloaded under their request."""
+        if unversioned_name(name) and name not in self._catalog.adapters:
+            raise model_not_found(name.encode("utf-8", "replace").decode())
+
     def _look_up(self, model: str) -> Adapter | None:
-        if unversioned_name(model) and model not in self._catalog.adapters:
-            raise model_not_found(model)
+        self._refuse_version(model)
         adapters = self._catalog.adapters
         base, _, name = model.partition(":")  # As SGLang's clients write it.
         adapter = adapters.get(model) or (

@@ -7,13 +7,14 @@ so they come to the same commands, and a command that comes twice does no harm.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from xxhash import xxh3_64_intdigest
 
 from warmroute.core.adapters.catalog import Version
 from warmroute.core.adapters.servers import Server
 from warmroute.core.peer_groups import ROLE_LABEL
+from warmroute.core.records import Endpoint
 
 # A copy that is not needed goes after this long without a request, and the last one later.
 # Both are guesses: a registered name costs an engine little, and a load stalls it.
@@ -25,6 +26,9 @@ SHARE_OF_A_SERVER, MIN_REQUESTS_A_COPY = 0.5, 8.0
 # some more. A smaller difference passes sooner than a load pays off.
 BUSIER_RATIO, BUSIER_MARGIN = 1.5, 8
 
+# As `Picker.has_dropped`.
+HasDropped = Callable[[Endpoint, str], bool]
+
 
 def by_role(servers: Iterable[Server]) -> Iterable[list[Server]]:
     """A split request needs its adapter on a server of each role."""
@@ -34,7 +38,9 @@ def by_role(servers: Iterable[Server]) -> Iterable[list[Server]]:
     return groups.values()
 
 
-def offer(version: Version, servers: Sequence[Server], may_spread: bool) -> Sequence[Server]:
+def offer(
+    version: Version, servers: Sequence[Server], may_spread: bool, has_dropped: HasDropped
+) -> Sequence[Server]:
     """Those of one role among which the policy should pick."""
     holders = [s for s in servers if version in s.versions]
     if not holders:
@@ -48,6 +54,8 @@ def offer(version: Version, servers: Sequence[Server], may_spread: bool) -> Sequ
     if loading := [s for s in servers if version in s.loads]:
         return holders + loading
     others = [s for s in servers if version not in s.versions and not s.loads]
+    if all(has_dropped(s.endpoint, version.engine_name) for s in holders):
+        return holders + others  # It is read from disk wherever it goes.
     least = min(s.endpoint.in_flight for s in holders)
     is_blocked = all(lacks_slot(s, version) for s in holders)
     return holders + [

@@ -7,9 +7,10 @@ cost        what that is worth, one function a term; `harm` and `pairs` are part
 holding     when a request waits in the router, and what wakes it
 simple      prefix-and-load routing, for when the predictions are wrong
 tracker     follows the ledger
-learning    turns replies into what the four files below need
+learning    turns replies into what the five files below need
 load        what is on each server
 timing      how long work takes
+host_memory which adapters must be read from disk, and how long that takes
 traffic     what requests and answers are like
 self_check  how far predictions are from outcomes
 """

@@ -8,13 +8,15 @@ from collections.abc import Sequence
 from math import inf
 
 from warmroute.core import Endpoint, Request
-from warmroute.plugins.default_policy.estimate import Estimate, Estimator
+from warmroute.plugins.default_policy.estimate import Estimate, Estimator, has_spare_slots
 from warmroute.plugins.default_policy.load import ServerLoad
 from warmroute.plugins.default_policy.parameters import (
     ADAPTER_LOAD_MISSES,
     DELAY_UNIT_TPOTS,
     GUESSED_SLOTS,
     LATER_COPY_SHARE,
+    MOST_READ_MISSES,
+    MOST_SPARE_READ_MISSES,
     ON_TIME_SHARE,
     SHARED_SLOT_MISSES,
     SLOT_WAIT_MISSES,
@@ -47,6 +49,7 @@ class Costs:
         "per_transfer",
         "request",
         "weights",
+        "worth_waiting_for",
     )
 
     def __init__(
@@ -89,6 +92,7 @@ class Costs:
         self._least = speeds.prefill_seconds(prompt - new, new)
         saved = speeds.prefill_seconds(0, prompt - new) if best else 0.0
         self._away = LATER_COPY_SHARE * (self._per_avoidable + self.per_delay) * saved
+        self.worth_waiting_for = estimator.worth_waiting_for() if estimator.adapter else ()
 
     # The terms of the price
 
@@ -106,7 +110,7 @@ class Costs:
         return terms
 
     def slots(self, estimate: Estimate) -> float:
-        return sum(self.slot(each.endpoint)[0] for each in {estimate.prefiller, estimate.decoder})
+        return sum(self.slot(each)[0] for each in {estimate.prefiller, estimate.decoder})
 
     def miss(self, server: ServerLoad, new_tokens: int) -> float:
         """Prefill that the best match would have saved. Later requests lose that time."""
@@ -119,9 +123,9 @@ class Costs:
         avoidable = speeds.prefill_seconds(prompt - new_tokens, new_tokens) - self._least
         return self._per_avoidable * avoidable + self._away
 
-    def slot(self, endpoint: Endpoint) -> tuple[float, bool]:
+    def slot(self, server: ServerLoad) -> tuple[float, bool]:
         """What the adapter's place on a server costs, and whether it must be loaded."""
-        estimator, weights = self.estimator, self.weights
+        estimator, weights, endpoint = self.estimator, self.weights, server.endpoint
         loads, blocked = estimator.adapter_state(endpoint)
         if not loads:
             self.adapter_homes.append(endpoint)
@@ -138,7 +142,16 @@ class Costs:
             cost = weights.slot * min((len(active) + 1) / (slots or GUESSED_SLOTS), 1.0)
         else:  # One that is still loaded pushes nothing out, however busy its neighbours are.
             cost = SHARED_SLOT_MISSES
+        if self.worth_waiting_for and loads and server.has_on_disk(estimator.adapter):
+            cost += self.avoidable_read(has_spare_slots(endpoint, placement))
         return cost + blocked * weights.blocked + loads * ADAPTER_LOAD_MISSES, loads
+
+    def avoidable_read(self, has_time: bool) -> float:
+        """A read from disk stalls its server, so each slot there is held for that much longer."""
+        most = MOST_SPARE_READ_MISSES if has_time else MOST_READ_MISSES
+        group = self.estimator.group
+        mean_work = group.traffic.mean_work_seconds(self._speeds)
+        return min(self.weights.miss * group.reads.seconds / mean_work, most)
 
     # The terms of the risk, besides harm
 
@@ -194,7 +207,9 @@ class Costs:
             elif server.pending:
                 price += per_delay * server.wait(arrives_at, now)
             if adapter:
-                slot, loads = self.slot(endpoint)
-                price += slot + loads * per_delay * speeds.adapter_load * pace.rounded_prefill
+                slot, loads = self.slot(server)
+                price += slot
+                if loads:
+                    price += per_delay * estimator.load_seconds(server) * pace.rounded_prefill
             found.append(price)
         return found

@@ -1,10 +1,18 @@
 """What would happen to a request on a server, in seconds. Nothing here says what is better."""
 
+from itertools import islice
+
 import msgspec
 
 from warmroute.core import Endpoint
 from warmroute.plugins.default_policy.load import ModelGroup, ServerLoad
-from warmroute.plugins.default_policy.parameters import STEPS_TO_FIRST_TOKEN
+from warmroute.plugins.default_policy.parameters import (
+    GUESSED_SLOTS,
+    LASTING_SLOT_REQUESTS,
+    POPULAR_ADAPTER_REQUESTS,
+    SPARE_SLOTS,
+    STEPS_TO_FIRST_TOKEN,
+)
 from warmroute.plugins.prefix.source import PrefixMatch
 from warmroute.plugins.producers.lora_placement import Placement
 
@@ -58,7 +66,9 @@ class Estimator:
         speeds = timing.speeds
         new = self.new_tokens(self.match.blocks.get(server.endpoint, 0))
         loads, blocked = self.adapter_state(server.endpoint) if self.adapter else (False, False)
-        prefill = speeds.prefill_seconds(prompt - new, new) + loads * speeds.adapter_load
+        prefill = speeds.prefill_seconds(prompt - new, new)
+        if loads:
+            prefill += self.load_seconds(server)
         prefill *= pace.rounded_prefill
         step = (speeds.step + speeds.context_token * prompt) * pace.rounded_decode
         step += speeds.context_token * server.context * pace.decode
@@ -69,6 +79,33 @@ class Estimator:
         ttft = speeds.latency + wait + prefill + step * (STEPS_TO_FIRST_TOKEN + batches)
         return Estimate(server, server, ttft, wait, prefill, batches, step, new, loads, blocked)
 
+    def load_seconds(self, server: ServerLoad) -> float:
+        """To bring the adapter into a slot there, at the usual pace."""
+        read = server.has_on_disk(self.adapter) * self.group.reads.seconds
+        return self.group.timing.speeds.adapter_load + read
+
+    def worth_waiting_for(self) -> list[ServerLoad]:
+        """The servers that are worth waiting for, because they would save a read from disk.
+
+        None, if the adapter is popular: whether it spreads is then a matter of load alone.
+        """
+        if not self.group.reads.seconds:
+            return []
+        homes = []
+        for server in self.group.servers:
+            if server.has_on_disk(self.adapter):
+                continue
+            endpoint = server.endpoint
+            active = placement.active if (placement := self.placements.get(endpoint)) else {}
+            if self.adapter_state(endpoint)[1]:
+                at_work = islice(active.values(), endpoint.metrics.max_adapters)
+                if min(at_work) >= LASTING_SLOT_REQUESTS:
+                    continue
+            elif active.get(self.adapter, 0) >= POPULAR_ADAPTER_REQUESTS:
+                return []
+            homes.append(server)
+        return homes
+
     def adapter_state(self, endpoint: Endpoint) -> tuple[bool, bool]:
         """Whether the adapter must be loaded there, and whether it must wait for a slot."""
         placement, slots = self.placements.get(endpoint), endpoint.metrics.max_adapters
@@ -77,3 +114,9 @@ class Estimator:
         if self.adapter in placement.active:
             return False, placement.waits(self.adapter, slots)
         return self.adapter not in placement.loaded, 0 < slots <= len(placement.active)
+
+
+def has_spare_slots(endpoint: Endpoint, placement: Placement | None) -> bool:
+    """Whether the server has time for a read from disk."""
+    slots = endpoint.metrics.max_adapters or GUESSED_SLOTS
+    return not placement or len(placement.active) <= max(slots - SPARE_SLOTS, 0)

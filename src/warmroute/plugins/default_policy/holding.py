@@ -30,6 +30,8 @@ class _SlotWaiter(NamedTuple):
     # The last moment at which it can leave and be on time.
     due_at: float
     candidates: frozenset[Endpoint]
+    # Those of them whose last free slot it would take. It passes up the rest, to save a read.
+    homes: frozenset[Endpoint]
 
     def claim(self, now: float) -> float:
         """Rising while it can be on time. After that little, until it is a whole target late."""
@@ -88,7 +90,13 @@ class Holding:
         cycle.hold = hold = Hold(now + min(patience, LOOK_AGAIN_TARGETS * target))
         if best.blocked:
             due_at = request.arrived_at + target - best.ttft
-            waiter = _SlotWaiter(hold, target, due_at, frozenset(cycle.candidates))
+            candidates = homes = frozenset(cycle.candidates)
+            if costs.avoidable_read(has_time=False) > costs.weights.blocked:
+                homes = (
+                    candidates.intersection(s.endpoint for s in costs.worth_waiting_for)
+                    or candidates
+                )
+            waiter = _SlotWaiter(hold, target, due_at, candidates, homes)
             self.by_adapter[request.adapter] = [*self._slot_waiters(request.adapter), waiter]
         else:
             for server in rivals:
@@ -110,15 +118,16 @@ class Holding:
         for waiter in self.by_adapter.pop(adapter, ()):
             waiter.hold.wake()
 
-    def slot_freed(self, endpoint: Endpoint, now: float) -> None:
+    def slot_freed(self, endpoint: Endpoint, has_time: bool, now: float) -> None:
         """It goes to the adapter whose requests most need it to be on time. Those that are
-        late count for more as they age, or they would starve."""
+        late count for more as they age, or they would starve. `has_time` says that the
+        server has slots to spare, so that a read from disk is no reason to pass it up."""
         best, chosen = 0.0, ""
         for adapter in list(self.by_adapter):
             waiters = self._slot_waiters(adapter)
             if not waiters:
                 del self.by_adapter[adapter]
-            elif endpoint in waiters[0].candidates:
+            elif endpoint in (waiters[0].candidates if has_time else waiters[0].homes):
                 claims = [waiter.claim(now) for waiter in waiters]
                 value = max(claims) + CROWD_CLAIM_SHARE * (sum(claims) - max(claims))
                 if value > best:

@@ -54,8 +54,25 @@ class Learner:
             streams = (leg for leg in oldest if leg.first_token_at is not None and not leg.remote)
             placed.watched = [(leg, leg.progress.events) for leg in streams]
 
+    def adapter_sent(self, placed: PlacedRequest, estimate: Estimate) -> None:
+        """After `sent`. Counts the load of its adapter, and decides whether to time it."""
+        server, adapter = placed.server, placed.leg.cycle.request.adapter
+        speeds, placed.load_sample = server.group.timing.speeds, None
+        if estimate.loads_adapter:
+            read = server.has_on_disk(adapter) * server.group.reads.seconds
+            server.adapter_loads += 1 + read / speeds.adapter_load
+            if not (estimate.blocked or estimate.wait or server.pending):
+                prefill = speeds.prefill_seconds(placed.prompt - placed.new, placed.new)
+                steps = STEPS_TO_FIRST_TOKEN + estimate.batches
+                rest = speeds.latency + prefill * server.pace.prefill + steps * estimate.step
+                placed.load_sample = server.recent_adapters.band(adapter), rest
+        server.recent_adapters.used(adapter)
+
     def prefilled(self, placed: PlacedRequest, now: float) -> None:
         server, seconds = placed.server, now - placed.leg.sent_at
+        if placed.leg.cycle.request.adapter and placed.load_sample:
+            band, rest = placed.load_sample
+            server.group.reads.observe(band, (seconds - rest) / server.pace.prefill)
         timing, start = server.group.timing, placed.totals
         if start is None:
             return

@@ -8,6 +8,7 @@ from operator import sub
 from typing import NamedTuple
 
 from warmroute.core import Endpoint, Leg
+from warmroute.plugins.default_policy.host_memory import DiskReads, RecentAdapters
 from warmroute.plugins.default_policy.parameters import (
     IMPLIED_TPOT_SHARE,
     IMPLIED_TPOT_STEPS,
@@ -26,6 +27,7 @@ class ModelGroup:
 
     def __init__(self, timing: TimingModel) -> None:
         self.timing, self.traffic, self.check = timing, Traffic(), SelfCheck()
+        self.reads = DiskReads()
         self.servers: dict[ServerLoad, None] = {}
         # Those that joined after the rest were at work, for as long as they count as new.
         self.newcomers: dict[ServerLoad, None] = {}
@@ -58,6 +60,7 @@ class PlacedRequest:
         "first_token_at",
         "leg",
         "lengths",
+        "load_sample",
         "new",
         "overlap",
         "positions",
@@ -98,6 +101,8 @@ class PlacedRequest:
     totals: Totals | None
     overlap: float
     watched: Sequence[tuple[Leg, int]]
+    # Only for an adapter. If its load is timed: its band of recency, and the rest of its TTFT.
+    load_sample: tuple[int, float] | None
 
 
 class ServerLoad:
@@ -130,6 +135,7 @@ class ServerLoad:
         "placed",
         "prefill_seconds",
         "prefilling_since",
+        "recent_adapters",
         "sample_at",
     )
 
@@ -151,7 +157,9 @@ class ServerLoad:
         self.free_tokens = inf
         # Predicted, of all requests ever sent.
         self.prefill_seconds = self.sample_at = 0.0
-        self.adapter_loads = 0
+        # In copies into a slot. A read from disk counts as the copies that would take as long.
+        self.adapter_loads = 0.0
+        self.recent_adapters = RecentAdapters()
         self._prompts = self._grown_tokens = self._foreign_tokens = self._foreign_requests = 0.0
         self._pending_seconds = self._pending_prompts = self._starts = self._updated_at = 0.0
         self._tokens_done = self._positions_done = self._token_seconds = 0.0
@@ -236,6 +244,11 @@ class ServerLoad:
         stay_seconds = group.traffic.answer_tokens * group.traffic.tpots.mean
         share = (tokens - self.free_tokens) / (self.endpoint.metrics.cache_tokens or inf)
         return stay_seconds * share if self.endpoint.in_flight else 0.0
+
+    def has_on_disk(self, adapter: str) -> bool:
+        """Whether it would have to read the adapter, as far as reads are known to take time."""
+        reads = self.group.reads
+        return reads.seconds > 0 and self.recent_adapters.band(adapter) >= reads.first_band
 
     def totals(self, now: float) -> Totals:
         self._advance(now)

@@ -24,7 +24,7 @@ def best_pairs(
         delay = local.wait + local.step * STEPS_TO_FIRST_TOKEN
         price = costs.per_step * local.step + costs.per_delay * delay
         if estimator.adapter:
-            price += costs.slot(server.endpoint)[0]
+            price += costs.slot(server)[0]
         hosts.append((price, local, delay))
     sources = []
     for server, price in zip(prefillers, costs.prices(prefillers, now), strict=True):

@@ -77,6 +77,18 @@ LATER_COPY_SHARE = 0.25
 SHARED_SLOT_MISSES = 1.0
 # It keeps an idle adapter where it is, even if loading one has seemed to take no time.
 ADAPTER_LOAD_MISSES = 0.5
+# A read from disk that another server would not need is costed as avoidable prefill is, up to
+# this. It outweighs `blocked`, so the request waits for a slot where its adapter is in memory.
+MOST_READ_MISSES = 10.0
+# A server with this many free slots has time for a read, which then costs at most so much: more
+# than another server's last slot, and less than a wait for one.
+SPARE_SLOTS, MOST_SPARE_READ_MISSES = 2, 3.5
+# A slot with this many requests in it may never become free, so it is not worth waiting for to
+# save a read. A guess.
+LASTING_SLOT_REQUESTS = 3
+# An adapter with this many requests running on one server is popular: it may spread by load alone,
+# since many will share the read. Any engine batches fewer with ease.
+POPULAR_ADAPTER_REQUESTS = 8
 # On a full server: for each request of the adapter that is nearest to leaving, up to a limit.
 SLOT_WAIT_MISSES, SLOT_WAIT_REQUESTS = 0.2, 10
 # For costing only, until the server has reported its own number. It is vLLM's usual setting.
@@ -207,6 +219,17 @@ FIRST_TRANSFER_SECONDS = (2e-6, 5e-6, 10e-6, 10e-6, 10e-6)
 SHORTEST_TIMED_TRANSFER_TOKENS, TRANSFER_STEP_FACTOR = 1024, 1.1
 # A model that is frozen for a test learns from this many samples first.
 SAMPLES_BEFORE_FREEZING = 300
+
+# Learning what is in host memory
+
+# The ranks, by recency on a server, at which bands of adapters end. Loads are timed for each band.
+# They double, so that a few cover the sizes that host memory is given.
+RECENCY_BANDS_ADAPTERS = (8, 16, 32, 64, 128, 256)
+# A band's load time is the median of its latest timings, once it has a few, to ignore odd ones.
+LOAD_MEMORY_SAMPLES, LOAD_SAMPLES_TO_TRUST = 15, 5
+# Old adapters must load slower than recent ones by this long, and by this share of the recent ones'
+# time, to count as read from disk. Less may be noise of a step or two.
+SHORTEST_READ_SECONDS, SHORTEST_READ_SHARE = 0.04, 0.5
 
 # Learning the traffic
 

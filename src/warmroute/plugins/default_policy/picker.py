@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from warmroute.core import Cycle, Endpoint, Leg, Picker, Wiring
 from warmroute.plugins.default_policy.cost import Costs
-from warmroute.plugins.default_policy.estimate import Estimate
+from warmroute.plugins.default_policy.estimate import Estimate, has_spare_slots
 from warmroute.plugins.default_policy.harm import expected_harm
 from warmroute.plugins.default_policy.holding import Holding, give_way
 from warmroute.plugins.default_policy.load import ModelGroup, ServerLoad
@@ -158,6 +158,10 @@ class Risk(Picker, type="risk-picker"):
                 row["chosen_by"] = "prefix and load" if choice.simple else "cost"
         return reasons
 
+    def has_dropped(self, endpoint: Endpoint, adapter: str) -> bool:
+        server = self._tracker.server(endpoint)
+        return adapter in server.recent_adapters and server.has_on_disk(adapter)
+
     def on_send(self, leg: Leg) -> None:
         if self._holding.by_adapter:
             self._holding.adapter_sent(leg.cycle.request.adapter)
@@ -169,7 +173,7 @@ class Risk(Picker, type="risk-picker"):
         if holding.by_adapter and (placement := self._tracker.placements.get(leg.endpoint)):
             has_room = len(placement.active) < leg.endpoint.metrics.max_adapters
             if has_room and leg.cycle.request.adapter not in placement.active:
-                holding.slot_freed(leg.endpoint, now)
+                holding.slot_freed(leg.endpoint, has_spare_slots(leg.endpoint, placement), now)
 
     def on_metrics(self, endpoint: Endpoint) -> None:
         if endpoint in self._holding.by_server and endpoint.scraped_at is not None:

@@ -18,5 +18,5 @@ def simple_prices(cycle: Cycle, costs: Costs, servers: Sequence[ServerLoad]) -> 
     if costs.filling:  # That rule would never try a new server, which has nothing cached.
         prices = [-1.0 if s in costs.filling else p for p, s in zip(prices, servers, strict=True)]
     if cycle.request.adapter:
-        return [price + costs.slot(e)[0] for price, e in zip(prices, endpoints, strict=True)]
+        return [price + costs.slot(s)[0] for price, s in zip(prices, servers, strict=True)]
     return prices

@@ -115,7 +115,8 @@ class Tracker(Producer[dict[Endpoint, ServerLoad]], type="speed-producer"):
         if harm and request.tpot_target:
             group.check.expect_harm(harm)
         self._learner.sent(placed, estimate, now)
-        server.adapter_loads += estimate.loads_adapter
+        if request.adapter:
+            self._learner.adapter_sent(placed, estimate)
         if cycle.prefill and leg.stage == "decode":
             server.host(placed, now)
         elif estimate.blocked:  # It waits for a slot, and others pass it.
@@ -158,6 +159,8 @@ class Tracker(Producer[dict[Endpoint, ServerLoad]], type="speed-producer"):
                 leg.cycle.data[self, "prefilled at"] = now
                 if was_pending:
                     self._learner.prefilled(placed, now)
+        if (adapter := leg.cycle.request.adapter) and leg.outcome is Outcome.DONE:
+            server.recent_adapters.used(adapter)
         placed.watched = ()
         server.remove(placed, now)
 
@@ -195,11 +198,12 @@ class Tracker(Producer[dict[Endpoint, ServerLoad]], type="speed-producer"):
 
     def _estimate_after_sending(self, leg: Leg, server: ServerLoad) -> Estimate:
         """For a leg that another router or picker placed. Its adapter is already counted there."""
-        estimate = self.estimator(leg.cycle, server.group).on(server, leg.sent_at)
+        estimator = self.estimator(leg.cycle, server.group)
+        estimate = estimator.on(server, leg.sent_at)
         adapter, placement = leg.cycle.request.adapter, self.placements.get(leg.endpoint)
         if placement and placement.active.get(adapter) == 1 and adapter not in placement.loaded:
             estimate.loads_adapter = True
-            estimate.prefill += server.group.timing.speeds.adapter_load * server.pace.prefill
+            estimate.prefill += estimator.load_seconds(server) * server.pace.prefill
         return estimate
 
     def _group_of(self, endpoint: Endpoint) -> ModelGroup:
