@@ -11,9 +11,9 @@ from warmroute.testing import Router, endpoint, request
 TOKENS, TURNS = "token-fairness-policy", "round-robin-fairness-policy"
 
 
-def gated(*plugins, servers=("a",), band=None, **section):
-    """Each server takes one request at a time."""
-    detector = ("concurrency-detector", {"maxConcurrency": 1})
+def gated(*plugins, servers=("a",), band=None, most=1, **section):
+    """Each server takes `most` requests at a time."""
+    detector = ("concurrency-detector", {"maxConcurrency": most})
     section |= {"saturationDetector": {"pluginRef": detector[0]}, "defaultPriorityBand": band or {}}
     text = config(detector, *plugins, featureGates=["flowControl"], flowControl=section)
     return Router(text, [endpoint(name) for name in servers])

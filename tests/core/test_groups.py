@@ -173,6 +173,19 @@ def test_the_brake_is_off_with_fast_answers_or_one_priority_or_after_a_while():
     assert admitted(router, 0) == 10
 
 
+def test_lower_priorities_wait_while_prompts_pile_up_in_the_servers():
+    router = gated(servers="ab", most=10)
+    streams = send(router, "base", 7, priority=1, stream=True, ttft_target=1)
+    assert not send(router, "base")[0].held
+    router.advance(0.5)
+    (low,) = send(router, "base")
+    assert low.held
+    for call in streams:
+        call.first_token()
+    router.advance(3)
+    assert not low.held
+
+
 ACTIONS = ["send", "send", "send", "finish", "cancel", "wait", "add", "remove"]
 STEPS = st.tuples(
     st.sampled_from(ACTIONS), st.sampled_from(["a", "b", "ab", "c"]), st.integers(0, 40)

@@ -192,6 +192,8 @@ class Flight:
 
     def first_token(self, now: float) -> None:
         self._dispatcher.ledger.first_token(self.sent_leg, now)
+        if self._gate:
+            self._gate.first_token(self.request)
         if self._attempts.unsettled and self.sent_leg.fault is None:
             self._attempts.clear_request(now)
 

@@ -99,6 +99,10 @@ class Gate:
         if ticket := self.waiting.get(request):
             self._remove(ticket, "cancelled")
 
+    def first_token(self, request: Request) -> None:
+        if queue := self.queues.get(request.group):
+            queue.brake.began(request)
+
     def ended(self, request: Request, leg: Leg | None, now: float) -> None:
         """For every request that has entered. `leg` is its last, if it was sent."""
         if queue := self.queues.get(request.group):
@@ -178,7 +182,7 @@ class Gate:
         priority, rules = max(queue.bands), self.rules
         saturation = self._detector.saturation(servers, now)
         ceiling = rules.limit.ceiling_in(queue.group, priority, saturation, rules.bands)
-        if saturation >= ceiling * queue.brake.share_for(priority, now):
+        if saturation >= ceiling * queue.brake.share_for(priority, len(servers), now):
             return None
         band = queue.bands[priority]
         return band.rules.fairness.choose(band.flows).tickets[0]
