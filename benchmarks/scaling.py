@@ -142,7 +142,7 @@ def paced(window_seconds, add_every_seconds, remove_every_seconds, queued=math.i
 class Rival(NamedTuple):
     name: str
     make: Callable
-    # What --tune tries. The first did best on seed 1, and is the one that is reported.
+    # What --tune tries. The first is the one that is reported.
     forms: list[dict]
     # Where the search for equal attainment begins.
     tightness: float
