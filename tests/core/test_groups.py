@@ -121,6 +121,19 @@ def test_tokens_served_by_one_model_do_not_count_at_another():
     assert leg.cycle.request.tenant == "only b"
 
 
+def test_a_flood_asks_for_more_servers_of_its_own_model_only():
+    router = fleet()
+    dispatcher = router.dispatcher
+    send(router, "a", 100)
+    (steady,) = send(router, "b")
+    for _ in range(30):
+        steady.finish()
+        (steady,) = send(router, "b")
+        router.advance(1)
+        dispatcher.demand.tick(router.now, dispatcher.waiting, {}, dispatcher.waiting_by_group())
+    assert dispatcher.demand.desired() == {("a", "both"): 2, ("b", "both"): 1}
+
+
 def test_only_the_saturated_model_sheds():
     servers = [endpoint("a1", models=["a"], waiting=50), endpoint("b1", models=["b"], waiting=0)]
     router = Router(config("random-picker"), servers)

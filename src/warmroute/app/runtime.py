@@ -271,7 +271,9 @@ class Runtime:
         while True:
             try:
                 learned = trusted_costs(dispatcher.scheduler.plugins)
-                dispatcher.demand.tick(monotonic(), dispatcher.waiting, learned)
+                dispatcher.demand.tick(
+                    monotonic(), dispatcher.waiting, learned, dispatcher.waiting_by_group()
+                )
             except Exception:
                 log.exception("working out the desired replicas failed")
             await asyncio.sleep(demand.TICK_SECONDS)

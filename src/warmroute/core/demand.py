@@ -6,6 +6,7 @@ A request costs one count. The rest is worked out once a tick.
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from math import ceil, inf
@@ -75,6 +76,8 @@ class Report(msgspec.Struct, array_like=True):
     waiting: int
     # A model, a role and the sender's own number for them.
     desired: list[tuple[str, str, int]]
+    # Those of `waiting` whose group of servers is known.
+    waiting_by_group: dict[str, int] = {}
 
 
 @dataclass
@@ -174,7 +177,13 @@ class Demand:
                 found[model, role] = max(found.get((model, role), 0), count)
         return found
 
-    def tick(self, now: float, waiting: int, learned: Mapping[str, Learned]) -> None:
+    def tick(
+        self,
+        now: float,
+        waiting: int,
+        learned: Mapping[str, Learned],
+        waiting_by_group: Mapping[str, int] | None = None,
+    ) -> None:
         """Call it every `TICK_SECONDS`, with the number of requests that wait in this router."""
         self._find_pools(now)
         seconds = TICK_SECONDS if self._ticked_at is None else now - self._ticked_at
@@ -184,15 +193,21 @@ class Demand:
         flows = {"": self._unknown} | {name: each.arrivals for name, each in self._models.items()}
         counts = {name: each.tick(now, seconds) for name, each in flows.items()}
         all_waiting = waiting + sum(max(report.waiting, 0) for report in self._peers.values())
+        own_groups = dict(waiting_by_group or {})
+        by_group = sum(
+            (Counter(each.waiting_by_group) for each in self._peers.values()), Counter(own_groups)
+        )
+        unplaced = max(all_waiting - sum(by_group[name] for name in self._models if name), 0)
         all_rates = sum(each.rate.value for each in flows.values())
         self._own = {}
         for name, model in self._models.items():
             if any(pool.ready for pool in model.pools.values()):
                 model.learn(learned.get(name), seconds)
-            # The router's queue is not kept by model, so each is given its share of the arrivals.
+            # Of those that wait for no known model, each is given its share of the arrivals.
             share = model.arrivals.rate.value / all_rates if all_rates else 0.0
+            in_routers = (by_group[name] if name else 0) + unplaced * share
             for role, pool in model.pools.items():
-                _measure(pool, model.arrivals, all_waiting * share, seconds)
+                _measure(pool, model.arrivals, in_routers, seconds)
                 if now - self._began_at < FINDING_SECONDS:
                     pool.desired = max(pool.desired, len(pool.ready))
                 self._decide(model, pool, now)
@@ -204,7 +219,7 @@ class Demand:
             elif not self._models and now - self._began_at >= HOLD * self._startup:
                 self._own["", ""] = 0
         told = {name: count for name, count in counts.items() if count.arrived or count.refused}
-        self.report = Report(told, waiting, [(*key, n) for key, n in self._own.items()])
+        self.report = Report(told, waiting, [(*key, n) for key, n in self._own.items()], own_groups)
 
     # Which pools there are
 
