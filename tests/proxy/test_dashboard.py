@@ -192,6 +192,7 @@ def test_a_frozen_or_stopped_router_dims_the_page_with_the_time_and_the_cause(wo
     expect(page.locator("main")).to_have_css("opacity", "1")
     world.close()
     expect_outage(page, "It may have stopped")
+    expect(page.locator("#requests .held")).to_contain_text("Not refreshed")
 
 
 def test_a_new_token_is_named_as_the_cause(world, page):

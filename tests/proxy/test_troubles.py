@@ -206,3 +206,15 @@ async def test_open_failed_and_slow_requests_outlast_good_ones_within_a_bound(la
 async def test_a_bad_search_is_refused_by_name(lab, query):
     answer = await (await lab.router()).get(f"/debug/requests?{query}", True)
     assert answer.status == 400 and query.split("=")[0] in answer.json["error"]["message"]
+
+
+async def test_a_model_with_two_names_is_one_row(lab, quick):
+    server = await lab.scripted()
+    server.pages["/v1/models"] = reply(body=b'{"data": [{"id": "base"}, {"id": "second"}]}')
+    router = await lab.router(server)
+    await until(lambda: router.endpoints[0].models)
+    for name in ("base", "second"):
+        await router.post(PROMPT | {"model": name})
+    await router.runtime.views.take_reports()
+    rows = (await router.get("/debug/status", True)).json["models"]
+    assert [(row["name"], row["ended"]) for row in rows if row["name"]] == [("base", 2)]

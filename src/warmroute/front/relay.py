@@ -470,7 +470,7 @@ class Relay:
         if self.resumption:
             self.resumption.end(self.flight.sent_leg)
             self.resumption = self.cut = None
-        self._shared.journal.ended(self.flight, error)
+        verdict = self._shared.journal.ended(self.flight, error)
         if error and (self.flight.refused_cycle or error in _NOWHERE_TO_GO):
             self._shared.telemetry.scheduling.failed(self._stats)
-        self._stats.ended(self.flight, self._began_at, self.relayed_bytes, error)
+        self._stats.ended(self.flight, self._began_at, self.relayed_bytes, error, verdict)

@@ -56,7 +56,7 @@ class Activity:
 
     def take(self, now: float) -> Report:
         journal = self._journal
-        report = Report(journal.counts.copy(), open=len(journal.open))
+        report = Report(Counter(journal.counts), open=len(journal.open))
         report.waiting = self._dispatcher.waiting
         report.timings = [timing for each in self._sample if (timing := _timing(each))]
         journal.counts.clear()

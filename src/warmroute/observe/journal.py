@@ -1,7 +1,7 @@
 """Recent requests, kept as they are and described only when someone asks."""
 
 import logging
-from collections import Counter, deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from heapq import nlargest
@@ -66,7 +66,7 @@ class Journal:
         self.on_end: list[Callable[[Flight], None]] = []
         self.open: dict[Flight, None] = {}
         # The requests that have ended since its reader last cleared it.
-        self.counts: Counter[Kind] = Counter()
+        self.counts = defaultdict[Kind, int](int)
         self._ring: deque[Flight] = deque(maxlen=size)
         # Apart, so that a flood of bad keys pushes out nothing else.
         bad: tuple[Grade, ...] = ("failed", "slow", "abandoned", "rejected")
@@ -82,7 +82,8 @@ class Journal:
         if self.on_start:
             _tell(self.on_start, flight)
 
-    def ended(self, flight: Flight, error: str) -> None:
+    def ended(self, flight: Flight, error: str) -> Verdict | None:
+        """Gives its verdict, so that the metrics need not work that out again."""
         flight.error = error
         self.open.pop(flight, None)
         request, (how, verdict) = flight.request, grade(flight, 0.0)
@@ -96,6 +97,7 @@ class Journal:
         request.forget_prompt()
         request.headers, request.cache_salt = {}, ""
         request.model, request.client_model = request.model[:200], request.client_model[:200]
+        return verdict
 
     def find(self, request_id: str) -> Facts | None:
         """The latest of that id, since clients may repeat one."""

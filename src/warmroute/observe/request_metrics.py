@@ -12,7 +12,7 @@ from warmroute.core.dispatch import Dispatcher
 from warmroute.core.flight import Flight
 from warmroute.observe.plugin_metrics import PREFIX
 from warmroute.observe.series import OTHER, Histogram, Layout, Number, Row, Series, Split, Tally
-from warmroute.observe.targets import verdict
+from warmroute.observe.targets import Verdict, verdict
 
 LABELS = ("model_name", "target_model_name")
 # Room for 2,000 adapters, each under its own name and an alias. A series prints about 20 KB.
@@ -78,11 +78,13 @@ class ModelStats(Series):
                 self.overdue.add(flight)
                 _TARGETS.add(self, "missed")
 
-    def ended(self, flight: Flight, began_at: float, size: int, error: str) -> None:
+    def ended(
+        self, flight: Flight, began_at: float, size: int, error: str, outcome: Verdict | None
+    ) -> None:
         self.open.discard(flight)
         if flight in self.overdue:
             self.overdue.remove(flight)
-        elif outcome := verdict(flight, began_at):
+        elif outcome:
             _TARGETS.add(self, outcome)
         leg = flight.leg
         if error:

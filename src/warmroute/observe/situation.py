@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from statistics import median
 
-from warmroute.core import Endpoint
+from warmroute.core import Endpoint, Request
 from warmroute.core.demand import BOTH
 from warmroute.core.dispatch import Dispatcher
 from warmroute.core.peer_groups import ROLE_LABEL
@@ -80,15 +80,22 @@ def survey(
     window, fleet = history.last(WINDOW_STEPS, now), dispatcher.fleet
     servers = _servers([*fleet.endpoints.values(), *fleet.leaving], history, window, speeds, now)
     by_model, by_team = defaultdict[str, Tally](Tally), defaultdict[str, Tally](Tally)
+    desired = dispatcher.demand.desired()
+    named = {server.model for server in servers} | {name for name, _ in desired} | {""}
+
+    def of_model(name: str) -> Tally:
+        """Servers may list one model under several names, and it is shown under the first."""
+        return by_model[name if name in named else fleet.groups.of(Request(base_model=name)).name]
+
     for kind, count in window.ended.items():
         model_name, team, grade, *_ = kind
         by_team[team].add(kind, count)
         if grade != "rejected":
-            by_model[model_name].add(kind, count)
+            of_model(model_name).add(kind, count)
     for stuck, count in history.stuck():
-        by_model[stuck.model].add_stuck(stuck, count)
+        of_model(stuck.model).add_stuck(stuck, count)
         by_team[stuck.team].add_stuck(stuck, count)
-    models = _models(servers, dispatcher.demand.desired(), by_model)
+    models = _models(servers, desired, by_model)
     learned = learned_speeds(dispatcher.scheduler.plugins)
     for model in models:
         model.policy_mode = learned[model.name].mode.value if model.name in learned else None

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Sequence
-from math import floor
 
 # Names that a sentence lists before it says how many more there are.
 NAMES_LISTED = 4
@@ -30,8 +29,10 @@ def duration(ms: float) -> str:
 
 
 def percent(share: float) -> str:
-    """Rounded down, so that only all is 100%."""
-    return f"{floor(share * 100 + 1e-9)}%"
+    """As on the dashboard, only all is 100% and only none is 0%."""
+    if 0 < share < 0.01:
+        return "under 1%"
+    return f"{min(round(share * 100), 99) if share < 1 else 100}%"
 
 
 def listing(items: Sequence[str]) -> str:

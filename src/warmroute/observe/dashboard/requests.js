@@ -39,15 +39,15 @@ export async function refreshRequests(changed = false) {
   const limit = Math.min(Number(chosen("requests-rows")) || FIRST_ROWS, MOST_ROWS);
   const query = new URLSearchParams([["limit", limit], ...FILTERS.map((name) => [name, chosen(name).trim()])]);
   let children;
+  let failed = false;
   try {
     children = list((await ask(`debug/requests?${query}`)).requests, limit);
   } catch (error) {
-    // If the router is gone, the whole page says so, and the last list is worth keeping.
-    if (question === drawn && error.status !== 400) return;
     children = [note(error.message)];
+    failed = true;
   }
   if (question !== asked) return;
-  draw("requests", children, { hold: reasonToHold(), force: question !== drawn });
+  draw("requests", children, { hold: failed ? "Not refreshed" : reasonToHold(), force: question !== drawn });
   drawn = question;
 }
 

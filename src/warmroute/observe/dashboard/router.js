@@ -5,7 +5,7 @@ const TIMEOUT_SECONDS = 4;
 // Without any password that the address has, which fetch refuses.
 const base = location.origin + location.pathname;
 
-// Throws an Error whose message is a sentence for the reader, with the reply's `status` if one came.
+// Throws an Error whose message is a sentence for the reader.
 export async function ask(path) {
   const timeout = new AbortController();
   const timer = setTimeout(() => timeout.abort(), TIMEOUT_SECONDS * 1000);
@@ -23,7 +23,7 @@ export async function ask(path) {
   }
   const body = parse(text);
   if (reply.ok && body) return body;
-  throw Object.assign(new Error(cause(reply.status, body)), { status: reply.status });
+  throw new Error(cause(reply.status, body));
 }
 
 function parse(text) {

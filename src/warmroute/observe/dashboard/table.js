@@ -2,7 +2,7 @@
 
 import { choose, chosen } from "./address.js";
 import { make } from "./dom.js";
-import { naturally, number, percent } from "./format.js";
+import { naturally, number } from "./format.js";
 
 const FIRST_ROWS = 10;
 const MORE_ROWS = 100;
@@ -13,7 +13,7 @@ export const toned = (text, tone) => make("span", { class: tone }, text);
 export const note = (...text) => make("p", { class: "note" }, text);
 export const aside = (text) => make("small", {}, text);
 
-export const meter = (share, text = percent(share)) =>
+export const meter = (share, text) =>
   make("span", { class: "meter" }, share != null && make("i", { style: `--share: ${share}` }), make("span", {}, text));
 
 // The limits are those at which the router reports a model.
