@@ -70,8 +70,10 @@ async def test_every_query_of_our_dashboard_and_of_llm_d_returns_data(lab):
     server = await asyncio.to_thread(lab.stack.enter_context, prometheus([router.admin_url]))
     wanted = LLM_D | dict.fromkeys(grafana_queries(), ())
     assert await asyncio.to_thread(unanswered, server, wanted), "there has been no request yet"
-    for _ in range(MOST_ROUNDS):
-        bodies = [STREAM] * 4 + [PROMPT | {"model": "unknown"}]
+    for number in range(MOST_ROUNDS):
+        # New prompts reach both servers, whose speeds can then be compared.
+        bodies = [STREAM | {"prompt": f"Say {number} and {n}. " * 60} for n in range(3)]
+        bodies += [STREAM] * 2 + [PROMPT | {"model": "unknown"}]
         await asyncio.gather(*map(router.post, bodies))
         if not (wanted := await asyncio.to_thread(unanswered, server, wanted)):
             break
