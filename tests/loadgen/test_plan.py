@@ -131,7 +131,7 @@ def test_datasets(tmp_path):
     chat = [{"role": "user", "content": "q"}, {"role": "assistant", "content": "a"}]
     rows = [{"Prompt": "p", "max_tokens": 3}, {"messages": chat}, {"conversations": []}]
     (file := tmp_path / "f").write_text("\ufeff" + "\r\n\r\n".join(map(json.dumps, rows)))
-    assert datasets.read(str(file)) == [([("user", "p")], 3), ([("user", "q")], "a")]
+    assert datasets.read(str(file)) == [([("user", "p")], 3, None), ([("user", "q")], "a", None)]
     file.write_text('{"prompt": "p"}\n{"text": "p"}')
     with pytest.raises(ConfigError, match='f:2: needs "prompt"'):
         datasets.read(str(file))

@@ -3,7 +3,6 @@ import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,16 +11,15 @@ from rich.console import Console
 from rich.progress import Progress
 
 from warmroute.app import process
-from warmroute.cli import bench_flags, common, output, scenario
+from warmroute.cli import bench_flags, bench_inputs, common, output
 from warmroute.cli.common import Between, Failed, show_warnings
 from warmroute.config.document import ConfigError, Document, read_text
 from warmroute.loadgen import files, settings, tokens
 from warmroute.loadgen.plan import Plan
 from warmroute.loadgen.runner import WARM_UP, OnProgress, Runner
-from warmroute.loadgen.schema import BenchConfig, Stage
+from warmroute.loadgen.schema import BenchConfig
 from warmroute.loadgen.target import BenchError
 from warmroute.report import bench
-from warmroute.workload.catalog import Workload
 
 PATH = click.Path(path_type=Path)
 
@@ -107,8 +105,8 @@ def _counter(config: BenchConfig, strict: bool) -> tokens.Counter:
 
 
 def _run(config: BenchConfig, counter: tokens.Counter, force: bool) -> bench.Report:
-    workload, stages = _workload(config)
-    plan = Plan(config, counter, workload, lambda warning: show_warnings([warning]))
+    config, stages, workload, data_sets, read = bench_inputs.load(config)
+    plan = Plan(config, counter, workload, lambda warning: show_warnings([warning]), data_sets)
     storage = config.storage.local_storage
     folder = Path(storage.path.replace("{timestamp}", time.strftime("%Y%m%d-%H%M%S")))
     files.claim(folder, storage.report_file_prefix, force)
@@ -119,6 +117,8 @@ def _run(config: BenchConfig, counter: tokens.Counter, force: bool) -> bench.Rep
         raise BenchError(f"{results.stopped_by} before any request had ended")
     wanted = config.report
     report = bench.build(results, wanted.request_lifecycle.percentiles, wanted.goodput.constraints)
+    report["inputs"] = read
+    report["notes"] += [f"{name}: {note}" for name, each in read.items() for note in each["notes"]]
     for table in bench.tables(report):
         table.show()
     for note in report["notes"]:
@@ -126,19 +126,6 @@ def _run(config: BenchConfig, counter: tokens.Counter, force: bool) -> bench.Rep
     files.write(folder, config, plan.seed, report, results)
     click.echo(f"Wrote {folder / (storage.report_file_prefix + 'report.html')} and JSON beside it.")
     return report
-
-
-def _workload(config: BenchConfig) -> tuple[Workload | None, list[Stage]]:
-    if not (name := settings.replays_trace(config)):
-        return None, config.load.stages
-    workload = scenario.load_workload(name)
-    if config.load.type != "trace_replay":
-        return workload, config.load.stages
-    if not workload.trace:
-        raise Failed(f'trace_replay needs a file, and "{name}" is made up at any rate')
-    trace = workload.trace
-    whole = Stage.model_construct(rate=(len(trace) - 1) / trace[-1].at, num_requests=len(trace))
-    return replace(workload, random_start=False), [whole]
 
 
 @contextmanager

@@ -7,6 +7,7 @@ from typing import Any
 
 import click
 
+from warmroute.cli import inputs
 from warmroute.cli.common import Between, Failed, Positive, Seconds, together
 from warmroute.config.document import read_text
 from warmroute.loadgen.schema import MAX_REQUESTS, MAX_TOKENS
@@ -76,12 +77,13 @@ options = together(
         help="Start each prompt with one of ten shared prefixes of this length.",
     ),
     click.option("--turns", type=click.IntRange(1, 1000), help="Make chats of this many turns."),
-    click.option("--data", type=FILE, help="Take prompts from a ShareGPT or JSON Lines file."),
+    click.option("--data", type=FILE, help="Take prompts from a file of ShareGPT or OpenAI chats."),
     click.option(
         "--workload",
         metavar="NAME|FILE",
-        help=f"Or from {', '.join(catalog.BUILT_IN)}, or a Mooncake or Azure trace.",
+        help=f"Or from {', '.join(catalog.BUILT_IN)}, or a file: a trace or a data set.",
     ),
+    inputs.options,
     click.option(
         "--api",
         type=click.Choice(["completion", "chat"]),
@@ -162,7 +164,10 @@ def keys(given: Mapping[str, Any], has_file: bool) -> dict[str, Any]:
     for kind in ("ttft", "tpot"):
         if milliseconds := given[f"{kind}_target_ms"]:
             found[f"report.goodput.constraints.{kind}"] = milliseconds / 1000
-    return found | _data(given, has_file) | _load(given, has_file)
+    if given["workload"] and not given["data"] and inputs.is_data_set(given["workload"]):
+        given = {**given, "data": given["workload"], "workload": None}
+    reading = {f"data.{name}": given[name] for name in inputs.FLAGS if given[name]}
+    return found | _data(given, has_file) | reading | _load(given, has_file)
 
 
 def _split(given: Mapping[str, Any]) -> dict[str, Any]:

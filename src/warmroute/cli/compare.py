@@ -6,13 +6,15 @@ from typing import Any
 
 import click
 
-from warmroute.cli import common, output, scenario, scenario_flags
+from warmroute.cli import common, inputs, output, scenario, scenario_flags
 from warmroute.config.loader import preset_names
 from warmroute.report import comparison
 from warmroute.sim.comparison import Comparison
-from warmroute.sim.experiment import LEAST_REQUESTS, MOST_REQUESTS
+from warmroute.sim.experiment import LEAST_REQUESTS, MOST_REQUESTS, Experiment
 
 USUAL = ("default", "round-robin", "least-in-flight", "llm-d-lora", "cache-aware", "lmetric")
+# Five times the chance variation of a Poisson stream over the default 3,000 requests.
+RATE_TOLERANCE = 0.1
 
 max_requests_option = click.option(
     "--max-requests",
@@ -69,7 +71,13 @@ def command(
         output.check_writable(html, force)
     job = Comparison(base, texts, range(base.seed, base.seed + seeds), rate, tail)
     with output.progress("simulating", job.steps) as step:
-        report = job.run(jobs, step)
+        report = job.run(jobs, step) | inputs.described(base.workload)
+    if rate and base.workload.trace:
+        report["sent_rates"] = sent = _sent_rates(base, rate, job.seeds)
+        if any(abs(each / rate - 1) > RATE_TOLERANCE for each in sent):
+            rates = ", ".join(f"{each:.3g}/s" for each in sent)
+            note = f"--rate is the trace's mean. The parts that the seeds chose came at {rates}"
+            common.show_warnings([note])
     common.show_warnings([*comparison.caveats(report), *_mistaken_ejections(report)])
     if as_json:
         click.echo(json.dumps(report, indent=1))
@@ -77,6 +85,11 @@ def command(
         comparison.table(report).show()
     if html:
         output.write(html, comparison.html(report))
+
+
+def _sent_rates(base: Experiment, rate: float, seeds: Sequence[int]) -> list[float]:
+    ends = (base.workload.items(base.requests, seed)[-1].at for seed in seeds)
+    return [rate * (base.requests - 1) / end for end in ends]
 
 
 def _mistaken_ejections(report: dict[str, Any]) -> Iterator[str]:

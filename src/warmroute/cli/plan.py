@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from warmroute.cli import common, output, recording, scenario, scenario_flags
+from warmroute.cli import common, inputs, output, recording, scenario, scenario_flags
 from warmroute.config.document import printable
 from warmroute.report import plan
 from warmroute.sim.experiment import LEAST_REQUESTS, Experiment
@@ -110,6 +110,9 @@ def command(
         raise click.UsageError(f'--rate is needed: "{base.workload.name}" has no rate of its own.')
     if peak_seconds and not trace:
         common.show_warnings(["--peak-seconds has no effect without a trace; see --burst"])
+    if trace and not (base.workload.reading or {}).get("whole_file", True):
+        part = f"the first {trace[-1].at / 3600:.3g} hours of the trace"
+        common.show_warnings([f"this plan is for {part}, and a later peak may be higher"])
     mean_rate = rate or (len(trace) - 1) / trace[-1].at
     workload, peak_factor = levelled(base.workload, peak_seconds or 300)
     if html:
@@ -127,6 +130,7 @@ def command(
     )
     with output.progress("planning", question.steps) as step:
         report = summary(question, answer(question, jobs, step), mean_rate)
+    report |= inputs.described(base.workload)
     if as_json:
         click.echo(json.dumps(report, indent=1))
     else:
@@ -149,7 +153,10 @@ def _designs(
     if len(set(given["engine"])) < len(given["engine"]):
         raise click.UsageError("Give each --engine once.")
     fleet = _ONE_SERVER | {"servers": count, "cross_rack_gbps": given["rack_gbps"]}
-    base, text = scenario.experiment(given | fleet), scenario.policy_text(policy)
+    base, text = (
+        scenario.experiment(given | fleet, wants_whole_trace=True),
+        scenario.policy_text(policy),
+    )
     names = given["engine"] or [recording.engine_name(given["workload"])]
     costs: Sequence[float | None] = prices or (None,)
     return base, [

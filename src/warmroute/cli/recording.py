@@ -4,11 +4,11 @@ from pathlib import Path
 
 import click
 
-from warmroute.cli.common import Failed, show_warnings
-from warmroute.config.document import printable, read_text
+from warmroute.cli import inputs
+from warmroute.cli.common import show_warnings
 from warmroute.sim import recorded
 from warmroute.sim.spec import EngineSpec
-from warmroute.workload import catalog, traces
+from warmroute.workload import catalog, reader, traces
 from warmroute.workload.setup import Setup
 
 
@@ -45,16 +45,12 @@ def engine_name(workload: str) -> str:
     return recorded.NAME if setup and recorded.has_speeds(setup) else "8B on H100"
 
 
-def failure(name: str, error: traces.TraceError) -> Failed:
-    place = f"{name}:{error.line}" if error.line else name
-    return Failed(f"{place}: {printable(str(error), 300)}")
-
-
 def _setup(workload: str) -> Setup | None:
     # A pipe can be read only once, and that is for its requests.
     if workload in catalog.BUILT_IN or not Path(workload).is_file():
         return None
     try:
-        return traces.setup(read_text(Path(workload), traces.MAX_BYTES))
+        with reader.opened(Path(workload)) as text:
+            return traces.setup(text)
     except traces.TraceError as error:
-        raise failure(workload, error) from None
+        raise inputs.failure(workload, error) from None

@@ -8,7 +8,7 @@ from typing import Any
 
 import click
 
-from warmroute.cli import recording
+from warmroute.cli import inputs, recording
 from warmroute.cli.common import (
     Failed,
     show_warnings,
@@ -22,7 +22,7 @@ from warmroute.sim.faults import InjectedFault
 from warmroute.sim.network import Network, labels
 from warmroute.sim.simulation import SimulatedServer
 from warmroute.sim.spec import EngineSpec
-from warmroute.workload import catalog, split, traces
+from warmroute.workload import catalog, reader, split
 from warmroute.workload.catalog import Workload
 
 # The flags that replace the field of the same name in each server's EngineSpec.
@@ -39,8 +39,10 @@ _ENGINE_FLAGS = (
 )
 
 
-def experiment(given: dict[str, Any]) -> Experiment:
-    workload = replace(load_workload(given["workload"]), burst=given["burst"])
+def experiment(given: dict[str, Any], wants_whole_trace: bool = False) -> Experiment:
+    how = inputs.reader_options(given, given["requests"])
+    workload = inputs.workload(given["workload"], how, wants_whole_trace)
+    workload = replace(workload, burst=given["burst"])
     for kind in ("ttft", "tpot"):
         if milliseconds := given[f"{kind}_target_ms"]:
             workload = replace(workload, **{f"{kind}_target": milliseconds / 1000})
@@ -74,16 +76,7 @@ def experiment(given: dict[str, Any]) -> Experiment:
 
 
 def load_workload(name: str) -> Workload:
-    if name in catalog.BUILT_IN:
-        return catalog.BUILT_IN[name]
-    if not Path(name).exists():
-        hint = suggest(name, catalog.BUILT_IN, "Built in")
-        raise Failed(f'"{name}" is neither a workload nor a file. {hint}')
-    try:
-        trace = traces.parse(read_text(Path(name), traces.MAX_BYTES))
-    except traces.TraceError as error:
-        raise recording.failure(name, error) from None
-    return catalog.from_trace(Path(name).stem, trace)
+    return inputs.workload(name, reader.Options())
 
 
 def engine_specs(given: dict[str, Any], default: EngineSpec, servers: int) -> list[EngineSpec]:

@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from warmroute.cli import recording
+from warmroute.cli import inputs, recording
 from warmroute.cli.common import (
     Between,
     OneValueEach,
@@ -135,9 +135,10 @@ traffic_options = together(
         is_eager=True,
         callback=recording.take_defaults,
         metavar="NAME|FILE",
-        help=f"{', '.join(catalog.BUILT_IN)}, a Mooncake or Azure trace, or a recording."
+        help=f"{', '.join(catalog.BUILT_IN)}, or a file: a trace, a data set or a recording."
         " A recording brings its own targets, fleet and engine, which other flags override.",
     ),
+    inputs.options,
     click.option(
         "--split",
         "shares",

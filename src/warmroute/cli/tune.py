@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from warmroute.cli import common, output, scenario, scenario_flags
+from warmroute.cli import common, inputs, output, scenario, scenario_flags
 from warmroute.cli.compare import max_requests_option
 from warmroute.report.comparison import capacity_cell
 from warmroute.report.table import Table
@@ -62,7 +62,7 @@ def command(
     output.write(file, tuned.config)
     if as_json:
         head = {"version": FORMAT_VERSION, "simulated": True, "check_seeds": list(unseen)}
-        click.echo(json.dumps(head | asdict(tuned), indent=1))
+        click.echo(json.dumps(head | asdict(tuned) | inputs.described(base.workload), indent=1))
         return
     rows = [[name, f"{old:g}", f"{new:g}"] for name, (old, new) in tuned.values.items()]
     rows.append(["capacity /s, unseen seeds", *map(capacity_cell, (tuned.before, tuned.after))])

@@ -50,7 +50,7 @@ class Call:
         self.row = row
         # When each event with text came.
         self.times: list[float] = []
-        self._ask = ask._replace(messages=())
+        self._ask = ask._replace(messages=(), verbatim=None)
         self._forced, self._counter, self._done = forced, counter, done
         self._streamed: bool | None = None
         self._rest = self._error = self._last_pieces = b""

@@ -2,20 +2,18 @@
 exactly with any number of workers, and no two workers make the same "random" prompt."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from random import Random
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from warmroute.config.document import ConfigError, Problem, read_text
 from warmroute.loadgen import datasets
 from warmroute.loadgen.schema import Data, Distribution, SharedPrefix
 from warmroute.loadgen.tokens import Counter
+from warmroute.workload.chats import DEFAULT_OUTPUT_TOKENS
 from warmroute.workload.item import Item
 from warmroute.workload.words import Writer
-
-# As in inference-perf.
-DEFAULT_OUTPUT_TOKENS = 30
 
 
 class Ask(NamedTuple):
@@ -25,6 +23,8 @@ class Ask(NamedTuple):
     # Used only if the server reports no usage.
     prompt_tokens: int
     session: str = ""
+    # Fields of a chat request that are sent as a data set has them, in place of `messages`.
+    verbatim: Mapping[str, Any] | None = None
 
 
 class Slot(NamedTuple):
@@ -68,7 +68,9 @@ def _poisson(mean: float, rng: Random) -> float:
     return count
 
 
-def source(data: Data, seed: int, counter: Counter, owner: str = "") -> Source:
+def source(
+    data: Data, seed: int, counter: Counter, owner: str = "", files: datasets.DataSets | None = None
+) -> Source:
     """`owner` is the adapter whose own data this is; its text is then like nobody else's."""
     if data.type == "shared_prefix" and data.shared_prefix.seed is not None:
         seed = data.shared_prefix.seed
@@ -77,7 +79,7 @@ def source(data: Data, seed: int, counter: Counter, owner: str = "") -> Source:
     if data.type == "shared_prefix":
         return _shared_prefix(data.shared_prefix, seed, writer)
     if data.type in ("shareGPT", "jsonl"):
-        return _from_file(data, seed, counter)
+        return _from_file(data, seed, counter, files or datasets.DataSets())
     if data.type == "mock":
         return lambda slot: Ask([("user", f"mock prompt {slot.number}")], DEFAULT_OUTPUT_TOKENS, 4)
     has_corpus = data.type == "synthetic" and data.corpus_file_path
@@ -138,18 +140,18 @@ def _shared_prefix(spec: SharedPrefix, seed: int, writer: Writer) -> Source:
     return ask
 
 
-def _from_file(data: Data, seed: int, counter: Counter) -> Source:
-    samples = datasets.read(data.path)
+def _from_file(data: Data, seed: int, counter: Counter, files: datasets.DataSets) -> Source:
+    samples = files.chats(data.path)
     Random(seed).shuffle(samples)
     own_lengths = "output_distribution" in data.model_fields_set
 
     def ask(slot: Slot) -> Ask:
-        messages, answer = samples[slot.number % len(samples)]
+        messages, answer, verbatim = samples[slot.number % len(samples)]
         if own_lengths:
             answer = draw(data.output_distribution, seed, slot.number)
         output = counter.count(answer) if isinstance(answer, str) else answer
         tokens = sum(len(text) for _, text in messages) // 4
-        return Ask(messages, max(1, output or DEFAULT_OUTPUT_TOKENS), tokens)
+        return Ask(messages, max(1, output or DEFAULT_OUTPUT_TOKENS), tokens, verbatim=verbatim)
 
     return ask
 

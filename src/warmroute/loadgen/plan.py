@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from warmroute.loadgen import data
 from warmroute.loadgen.data import Ask, Slot, Source
+from warmroute.loadgen.datasets import DataSets
 from warmroute.loadgen.schema import BenchConfig, Stage
 from warmroute.loadgen.target import BenchError, Target, check_names
 from warmroute.loadgen.tokens import Counter
@@ -41,6 +42,7 @@ class Plan:
         counter: Counter,
         workload: Workload | None,
         warn: Callable[[str], None],
+        files: DataSets | None = None,
     ) -> None:
         self.config, self.counter, self.target = config, counter, Target(config)
         load = config.load
@@ -52,10 +54,10 @@ class Plan:
             base = min(self.shares.keys() - {item.adapter for item in workload.trace}, default="")
             named = [item._replace(adapter=item.adapter or base) for item in workload.trace]
             self._workload = replace(workload, trace=named)
-        shared = None if workload else data.source(config.data, self.seed, counter)
+        shared = None if workload else data.source(config.data, self.seed, counter, "", files)
         own = {s.name: s.data for s in load.lora_traffic_split or load.traffic_split if s.data}
         self._sources: dict[str, Source | None] = {
-            name: data.source(own[name], self.seed, counter, name) if name in own else shared
+            name: data.source(own[name], self.seed, counter, name, files) if name in own else shared
             for name in self.shares
         }
         self._sent = 0
@@ -104,6 +106,9 @@ class Plan:
         if "arrivals" in self.config.load.model_fields_set:
             return self._times(stage, rng)
         times = np.array([item.at for item in items], np.float64)
+        if self._workload and self._workload.trace and (span := times[-1] - times[0]):
+            # This part of a trace may be far busier or quieter than the trace's mean.
+            times *= (len(times) - 1) / span
         scaled: NDArray[np.float64] = (times - times[0]) / (stage.rate or 1)
         return scaled
 

@@ -93,6 +93,9 @@ class Data(Section):
     shared_prefix: SharedPrefix = Field(default_factory=SharedPrefix)
     trace: Trace | None = None
     workload: str = ""  # ours
+    trace_time_unit: Literal["s", "ms", "us", "ns"] | None = None  # ours
+    trace_block_tokens: int | None = Field(None, ge=1, le=10_000_000)  # ours
+    read_requests: int | None = Field(None, ge=2)  # ours
     use_chat_template: Any = ignored("use api.type chat, and the server applies its template")
     multimodal: Any = ignored("only text is sent")
     conversation_replay: Any = ignored("that data type is not supported")

@@ -56,6 +56,8 @@ class Target:
         fields = {"model": model, "max_tokens": ask.output_tokens, **self._fixed}
         if self._api.type == "chat":
             fields["messages"] = [{"role": r, "content": text} for r, text in ask.messages if text]
+            if ask.verbatim:
+                fields |= ask.verbatim
         else:
             fields["prompt"] = "".join([text for _, text in ask.messages])
         body = json.dumps(fields, separators=(",", ":")).encode()

@@ -2,10 +2,12 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import islice
 from random import Random
+from typing import Any
 
-from warmroute.workload import generated, split, traces
+from warmroute.workload import chats, generated, split, traces
 from warmroute.workload.item import Item
 
 # In requests, so that a burst is the same traffic at any rate.
@@ -27,6 +29,8 @@ class Workload:
     burst: float = 1.0
     # After each this many requests, the adapters' shares are dealt anew. 0 is never.
     shift_every: int = 0
+    # For reports: how much of its file was read, and what was skipped.
+    reading: Mapping[str, Any] | None = None
 
     def items(self, count: int, seed: int, skip: int = 0) -> list[Item]:
         """At one request a second on average. Divide each time by the rate wanted."""
@@ -72,8 +76,15 @@ def from_trace(name: str, trace: Sequence[Item]) -> Workload:
     return Workload(name, trace=trace, ttft_target=5.0)
 
 
+def from_chats(name: str, found: Sequence[chats.Chat]) -> Workload:
+    """A data set has no times, so it is a workload that can be made at any rate."""
+    return Workload(name, partial(chats.arrivals, [chats.item(each) for each in found]))
+
+
 def with_conversations(trace: Sequence[Item]) -> list[Item]:
-    """Traces do not name them. A turn repeats the last turn's whole blocks, and is longer."""
+    """Most traces do not name them. A turn repeats the last turn's whole blocks, and is longer."""
+    if any(item.conversation is not None for item in trace):
+        return list(trace)
     # Each conversation's number and last prompt size, by that prompt's last whole block.
     open_ends: dict[int, tuple[int, int]] = {}
     linked = []
