@@ -5,6 +5,7 @@ Usage: python -m benchmarks.instant EVENTS_PER_SECOND EVENTS_PER_STREAM PORT...
 
 import asyncio
 import json
+import re
 import sys
 from random import Random
 
@@ -20,6 +21,10 @@ from warmroute.sim.spec import EngineSpec
 
 REAL_PAGE_BYTES = 73_000
 REPLY = Completion("0123456789abcdef", "base", 1_800_000_000, include_usage=True)
+WITHOUT_USAGE = Completion(REPLY.id, REPLY.model, REPLY.created, include_usage=False)
+ASKS_FOR_USAGE = re.compile(rb'"include_usage": ?true')
+# Fields stand before the prompt, or after it if a router has rewritten the body.
+FIELDS_BYTES = 512
 
 
 def whole(body, kind=b"application/json", status=b"200 OK"):
@@ -42,6 +47,7 @@ PAGES = {
     b"/v1/models": whole(json.dumps(MODELS).encode()),
 }
 NOT_FOUND = whole(b"{}", status=b"404 Not Found")
+# How many events each server's open stream has had.
 streams = {}
 
 
@@ -53,46 +59,54 @@ class Server(asyncio.Protocol):
         self.parser.feed_data(data)
 
     def connection_lost(self, error):
-        streams.pop(self.transport, None)
+        streams.pop(self, None)
 
     def on_message_begin(self):
-        self.url, self.size, self.streamed = b"", 0, False
+        self.url, self.size, self.first, self.last = b"", 0, b"", b""
 
     def on_url(self, url):
         self.url += url
 
     def on_body(self, data):
         self.size += len(data)
-        # Before the prompt, or after it if a router has rewritten the body.
-        if b'"stream":true' in data[:2048] + data[-2048:]:
-            self.streamed = True
+        self.first += data[: FIELDS_BYTES - len(self.first)]
+        self.last = (self.last + data[-FIELDS_BYTES:])[-FIELDS_BYTES:]
 
     def on_message_complete(self):
         if self.url != b"/v1/completions":
             self.transport.write(PAGES.get(self.url, NOT_FOUND))
-        elif self.streamed:
-            self.transport.write(STREAM_HEAD + chunk(REPLY.token(0)))
-            streams[self.transport] = 1
+        elif b'"stream":true' in self.first + self.last:
+            self.begin_stream()
         else:
             answer = REPLY.whole(Usage(self.size // 4, 1, 0))
             self.transport.write(whole(json.dumps(answer).encode()))
+
+    def begin_stream(self):
+        self.transport.write(STREAM_HEAD + chunk(REPLY.token(0)))
+        streams[self] = 1
+
+    def ending(self, tokens):
+        """As from vLLM: a chunk for each event, and the usage only if it was asked for."""
+        reply = REPLY if ASKS_FOR_USAGE.search(self.first + self.last) else WITHOUT_USAGE
+        events = reply.closing(Usage(self.size // 4, tokens, 0)).split(b"\n\n")[:-1]
+        return b"".join(chunk(event + b"\n\n") for event in events) + chunk(b"")
 
 
 async def main(rate, length, *ports):
     loop = asyncio.get_running_loop()
     for port in ports:
         await loop.create_server(Server, "127.0.0.1", port, backlog=8192)
-    token, last = chunk(REPLY.token(0)), chunk(REPLY.closing(Usage(256, length, 0))) + chunk(b"")
+    token = chunk(REPLY.token(0))
     due = loop.time()
     while True:
         due = max(due + 1 / rate, loop.time())
         await asyncio.sleep(due - loop.time())
-        for transport, sent in list(streams.items()):
-            streams[transport] = sent + 1
+        for server, sent in list(streams.items()):
+            streams[server] = sent + 1
             if sent == length:
-                del streams[transport]
-            if not transport.is_closing():
-                transport.write(token if sent < length else last)
+                del streams[server]
+            if not server.transport.is_closing():
+                server.transport.write(token if sent < length else server.ending(length))
 
 
 if __name__ == "__main__":

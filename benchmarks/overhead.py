@@ -1,10 +1,15 @@
-"""Router CPU per request and per streamed chunk, beside the Rust routers and nginx."""
+"""Router CPU per request and per streamed chunk, beside the Rust routers and nginx.
+
+All routers run from start to end and take many short turns, so that a noisy moment falls on few
+turns, and on the neighbouring turns of the other routers too.
+"""
 
 import argparse
 import json
+import os
 import subprocess
 import tempfile
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from statistics import median
 
@@ -14,60 +19,90 @@ from benchmarks import rig
 from tests import processes
 from warmroute.config.loader import preset_text
 
-SIZES = {"1 KB": (1_000, 10_000), "32 KB": (32_000, 3_000), "400 KB": (400_000, 500)}
-STREAMS, EVENTS = 128, 300
+# Bytes of a prompt, and the requests of one turn, which lasts about 0.15 s.
+SIZES = {"1 KB": (1_000, 512), "32 KB": (32_000, 256), "400 KB": (400_000, 64)}
+CLIENTS, TURNS_PER_ROUND = 32, 3
+# Streams take one turn in a round, because it lasts two seconds.
+STREAMS, EVENTS, EVENTS_PER_SECOND = 128, 200, 100
+PLAIN = "warmroute, plain"
 ROUTERS = {
-    "warmroute": processes.router,
+    "warmroute": rig.deployed,
+    PLAIN: processes.router,
     "vllm-router": partial(rig.peer, "vllm-router"),
     "vllm-router, 1 thread": partial(rig.peer, "vllm-router", threads=1),
     "smg": partial(rig.peer, "smg"),
     "smg, 1 thread": partial(rig.peer, "smg", threads=1),
     "nginx": partial(rig.peer, "nginx"),
 }
+COLUMNS = [*SIZES, "chunk"]
 
 
-async def measure(router, share=1.0, streams=STREAMS):
-    """Microseconds for each size, then for a chunk."""
-    costs = []
-    for size, count in SIZES.values():
-        prompts, count = rig.Prompts(size), int(count * share)
-        await rig.send(router.url, prompts, count // 5)
-        before = rig.cpu_seconds(router)
-        await rig.send(router.url, prompts, count)
-        costs.append((rig.cpu_seconds(router) - before) / count * 1e6)
-    before = rig.cpu_seconds(router)
-    events = await rig.send(router.url, rig.Prompts(1000), streams, streams, stream=True)
-    assert events == streams * EVENTS, f"only {events} events arrived"
-    return [*costs, (rig.cpu_seconds(router) - before) / events * 1e6]
+async def turn(router, meter, column, prompts):
+    """Microseconds for one request or chunk, on connections that are already open."""
+    streamed = column == "chunk"
+    count = STREAMS if streamed else SIZES[column][1]
+    clients = [
+        await rig.connect(router.url, iter(())) for _ in range(count if streamed else CLIENTS)
+    ]
+    await rig.send_on(clients, (prompts.request() for _ in clients))
+    before = meter.seconds()
+    events = await rig.send_on(clients, (prompts.request(streamed) for _ in range(count)))
+    seconds = meter.seconds() - before
+    for client in clients:
+        client.transport.close()
+    assert not streamed or events == STREAMS * EVENTS, f"only {events} events arrived"
+    return seconds / (events if streamed else count) * 1e6
+
+
+async def measure(routers, columns, rounds):
+    """Each router's idle share of a core, and its cost in each turn of each column."""
+    idle = dict(zip(routers, await rig.idle_cores(routers.values()), strict=True))
+    meters = {name: rig.Meter(router, idle[name]) for name, router in routers.items()}
+    costs = {name: {column: [] for column in columns} for name in routers}
+    for column in columns:
+        size = SIZES[column][0] if column in SIZES else 1000
+        prompts = {name: rig.Prompts(size) for name in routers}
+        # The first turns of requests fill caches, and are not counted.
+        warm_up, turns = (2, rounds * TURNS_PER_ROUND) if column in SIZES else (0, rounds)
+        for number in range(-warm_up, turns):
+            for name in reversed(routers) if number % 2 else routers:
+                cost = await turn(routers[name], meters[name], column, prompts[name])
+                if number >= 0:
+                    costs[name][column].append(cost)
+    return idle, costs
 
 
 def row(name, values, digits=0):
     print(f"| {name} | " + " | ".join(f"{value:,.{digits}f}" for value in values) + " |")
 
 
-def split_costs(urls, runs):
-    """Every request split over a prefill and a decode server, against none."""
+def report(idle, costs, columns, comparisons):
+    """`comparisons` has a row's title, the router above the line, and those that may be below."""
+    print(f"| CPU, µs | {' | '.join(columns)} | Idle, % of a core |")
+    print("|---" * (len(columns) + 2) + "|")
+    for name, turns in costs.items():
+        cells = [f"{median(turns[c]):,.{0 if c in SIZES else 1}f}" for c in columns]
+        print(f"| {name} | {' | '.join(cells)} | {idle[name] * 100:.2f} |")
+    for title, ours, others in comparisons:
+        if ours in costs and others:
+            cheapest = {c: min((costs[name][c] for name in others), key=median) for c in columns}
+            cells = [rig.paired_ratio(costs[ours][c], cheapest[c]) for c in columns]
+            print(f"| {title} | {' | '.join(cells)} | |")
+
+
+@contextmanager
+def splitting(urls):
+    """A router that splits every request over a prefill and a decode server."""
     roles = ["prefill", "decode"] * (len(urls) // 2)
     entries = [
         {"address": "127.0.0.1", "port": url.rpartition(":")[2], "labels": {"llm-d.ai/role": role}}
         for url, role in zip(urls, roles, strict=True)
     ]
-    costs = {"plain": [], "split": []}
     with tempfile.NamedTemporaryFile("w") as listing:
         print(json.dumps({"endpoints": entries}), file=listing, flush=True)
-        for _ in range(runs):
-            with processes.router(urls) as router:
-                costs["plain"].append(uvloop.run(measure(router))[1:3])
-            config = preset_text("pd-decode-first")
-            with processes.router(
-                [], "--endpoints-file", listing.name, "--config-text", config
-            ) as router:
-                costs["split"].append(uvloop.run(measure(router))[1:3])
-    plain, split = ([*map(median, zip(*each, strict=True))] for each in costs.values())
-    print("| CPU, µs | 32 KB | 400 KB |\n|---|---|---|")
-    row("plain, default policy", plain)
-    row("split, pd-decode-first", split)
-    row("ratio", [s / p for s, p in zip(split, plain, strict=True)], 2)
+        flags = ("--endpoints-file", listing.name, "--config-text", preset_text("pd-decode-first"))
+        with processes.router([], *flags) as router:
+            yield router
 
 
 @contextmanager
@@ -82,38 +117,28 @@ def release(commit, urls):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--runs", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--only", nargs="+", choices=ROUTERS, default=list(ROUTERS))
+    parser.add_argument("--columns", nargs="+", choices=COLUMNS, default=COLUMNS)
     parser.add_argument("--split", action="store_true", help="measure split requests instead")
     parser.add_argument("--against", metavar="COMMIT", help="also measure warmroute as it was then")
     args = parser.parse_args()
-    routers = {name: ROUTERS[name] for name in args.only}
+    starts, columns = {name: ROUTERS[name] for name in args.only}, args.columns
+    rust = [name for name in starts if name.startswith(("vllm", "smg"))]
+    comparisons = [(f"{n} ÷ the cheapest Rust router", n, rust) for n in ("warmroute", PLAIN)]
     if args.against:
-        routers = {args.against: partial(release, args.against)} | routers
-    runs = {name: [] for name in routers}
-    with rig.instant_servers(8, 100, EVENTS) as urls:
-        if args.split:
-            split_costs(urls, args.runs)
-            return
-        # Routers take turns, so that a noisy minute does not fall on one of them.
-        for _ in range(args.runs):
-            for name in runs:
-                with routers[name](urls) as router:
-                    runs[name].append(uvloop.run(measure(router)))
-    medians = {name: [*map(median, zip(*costs, strict=True))] for name, costs in runs.items()}
-    print(f"| CPU, µs | {' | '.join(SIZES)} | chunk |\n|---|---|---|---|---|")
-    for name, costs in medians.items():
-        row(name, costs)
-    rust = [costs for name, costs in medians.items() if name.startswith(("vllm", "smg"))]
-    if rust and "warmroute" in medians:
-        columns = zip(medians["warmroute"], *rust, strict=True)
-        row("warmroute over the cheapest Rust row", [c[0] / min(c[1:]) for c in columns], 2)
-    if args.against and "warmroute" in medians:
-        ratios = [
-            [ours / theirs for ours, theirs in zip(*pair, strict=True)]
-            for pair in zip(runs["warmroute"], runs[args.against], strict=True)
-        ]
-        row(f"warmroute over {args.against}", [*map(median, zip(*ratios, strict=True))], 2)
+        starts = {args.against: partial(release, args.against), PLAIN: ROUTERS[PLAIN]} | starts
+        comparisons.append((f"{PLAIN} ÷ {args.against}", PLAIN, [args.against]))
+    if args.split:
+        starts, columns = {PLAIN: ROUTERS[PLAIN], "split": splitting}, ["32 KB", "400 KB"]
+        comparisons = [("split ÷ plain", "split", [PLAIN])]
+    # The clients and the servers keep to one core. The routers may use any.
+    core = max(os.sched_getaffinity(0))
+    with rig.instant_servers(8, EVENTS_PER_SECOND, EVENTS, core) as urls, ExitStack() as stack:
+        routers = {name: stack.enter_context(start(urls)) for name, start in starts.items()}
+        rig.pin(os.getpid(), core)
+        idle, costs = uvloop.run(measure(routers, columns, args.rounds))
+    report(idle, costs, columns, comparisons)
 
 
 if __name__ == "__main__":

@@ -8,12 +8,15 @@ from statistics import median
 import uvloop
 
 from benchmarks import rig
-from benchmarks.overhead import EVENTS, SIZES, measure, row
+from benchmarks.overhead import row
 from benchmarks.scale import decision_microseconds
 from tests import processes
 from tests.real.cluster import valkey
 
 RUNS = 3
+# Bytes of a prompt, and how many requests are sent.
+SIZES = {"1 KB": (1_000, 10_000), "32 KB": (32_000, 3_000), "400 KB": (400_000, 500)}
+STREAMS, EVENTS = 64, 300
 
 
 @contextmanager
@@ -42,6 +45,15 @@ def in_turns(contenders, measuring):
     return {name: [*map(median, zip(*costs, strict=True))] for name, costs in runs.items()}
 
 
+async def measure(program):
+    """Microseconds for each size, then for a chunk."""
+    costs = await measure_requests([program], share=0.25)
+    before = rig.cpu_seconds(program)
+    events = await rig.send(program.url, rig.Prompts(1000), STREAMS, STREAMS, stream=True)
+    assert events == STREAMS * EVENTS, f"only {events} events arrived"
+    return [*costs, (rig.cpu_seconds(program) - before) / events * 1e6]
+
+
 def against_echo():
     with rig.instant_servers(8, 50, EVENTS) as urls:
         epp = partial(processes.router, urls, command="epp")
@@ -50,7 +62,7 @@ def against_echo():
             "warmroute epp": lambda: behind_envoy(epp()),
             "without reply bodies": lambda: behind_envoy(epp(), reply_bodies=False),
         }
-        costs = in_turns(contenders, partial(measure, share=0.25, streams=64))
+        costs = in_turns(contenders, measure)
     print(f"| CPU, µs | {' | '.join(SIZES)} | chunk |\n|---|---|---|---|---|")
     for name, values in costs.items():
         row(name, values)
@@ -71,7 +83,7 @@ def pair(urls, *flags, workers=False, command="serve"):
         ]
 
 
-async def measure_pair(programs, share=1.0):
+async def measure_requests(programs, share=1.0):
     costs = []
     for size, count in SIZES.values():
         prompts, count = rig.Prompts(size), int(count * share)
@@ -91,7 +103,7 @@ def sharing():
             contenders = {"two apart": two, "two replicas": partial(two, "--store", store.url)}
             if command == "serve":  # One Envoy thread has one connection, so it feeds one worker.
                 contenders["two workers"] = partial(two, workers=True)
-            costs = in_turns(contenders, partial(measure_pair, share=share))
+            costs = in_turns(contenders, partial(measure_requests, share=share))
             row(f"{command}, two apart", apart := costs.pop("two apart"))
             for name, values in costs.items():
                 ratios = [shared / alone for shared, alone in zip(values, apart, strict=True)]
@@ -99,16 +111,22 @@ def sharing():
 
 
 def sizing():
-    """100k tokens in and 1k out at 50 tokens a second, on 100 servers, at 2 requests a second."""
+    """100k tokens in and 1k out at 50 tokens a second, on 100 servers, at 8 requests a second.
 
-    async def cores(program):
-        prompts = rig.Prompts(400_000, shared_part=0.95)
-        sending = rig.send(program.url, prompts, 80, 40, stream=True, apart=0.5)
-        before = rig.cpu_seconds(program)
-        assert await sending == 80 * 1000
-        return (rig.cpu_seconds(program) - before) / 80
+    Watching the servers costs the same at any rate, so only the rest is multiplied.
+    """
+    count, apart = 160, 0.125
 
-    print("\n| 100k in, 1k out | CPU a request | Cores at 100/s | MB |\n|---|---|---|---|")
+    async def costs(program):
+        (idle,) = await rig.idle_cores([program])
+        meter, prompts = rig.Meter(program, idle), rig.Prompts(400_000, shared_part=0.95)
+        before = meter.seconds()
+        events = await rig.send(program.url, prompts, count, count, stream=True, apart=apart)
+        assert events == count * 1000
+        return idle, (meter.seconds() - before) / count
+
+    print("\n| 100k in, 1k out | Idle, cores | CPU a request | Cores at 100/s | MB |")
+    print("|---|---|---|---|---|")
     with rig.instant_servers(100, 50, 1000) as urls:
         epp = partial(processes.router, urls, command="epp")
         for name, start in {
@@ -117,9 +135,10 @@ def sizing():
             "epp, without reply bodies": lambda: behind_envoy(epp(), reply_bodies=False),
         }.items():
             with start() as program:
-                each = uvloop.run(cores(program))
+                idle, each = uvloop.run(costs(program))
                 size = rig.megabytes(program)
-            print(f"| {name} | {each * 1000:.0f} ms | {each * 100:.1f} | {size:.0f} |", flush=True)
+            figures = f"{idle:.2f} | {each * 1000:.0f} ms | {idle + each * 100:.1f} | {size:.0f}"
+            print(f"| {name} | {figures} |", flush=True)
 
 
 def thousand():

@@ -1,13 +1,17 @@
 """What the benchmarks share: instant servers, peers, a cheap client, and reading CPU time."""
 
 import asyncio
+import ctypes
 import json
+import os
 import resource
 import sys
 import tempfile
+import time
 from contextlib import contextmanager
 from pathlib import Path
 from random import Random
+from statistics import median, quantiles
 
 import psutil
 from httptools import HttpResponseParser
@@ -17,7 +21,7 @@ from tests import processes
 PEERS = Path(__file__).parents[1] / ".peers"
 NGINX = """
 user {user} {group}; daemon off; master_process off; pid nginx.pid; error_log stderr;
-events {{ worker_connections 4096; }}
+events {{ worker_connections 16384; }}
 http {{
   access_log off; client_max_body_size 1m; client_body_buffer_size 1m; keepalive_requests 10000000;
   client_body_temp_path t; proxy_temp_path t; fastcgi_temp_path t; uwsgi_temp_path t; scgi_temp_path t;
@@ -31,18 +35,35 @@ http {{
   }}
 }}
 """  # noqa: E501
+KEY = "sk-benchmark"
+# A limit that is counted against, and never reached.
+TEAMS = {"version": 1, "teams": [{"name": "all", "keys": [KEY], "tokensPerMinute": 10**12}]}
+TARGETS = ("--ttft-target-ms", 2000, "--tpot-target-ms", 50)
+LIBC = ctypes.CDLL(None)
 
 resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
 
 
 @contextmanager
-def instant_servers(count, events_per_second=100, events_per_stream=300):
+def instant_servers(count, events_per_second=100, events_per_stream=300, core=None):
     ports = [processes.free_port() for _ in range(count)]
     command = [sys.executable, "-m", "benchmarks.instant", events_per_second, events_per_stream]
     with processes.running([*command, *ports]) as program:
         urls = [f"http://127.0.0.1:{port}" for port in ports]
         program.wait_for(urls[-1] + "/health")
+        if core is not None:
+            pin(program.pid, core)
         yield urls
+
+
+@contextmanager
+def deployed(urls, *flags, command="serve"):
+    """warmroute with latency targets and a team. Health and continuation are on by default."""
+    with tempfile.NamedTemporaryFile("w", suffix=".yaml") as teams:
+        print(json.dumps(TEAMS), file=teams, flush=True)
+        flags = (*TARGETS, "--teams-file", teams.name, *flags)
+        with processes.router(urls, *flags, command=command) as router:
+            yield router
 
 
 @contextmanager
@@ -72,10 +93,52 @@ def peer(name, urls, threads=None, policy="cache_aware", flags=(), plain=False):
             )
 
 
+def pin(pid, core):
+    """Keeps all threads of a process on one core."""
+    for thread in psutil.Process(pid).threads():
+        os.sched_setaffinity(thread.id, {core})
+
+
+def cpu_clock(program):
+    """A function that gives the CPU seconds of all its threads and children, to the nanosecond."""
+    root, clocks = psutil.Process(program.pid), []
+    for process in (root, *root.children(recursive=True)):
+        clock = ctypes.c_int()
+        if LIBC.clock_getcpuclockid(process.pid, ctypes.byref(clock)) == 0:
+            clocks.append(clock.value)
+    return lambda: sum(map(time.clock_gettime, clocks))
+
+
 def cpu_seconds(program):
-    """User and system time of all its threads and children."""
-    root = psutil.Process(program.pid)
-    return sum(sum(p.cpu_times()[:2]) for p in (root, *root.children(recursive=True)))
+    return cpu_clock(program)()
+
+
+async def idle_cores(programs, seconds=4):
+    """The share of a core that each uses without traffic, to check and scrape its servers."""
+    await asyncio.sleep(1)
+    clocks = [cpu_clock(program) for program in programs]
+    before = [clock() for clock in clocks]
+    await asyncio.sleep(seconds)
+    return [(clock() - start) / seconds for clock, start in zip(clocks, before, strict=True)]
+
+
+class Meter:
+    """A program's CPU time, less what it would have used in that time without traffic."""
+
+    def __init__(self, program, idle_cores=0.0):
+        self.clock, self.idle_cores = cpu_clock(program), idle_cores
+
+    def seconds(self):
+        return self.clock() - self.idle_cores * time.monotonic()
+
+
+def paired_ratio(ours, theirs):
+    """Of figures taken in the same turns: the median ratio, and the middle half of the ratios."""
+    ratios = [a / b for a, b in zip(ours, theirs, strict=True)]
+    if len(ratios) == 1:
+        return f"{ratios[0]:.2f}"
+    low, _, high = quantiles(ratios, method="inclusive")
+    return f"{median(ratios):.2f} ({low:.2f} to {high:.2f})"
 
 
 def megabytes(program):
@@ -97,10 +160,11 @@ class Prompts:
         unique = f"{self.count * 2654435761 % 2**48:012x}"[::-1]
         return self.prefixes[self.count % 16] + unique + self.filler
 
-    def request(self, stream=False):
-        body = f'{{"model":"base","max_tokens":300,"stream":{json.dumps(stream)},"prompt":"'
+    def request(self, stream=False, tokens=300):
+        body = f'{{"model":"base","max_tokens":{tokens},"stream":{json.dumps(stream)},"prompt":"'
         body += self.text() + '"}'
         head = "POST /v1/completions HTTP/1.1\r\nhost: 127.0.0.1\r\ncontent-type: application/json"
+        head += f"\r\nauthorization: Bearer {KEY}"
         return f"{head}\r\ncontent-length: {len(body)}\r\n\r\n{body}".encode()
 
 
@@ -117,6 +181,12 @@ class Client(asyncio.Protocol):
 
     def data_received(self, data):
         self.parser.feed_data(data)
+
+    def go_on(self, requests):
+        """Once it is done: more requests on the same connection."""
+        self.requests, self.done = requests, asyncio.get_running_loop().create_future()
+        self.send_next()
+        return self.done
 
     def send_next(self):
         if (request := next(self.requests, None)) is None:
@@ -141,6 +211,13 @@ class Client(asyncio.Protocol):
 async def connect(url, requests):
     loop, port = asyncio.get_running_loop(), int(url.rpartition(":")[2])
     return (await loop.create_connection(lambda: Client(requests), "127.0.0.1", port))[1]
+
+
+async def send_on(clients, requests):
+    """With clients that are connected and done. Gives the number of token events received."""
+    before = sum(client.events for client in clients)
+    await asyncio.wait_for(asyncio.gather(*(client.go_on(requests) for client in clients)), 400)
+    return sum(client.events for client in clients) - before
 
 
 async def send(url, prompts, count, clients=32, stream=False, apart=0.0):
