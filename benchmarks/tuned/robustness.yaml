@@ -16,15 +16,15 @@ synthetic:
   peer:
     name: synthetic-llm-d-recommended-tuned, adjusted
     batch_tokens: 1024
-    capacity: 6.208
+    capacity: 6.553
     config:
       apiVersion: llm-d.ai/v1alpha1
       kind: EndpointPickerConfig
       plugins:
       - type: prefix-cache-affinity-filter
-        parameters: {affinityThreshold: 0.2769, maxTTFTPenaltyMs: 15000.0}
+        parameters: {affinityThreshold: 0.05, maxTTFTPenaltyMs: 15000.0}
       - {type: token-load-scorer}
-  targets: {batch_tokens: 2048}
+  targets: {batch_tokens: 1024}
   no-targets: {batch_tokens: 1024}
 prefix:
   peer:
@@ -128,6 +128,7 @@ reasoning:
         parameters: {affinityThreshold: 0.2667, maxTTFTPenaltyMs: 18000}
       - {type: token-load-scorer}
   targets: {batch_tokens: 512}
+  no-targets: {batch_tokens: 512}
 conversation-70b:
   peer:
     name: conversation-llm-d-recommended-tuned
@@ -146,14 +147,14 @@ synthetic-32b:
   peer:
     name: llm-d-recommended
     batch_tokens: 512
-    capacity: 1.327
+    capacity: 1.965
     config:
       apiVersion: llm-d.ai/v1alpha1
       kind: EndpointPickerConfig
       plugins:
       - {type: prefix-cache-affinity-filter}
       - {type: token-load-scorer}
-  targets: {batch_tokens: 8192}
+  targets: {batch_tokens: 512}
   no-targets: {batch_tokens: 512}
 conversation-moe:
   peer:
@@ -242,3 +243,15 @@ lora-99:
         - {pluginRef: kv-cache-utilization-scorer, weight: 1.1}
         - {pluginRef: prefix-cache-scorer, weight: 23.6}
         - {pluginRef: lora-affinity-scorer, weight: 2.09}
+conversation-64-servers:
+  peer:
+    name: cache-aware
+    batch_tokens: 1024
+    capacity: 34.89
+    config:
+      apiVersion: llm-d.ai/v1alpha1
+      kind: EndpointPickerConfig
+      plugins:
+      - {type: cache-aware-scorer}
+  targets: {batch_tokens: 512}
+  no-targets: {batch_tokens: 512}
