@@ -50,10 +50,10 @@ def test_a_large_fleet_is_not_credited_with_a_burst_that_it_absorbs(tmp_path):
     flags = ["--servers", 40, "--seeds", 1, "--requests", 600, "--max-requests", 600]
     flags += ["--html", tmp_path / "page"]
     result = run("compare", "default", "round-robin", *flags)
-    (row,) = [line for line in result.stdout.splitlines() if "default" in line]
+    (row,) = [line for line in result.stdout.splitlines() if line.startswith(" default")]
     assert "not found" in row
     for text in (result.stderr, (tmp_path / "page").read_text()):
-        assert "no capacity was found for default: with 600 requests, at " in text
+        assert "no capacity was found for default: with 600 requests, at " in text.lower()
         assert "times as long as a request stays" in text
 
 

@@ -11,15 +11,17 @@ from rich.console import Console
 from rich.progress import Progress
 
 from warmroute.app import process
-from warmroute.cli import bench_flags, bench_inputs, common, output
+from warmroute.cli import bench_flags, bench_inputs, common, output, provenance
 from warmroute.cli.common import Between, Failed, show_warnings
-from warmroute.config.document import ConfigError, Document, read_text
+from warmroute.config.document import ConfigError, Document, printable, read_text
 from warmroute.loadgen import files, settings, tokens
 from warmroute.loadgen.plan import Plan
 from warmroute.loadgen.runner import WARM_UP, OnProgress, Runner
 from warmroute.loadgen.schema import BenchConfig
 from warmroute.loadgen.target import BenchError
-from warmroute.report import bench
+from warmroute.report import bench, bench_diff, bench_run, table
+from warmroute.report.bench_verdict import Pair
+from warmroute.report.stages import Run
 
 PATH = click.Path(path_type=Path)
 
@@ -111,17 +113,18 @@ def _run(config: BenchConfig, counter: tokens.Counter, force: bool) -> bench.Rep
     folder = Path(storage.path.replace("{timestamp}", time.strftime("%Y%m%d-%H%M%S")))
     files.claim(folder, storage.report_file_prefix, force)
     click.echo(f"Sending to {plan.target.url} with --seed {plan.seed}", err=True)
+    setup = provenance.load_test(config, plan.target.url, plan.seed)
     with _progress() as on_progress:
         results = Runner(plan, on_progress).run(stages)
     if not len(results.table()):
         raise BenchError(f"{results.stopped_by} before any request had ended")
     wanted = config.report
     report = bench.build(results, wanted.request_lifecycle.percentiles, wanted.goodput.constraints)
-    report["inputs"] = read
+    report |= {"setup": setup, "inputs": read}
     report["notes"] += [f"{name}: {note}" for name, each in read.items() for note in each["notes"]]
-    for table in bench.tables(report):
-        table.show()
-    for note in report["notes"]:
+    run = Run(report)
+    table.show(bench_run.conclusion(run), bench_run.tables(run))
+    for note in run.notes:
         click.secho(note, bold=True, err=True)
     files.write(folder, config, plan.seed, report, results)
     click.echo(f"Wrote {folder / (storage.report_file_prefix + 'report.html')} and JSON beside it.")
@@ -157,8 +160,9 @@ def _enforce(report: bench.Report, percent: float) -> None:
 
 
 def _diff(paths: tuple[Path, Path], html: Path | None, force: bool) -> None:
-    reports = {str(path): files.read(path) for path in paths}
+    pair = Pair(*map(Run, map(files.read, paths), bench_diff.short_names(*paths)))
     if html:
         output.check_writable(html, force)
-        output.write(html, bench.html(reports))
-    bench.side_by_side(reports).show()
+        output.write(html, bench_diff.html(pair, [str(path) for path in paths]))
+    table.show(pair.conclusion(), bench_diff.tables(pair))
+    show_warnings(map(printable, pair.warnings()))

@@ -1,14 +1,14 @@
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import click
 
-from warmroute.cli import common, inputs, output, scenario, scenario_flags
+from warmroute.cli import common, inputs, output, provenance, scenario, scenario_flags
 from warmroute.config.loader import preset_names
-from warmroute.report import comparison
+from warmroute.report import comparison, policy_verdict, table
 from warmroute.sim.comparison import Comparison
 from warmroute.sim.experiment import LEAST_REQUESTS, MOST_REQUESTS, Experiment
 
@@ -41,7 +41,7 @@ max_requests_option = click.option(
 @click.option(
     "--tail", type=common.Positive(), help="Capacity also needs P99 TTFT within N targets."
 )
-@click.option("--html", type=click.Path(path_type=Path), help="Also write a page with curves.")
+@click.option("--html", type=click.Path(path_type=Path), help="Also write a page with charts.")
 @output.force_option
 def command(
     policies: Sequence[str],
@@ -71,34 +71,19 @@ def command(
         output.check_writable(html, force)
     job = Comparison(base, texts, range(base.seed, base.seed + seeds), rate, tail)
     with output.progress("simulating", job.steps) as step:
-        report = job.run(jobs, step) | inputs.described(base.workload)
+        report = job.run(jobs, step)
+    report |= inputs.described(base.workload) | {"flags": provenance.flags()}
     if rate and base.workload.trace:
-        report["sent_rates"] = sent = _sent_rates(base, rate, job.seeds)
-        if any(abs(each / rate - 1) > RATE_TOLERANCE for each in sent):
-            rates = ", ".join(f"{each:.3g}/s" for each in sent)
-            note = f"--rate is the trace's mean. The parts that the seeds chose came at {rates}"
-            common.show_warnings([note])
-    common.show_warnings([*comparison.caveats(report), *_mistaken_ejections(report)])
+        report["sent_rates"] = _sent_rates(base, rate, job.seeds)
     if as_json:
         click.echo(json.dumps(report, indent=1))
     else:
-        comparison.table(report).show()
+        table.show(policy_verdict.conclusion(report), [comparison.table(report)])
+    common.show_warnings(comparison.caveats(report))
     if html:
-        output.write(html, comparison.html(report))
+        output.write(html, comparison.html(report, provenance.made()))
 
 
 def _sent_rates(base: Experiment, rate: float, seeds: Sequence[int]) -> list[float]:
     ends = (base.workload.items(base.requests, seed)[-1].at for seed in seeds)
     return [rate * (base.requests - 1) / end for end in ends]
-
-
-def _mistaken_ejections(report: dict[str, Any]) -> Iterator[str]:
-    for policy in report["policies"]:
-        points = [point for curve in (policy["runs"], *policy["curves"]) for point in curve]
-        found = [(p["rate"], e) for p in points for e in p["ejections"] if e["mistaken"]]
-        if found:
-            rate, first = found[0]
-            yield (
-                f"under {policy['name']}, servers with no fault were ejected {len(found)} times."
-                f" The first was {first['server']}, at {rate:.3g}/s: {first['reason']}"
-            )

@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from warmroute.cli import common, inputs, output, recording, scenario, scenario_flags
+from warmroute.cli import common, inputs, output, provenance, recording, scenario, scenario_flags
 from warmroute.config.document import printable
 from warmroute.report import plan
 from warmroute.sim.experiment import LEAST_REQUESTS, Experiment
@@ -130,7 +130,7 @@ def command(
     )
     with output.progress("planning", question.steps) as step:
         report = summary(question, answer(question, jobs, step), mean_rate)
-    report |= inputs.described(base.workload)
+    report |= inputs.described(base.workload) | {"flags": provenance.flags()}
     if as_json:
         click.echo(json.dumps(report, indent=1))
     else:
@@ -139,7 +139,7 @@ def command(
             click.echo()
             table.show()
     if html:
-        output.write(html, plan.html(report))
+        output.write(html, plan.html(report, {"Policy": policy} | provenance.made()))
     if not report["plan"]:
         raise SystemExit(1)
 

@@ -13,9 +13,11 @@ import yaml
 from warmroute.config.document import ConfigError, Problem, read_text
 from warmroute.loadgen.schema import BenchConfig
 from warmroute.loadgen.target import BenchError
-from warmroute.report import bench
+from warmroute.report import bench_diff, bench_run
 from warmroute.report.bench import FORMAT_VERSION, Report
+from warmroute.report.bench_verdict import Pair
 from warmroute.report.results import Results
+from warmroute.report.stages import Run
 
 _SUFFIX = "_lifecycle_metrics.json"
 _OURS = ("report.json", "report.html", "config.yaml")
@@ -41,7 +43,7 @@ def write(folder: Path, config: BenchConfig, seed: int, report: Report, results:
         if part
     }
     texts["report.json"] = json.dumps(report)
-    texts["report.html"] = bench.html({folder.name: report})
+    texts["report.html"] = bench_run.html(Run(report))
     texts["config.yaml"] = _config_text(config, seed)
     try:
         for stale in _earlier(folder, prefix):  # Or an adapter of the last run would seem ours.
@@ -65,8 +67,10 @@ def read(path: Path) -> Report:
         report: Report = json.loads(read_text(file, 1 << 30))
         if report["version"] > FORMAT_VERSION:
             raise ConfigError([Problem(str(file), 0, (), "was written by a newer warmroute")])
-        bench.html({"": report})
-    except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
+        # Showing it reads every part that is needed, so a damaged one is refused here.
+        bench_run.html(run := Run(report))
+        bench_diff.html(Pair(run, run), ["", ""])
+    except (ValueError, LookupError, TypeError, AttributeError, ArithmeticError, RecursionError):
         raise ConfigError(
             [Problem(str(file), 0, (), "is not a report of warmroute bench")]
         ) from None

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from warmroute.report.steadiness import Doubt
+from warmroute.report.words import number
 
 # The share of requests that must meet their targets.
 ATTAINMENT = 0.9
@@ -78,7 +79,7 @@ def search(
         doubted = run if run is good and run.trial.doubt else bad if closed else None
         if doubted and (doubt := doubted.trial.doubt):
             if length >= limits.longest:
-                return Capacity(None, length, f"at {doubted.rate:.3g}/s {doubt.reason}")
+                return Capacity(None, length, f"at {number(doubted.rate)}/s {doubt.reason}")
             length = min(length * 2 ** math.ceil(math.log2(doubt.longer)), limits.longest)
             rate, step = doubted.rate, limits.precision if bad else step
             good = bad = last = None
@@ -87,7 +88,8 @@ def search(
                 return Capacity(_crossing(good, bad), length)
             rate = _between(good, bad, limits.precision)
         elif rate < guess * LOWEST_SHARE:
-            return Capacity(0.0, length, f"even at {rate:.2g}/s too few requests were on target")
+            note = f"even at {number(rate)}/s too few requests were on target"
+            return Capacity(0.0, length, note)
         else:
             rate = _beyond(last, run, step, limits.precision)
             last, step = run, min(step**2, LONGEST_STEP)
@@ -123,9 +125,10 @@ def _beyond(last: _Run | None, run: _Run, step: float, precision: float) -> floa
 
 def _what_is_known(good: _Run | None, bad: _Run | None) -> str:
     if good and bad:
-        return f"the search ran out of runs between {good.rate:.3g}/s and {bad.rate:.3g}/s"
+        low, high = number(good.rate), number(bad.rate)
+        return f"the search ran out of runs between {low}/s and {high}/s"
     if good:
-        return f"every rate tried passed, up to {good.rate:.3g}/s"
+        return f"every rate tried passed, up to {number(good.rate)}/s"
     if bad:
-        return f"every rate tried failed, down to {bad.rate:.3g}/s"
+        return f"every rate tried failed, down to {number(bad.rate)}/s"
     return "the search ran out of runs before one was steady"

@@ -1,129 +1,184 @@
 """The report of `warmroute compare`, as a table and as a page."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from html import escape
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from statistics import mean
 from typing import Any
 
-from warmroute.report import page
+from warmroute.report import chart, page, terms, words
+from warmroute.report import policy_verdict as verdict
 from warmroute.report.capacity import ATTAINMENT
+from warmroute.report.policy_verdict import Policy, Report
 from warmroute.report.steadiness import Steadiness
-from warmroute.report.table import Table, milliseconds
+from warmroute.report.table import Bad, Table, milliseconds
 
-Report = dict[str, Any]
+_PASS_LINE = "The dashed line is the 90% that a rate needs to pass."
 
 
 def table(report: Report) -> Table:
-    searched = report["policies"][0]["capacity"] is not None
-    seeds = len(report["seeds"])
-    title = (
-        f"Simulated: {report['workload']} on {report['servers']} servers,"
-        f" {report['requests']:,} requests, {seeds} seed{'s' * (seeds > 1)}."
-        f" Targets: TTFT {report['ttft_target'] * 1000:g} ms,"
-        f" TPOT {report['tpot_target'] * 1000:g} ms."
-        f" Ceiling: {report['ceiling']:.3g}/s."
-        f" {'Other than capacity, figures' if searched else 'Figures'} are at {report['rate']:g}/s."
+    policies, searched = verdict.ranked(report), verdict.searched(report)
+    runs = [run for policy in policies for run in policy["runs"]]
+    cells: dict[str, Callable[[Policy], str]] = {"policy": lambda policy: policy["name"]}
+    if searched:
+        cells["capacity /s"] = lambda policy: capacity_cell(policy["capacity"])
+    else:
+        cells["on target %"] = _on_target
+    if len(policies) > 1:
+        cells["difference"] = lambda policy: _difference(report, policies[0], policy)
+    cells |= {
+        "on target %": _on_target,
+        "TTFT p50/p90/p99 ms": lambda policy: _percentiles(policy, "ttft"),
+        "TPOT p50/p90/p99 ms": lambda policy: _percentiles(policy, "tpot"),
+        "hit rate": lambda policy: f"{mean(_each(policy, 'hit_rate')):.0%}",
+        "adapter loads": lambda policy: f"{mean(_each(policy, 'adapter_loads')):,.0f}",
+    }
+    if any(run["split_share"] for run in runs):
+        cells["split"] = lambda policy: f"{mean(_each(policy, 'split_share')):.0%}"
+    caption = (
+        f"{report['requests']:,} requests, {words.count(len(report['seeds']), 'seed')}."
+        f" Ceiling: {words.number(report['ceiling'])}/s."
+        f" {'Other than capacity, figures' if searched else 'Figures'}"
+        f" are at {words.number(report['rate'], 6)}/s."
     )
-    columns = ["policy", "capacity /s", "on target %", "TTFT p50/p90/p99 ms", "TPOT p50/p90/p99 ms"]
-    rows = []
-    for policy in _ranked(report):
-        runs = policy["runs"]
-        rows.append(
-            [
-                policy["name"],
-                capacity_cell(policy["capacity"] or [None]),
-                _with_range([100 * run["attainment"] for run in runs], "{:.1f}"),
-                _percentiles(runs, "ttft"),
-                _percentiles(runs, "tpot"),
-                f"{mean(run['hit_rate'] for run in runs):.0%}",
-                f"{mean(run['adapter_loads'] for run in runs):,.0f}",
-                f"{mean(run['split_share'] for run in runs):.0%}",
-            ]
-        )
-    columns += ["hit rate", "adapter loads", "split"]
-    any_split = any(run["split_share"] for policy in report["policies"] for run in policy["runs"])
-    for row in (columns, *rows):
-        if not any_split:
-            del row[-1]
-        if not searched:
-            del row[1]
     if report.get("faults") or report.get("client_timeout"):
-        title += f" Faults: {'; '.join(report['faults']) or 'none'}."
-        columns += ["lost", "ejections"]
-        for row, policy in zip(rows, _ranked(report), strict=True):
-            row.append(_with_range([run["lost"] for run in policy["runs"]], "{:.0f}"))
-            row.append(_with_range([len(run["ejections"]) for run in policy["runs"]], "{:.0f}"))
-    return Table(title, columns, rows)
+        caption += f" Faults: {'; '.join(report['faults']) or 'none'}."
+        cells["lost"] = lambda policy: _with_range(_each(policy, "lost"), "{:,.0f}".format)
+        cells["ejections"] = lambda policy: _with_range(
+            list(map(len, _each(policy, "ejections"))), "{:,.0f}".format
+        )
+    rows = [[cell(policy) for cell in cells.values()] for policy in policies]
+    return Table("By policy", list(cells), rows, caption)
 
 
 def capacity_cell(by_seed: Sequence[float | None]) -> str:
     """A mean of only the seeds that gave a figure would flatter the policy."""
     known = [rate for rate in by_seed if rate is not None]
-    return _with_range(known, "{:.3g}") if len(known) == len(by_seed) else "not found"
+    return _with_range(known, words.number) if len(known) == len(by_seed) else "not found"
 
 
 def caveats(report: Report) -> Iterator[str]:
-    """Why a capacity is missing, and which runs at a given rate were too short to trust."""
+    """Why a capacity is missing, which runs were too short to trust, and needless ejections."""
     for policy in report["policies"]:
+        name, point = policy["name"], verdict.lightest(policy)
         notes = zip(policy["capacity_requests"], policy["capacity_notes"], strict=True)
-        for requests, note in [each for each in notes if each[1]][:1]:
-            yield f"no capacity was found for {policy['name']}: with {requests:,} requests, {note}"
-    if report["policies"][0]["capacity"] is None:
+        if 0 in (policy["capacity"] or ()):
+            at, why = words.number(point["rate"]), verdict.why_missed(report, point)
+            yield f"no rate is light enough for {name}: at {at}/s, {why}"
+        else:
+            for requests, note in [each for each in notes if each[1]][:1]:
+                yield f"no capacity was found for {name}: with {requests:,} requests, {note}"
+    if not verdict.searched(report):
         runs = [run for policy in report["policies"] for run in policy["runs"]]
         passed = (
             Steadiness(**run["steadiness"]) for run in runs if run["attainment"] >= ATTAINMENT
         )
         if doubt := next(filter(None, map(Steadiness.too_short, passed)), None):
             yield f"the fleet may not keep up this rate: {doubt.reason}. Raise --requests."
+    yield from _mistaken_ejections(report)
 
 
-def html(report: Report) -> str:
-    def lines(value: Callable[[dict[str, Any]], float]) -> dict[str, page.Line]:
-        found: dict[str, page.Line] = {}
-        for policy in _ranked(report):
+def html(report: Report, made: Mapping[str, str]) -> str:
+    """`made` says when and by which version. The JSON has neither, so that it repeats exactly."""
+    searched, shown = verdict.searched(report), table(report)
+    settings = {"Targets": verdict.targets(report), "Seeds": words.setting(report["seeds"]), **made}
+    settings |= {flag: words.setting(value) for flag, value in report["flags"].items()}
+    columns = {k.capitalize(): v for k, v in terms.COMPARE_COLUMNS.items() if k in shown.columns}
+    return page.page(
+        "Routing policies compared",
+        verdict.conclusion(report),
+        page.warnings(caveat[0].upper() + caveat[1:] for caveat in caveats(report)),
+        shown.html(),
+        page.charts(*(_search_charts(report) if searched else _rate_charts(report))),
+        page.settings(settings),
+        page.terms((terms.SEARCH if searched else {}) | terms.COMPARE | columns),
+    )
+
+
+def _search_charts(report: Report) -> Iterator[str]:
+    policies = verdict.ranked(report)
+
+    def lines(value: Callable[[dict[str, Any]], float]) -> dict[str, chart.Line]:
+        found: dict[str, chart.Line] = {}
+        for policy in policies:
             by_rate = defaultdict(list)
             # One seed's search makes a clean curve; several, at unlike rates, a jagged one.
-            for point in (*(policy["curves"] or [[]])[0], policy["runs"][0]):
+            for point in (*policy["curves"][0], policy["runs"][0]):
                 by_rate[point["rate"]].append(value(point))
             found[policy["name"]] = [(rate, mean(by_rate[rate])) for rate in sorted(by_rate)]
         return found
 
-    rate, longest = "requests a second", 5 * report["ttft_target"]
-    return page.page(
-        "Routing policies compared",
-        table(report).html(),
-        *(f"<p>Warning: {escape(caveat)}</p>" for caveat in caveats(report)),
-        page.chart(
-            "Requests inside both targets, first seed",
-            rate,
-            "%",
-            lines(lambda point: 100 * point["attainment"]),
-            mark=90,
-        ),
-        page.chart(
-            f"P99 TTFT, first seed, cut off at {longest:g} s",
-            rate,
-            "seconds",
-            lines(lambda point: min(point["ttft"]["p99"] or longest, longest)),
-            mark=report["ttft_target"],
-        ),
+    capacities = {policy["name"]: verdict.merit(policy) for policy in policies}
+    if not any(capacities.values()):
+        # Curves would lie flat on an axis, and the times are what show how far off a target is.
+        yield from _rate_charts(report)
+        return
+    caption = "The dashed line is the ceiling." * bool(report["ceiling"])
+    yield chart.bars("Capacity", "/s", capacities, report["ceiling"], caption)
+    rate, target = "requests a second", 1000 * report["ttft_target"]
+    on_target = lines(lambda point: 100 * point["attainment"])
+    caption = f"The first seed only. {_PASS_LINE}"
+    yield chart.lines("On target by rate", rate, "%", on_target, 100 * ATTAINMENT, caption)
+    longest = 5 * target
+    caption = (
+        f"The first seed only, cut off at {words.number(longest)} ms."
+        " The dashed line is the TTFT target."
     )
+    tails = lines(lambda point: min(1000 * (point["ttft"]["p99"] or longest), longest))
+    yield chart.lines("p99 TTFT by rate", rate, "ms", tails, target, caption)
 
 
-def _ranked(report: Report) -> list[dict[str, Any]]:
-    def merit(policy: dict[str, Any]) -> float:
-        values = policy["capacity"] or [run["attainment"] for run in policy["runs"]]
-        return -1.0 if None in values else float(mean(values))
+def _rate_charts(report: Report) -> Iterator[str]:
+    policies, at = verdict.ranked(report), f"At {words.a_second(report['rate'])}."
+    shares = {policy["name"]: 100 * mean(_each(policy, "attainment")) for policy in policies}
+    yield chart.bars("On target", "%", shares, 100 * ATTAINMENT, f"{at} {_PASS_LINE}")
+    for time in ("ttft", "tpot"):
+        seconds = {policy["name"]: verdict.mean_seconds(policy, time, "p90") for policy in policies}
+        times = {name: value and 1000 * value for name, value in seconds.items()}
+        target = 1000 * report[f"{time}_target"]
+        caption = f"{at} The dashed line is the target, {words.number(target, 6)} ms."
+        yield chart.bars(f"p90 {time.upper()}", " ms", times, target, caption)
+    hits = {policy["name"]: 100 * mean(_each(policy, "hit_rate")) for policy in policies}
+    yield chart.bars("Hit rate", "%", hits, caption=at)
 
-    return sorted(report["policies"], key=merit, reverse=True)
+
+def _mistaken_ejections(report: Report) -> Iterator[str]:
+    for policy in report["policies"]:
+        points = [point for curve in (policy["runs"], *policy["curves"]) for point in curve]
+        found = [(p["rate"], e) for p in points for e in p["ejections"] if e["mistaken"]]
+        if found:
+            rate, first = found[0]
+            yield (
+                f"under {policy['name']}, servers with no fault were ejected {len(found)} times."
+                f" The first was {first['server']}, at {words.number(rate)}/s: {first['reason']}"
+            )
 
 
-def _with_range(values: Sequence[float], form: str) -> str:
-    low, middle, high = (form.format(v) for v in (min(values), mean(values), max(values)))
+def _each(policy: Policy, key: str) -> list[Any]:
+    return [run[key] for run in policy["runs"]]
+
+
+def _on_target(policy: Policy) -> str:
+    shares = _each(policy, "attainment")
+    cell = _with_range([100 * share for share in shares], "{:.1f}".format)
+    return Bad(cell) if mean(shares) < ATTAINMENT else cell
+
+
+def _difference(report: Report, best: Policy, policy: Policy) -> str:
+    if policy is best or not verdict.merit(best) or verdict.merit(policy) is None:
+        return "-"
+    lead = verdict.lead(report, best, policy)
+    if verdict.searched(report):
+        size = words.change(verdict.merit(best), verdict.merit(policy))
+    else:
+        size = f"{words.signed(-lead.gap)} points"
+    return size if lead.is_clear or lead.margin is None else f"{size}, within noise"
+
+
+def _with_range(values: Sequence[float], form: Callable[[float], str]) -> str:
+    low, middle, high = map(form, (min(values), mean(values), max(values)))
     return middle if low == high else f"{middle} ({low}-{high})"
 
 
-def _percentiles(runs: Sequence[dict[str, Any]], name: str) -> str:
-    columns = ([run[name][p] for run in runs if run[name][p] is not None] for p in runs[0][name])
-    return " / ".join(milliseconds(mean(values) if values else None) for values in columns)
+def _percentiles(policy: Policy, time: str) -> str:
+    means = (verdict.mean_seconds(policy, time, each) for each in ("p50", "p90", "p99"))
+    return " / ".join(map(milliseconds, means))

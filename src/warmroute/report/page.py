@@ -1,89 +1,107 @@
-"""One HTML file that needs nothing else: tables, and line charts as inline SVG."""
+"""One HTML file that needs nothing else: a conclusion, its evidence, the settings and the terms."""
 
-import math
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Iterable, Mapping, Sequence
 from html import escape
 
-# Paul Tol's "muted" scheme after a strong first colour; it suits colour-blind readers.
-COLOURS = (
-    "#d1410c", "#332288", "#117733", "#88ccee", "#aa4499",
-    "#999933", "#44aa99", "#cc6677", "#882255", "#777777",
-)  # fmt: skip
+# The greys and the signal colours are the dashboard's.
 _STYLE = """
-body { font: 15px/1.5 system-ui, sans-serif; color: #1c1c1c; max-width: 68rem; margin: 2rem auto;
-  padding: 0 1rem }
-h2 { font-size: 1.1rem; margin: 2rem 0 .3rem }
-table { border-collapse: collapse; font-variant-numeric: tabular-nums }
-th, td { padding: .25rem .6rem; text-align: right; border-bottom: 1px solid #ddd }
-th:first-child, td:first-child { text-align: left; overflow-wrap: anywhere }
-svg { width: 100%; max-width: 52rem; font-size: 12px; display: block }
-.key { margin-right: 1rem; display: inline-block }
-.key i { display: inline-block; width: .8em; height: .8em; margin-right: .3em }
+:root { --line: #e4e7ec; --quiet: #626b7d; --accent: #3056d3 }
+* { box-sizing: border-box }
+body { font: 15px/1.5 system-ui, sans-serif; color: #161b26; background: #f5f6f8;
+  max-width: 70rem; margin: 0 auto; padding: 2rem 1rem; overflow-wrap: break-word }
+h1 { font-size: .8rem; letter-spacing: .06em; text-transform: uppercase; color: var(--quiet) }
+h1, h2, p, dl, dd, ul, figure { margin: 0 }
+h2 { font-size: 1rem }
+header { margin-bottom: 1.5rem; max-width: 56rem }
+header p { margin-top: .4rem }
+.conclusion { font-size: clamp(1.2rem, 3vw, 1.6rem); line-height: 1.3; font-weight: 600;
+  margin: .4rem 0 .7rem }
+section, figure { background: #fff; border: 1px solid var(--line); border-radius: 10px;
+  padding: 1rem; margin-bottom: 1rem; min-width: 0 }
+.caption { color: var(--quiet); font-size: .87rem }
+.warnings { background: #fff8eb; border-color: #f0cf94; padding: .7rem 1rem }
+.warnings ul { padding-left: 1.1rem }
+/* The shade at the right edge shows only while there is more to scroll to. */
+.scroll { overflow-x: auto; margin-top: .5rem; background:
+  linear-gradient(#fff, #fff) right / 1rem 100% no-repeat local,
+  linear-gradient(to left, #0003, #0000) right / .7rem 100% no-repeat }
+table { border-collapse: collapse; font-variant-numeric: tabular-nums; font-size: .92rem;
+  width: 100% }
+th, td { padding: .35rem .6rem; text-align: right; border-bottom: 1px solid var(--line) }
+th { color: var(--quiet); font-size: .8rem; font-weight: 500; vertical-align: bottom }
+td { white-space: nowrap }
+tr:last-child td { border: 0 }
+tr > :first-child { text-align: left; padding-left: 0 }
+td.long { white-space: normal; min-width: 10rem; max-width: 26rem; text-align: left }
+.bad { color: #c4221b; font-weight: 600 }
+summary { color: var(--accent); cursor: pointer; margin-top: .5rem }
+dl { display: grid; grid-template-columns: repeat(auto-fill, minmax(min(100%, 15rem), 1fr));
+  gap: .6rem 1.5rem; margin-top: .6rem; font-size: .9rem }
+dt { color: var(--quiet) }
+#terms dl { grid-template-columns: repeat(auto-fill, minmax(min(100%, 26rem), 1fr)) }
+#terms dt { color: inherit; font-weight: 600 }
+.charts { display: grid; column-gap: 1rem;
+  grid-template-columns: repeat(auto-fit, minmax(min(100%, 26rem), 1fr)) }
+.charts > figure:first-child:nth-last-child(odd) { grid-column: 1 / -1 }
+.plot { padding: 2rem 1rem 2.8rem 3rem }
+.plot > svg { display: block; width: 100%; height: 12rem; font-size: 12px; fill: var(--quiet) }
+svg { overflow: visible }
+.keys { display: flex; flex-wrap: wrap; gap: 0 1rem; font-size: .87rem }
+.key { min-width: 0 }
+.key i { display: inline-block; width: .7em; height: .7em; margin-right: .4em; border-radius: 50% }
+.bar { display: grid; grid-template-columns: minmax(0, 1fr) auto; column-gap: 1rem;
+  margin-top: .6rem; font-size: .9rem }
+.track { grid-column: 1 / -1; position: relative; height: .7rem; background: #f0f2f5 }
+.track i { position: absolute; height: 100% }
+.track s { position: absolute; inset-block: -.2rem; border-left: 2px dashed #161b26 }
+@media (max-width: 30rem) {
+  body { padding: 1rem .6rem }
+  section, figure { padding: .7rem }
+  table { font-size: .85rem }
+  th, td { padding-inline: .4rem }
+}
 """
-_WIDTH, _HEIGHT, _LEFT, _RIGHT, _TOP, _BOTTOM = 760, 340, 64, 20, 12, 44
-
-Line = Sequence[tuple[float, float]]
 
 
-def page(title: str, *parts: str) -> str:
-    """`parts` are HTML already."""
+def page(title: str, conclusion: Sequence[str], *parts: str) -> str:
+    """The first sentence of `conclusion` is the headline. `parts` are HTML already."""
+    headline, *rest = map(prose, conclusion)
     return (
         '<!doctype html><html lang="en"><meta charset="utf-8">'
         '<meta name="viewport" content="width=device-width">'
         f"<title>{escape(title)}</title><style>{_STYLE}</style>"
-        f"<h1>{escape(title)}</h1>{''.join(parts)}</html>\n"
+        f'<header><h1>{escape(title)}</h1><p class="conclusion">{headline}</p>'
+        f"{''.join(f'<p>{sentence}</p>' for sentence in rest)}</header>{''.join(parts)}</html>\n"
     )
 
 
-def chart(
-    title: str, x_label: str, y_label: str, lines: Mapping[str, Line], mark: float | None = None
-) -> str:
-    """`mark` draws a dashed level, such as a target."""
-    points = [point for line in lines.values() for point in line]
-    if not points:
-        return ""
-    xs = _ticks(max(x for x, _ in points))
-    ys = _ticks(max(*(y for _, y in points), mark or 0))
-
-    def place(x: float, y: float) -> tuple[float, float]:
-        across = _LEFT + x / xs[-1] * (_WIDTH - _LEFT - _RIGHT)
-        return round(across, 1), round(
-            _HEIGHT - _BOTTOM - y / ys[-1] * (_HEIGHT - _TOP - _BOTTOM), 1
-        )
-
-    def level(y: float, style: str) -> str:
-        at = place(0, y)[1]
-        return f'<path d="M{_LEFT} {at}H{_WIDTH - _RIGHT}" {style}/>'
-
-    def text(x: float, y: float, words: str, anchor: str = "middle", more: str = "") -> str:
-        return f'<text x="{x}" y="{y}" text-anchor="{anchor}" {more}>{escape(words)}</text>'
-
-    shapes = [level(y, 'stroke="#e4e4e4"') for y in ys]
-    shapes += [text(_LEFT - 6, place(0, y)[1] + 4, f"{y:g}", "end") for y in ys]
-    shapes += [text(place(x, 0)[0], _HEIGHT - _BOTTOM + 16, f"{x:g}") for x in xs]
-    shapes.append(text(_WIDTH / 2, _HEIGHT - 6, x_label))
-    shapes.append(text(-_HEIGHT / 2, 14, y_label, more='transform="rotate(-90)"'))
-    if mark is not None:
-        shapes.append(level(mark, 'stroke="#555" stroke-dasharray="5 4"'))
-    keys = []
-    for index, (name, line) in enumerate(lines.items()):
-        colour, placed = COLOURS[index % len(COLOURS)], [place(*point) for point in line]
-        path = " ".join(f"{x},{y}" for x, y in placed)
-        dots = "".join(
-            f'<circle cx="{x}" cy="{y}" r="2.5"/>' for x, y in placed[:: len(placed) // 40 + 1]
-        )
-        shapes.append(
-            f'<g fill="{colour}"><title>{escape(name)}</title>{dots}'
-            f'<polyline points="{path}" fill="none" stroke="{colour}" stroke-width="2"/></g>'
-        )
-        keys.append(f'<span class="key"><i style="background:{colour}"></i>{escape(name)}</span>')
-    svg = f'<svg viewBox="0 0 {_WIDTH} {_HEIGHT}" role="img">{"".join(shapes)}</svg>'
-    return f"<h2>{escape(title)}</h2>{svg}<div>{''.join(keys)}</div>"
+def prose(text: str) -> str:
+    """As HTML, in which a long path breaks between its parts."""
+    return re.sub(r"(?<=\w)/(?=\w\w)", r"\g<0><wbr>", escape(text))
 
 
-def _ticks(top: float) -> list[float]:
-    """Round numbers from 0 that cover `top`."""
-    top = top or 1.0
-    power = 10.0 ** math.floor(math.log10(top / 6))
-    step = next(power * factor for factor in (1, 2, 5, 10) if top / (power * factor) <= 6)
-    return [round(step * n, 12) for n in range(math.ceil(top / step - 1e-9) + 1)]
+def heading(title: str, caption: str) -> str:
+    return f'<h2>{escape(title)}</h2><p class="caption">{prose(caption)}</p>'
+
+
+def warnings(sentences: Iterable[str]) -> str:
+    items = "".join(f"<li>{prose(sentence)}</li>" for sentence in sentences)
+    return items and f'<section class="warnings"><ul>{items}</ul></section>'
+
+
+def charts(*figures: str) -> str:
+    return f'<div class="charts">{"".join(figures)}</div>'
+
+
+def settings(values: Mapping[str, str], title: str = "Settings") -> str:
+    return f'<section class="settings"><h2>{escape(title)}</h2>{_pairs(values)}</section>'
+
+
+def terms(meanings: Mapping[str, str]) -> str:
+    return f'<section id="terms"><h2>Terms</h2>{_pairs(meanings)}</section>'
+
+
+def _pairs(values: Mapping[str, str]) -> str:
+    each = (f"<div><dt>{prose(k)}</dt><dd>{prose(v)}</dd></div>" for k, v in values.items())
+    return f"<dl>{''.join(each)}</dl>"

@@ -1,10 +1,9 @@
 """The report of `warmroute plan`, as sentences, a table and a page."""
 
-from collections.abc import Iterator
-from html import escape
+from collections.abc import Iterator, Mapping
 from typing import Any
 
-from warmroute.report import page
+from warmroute.report import chart, page, terms, words
 from warmroute.report.table import Table, milliseconds
 
 Report = dict[str, Any]
@@ -24,19 +23,19 @@ def table(report: Report) -> Table | None:
     for key, name in (("other_designs", "other design"), ("other_policies", "")):
         for fleet in report[key]:
             rows.append(_row(name or fleet["policy"], fleet, fleet["run"] or fleet["next_cheaper"]))
-    title = (
-        f"Simulated: {report['workload']} at {report['rate']:.4g}/s."
-        f" Targets: TTFT {report['ttft_target'] * 1000:g} ms,"
-        f" TPOT {report['tpot_target'] * 1000:g} ms. Counts are without spares."
+    title = "Fleets"
+    caption = (
+        f"Simulated: {report['workload']} at {words.number(report['rate'], 4)}/s, with one seed."
+        f" Targets: {_targets(report)}. Counts are without spares."
     )
     columns = ["fleet", "engine", "servers", "prefill", "batch", "slots", "simulated", "passes"]
     columns += ["on target %", "p90 TTFT ms", "p90 TPOT ms"]
     if not any(row[-1] for row in rows):
-        return Table(title, columns, [row[:-1] for row in rows]) if rows else None
-    return Table(title, [*columns, "cost an hour"], rows)
+        return Table(title, columns, [row[:-1] for row in rows], caption) if rows else None
+    return Table(title, [*columns, "cost an hour"], rows, caption)
 
 
-def html(report: Report) -> str:
+def html(report: Report, made: Mapping[str, str]) -> str:
     priced = bool(report["plan"] and report["plan"]["cost_per_hour"])
     key, unit = ("cost_per_hour", "cost an hour") if priced else ("servers", "servers")
     lines: dict[str, list[tuple[float, float]]] = {}
@@ -44,12 +43,20 @@ def html(report: Report) -> str:
         if fleet[key]:
             lines.setdefault(fleet["policy"], []).append((fleet["rate"], fleet[key]))
     rows = table(report)
+    settings = {"Targets": _targets(report), **made}
+    settings |= {flag: words.setting(value) for flag, value in report["flags"].items()}
     return page.page(
         "Capacity plan",
-        *(f"<p>{escape(sentence)}</p>" for sentence in sentences(report)),
+        sentences(report),
         rows.html() if rows else "",
-        page.chart("Cost against load, with spares", "requests a second", unit, lines),
+        chart.lines("Cost against load, with spares", "requests a second", unit, lines),
+        page.settings(settings),
+        page.terms(terms.PLAN),
     )
+
+
+def _targets(report: Report) -> str:
+    return words.targets({name: report[f"{name}_target"] for name in ("ttft", "tpot")})
 
 
 def _of_plan(report: Report) -> Iterator[str]:
@@ -57,19 +64,19 @@ def _of_plan(report: Report) -> Iterator[str]:
     run, cheaper = plan["run"], plan["next_cheaper"]
     parts = [plan["engine"]]
     if plan["gpus"]:
-        parts.append(_count(plan["gpus"], "GPU"))
+        parts.append(words.count(plan["gpus"], "GPU"))
     if prefill := plan["prefill_servers"]:
         parts.append(f"{prefill} for prefill and {plan['servers'] - prefill} for decode")
     if plan["spares"]:
         parts.append(f"{plan['spares']} of the servers spare")
     if plan["cost_per_hour"]:
         parts.append(f"{plan['cost_per_hour']:,.2f} an hour")
-    need = f"{_about(run)}{_count(plan['servers'], 'server')}"
+    need = f"{_about(run)}{words.count(plan['servers'], 'server')}"
     yield f"{_load(report)} needs {need} ({', '.join(parts)})."
-    slots = f" and {_count(plan['adapter_slots'], 'adapter slot')}" * report["has_adapters"]
+    slots = f" and {words.count(plan['adapter_slots'], 'adapter slot')}" * report["has_adapters"]
     yield f"Each server has a batch of {plan['batch_tokens']:,} tokens{slots}."
     if cheaper:
-        fewer = _count(cheaper["servers"], "server") + " in service" * bool(plan["spares"])
+        fewer = words.count(cheaper["servers"], "server") + " in service" * bool(plan["spares"])
         yield f"The limit is {plan['limit']}. With {fewer}, {_achieved(cheaper)}."
     else:
         yield "No fleet of this design is smaller, so it may have room for more traffic."
@@ -77,7 +84,7 @@ def _of_plan(report: Report) -> Iterator[str]:
         if rival["servers"]:
             more = rival["servers"] - plan["servers"]
             gap = f"{abs(more)} {'more' if more > 0 else 'fewer'}" if more else "the same"
-            need = _about(rival["run"]) + _count(rival["servers"], "server")
+            need = _about(rival["run"]) + words.count(rival["servers"], "server")
             yield f"{rival['policy']} would need {need}: {gap}."
         else:
             yield f"{rival['policy']} fails even with {rival['next_cheaper']['servers']} servers."
@@ -99,7 +106,7 @@ def _of_no_plan(report: Report) -> Iterator[str]:
 
 
 def _load(report: Report) -> str:
-    rate, mean = f"{report['rate']:.4g}", f"{report['mean_rate']:.4g}"
+    rate, mean = words.number(report["rate"], 4), words.number(report["mean_rate"], 4)
     peak = f" (the peak; the mean is {mean})" if rate != mean else ""
     return f"{report['workload']} at {rate} requests a second{peak}"
 
@@ -113,10 +120,6 @@ def _achieved(run: dict[str, Any]) -> str:
 
 def _about(run: dict[str, Any]) -> str:
     return "about " if run["simulated_servers"] < run["servers"] else ""
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
 
 
 def _row(name: str, fleet: dict[str, Any], run: dict[str, Any]) -> list[str]:

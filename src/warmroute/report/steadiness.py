@@ -10,6 +10,8 @@ from dataclasses import dataclass
 from statistics import fmean
 from typing import NamedTuple
 
+from warmroute.report.words import number
+
 # Caches fill during the first fifth, and the last requests enjoy a fleet that is emptying.
 SCORED = (0.2, 0.95)
 # So that the unscored first fifth lasts two stays.
@@ -50,7 +52,7 @@ class Steadiness:
     def too_short(self) -> Doubt | None:
         if self.stays >= LEAST_STAYS:
             return None
-        reason = f"the run lasted only {self.stays:.2g} times as long as a request stays"
+        reason = f"the run lasted only {number(self.stays, 2)} times as long as a request stays"
         return Doubt(reason, LEAST_STAYS / max(self.stays, 1e-3))
 
     def doubt_of_pass(self) -> Doubt | None:

@@ -1,0 +1,73 @@
+"""What a report records of how it was made."""
+
+from collections.abc import Iterator
+from datetime import UTC, datetime
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import click
+from pydantic import BaseModel
+
+from warmroute.loadgen.schema import BenchConfig, Distribution
+
+# These change no figure.
+_OUTPUT_FLAGS = ("html", "force", "jobs", "as_json")
+# These change none either, or have a place of their own in the report.
+_KEYS_LEFT_OUT = ("version", "storage", "report", "server.base_url", "load.base_seed")
+# Flags and config files differ in their defaults, so these are recorded even if nobody set them.
+_KEYS_ALWAYS = (
+    *("load", "load.type", "load.arrivals", "load.warmup", "load.request_timeout"),
+    *("data", "data.type", "api", "api.type", "api.streaming", "server.ignore_eos"),
+)
+
+
+def now() -> str:
+    return datetime.now(UTC).strftime("%Y-%m-%d %H:%M UTC")
+
+
+def made() -> dict[str, str]:
+    return {"Date": now(), "warmroute": version("warmroute")}
+
+
+def flags() -> dict[str, Any]:
+    """Each flag of the running command that has a value, given or by default."""
+    context, found = click.get_current_context(), {}
+    for option in context.command.params:
+        value = context.params.get(option.name or "")
+        if isinstance(option, click.Argument) or option.name in _OUTPUT_FLAGS:
+            continue
+        # A flag whose default is None can also be switched off.
+        if value is None or value == () or (value is False and not option.secondary_opts):
+            continue
+        found[option.opts[0]] = str(value) if isinstance(value, Path) else value
+    return found
+
+
+def load_test(config: BenchConfig, url: str, seed: int) -> dict[str, Any]:
+    """Call it as the run starts."""
+    return {
+        "url": url,
+        "started_at": now(),
+        "seed": seed,
+        "warmroute": version("warmroute"),
+        "config": dict(_keys(config)),
+    }
+
+
+def _keys(section: BaseModel, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for name, field in type(section).model_fields.items():
+        key, value = prefix + name, getattr(section, name)
+        # Keys, tokens and headers are the fields with no `repr`.
+        if not field.repr or field.exclude or key in _KEYS_LEFT_OUT or value in (None, [], ""):
+            continue
+        if name not in section.model_fields_set and key not in _KEYS_ALWAYS:
+            continue
+        if isinstance(value, Distribution) and value.type == "fixed":
+            yield key, value.mean
+        elif isinstance(value, BaseModel):
+            yield from _keys(value, f"{key}.")
+        elif isinstance(value, list):
+            yield key, [dict(_keys(v)) if isinstance(v, BaseModel) else v for v in value]
+        else:
+            yield key, value

@@ -1,0 +1,183 @@
+"""Reads a load test's report, new or stored, one stage at a time."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from warmroute.report import noise, words
+from warmroute.report.bench import CAPACITY_NOTE, NO_CAPACITY_NOTE, Report
+from warmroute.report.capacity import ATTAINMENT
+from warmroute.report.chart import Line
+from warmroute.report.lifecycle import Summary
+from warmroute.report.table import Bad
+
+PASS_PERCENT = 100 * ATTAINMENT
+TIMES = {
+    "TTFT": "time_to_first_token",
+    "TPOT": "time_per_output_token",
+    "latency": "request_latency",
+}
+# Rates or sizes that differ by less than this share are taken to be alike.
+ALIKE = 0.1
+
+
+@dataclass(frozen=True)
+class Group:
+    """Some requests: those of a stage, an adapter or a server."""
+
+    summary: Summary
+
+    @property
+    def count(self) -> int:
+        return int(self.summary["load_summary"]["count"])
+
+    @property
+    def failed(self) -> int:
+        return int(self.summary["failures"]["count"])
+
+    @property
+    def answered(self) -> float:
+        """In percent."""
+        return 100 * (1 - self.failed / self.count)
+
+    @property
+    def on_target(self) -> float | None:
+        """In percent; None without targets."""
+        goodput = self.summary["successes"].get("goodput_metrics")
+        return float(goodput["goodput_percentage"]) if goodput else None
+
+    @property
+    def on_target_cell(self) -> str:
+        if (percent := self.on_target) is None:
+            return "-"
+        return (Bad if percent < PASS_PERCENT else str)(f"{percent:.1f}%")
+
+    @property
+    def merit(self) -> tuple[float, float]:
+        """Sorts the worst first."""
+        share = self.answered if self.on_target is None else self.on_target
+        return share, -(self.seconds("latency", "p99") or 0)
+
+    def seconds(self, time: str, percentile: str = "median") -> float | None:
+        stat = self.summary["successes"]["latency"][TIMES[time]]
+        return float(stat[percentile]) if stat else None
+
+    def curve(self, time: str) -> Line:
+        """Milliseconds by percentile."""
+        stat = self.summary["successes"]["latency"][TIMES[time]] or {}
+        named = {"p50" if key == "median" else key: value for key, value in stat.items()}
+        return sorted((float(key[1:]), 1000 * v) for key, v in named.items() if key.startswith("p"))
+
+
+@dataclass(frozen=True)
+class Stage(Group):
+    number: int
+    # None if the stage was too short, or the report is older than they are.
+    slices: dict[str, list[Any]] | None
+    adapters: dict[str, Group]
+
+    @property
+    def rate(self) -> float:
+        """0 in a closed loop."""
+        return float(self.summary["load_summary"]["requested_rate"] or 0)
+
+    @property
+    def sent_rate(self) -> float:
+        return float(self.summary["load_summary"]["achieved_rate"] or 0)
+
+    @property
+    def size(self) -> float:
+        """The rate, or the number of clients."""
+        return self.rate or float(self.summary["load_summary"]["concurrency"])
+
+    @property
+    def load(self) -> str:
+        """Two stages with the same text had the same load."""
+        return f"{words.number(self.rate)}/s" if self.rate else self.load_in_words
+
+    @property
+    def load_in_words(self) -> str:
+        return words.a_second(self.rate) if self.rate else words.count(int(self.size), "client")
+
+    @property
+    def strayed(self) -> bool:
+        """Whether it sent at another rate, by more than random arrivals explain."""
+        if not (self.rate and self.sent_rate):
+            return False
+        return abs(self.sent_rate / self.rate - 1) > max(ALIKE, 3 / math.sqrt(self.count))
+
+    def share_margin(self, name: str) -> float | None:
+        """Of `on_target` or `answered`, in points."""
+        if not self.slices or (margin := noise.margin(self.slices[name])) is None:
+            return None
+        return max(margin, noise.least_margin(getattr(self, name), self.count))
+
+    def latency_margin(self) -> float | None:
+        """Of the median, in seconds."""
+        medians = self.slices["median_latency"] if self.slices else []
+        return noise.margin([median for median in medians if median is not None])
+
+
+class Run:
+    def __init__(self, report: Report, name: str = "") -> None:
+        self.report, self.name = report, name
+        # For sentences, where a name such as after would read as a word.
+        self.quoted = f'"{name}"'
+        self.targets: dict[str, float] = report["targets"]
+        self.capacity: float | None = report["capacity"]
+        self.stages = list(self._stages())
+        # A sweep may try a rate again for longer, and then the later stage counts.
+        self.by_load = {s.load: s for s in sorted(self.stages, key=lambda stage: stage.size)}
+        notes: list[str] = report["notes"]
+        self.notes = [n for n in notes if not n.startswith((CAPACITY_NOTE, NO_CAPACITY_NOTE))]
+        self.why_no_capacity = "".join(n for n in notes if n.startswith(NO_CAPACITY_NOTE))
+        self.is_sweep = self.capacity is not None or bool(self.why_no_capacity)
+
+    @property
+    def main_stage(self) -> Stage:
+        """The highest load that passed, or else the lightest. Without targets, the highest."""
+        stages = list(self.by_load.values())
+        if not self.targets:
+            return stages[-1]
+        passed = [stage for stage in stages if (stage.on_target or 0) >= PASS_PERCENT]
+        passed = [stage for stage in passed if stage.size <= (self.capacity or math.inf)]
+        return passed[-1] if passed else stages[0]
+
+    def capacity_range(self) -> tuple[float | None, float | None]:
+        """The nearest rates at which a stage passed, and failed, by more than its noise."""
+        passed, failed = [], []
+        for stage in self.by_load.values():
+            if self.capacity and (margin := stage.share_margin("on_target")) is not None:
+                lead = (stage.on_target or 0) - PASS_PERCENT
+                if lead >= margin and stage.rate <= self.capacity:
+                    passed.append(stage.rate)
+                elif lead < -margin and stage.rate >= self.capacity:
+                    failed.append(stage.rate)
+        return max(passed, default=None), min(failed, default=None)
+
+    def on_target_curve(self) -> Line:
+        return [(s.size, s.on_target) for s in self.by_load.values() if s.on_target is not None]
+
+    def settings(self) -> dict[str, str]:
+        shown = {"Targets": words.targets(self.targets)}
+        if not (setup := self.report.get("setup")):
+            return shown | {"URL, date, seed and others": "not recorded in this report"}
+        return shown | {
+            "URL": str(setup["url"]),
+            "Started": str(setup["started_at"]),
+            "Seed": str(setup["seed"]),
+            "warmroute": str(setup["warmroute"]),
+            **self.config(),
+        }
+
+    def config(self) -> dict[str, str]:
+        config = self.report.get("setup", {}).get("config", {})
+        return {key: words.setting(value) for key, value in config.items()}
+
+    def _stages(self) -> Iterator[Stage]:
+        slices, adapters = self.report.get("slices"), self.report["adapter_stages"]
+        for number, summary in enumerate(self.report["stages"]):
+            if summary:
+                own = {name: Group(each[number]) for name, each in adapters.items() if each[number]}
+                yield Stage(summary, number, slices[number] if slices else None, own)

@@ -1,0 +1,218 @@
+"""What a reader sees on the pages of bench and compare."""
+
+import json
+import re
+
+import pytest
+
+from tests.browser import chromium
+from tests.released.served import FILES
+from tests.report import made_up
+from tests.report.made_up import at_rate, comparison, load_test, pair, searched
+from warmroute.cli import main, provenance
+from warmroute.report import bench_diff, bench_run
+from warmroute.report import comparison as compare
+from warmroute.report.stages import Run
+
+DESKTOP, PHONE = 1200, 360
+MANY = [f"customer-{n}" for n in range(200)]
+LONG_PATH = "/srv/experiments/routing/december/overnight/candidates/tuned"
+MARKUP = '<img src=x onerror="document.title=1"><b>'
+
+
+@pytest.fixture(scope="module")
+def tab():
+    with chromium() as browser:
+        yield browser.new_page()
+
+
+@pytest.fixture
+def show(tab):
+    def load(html, width=DESKTOP):
+        tab.set_viewport_size({"width": width, "height": 800})
+        tab.set_content(html)
+        return Page(tab)
+
+    return load
+
+
+class Page:
+    def __init__(self, tab):
+        self.tab = tab
+
+    def texts(self, selector):
+        return self.tab.locator(selector).all_inner_texts()
+
+    @property
+    def opening(self):
+        return " ".join(self.texts("header p"))
+
+    def rows(self, title):
+        """Those that show, with the headings first."""
+        rows = self.texts(f"section:has(h2:text-is('{title}')) > .scroll tr")
+        return [row.split("\t") for row in rows]
+
+    def pairs(self, selector):
+        return dict(zip(self.texts(f"{selector} dt"), self.texts(f"{selector} dd"), strict=True))
+
+
+def one_run(report):
+    return bench_run.html(Run(report))
+
+
+def diff(runs, paths=("before", "after")):
+    return bench_diff.html(runs, paths)
+
+
+def policies(*each, **keys):
+    return compare.html(comparison(*each, **keys), provenance.made())
+
+
+def test_sweeps_are_ranked_by_capacity_and_meet_only_at_equal_rates(show):
+    page = show(diff(made_up.two_sweeps()))
+    assert page.opening.startswith(
+        '"after" is better: its capacity is 134 requests a second, 12.8 times the 10.5 of "before".'
+        " That is beyond the noise"
+    )
+    by_load = {row[0]: row[1:4] for row in page.rows("By load")}
+    assert by_load["10/s"] == ["97.5%", "100.0%", "+2.5 points"]
+    assert by_load["160/s"] == ["-", "10.0%", "-"]
+    assert "(all)" not in by_load
+
+
+def test_a_note_names_its_run(show):
+    (note,) = show(diff(made_up.two_sweeps())).texts(".warnings li")
+    assert note.startswith('"before": Stopped early')
+
+
+def test_unlike_targets_get_a_warning_and_decide_nothing(show):
+    page = show(diff(pair(load_test({10: 0.8}), load_test({10: 0.8}, ttft=2, pace=2))))
+    (warning,) = page.texts(".warnings li")
+    assert '"before" has TTFT 100 ms; "after" has TTFT 2,000 ms' in warning
+    assert '"before" is better than "after": its median latency' in page.opening
+    assert ["on target", "80.0%", "100.0%", "-"] in page.rows("At 10 requests a second")
+
+
+def test_unlike_loads_get_a_warning_and_no_winner(show):
+    page = show(diff(pair(load_test({10: 1}), load_test({50: 0.5}))))
+    assert page.opening == "The runs cannot be ranked: they have no load in common."
+    assert '"before" ran at 10/s; "after" ran at 50/s' in page.texts(".warnings li")[0]
+
+
+def test_a_comparison_has_a_column_of_differences(show):
+    before, after = load_test({10: 1}, ttft=1), load_test({10: 1}, ttft=1, pace=1.5)
+    rows = {row[0]: row[-1] for row in show(diff(pair(before, after))).rows("At 10 requests a second")}
+    assert (rows[""], rows["TTFT p50 ms"], rows["on target"]) == ("difference", "+50%", "0 points")
+
+
+@pytest.mark.parametrize("render", [one_run, lambda report: diff(pair(report, report))])
+def test_a_load_test_gives_its_targets_url_date_and_seed_but_no_secret(show, render):
+    html = render(load_test({10: 1}))
+    settings = show(html).pairs(".settings")
+    assert (settings["Targets"], settings["URL"]) == ("TTFT 100 ms", made_up.URL)
+    assert (settings["Seed"], settings["data.input_distribution"]) == ("4711", "256")
+    assert re.fullmatch(r"\d{4}-\d\d-\d\d \d\d:\d\d UTC", settings["Started"])
+    assert made_up.SECRET not in html
+
+
+def test_of_200_adapters_the_total_and_the_worst_lead_and_charts_say_whom_they_leave_out(show):
+    page = show(one_run(load_test({20: 1}, adapters=MANY, requests=400, slow=["customer-150"])))
+    assert "The worst of 200 adapters at 20/s is customer-150" in page.opening
+    names = [row[0] for row in page.rows("By adapter")[1:]]
+    assert names[:2] == ["(all)", "customer-150"] and len(names) == 11
+    assert page.tab.locator("details tr:has(td)").count() == 190
+    chart = "figure:has-text('TTFT by percentile')"
+    assert "the worst 7 of 200 adapters" in page.texts(f"{chart} .caption")[0]
+    assert page.texts(f"{chart} .key")[:2] == ["(all)", "customer-150"]
+
+
+def test_a_stored_report_opens_and_says_what_it_lacks(show):
+    old = json.loads((FILES / "bench-report.json").read_text())
+    rate = old["stages"][0]["load_summary"]["requested_rate"]
+    page = show(diff(pair(old, load_test({rate: 1}, ttft=2))))
+    assert "Whether that is noise cannot be known" in page.opening
+    assert "not recorded in this report" in page.pairs(".settings").values()
+
+
+def test_compare_says_which_policy_to_pick(show):
+    page = show(policies(searched("rr", 60, [50, 51, 49]), searched("default", 60, [75, 76, 74])))
+    assert page.opening.startswith(
+        "default is best: its capacity is 75 requests a second, 50% more than the 50 of rr."
+        " That is beyond noise"
+    )
+    assert [row[2] for row in page.rows("By policy")] == ["difference", "-", "-33%"]
+
+
+def test_compare_defines_its_terms_and_every_dashed_line(show):
+    page = show(policies(searched("default", 60, [75, 76])))
+    assert {"Capacity", "Ceiling", "Brackets", "Noise", "TTFT"} <= page.pairs("#terms").keys()
+    captions = page.texts("figure:has([stroke-dasharray], s) .caption")
+    assert len(captions) == 3 and all("The dashed line is the" in each for each in captions)
+
+
+def test_compare_records_each_flag_that_changes_the_result(show):
+    given = "--tail 3 --die-at 0.5 --burst 4 --no-stream --adapter-slots 2 --no-cache-answers"
+    with main.get_command(None, "compare").make_context("compare", given.split()):
+        flags = provenance.flags()
+    settings = show(policies(searched("default", 60, [75]), flags=flags)).pairs(".settings")
+    wanted = {"--tail": "3", "--die-at": "0.5", "--burst": "4", "--no-stream": "on"}
+    wanted |= {"--adapter-slots": "2", "--cache-answers": "off", "--servers": "8", "Seeds": "1"}
+    assert wanted.items() <= settings.items() and "Date" in settings
+
+
+def test_compare_at_one_rate_draws_a_bar_for_each_policy(show):
+    page = show(policies(at_rate("rr", 80, [0.5]), at_rate("default", 80, [1.0])))
+    bars = page.tab.locator("figure").first.locator(".track i")
+    default, rr = (bar.bounding_box()["width"] for bar in bars.all())
+    assert rr / default == pytest.approx(0.5, abs=0.01)
+    assert not page.texts("circle")
+
+
+def test_a_target_that_nothing_meets_gets_a_reason(show):
+    hopeless = [searched(name, 1, [0.0], tpot=0.007) for name in ("default", "rr")]
+    opening = show(policies(*hopeless, tpot_target=0.001)).opening
+    assert opening.startswith("No policy meets the targets at any rate")
+    assert "p90 TPOT is 7.0 ms, over its target of 1 ms" in opening
+
+
+def test_large_rates_have_no_exponents(show):
+    fast = policies(searched("a", 1.2e6, [1.5e6, 1.6e6]), searched("b", 1.2e6, [1200, 1300]))
+    sweep = one_run(load_test({1200: 1, 2400: 0.5}, capacity=1500))
+    for html, figure in ((fast, "1,250 (1,200-1,300)"), (sweep, "1,500 requests a second")):
+        (text,) = show(html).texts("body")
+        assert figure in text and not re.search(r"\de[+-]\d", text)
+
+
+# Each run of letters and digits that a line's end cuts in two.
+BROKEN_WORDS = """() => {
+  const walker = document.createTreeWalker(document.body, NodeFilter.SHOW_TEXT), broken = [];
+  for (let node; (node = walker.nextNode()); )
+    for (const word of node.data.matchAll(/\\w+/g)) {
+      const range = new Range();
+      range.setStart(node, word.index);
+      range.setEnd(node, word.index + word[0].length);
+      if (range.getClientRects().length > 1) broken.push(word[0]);
+    }
+  return broken;
+}"""
+
+
+@pytest.mark.parametrize("width", [PHONE, DESKTOP])
+def test_names_stay_whole_and_the_page_fits_the_screen(show, width):
+    report = load_test({10: 1, 20: 0.9}, adapters=["summaries", "legal_contracts", LONG_PATH])
+    paths = [LONG_PATH, f"{LONG_PATH}/again"]
+    both = policies(searched(LONG_PATH, 60, [75, 76]), searched("default", 60, [50, 51]))
+    for html in (one_run(report), diff(pair(report, report, paths), paths), both):
+        page = show(html, width)
+        assert page.tab.evaluate(BROKEN_WORDS) == []
+        assert page.tab.evaluate("document.documentElement.scrollWidth") <= width
+
+
+def test_names_from_users_stay_text(show):
+    data = {"type": "jsonl", "path": MARKUP}
+    report = load_test({10: 1}, adapters=[MARKUP, "b"], slow=[MARKUP], data=data)
+    runs = pair(report, load_test({10: 1}), [MARKUP, "b"])
+    named = policies(searched(MARKUP, 60, [75]), workload=MARKUP, flags={"--workload": MARKUP})
+    for html in (one_run(report), diff(runs, [MARKUP, "b"]), named):
+        page = show(html)
+        assert MARKUP in page.opening and not page.texts("img, b")
