@@ -1,6 +1,7 @@
 """Reports built from results in memory, with figures that a test chooses."""
 
 from dataclasses import asdict
+from functools import cache
 from random import Random
 
 from warmroute.cli import provenance
@@ -29,7 +30,7 @@ def load_test(
         results.stages.append(StageInfo(rate, 0))
         for n in range(requests):
             at, adapter = start + n / rate, adapters[n % len(adapters)]
-            late = share(n) if callable(share) else int(n * share + share) == int(n * share)
+            late = share(n) if callable(share) else n * round(100 * share) % 100 >= 100 * share
             first = at + (0.05 + 0.02 * rng.random()) * pace + 0.5 * (late or adapter in slow)
             end = first + (0.3 + 0.1 * rng.random()) * pace
             times = {"first_token": first, "last_token": end, "end": end}
@@ -51,6 +52,13 @@ def pair(before, after, names=("before", "after")):
     return Pair(*map(Run, (before, after), names))
 
 
+@cache
+def many_adapters():
+    names = [f"customer-{n}" for n in range(200)]
+    return load_test({20: 1}, adapters=names, slow=["customer-150"])
+
+
+@cache
 def two_sweeps():
     """Pooled, the first has 94% on target, and the far better second has 80%."""
     return pair(

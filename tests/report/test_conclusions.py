@@ -99,8 +99,7 @@ def test_the_terminal_gives_both_capacities_first_and_names_the_run_of_a_note(tm
 def test_a_narrow_terminal_shows_the_worst_of_200_adapters_with_whole_names(capsys, monkeypatch):
     for name, value in {"TTY_COMPATIBLE": "1", "COLUMNS": "60", "TERM": "xterm"}.items():
         monkeypatch.setenv(name, value)
-    names = [f"customer-{n}" for n in range(200)]
-    run = Run(load_test({20: 1}, adapters=names, slow=["customer-150"]))
+    run = Run(made_up.many_adapters())
     table.show([], bench_run.tables(run))
     shown = capsys.readouterr().out
     rows = [line for line in shown.splitlines() if "customer-" in line or "(all)" in line]

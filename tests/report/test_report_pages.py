@@ -15,7 +15,6 @@ from warmroute.report import comparison as compare
 from warmroute.report.stages import Run
 
 DESKTOP, PHONE = 1200, 360
-MANY = [f"customer-{n}" for n in range(200)]
 LONG_PATH = "/srv/experiments/routing/december/overnight/candidates/tuned"
 MARKUP = '<img src=x onerror="document.title=1"><b>'
 
@@ -75,7 +74,7 @@ def test_sweeps_are_ranked_by_capacity_and_meet_only_at_equal_rates(show):
         " That is beyond the noise"
     )
     by_load = {row[0]: row[1:4] for row in page.rows("By load")}
-    assert by_load["10/s"] == ["97.5%", "100.0%", "+2.5 points"]
+    assert by_load["10/s"] == ["98.0%", "100.0%", "+2.0 points"]
     assert by_load["160/s"] == ["-", "10.0%", "-"]
     assert "(all)" not in by_load
 
@@ -101,7 +100,9 @@ def test_unlike_loads_get_a_warning_and_no_winner(show):
 
 def test_a_comparison_has_a_column_of_differences(show):
     before, after = load_test({10: 1}, ttft=1), load_test({10: 1}, ttft=1, pace=1.5)
-    rows = {row[0]: row[-1] for row in show(diff(pair(before, after))).rows("At 10 requests a second")}
+    rows = {
+        row[0]: row[-1] for row in show(diff(pair(before, after))).rows("At 10 requests a second")
+    }
     assert (rows[""], rows["TTFT p50 ms"], rows["on target"]) == ("difference", "+50%", "0 points")
 
 
@@ -116,7 +117,7 @@ def test_a_load_test_gives_its_targets_url_date_and_seed_but_no_secret(show, ren
 
 
 def test_of_200_adapters_the_total_and_the_worst_lead_and_charts_say_whom_they_leave_out(show):
-    page = show(one_run(load_test({20: 1}, adapters=MANY, requests=400, slow=["customer-150"])))
+    page = show(one_run(made_up.many_adapters()))
     assert "The worst of 200 adapters at 20/s is customer-150" in page.opening
     names = [row[0] for row in page.rows("By adapter")[1:]]
     assert names[:2] == ["(all)", "customer-150"] and len(names) == 11

@@ -82,7 +82,7 @@ def prose(text: str) -> str:
 
 
 def heading(title: str, caption: str) -> str:
-    return f'<h2>{escape(title)}</h2><p class="caption">{prose(caption)}</p>'
+    return f'<h2>{prose(title)}</h2><p class="caption">{prose(caption)}</p>'
 
 
 def warnings(sentences: Iterable[str]) -> str:
@@ -95,7 +95,7 @@ def charts(*figures: str) -> str:
 
 
 def settings(values: Mapping[str, str], title: str = "Settings") -> str:
-    return f'<section class="settings"><h2>{escape(title)}</h2>{_pairs(values)}</section>'
+    return f'<section class="settings"><h2>{prose(title)}</h2>{_pairs(values)}</section>'
 
 
 def terms(meanings: Mapping[str, str]) -> str:
