@@ -169,6 +169,14 @@ def test_compare_at_one_rate_draws_a_bar_for_each_policy(show):
     assert not page.texts("circle")
 
 
+def test_compare_shows_skipped_rows_and_the_rate_that_was_really_sent(show):
+    inputs = {"trace": {"format": "Azure", "notes": ["2 rows were skipped"]}}
+    page = show(policies(at_rate("default", 50, [1.0]), inputs=inputs, sent_rates=[2400]))
+    sent, skipped = page.texts(".warnings li")
+    assert sent.endswith("came at 2,400/s") and skipped == "trace: 2 rows were skipped"
+    assert page.pairs(".settings")["File trace"] == "format Azure"
+
+
 def test_a_target_that_nothing_meets_gets_a_reason(show):
     hopeless = [searched(name, 1, [0.0], tpot=0.007) for name in ("default", "rr")]
     opening = show(policies(*hopeless, tpot_target=0.001)).opening

@@ -19,7 +19,7 @@ from warmroute.loadgen.plan import Plan
 from warmroute.loadgen.runner import WARM_UP, OnProgress, Runner
 from warmroute.loadgen.schema import BenchConfig
 from warmroute.loadgen.target import BenchError
-from warmroute.report import bench, bench_diff, bench_run, table
+from warmroute.report import bench, bench_diff, bench_run, recorded, table
 from warmroute.report.bench_verdict import Pair
 from warmroute.report.stages import Run
 
@@ -121,7 +121,7 @@ def _run(config: BenchConfig, counter: tokens.Counter, force: bool) -> bench.Rep
     wanted = config.report
     report = bench.build(results, wanted.request_lifecycle.percentiles, wanted.goodput.constraints)
     report |= {"setup": setup, "inputs": read}
-    report["notes"] += [f"{name}: {note}" for name, each in read.items() for note in each["notes"]]
+    report["notes"] += recorded.notes_on_files(report)
     run = Run(report)
     table.show(bench_run.conclusion(run), bench_run.tables(run))
     for note in run.notes:

@@ -13,8 +13,6 @@ from warmroute.sim.comparison import Comparison
 from warmroute.sim.experiment import LEAST_REQUESTS, MOST_REQUESTS, Experiment
 
 USUAL = ("default", "round-robin", "least-in-flight", "llm-d-lora", "cache-aware", "lmetric")
-# Five times the chance variation of a Poisson stream over the default 3,000 requests.
-RATE_TOLERANCE = 0.1
 
 max_requests_option = click.option(
     "--max-requests",

@@ -5,13 +5,15 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from statistics import mean
 from typing import Any
 
-from warmroute.report import chart, page, terms, words
+from warmroute.report import chart, page, recorded, terms, words
 from warmroute.report import policy_verdict as verdict
 from warmroute.report.capacity import ATTAINMENT
 from warmroute.report.policy_verdict import Policy, Report
 from warmroute.report.steadiness import Steadiness
 from warmroute.report.table import Bad, Table, milliseconds
 
+# Five times the chance variation of a Poisson stream over the default 3,000 requests.
+RATE_TOLERANCE = 0.1
 _PASS_LINE = "The dashed line is the 90% that a rate needs to pass."
 
 
@@ -74,6 +76,10 @@ def caveats(report: Report) -> Iterator[str]:
         )
         if doubt := next(filter(None, map(Steadiness.too_short, passed)), None):
             yield f"the fleet may not keep up this rate: {doubt.reason}. Raise --requests."
+    sent = report.get("sent_rates", ())
+    if any(abs(each / report["rate"] - 1) > RATE_TOLERANCE for each in sent):
+        rates = ", ".join(f"{words.number(each)}/s" for each in sent)
+        yield f"--rate is the trace's mean. The parts that the seeds chose came at {rates}"
     yield from _mistaken_ejections(report)
 
 
@@ -81,12 +87,13 @@ def html(report: Report, made: Mapping[str, str]) -> str:
     """`made` says when and by which version. The JSON has neither, so that it repeats exactly."""
     searched, shown = verdict.searched(report), table(report)
     settings = {"Targets": verdict.targets(report), "Seeds": words.setting(report["seeds"]), **made}
-    settings |= {flag: words.setting(value) for flag, value in report["flags"].items()}
+    settings |= recorded.flags(report) | recorded.files(report)
     columns = {k.capitalize(): v for k, v in terms.COMPARE_COLUMNS.items() if k in shown.columns}
+    warnings = (caveat[0].upper() + caveat[1:] for caveat in caveats(report))
     return page.page(
         "Routing policies compared",
         verdict.conclusion(report),
-        page.warnings(caveat[0].upper() + caveat[1:] for caveat in caveats(report)),
+        page.warnings([*warnings, *recorded.notes_on_files(report)]),
         shown.html(),
         page.charts(*(_search_charts(report) if searched else _rate_charts(report))),
         page.settings(settings),

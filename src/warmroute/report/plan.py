@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from warmroute.report import chart, page, terms, words
+from warmroute.report import chart, page, recorded, terms, words
 from warmroute.report.table import Table, milliseconds
 
 Report = dict[str, Any]
@@ -44,10 +44,11 @@ def html(report: Report, made: Mapping[str, str]) -> str:
             lines.setdefault(fleet["policy"], []).append((fleet["rate"], fleet[key]))
     rows = table(report)
     settings = {"Targets": _targets(report), **made}
-    settings |= {flag: words.setting(value) for flag, value in report["flags"].items()}
+    settings |= recorded.flags(report) | recorded.files(report)
     return page.page(
         "Capacity plan",
         sentences(report),
+        page.warnings(recorded.notes_on_files(report)),
         rows.html() if rows else "",
         chart.lines("Cost against load, with spares", "requests a second", unit, lines),
         page.settings(settings),

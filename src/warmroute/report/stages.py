@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from warmroute.report import noise, words
+from warmroute.report import noise, recorded, words
 from warmroute.report.bench import CAPACITY_NOTE, NO_CAPACITY_NOTE, Report
 from warmroute.report.capacity import ATTAINMENT
 from warmroute.report.chart import Line
@@ -168,12 +168,9 @@ class Run:
             "Started": str(setup["started_at"]),
             "Seed": str(setup["seed"]),
             "warmroute": str(setup["warmroute"]),
-            **self.config(),
+            **{key: words.setting(value) for key, value in setup["config"].items()},
+            **recorded.files(self.report),
         }
-
-    def config(self) -> dict[str, str]:
-        config = self.report.get("setup", {}).get("config", {})
-        return {key: words.setting(value) for key, value in config.items()}
 
     def _stages(self) -> Iterator[Stage]:
         slices, adapters = self.report.get("slices"), self.report["adapter_stages"]
