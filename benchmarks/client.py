@@ -1,10 +1,13 @@
 """What the load generator itself costs, beside inference-perf."""
 
+import argparse
 import json
-import sys
+import resource
+import subprocess
 import tempfile
 import time
 from pathlib import Path
+from statistics import median
 
 import psutil
 import uvloop
@@ -110,7 +113,73 @@ def first_request():
     print(f"first request after {first['start_time'] - began:.2f} s")
 
 
+def run(source, url, *flags):
+    """CPU seconds and the summary of one run of the `bench` in this source folder."""
+
+    def used():
+        return sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
+
+    with tempfile.TemporaryDirectory() as folder:
+        before, command = used(), [*BENCH, url, *flags, "--workers", 1, "--out", folder]
+        with processes.running(command, {"PYTHONPATH": str(source)}) as program:
+            assert program.process.wait() == 0, program.output
+        found = summary(folder)
+        assert found["failures"]["count"] == 0
+        return used() - before, found
+
+
+def against(commit, runs, rate, seconds):
+    def token_microseconds(source, url):
+        flags = ["--concurrency", 50, "--output-tokens", TOKENS, "--requests"]
+        long, short = (run(source, url, *flags, requests)[0] for requests in (2050, 50))
+        return (long - short) / (2000 * TOKENS) * 1e6
+
+    def delay_milliseconds(source, url):
+        flags = ["--rate", rate, "--duration", seconds, "--output-tokens", 8]
+        late = run(source, url, *flags)[1]["load_summary"]["schedule_delay"]
+        return late["median"] * 1000, late["p99"] * 1000
+
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        rig.instant_servers(1, 100, TOKENS) as (long_url,),
+        rig.instant_servers(1, 100, 8) as (short_url,),
+    ):
+        archive = subprocess.check_output(["git", "archive", commit, "src"], cwd=processes.ROOT)
+        subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
+        sources = {commit: f"{folder}/src", "now": f"{processes.ROOT}/src"}
+        figures = {name: [] for name in sources}
+        for source in sources.values():  # The first run compiles its modules.
+            run(source, short_url, "--requests", 1, "--output-tokens", 8)
+        # They take turns, also at going first, so that a noisy minute does not fall on one.
+        for number in range(runs):
+            for name, source in list(sources.items())[:: -1 if number % 2 else 1]:
+                cpu = token_microseconds(source, long_url)
+                figures[name].append((cpu, *delay_milliseconds(source, short_url)))
+    print(f"Medians of {runs} runs, and ranges. Send delay is at {rate:,} streams a second.")
+    print(f"| | {commit} | now | ratio |\n|---|---|---|---|")
+    for place, title in enumerate(["CPU a token, µs", "P50 send delay, ms", "P99 send delay, ms"]):
+        old, new = ([each[place] for each in figures[name]] for name in sources)
+        cells = [f"{median(of):.2f} ({min(of):.2f} to {max(of):.2f})" for of in (old, new)]
+        print(f"| {title} | {' | '.join(cells)} | {median(new) / median(old):.2f} |")
+
+
+def main():
+    parts = {part.__name__: part for part in (cpu_per_token, send_delay, million, first_request)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", help=f"some of {', '.join(parts)}")
+    parser.add_argument("--against", metavar="COMMIT", help="instead, compare with bench as it was")
+    parser.add_argument("--runs", type=int, default=5, help="with --against")
+    parser.add_argument("--rate", type=int, default=1000, help="with --against")
+    parser.add_argument("--seconds", type=int, default=10, help="with --against")
+    args = parser.parse_args()
+    if unknown := set(args.parts) - parts.keys():
+        parser.error(f"no part is named {min(unknown)}")
+    if args.against:
+        against(args.against, args.runs, args.rate, args.seconds)
+        return
+    for name in args.parts or parts:
+        parts[name]()
+
+
 if __name__ == "__main__":
-    for part in (cpu_per_token, send_delay, million, first_request):
-        if part.__name__ in sys.argv or len(sys.argv) == 1:
-            part()
+    main()

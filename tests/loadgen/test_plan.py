@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from warmroute.config.document import ConfigError, Document
 from warmroute.loadgen import calibration, datasets, files, settings, tokens
-from warmroute.loadgen.data import draw
+from warmroute.loadgen.draws import draw
 from warmroute.loadgen.plan import Plan
 from warmroute.loadgen.schema import Distribution, Stage
 from warmroute.loadgen.target import Target
@@ -106,8 +106,12 @@ def test_distributions(kind, centre, spread):
 BAD = {
     "sum": ({"loadgen": {"traffic_split": SPLIT[:2]}}, "the shares total 0.9,"),
     "typo": ({"api": {"streamin": True}}, 'Did you mean "streaming"'),
-    "data type": ({"data": {"type": "visionarena"}}, '"visionarena" is not supported'),
-    "no path": ({"data": {"type": "sharegpt"}}, "path of a local file"),
+    "data type": ({"data": {"type": "otel_trace_replay"}}, '"otel_trace_replay" is not supported'),
+    "media without chat": ({"data": {"multimodal": {"image": {}}}}, "must be chat"),
+    "no schema": ({"api": {"response_format": {"name": "n"}}}, "json_schema must be given"),
+    "no chats": ({"load": {"stages": STAGES, "real_answers": True}}, "are conversations"),
+    "swept chats": ({"load": {"sweep": {}}, "data": {"type": "conversation_replay"}}, "slow down"),
+    "no path": ({"data": {"type": "JSONL"}}, "path of a local file"),
     "no requests": ({"load": {"stages": [{"rate": 0.01, "duration": 1}]}}, "makes 0 requests"),
     "too many": ({"load": {"stages": [{"rate": 1e6, "duration": 1e6}]}}, "the range is"),
     "unmeasurable": ({"report": {"goodput": {"constraints": {"ttft": 1}}}}, "needs api.streaming"),
@@ -122,9 +126,9 @@ def test_bad_configs(sections, message):
 
 
 def test_what_has_no_effect_is_named():
-    _, document = read(circuit_breakers=[], data={"multimodal": {}, "path": "x"})
+    _, document = read(circuit_breakers=[], data={"conversation_replay": {}, "path": "x"})
     named = {warning.place[-1] for warning in document.warnings}
-    assert named == {"circuit_breakers", "multimodal", "path"}
+    assert named == {"circuit_breakers", "conversation_replay", "path"}
 
 
 def test_datasets(tmp_path):

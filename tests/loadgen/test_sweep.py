@@ -1,7 +1,7 @@
 import pytest
 
-from warmroute.loadgen.schema import Sweep
-from warmroute.loadgen.sweep import find_capacity
+from warmroute.loadgen.schema import Stage, Sweep
+from warmroute.loadgen.sweep import find_capacity, saturation, stages_up_to
 from warmroute.report.results import Results, Row
 
 
@@ -29,3 +29,18 @@ def test_stages_are_lengthened_until_a_queue_can_no_longer_hide_an_overload():
 def test_answers_longer_than_any_stage_give_no_figure():
     found = find_capacity(queue(20, 60), 5, Sweep(stage_duration=10), {"ttft": 2})
     assert found.rate is None and found.length == 80 and "lasted only 1.3 times" in found.note
+
+
+def test_saturation_is_the_rate_at_which_a_burst_is_answered():
+    rows = queue(20, 3)(Stage(rate=1_000_000, num_requests=2000))
+    assert saturation(rows, Sweep()) == pytest.approx(20, rel=0.02)
+
+
+@pytest.mark.parametrize(
+    ("kind", "top", "rates"),
+    [("linear", 9, [1, 5, 9]), ("geometric", 9, [1, 7, 9]), ("linear", 0.3, [0.1, 0.2, 0.3])],
+)
+def test_stages_up_to_saturation(kind, top, rates):
+    stages = stages_up_to(top, Sweep(type=kind, num_stages=3, stage_duration=10))
+    assert [stage.rate for stage in stages] == pytest.approx(rates)
+    assert [stage.count for stage in stages] == [round(10 * rate) for rate in rates]

@@ -16,7 +16,7 @@ from warmroute.cli.common import Between, Failed, show_warnings
 from warmroute.config.document import ConfigError, Document, printable, read_text
 from warmroute.loadgen import files, settings, tokens
 from warmroute.loadgen.plan import Plan
-from warmroute.loadgen.runner import WARM_UP, OnProgress, Runner
+from warmroute.loadgen.runner import PROBE, WARM_UP, OnProgress, Runner
 from warmroute.loadgen.schema import BenchConfig
 from warmroute.loadgen.target import BenchError
 from warmroute.report import bench, bench_diff, bench_run, recorded, table
@@ -115,13 +115,16 @@ def _run(config: BenchConfig, counter: tokens.Counter, force: bool) -> bench.Rep
     click.echo(f"Sending to {plan.target.url} with --seed {plan.seed}", err=True)
     setup = provenance.load_test(config, plan.target.url, plan.seed)
     with _progress() as on_progress:
-        results = Runner(plan, on_progress).run(stages)
+        results = (runner := Runner(plan, on_progress)).run(stages)
     if not len(results.table()):
-        raise BenchError(f"{results.stopped_by} before any request had ended")
+        if runner.too_long:
+            raise BenchError("every request was longer than the context that the server lists")
+        raise BenchError(f"stopped before any request was measured: {results.stopped_by}")
     wanted = config.report
     report = bench.build(results, wanted.request_lifecycle.percentiles, wanted.goodput.constraints)
     report |= {"setup": setup, "inputs": read}
-    report["notes"] += recorded.notes_on_files(report)
+    report |= {"over_context": runner.too_long, "saturation": runner.saturation}
+    report["notes"] += [*recorded.notes_on_files(report), *runner.notes()]
     run = Run(report)
     table.show(bench_run.conclusion(run), bench_run.tables(run))
     for note in run.notes:
@@ -141,7 +144,7 @@ def _progress() -> Iterator[OnProgress]:
         task = bar.add_task("")
 
         def show(stage: int, ended: int, failed: int, total: int) -> None:
-            name = "warm-up" if stage == WARM_UP else f"stage {stage}"
+            name = {WARM_UP: "warm-up", PROBE: "probe"}.get(stage, f"stage {stage}")
             words = f"{name}: {ended:,} of {total:,} ended, {failed:,} failed"
             bar.update(task, description=words, completed=ended, total=total, refresh=True)
 

@@ -66,7 +66,11 @@ options = together(
         type=Seconds(allow_zero=True),
         help="First send traffic for this long, and leave it out of the report.",
     ),
-    click.option("--sweep", is_flag=True, help="Search for capacity at the targets, from --rate."),
+    click.option(
+        "--sweep",
+        is_flag=True,
+        help="Search for capacity at the targets, from --rate. With none, rise to saturation.",
+    ),
     click.option(
         "--input-tokens", type=TOKENS, help="Length of each random prompt.  [default: 256]"
     ),
@@ -77,6 +81,22 @@ options = together(
         help="Start each prompt with one of ten shared prefixes of this length.",
     ),
     click.option("--turns", type=click.IntRange(1, 1000), help="Make chats of this many turns."),
+    click.option(
+        "--real-answers",
+        is_flag=True,
+        default=None,
+        help="Make each turn of a chat wait for the answer before it, and carry that answer.",
+    ),
+    click.option(
+        "--think-time",
+        type=Seconds(allow_zero=True),
+        help="With real answers, the pause between an answer and the next turn.  [default: 0s]",
+    ),
+    click.option(
+        "--users",
+        type=click.IntRange(1, 1_000_000),
+        help="With real answers, the number of open chats.  [default: --concurrency, or 100]",
+    ),
     click.option("--data", type=FILE, help="Take prompts from a file of ShareGPT or OpenAI chats."),
     click.option(
         "--workload",
@@ -137,6 +157,9 @@ _KEYS = {
     "stream": "api.streaming",
     "arrivals": "load.arrivals",
     "warmup": "load.warmup",
+    "real_answers": "load.real_answers",
+    "think_time": "load.think_time",
+    "users": "load.users",
     "timeout": "load.request_timeout",
     "workers": "load.num_workers",
     "seed": "load.base_seed",
@@ -236,5 +259,5 @@ def _load(given: Mapping[str, Any], has_file: bool) -> dict[str, Any]:
             return {"load.type": "trace_replay"}
     size = {"num_requests": requests} if requests else {"duration": duration or 30}
     sweep = {"stage_duration": duration or 30} if given["sweep"] else None
-    stages = [{"rate": rate, **size} for rate in rates or [1]]
+    stages = [{"rate": rate, **size} for rate in rates or ([] if sweep else [1])]
     return {"load.type": "poisson", "load.stages": stages, "load.sweep": sweep}

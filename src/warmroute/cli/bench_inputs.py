@@ -41,13 +41,14 @@ def load(config: BenchConfig) -> Loaded:
 def _with_data_sets(config: BenchConfig, how: reader.Options) -> Loaded:
     shares = config.load.lora_traffic_split or config.load.traffic_split
     sections = [config.data, *(share.data for share in shares if share.data)]
-    paths = [data.path for data in sections if data.path and data.type in ("shareGPT", "jsonl")]
-    files = DataSets(how)
-    chats = [chat for path in paths for chat in files.chats(path)]
+    files = DataSets(replace(how, keeps_exchanges=config.load.real_answers))
+    chats = [chat for data in sections if data.is_data_set for chat in files.reading(data).chats]
     show_warnings(inputs.idle_flags(how, next(iter(files.readings.values()), None)))
     for path, reading in files.readings.items():
         show_warnings(inputs.notes(path, reading))
-    if config.api.type != "chat" and any(chat.verbatim for chat in chats):
+    if config.load.real_answers and any(chat.verbatim for chat in chats):
+        show_warnings(["with real answers, only the text of each user's questions is sent"])
+    elif config.api.type != "chat" and any(chat.verbatim for chat in chats):
         if "type" in config.api.model_fields_set:
             show_warnings(["content parts and tool calls need --api chat; only their text is sent"])
         else:

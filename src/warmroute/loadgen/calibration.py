@@ -75,7 +75,9 @@ def _time(config: BenchConfig, probe: Probe) -> Timing | None:
     }
     plan = Plan(config.model_copy(update=changes), Counter(), None, lambda _: None)
     stage = Stage(concurrency_level=probe.clients, num_requests=probe.requests)
-    results = Runner(plan, lambda *_: None).run([stage])
+    results = (runner := Runner(plan, lambda *_: None)).run([stage])
+    if runner.too_long:
+        raise BenchError(f"a probe with {probe.prompt_tokens} prompt tokens exceeds the context")
     summary = Summarizer(results, [], {}).summary()
     if results.stopped_by or not summary:
         raise BenchError(results.stopped_by)

@@ -8,48 +8,74 @@ from contextlib import suppress
 from http import HTTPStatus
 from time import monotonic
 
-from warmroute.loadgen.data import Ask
+from warmroute.loadgen.ask import Ask
 from warmroute.loadgen.tokens import Counter
 from warmroute.net.client import Connection, Failure
 from warmroute.report.results import BY_EVENTS, BY_SERVER, BY_TOKENIZER, Row
 from warmroute.wire.replies import MAX_LINE_BYTES, TEXT, read_usage
+from warmroute.wire.verdicts import says_too_long
 
 BACKEND_HEADER = b"x-warmroute-endpoint"
 MAX_KEPT_BYTES = 16 << 20
+# The one cause that is not the server's fault.
+TOO_LONG = "Longer than the context"
 
 _ERROR = re.compile(rb'"error": ?[{"]|"object": ?"error"')
 _ENDED = re.compile(rb'data: ?\[DONE\]|"finish_reason": ?"')
 _WORDS = re.compile(
     rb'"(?:content|text|reasoning|reasoning_content|arguments)": ?("(?:[^"\\]|\\.)*")'
 )
+_ANSWER = re.compile(rb'"(?:content|text)": ?("(?:[^"\\]|\\.)*")')
+_CHOICE = re.compile(rb'"choices": ?\[ ?\{')
+_ROLE = re.compile(rb'"role": ?"')
 _MESSAGE = re.compile(rb'"(?:message|error|detail)": ?"((?:[^"\\]|\\.){0,200})')
 
 
 class Call:
     __slots__ = (
         "_ask",
+        "_context_tokens",
         "_counter",
         "_done",
         "_error",
         "_forced",
+        "_has_choices",
+        "_keeps",
         "_kept",
         "_last_pieces",
         "_rest",
         "_room",
         "_streamed",
+        "_textless",
+        "_textless_end",
         "connection",
+        "reply_headers",
         "row",
         "times",
     )
 
     connection: Connection
+    reply_headers: dict[bytes, bytes]
 
     def __init__(
-        self, row: Row, ask: Ask, forced: bool, counter: Counter, done: Callable[["Call"], None]
+        self,
+        row: Row,
+        ask: Ask,
+        forced: bool,
+        counter: Counter,
+        done: Callable[["Call"], None],
+        context_tokens: int = 0,
+        keeps_answer: bool = False,
     ) -> None:
+        """`context_tokens` is the model's limit as the server lists it, if it does."""
         self.row = row
-        # When each event with text came.
+        # When each event with tokens came. Until the end, only those with text.
         self.times: list[float] = []
+        # Events that may hold a token without text: in the answer, and with its finish reason.
+        self._textless: list[float] = []
+        self._textless_end: list[float] = []
+        self._has_choices = False
+        self._context_tokens, self._keeps = context_tokens, keeps_answer or counter.exact
         self._ask = ask._replace(messages=(), verbatim=None)
         self._forced, self._counter, self._done = forced, counter, done
         self._streamed: bool | None = None
@@ -60,7 +86,7 @@ class Call:
     def on_data(self, reply: Connection, data: bytes, done: bool) -> None:
         now = monotonic()
         if self._streamed is None:
-            by_name = dict(reply.headers)
+            self.reply_headers = by_name = dict(reply.headers)
             self.row.backend = by_name.get(BACKEND_HEADER, b"").decode("latin-1")[:200]
             is_stream = by_name.get(b"content-type", b"").startswith(b"text/event-stream")
             self._streamed = is_stream and reply.status == 200
@@ -68,15 +94,14 @@ class Call:
             if self._rest or data[-1:] != b"\n":
                 lines, _, rest = (self._rest + data + b"\n" * done).rpartition(b"\n")
                 data, self._rest = lines + b"\n", rest[-MAX_LINE_BYTES:]
-            if TEXT.search(data):
-                events = data.count(b"data:")
-                if events > 1:
-                    events = sum(1 for line in data.split(b"\n") if TEXT.search(line))
-                self.times += [now] * events
+            if data.count(b"data:") == 1 and TEXT.search(data):
+                self.times.append(now)
+            else:
+                self._sort_events(data, now)
             if b'"error"' in data and (found := _ERROR.search(data)):
                 self._error = data[found.start() :][:1000]
             self._last_pieces = self._last_pieces[-700:] + data
-        if (self._counter.exact or not self._streamed) and self._room > 0:
+        if (self._keeps or not self._streamed) and self._room > 0:
             self._kept.append(data)
             self._room -= len(data)
         if done:
@@ -86,6 +111,41 @@ class Call:
     def on_failure(self, failure: Failure) -> None:
         self.row.cause = "Timeout" if failure is Failure.SILENT else f"Server {failure.value}"
         self._end(monotonic())
+
+    def answer(self) -> str:
+        """What a client sends back in the next turn, which leaves out reasoning."""
+        return _text(b"".join(self._kept), _ANSWER)
+
+    def _sort_events(self, data: bytes, now: float) -> None:
+        for event in data.split(b"\n"):
+            if TEXT.search(event):
+                self.times.append(now)
+            elif _CHOICE.search(event):
+                is_first, self._has_choices = not (self._has_choices or self.times), True
+                if _ENDED.search(event):
+                    self._textless_end.append(now)
+                elif not (is_first and _ROLE.search(event)):
+                    self._textless.append(now)
+
+    def _time_textless_tokens(self, tokens: int | None) -> None:
+        """Special tokens have no text. Nor do keep-alives, which the server's count rules out."""
+        times, textless = self.times, self._textless
+        if tokens is None or not 0 <= tokens - len(times) - len(textless) <= 1:
+            # Events and tokens do not match, so one before the first text may be either.
+            textless = [at for at in textless if not times or at >= times[0]]
+        if tokens is not None:
+            textless = (textless + self._textless_end)[: max(0, tokens - len(times))]
+        if textless:
+            self.times = sorted(times + textless)
+
+    def _is_too_long(self, status: int, error: bytes) -> bool:
+        """Our count is an estimate, so the server's word is taken too, if it names its limit."""
+        limit = self._context_tokens
+        if not limit or not (status in (400, 413, 422) or (self._error and says_too_long(error))):
+            return False
+        if self._ask.prompt_tokens + self._ask.output_tokens > limit:
+            return True
+        return says_too_long(error) and re.search(rb"\b%d\b" % limit, error) is not None
 
     def _end(self, now: float) -> None:
         row = self.row
@@ -100,10 +160,13 @@ class Call:
         row, whole = self.row, b"".join(self._kept)
         if status != 200 or self._error or (not self._streamed and b'"choices"' not in whole):
             row.cause = "Error event" if self._error else _status_label(status)
+            if self._is_too_long(status, self._error or whole):
+                row.cause = TOO_LONG
             if said := _MESSAGE.search(self._error or whole):
                 row.message = said[1].decode("utf-8", "replace")
             return
         prompt, output, cached = read_usage(self._last_pieces or whole)
+        self._time_textless_tokens(output)
         row.prompt_tokens = math.nan if prompt is None else prompt
         row.cached_tokens = math.nan if cached is None else cached
         if output is not None:
@@ -132,8 +195,8 @@ def _status_label(status: int) -> str:
     return str(status)
 
 
-def _text(reply: bytes) -> str:
+def _text(reply: bytes, strings: re.Pattern[bytes] = _WORDS) -> str:
     """All generated text, to be counted in one piece."""
     with suppress(ValueError):
-        return "".join(json.loads(b"[%b]" % b",".join(_WORDS.findall(reply))))
+        return "".join(json.loads(b"[%b]" % b",".join(strings.findall(reply))))
     return ""

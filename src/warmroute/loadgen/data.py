@@ -2,13 +2,16 @@
 exactly with any number of workers, and no two workers make the same "random" prompt."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from random import Random
-from typing import Any, NamedTuple
 
 from warmroute.config.document import ConfigError, Problem, read_text
-from warmroute.loadgen import datasets
+from warmroute.loadgen import conversations, datasets, samples
+from warmroute.loadgen.ask import Ask, Message, Slot, Source
+from warmroute.loadgen.conversations import Script, Seat, Turn
+from warmroute.loadgen.draws import draw
+from warmroute.loadgen.media import Media, text_parts
 from warmroute.loadgen.schema import Data, Distribution, SharedPrefix
 from warmroute.loadgen.tokens import Counter
 from warmroute.workload.chats import DEFAULT_OUTPUT_TOKENS
@@ -16,70 +19,81 @@ from warmroute.workload.item import Item
 from warmroute.workload.words import Writer
 
 
-class Ask(NamedTuple):
-    # Role and text.
-    messages: Sequence[tuple[str, str]]
-    output_tokens: int
-    # Used only if the server reports no usage.
-    prompt_tokens: int
-    session: str = ""
-    # Fields of a chat request that are sent as a data set has them, in place of `messages`.
-    verbatim: Mapping[str, Any] | None = None
-
-
-class Slot(NamedTuple):
-    """A request's place in the run, and among its adapter's requests."""
-
-    number: int
-    adapter: str
-    ordinal: int
-    share: float
-
-
-Source = Callable[[Slot], Ask]
-
-
-def draw(lengths: Distribution, *key: object) -> int:
-    mean, kind = lengths.mean, lengths.type
-    value = mean
-    if kind != "fixed":
-        rng = Random(repr(key))
-        spread = lengths.std_dev if lengths.variance is None else math.sqrt(lengths.variance)
-        if kind == "uniform":
-            value = rng.randint(lengths.min, lengths.max)
-        elif kind == "poisson":
-            value = _poisson(mean, rng)
-        elif kind == "lognormal" and mean:
-            variance = math.log1p((spread / mean) ** 2)
-            value = rng.lognormvariate(math.log(mean) - variance / 2, math.sqrt(variance))
-        else:
-            lean = lengths.skew / math.hypot(1, lengths.skew) if kind == "skew_normal" else 0.0
-            unit = lean * abs(rng.gauss(0, 1)) + math.sqrt(1 - lean**2) * rng.gauss(0, 1)
-            value = mean + spread * unit
-    return min(max(round(value), lengths.min), lengths.max)
-
-
-def _poisson(mean: float, rng: Random) -> float:
-    if mean > 100:
-        return rng.gauss(mean, math.sqrt(mean))
-    count, elapsed = 0, rng.expovariate(1)
-    while elapsed < mean:
-        count, elapsed = count + 1, elapsed + rng.expovariate(1)
-    return count
-
-
 def source(
     data: Data, seed: int, counter: Counter, owner: str = "", files: datasets.DataSets | None = None
 ) -> Source:
     """`owner` is the adapter whose own data this is; its text is then like nobody else's."""
-    if data.type == "shared_prefix" and data.shared_prefix.seed is not None:
-        seed = data.shared_prefix.seed
-    seed = Random(repr((seed, owner))).getrandbits(62)
+    seed = _own_seed(data, seed, owner)
+    text = _text_source(data, seed, counter, files or datasets.DataSets())
+    if not (add_media := _media_adder(data, seed)):
+        return text
+
+    def ask(slot: Slot) -> Ask:
+        made = text(slot)
+        return made._replace(messages=add_media(made.messages, made.session or slot.number))
+
+    return ask
+
+
+def script(data: Data, seed: int, counter: Counter, owner: str, files: datasets.DataSets) -> Script:
+    """For data that `has_conversations`."""
+    seed = _own_seed(data, seed, owner)
+    writer = Writer(seed, counter.words())
+    if data.type == "conversation_replay":
+        text = conversations.replay(data.conversation_replay, seed, writer)
+    elif data.is_data_set:
+        text = samples.script(data, seed, counter, files)
+    else:
+        text = conversations.shared_prefix(data.shared_prefix, seed, writer)
+    if not (add_media := _media_adder(data, seed)):
+        return text
+
+    def turns(seat: Seat) -> Iterator[Turn]:
+        for number, turn in enumerate(text.turns(seat)):
+            *opening, question = add_media([*(turn.opening or ()), turn.question], (seat, number))
+            yield turn._replace(question=question, opening=turn.opening and opening)
+
+    return text._replace(turns=turns)
+
+
+def _own_seed(data: Data, seed: int, owner: str) -> int:
+    seeds = {
+        "shared_prefix": data.shared_prefix.seed,
+        "conversation_replay": data.conversation_replay.seed,
+    }
+    given = seeds.get(data.type)
+    return Random(repr((seed if given is None else given, owner))).getrandbits(62)
+
+
+def _media_adder(
+    data: Data, seed: int
+) -> Callable[[Sequence[Message], object], list[Message]] | None:
+    """Each question gets its own. A shared prefix has the same wherever it is used."""
+    prefix_spec = data.shared_prefix.multimodal if data.type == "shared_prefix" else None
+    own, shared = (spec and Media(spec, seed) for spec in (data.multimodal, prefix_spec))
+
+    def add(messages: Sequence[Message], name: object) -> list[Message]:
+        made = [
+            (role, own.into(said, (name, place)))
+            if own and role == "user" and isinstance(said, str)
+            else (role, said)
+            for place, (role, said) in enumerate(messages)
+        ]
+        role, prefix = made[0]
+        if shared and role == "system" and isinstance(prefix, str):
+            # Chat templates take media from the user alone.
+            made[:2] = [("user", text_parts(shared.into(prefix, prefix)) + text_parts(made[1][1]))]
+        return made
+
+    return add if own or shared else None
+
+
+def _text_source(data: Data, seed: int, counter: Counter, files: datasets.DataSets) -> Source:
     writer = Writer(seed, counter.words())
     if data.type == "shared_prefix":
         return _shared_prefix(data.shared_prefix, seed, writer)
-    if data.type in ("shareGPT", "jsonl"):
-        return _from_file(data, seed, counter, files or datasets.DataSets())
+    if data.is_data_set:
+        return samples.source(data, seed, counter, files)
     if data.type == "mock":
         return lambda slot: Ask([("user", f"mock prompt {slot.number}")], DEFAULT_OUTPUT_TOKENS, 4)
     has_corpus = data.type == "synthetic" and data.corpus_file_path
@@ -107,10 +121,7 @@ def from_items(items: Sequence[Item], first: int, seed: int, counter: Counter) -
 
 
 def _shared_prefix(spec: SharedPrefix, seed: int, writer: Writer) -> Source:
-    groups = spec.num_unique_system_prompts or spec.num_groups
-    users = groups * (spec.num_users_per_system_prompt or spec.num_prompts_per_group)
-    questions = spec.question_distribution or spec.question_len
-    outputs = spec.output_distribution or spec.output_len
+    groups, users, questions, outputs = spec.groups, spec.users, spec.questions, spec.outputs
     # A stride that shares no factor with the count visits every user, in a scattered order.
     stride = next(
         n for n in range(int(users * 0.618) + 1, 2 * users + 2) if math.gcd(n, users) == 1
@@ -130,28 +141,12 @@ def _shared_prefix(spec: SharedPrefix, seed: int, writer: Writer) -> Source:
         messages = [said("system", spec.system_prompt_len, "system", user % groups)]
         for earlier in range(turn + 1):
             messages.append(said("user", questions, chat, earlier))
-            # Made-up answers: real ones would differ between runs, and have to be waited for.
+            # Made up, so that a run repeats exactly. conversations.py waits for real ones.
             messages.append(said("assistant", outputs, chat, earlier, "answer"))
         output = len(messages.pop()[1]) // 4
         tokens = sum(len(text) for _, text in messages) // 4
         session = f"{Random(repr((seed, chat))).getrandbits(64):x}" if len(chat) > 1 else ""
         return Ask(messages, output, tokens, session)
-
-    return ask
-
-
-def _from_file(data: Data, seed: int, counter: Counter, files: datasets.DataSets) -> Source:
-    samples = files.chats(data.path)
-    Random(seed).shuffle(samples)
-    own_lengths = "output_distribution" in data.model_fields_set
-
-    def ask(slot: Slot) -> Ask:
-        messages, answer, verbatim = samples[slot.number % len(samples)]
-        if own_lengths:
-            answer = draw(data.output_distribution, seed, slot.number)
-        output = counter.count(answer) if isinstance(answer, str) else answer
-        tokens = sum(len(text) for _, text in messages) // 4
-        return Ask(messages, max(1, output or DEFAULT_OUTPUT_TOKENS), tokens, verbatim=verbatim)
 
     return ask
 

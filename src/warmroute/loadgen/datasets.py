@@ -1,8 +1,12 @@
-"""Prompts from local files, for `bench`."""
+"""Prompts from files, local or on the hub, for `bench`."""
 
+from contextlib import nullcontext
+from dataclasses import replace
 from pathlib import Path
 
 from warmroute.config.document import ConfigError, Problem
+from warmroute.loadgen import hub, parquet
+from warmroute.loadgen.schema import Data
 from warmroute.workload import reader
 from warmroute.workload.chats import Chat
 from warmroute.workload.rows import TraceError
@@ -17,21 +21,44 @@ class DataSets:
     def __init__(self, options: reader.Options | None = None) -> None:
         self._options = options or reader.Options()
         self.readings: dict[str, reader.Reading] = {}
+        self.needed = self._options.needed
+        self._fetched: dict[hub.Published, str] = {}
 
-    def chats(self, path: str) -> list[Chat]:
-        """Raises ConfigError. The list is the caller's own."""
-        if path not in self.readings:
+    def path(self, data: Data) -> str:
+        """Raises BenchError."""
+        if data.path:
+            return data.path
+        if (wanted := hub.published(data)) not in self._fetched:
+            self._fetched[wanted] = hub.fetch(wanted)
+        return self._fetched[wanted]
+
+    def reading(self, data: Data) -> reader.Reading:
+        """Raises ConfigError."""
+        if (path := self.path(data)) not in self.readings:
+            images = data.visionarena if data.type == "visionarena" else None
+            options = self._options
+            if images:
+                options = replace(options, exactly=options.exactly or images.num_rows)
+            if data.type == "infinity_instruct":
+                options = replace(options, keeps_exchanges=True)
             try:
-                with reader.opened(Path(path)) as text:
-                    self.readings[path] = _with_chats(reader.read(text, self._options))
+                is_parquet = images or path.lower().endswith(".parquet")
+                with (
+                    nullcontext(parquet.text(path, images))
+                    if is_parquet
+                    else reader.opened(Path(path))
+                ) as text:
+                    self.readings[path] = _with_chats(reader.read(text, options))
             except TraceError as error:
                 raise ConfigError([Problem(path, error.line, (), str(error))]) from None
-        return list(self.readings[path].chats)
+            # The config asked for no more.
+            self.readings[path].is_whole |= bool(images)
+        return self.readings[path]
 
 
 def read(path: str) -> list[Chat]:
     """Raises ConfigError."""
-    return DataSets().chats(path)
+    return DataSets().reading(Data(type="jsonl", path=path)).chats
 
 
 def _with_chats(reading: reader.Reading) -> reader.Reading:

@@ -2,24 +2,48 @@
 
 import collections
 import secrets
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from warmroute.loadgen import data
-from warmroute.loadgen.data import Ask, Slot, Source
+from warmroute.loadgen import conversations, data
+from warmroute.loadgen.ask import Ask, Slot, Source
+from warmroute.loadgen.conversations import Script, Seat, User
 from warmroute.loadgen.datasets import DataSets
-from warmroute.loadgen.schema import BenchConfig, Stage
-from warmroute.loadgen.target import BenchError, Target, check_names
+from warmroute.loadgen.schema import BenchConfig, Data, Stage
+from warmroute.loadgen.target import BenchError, Target, check_names, context_tokens
 from warmroute.loadgen.tokens import Counter
 from warmroute.workload import split
 from warmroute.workload.catalog import Workload
 from warmroute.workload.item import Item
+from warmroute.workload.words import Writer
 
 # The shape of the gamma law for bursty gaps; 1 would be Poisson. Gaps vary three times as much.
 BURSTY_SHAPE = 1 / 9
+# Of real conversations in an open loop, unless the config says. As many as `shared_prefix` has.
+DEFAULT_USERS = 100
+
+
+class Users:
+    """Which requests of a stage are the turns of one user."""
+
+    def __init__(self, owners: NDArray[np.int64], open_at: Callable[[int], User]) -> None:
+        order = owners.argsort(kind="stable")
+        same = owners[order[1:]] == owners[order[:-1]]
+        # For each request, its user's next one. 0 is none.
+        self.following = np.zeros(len(owners), np.int64)
+        self.following[order[:-1][same]] = order[1:][same]
+        self.firsts = np.sort(order[np.append(True, ~same)])
+        # Makes the user whose first request this is.
+        self.open = open_at
+
+    def requests_from(self, index: int) -> Iterator[int]:
+        yield index
+        while index := int(self.following[index]):
+            yield index
 
 
 @dataclass(frozen=True)
@@ -31,6 +55,8 @@ class Schedule:
     concurrency: int
     rate: float | None
     ask: Callable[[int], tuple[str, Ask]]
+    # With real conversations, these make the requests in place of `ask`.
+    users: Users | None = None
 
 
 class Plan:
@@ -48,26 +74,28 @@ class Plan:
         load = config.load
         # Not fixed by default: a second run would find its "random" prompts cached.
         self.seed = secrets.randbelow(10**9) if load.base_seed is None else load.base_seed
-        self.shares = self._shares(workload, warn)
+        listed, self._files = self.target.models(), files or DataSets()
+        self.shares, self._warn = self._shares(workload, listed, warn), warn
+        self.contexts = {name: context_tokens(name, listed or {}) for name in self.shares}
         self._workload = workload and replace(workload, adapters=self.shares)
         if workload and self._keeps_adapters(workload):
             base = min(self.shares.keys() - {item.adapter for item in workload.trace}, default="")
             named = [item._replace(adapter=item.adapter or base) for item in workload.trace]
             self._workload = replace(workload, trace=named)
-        shared = None if workload else data.source(config.data, self.seed, counter, "", files)
+        shared = None if workload else self._source(config.data)
         own = {s.name: s.data for s in load.lora_traffic_split or load.traffic_split if s.data}
-        self._sources: dict[str, Source | None] = {
-            name: data.source(own[name], self.seed, counter, name, files) if name in own else shared
-            for name in self.shares
+        self._sources: dict[str, Source | Script | None] = {
+            name: self._source(own[name], name) if name in own else shared for name in self.shares
         }
         self._sent = 0
         self._ordinals = np.zeros(len(self.shares), np.int64)
 
-    def schedule(self, number: int, stage: Stage) -> Schedule:
+    def schedule(self, number: int, stage: Stage, closed: bool = False) -> Schedule:
+        """`closed` makes it a closed loop, whatever the load's type."""
         count, names, first = stage.count, list(self.shares), self._sent
         self._sent += count
         rng = np.random.default_rng([self.seed, first])
-        closed = self.config.load.type == "concurrent"
+        closed = closed or self.config.load.type == "concurrent"
         sources, times = self._sources, None
         if self._workload:
             items = self._workload.items(count, self.seed, skip=first)
@@ -84,11 +112,63 @@ class Plan:
         def ask(index: int) -> tuple[str, Ask]:
             name = names[adapters[index]]
             source = sources[name]
-            assert source is not None
+            assert callable(source)
             return name, source(Slot(first + index, name, int(ordinals[index]), self.shares[name]))
 
         concurrency = stage.concurrency_level or 0 if closed else 0
-        return Schedule(number, count, times, concurrency, None if closed else stage.rate, ask)
+        schedule = Schedule(number, count, times, concurrency, None if closed else stage.rate, ask)
+        if self._workload and self.config.load.real_answers:
+            users = self._users_of_items(items, first)
+        elif any(isinstance(each, Script) for each in sources.values()):
+            users = self._users_of_scripts(schedule, adapters, ordinals, first)
+        else:
+            return schedule
+        if len(users.firsts) < min(concurrency, count):
+            self._warn(f"{len(users.firsts)} users cannot keep {concurrency} clients busy")
+        return replace(schedule, users=users)
+
+    def _source(self, given: Data, owner: str = "") -> Source | Script:
+        make = data.script if self.config.load.waits_for_answers(given) else data.source
+        return make(given, self.seed, self.counter, owner, self._files)
+
+    def _users_of_items(self, items: Sequence[Item], first: int) -> Users:
+        writer, think_time = Writer(self.seed, self.counter.words()), self.config.load.think_time
+
+        def open_at(index: int) -> User:
+            turns = conversations.from_items([items[i] for i in users.requests_from(index)], writer)
+            return User(items[index].adapter, turns, (self.seed, first + index), think_time)
+
+        users = Users(np.array([item.conversation for item in items]), open_at)
+        return users
+
+    def _users_of_scripts(
+        self,
+        schedule: Schedule,
+        adapters: NDArray[np.int32],
+        ordinals: NDArray[np.int64],
+        first: int,
+    ) -> Users:
+        """Each adapter has its share of the users, who take its requests in turn."""
+        load, names = self.config.load, list(self.shares)
+
+        def count_of(name: str) -> int:
+            if not isinstance(script := self._sources[name], Script):
+                return schedule.count
+            users = load.users or script.users or schedule.concurrency or DEFAULT_USERS
+            return max(1, round(users * self.shares[name]))
+
+        seats = ordinals % np.array([*map(count_of, names)])[adapters]
+
+        def open_at(index: int) -> User:
+            name = names[adapters[index]]
+            if not isinstance(script := self._sources[name], Script):
+                return User(name, conversations.single(schedule.ask(index)[1]), (self.seed, index))
+            seat = Seat(first, name, int(seats[index]), count_of(name))
+            fits = 0 if script.fits_tokens is None else script.fits_tokens or self.contexts[name]
+            think_time = load.think_time or script.think_time
+            return User(name, script.turns(seat), (self.seed, seat), think_time, fits)
+
+        return Users(seats * len(names) + adapters, open_at)
 
     def _times(self, stage: Stage, rng: np.random.Generator) -> NDArray[np.float64]:
         """Exactly the stage's count within its length, as inference-perf has it."""
@@ -128,9 +208,12 @@ class Plan:
         return not given and any(item.adapter for item in workload.trace)
 
     def _shares(
-        self, workload: Workload | None, warn: Callable[[str], None]
+        self,
+        workload: Workload | None,
+        listed: Mapping[str, Any] | None,
+        warn: Callable[[str], None],
     ) -> Mapping[str, float]:
-        load, listed = self.config.load, self.target.models()
+        load = self.config.load
         given = load.lora_traffic_split or load.traffic_split
         if given:
             shares = split.normalized([(share.name, share.split) for share in given])

@@ -1,57 +1,17 @@
 """inference-perf's config file. Keys marked "ours" are additions."""
 
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, get_args
 
-from pydantic import BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import Field, JsonValue, model_validator
 
-from warmroute.core import Parameters
 from warmroute.core.parameters import ignored
+from warmroute.loadgen.schema_base import MAX_TOKENS as MAX_TOKENS
+from warmroute.loadgen.schema_base import Amount, Section, one_of
+from warmroute.loadgen.schema_base import Distribution as Distribution
+from warmroute.loadgen.schema_base import fixed as fixed
+from warmroute.loadgen.schema_media import Multimodal, VisionArena
 
-MAX_TOKENS = 2_000_000
 MAX_REQUESTS = 20_000_000
-
-
-class Section(Parameters):
-    model_config = ConfigDict(alias_generator=None)
-
-
-def _one_of(supported: tuple[str, ...], unsupported: tuple[str, ...] = ()) -> BeforeValidator:
-    def check(given: object) -> object:
-        if str(given).lower() in unsupported:
-            raise ValueError(f'"{given}" is not supported; these are: {", ".join(supported)}')
-        return next((name for name in supported if name.lower() == str(given).lower()), given)
-
-    return BeforeValidator(check)
-
-
-class Distribution(Section):
-    type: Literal["normal", "skew_normal", "lognormal", "uniform", "poisson", "fixed"] = "normal"
-    min: int = Field(10, ge=0, le=MAX_TOKENS)
-    max: int = Field(1024, ge=0, le=MAX_TOKENS)
-    mean: float = Field(512, ge=0, le=MAX_TOKENS)
-    std_dev: float = Field(200, ge=0, le=MAX_TOKENS)
-    variance: float | None = Field(None, ge=0, le=MAX_TOKENS**2)
-    skew: float = Field(0, ge=-1000, le=1000)
-    total_count: Any = ignored("each request draws its own length")
-
-    @model_validator(mode="before")
-    @classmethod
-    def _from_a_number(cls, given: object) -> object:
-        if isinstance(given, int) and not isinstance(given, bool):
-            if not 0 <= given <= MAX_TOKENS:
-                raise ValueError(f"should be from 0 to {MAX_TOKENS:,} tokens")
-            return {"type": "fixed", "mean": given, "min": given, "max": given}
-        return given
-
-    @model_validator(mode="after")
-    def _ordered(self) -> Self:
-        if self.min > self.max:
-            raise ValueError(f"min ({self.min}) is above max ({self.max})")
-        return self
-
-
-def fixed(tokens: int) -> Distribution:
-    return Distribution.model_validate(tokens)
 
 
 class Trace(Section):
@@ -71,36 +31,106 @@ class SharedPrefix(Section):
     output_distribution: Distribution | None = None
     seed: int | None = None
     enable_multi_turn_chat: bool = False
+    multimodal: Multimodal | None = None
     max_turns: int = Field(10, ge=1, le=1000)  # ours
 
+    @property
+    def groups(self) -> int:
+        return self.num_unique_system_prompts or self.num_groups
 
-DATA_TYPES = ("mock", "random", "synthetic", "shared_prefix", "shareGPT", "jsonl", "workload")
-_OTHER_DATA = (
-    *("cnn_dailymail", "billsum_conversations", "infinity_instruct", "visionarena"),
-    *("conversation_replay", "otel_trace_replay", "weka_trace_replay"),
-)
+    @property
+    def users(self) -> int:
+        return self.groups * (self.num_users_per_system_prompt or self.num_prompts_per_group)
+
+    @property
+    def names_its_users(self) -> bool:
+        return any(name.startswith("num_") for name in self.model_fields_set)
+
+    @property
+    def questions(self) -> Distribution:
+        return self.question_distribution or self.question_len
+
+    @property
+    def outputs(self) -> Distribution:
+        return self.output_distribution or self.output_len
+
+
+class ConversationReplay(Section):
+    seed: int | None = None
+    num_conversations: int = Field(200, ge=1, le=1_000_000)
+    shared_system_prompt_len: int = Field(8359, ge=0, le=MAX_TOKENS)
+    dynamic_system_prompt_len: Distribution = Field(default_factory=lambda: fixed(0))
+    turns_per_conversation: Distribution = Field(default_factory=lambda: fixed(10))
+    input_tokens_per_turn: Distribution = Field(default_factory=lambda: fixed(512))
+    output_tokens_per_turn: Distribution = Field(default_factory=lambda: fixed(256))
+    tool_call_latency_sec: Amount | None = None
+    max_model_len: int | None = Field(None, ge=1)
+
+
+DataType = Literal[
+    "mock",
+    "random",
+    "synthetic",
+    "shared_prefix",
+    "conversation_replay",
+    "shareGPT",
+    "cnn_dailymail",
+    "billsum_conversations",
+    "infinity_instruct",
+    "visionarena",
+    "jsonl",  # ours
+    "workload",  # ours
+]
+TEXT_SETS = ("shareGPT", "jsonl", "cnn_dailymail", "billsum_conversations", "infinity_instruct")
+DATA_SETS = (*TEXT_SETS, "visionarena")
+_SESSION_DATA = ("otel_trace_replay", "weka_trace_replay", "synthetic_agentic")
 
 
 class Data(Section):
-    type: Annotated[
-        Literal["mock", "random", "synthetic", "shared_prefix", "shareGPT", "jsonl", "workload"],
-        _one_of(DATA_TYPES, _OTHER_DATA),
-    ] = "mock"
+    type: Annotated[DataType, one_of(get_args(DataType), _SESSION_DATA)] = "mock"
     path: str = ""
     corpus_file_path: str = ""
     input_distribution: Distribution = Field(default_factory=Distribution)
     output_distribution: Distribution = Field(default_factory=Distribution)
     shared_prefix: SharedPrefix = Field(default_factory=SharedPrefix)
+    conversation_replay: ConversationReplay = Field(default_factory=ConversationReplay)
+    visionarena: VisionArena = Field(default_factory=VisionArena)
+    multimodal: Multimodal | None = None
     trace: Trace | None = None
     workload: str = ""  # ours
     trace_time_unit: Literal["s", "ms", "us", "ns"] | None = None  # ours
     trace_block_tokens: int | None = Field(None, ge=1, le=10_000_000)  # ours
     read_requests: int | None = Field(None, ge=2)  # ours
     use_chat_template: Any = ignored("use api.type chat, and the server applies its template")
-    multimodal: Any = ignored("only text is sent")
-    conversation_replay: Any = ignored("that data type is not supported")
+    synthetic_agentic: Any = ignored("that data type is not supported")
     otel_trace_replay: Any = ignored("that data type is not supported")
     weka_trace_replay: Any = ignored("that data type is not supported")
+
+    @property
+    def has_conversations(self) -> bool:
+        if self.type == "shared_prefix":
+            return self.shared_prefix.enable_multi_turn_chat
+        return self.type == "conversation_replay" or (self.is_data_set and not self.has_media)
+
+    @property
+    def is_data_set(self) -> bool:
+        return self.type in DATA_SETS
+
+    @property
+    def draws_answer_lengths(self) -> bool:
+        """Rather than take those of a data set's recorded answers."""
+        return self.type in ("shareGPT", "jsonl") and "output_distribution" in self.model_fields_set
+
+    @property
+    def bounds_rows_by(self) -> list[str]:
+        """The distributions whose min and max choose among a data set's rows."""
+        keys = ["input_distribution"] + ["output_distribution"] * (not self.draws_answer_lengths)
+        return [key for key in keys if self.type in TEXT_SETS and key in self.model_fields_set]
+
+    @property
+    def has_media(self) -> bool:
+        in_prefix = self.type == "shared_prefix" and self.shared_prefix.multimodal
+        return bool(self.multimodal or in_prefix or self.type == "visionarena")
 
 
 class Share(Section):
@@ -121,12 +151,14 @@ class Stage(Section):
 
 
 class Sweep(Section):
-    num_stages: int = Field(16, ge=2, le=100)
+    # By default, at most 16 in a search for capacity, and 5 up to saturation.
+    num_stages: int | None = Field(None, ge=1, le=100)
     stage_duration: float = Field(180, gt=0, le=100_000)
-    type: Any = ignored("rates are found by bisection")
-    num_requests: Any = ignored("there is no separate probe")
-    timeout: Any = ignored("there is no separate probe")
-    saturation_percentile: Any = ignored("capacity is where 90% meet the goodput constraints")
+    # The rest are for a sweep without targets.
+    type: Annotated[Literal["linear", "geometric"], one_of(("linear", "geometric"))] = "linear"
+    num_requests: int = Field(2000, ge=2, le=MAX_REQUESTS)
+    timeout: float = Field(60, gt=0, le=100_000)
+    saturation_percentile: float = Field(95, ge=0, le=100)
 
 
 LOAD_TYPES = ("constant", "poisson", "concurrent", "trace_replay")
@@ -135,7 +167,7 @@ LOAD_TYPES = ("constant", "poisson", "concurrent", "trace_replay")
 class Load(Section):
     type: Annotated[
         Literal["constant", "poisson", "concurrent", "trace_replay"],
-        _one_of(LOAD_TYPES, ("trace_session_replay",)),
+        one_of(LOAD_TYPES, ("trace_session_replay",)),
     ] = "constant"
     stages: list[Stage] = Field(default_factory=list, max_length=1000)
     interval: float = Field(1, ge=0, le=100_000)
@@ -153,25 +185,43 @@ class Load(Section):
     arrivals: Literal["poisson", "even", "bursty"] = "poisson"
     warmup: float = Field(0, ge=0, le=100_000)
     zipf: float | None = Field(None, ge=0, le=20)
+    real_answers: bool = False
+    think_time: Amount | None = None
+    users: int | None = Field(None, ge=1, le=1_000_000)
+
+    def waits_for_answers(self, data: Data) -> bool:
+        return data.type == "conversation_replay" or (self.real_answers and data.has_conversations)
+
+
+class ResponseFormat(Section):
+    type: Literal["json_schema", "json_object"] = "json_schema"
+    name: str = "structured_output"
+    json_schema: dict[str, JsonValue] | None = None
+
+    @model_validator(mode="after")
+    def _has_a_schema_if_it_needs_one(self) -> Self:
+        if (self.type == "json_schema") != (self.json_schema is not None):
+            raise ValueError("json_schema must be given with the type json_schema, and only then")
+        return self
 
 
 class Api(Section):
     type: Annotated[
-        Literal["completion", "chat"], _one_of(("completion", "chat"), ("anthropic_messages",))
+        Literal["completion", "chat"], one_of(("completion", "chat"), ("anthropic_messages",))
     ] = "completion"
     streaming: bool = False
     headers: dict[str, str] = Field(default_factory=dict, repr=False)
-    response_format: Any = ignored("answers are free text")
+    response_format: ResponseFormat | None = None
     slo_unit: Any = ignored("targets come from report.goodput")
     slo_ttft_header: Any = ignored("targets come from report.goodput")
     slo_tpot_header: Any = ignored("targets come from report.goodput")
     session_id_header_key: str = Field("", pattern=r"^[A-Za-z0-9_-]*$")
-    session_token_header_key: Any = ignored("a turn does not wait for the reply before it")
+    session_token_header_key: str = Field("", pattern=r"^[A-Za-z0-9_-]*$")
 
 
 class Server(Section):
     type: Annotated[
-        Literal["vllm", "sglang", "tgi"], _one_of(("vllm", "sglang", "tgi"), ("mock",))
+        Literal["vllm", "sglang", "tgi"], one_of(("vllm", "sglang", "tgi"), ("mock",))
     ] = "vllm"
     base_url: str
     model_name: str = ""

@@ -6,15 +6,18 @@ from typing import Any
 from warmroute.config.document import Document, Place
 from warmroute.config.endpoints import from_url
 from warmroute.config.validate import validate
-from warmroute.loadgen.schema import MAX_REQUESTS, BenchConfig, Data, Load
+from warmroute.loadgen.schema import DATA_SETS, MAX_REQUESTS, TEXT_SETS, BenchConfig, Data, Load
 from warmroute.workload import split
 
 _USED_BY = {
-    "path": ("shareGPT", "jsonl"),
+    "path": DATA_SETS,
     "corpus_file_path": ("synthetic",),
-    "input_distribution": ("random", "synthetic"),
-    "output_distribution": ("random", "synthetic", "shareGPT", "jsonl"),
+    "input_distribution": ("random", "synthetic", *TEXT_SETS),
+    "output_distribution": ("random", "synthetic", *TEXT_SETS),
     "shared_prefix": ("shared_prefix",),
+    "conversation_replay": ("conversation_replay",),
+    "visionarena": ("visionarena",),
+    "multimodal": ("mock", "random", "synthetic", "shared_prefix", "conversation_replay"),
     "workload": ("workload",),
 }
 
@@ -75,14 +78,53 @@ def _check(config: BenchConfig, document: Document) -> None:
     constraints = config.report.goodput.constraints
     if not config.api.streaming and (timed := constraints.keys() & {"ttft", "tpot", "itl"}):
         document.error(("report", "goodput"), f"a {min(timed)} target needs api.streaming")
-    if load.sweep and not constraints:
-        document.error(("load", "sweep"), "needs targets", "Set report.goodput.constraints.")
+    _check_sweep(load, bool(constraints), document)
+    _check_kinds(config, document)
     if load.sweep and load.type in ("concurrent", "trace_replay"):
         document.error(("load", "sweep"), f"varies a rate, which a {load.type} load does not have")
     for name, value in (*config.api.headers.items(), ("api_key", config.server.api_key)):
         if not (name + value).isascii() or not (name + value).isprintable() or ":" in name:
             place = ("server", name) if name == "api_key" else ("api", "headers")
             document.error(place, "must be one line of ASCII text")
+
+
+def _check_sweep(load: Load, has_targets: bool, document: Document) -> None:
+    if not load.sweep:
+        return
+    if not has_targets:
+        if load.stages:
+            document.warn(
+                ("load", "stages"), "has no effect: without targets, a probe sets the rates"
+            )
+        return
+    for key in ("type", "num_requests", "timeout", "saturation_percentile"):
+        if key in load.sweep.model_fields_set:
+            document.warn(("load", "sweep", key), "has no effect: with targets, rates are bisected")
+
+
+def _check_kinds(config: BenchConfig, document: Document) -> None:
+    """What media and real conversations need of the rest."""
+    load, trace = config.load, replays_trace(config)
+    own = [share.data for share in load.lora_traffic_split or load.traffic_split if share.data]
+    used = [] if trace else [config.data, *own]
+    if config.api.type != "chat" and any(data.has_media for data in used):
+        document.error(("api", "type"), "must be chat, to send images, audio or video")
+    is_real = any(map(load.waits_for_answers, used)) or (load.real_answers and trace == "chat")
+    if load.real_answers and not is_real:
+        hint = "Use --turns, --data or --workload chat."
+        document.error(("load", "real_answers"), "needs prompts that are conversations", hint)
+    if is_real and load.sweep:
+        why = "cannot set the rate of real conversations, which slow down with the server"
+        document.error(("load", "sweep"), why, "List stages instead.")
+    if is_real and trace and load.users:
+        document.warn(("load", "users"), "has no effect: the chat workload has its own number")
+    for place, value in {
+        ("load", "think_time"): load.think_time,
+        ("load", "users"): load.users,
+        ("api", "session_token_header_key"): config.api.session_token_header_key,
+    }.items():
+        if value and not is_real:
+            document.warn(place, "has no effect without real conversations (--real-answers)")
 
 
 def _check_stages(load: Load, has_trace: bool, document: Document) -> None:
@@ -129,10 +171,19 @@ def _check_split(load: Load, has_trace: bool, document: Document) -> None:
 
 
 def _check_data(data: Data, place: Place, document: Document) -> None:
-    if data.type in ("shareGPT", "jsonl") and not data.path:
+    if data.type == "jsonl" and not data.path:
         document.error(place, f"{data.type} data needs the path of a local file")
     if data.type == "workload" and not data.workload:
         document.error(place, '"workload" is missing')
+    if data.multimodal and data.type not in _USED_BY["multimodal"]:
+        document.error((*place, "multimodal"), f"cannot be added to {data.type} data")
+    for key in data.bounds_rows_by:
+        if getattr(data, key).model_fields_set - {"min", "max"}:
+            document.warn((*place, key), "only min and max have an effect: they choose the rows")
+    if data.path:
+        for key in sorted(data.visionarena.model_fields_set):
+            if key.startswith("hf_"):
+                document.warn((*place, "visionarena", key), "has no effect with a path")
     for key, types in _USED_BY.items():
         if key in data.model_fields_set and (data.type not in types or data.trace):
             why = "with a trace" if data.trace else f"on {data.type} data"

@@ -1,4 +1,4 @@
-"""Searches for a live server's capacity, one stage at a time."""
+"""Chooses a sweep's rates: by a search for capacity, or without targets, up to saturation."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -15,6 +15,13 @@ from warmroute.report.results import Rows
 PRECISION = 1.08
 # A stage that was not steady is repeated for up to this many times the duration asked for.
 MOST_STRETCH = 8
+SEARCH_STAGES = 16
+# As in inference-perf.
+SATURATION_STAGES = 5
+# Several times vLLM's default batch, so that a few servers always have a queue.
+PROBE_CLIENTS = 1000
+# Answers of one length end together, so that a shorter window would show a rate that never lasts.
+PROBE_WINDOWS, SHORTEST_WINDOW_SECONDS = 10, 1.0
 
 
 def find_capacity(
@@ -35,5 +42,39 @@ def find_capacity(
         doubt = steady.doubt_of_pass() if margin >= 0 else steady.doubt_of_failure(ATTAINMENT)
         return Trial(margin, doubt)
 
-    limits = Limits(PRECISION, sweep.num_stages, sweep.stage_duration * MOST_STRETCH)
+    limits = Limits(
+        PRECISION, sweep.num_stages or SEARCH_STAGES, sweep.stage_duration * MOST_STRETCH
+    )
     return search(try_at, guess, 2.0, sweep.stage_duration, limits)
+
+
+def probe(sweep: Sweep) -> Stage:
+    clients = min(sweep.num_requests, PROBE_CLIENTS)
+    return Stage(num_requests=sweep.num_requests, concurrency_level=clients)
+
+
+def saturation(rows: Rows, sweep: Sweep) -> float | None:
+    """Answers a second during the probe. None if too few came to tell."""
+    ends = rows["end"][rows["cause"] == 0]
+    if len(ends) < 2:
+        return None
+    span = (float(rows["start"].min()), float(ends.max()))
+    seconds = span[1] - span[0]
+    windows = min(max(int(seconds / SHORTEST_WINDOW_SECONDS), 1), PROBE_WINDOWS)
+    counts = np.histogram(ends, windows, span)[0]
+    return float(np.percentile(counts[counts > 0], sweep.saturation_percentile)) * windows / seconds
+
+
+def stages_up_to(top: float, sweep: Sweep) -> list[Stage]:
+    """From one request a second, as in inference-perf. Geometric steps shrink towards the top."""
+    count = sweep.num_stages or SATURATION_STAGES
+    low = min(1.0, top / count) if count > 1 else top
+    if sweep.type == "linear":
+        rates = np.linspace(low, top, count)
+    else:
+        rates = low + top - np.geomspace(top, low, count)
+    sizes = np.clip(np.round(rates * sweep.stage_duration), 1, MAX_REQUESTS)
+    return [
+        Stage.model_construct(rate=float(rate), num_requests=int(size))
+        for rate, size in zip(rates, sizes, strict=True)
+    ]

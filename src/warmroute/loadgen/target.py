@@ -2,24 +2,21 @@
 
 import json
 import ssl
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import uvloop
 
 from warmroute.config.document import printable, suggest
 from warmroute.config.endpoints import from_url
-from warmroute.loadgen.data import Ask
+from warmroute.loadgen.ask import Ask
+from warmroute.loadgen.ask import BenchError as BenchError
 from warmroute.loadgen.schema import BenchConfig
 from warmroute.net.client import FetchError, Origin, fetch
 from warmroute.net.outbox import Outbox
 from warmroute.wire import headers, models
 
 CONNECT_SECONDS = 10.0
-
-
-class BenchError(Exception):
-    """Why a run cannot start or go on, in words for the user."""
 
 
 class Target:
@@ -36,6 +33,15 @@ class Target:
             self._fixed["stream_options"] = {"include_usage": True}
         if server.ignore_eos:
             self._fixed["ignore_eos"] = True
+        if shape := self._api.response_format:
+            self._fixed["response_format"] = {"type": shape.type}
+            if shape.json_schema is not None:
+                schema = {"name": shape.name, "schema": shape.json_schema}
+                self._fixed["response_format"]["json_schema"] = schema
+            # An answer ends with its JSON value, however long it was meant to be.
+            self.forces_length = False
+            if "ignore_eos" not in server.model_fields_set:
+                del self._fixed["ignore_eos"]
         self._tls = None
         if self.url.startswith("https:"):
             try:
@@ -51,20 +57,32 @@ class Target:
         """Inside the event loop that is to use it."""
         return Origin(self.url, self._tls, CONNECT_SECONDS, Outbox())
 
-    def request(self, model: str, ask: Ask) -> tuple[bytes, bytes]:
+    def request(self, model: str, ask: Ask, token: str = "") -> tuple[bytes, bytes]:
         """Header lines and body."""
         fields = {"model": model, "max_tokens": ask.output_tokens, **self._fixed}
         if self._api.type == "chat":
-            fields["messages"] = [{"role": r, "content": text} for r, text in ask.messages if text]
+            fields["messages"] = [
+                {"role": role, "content": said}
+                for role, said in ask.messages
+                # An empty answer stays, as chat templates insist that roles alternate.
+                if said or role == "assistant"
+            ]
             if ask.verbatim:
                 fields |= ask.verbatim
         else:
-            fields["prompt"] = "".join([text for _, text in ask.messages])
+            fields["prompt"] = "".join([str(text) for _, text in ask.messages])
         body = json.dumps(fields, separators=(",", ":")).encode()
         lines = b"%bcontent-length: %d\r\n" % (self._lines, len(body))
         if ask.session and self._api.session_id_header_key:
             lines += headers.lines({self._api.session_id_header_key: ask.session})
+        if token:
+            lines += headers.lines({self._api.session_token_header_key: token})
         return lines, body
+
+    def session_token(self, reply_headers: Mapping[bytes, bytes]) -> str:
+        name = self._api.session_token_header_key.lower().encode()
+        token = reply_headers.get(name, b"").decode("latin-1") if name else ""
+        return token if token.isascii() and token.isprintable() else ""
 
     def get(self, path: str) -> tuple[int, bytes]:
         async def once() -> tuple[int, bytes]:
@@ -86,6 +104,15 @@ class Target:
             hint = "Set OPENAI_API_KEY, --api-key-file or server.api_key."
             raise BenchError(f"{self.url}/v1/models gave {status}. {hint}")
         return (models.read(body) if status == 200 else None) or None
+
+
+def context_tokens(name: str, listed: Mapping[str, Mapping[str, Any]]) -> int:
+    """0 if the server lists none. vLLM gives an adapter's only under its base model."""
+    entry = listed.get(name, {})
+    limit = entry.get("max_model_len") or listed.get(str(entry.get("parent")), {}).get(
+        "max_model_len"
+    )
+    return limit if type(limit) is int and limit > 0 else 0
 
 
 def check_names(wanted: Iterable[str], listed: Iterable[str]) -> None:

@@ -12,8 +12,10 @@ from time import monotonic
 
 import uvloop
 
-from warmroute.loadgen.call import Call
+from warmroute.loadgen.ask import Ask
+from warmroute.loadgen.call import TOO_LONG, Call
 from warmroute.loadgen.plan import Plan, Schedule
+from warmroute.loadgen.tally import Count, Tally
 from warmroute.net.client import IDLE_SECONDS, Failure
 from warmroute.report.results import Gaps, Row
 
@@ -22,18 +24,7 @@ REPORT_SECONDS = 0.2
 SENDS_IN_A_ROW = 16
 
 
-def work(
-    plan: Plan, schedule: Schedule, number: int, workers: int, start: float, pipe: Pipe
-) -> None:
-    """Sends lists of rows, and at the end the gaps between tokens. Any message stops it."""
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    gc.freeze()
-    gc.set_threshold(20_000, 20, 100)
-    uvloop.run(_Worker(plan, schedule, start, pipe).run(number, workers))
-
-
-class _Worker:
+class Worker:
     def __init__(self, plan: Plan, schedule: Schedule, start: float, pipe: Pipe) -> None:
         self._plan, self._schedule, self._start, self._pipe = plan, schedule, start, pipe
         self._open: dict[Call, None] = {}  # oldest first
@@ -41,26 +32,33 @@ class _Worker:
         self._new_gaps: dict[tuple[str, str], list[float]] = defaultdict(list)
         self._gaps: dict[tuple[str, str], Gaps] = defaultdict(Gaps)
         self._indexes: Iterator[int] = iter(())
+        self._tally = Tally()
 
-    async def run(self, number: int, workers: int) -> None:
-        schedule = self._schedule
+    def work(self, number: int, workers: int) -> None:
+        """Sends lists of rows, then a tally and the gaps between tokens. Any message stops it."""
+        signal.signal(signal.SIGINT, signal.SIG_IGN)
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        gc.freeze()
+        gc.set_threshold(20_000, 20, 100)
+        uvloop.run(self._run(number, workers))
+
+    async def _run(self, number: int, workers: int) -> None:
         self._origin = self._plan.target.connect()
-        self._indexes = iter(range(number, schedule.count, workers))
         self._idle = asyncio.Event()
-        sending = asyncio.create_task(
-            self._send_all(len(range(number, schedule.concurrency, workers)))
-        )
+        sending = asyncio.create_task(self._send_all(number, workers))
         while not self._pipe.poll() and not sending.done():
             await asyncio.wait([sending], timeout=REPORT_SECONDS)
             self._tidy()
         if sending.done():
             sending.result()
+        self._pipe.send(self._tally)
         self._pipe.send(dict(self._gaps))
 
-    async def _send_all(self, concurrency: int) -> None:
+    async def _send_all(self, number: int, workers: int) -> None:
+        self._indexes = iter(range(number, self._schedule.count, workers))
         await asyncio.sleep(max(0.0, self._start - monotonic()))
         if (times := self._schedule.times) is None:
-            for _ in range(concurrency):
+            for _ in range(number, self._schedule.concurrency, workers):
                 self._send_next()
         else:
             in_a_row = 0
@@ -70,35 +68,44 @@ class _Worker:
                 while (early := planned - monotonic()) > 0.0005 or in_a_row > SENDS_IN_A_ROW:
                     in_a_row = 0
                     await asyncio.sleep(max(0.0, early))
-                self._send(index, planned)
+                self._send(*self._schedule.ask(index), planned)
         while self._open:
             self._idle.clear()
             await self._idle.wait()
 
     def _send_next(self) -> None:
         if (index := next(self._indexes, None)) is not None:
-            self._send(index, math.inf)
+            self._send(*self._schedule.ask(index), math.inf)
 
-    def _send(self, index: int, planned: float) -> None:
+    def _send(
+        self, adapter: str, ask: Ask, planned: float, token: str = "", keeps_answer: bool = False
+    ) -> Call:
         plan, origin = self._plan, self._origin
-        adapter, ask = self._schedule.ask(index)
-        lines, body = plan.target.request(adapter, ask)
+        lines, body = plan.target.request(adapter, ask, token)
         now = monotonic()
         row = Row(self._schedule.stage, adapter, min(planned, now), now, len(body))
-        call = Call(row, ask, plan.target.forces_length, plan.counter, self._ended)
+        forced, context = plan.target.forces_length, plan.contexts[adapter]
+        call = Call(row, ask, forced, plan.counter, self._ended, context, keeps_answer)
         self._open[call] = None
         call.connection = origin.send(b"POST", plan.target.path, lines, body, call)
         origin.outbox.flush()
+        return call
 
     def _ended(self, call: Call) -> None:
         del self._open[call], call.connection
         row, times = call.row, call.times
-        self._rows.append(row)
+        if row.cause == TOO_LONG:
+            self._tally[Count.TOO_LONG] += 1
+        else:
+            self._rows.append(row)
         if times and not row.cause:
             gaps = self._new_gaps[row.adapter, row.backend]
             gaps += map(sub, times[1:], times)
             # Tokens that shared an event with another came no time after it.
             gaps += [0.0] * min(int(row.output_tokens) - len(times), 100_000)
+        self._go_on(call)
+
+    def _go_on(self, call: Call) -> None:
         if self._schedule.times is None:
             self._open[call] = None  # Stands in until the next is sent, so that we are not idle.
             asyncio.get_running_loop().call_soon(self._replace, call)

@@ -25,7 +25,10 @@ _ROLES = {
     **dict.fromkeys(("gpt", "chatgpt", "bard", "bing", "model"), "assistant"),
 }
 _LIMITS = ("maxtokens", "maxcompletiontokens", "outputtokens")
+_CHAT_FIELDS = ("conversations", "messages", "prompt")
 _TOOL_FIELDS = ("tools", "tool_choice", "parallel_tool_calls")
+# The columns of CNN/DailyMail and of BillSum: a document, and its summary.
+_SUMMARY_FIELDS = (("article", "highlights"), ("text", "summary"))
 _NO_QUESTION = "chat without a question"
 
 
@@ -65,8 +68,25 @@ def chat(fields: Fields) -> Chat:
     return found._replace(answer=limit or found.answer)
 
 
+def exchanges(fields: Fields) -> list[tuple[str, str]]:
+    """Each question of a row that `chat` takes, with its answer or "". Raises BadRow."""
+    fields = _request(fields)
+    if isinstance(prompt := fields.get("prompt"), str):
+        return [(prompt, "")]
+    turns: Any = fields.get("conversations", fields.get("messages"))
+    return [
+        (text, _answer(turns[place + 1 : place + 2]) or "")
+        for place, (role, text) in enumerate(map(_message, turns))
+        if role == "user" and text.strip()
+    ]
+
+
 def _request(fields: Fields) -> Fields:
-    """A line of OpenAI's Batch API has the request in `body`."""
+    """A line of OpenAI's Batch API has the request in `body`. A summary is a chat of one turn."""
+    for document, summary in _SUMMARY_FIELDS:
+        if document in fields and summary in fields and fields.keys().isdisjoint(_CHAT_FIELDS):
+            said = (("user", fields[document]), ("assistant", fields[summary]))
+            return {"conversations": [{"from": role, "value": text or ""} for role, text in said]}
     body = fields.get("body")
     return {key(name): v for name, v in body.items()} if isinstance(body, dict) else fields
 

@@ -50,6 +50,8 @@ class Options:
     whole_if_recording: bool = False
     # Any bad row is an error, for a caller that cannot tell of skipped ones.
     strict: bool = False
+    # Fill `Reading.exchanges`.
+    keeps_exchanges: bool = False
 
 
 @dataclass
@@ -59,6 +61,8 @@ class Reading:
     format: str = ""
     items: list[Item] = field(default_factory=list)
     chats: list[Chat] = field(default_factory=list)
+    # For each chat, all its questions with their recorded answers.
+    exchanges: list[list[tuple[str, str]]] = field(default_factory=list)
     is_whole: bool = True
     has_hashes: bool = False
     # Sound rows with nothing to send, by kind.
@@ -205,7 +209,10 @@ class _Reader:
             reading.items.append(item := self._trace.item(line, fields))
             self._blocks += len(item.segments)
         else:
-            reading.chats.append(chats.chat(fields))
+            chat = chats.chat(fields)
+            if self._options.keeps_exchanges:
+                reading.exchanges.append(chats.exchanges(fields))
+            reading.chats.append(chat)
         if self._blocks > MAX_BLOCKS:
             raise TraceError(line, f"passes the limit of {MAX_BLOCKS:,} blocks in all")
         self._text.mark_useful()

@@ -1,0 +1,90 @@
+"""What one reply's bytes and their times come to, on a made-up clock."""
+
+import json
+from types import SimpleNamespace
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from warmroute.loadgen import call as module
+from warmroute.loadgen.ask import Ask
+from warmroute.loadgen.call import TOO_LONG, Call
+from warmroute.loadgen.tokens import Counter
+from warmroute.report.results import Row
+
+STREAM = SimpleNamespace(status=200, headers=[(b"content-type", b"text/event-stream")])
+DONE = b"data: [DONE]\n\n"
+
+
+def event(text, reason=None, **delta):
+    choice = {"delta": {"content": text, **delta}, "finish_reason": reason}
+    return b"data: %b\n\n" % json.dumps({"choices": [choice]}).encode()
+
+
+def usage(tokens):
+    counts = {"prompt_tokens": 9, "completion_tokens": tokens}
+    return b"data: %b\n\n" % json.dumps({"choices": [], "usage": counts}).encode()
+
+
+def heard(pieces, reply=STREAM, prompt_tokens=9, context=0):
+    """Piece N arrives at time N."""
+    ask, row = Ask((), 20, prompt_tokens), Row(0, "", 0, 0, 1)
+    call = Call(row, ask, False, Counter(), lambda _: None, context, keeps_answer=True)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(module, "monotonic", iter(range(len(pieces))).__next__)
+        for number, piece in enumerate(pieces, 1):
+            call.on_data(reply, piece, number == len(pieces))
+    return call
+
+
+TEXT, EMPTY, ROLE, END = event("x"), event(""), event("", role="assistant"), event("", "length")
+STREAMS = {
+    "the last 16 of 20 are empty": ([TEXT] * 4 + [EMPTY] * 15 + [END, usage(20)], range(20)),
+    "the end has an event of its own": ([TEXT, EMPTY, END, usage(2)], [0, 1]),
+    "the role is no token": ([ROLE, TEXT, EMPTY, END, usage(3)], [1, 2, 3]),
+    "the first token is empty": ([ROLE, EMPTY, TEXT, END, usage(2)], [1, 2]),
+    "all are empty": ([EMPTY, EMPTY, END, usage(3)], [0, 1, 2]),
+    "keep-alives": ([EMPTY, b": ping\n\n", EMPTY, TEXT, TEXT, END, usage(2)], [3, 4]),
+    "a keep-alive before batches": ([EMPTY, TEXT, event("x", "length"), usage(9)], [1, 2]),
+    "no usage": ([ROLE, EMPTY, TEXT, EMPTY, END], [2, 3]),
+}
+
+
+@pytest.mark.parametrize(("pieces", "times"), STREAMS.values(), ids=STREAMS)
+def test_tokens_without_text_are_timed(pieces, times):
+    call = heard([*pieces, DONE])
+    assert (call.row.cause, call.times) == ("", list(times))
+    assert (call.row.first_token, call.row.last_token) == (times[0], times[-1])
+
+
+@given(st.lists(st.text('ab "\\\né:', max_size=4), min_size=1, max_size=8), st.integers(1, 300))
+def test_however_a_stream_is_cut_each_token_is_timed_and_the_answer_is_whole(texts, size):
+    events = [ROLE, event("", reasoning="hm"), *map(event, texts), END, usage(len(texts) + 1), DONE]
+    whole = b"".join(events)
+    call = heard([whole[at : at + size] for at in range(0, len(whole), size)])
+    assert (len(call.times), call.answer()) == (len(texts) + 1, "".join(texts))
+
+
+def test_text_that_looks_like_an_event_is_one_token():
+    call = heard([event('data: "text": "x" data:') + event("y"), END, usage(2), DONE])
+    assert (call.times, call.answer()) == ([0, 0], 'data: "text": "x" data:y')
+
+
+SAYS_SO = "This model's maximum context length is 1000 tokens."
+REFUSALS = {  # status, message, our estimate of the prompt, listed context, whether it is excused
+    "over by our count": (400, "no", 990, 1000, True),
+    "over by the server's": (400, SAYS_SO, 700, 1000, True),
+    "under the listed limit": (400, SAYS_SO, 1500, 8000, False),
+    "nothing listed": (400, SAYS_SO, 1500, 0, False),
+    "another complaint": (400, "no", 700, 1000, False),
+    "a crash": (500, "no", 1500, 1000, False),
+}
+
+
+@pytest.mark.parametrize("case", REFUSALS.values(), ids=REFUSALS)
+def test_only_a_refusal_past_the_listed_context_is_excused(case):
+    status, message, tokens, context, is_excused = case
+    body = json.dumps({"error": {"message": message}}).encode()
+    cause = heard([body], SimpleNamespace(status=status, headers=[]), tokens, context).row.cause
+    assert cause and (cause == TOO_LONG) == is_excused

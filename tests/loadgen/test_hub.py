@@ -1,0 +1,85 @@
+"""Named data sets, through the real `huggingface_hub` and a stand-in for the hub."""
+
+import hashlib
+import json
+import os
+import subprocess
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+import yaml
+
+from tests import processes
+
+# Each type's repository, its file there, and the file that stands in for it.
+SETS = {
+    "shareGPT": (
+        "anon8231489123/ShareGPT_Vicuna_unfiltered",
+        "ShareGPT_V3_unfiltered_cleaned_split.json",
+        "chats.json",
+    ),
+    "cnn_dailymail": ("abisee/cnn_dailymail", "3.0.0/train-00000-of-00003.parquet", "news.parquet"),
+    "billsum_conversations": ("FiscalNote/billsum", "data/train-00000.parquet", "bills.parquet"),
+    "infinity_instruct": ("BAAI/Infinity-Instruct", "7M/train-00000.parquet", "chats.parquet"),
+    "visionarena": ("lmarena-ai/VisionArena-Chat", "data/train-00000.parquet", "arena.parquet"),
+}
+
+
+@pytest.fixture
+def hub(data_sets):
+    pages = {}
+    for repository, name, file in SETS.values():
+        names = ["README.md", "data/test-00000.parquet", name.replace("00000", "00001"), name]
+        tree = [{"type": "file", "path": each, "size": 1, "oid": "0"} for each in names]
+        pages[f"/api/datasets/{repository}/tree/main"] = json.dumps(tree).encode()
+        pages[f"/datasets/{repository}/resolve/main/{name}"] = (data_sets / file).read_bytes()
+
+    class Pages(BaseHTTPRequestHandler):
+        def do_HEAD(self):
+            body = pages.get(self.path.partition("?")[0], b"")
+            self.send_response(200 if body else 404)
+            self.send_header("content-length", len(body))
+            self.send_header("etag", f'"{hashlib.sha1(body).hexdigest()}"')
+            self.send_header("x-repo-commit", "c" * 40)
+            self.end_headers()
+            return body
+
+        def do_GET(self):
+            self.wfile.write(self.do_HEAD())
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Pages) as server:
+        threading.Thread(target=server.serve_forever, args=(0.02,)).start()
+        yield server
+        server.shutdown()
+
+
+def test_data_sets_are_fetched_once_and_without_the_hub_the_file_is_named(hub, engine, tmp_path):
+    def bench(home, offline, **config):
+        (tmp_path / "config").write_text(yaml.safe_dump(config))
+        env = {k: v for k, v in os.environ.items() if not k.startswith(("HF_", "HUGGING"))}
+        env |= {"HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}", "NO_PROXY": "127.0.0.1"}
+        env |= {"HF_HOME": str(tmp_path / home), "HF_HUB_DISABLE_TELEMETRY": "1"}
+        # Or the library would try the closed port again and again.
+        env["HF_HUB_OFFLINE"] = str(int(offline))
+        flags = ["-c", "config", "--requests", "5", "--rate", "100", "--out", "out", "--force"]
+        command = [*processes.WARMROUTE, "bench", engine.url, *flags]
+        return subprocess.run(
+            command, cwd=tmp_path, env=env, capture_output=True, text=True, timeout=120
+        )
+
+    engine.adapters.roots |= dict.fromkeys(SETS, "")
+    split = [{"name": name, "split": 0.2, "data": {"type": name}} for name in SETS]
+    config = {"api": {"type": "chat"}, "load": {"lora_traffic_split": split}}
+    done = bench("cache", False, **config)
+    assert done.returncode == 0, done.stderr
+    asked = {body["model"]: json.dumps(body["messages"]) for body in engine.bodies}
+    for name, text in zip(SETS, ["Hello", "new new", "an act", "More?", "image/png"], strict=True):
+        assert text in asked[name]
+
+    hub.shutdown()
+    hub.server_close()
+    assert bench("cache", True, **config).returncode == 0 and len(engine.seen) == 10
+    failed = bench("empty", True, data={"type": "shareGPT"})
+    assert failed.returncode == 2 and "Traceback" not in failed.stderr
+    assert all(word in failed.stderr for word in (*SETS["shareGPT"][:2], "data.path"))
