@@ -96,6 +96,16 @@ def test_the_terminal_gives_both_capacities_first_and_names_the_run_of_a_note(tm
     assert 'warning: "before": Stopped early' in result.stderr
 
 
+def test_a_reader_that_closes_the_pipe_does_not_cost_the_page(tmp_path, monkeypatch):
+    def closed(*_):
+        raise BrokenPipeError
+
+    monkeypatch.setattr(table, "show", closed)
+    flags = "round-robin --servers 1 --requests 50 --seeds 1 --rate 1 --jobs 1 --html"
+    CliRunner().invoke(main, ["compare", *flags.split(), str(tmp_path / "page")])
+    assert "At 1 request a second, round-robin has" in (tmp_path / "page").read_text()
+
+
 def test_a_narrow_terminal_shows_the_worst_of_200_adapters_with_whole_names(capsys, monkeypatch):
     for name, value in {"TTY_COMPATIBLE": "1", "COLUMNS": "60", "TERM": "xterm"}.items():
         monkeypatch.setenv(name, value)

@@ -126,10 +126,12 @@ def _run(config: BenchConfig, counter: tokens.Counter, force: bool) -> bench.Rep
     report |= {"over_context": runner.too_long, "saturation": runner.saturation}
     report["notes"] += [*recorded.notes_on_files(report), *runner.notes()]
     run = Run(report)
-    table.show(bench_run.conclusion(run), bench_run.tables(run))
-    for note in run.notes:
-        click.secho(note, bold=True, err=True)
-    files.write(folder, config, plan.seed, report, results)
+    try:
+        table.show(bench_run.conclusion(run), bench_run.tables(run))
+        for note in run.notes:
+            click.secho(printable(note), bold=True, err=True)
+    finally:  # Even if `| head` took the conclusion and closed the pipe.
+        files.write(folder, config, plan.seed, report, results)
     click.echo(f"Wrote {folder / (storage.report_file_prefix + 'report.html')} and JSON beside it.")
     return report
 

@@ -73,13 +73,15 @@ def command(
     report |= inputs.described(base.workload) | {"flags": provenance.flags()}
     if rate and base.workload.trace:
         report["sent_rates"] = _sent_rates(base, rate, job.seeds)
-    if as_json:
-        click.echo(json.dumps(report, indent=1))
-    else:
-        table.show(policy_verdict.conclusion(report), [comparison.table(report)])
+    try:
+        if as_json:
+            click.echo(json.dumps(report, indent=1))
+        else:
+            table.show(policy_verdict.conclusion(report), [comparison.table(report)])
+    finally:  # Even if `| head` took the conclusion and closed the pipe.
+        if html:
+            output.write(html, comparison.html(report, provenance.made()))
     common.show_warnings(comparison.caveats(report))
-    if html:
-        output.write(html, comparison.html(report, provenance.made()))
 
 
 def _sent_rates(base: Experiment, rate: float, seeds: Sequence[int]) -> list[float]:

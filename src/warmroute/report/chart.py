@@ -47,6 +47,8 @@ def lines(
         shapes.append(level(mark, 'stroke="#161b26" stroke-dasharray="5 4"'))
     keys = []
     for (name, line), colour in zip(named.items(), cycle(COLOURS)):
+        if not line:
+            continue
         shapes.append(_line(name, [place(*point) for point in line], colour))
         keys.append(f'<span class="key"><i style="background:{colour}"></i>{prose(name)}</span>')
     return (

@@ -115,8 +115,9 @@ def _of_no_hope(report: Report, best: Policy) -> Iterator[str]:
     point = lightest(best)
     at, why = words.a_second(point["rate"]), why_missed(report, point)
     if searched(report):
-        yield f"No policy meets the targets at any rate: even at {at}, {why}."
-        yield "Less load does not help, so loosen the target or choose a faster --engine."
+        yield f"No policy meets the targets at any rate: even on a nearly idle fleet, {why}."
+        if not point["failed"]:
+            yield "Less load does not help, so loosen the target or choose a faster --engine."
     else:
         yield f"At {at}, no policy has any request on target: under {best['name']}, {why}."
 

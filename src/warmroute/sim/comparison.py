@@ -16,6 +16,8 @@ from warmroute.report.capacity import Capacity
 from warmroute.sim.experiment import PRECISION, ROUGH_STEP, Experiment, Point
 
 FORMAT_VERSION = 1
+# At this share of the ceiling, a fleet has next to no queues.
+IDLE_SHARE = 0.01
 
 _base: Experiment
 
@@ -121,6 +123,9 @@ class Comparison:
             )
             # Where differences show: at the capacity of the typical policy.
             typical = sorted(each.rate for each in every if each.rate) or [ceiling or 1.0]
+            if every and all(each.rate == 0 for each in every):
+                # Figures of an idle fleet show how far out of reach the targets are.
+                typical = [IDLE_SHARE * typical[0]]
             rate = self.rate or float(f"{typical[len(typical) // 2]:.3g}")
             pending = {
                 name: [pool.submit(run_at, config, seed, requests, rate) for seed in self.seeds]
