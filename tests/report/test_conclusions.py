@@ -49,6 +49,11 @@ def test_capacities_between_the_same_stages_may_be_noise():
     assert "may be noise" in runs.conclusion()[1]
 
 
+def test_sweeps_without_targets_are_ranked_by_saturation():
+    runs = pair(*(load_test({rate: 1}, ttft=None) | {"saturation": rate} for rate in (30, 20)))
+    assert runs.conclusion()[0].startswith('"before" is ahead: under a burst it gave 30 answers')
+
+
 def test_unlike_traffic_is_named():
     runs = pair(load_test({10: 1}), load_test({10: 1}, api={"type": "chat"}))
     assert list(runs.warnings()) == ["The traffic's settings differ: api.type."]

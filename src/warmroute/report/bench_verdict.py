@@ -53,6 +53,8 @@ class Pair:
     def conclusion(self) -> list[str]:
         if self.are_sweeps and self.same_targets and None not in self._capacities():
             found = list(self._by_capacity())
+        elif self.first.saturation and self.second.saturation:
+            found = list(self._by_saturation())
         else:
             found = list(self._by_equal_load())
         if any(self._unlike_traffic()):
@@ -117,6 +119,19 @@ class Pair:
         for run in self.runs:
             if not run.capacity and (stage := run.main_stage):
                 yield f"In {run.quoted}, even at {stage.load}, {why_missed(run, stage)}."
+
+    def _by_saturation(self) -> Iterator[str]:
+        worse, better = sorted(self.runs, key=lambda run: run.saturation)
+        low, high = map(words.number, (worse.saturation, better.saturation))
+        if low == high:
+            yield f"Neither run is ahead: under a burst, both gave {high} answers a second."
+        else:
+            yield (
+                f"{better.quoted} is ahead: under a burst it gave {high} answers a second,"
+                f" {words.more_than(better.saturation, worse.saturation)} the {low} of"
+                f" {worse.quoted}."
+            )
+        yield "With one burst each, whether that is noise cannot be known."
 
     def _by_equal_load(self) -> Iterator[str]:
         if not (shared := self.at_equal_load()):
@@ -202,9 +217,9 @@ def _latency_lead(one: Stage, other: Stage) -> _Lead:
     if first is None or second is None:
         return _Lead(0, None, "no request was answered", "")
     low, high = sorted((first, second))
+    margin = _combined(one.latency_margin(), other.latency_margin())
     if milliseconds(low) == milliseconds(high):
         return _Lead(0, None, f"both have a median latency of {milliseconds(low)} ms", "")
-    margin = _combined(one.latency_margin(), other.latency_margin())
     said = (
         f"its median latency is {milliseconds(low)} ms against {milliseconds(high)} ms,"
         f" {words.number(100 * (1 - low / high), 2)}% lower"

@@ -126,6 +126,8 @@ class Run:
         self.quoted = f'"{name}"'
         self.targets: dict[str, float] = report["targets"]
         self.capacity: float | None = report["capacity"]
+        # Answers a second, from a sweep without targets; otherwise 0.
+        self.saturation = float(report.get("saturation") or 0)
         self.stages = list(self._stages())
         # A sweep may try a rate again for longer, and then the later stage counts.
         self.by_load = {s.load: s for s in sorted(self.stages, key=lambda stage: stage.size)}
