@@ -89,7 +89,10 @@ class Runtime:
         counts = settings.counts_tokens
         if counts:
             self.journal.on_end.append(self.telemetry.usage.ended)
-        shared = Shared(dispatcher, self.journal, self.telemetry, settings.name_endpoint, counts)
+        turn = self.pools.outbox.turn
+        shared = Shared(
+            dispatcher, self.journal, self.telemetry, turn, settings.name_endpoint, counts
+        )
         self.intake = Intake(settings, shared, self.readiness, config.apis)
         search = StoredSearch(dispatcher, self.pools.origins, settings.health_timeout)
         self.intake.stored_search = search

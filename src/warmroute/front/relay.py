@@ -121,7 +121,7 @@ class Relay:
         return tokens_of(self.flight)
 
     def start(self, front: Front, preparing: asyncio.Task[None] | None) -> None:
-        """Places the request at once, or after `preparing`, which may be tokenising it."""
+        """Places the request in this turn, or after `preparing`, which may be tokenising it."""
         self._front = front
         self._stats.began(self.flight)
         self._shared.journal.started(self.flight)
@@ -129,7 +129,7 @@ class Relay:
         if refusal := self._charge_group():
             self.abort(refusal)
         elif preparing is None:
-            self.flight.start(self._began_at)
+            self._shared.turn.placing.add(self._place, self._fail_internally)
         else:
             preparing.add_done_callback(self._start_prepared)
 
@@ -456,8 +456,14 @@ class Relay:
             self.abort(error)
         elif error:
             log.error("preparing a request failed", exc_info=error)
+        self._place()
+
+    def _place(self) -> None:
         if not self.flight.over:
             self.flight.start(monotonic(), self._began_at)
+
+    def _fail_internally(self) -> None:
+        self.abort(Refusal(500, "internal_error", "The router met an internal error."))
 
     def _end(self, error: str) -> None:
         if self._front is None:
@@ -470,6 +476,11 @@ class Relay:
         if self.resumption:
             self.resumption.end(self.flight.sent_leg)
             self.resumption = self.cut = None
+        self.flight.error = error
+        self._shared.turn.accounting.add(self._account)
+
+    def _account(self) -> None:
+        error = self.flight.error
         verdict = self._shared.journal.ended(self.flight, error)
         if error and (self.flight.refused_cycle or error in _NOWHERE_TO_GO):
             self._shared.telemetry.scheduling.failed(self._stats)

@@ -7,6 +7,8 @@ Python runs faster in one stretch than between writes.
 import asyncio
 from collections.abc import Sequence
 
+from warmroute.net.turn import Turn
+
 # A large write goes at once, so that backpressure is felt before more is read.
 LARGE_BYTES = 8192
 
@@ -14,11 +16,11 @@ LARGE_BYTES = 8192
 class Outbox:
     def __init__(self) -> None:
         self._writes: list[tuple[asyncio.Transport, Sequence[bytes | bytearray]]] = []
-        self._call_soon = asyncio.get_running_loop().call_soon
+        self.turn = Turn()
 
     def put(self, transport: asyncio.Transport, *pieces: bytes | bytearray) -> None:
         if not self._writes:
-            self._call_soon(self.flush)
+            self.turn.writing.add(self.flush)
         self._writes.append((transport, pieces))
         if len(pieces[-1]) > LARGE_BYTES:
             self.flush()

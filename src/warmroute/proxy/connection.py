@@ -198,8 +198,10 @@ class ClientConnection(asyncio.Protocol):
         self._everyone.add(self)
 
     def data_received(self, data: bytes) -> None:
-        self._reader.feed(data)
-        self._serve()
+        reader = self._reader
+        reader.feed(data)
+        if reader.ready or reader.wants_continue:
+            self._outbox.turn.reading.add(self._serve, self.transport.abort)
 
     def connection_lost(self, error: Exception | None) -> None:
         self._closing = True

@@ -255,6 +255,12 @@ class Exchange:
                 self._keep_alive(reply, by_name)
             return
         self._relaying = True
+        if done and not (self._head_sent or relay.streamed):
+            # By then `reply` may be carrying another request.
+            lines = self._head_lines(reply, by_name, headers.lines(added) if added else b"")
+            finish = partial(self._send_whole, reply.status, lines, opening)
+            self._pools.outbox.turn.finishing.add(finish, self._client.transport.abort)
+            return
         data = relay.feed(opening, done)
         if self._head_sent:
             if not relay.streamed:  # An error status, which now can only be told as an event.
@@ -289,8 +295,17 @@ class Exchange:
         done: bool,
     ) -> None:
         self._head_sent = True
+        lines = self._head_lines(reply, by_name, added)
+        self._client.start_reply(reply.status, lines, length, data, done)
+
+    def _send_whole(self, status: int, lines: bytes, data: bytes) -> None:
+        if not self._relay.flight.over:
+            data, self._head_sent = self._relay.feed(data, True), True
+            self._client.start_reply(status, lines, len(data), data, True)
+
+    def _head_lines(self, reply: Connection, by_name: dict[bytes, bytes], added: bytes) -> bytes:
         lines = headers.relayed(reply.headers, by_name.get(b"connection", b""))
-        self._client.start_reply(reply.status, lines + self._id_line + added, length, data, done)
+        return lines + self._id_line + added
 
     def _hang_up(self) -> None:
         if self._upstream:

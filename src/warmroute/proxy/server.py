@@ -4,6 +4,7 @@ import asyncio
 import logging
 import socket
 import ssl
+from functools import partial
 from time import monotonic
 from typing import Any, NamedTuple
 
@@ -13,6 +14,7 @@ from warmroute.core import Refusal
 from warmroute.core.readiness import Readiness
 from warmroute.front.intake import Intake
 from warmroute.front.kept import Room
+from warmroute.front.relay import Relay
 from warmroute.proxy.connection import ClientConnection
 from warmroute.proxy.exchange import Exchange
 from warmroute.proxy.reader import Incoming, Reader
@@ -128,7 +130,15 @@ class Proxy:
             return
         relay.room = self.room
         client.exchange = exchange = Exchange(relay, client, incoming, self._pools, self._settings)
-        intake.start(relay, exchange)
+        self._pools.outbox.turn.admitting.add(
+            partial(self._admit, relay, exchange), client.transport.abort
+        )
+
+    def _admit(self, relay: Relay, exchange: Exchange) -> None:
+        if relay.flight.over:  # Its client has left already.
+            relay.body.release()
+        else:
+            self._intake.start(relay, exchange)
 
     def find_route(self, incoming: Incoming) -> Api | None:
         api, incoming.target = self._intake.find_route(incoming.target)
