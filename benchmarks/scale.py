@@ -4,15 +4,20 @@ import asyncio
 import sys
 import time
 from collections import deque
+from statistics import fmean
 from unittest import mock
 
 import uvloop
 
 from benchmarks import rig
 from tests import processes
+from warmroute.config import load_text
 from warmroute.config.loader import preset_text
 from warmroute.core import Usage, queue
+from warmroute.core.scheduler import Scheduler
+from warmroute.sim.simulation import Clients, SimulatedServer, Simulation
 from warmroute.testing import Router, endpoint, request
+from warmroute.workload.catalog import BUILT_IN
 
 
 def decision_microseconds(servers, size, in_flight, count=3000, **targets):
@@ -50,6 +55,21 @@ def busy_decisions():
         for servers in (8, 100):
             cost = decision_microseconds(servers, 32_000, 2000, ttft_target=2, tpot_target=0.5)
             print(f"decision, 2,000 in flight on {servers}: {cost:.0f} µs")
+
+
+def decisions_a_request():
+    """Simulated, near capacity and with targets. A held request is decided more than once."""
+    for name, rate in (("lora", 105), ("prefix", 95)):
+        workload, schedule = BUILT_IN[name], Scheduler.schedule
+        clients = Clients(workload.ttft_target, workload.tpot_target)
+        simulation = Simulation(
+            load_text(preset_text("default")), [SimulatedServer()] * 8, clients, 1
+        )
+        with mock.patch.object(Scheduler, "schedule", autospec=True, side_effect=schedule) as spy:
+            records = simulation.run(workload.items(5000, 1), rate)
+        share = fmean(each.meets(workload.ttft_target, workload.tpot_target) for each in records)
+        each = spy.call_count / len(records)
+        print(f"{name} at {rate}/s: {each:.2f} decisions a request, {share:.0%} on target")
 
 
 def idle():
@@ -99,6 +119,6 @@ def start_up():
 
 
 if __name__ == "__main__":
-    for part in (decisions, busy_decisions, idle, streams, memory, start_up):
+    for part in (decisions, busy_decisions, decisions_a_request, idle, streams, memory, start_up):
         if part.__name__ in sys.argv or len(sys.argv) == 1:
             part()

@@ -41,10 +41,10 @@ class HeldBody:
             raise errors.buffer_full()
         if not self.data:
             self.data = part
-        elif part:
-            if not isinstance(self.data, bytearray):
-                self.data = bytearray(self.data)
+        elif isinstance(self.data, bytearray):
             self.data += part
+        elif part:
+            self.data = bytearray().join((self.data, part))
 
     def charge_to(self, group: str) -> bool:
         """Once it is whole. False if that group of servers holds its share already."""
