@@ -4,7 +4,7 @@ BIN := .venv/bin
 .PHONY: test lint demo docs fuzz soak
 
 test: lint .venv/envoy .venv/browser
-	$(BIN)/pytest -q
+	$(BIN)/pytest -q -n 3 --dist loadfile
 
 lint: .venv/dev
 	$(BIN)/ruff check .
