@@ -23,7 +23,7 @@ FUZZ_SECONDS ?= 600
 
 fuzz: .venv/dev
 	$(BIN)/pip install -q atheris==3.0.0
-	for parser in http grpc sse splice metrics events; do $(BIN)/python -m tests.fuzz $$parser $(FUZZ_SECONDS) || exit; done
+	for parser in http grpc sse splice metrics events trace; do $(BIN)/python -m tests.fuzz $$parser $(FUZZ_SECONDS) || exit; done
 
 soak: .venv/dev
 	$(BIN)/python -m tests.sim.test_outages 1000000

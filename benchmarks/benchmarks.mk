@@ -46,6 +46,7 @@ bench-live: .venv/dev .peers/ready
 
 bench-client: .venv/dev .real/ready
 	$(BIN)/python -m benchmarks.client
+	$(BIN)/python -m benchmarks.big_trace
 
 bench-events: .venv/dev
 	$(BIN)/python -m benchmarks.kv_events

@@ -1,6 +1,7 @@
 """Coverage-guided fuzzing of the parsers: python -m tests.fuzz TARGET SECONDS. See `make fuzz`."""
 
 import asyncio
+import gzip
 import sys
 import tempfile
 from contextlib import suppress
@@ -24,6 +25,9 @@ with atheris.instrument_imports(include=["warmroute"]):
     from warmroute.wire.replies import BodyWatcher, StreamWatcher
     from warmroute.wire.reply_edits import Editor
     from warmroute.wire.splice import Splice
+    from warmroute.workload import catalog, traces
+    from warmroute.workload.reader import Options, read
+    from warmroute.workload.rows import Text
 
 FIXTURES = Path(__file__).parent / "fixtures"
 LOOP = asyncio.new_event_loop()
@@ -112,6 +116,19 @@ def events(data):
     assert caches.index.blocks == 0
 
 
+def trace(data):
+    with suppress(traces.TraceError):
+        traces.setup(Text.of(data))
+        reading = read(Text.of(data), Options())
+        if reading.chats:
+            workload = catalog.from_chats("", reading.chats)
+        else:
+            workload = catalog.from_trace("", traces.in_order(reading.items))
+        items = workload.items(5, seed=0)
+        assert all(0 <= item.at < float("inf") for item in items)
+        assert all(item.prompt_tokens and item.output_tokens for item in items)
+
+
 CHAT = b'{"model":"m","tools":[1],"messages":[{"role":"user","content":[{"type":"image_url",'
 CHAT += b'"image_url":{"url":"data:image/png;base64,iVBORw0KGgo="}}]}],"prompt":[[1],"a"]}'
 POST = b"\x80POST /v1/completions HTTP/1.1\r\nexpect: 100-continue\r\n"
@@ -120,7 +137,16 @@ REMOVED = {"type": "BlockRemoved", "block_hashes": [1], "medium": "GPU"}
 ASKED = b'{"max_tokens":9,"stop":[" b"],"stream_options":{"include_usage":true},%b}'
 SAID = b'data: {"id":"1","choices":[{"delta":{"content":"a "},"finish_reason":null}]}\n\n'
 COUNTED = b'data: {"choices":[],"usage":{"completion_tokens":1}}\n\ndata: [DONE]\n\n'
+INPUTS = [path.read_bytes() for path in sorted(FIXTURES.glob("inputs/*"))]
+AZURE = b"TIMESTAMP,ContextTokens,GeneratedTokens\n2024-05-10 00:00:00.5+00:00,9,1\n"
+RECORDED = b'{"format":"warmroute-trace","version":2,"block_tokens":16}\n{"kind":"setup"}\n'
 SEEDS = {
+    trace: [
+        *INPUTS,
+        gzip.compress(INPUTS[0], mtime=0),
+        RECORDED + INPUTS[1],
+        AZURE + b"2024-05-10 00:00:01,8,2",
+    ],
     splice: [
         b"\0".join((ASKED % prompt, SAID, SAID + COUNTED))
         for prompt in (b'"prompt":"a","echo":true', b'"messages":[{"role":"user","content":"a"}]')

@@ -9,7 +9,7 @@ import click
 
 from warmroute.cli.common import Failed, show_warnings, together
 from warmroute.config.document import printable, suggest
-from warmroute.workload import catalog, formats, reader, traces
+from warmroute.workload import catalog, chats, formats, reader, traces
 from warmroute.workload.catalog import Workload
 from warmroute.workload.rows import TraceError
 
@@ -52,7 +52,9 @@ def workload(name: str, how: reader.Options, wants_whole: bool = False) -> Workl
                 how = replace(how, whole=wants_whole, whole_if_recording=True)
             reading = reader.read(text, how)
         stem = Path(path.name.removesuffix(".gz")).stem
-        if reading.chats:
+        if reading.format in chats.FORMAT_NAMES:
+            if not reading.chats:
+                raise TraceError(0, "holds no prompts")
             found = catalog.from_chats(stem, reading.chats)
         else:
             found = catalog.from_trace(stem, traces.in_order(reading.items))

@@ -13,6 +13,7 @@ from warmroute.workload.formats import BadRow, Fields, NoRequest
 from warmroute.workload.item import Item, Segment
 from warmroute.workload.rows import key
 
+FORMAT_NAMES = SHAREGPT, OPENAI = "ShareGPT", "OpenAI"
 # As in inference-perf, for a chat with neither an answer nor a limit.
 DEFAULT_OUTPUT_TOKENS = 30
 MAX_OUTPUT_TOKENS = 2_000_000
@@ -45,8 +46,8 @@ def format_name(fields: Fields) -> str:
     """Or "" if the row is not a data set's."""
     fields = _request(fields)
     if "conversations" in fields:
-        return "ShareGPT"
-    return "OpenAI" if "messages" in fields or "prompt" in fields else ""
+        return SHAREGPT
+    return OPENAI if "messages" in fields or "prompt" in fields else ""
 
 
 def chat(fields: Fields) -> Chat:
