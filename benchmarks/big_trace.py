@@ -27,7 +27,7 @@ def azure(rng):
         yield batch.replace("@", time.strftime("%Y-%m-%d %H:%M:", time.gmtime(minute * 60)))
 
 
-def bailian(rng):
+def bailian(rng, block_tokens=16):
     """No block recurs, which is the worst case for memory."""
     rows = []
     for n in range(BATCH_ROWS):
@@ -35,11 +35,18 @@ def bailian(rng):
         ids = ", ".join(f"@{n:04}{block:03}" for block in range(blocks))
         rows.append(
             f'{{"chat_id": @{n:04}, "parent_chat_id": -1, "timestamp": @{n / 50:06.2f},'
-            f' "input_length": {16 * blocks}, "output_length": 50, "hash_ids": [{ids}]}}\n'
+            f' "input_length": {block_tokens * blocks}, "output_length": 50,'
+            f' "hash_ids": [{ids}]}}\n'
         )
     batch = "".join(rows)
     for number in range(1, 1 << 20):
         yield batch.replace("@", str(number))
+
+
+def recording(rng):
+    yield '{"format":"warmroute-trace","version":2,"block_tokens":128}\n'
+    for batch in bailian(rng, 128):
+        yield batch + '{"kind":"setup","servers":4}\n'
 
 
 def sharegpt(rng):
@@ -76,8 +83,9 @@ if __name__ == "__main__":
     with rig.instant_servers(1, 100, 1) as (url,), tempfile.TemporaryDirectory() as folder:
         trace = Path(folder, "trace")
         short = ("--workload", trace, "--rate", 100, "--requests", 50)
-        for form in (azure, bailian, sharegpt):
+        for form in (azure, bailian, recording, sharegpt):
             write(trace, form(Random(0)), "]" if form is sharegpt else "")
-            bench = cost("bench", url, *short, "--out", Path(folder, form.__name__))
+            out = Path(folder, form.__name__)
+            bench = cost("bench", url, *short, "--no-ignore-eos", "--out", out)
             compare = cost("compare", "round-robin", *short, "--seeds", 1, "--jobs", 1)
             print(f"{form.__name__}: bench {bench}; compare {compare}", flush=True)

@@ -174,6 +174,19 @@ def test_a_number_with_a_comma_does_not_move_the_columns():
     assert (reading.bad_rows, shape(reading)) == (1, [(0, 1, 7), (2, 3, 7)])
 
 
+def test_a_spreadsheets_error_is_a_bad_row_and_not_a_comment():
+    text = "# Ours\nTimestamp;Request tokens;Response tokens\n0;5;5\n#N/A;6;6\n1,5;7;7\n"
+    assert (read(text).bad_rows, shape(read(text))) == (1, [(0, 5, 5), (1.5, 7, 7)])
+
+
+def test_a_setup_line_is_found_far_into_a_recording_and_a_bad_one_is_placed():
+    text = RECORDING_HEAD + lines(request(1)) * 3000 + '{"kind": "setup", "servers": 3}\n'
+    assert traces.setup(text).servers == 3
+    with pytest.raises(TraceError, match="not a valid setup line") as raised:
+        traces.setup(text.replace(": 3}", ": -3}"))
+    assert raised.value.line == 3002
+
+
 CONTAINERS = {
     "lines": lambda records: lines(*records).encode(),
     "array": lambda records: json.dumps(records).encode(),

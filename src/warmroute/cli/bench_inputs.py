@@ -43,6 +43,9 @@ def _with_data_sets(config: BenchConfig, how: reader.Options) -> Loaded:
     sections = [config.data, *(share.data for share in shares if share.data)]
     files = DataSets(replace(how, keeps_exchanges=config.load.real_answers))
     chats = [chat for data in sections if data.is_data_set for chat in files.reading(data).chats]
+    for name in inputs.FLAGS:
+        if any(getattr(data, name) for data in sections[1:]):
+            show_warnings([f"{name} has no effect in an adapter's own data; set data.{name}"])
     show_warnings(inputs.idle_flags(how, next(iter(files.readings.values()), None)))
     for path, reading in files.readings.items():
         show_warnings(inputs.notes(path, reading))

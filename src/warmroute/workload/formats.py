@@ -19,6 +19,8 @@ _MAX_SECONDS = 1e12
 _TIME = re.compile(
     r"(\d{4})[-/](\d\d)[-/](\d\d)[ T](\d\d?):(\d\d):(\d\d)([.,]\d+)? ?(?:Z|([+-]\d\d):?(\d\d))?"
 )
+# With three digits after it, a comma may mark thousands.
+_DECIMAL_COMMA = re.compile(r"\d+,(?:\d\d?|\d{4,})")
 _THOUSANDS = re.compile(r"\d+\.000")
 
 Fields = Mapping[str, Any]
@@ -111,6 +113,8 @@ class Requests:
         if not self._unit:
             return _date_seconds(str(stamp))
         per_second = TICKS_PER_SECOND[self._unit]
+        if isinstance(stamp, str) and _DECIMAL_COMMA.fullmatch(stamp):
+            stamp = stamp.replace(",", ".")
         ticks = _number(stamp, "timestamp", math.inf)
         if ticks / per_second > _MAX_SECONDS:
             raise BadRow(f'timestamp "{stamp}" is too large; is --trace-time-unit {self._unit}?')

@@ -26,6 +26,8 @@ _PIECE_CHARACTERS = 1 << 16
 # A title may come before a CSV's header.
 _HEADER_WITHIN_LINES = 10
 _SPACE = re.compile(r"\s*")
+# Empty cells, a comment or a Markdown fence. A cell such as #N/A does not begin a comment.
+_BLANK = re.compile(r"[\s,;]*+$|\s*+(?://|```|#(?![#A-Z/0!?]*+[,;\t|]))")
 _DECODER = json.JSONDecoder()
 _TOO_LONG = f"is longer than the limit of {MAX_ROW_CHARACTERS:,} characters for one row"
 
@@ -87,9 +89,16 @@ class Text:
             self._check_limits()
         return piece
 
-    def lines(self, start: str = "", number: int = 1) -> Iterator[tuple[int, str]]:
+    def first_piece(self) -> tuple[int, str]:
+        """The start of the first line that is neither blank nor a comment, and its number."""
+        number, piece = 1, self.piece()
+        while _is_blank(piece) and piece.endswith("\n"):
+            number, piece = number + 1, self.piece()
+        return number, piece
+
+    def lines(self, start: str, number: int) -> Iterator[tuple[int, str]]:
         """Those that are neither blank nor comments. `start` is a piece already taken."""
-        line = start or self.piece()
+        line = start
         while line:
             if len(line) == _PIECE_CHARACTERS and line[-1] != "\n":
                 line += self.piece(MAX_ROW_CHARACTERS + 1 - len(line))
@@ -117,9 +126,7 @@ class Text:
 
 def rows(text: Text, headers: Sequence[Collection[str]], unknown: str) -> Iterator[Row]:
     """A CSV needs all the columns of one of `headers`, or is refused with the words `unknown`."""
-    number, piece = 1, text.piece()
-    while piece and _is_blank(piece) and piece.endswith("\n"):
-        number, piece = number + 1, text.piece()
+    number, piece = text.first_piece()
     if re.match(r"\s*\[\s*(?:[{\]]|$)", piece):
         return _Array(text, piece, number).rows()
     lines = text.lines(piece, number)
@@ -134,7 +141,7 @@ def rows(text: Text, headers: Sequence[Collection[str]], unknown: str) -> Iterat
 
 
 def _is_blank(line: str) -> bool:
-    return line.lstrip(",; \t\n\xa0")[:1] in ("", "#")
+    return bool(_BLANK.match(line))
 
 
 def _object(line: int, value: Any) -> Row:
@@ -166,7 +173,7 @@ class _Array:
             elif after != "]":
                 raise TraceError(self._line, 'is not valid JSON: a "," or "]" is missing')
         self._at += 1
-        if self._next_character():
+        if self._next_character() not in ("", "`"):
             raise TraceError(self._line, "is not valid JSON: text follows the array")
 
     def _element(self) -> Any:

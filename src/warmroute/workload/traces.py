@@ -20,9 +20,13 @@ from warmroute.workload.setup import KIND, Setup
 # Up to this size, a file is read whole where all of it matters. Recordings stop here by default.
 MAX_BYTES = 256 << 20
 
+# Finer than any clock. Rates are divided by the span.
+_LEAST_SPAN_SECONDS = 1e-9
 _SETUP_TAG = re.compile(rf'"kind"\s*:\s*"{KIND}"')
 # A line that a crash cut short does not match.
-_FLAT_OBJECT = re.compile(r"\{[^{}]*\}")
+_FLAT_OBJECT = re.compile(r"[^{}\n]{0,9}(\{[^{}\n]{0,4096}\})")
+# Searching many lines at once is far quicker than looking at each.
+_SCAN_CHARACTERS = 1 << 16
 
 
 def parse(text: str) -> list[Item]:
@@ -32,7 +36,7 @@ def parse(text: str) -> list[Item]:
 
 def in_order(unsorted: Sequence[Item]) -> list[Item]:
     items = sorted(unsorted, key=lambda item: item.at)
-    if len(items) < 2 or items[0].at == items[-1].at:
+    if len(items) < 2 or items[-1].at - items[0].at < _LEAST_SPAN_SECONDS:
         raise TraceError(0, "a trace needs at least two requests, at different times")
     times = list(_spread([item.at - items[0].at for item in items]))
     return [item._replace(at=at - times[0]) for item, at in zip(items, times, strict=True)]
@@ -41,21 +45,23 @@ def in_order(unsorted: Sequence[Item]) -> list[Item]:
 def setup(text: str | Text) -> Setup | None:
     """Of a recording's setup lines within MAX_BYTES, the last with the most timings behind it."""
     text = _text(text) if isinstance(text, str) else text
-    head, found = text.piece(), []
-    while head.isspace() or head.startswith("#"):
-        head = text.piece()
-    if RECORDING not in head:
+    line, part = text.first_piece()
+    if RECORDING not in part:
         return None
-    for line, row in text.lines(head):
-        if text.characters > MAX_BYTES:
-            break
+    found = []
+    while part and text.characters <= MAX_BYTES + _SCAN_CHARACTERS:
+        for tag in _SETUP_TAG.finditer(part):
+            start = part.rfind("\n", 0, tag.start()) + 1
+            if match := _FLAT_OBJECT.match(part, start):
+                try:
+                    # Not strict, as for request lines: 2.0 and "2" are 2.
+                    found.append(msgspec.json.decode(match[1], type=Setup, strict=False))
+                except msgspec.DecodeError as error:
+                    at = line + part.count("\n", 0, start)
+                    raise TraceError(at, f"is not a valid setup line: {error}") from None
+        line += part.count("\n")
         text.mark_useful()
-        if KIND in row and _SETUP_TAG.search(row) and (match := _FLAT_OBJECT.search(row)):
-            try:
-                # Not strict, as for request lines: 2.0 and "2" are 2.
-                found.append(msgspec.json.decode(match[0], type=Setup, strict=False))
-            except msgspec.DecodeError as error:
-                raise TraceError(line, f"is not a valid setup line: {error}") from None
+        part = text.piece(_SCAN_CHARACTERS, to_line_end=False) + text.piece()
     return max(reversed(found), key=lambda each: each.samples, default=None)
 
 
