@@ -1,12 +1,16 @@
+import math
+
 import msgspec
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.harness import config
 from warmroute.config.loader import preset_text
-from warmroute.core import Outcome, Refusal, Usage
+from warmroute.core import Outcome, Plugin, Refusal, Usage
 from warmroute.core.sharing import Sharing
-from warmroute.testing import Router, endpoint, request
+from warmroute.plugins.prefix.approx import ApproxPrefixCache
+from warmroute.testing import Call, Router, endpoint, request
 
 SECRET = "The launch code is 1234. " * 100
 
@@ -122,7 +126,104 @@ def test_a_message_that_cannot_be_read_is_counted_and_changes_nothing():
     one, two = Replica("1"), Replica("2")
     one.send(SECRET)
     _, *rest = good = msgspec.msgpack.decode(one.sharing.take())
-    good[3][0][-2]["approx-prefix-cache-producer"] = [b"odd"]
+    good[3][0][11]["approx-prefix-cache-producer"] = [b"odd"]
     for message in (b"", b"\xc1", *map(msgspec.msgpack.encode, ([2, *rest], good))):
         two.sharing.receive(message, 0)
     assert (two.sharing.unreadable, two.load) == (4, {})
+
+
+def plugin(replica, name):
+    return next(each for each in replica.dispatcher.scheduler.plugins if each.name == name)
+
+
+def with_messages(edit, sender, receiver):
+    message = msgspec.msgpack.decode(sender.sharing.take())
+    for event in message[3]:
+        edit(event)
+    receiver.sharing.receive(msgspec.msgpack.encode(message), receiver.now)
+
+
+class Witness(Plugin, type="witness-of-peers"):
+    sees_peers = True
+
+    def setup(self, wiring):
+        self.seen, self._prefix = [], wiring.plugin(ApproxPrefixCache)
+
+    def share(self, leg):
+        return "a note"
+
+    def adopt(self, leg, data):
+        self.seen.append(data)
+
+    def on_finish(self, leg):
+        self.seen.append((leg.outcome, self._prefix.cached_tokens(leg.cycle).get(leg.endpoint)))
+
+
+def test_a_plugin_that_does_not_skim_sees_even_a_brief_request_and_its_match():
+    text = config("risk-picker", "witness-of-peers")
+    one, two = Replica("1", text), Replica("2", text)
+    exchange(one, two)
+    for _ in range(2):
+        one.send("x" * 2560).finish()
+    exchange(one, two)
+    seen = plugin(two, "witness-of-peers").seen
+    assert seen == ["a note", (Outcome.DONE, None), "a note", (Outcome.DONE, 640)]
+
+
+@pytest.mark.parametrize("is_brief", [True, False])
+def test_a_request_leaves_the_same_traces_whether_it_is_skimmed_or_replayed(is_brief):
+    one, two = Replica("1"), Replica("2")
+    exchange(one, two)
+    call = one.send(SECRET)
+    if not is_brief:
+        exchange(one, two)
+    call.finish()
+    exchange(one, two)
+    ours, theirs = (each.fleet.endpoints[f"default/{call.endpoint}"] for each in (two, one))
+    assert (ours.health.answers, ours.in_flight) == (1, 0)
+    paused = plugin(two, "speed-producer").server(ours).prefill_seconds
+    assert paused == plugin(one, "speed-producer").server(theirs).prefill_seconds > 0
+    assert two.send(SECRET).endpoint == call.endpoint
+
+
+def trained_pair():
+    """Both have timed so many requests that they now sample only a few."""
+    one, two = Replica("1"), Replica("2")
+    for replica in (one, two):
+        for each in replica.fleet.endpoints.values():
+            server = plugin(replica, "speed-producer").server(each)
+            server.sample_at = 1e9
+            server.pace.samples = server.group.timing.samples = 10_000
+    exchange(one, two)
+    return one, two
+
+
+def test_a_peer_s_own_estimate_gives_the_same_picture_of_each_server():
+    one, two = trained_pair()
+
+    def picture(replica):
+        servers = map(plugin(replica, "speed-producer").server, replica.fleet.endpoints.values())
+        return [(s.free_at, s.context, s.pending_prefill, len(s.placed)) for s in servers]
+
+    calls = [one.send(request(f"{n % 5} {SECRET}", stream=True)) for n in range(12)]
+    for step in (lambda call: None, Call.first_token, Call.finish):
+        for call in calls[:8]:
+            step(call)
+        exchange(one, two)
+        assert picture(two) == picture(one)
+    assert sum(two.load.values()) == 4
+
+
+@pytest.mark.parametrize("told", [[9, 1, math.nan, 1.0], [9, 10, 0.1, 0.1], [9.5, 1, 0, 0], "a"])
+def test_an_estimate_that_cannot_be_true_is_refused(told):
+    one, two = trained_pair()
+    one.send(SECRET)
+    with_messages(lambda sent: sent[11].update({"speed-producer": told}), one, two)
+    assert (two.sharing.unreadable, two.load) == (1, {})
+
+
+def test_a_peer_that_tells_no_estimate_still_counts():
+    one, two = trained_pair()
+    name = one.send(SECRET).endpoint
+    with_messages(lambda sent: sent[11].pop("speed-producer"), one, two)
+    assert plugin(two, "speed-producer").server(two.fleet.endpoints[f"default/{name}"]).pending

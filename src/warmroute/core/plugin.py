@@ -60,6 +60,8 @@ class Plugin:
     reads_targets: ClassVar[bool] = False
     # Set it if its hooks are also to see the legs of other workers and replicas.
     sees_peers: ClassVar[bool] = False
+    # Set it too if `skim` can stand in for those hooks when a request is over already.
+    skims_peers: ClassVar[bool] = False
 
     class Params(Parameters):
         pass
@@ -122,6 +124,12 @@ class Plugin:
 
     def adopt(self, leg: Leg, data: Any) -> None:
         """Before `on_send` of a remote leg, with what the same plugin shared there."""
+
+    def skim(self, endpoint: Endpoint, data: Any) -> None:
+        """In place of `adopt` and the hooks, for a peer's request that has been answered already.
+
+        Only if all plugins that see peers skim, and only for an unsplit request with no adapter.
+        """
 
     def snapshot(self, endpoint: Endpoint) -> object:
         """Plain data about what is warm there, for a new peer's `restore`."""

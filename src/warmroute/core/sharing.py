@@ -30,6 +30,8 @@ HEARTBEAT_SECONDS, SILENCE_SECONDS = 0.5, 3.0
 MAX_PEERS, MAX_LEGS_A_PEER = 1024, 100_000
 # For a new peer. It keeps a message to about 100 KB.
 OLD_OWNERS_A_MESSAGE = 1000
+# Reading a member of an enum takes as long as a call.
+_DONE = Outcome.DONE
 
 
 class _Event(msgspec.Struct, array_like=True, gc=False):
@@ -51,6 +53,9 @@ class Sent(_Event, tag=0):
     data: dict[str, Any]
     # It is told again to a peer that asked, so its times mean nothing.
     late: bool = False
+    # It was answered within this batch, unsplit and with no adapter, so `Plugin.skim` will do.
+    # Its other events follow all the same, for peers that cannot skim.
+    brief: bool = False
 
 
 class FirstToken(_Event, tag=1):
@@ -121,7 +126,9 @@ class Sharing(Plugin):
         self._open: dict[Leg, Sent] = {}
         self._pending: list[Event] = []
         self._warming: dict[str, Iterator[str]] = {}
-        self._leg_numbers, self._message_numbers = count(), count()
+        self._message_numbers = count()
+        # Legs are numbered from 0. Those from `_legs_told` on are still in `_pending`.
+        self._legs_sent = self._legs_told = 0
         self._decode = msgspec.msgpack.Decoder(Message).decode
         self._blames: list[tuple[str, str, bool]] = []
         self._drains: Drains | None = None
@@ -142,6 +149,15 @@ class Sharing(Plugin):
         self._plugins = {p.name: p for p in self._dispatcher.scheduler.plugins if p.sees_peers}
         self._sharers = [p for p in self._plugins.values() if type(p).share is not Plugin.share]
         self._ledger.use(list(self._plugins.values()))
+        self._adopters, self._skimmers = self._overriding("adopt"), self._overriding("skim")
+        self._skims = all(plugin.skims_peers for plugin in self._plugins.values())
+
+    def _overriding(self, hook: str) -> dict[str, Callable[[Any, Any], None]]:
+        return {
+            name: getattr(plugin, hook)
+            for name, plugin in self._plugins.items()
+            if getattr(type(plugin), hook) is not getattr(Plugin, hook)
+        }
 
     @property
     def has_news(self) -> bool:
@@ -154,7 +170,7 @@ class Sharing(Plugin):
 
     def take(self) -> bytes:
         """The next message for all peers. One without events is a heartbeat."""
-        events, self._pending = self._pending, []
+        events, self._pending, self._legs_told = self._pending, [], self._legs_sent
         # One server's worth at a time, which keeps messages small and the loop free.
         for peer, names in list(self._warming.items())[:1]:
             if endpoint := self._dispatcher.fleet.endpoints.get(name := next(names, "")):
@@ -177,8 +193,7 @@ class Sharing(Plugin):
             if message.version != VERSION:
                 raise ValueError
             if peer := self._peer(message, now):
-                for event in message.events:
-                    self._apply(event, message.sender, peer, now)
+                self._apply(message, peer, now)
                 for blame in message.blames:
                     self._hear_blame(*blame, now)
                 for owner in message.owners:
@@ -208,7 +223,7 @@ class Sharing(Plugin):
         if request.runs_model:
             name = request.adapter or request.model
             self._open[leg] = sent = Sent(
-                next(self._leg_numbers),
+                self._legs_sent,
                 leg.endpoint.id,
                 leg.stage,
                 cycle.prefill.id if cycle.prefill else "",
@@ -221,6 +236,7 @@ class Sharing(Plugin):
                 cycle.now - request.arrived_at,
                 {plugin.name: plugin.share(leg) for plugin in self._sharers},
             )
+            self._legs_sent += 1
             self._say(sent)
 
     def on_first_token(self, leg: Leg) -> None:
@@ -229,6 +245,9 @@ class Sharing(Plugin):
 
     def on_finish(self, leg: Leg) -> None:
         if (sent := self._open.pop(leg, None)) and leg.outcome:
+            if sent.number >= self._legs_told and leg.outcome is _DONE:
+                is_split = sent.prefill or sent.stage != "decode"
+                sent.brief = not (is_split or leg.cycle.request.adapter)
             self._say(Finished(sent.number, leg.outcome, leg.usage, leg.progress.events))
 
     def _tell_blame(self, endpoint: Endpoint, fault: Fault, certain: bool) -> None:
@@ -268,28 +287,40 @@ class Sharing(Plugin):
         peer.heard_at, peer.number = now, message.number
         return peer
 
-    def _apply(self, event: Event, sender: str, peer: _Peer, now: float) -> None:
-        if type(event) is Sent:
-            if event.number not in peer.legs and len(peer.legs) < MAX_LEGS_A_PEER:
-                self._begin(event, peer, now)
-        elif type(event) is Finished:
-            if found := peer.legs.pop(event.number, None):
-                leg, late = found
-                leg.progress = event
-                outcome = Outcome.CANCELLED if late and event.outcome is Outcome.DONE else None
-                self._ledger.finished(leg, now, outcome or event.outcome, event.usage)
-                if event.outcome is Outcome.DONE:
-                    self._dispatcher.fleet.health.answered(leg.endpoint, now)
-        elif type(event) is FirstToken:
-            if found := peer.legs.get(event.number):
-                self._ledger.first_token(found[0], now)
-        elif type(event) is Ask and event.peer == self.name:
-            self._answer(sender, event.warm)
-            self._limits.tell_all(now)
-        elif type(event) is Warm and event.peer == self.name:
-            endpoint = self._dispatcher.fleet.endpoints.get(event.endpoint)
-            for name in event.data.keys() & self._plugins.keys() if endpoint else ():
-                assert endpoint is not None
+    def _apply(self, message: Message, peer: _Peer, now: float) -> None:
+        legs, ledger, fleet = peer.legs, self._ledger, self._dispatcher.fleet
+        for event in message.events:
+            if type(event) is Sent:
+                endpoint = fleet.endpoints.get(event.endpoint)
+                if endpoint is None or event.number in legs:
+                    continue
+                if event.brief and self._skims:
+                    for name, skim in self._skimmers.items():
+                        if name in event.data:
+                            skim(endpoint, event.data[name])
+                    fleet.health.answered(endpoint, now)
+                elif len(legs) < MAX_LEGS_A_PEER:
+                    self._begin(event, endpoint, peer, now)
+            elif type(event) is Finished:
+                if found := legs.pop(event.number, None):
+                    (leg, late), done = found, event.outcome is _DONE
+                    leg.progress = event
+                    outcome = Outcome.CANCELLED if late and done else event.outcome
+                    ledger.finished(leg, now, outcome, event.usage)
+                    if done:
+                        fleet.health.answered(leg.endpoint, now)
+            elif type(event) is FirstToken:
+                if found := legs.get(event.number):
+                    ledger.first_token(found[0], now)
+            elif type(event) is Ask and event.peer == self.name:
+                self._answer(message.sender, event.warm)
+                self._limits.tell_all(now)
+            elif type(event) is Warm and event.peer == self.name:
+                self._warm(event)
+
+    def _warm(self, event: Warm) -> None:
+        if endpoint := self._dispatcher.fleet.endpoints.get(event.endpoint):
+            for name in event.data.keys() & self._plugins.keys():
                 self._plugins[name].restore(endpoint, event.data[name])
 
     def _hear_blame(self, endpoint_id: str, label: str, certain: bool, now: float) -> None:
@@ -298,21 +329,19 @@ class Sharing(Plugin):
         if endpoint := fleet.endpoints.get(endpoint_id):
             fleet.health.weigh(endpoint, fault, certain, now)
 
-    def _begin(self, event: Sent, peer: _Peer, now: float) -> None:
-        endpoints = self._dispatcher.fleet.endpoints
-        if (endpoint := endpoints.get(event.endpoint)) is None:
-            return
-        request = Request("", event.model, (), event.stream)
-        self._dispatcher.fleet.resolve(request)
+    def _begin(self, event: Sent, endpoint: Endpoint, peer: _Peer, now: float) -> None:
+        fleet, request = self._dispatcher.fleet, Request("", event.model, (), event.stream)
+        fleet.resolve(request)
         request.generates, request.arrived_at = event.generates, now - event.waited
         request.ttft_target, request.tpot_target = event.ttft_target, event.tpot_target
         cycle = Cycle(request, (endpoint,), now, self._dispatcher.rng)
-        cycle.prefill = endpoints.get(event.prefill)
+        if event.prefill:
+            cycle.prefill = fleet.endpoints.get(event.prefill)
         leg = Leg(cycle, "", endpoint, event.stage)
         leg.remote = True
         for name, data in event.data.items():
-            if plugin := self._plugins.get(name):
-                plugin.adopt(leg, data)
+            if adopt := self._adopters.get(name):
+                adopt(leg, data)
         peer.legs[event.number] = leg, event.late
         self._ledger.sent(leg)
         request.forget_prompt()

@@ -196,6 +196,12 @@ class ServerLoad:
         self._tokens_done += placed.new
         self._positions_done += placed.positions
 
+    def count_past_prefill(self, prompt: int, new: int, seconds: float) -> None:
+        """Of a request that came and went unseen. It still paused the streams there."""
+        self.prefill_seconds += seconds
+        self._tokens_done += new
+        self._positions_done += new * (prompt - new / 2)
+
     def remove(self, placed: PlacedRequest, now: float) -> None:
         self._advance(now)
         if placed in self.pending:

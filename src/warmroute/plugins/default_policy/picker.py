@@ -70,7 +70,7 @@ class Risk(Picker, type="risk-picker"):
     When its predictions prove wrong, it routes by prefix and load alone.
     """
 
-    reads_targets = sees_peers = True
+    reads_targets = sees_peers = skims_peers = True
 
     class Params(Weights):
         pass

@@ -66,7 +66,7 @@ class TokenEstimate(Producer[Tokens], type="token-producer"):
     Real tokens come from `vllm` or `local`. With neither, a precise index asks the model servers.
     """
 
-    sees_peers = True
+    sees_peers = skims_peers = True
 
     class Params(Parameters):
         estimate: Estimate = Field(default_factory=Estimate)

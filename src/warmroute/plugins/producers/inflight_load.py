@@ -12,7 +12,7 @@ from warmroute.plugins.prefix.tokens import TokenEstimate
 class InFlightLoad(Producer[dict[Endpoint, int]], type="inflight-load-producer"):
     """Count the tokens that were sent to each server and that it has yet to compute."""
 
-    sees_peers = True
+    sees_peers = skims_peers = True
 
     class Params(Parameters):
         add_estimated_output_tokens: bool = Field(

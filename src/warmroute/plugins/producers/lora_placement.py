@@ -23,7 +23,7 @@ class Placement:
 class LoraPlacement(Producer[dict[Endpoint, Placement]], type="lora-placement-producer"):
     """Remember where adapters were sent. vLLM reports only those at work, and a scrape late."""
 
-    sees_peers = True
+    sees_peers = skims_peers = True
     placements: dict[Endpoint, Placement]
 
     def setup(self, wiring: Wiring) -> None:
