@@ -30,9 +30,12 @@ def assert_carry_the_answers(chats, think_seconds=0.0):
             assert after.at - before.at >= think_seconds
 
 
-def test_the_prefix_cache_hits_a_real_answer_and_misses_a_made_up_one(run):
+@pytest.mark.parametrize(("api", "real"), [("completion", [0, 80, 176]), ("chat", [0, 96, 192])])
+def test_the_prefix_cache_hits_a_real_answer_and_misses_a_made_up_one(run, api, real):
     def cached(*flags, **config):
-        outcome = run("--concurrency", 1, "--requests", 3, "--per-request", *flags, **config)
+        outcome = run(
+            "--concurrency", 1, "--requests", 3, "--per-request", "--api", api, *flags, **config
+        )
         rows = json.loads((outcome.folder / "per_request_lifecycle_metrics.json").read_text())
         return [row["info"]["cached_tokens"] for row in rows]
 
@@ -40,8 +43,8 @@ def test_the_prefix_cache_hits_a_real_answer_and_misses_a_made_up_one(run):
     shape |= {"system_prompt_len": 0, "question_len": 32, "output_len": 64}
     data = {"type": "shared_prefix", "shared_prefix": shape}
     assert cached(data=data) == [0, 32, 128]
-    # All but the last block: an answer's last token never passes through the model.
-    assert cached("--real-answers", data=data) == [0, 80, 176]
+    # In whole blocks, and without an answer's last token, which never passes through the model.
+    assert cached("--real-answers", data=data) == real
 
 
 @pytest.mark.parametrize("load", [["--rate", 1000, "--users", 4], ["--concurrency", 4]])

@@ -31,8 +31,8 @@ def hub(data_sets):
     pages = {}
     for repository, name, file in SETS.values():
         names = ["README.md", "data/test-00000.parquet", name.replace("00000", "00001"), name]
-        tree = [{"type": "file", "path": each, "size": 1, "oid": "0"} for each in names]
-        pages[f"/api/datasets/{repository}/tree/main"] = json.dumps(tree).encode()
+        about = {"id": repository, "siblings": [{"rfilename": each} for each in names]}
+        pages[f"/api/datasets/{repository}"] = json.dumps(about).encode()
         pages[f"/datasets/{repository}/resolve/main/{name}"] = (data_sets / file).read_bytes()
 
     class Pages(BaseHTTPRequestHandler):
@@ -55,13 +55,11 @@ def hub(data_sets):
 
 
 def test_data_sets_are_fetched_once_and_without_the_hub_the_file_is_named(hub, engine, tmp_path):
-    def bench(home, offline, **config):
+    def bench(home, **config):
         (tmp_path / "config").write_text(yaml.safe_dump(config))
         env = {k: v for k, v in os.environ.items() if not k.startswith(("HF_", "HUGGING"))}
         env |= {"HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}", "NO_PROXY": "127.0.0.1"}
         env |= {"HF_HOME": str(tmp_path / home), "HF_HUB_DISABLE_TELEMETRY": "1"}
-        # Or the library would try the closed port again and again.
-        env["HF_HUB_OFFLINE"] = str(int(offline))
         flags = ["-c", "config", "--requests", "5", "--rate", "100", "--out", "out", "--force"]
         command = [*processes.WARMROUTE, "bench", engine.url, *flags]
         return subprocess.run(
@@ -71,7 +69,7 @@ def test_data_sets_are_fetched_once_and_without_the_hub_the_file_is_named(hub, e
     engine.adapters.roots |= dict.fromkeys(SETS, "")
     split = [{"name": name, "split": 0.2, "data": {"type": name}} for name in SETS]
     config = {"api": {"type": "chat"}, "load": {"lora_traffic_split": split}}
-    done = bench("cache", False, **config)
+    done = bench("cache", **config)
     assert done.returncode == 0, done.stderr
     asked = {body["model"]: json.dumps(body["messages"]) for body in engine.bodies}
     for name, text in zip(SETS, ["Hello", "new new", "an act", "More?", "image/png"], strict=True):
@@ -79,7 +77,7 @@ def test_data_sets_are_fetched_once_and_without_the_hub_the_file_is_named(hub, e
 
     hub.shutdown()
     hub.server_close()
-    assert bench("cache", True, **config).returncode == 0 and len(engine.seen) == 10
-    failed = bench("empty", True, data={"type": "shareGPT"})
+    assert bench("cache", **config).returncode == 0 and len(engine.seen) == 10
+    failed = bench("empty", data={"type": "shareGPT"})
     assert failed.returncode == 2 and "Traceback" not in failed.stderr
     assert all(word in failed.stderr for word in (*SETS["shareGPT"][:2], "data.path"))

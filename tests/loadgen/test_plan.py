@@ -103,12 +103,18 @@ def test_distributions(kind, centre, spread):
     assert (mean(values), pstdev(values)) == pytest.approx((centre, spread), rel=0.06)
 
 
+@pytest.mark.parametrize("given", [3, "3", {"type": "fixed", "mean": 3}])
+def test_a_fixed_value_is_not_raised_to_the_default_minimum(given):
+    assert draw(Distribution.model_validate(given)) == 3
+
+
 BAD = {
     "sum": ({"loadgen": {"traffic_split": SPLIT[:2]}}, "the shares total 0.9,"),
     "typo": ({"api": {"streamin": True}}, 'Did you mean "streaming"'),
     "data type": ({"data": {"type": "otel_trace_replay"}}, '"otel_trace_replay" is not supported'),
     "media without chat": ({"data": {"multimodal": {"image": {}}}}, "must be chat"),
     "no schema": ({"api": {"response_format": {"name": "n"}}}, "json_schema must be given"),
+    "formula": ({"data": {"input_distribution": "Normal(5, 1)"}}, "a whole number, or a dist"),
     "no chats": ({"load": {"stages": STAGES, "real_answers": True}}, "are conversations"),
     "swept chats": ({"load": {"sweep": {}}, "data": {"type": "conversation_replay"}}, "slow down"),
     "no path": ({"data": {"type": "JSONL"}}, "path of a local file"),

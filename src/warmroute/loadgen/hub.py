@@ -10,6 +10,8 @@ from warmroute.config.document import printable
 from warmroute.loadgen.ask import BenchError, missing_extra
 from warmroute.loadgen.schema import Data
 
+TIMEOUT_SECONDS = 15
+
 
 class Published(NamedTuple):
     repository: str
@@ -51,7 +53,9 @@ def fetch(wanted: Published) -> str:
         if name := _first((str(file.relative_to(folder)) for file in folder.rglob("*")), pattern):
             return str(folder / name)
     try:
-        if name := _first(hub.list_repo_files(repository, repo_type="dataset"), pattern):
+        # Unlike the library's other calls, this one fails at once when there is no network.
+        files = hub.dataset_info(repository, timeout=TIMEOUT_SECONDS).siblings or ()
+        if name := _first((file.rfilename for file in files), pattern):
             return hub.hf_hub_download(repository, name, repo_type="dataset")
         why = "it has no such file"
     except hub.errors.GatedRepoError:

@@ -8,6 +8,7 @@ from warmroute.core import Parameters
 from warmroute.core.parameters import ignored
 
 MAX_TOKENS = 2_000_000
+_MAPPING = "a distribution such as {mean: 5, std_dev: 2, min: 1, max: 10}"
 
 
 class Section(Parameters):
@@ -36,6 +37,10 @@ class Distribution(Section):
     @model_validator(mode="before")
     @classmethod
     def _from_a_number(cls, given: object) -> object:
+        if isinstance(given, str):
+            if not given.strip().isdecimal():
+                raise ValueError(f"should be a whole number, or {_MAPPING}")
+            given = int(given)
         if isinstance(given, int) and not isinstance(given, bool):
             if not 0 <= given <= MAX_TOKENS:
                 raise ValueError(f"should be from 0 to {MAX_TOKENS:,} tokens")
@@ -62,6 +67,11 @@ class Amount(Distribution):
     @model_validator(mode="before")
     @classmethod
     def _from_a_number(cls, given: object) -> object:
+        if isinstance(given, str):
+            try:
+                given = float(given)
+            except ValueError:
+                raise ValueError(f"should be a number without a unit, or {_MAPPING}") from None
         if isinstance(given, int | float) and not isinstance(given, bool):
             if not 0 <= given <= MAX_TOKENS:
                 raise ValueError(f"should be from 0 to {MAX_TOKENS:,}")
