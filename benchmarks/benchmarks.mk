@@ -1,6 +1,6 @@
 # Run benchmarks one at a time, on a quiet machine. See docs/benchmarks.md.
 .PHONY: bench-overhead bench-scale bench-policies bench-robustness bench-live bench-client bench-events bench-overload \
-	bench-picker bench-replicas bench-faults bench-scrape bench-adapters
+	bench-picker bench-tokens bench-replicas bench-faults bench-scrape bench-adapters
 
 # A folder with Mooncake's conversation_trace.jsonl and synthetic_trace.jsonl.
 TRACES ?= ../shared/data/traces
@@ -17,6 +17,9 @@ PARTS ?= adapters orders
 
 bench-overhead: .venv/dev .peers/ready
 	$(BIN)/python -m benchmarks.overhead $(if $(AGAINST),--against $(AGAINST))
+
+bench-tokens: .venv/dev .peers/ready
+	$(BIN)/python -m benchmarks.tokens
 
 bench-scale: .venv/dev
 	$(BIN)/python -m benchmarks.scale

@@ -10,7 +10,7 @@ import sys
 from random import Random
 
 import uvloop
-from httptools import HttpRequestParser
+from httptools import HttpParserError, HttpParserUpgrade, HttpRequestParser
 
 from tests.harness import STREAM_HEAD, chunk
 from warmroute.core import Usage
@@ -56,7 +56,10 @@ class Server(asyncio.Protocol):
         self.transport, self.parser = transport, HttpRequestParser(self)
 
     def data_received(self, data):
-        self.parser.feed_data(data)
+        try:
+            self.parser.feed_data(data)
+        except (HttpParserError, HttpParserUpgrade):  # A peer tries HTTP/2 first.
+            self.transport.close()
 
     def connection_lost(self, error):
         streams.pop(self, None)

@@ -90,6 +90,20 @@ def test_speeds_are_learned_from_a_cold_start_on_any_hardware(speed, stream):
         assert learned == pytest.approx((spec.prefill_seconds(1000, 2000), 0.0076), rel=0.3)
 
 
+@pytest.mark.parametrize(
+    ("tpot", "mean_wait"), [(0.01, 0.025), (0.08, 0)], ids=["fast tokens", "slow tokens"]
+)
+def test_the_wait_for_the_next_read_is_not_taken_for_a_slow_server(tpot, mean_wait):
+    router = Router(preset_text("default"), [endpoint("a")])
+    for _ in range(20):
+        call = router.send(request("Hi", stream=True)).first_token()
+        call.legs[0].read_interval = 0.05
+        router.advance(10 * tpot + mean_wait)
+        call.finish(Usage(1, 11))
+    tracker = next(p for p in router.dispatcher.scheduler.plugins if isinstance(p, Tracker))
+    assert tracker.groups[""].traffic.tpots.mean == pytest.approx(tpot)
+
+
 def test_tokens_are_counted_from_usage_when_a_chunk_holds_several():
     router = Router(preset_text("default"), [endpoint("a")])
     for _ in range(100):

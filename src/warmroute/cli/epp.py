@@ -12,6 +12,7 @@ from warmroute.net import tls
 
 _ENGINE_IS_RECOGNISED = "the engine is recognised from its metrics"
 _HAS_NO_EFFECT = {
+    "relay-interval": "Envoy relays the tokens, not the picker",
     "ha-enable-leader-election": "all replicas are active; give them --store",
     "metrics-endpoint-auth": "close /metrics with --metrics-token-file",
     "enable-grpc-stream-metrics": "no metric is optional",

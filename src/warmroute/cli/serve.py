@@ -9,6 +9,16 @@ from warmroute.cli.serving import setting
 from warmroute.config.settings import Settings
 from warmroute.wire.connectors import CONNECTORS
 
+# Well under the shortest silence at which a server is suspected of having hung.
+MAX_RELAY_INTERVAL_SECONDS = 0.2
+
+
+def _short_enough(_: click.Context, __: click.Parameter, seconds: float) -> float:
+    if seconds > MAX_RELAY_INTERVAL_SECONDS:
+        most = f"{MAX_RELAY_INTERVAL_SECONDS * 1000:g}ms"
+        raise click.BadParameter(f"{seconds:g} seconds is too long. The most is {most}.")
+    return seconds
+
 
 @click.command(cls=common.ListCommand)
 @routing.options
@@ -32,6 +42,12 @@ from warmroute.wire.connectors import CONNECTORS
     "--max-continuation-bytes",
     common.Size(),
     "Largest total size of the prompts and answers that are kept for continuing streams.",
+)
+@setting(
+    "--relay-interval",
+    common.Seconds(allow_zero=True),
+    "After a stream's first token, relay its tokens together this often, to save CPU.",
+    callback=_short_enough,
 )
 @serving.options
 @serving.proxy_options

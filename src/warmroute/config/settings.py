@@ -56,6 +56,8 @@ class Settings:
     name_endpoint: bool = False
     retries: int = 2
     continue_streams: bool = True
+    # Seconds between the reads of a stream, after its first token. 0 reads as soon as data comes.
+    relay_interval: float = 0.0
     connector: str = "nixlv2"
     bootstrap_port: int = 8998
     ttft_target_ms: float | None = None

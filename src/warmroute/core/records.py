@@ -284,6 +284,7 @@ class Leg:
         "paused",
         "profile",
         "progress",
+        "read_interval",
         "remote",
         "sent_at",
         "stage",
@@ -319,6 +320,8 @@ class Leg:
         self.on_trial = endpoint.health.trials_left > 0
         # Its client is not reading, so its silence is not the server's.
         self.paused = False
+        # Seconds between the reads of its stream, if the router lets tokens gather.
+        self.read_interval = 0.0
         # For the watch for hung servers: when it last moved, how far, and whom to tell.
         self.heard_at, self.events_heard = cycle.now, 0
         self.flight: Rescuer | None = None

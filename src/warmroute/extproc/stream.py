@@ -217,7 +217,8 @@ class Stream:
             if not is_judged and (chunk.body or done):
                 is_judged = True
                 relay.judge_whole(chunk.body, kind)
-            data = relay.feed(chunk.body, done)
+            plain = not done and relay.took_plain(chunk.body)
+            data = chunk.body if plain else relay.feed(chunk.body, done)
             if data or not at_trailers:
                 for piece in messages.pieces("response_body", data, done and not at_trailers):
                     await self._write(piece)

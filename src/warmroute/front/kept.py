@@ -32,7 +32,17 @@ class Room:
 class Kept:
     """One request's body, and the events that its client has been sent."""
 
-    __slots__ = ("_blocks", "_body", "_charged", "_lost", "_recent", "_room", "_size", "_space")
+    __slots__ = (
+        "_blocks",
+        "_body",
+        "_charged",
+        "_lost",
+        "_recent",
+        "_room",
+        "_size",
+        "_space",
+        "latest",
+    )
 
     def __init__(self, room: Room, body: Body) -> None:
         self._room, self._body = room, body
@@ -43,9 +53,12 @@ class Kept:
         self._size = self._charged = 0
         # Why nothing is kept any more.
         self._lost = ""
+        # What was added last, even if nothing else is kept.
+        self.latest = b""
         self._charge(len(body) + BLOCK_BYTES)
 
     def add(self, events: bytes) -> None:
+        self.latest = events
         self._recent.append(events)
         self._space -= len(events)
         if self._space < 0:

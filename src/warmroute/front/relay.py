@@ -25,7 +25,7 @@ from warmroute.front.shared import Shared
 from warmroute.wire import adapter_calls, errors, stored, verdicts
 from warmroute.wire.apis import CHAT, COMPLETIONS, Api
 from warmroute.wire.hidden_usage import Hider
-from warmroute.wire.replies import BodyWatcher, StreamWatcher
+from warmroute.wire.replies import BodyWatcher, StreamWatcher, is_plain
 from warmroute.wire.reply_edits import Editor
 from warmroute.wire.transcript import CannotContinue
 from warmroute.wire.verdicts import Failed
@@ -54,6 +54,7 @@ class Relay:
         "_preparing",
         "_shared",
         "_stats",
+        "_steady",
         "_watcher",
         "api",
         "body",
@@ -102,6 +103,8 @@ class Relay:
         # The latest error that an engine has sent, for the client if no later server sends any.
         self.last_error: Opening | None = None
         self._half_event = self._latest = b""
+        # The stream's watcher, for as long as plain events need only be counted and kept.
+        self._steady: StreamWatcher | None = None
         self._finished_without_text = False
         self._error = ""
 
@@ -109,6 +112,11 @@ class Relay:
     def edits(self) -> bool:
         """Whether the reply's length may differ from the server's."""
         return self._editor is not None or (self.streamed and self._hider is not None)
+
+    @property
+    def is_mid_answer(self) -> bool:
+        """Whether the client has had the first token, and every event that has been read."""
+        return self._watcher.has_text and not (self._half_event or self.held_back)
 
     @property
     def held_back(self) -> bytes:
@@ -204,7 +212,7 @@ class Relay:
             resumption.taken_up()
         leg, request = flight.sent_leg, flight.request
         self.body.release()
-        self._opening = self.last_error = self._editor = None
+        self._opening = self.last_error = self._editor = self._steady = None
         self.status, self.streamed = status, streamed
         leg.progress = self._watcher = StreamWatcher() if self.streamed else BodyWatcher()
         if edit and (cached_tokens is not None or request.client_model or self._model_sent):
@@ -214,6 +222,21 @@ class Relay:
         if self._shared.name_endpoint:
             added["x-warmroute-endpoint"] = leg.endpoint.name
         return added
+
+    def took_plain(self, data: bytes) -> bool:
+        """A shorter way than `feed` for most of a stream. If True, the client is to get `data`.
+
+        If False, nothing has happened, and `data` is for `feed`.
+        """
+        watcher = self._steady
+        if watcher is None or not is_plain(data):
+            return False
+        watcher.events += data.count(b"data:")
+        if resumption := self.resumption:
+            resumption.kept.add(data)
+        self.relayed_bytes += len(data)
+        self._latest = data
+        return True
 
     def feed(self, data: bytes, done: bool) -> bytes:
         """Takes more of the server's reply, and gives what the client is to get.
@@ -309,6 +332,7 @@ class Relay:
             elif self._shared.counts_tokens:
                 self._hider = outgoing.ask_for_tokens(leg, self.api, self.body)
             self._cycle, self._opening, self._half_event = leg.cycle, None, b""
+            self._steady = None
             telemetry.decided(leg, self._stats, monotonic())
             if self.resumption:
                 self.resumption.moved_on()
@@ -390,7 +414,15 @@ class Relay:
         self._latest = data
         if done:
             self._finish()
+        elif type(watcher) is StreamWatcher:
+            self._steady = watcher if watcher.is_steady and self._changes_nothing() else None
         return data
+
+    def _changes_nothing(self) -> bool:
+        """Whether the next plain events would leave `feed` as they came."""
+        is_spliced = self.resumption and self.resumption.is_spliced
+        busy = self._editor or self._half_event or self.held_back or is_spliced
+        return bool(self.relayed_bytes) and not (busy or self.cut or self.flight.over)
 
     def _has_relayed_the_end(self) -> bool:
         """OpenAI's client hangs up at the last event, without waiting for the reply's end."""
@@ -468,7 +500,7 @@ class Relay:
     def _end(self, error: str) -> None:
         if self._front is None:
             return
-        self._front = None
+        self._front = self._steady = None
         if self._preparing:
             self._preparing.cancel()
             self._preparing = None

@@ -34,14 +34,13 @@ class Resumption:
         "_counts",
         "_engine_said",
         "_flight",
-        "_kept",
-        "_last_events",
         "_obstacle",
         "_seam",
         "_splice",
         "cut",
         "first_leg",
         "is_watched",
+        "kept",
         "owes_usage",
     )
 
@@ -55,8 +54,7 @@ class Resumption:
         self.owes_usage = True
         self._flight, self._api, self._counts = flight, api, counts
         self._engine_said = ""
-        self._kept = Kept(room, given)
-        self._last_events = b""
+        self.kept = Kept(room, given)
         self._seam: Seam | None = None
         self._splice: Splice | None = None
         self._obstacle: CannotContinue | None = None
@@ -72,7 +70,12 @@ class Resumption:
     @property
     def is_whole(self) -> bool:
         """Whether the client has been sent the end of the stream."""
-        return self._last_events.rstrip().endswith(b"[DONE]")
+        return self.kept.latest.rstrip().endswith(b"[DONE]")
+
+    @property
+    def is_spliced(self) -> bool:
+        """Whether events are rewritten, as those of a later server are."""
+        return self._splice is not None
 
     @property
     def stopped_early(self) -> bool:
@@ -88,8 +91,7 @@ class Resumption:
         if self._splice:
             events = self._splice.feed(events)
         if events:
-            self._last_events = events
-            self._kept.add(events)
+            self.kept.add(events)
         return events
 
     def heard_error(self, events: bytes) -> None:
@@ -153,7 +155,7 @@ class Resumption:
 
     def rule_out(self, obstacle: CannotContinue) -> None:
         self._obstacle = self._obstacle or obstacle.with_traceback(None)
-        self._kept.release()
+        self.kept.release()
 
     def gave_up(self, refusal: Refusal) -> Refusal:
         """Counts the cut, and adds to the error why the stream ends there."""
@@ -175,7 +177,7 @@ class Resumption:
         """The policy has learnt from the last leg by now. In the record it is the whole answer."""
         if self.cut:
             self.count("client_closed")
-        self._kept.release()
+        self.kept.release()
         if seam := self._seam:
             last_leg.first_token_at = self.first_leg.first_token_at
             _, output, cached = last_leg.usage
@@ -189,7 +191,7 @@ class Resumption:
         return continuation.missing_end(fields if self.owes_usage else {}, sent)
 
     def _read(self) -> tuple[Body, Fields, bytes]:
-        given, events = self._kept.read()
+        given, events = self.kept.read()
         try:
             return given, body.parse(given, _ANY_DEPTH), events
         except Refusal:  # The body was passed on unread.

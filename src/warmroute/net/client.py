@@ -93,7 +93,11 @@ class Connection(asyncio.Protocol):
         self._resend: Payload | None = None
         self._parser: HttpResponseParser | None = None
         self._parts: list[bytes] = []
-        self._done = self._keep_alive = self._paused = False
+        # One of httptools' callbacks. It comes for each token, so it runs no Python.
+        self.on_body = self._parts.append
+        self._done = self._keep_alive = self._paused = self._resting = False
+        # What has come over TLS during a rest.
+        self._gathered: list[bytes] | None = None
         self._unparsed = 0
 
     def open(self, payload: Payload, receiver: Receiver) -> None:
@@ -117,9 +121,31 @@ class Connection(asyncio.Protocol):
             self.transport.abort()
 
     def pause(self, paused: bool) -> None:
-        if self.transport and paused != self._paused and not self.transport.is_closing():
+        """For a receiver that cannot take more. It outlasts a rest."""
+        if self.transport and paused != self._paused:
             self._paused = paused
-            (self.transport.pause_reading if paused else self.transport.resume_reading)()
+            if not self._resting:
+                self._read(not paused)
+
+    def rest(self) -> None:
+        """Lets the reply gather until `wake`, to be handed over in one piece."""
+        if not self._origin.tls:
+            self._resting = True
+            self._read(False)
+        elif self._gathered is None:
+            # A paused TLS transport goes on reading, and drops what it has if the server closes.
+            self._gathered = []
+
+    def wake(self) -> None:
+        gathered, self._gathered, self._resting = self._gathered, None, False
+        if gathered:
+            self.data_received(b"".join(gathered))
+        elif not self._paused:
+            self._read(True)
+
+    def _read(self, on: bool) -> None:
+        if (transport := self.transport) and not transport.is_closing():
+            (transport.resume_reading if on else transport.pause_reading)()
 
     async def _open(self, payload: Payload) -> None:
         origin, loop = self._origin, asyncio.get_running_loop()
@@ -151,6 +177,9 @@ class Connection(asyncio.Protocol):
         self._parser = HttpResponseParser(self)
 
     def data_received(self, data: bytes) -> None:
+        if self._gathered is not None:
+            self._gathered.append(data)
+            return
         receiver, parser = self._receiver, self._parser
         if receiver is None or parser is None:
             self.abandon()  # Bytes that nobody asked for must never pass for the next reply.
@@ -176,7 +205,9 @@ class Connection(asyncio.Protocol):
             self._fail(Failure.GARBLED)
 
     def connection_lost(self, error: Exception | None) -> None:
-        self.transport = self._parser = None
+        if self._gathered:
+            self.wake()
+        self.transport = self._parser = self._gathered = None
         self._origin.idle.pop(self, None)
         receiver = self._receiver
         if receiver is None:
@@ -197,8 +228,9 @@ class Connection(asyncio.Protocol):
         # Bytes still unsent mean that the server answered without reading the whole request.
         reusable = self._keep_alive and transport and not transport.get_write_buffer_size()
         if reusable and not self._origin.closed:
-            if self._paused:
-                self.pause(False)
+            if self._paused or self._resting:
+                self._paused = self._resting = False
+                self._read(True)
             self.idle_since = monotonic()
             self._origin.idle[self] = None
         else:
@@ -221,9 +253,6 @@ class Connection(asyncio.Protocol):
         assert self._parser is not None
         self.status = self._parser.get_status_code()
         self._keep_alive = self._parser.should_keep_alive()
-
-    def on_body(self, data: bytes) -> None:
-        self._parts.append(data)
 
     def on_message_complete(self) -> None:
         if self.status >= 200:

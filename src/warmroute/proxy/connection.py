@@ -96,6 +96,11 @@ class ClientConnection(asyncio.Protocol):
             elif self._reading_paused or self._reader.ready or self._reader.wants_continue:
                 self._serve()
 
+    def write_more(self, data: bytes) -> None:
+        """Like `write`, for data that is neither empty nor the last."""
+        framed = b"%x\r\n%b\r\n" % (len(data), data) if self._chunked else data
+        self._outbox.put(self.transport, framed)
+
     def answer(self, status: int, body: bytes, lines: bytes = b"") -> None:
         """A whole JSON reply of our own."""
         lines += b"content-type: application/json\r\n"

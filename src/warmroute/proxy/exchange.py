@@ -14,8 +14,9 @@ from warmroute.net.client import Connection, Failure, FetchError
 from warmroute.proxy import counting
 from warmroute.proxy.connection import ClientConnection
 from warmroute.proxy.reader import Incoming
+from warmroute.proxy.rests import Rests
 from warmroute.proxy.split import SplitAttempt
-from warmroute.wire import errors, headers
+from warmroute.wire import errors, headers, verdicts
 from warmroute.wire.body import Body
 from warmroute.wire.connectors import CONNECTORS
 from warmroute.wire.continuation import Next
@@ -44,6 +45,7 @@ class Exchange:
         "_refused",
         "_relay",
         "_relaying",
+        "_rests",
         "_settings",
         "_silent_for",
         "_split",
@@ -58,12 +60,14 @@ class Exchange:
         incoming: Incoming,
         pools: Pools,
         settings: Settings,
+        rests: Rests | None = None,
     ) -> None:
         self._relay = relay
         self._client = client
         self._incoming = incoming
         self._pools = pools
         self._settings = settings
+        self._rests = rests
         self._id_line = b"x-request-id: %b\r\n" % relay.flight.request.id.encode("latin-1")
         self._upstream: Connection | None = None
         # Of the latest attempt.
@@ -160,12 +164,22 @@ class Exchange:
     # What the server's connection reports
 
     def on_data(self, reply: Connection, data: bytes, done: bool) -> None:
+        relay = self._relay
         if done:
             self._upstream = None
-        if self._relaying:
-            self._pass_on(self._relay.feed(data, done), done)
-        else:
+        if not self._relaying:
             self._open_reply(reply, data, done)
+            return
+        if not done and relay.took_plain(data):
+            self._client.write_more(data)
+        else:
+            self._pass_on(relay.feed(data, done), done)
+            if self._rests and verdicts.has_finished(data):
+                self._rests = None  # The last events follow at once.
+            if self._upstream is not reply or not relay.is_mid_answer:
+                return
+        if self._rests:
+            self._rests.add(reply, len(data))
 
     def on_failure(self, failure: Failure) -> None:
         self._upstream = None
@@ -261,6 +275,8 @@ class Exchange:
             finish = partial(self._send_whole, reply.status, lines, opening)
             self._pools.outbox.turn.finishing.add(finish, self._client.transport.abort)
             return
+        if self._rests and not done:
+            leg.read_interval = self._settings.relay_interval
         data = relay.feed(opening, done)
         if self._head_sent:
             if not relay.streamed:  # An error status, which now can only be told as an event.

@@ -18,6 +18,7 @@ from warmroute.front.relay import Relay
 from warmroute.proxy.connection import ClientConnection
 from warmroute.proxy.exchange import Exchange
 from warmroute.proxy.reader import Incoming, Reader
+from warmroute.proxy.rests import Rests
 from warmroute.wire.apis import PREFLIGHT, Api
 
 log = logging.getLogger(__name__)
@@ -50,6 +51,7 @@ class Proxy:
         self.room = Room(settings.max_continuation_bytes) if continues else None
         self._listener, self._intake, self._pools = listener, intake, pools
         self._readiness, self._settings = readiness, settings
+        self._rests = Rests(settings.relay_interval) if settings.relay_interval else None
 
     async def start(self) -> None:
         bound = self._listener.bound
@@ -129,7 +131,9 @@ class Proxy:
             client.refuse(refusal, api)
             return
         relay.room = self.room
-        client.exchange = exchange = Exchange(relay, client, incoming, self._pools, self._settings)
+        client.exchange = exchange = Exchange(
+            relay, client, incoming, self._pools, self._settings, self._rests
+        )
         self._pools.outbox.turn.admitting.add(
             partial(self._admit, relay, exchange), client.transport.abort
         )

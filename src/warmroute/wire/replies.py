@@ -20,6 +20,18 @@ _COUNT = re.compile(
 )
 
 
+def is_plain(data: bytes) -> bool:
+    """Whether these are whole events that tell of no failure, no usage and no finish reason."""
+    # For bytes, `find` takes half the time of `in`.
+    return (
+        data[-2:] == b"\n\n"
+        and data.find(b"error") < 0
+        and data.find(b'"abort"') < 0
+        and data.find(b'_tokens"') < 0
+        and data.find(b'"finish_reason":"') < 0
+    )
+
+
 class StreamWatcher:
     """For server-sent events. It looks only at whole lines."""
 
@@ -42,6 +54,11 @@ class StreamWatcher:
                 self._counts.update(_COUNT.findall(line, max(0, line.rfind(b'"usage":'))))
         if not self.has_text and TEXT.search(data):
             self.has_text = True
+
+    @property
+    def is_steady(self) -> bool:
+        """Whether `feed` would do nothing with plain events but count them."""
+        return self.has_text and not self._rest
 
     @property
     def usage(self) -> Usage:

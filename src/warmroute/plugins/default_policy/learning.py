@@ -134,6 +134,8 @@ class Learner:
         if server.pending:
             server.wait(now, now)
         work, seconds = server.work_since(start, steps, latencies, now), now - start.at
+        if not latencies and seconds / steps < leg.read_interval < seconds:
+            seconds -= leg.read_interval / 2  # On average, its end waited that long to be read.
         if server.pending and server.prefilling_since <= start.at and not latencies:
             # Each of its steps had a full batch, unless the prompts waited for memory or a slot.
             prefill = work.prefill_tokens * group.timing.speeds.prefill_token * server.pace.prefill

@@ -1,0 +1,226 @@
+"""The short way for plain tokens, and tokens that are relayed together."""
+
+import asyncio
+import ssl
+from random import Random
+
+import pytest
+import trustme
+
+from tests.harness import PROMPT, STREAM_HEAD, TOKEN, chunk, post, read_message, reply, until
+from tests.proxy import test_continuation as cuts
+from tests.wire.reciter import heard
+from warmroute.front.relay import Relay
+from warmroute.proxy.rests import Rests
+
+STREAM = PROMPT | {"stream": True}
+DONE, END = b"data: [DONE]\n\n", chunk(b"")
+UNUSUAL = [
+    b'data: {"model":"base","choices":[{"delta":{"role":"assistant","content":""}}]}\n\n',
+    b'data: {"model":"base","choices":[{"delta":{"content":"an error, or \\"abort\\""}}]}\n\n',
+    b'data: {"model":"base","choices":[{"delta":{"content":"a"}}]}\n\n',
+    b'data: {"choices":[{"delta":{},"finish_reason":"stop"}]}\n\n',
+    b'data: {"choices":[],"usage":{"prompt_tokens":5,"completion_tokens":9}}\n\n',
+    TOKEN.replace(b"\n", b"\r\n"),
+    b": keep-alive\n\n",
+    DONE,
+]
+FAILURES = [b"", b"", b"", cuts.ERROR, cuts.ABORT, cuts.ABORT.replace(b':"abort', b': "abort')]
+
+
+def pieces_of_a_stream(rng):
+    events = [TOKEN if rng.random() < 0.7 else rng.choice(UNUSUAL) for _ in range(20)]
+    events.insert(rng.randrange(5, 20), rng.choice(FAILURES))
+    pieces = [b""]
+    for event in events:
+        at = rng.randrange(len(event) + 1) if rng.random() < 0.15 else 0
+        pieces[-1] += event[:at]
+        if at or rng.random() < 0.8:
+            pieces.append(b"")
+        pieces[-1] += event[at:]
+    return [piece for piece in pieces if piece]
+
+
+async def relayed(router, server, pieces, headers):
+    """What the client gets of each piece, and what the router then knows."""
+    _, writer = await router.connect()
+    writer.write(post(STREAM, headers))
+    await until(lambda: server.open_requests)
+    (client,) = (c for c in router.proxy.connections if c.exchange)
+    exchange, seen = client.exchange, []
+    relay, upstream = exchange._relay, exchange._upstream
+    leg, write = relay.flight.sent_leg, exchange._client._outbox
+    client._outbox = Recorder(seen)
+    upstream.data_received(STREAM_HEAD + chunk(TOKEN))
+    seen.clear()  # The head has the request's id.
+    for piece in [*pieces, b""]:
+        if exchange._upstream is not upstream:
+            break
+        upstream.data_received(chunk(piece))
+        kept = relay.resumption and (relay.resumption.is_whole, relay.resumption.kept._recent[:])
+        known = leg.progress.events, leg.progress.usage, leg.fault, leg.outcome
+        seen.append((*known, relay.relayed_bytes, relay._latest, kept))
+    client._outbox = write
+    writer.transport.abort()
+    await router.settled()
+    upstream.abandon()
+    await until(lambda: not server.open_requests)
+    return seen
+
+
+class Recorder:
+    def __init__(self, seen):
+        self.put = lambda _, data: seen.append(data)
+
+    def flush(self):
+        pass
+
+
+@pytest.mark.parametrize("counts", [False, True], ids=["plain", "usage asked for"])
+async def test_the_short_way_changes_nothing(lab, monkeypatch, tmp_path, counts):
+    async def silent(request, reader, writer):
+        await reader.read()
+
+    server = await lab.scripted(silent)
+    server.pages["/metrics"] = reply(200, b"vllm:num_requests_running 0\n")
+    log = lab.stack.enter_context((tmp_path / "log").open("w"))
+    router = await lab.router(server, retries=0, access_log=log.fileno() if counts else None)
+    await until(lambda: router.endpoints[0].metrics.engine)
+    short_way, taken = Relay.took_plain, []
+
+    def counted(relay, data):
+        taken.append(short_way(relay, data))
+        return taken[-1]
+
+    for seed in range(40):
+        pieces = pieces_of_a_stream(Random(seed))
+        headers = b"" if seed % 5 else b"x-llm-d-model-name-rewrite: other\r\n"
+        monkeypatch.setattr(Relay, "took_plain", lambda *_: False)
+        the_long_way = await relayed(router, server, pieces, headers)
+        monkeypatch.setattr(Relay, "took_plain", counted)
+        assert await relayed(router, server, pieces, headers) == the_long_way, seed
+    assert 100 < sum(taken) < len(taken) - 100
+
+
+class Stream:
+    """One stream through a router whose rests last until the test ends them."""
+
+    async def start(self, lab, tls=None, **options):
+        async def script(request, reader, writer):
+            if request.json.get("stream"):
+                self.server = writer
+                writer.write(STREAM_HEAD + chunk(TOKEN))
+            else:
+                writer.write(reply())
+
+        self.scripted = await lab.scripted(script, tls=tls)
+        self.router = await lab.router(self.scripted, relay_interval=3600, **options)
+        self.reader, self.writer = await self.router.connect()
+        self.writer.write(post(STREAM))
+        await read_message(self.reader, with_body=False)
+        assert await self.next_chunk() == TOKEN
+        self.server.write(chunk(TOKEN))
+        assert await self.next_chunk() == TOKEN
+        (self.leg,) = self.router.endpoints[0].legs
+        (self.exchange,) = (c.exchange for c in self.router.proxy.connections if c.exchange)
+        self.upstream = self.exchange._upstream
+        return self
+
+    async def next_chunk(self):
+        async with asyncio.timeout(10):
+            size = int(await self.reader.readline(), 16)
+            return (await self.reader.readexactly(size + 2))[:-2]
+
+    async def remainder(self):
+        piece = await self.next_chunk()
+        return piece and piece + await self.remainder()
+
+    async def send(self, *events):
+        for event in events:
+            self.server.write(chunk(event))
+            await asyncio.sleep(0.003)
+
+    def end_rest(self):
+        rests = self.router.proxy._rests
+        rests._wake(rests._resting)
+
+
+async def test_tokens_wait_unread_and_leave_together(lab):
+    stream = await Stream().start(lab)
+    await stream.send(TOKEN, TOKEN, TOKEN)
+    assert stream.leg.progress.events == 2
+    assert stream.leg.read_interval == 3600
+    stream.end_rest()
+    assert await stream.next_chunk() == TOKEN * 3
+    assert stream.leg.progress.events == 5
+
+
+async def test_a_token_that_comes_after_the_rest_does_not_wait(lab):
+    stream = await Stream().start(lab)
+    stream.end_rest()
+    await stream.send(TOKEN)
+    assert await stream.next_chunk() == TOKEN
+
+
+async def test_the_end_of_a_stream_waits_for_one_rest_only(lab, tmp_path):
+    """Even if it comes in pieces, and the router holds one of them back."""
+    log = lab.stack.enter_context((tmp_path / "log").open("w"))
+    stream = await Stream().start(lab, access_log=log.fileno())
+    finish, usage = UNUSUAL[3:5]
+    await stream.send(finish)
+    stream.end_rest()
+    await stream.send(usage, DONE, b"")
+    assert await stream.remainder() == finish + DONE
+    assert (await stream.router.post()).status == 200
+    assert len(stream.scripted.requests) == 2
+
+
+async def test_the_end_of_a_rest_does_not_end_a_slow_clients_pause(lab):
+    stream = await Stream().start(lab)
+    stream.exchange.pause(True)
+    stream.end_rest()
+    assert not stream.upstream.transport.is_reading()
+    stream.exchange.pause(False)
+    assert stream.upstream.transport.is_reading()
+
+
+@pytest.mark.parametrize("secure", [False, True], ids=["plain", "TLS"])
+async def test_nothing_is_lost_if_the_server_closes_during_a_rest(lab, tmp_path, secure):
+    authority, tls = trustme.CA(), ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    authority.issue_cert("127.0.0.1").configure_cert(tls)
+    authority.cert_pem.write_to_path(trusted := tmp_path / "ca.pem")
+    stream = await Stream().start(lab, tls if secure else None, backend_ca_file=trusted)
+    await stream.send(TOKEN, DONE, b"")
+    stream.server.transport.abort()
+    await asyncio.sleep(0.02)
+    stream.end_rest()
+    assert await stream.remainder() == TOKEN + DONE
+
+
+async def test_a_stream_that_is_cut_during_a_rest_goes_on_elsewhere(lab):
+    async def fail(stream, reader, writer):
+        writer.write(STREAM_HEAD)
+        for event in cuts.events(stream, 5).split(b"\n\n")[:-1]:
+            writer.write(chunk(event + b"\n\n"))
+            await asyncio.sleep(0.003)
+        writer.close()
+
+    router = await cuts.start(lab, fail, relay_interval=0.05)
+    assert heard((await router.post(cuts.CHAT, cuts.ROUTE)).body) == cuts.WHOLE
+    assert await cuts.outcomes(router) == ["continued"]
+
+
+async def test_every_rest_ends_by_itself():
+    class Connection:
+        def rest(self):
+            self.resting = True
+
+        def wake(self):
+            self.resting = False
+
+    rests, connections = Rests(0.01), [Connection() for _ in range(6)]
+    for connection in connections:
+        rests.add(connection, 200)
+        assert connection.resting
+        await asyncio.sleep(0.0005)
+    await until(lambda: not any(connection.resting for connection in connections))
