@@ -109,7 +109,7 @@ class Connection(asyncio.Protocol):
             return False
         self._receiver, self._resend = receiver, payload
         self.status, self.headers, self._done = 0, [], False
-        self._origin.outbox.put(self.transport, *payload)
+        self._origin.outbox.put_request(self.transport, *payload)
         return True
 
     def abandon(self) -> None:

@@ -25,6 +25,14 @@ class Outbox:
         if len(pieces[-1]) > LARGE_BYTES:
             self.flush()
 
+    def put_request(
+        self, transport: asyncio.Transport, head: bytes, body: bytes | bytearray
+    ) -> None:
+        """However large it is, it waits for the others, since it is in memory already."""
+        if not self._writes:
+            self.turn.writing.add(self.flush)
+        self._writes.append((transport, (head, body)))
+
     def flush(self) -> None:
         """Call it before closing a transport that may have writes here."""
         writes, self._writes = self._writes, []
