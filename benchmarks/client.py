@@ -130,9 +130,9 @@ def run(source, url, *flags):
 
 def against(commit, runs, rate, seconds):
     def token_microseconds(source, url):
-        flags = ["--concurrency", 50, "--output-tokens", TOKENS, "--requests"]
-        long, short = (run(source, url, *flags, requests)[0] for requests in (2050, 50))
-        return (long - short) / (2000 * TOKENS) * 1e6
+        flags = ["--concurrency", 200, "--output-tokens", TOKENS, "--requests"]
+        long, short = (run(source, url, *flags, requests)[0] for requests in (1200, 200))
+        return (long - short) / (1000 * TOKENS) * 1e6
 
     def delay_milliseconds(source, url):
         flags = ["--rate", rate, "--duration", seconds, "--output-tokens", 8]
