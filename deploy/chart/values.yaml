@@ -40,6 +40,8 @@ replicas: 1
 store:
   url: ""
   secret: ""
+  # A Secret with the keys that encrypt what replicas share, one a line, under "keys".
+  keysSecret: ""
 
 drainDelaySeconds: 5
 drainTimeoutSeconds: 60

@@ -86,6 +86,7 @@ def test_a_lost_store_means_local_routing_and_a_warning_without_its_password(fle
         assert [bool(cached(router.url, 900)) for _ in range(2)] == [False, True]
         router.wait_until(lambda: "no store at 127.0.0.1" in router.output)
         assert "hunter2" not in router.output
+        assert "messages in the store are not encrypted" in router.output
 
 
 URL = ["--endpoints", "127.0.0.1:{taken}"]

@@ -22,7 +22,12 @@ POOL = {"name": "pool", "create": True, "selector": {"app": "vllm"}, "targetPort
 VALUES = {
     "standalone": {"pool": POOL, "workers": 2, "ttftTargetMs": 2000, "tpotTargetMs": 50},
     "by selector": {"pool": POOL | {"name": "", "create": False}, "config": config("risk-picker")},
-    "for a gateway": {"pool": POOL, "mode": "picker", "replicas": 2, "store": {"secret": "s"}},
+    "for a gateway": {
+        "pool": POOL,
+        "mode": "picker",
+        "replicas": 2,
+        "store": {"secret": "s", "keysSecret": "k"},
+    },
     "with Istio and Prometheus": {
         "pool": POOL,
         "mode": "picker",

@@ -4,11 +4,15 @@ from contextlib import ExitStack
 
 import psutil
 import pytest
+from redis import Redis
 
+from benchmarks import release
 from tests import processes
 from tests.cli.test_workers import cached
 from tests.real.cluster import valkey
 from tests.real.traffic import failures, next_servers, steady
+
+KEY, RELEASE_WITHOUT_KEYS = "0123456789abcdef" * 4, "0860ffb"
 
 
 @pytest.fixture
@@ -19,9 +23,10 @@ def stack():
         yield stack
 
 
-def replica(stack, peers, *flags):
+def replica(stack, peers, *flags, keys=KEY, env=None):
     flags = ["--store", stack.store.url, "--name-endpoint", *flags]
-    program = stack.enter_context(processes.router(stack.fleet.urls, *flags))
+    env = (env or {}) | {"WARMROUTE_STORE_KEYS": keys}
+    program = stack.enter_context(processes.router(stack.fleet.urls, *flags, env=env))
     return program.wait_until(lambda: program.metric("warmroute_peers") == peers)
 
 
@@ -41,6 +46,37 @@ def test_a_new_replica_warms_up_and_then_each_sees_the_other_s_placements(stack)
     assert all(cached(two.url, n) for n in range(20))
     assert not any(cached(two.url, n) for n in range(20, 40))
     assert all(cached(one.url, n) for n in range(20, 40))
+
+
+def test_sharing_never_pauses_in_an_upgrade_and_ends_encrypted(stack):
+    with release.environments(RELEASE_WITHOUT_KEYS) as versions:
+        older = replica(stack, 0, keys="", env=versions[RELEASE_WITHOUT_KEYS])
+        assert not cached(older.url, 0)
+        for step, keys in enumerate((f"none\n{KEY}", f"{KEY}\nnone", KEY), 1):
+            older.wait_until(lambda older=older: not older.metric("warmroute_peers"))
+            newer = replica(stack, 1, keys=keys)
+            for first, (one, other) in enumerate([(older, newer), (newer, older)]):
+                prompts = range(20 * step + 10 * first, 20 * step + 10 * first + 10)
+                assert not any(cached(one.url, n) for n in prompts)
+                other.wait_until(lambda one=one, other=other: indexed(other) == indexed(one))
+                assert all(cached(other.url, n) for n in prompts)
+            assert cached(newer.url, 0)
+            assert "cannot be read" not in older.output + newer.output
+            older.kill()
+            older = newer
+    with Redis(host="127.0.0.1", port=stack.store.port).pubsub() as channel:
+        channel.subscribe("warmroute")
+        assert channel.get_message(timeout=5)["type"] == "subscribe"
+        cached(newer.url, 1)
+        said = b"".join(channel.get_message(timeout=5)["data"] for _ in range(4))
+    assert b"default/" not in said
+
+
+def test_a_replica_with_another_key_is_not_heard_and_the_log_says_why(stack):
+    one, _ = replica(stack, 0), replica(stack, 0, keys=KEY[::-1])
+    one.wait_until(lambda: "encrypted with a key that this replica lacks" in one.output)
+    assert not one.metric("warmroute_peers")
+    assert KEY not in one.output
 
 
 def test_a_killed_replica_s_load_expires_and_the_other_loses_nothing(stack):

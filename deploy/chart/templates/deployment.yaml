@@ -82,6 +82,10 @@ spec:
         {{- else if $v.store.url }}
         - {name: WARMROUTE_STORE, value: {{ $v.store.url | quote }}}
         {{- end }}
+        {{- with $v.store.keysSecret }}
+        - name: WARMROUTE_STORE_KEYS
+          valueFrom: {secretKeyRef: {name: {{ . | quote }}, key: keys}}
+        {{- end }}
         {{- with $v.metricsToken.secret }}
         - name: WARMROUTE_METRICS_TOKEN
           valueFrom: {secretKeyRef: {name: {{ . | quote }}, key: token}}

@@ -205,7 +205,7 @@ class Runtime:
             from warmroute.cluster.redis import Store  # redis is optional.
 
             group = worker.group if worker else secrets.token_bytes(8)
-            store = Store(settings.store, settings.store_channel, peers, group)
+            store = Store(settings.store, settings.store_channel, peers, group, settings.store_keys)
             self.telemetry.store_connected = lambda: store.connected
             self.views.draining.store_connected = self.telemetry.store_connected
             self._started.callback(store.stop)

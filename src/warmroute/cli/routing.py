@@ -15,7 +15,7 @@ from warmroute.app import lifecycle, process, supervisor
 from warmroute.cli import common, discovery, serving
 from warmroute.cli.common import PORT, Failed, Positive, Seconds
 from warmroute.cli.serving import FILE, setting
-from warmroute.config import Config, load_file, load_text, teams, tracing
+from warmroute.config import Config, load_file, load_text, store_keys, teams, tracing
 from warmroute.config.document import read_text
 from warmroute.config.loader import preset_text
 from warmroute.config.settings import Recording, Settings
@@ -94,6 +94,12 @@ options = common.together(
         help="The store's channel. By default warmroute, followed by the pool's name if any.",
     ),
     click.option(
+        "--store-key-file",
+        type=FILE,
+        help="Keys that encrypt what replicas share, one a line. The first encrypts, and any "
+        f"decrypts. Or set {store_keys.VARIABLE}.",
+    ),
+    click.option(
         "--api-key-file",
         type=FILE,
         help=f"Keys that clients must give, one a line. Changes apply without a restart. "
@@ -164,6 +170,7 @@ def run(
     config_text: str | None,
     count: int,
     store_channel: str | None,
+    store_key_file: Path | None,
     api_key_file: Path | None,
     metrics_token_file: Path | None,
     access_log: str | None,
@@ -176,6 +183,7 @@ def run(
     pool = discovery.read_pool(given, has_file_discovery=config.discovery is not None)
     if store_channel and not given["store"]:
         common.show_warnings(["--store-channel has no effect without --store"])
+    given["store_keys"] = _store_keys(store_key_file, has_store=bool(given["store"]))
     given["api_keys"] = frozenset(map(str.encode, serving.secrets(api_key_file, KEYS_VARIABLE)))
     given["api_key_file"] = api_key_file
     given["metrics_token"] = serving.secret(metrics_token_file, METRICS_TOKEN_VARIABLE)
@@ -214,6 +222,15 @@ def recording(path: Path | None, max_bytes: int) -> Iterator[Recording | None]:
         yield begun
 
 
+def _store_keys(file: Path | None, *, has_store: bool) -> tuple[str, ...]:
+    try:
+        keys = store_keys.from_lines(serving.secrets(file, store_keys.VARIABLE))
+    except ValueError as error:
+        raise Failed(f"{file or store_keys.VARIABLE}: {error}") from None
+    common.show_warnings(store_keys.warnings(keys, has_store))
+    return keys
+
+
 def _tracing(flag_url: str, is_on: bool) -> dict[str, Any]:
     """Its fields of `Settings`."""
     try:
@@ -245,6 +262,7 @@ def _check_flags(settings: Settings, config: Config, count: int) -> None:
         raise Failed(f'--allow-route: "{bad[0]}" should be a path such as /v1/moderations')
     if settings.store:
         common.require("redis", "replicas")
+        common.require("cryptography", "replicas")
     for module, extra in config.needs.extras.items():
         common.require(module, extra)
     if count > 1 and config.needs.listens_for_events:

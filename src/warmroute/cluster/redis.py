@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from collections import deque
+from collections.abc import Sequence
 from urllib.parse import urlsplit
 
 from redis.asyncio import Redis
@@ -10,6 +11,7 @@ from redis.asyncio.retry import Retry
 from redis.backoff import NoBackoff
 
 from warmroute.cluster.peers import Peers
+from warmroute.cluster.seal import Seal
 
 log = logging.getLogger(__name__)
 
@@ -21,7 +23,9 @@ RETRY_SECONDS = 1.0
 
 
 class Store:
-    def __init__(self, url: str, channel: str, peers: Peers, group: bytes) -> None:
+    def __init__(
+        self, url: str, channel: str, peers: Peers, group: bytes, keys: Sequence[str] = ()
+    ) -> None:
         """`group` marks the messages of this machine's workers, which hear each other directly.
 
         Raises ValueError for a bad URL.
@@ -29,6 +33,8 @@ class Store:
         self.connected = False
         self._url = url.replace("valkey", "redis", 1) if url.startswith("valkey") else url
         self._channel, self._peers, self._group = channel, peers, group
+        self._seal = Seal(keys, channel)
+        self._logged_causes: set[str] = set()
         try:
             self._client()
         except ValueError:
@@ -48,7 +54,7 @@ class Store:
 
     def _send(self, message: bytes) -> None:
         if self.connected:
-            self._waiting.append(self._group + message)
+            self._waiting.append(self._group + self._seal.close(message))
             self._has_waiting.set()
 
     async def _run(self) -> None:
@@ -78,7 +84,17 @@ class Store:
                     log.info("sharing with replicas through %s", self._where)
                     self.connected, self._peers.sharing.warm_above = True, 0
                 elif message["type"] == "message" and message["data"][:size] != self._group:
-                    self._peers.receive(message["data"][size:])
+                    self._receive(message["data"][size:])
+
+    def _receive(self, data: bytes) -> None:
+        try:
+            message = self._seal.open(data)
+        except ValueError as error:
+            if (cause := str(error)) not in self._logged_causes:
+                self._logged_causes.add(cause)
+                log.warning("ignoring a message in the store that %s; do the keys differ?", cause)
+        else:
+            self._peers.receive(message)
 
     async def _publish(self, client: Redis) -> None:
         while True:

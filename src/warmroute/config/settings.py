@@ -34,6 +34,7 @@ class Settings:
     pool: Pool | None = None
     store: str = field(default="", repr=False)
     store_channel: str = "warmroute"
+    store_keys: tuple[str, ...] = field(default=(), repr=False)
     config_file: Path | None = None
     api_keys: frozenset[bytes] = field(default=frozenset(), repr=False)
     # If it is set, its keys take the place of `api_keys`.
