@@ -1,7 +1,10 @@
 """The precise index: blocks a second through the real subscriber, and bytes a block."""
 
+import argparse
 import asyncio
 import gc
+import re
+import subprocess
 import sys
 import time
 from random import Random
@@ -11,6 +14,7 @@ import psutil
 import uvloop
 import zmq
 
+from benchmarks import release
 from tests import processes
 from warmroute.app.runtime import Runtime
 from warmroute.config import load_text
@@ -65,7 +69,8 @@ async def measure(urls):
     gc.collect()
     before, held = psutil.Process().memory_info().rss, BLOCKS // RUN // SERVERS * SERVERS
     topics = [f"kv@{url.removeprefix('http://')}@base" for url in urls]
-    with processes.running([sys.executable, "-m", "benchmarks.kv_events", address, *topics]):
+    arguments = ["--publish", address, *topics]
+    with processes.running([sys.executable, "-m", "benchmarks.kv_events", *arguments]):
         for title, stored, batches in (("filling", held, held), ("churning", 3 * held, 2 * held)):
             began = time.process_time()
             async with asyncio.timeout(300):
@@ -93,10 +98,31 @@ def match():
     print(f"matching 100,000 tokens that 100 servers hold: {each * 1000:.1f} ms")
 
 
-if __name__ == "__main__":
-    if sys.argv[1:]:
-        publish(*sys.argv[1:])
+def churning_rate(name, folder=processes.ROOT, env=None):
+    command = [sys.executable, "-m", "benchmarks.kv_events"]
+    output = subprocess.check_output(command, cwd=folder, env=env, text=True)
+    print(f"{name}:\n{output}", flush=True)
+    return int(re.search(r"churning: ([\d,]+)", output)[1].replace(",", ""))
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "--against", metavar="COMMIT", help="also run this benchmark as it was then"
+    )
+    parser.add_argument("--publish", nargs="+", help=argparse.SUPPRESS)
+    args = parser.parse_args()
+    if args.publish:
+        publish(*args.publish)
+    elif args.against:
+        with release.tree(args.against) as (folder, env):
+            before = churning_rate(args.against, folder, env)
+        print(f"churning, over {args.against}: {churning_rate('warmroute') / before:.2f}")
     else:
         with processes.fleet(SERVERS) as fleet:
             uvloop.run(measure(fleet.urls))
         match()
+
+
+if __name__ == "__main__":
+    main()

@@ -43,6 +43,14 @@ class Feed:
             if await self._replay() and not self._next:
                 self._caches.begin(self.endpoint, whole=True)
 
+    def take_if_next(self, number: int, payload: bytes) -> bool:
+        """The usual case of `receive`, which needs no waiting. False if this is another."""
+        if number != self._next or self.endpoint not in self._caches.servers:
+            return False
+        self._last_live = number
+        self._apply(number, self._decoder.decode(payload))
+        return True
+
     async def receive(self, number: int, payload: bytes) -> None:
         batch, caches = self._decoder.decode(payload), self._caches
         if number < self._next and (number <= self._last_live or batch.time > self._last_time):

@@ -22,6 +22,10 @@ log = logging.getLogger(__name__)
 DEFAULT_PORT = 5557
 # Batches that may wait for one server's replay. Those beyond are a gap like any other.
 MAX_WAITING = 2000
+# Of events that are read before requests get a turn. They take about half a millisecond.
+BYTES_A_TURN = 16 << 10
+# A batch costs at least as much as this many bytes of events.
+SMALLEST_BATCH_BYTES = 1 << 10
 
 
 class _Published(msgspec.Struct):
@@ -77,6 +81,10 @@ class Subscriber:
     def stop(self) -> None:
         if self._listener:
             self._listener.cancel()
+        # No reader may wake to find its socket gone.
+        for link in self._links.values():
+            for task in link.tasks:
+                task.cancel()
         self._context.destroy()
 
     async def _follow(self, link: _Link) -> None:
@@ -92,15 +100,21 @@ class Subscriber:
                 async with asyncio.timeout(self._settings.health_interval / 4):
                     message = await link.inbox.get()
                 await link.feed.receive(*message)
+                # Faster than they can come, so that the inbox empties and is passed by again.
+                if not link.inbox.empty():
+                    await link.feed.receive(*link.inbox.get_nowait())
                 await asyncio.sleep(0)
             except TimeoutError:
                 pass
             except FetchError:
                 await asyncio.sleep(self._settings.health_interval)
             except Exception:
-                log.exception("%s: following its KV events failed", endpoint.name)
-                self._caches.forget(endpoint)
+                self._give_up(endpoint)
                 await asyncio.sleep(self._settings.health_interval)
+
+    def _give_up(self, endpoint: Endpoint) -> None:
+        log.exception("%s: following its KV events failed", endpoint.name)
+        self._caches.forget(endpoint)
 
     async def _locate(self, link: _Link) -> None:
         """Ports come from the config, or else from the server. The host is always its own."""
@@ -144,20 +158,37 @@ class Subscriber:
         return socket
 
     async def _read(self, socket: zmq.asyncio.Socket, dialled: _Link | None) -> None:
+        # The same socket without futures, which would cost as much as a batch's events.
+        direct: zmq.Socket[bytes] = zmq.Socket.shadow(socket)
         with socket:
             while True:
-                frames = await socket.recv_multipart()
-                try:
-                    message = split(frames)
-                    if link := dialled or self._sender(frames[0]):
-                        link.inbox.put_nowait(message)
-                    else:
-                        self._caches.counts["unknown_sender"] += 1
-                except ValueError:
-                    self._caches.counts["malformed"] += 1
-                except asyncio.QueueFull:
-                    pass
+                frames, size = await socket.recv_multipart(), 0
+                with suppress(zmq.Again):
+                    while self._deliver(frames, dialled):
+                        size += max(len(frames[-1]), SMALLEST_BATCH_BYTES)
+                        if size >= BYTES_A_TURN:
+                            break
+                        frames = direct.recv_multipart(zmq.NOBLOCK)
                 await asyncio.sleep(0)
+
+    def _deliver(self, frames: list[bytes], dialled: _Link | None) -> bool:
+        """Whether it was applied at once. Otherwise `_follow` needs a turn to keep up."""
+        try:
+            message = split(frames)
+        except ValueError:
+            self._caches.counts["malformed"] += 1
+            return False
+        if not (link := dialled or self._sender(frames[0])):
+            self._caches.counts["unknown_sender"] += 1
+            return False
+        try:
+            if link.inbox.empty() and link.feed.take_if_next(*message):
+                return True
+        except Exception:
+            self._give_up(link.feed.endpoint)
+        with suppress(asyncio.QueueFull):
+            link.inbox.put_nowait(message)
+        return False
 
     def _sender(self, topic: bytes) -> _Link | None:
         """By llm-d's kv@<address>@<model>, or by the topic that one server says it uses."""

@@ -1,6 +1,7 @@
 """vLLM's and SGLang's KV events: msgpack batches whose events are arrays or maps."""
 
 import struct
+from array import array
 from typing import Any, NamedTuple
 
 import msgspec
@@ -85,7 +86,7 @@ class Decoder:
             return None
         if type(hashes := fields["block_hashes"]) is not list:
             raise TypeError
-        hashes, tier = [*map(_hash, hashes)], _text(fields.get("medium") or "gpu").lower()
+        hashes, tier = _hashes(hashes), _text(fields.get("medium") or "gpu").lower()
         tier = _TIERS.get(tier, tier)
         return Removed(hashes, tier) if tag == "BlockRemoved" else _stored(fields, hashes, tier)
 
@@ -93,16 +94,19 @@ class Decoder:
 def _merge_removals(events: list[Any]) -> list[Any]:
     """vLLM makes an event of each evicted block, and one of many is far cheaper to handle."""
     merged: list[Any] = []
-    last: dict[str, Any] = {}
+    # The latest event, if it is a removal, and its hashes.
+    last: dict[str, Any] | None = None
+    run: list[Any] = []
     for event in events:
-        is_removal = type(event) is dict and event.get("type") == "BlockRemoved"
-        if not (is_removal and type(hashes := event.get("block_hashes")) is list):
-            last = {}
-        elif last and event | {"block_hashes": last["block_hashes"]} == last:
-            last["block_hashes"] += hashes
-            continue
+        if type(event) is not dict or type(hashes := event.get("block_hashes")) is not list:
+            last = None
         else:
-            last = event
+            event["block_hashes"] = run  # So that only their other fields can differ.
+            if event == last:
+                run += hashes
+                continue
+            event["block_hashes"] = run = hashes
+            last = event if event.get("type") == "BlockRemoved" else None
         merged.append(event)
     return merged
 
@@ -120,7 +124,8 @@ def _stored(fields: dict[str, Any], hashes: list[int], tier: str) -> Stored:
     parent, extras = None if given is None else _hash(given), {}
     # SGLang gives the first only where the engine's salt is not the one that the client sent.
     salt = _text(fields.get("request_cache_salt", fields.get("cache_salt")) or "")
-    for block, keys in enumerate(fields.get("extra_keys") or ()):
+    extra_keys = fields.get("extra_keys") or ()
+    for block, keys in enumerate(extra_keys if any(extra_keys) else ()):
         if not keys or keys == [adapter]:
             continue
         keys = [key[1] if _is_tagged(key) else key for key in keys]
@@ -136,6 +141,13 @@ def _stored(fields: dict[str, Any], hashes: list[int], tier: str) -> Stored:
 
 def _is_tagged(key: object) -> bool:
     return type(key) is list and len(key) > 1 and key[0] in ("lora", "cache_salt")
+
+
+def _hashes(values: list[Any]) -> list[int]:
+    try:
+        return array("Q", values).tolist()  # vLLM's are unsigned, and need no step each.
+    except (TypeError, OverflowError):
+        return [*map(_hash, values)]
 
 
 def _hash(value: object) -> int:

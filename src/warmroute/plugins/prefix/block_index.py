@@ -4,7 +4,7 @@ Engines' hashes cannot be reproduced, so each block also gets a key of ours, cha
 tokens as a request's are. Engines evict single blocks, so `PrefixIndex`'s runs do not fit here.
 """
 
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from itertools import groupby, repeat
 from struct import Struct
 from typing import Generic, TypeVar
@@ -22,6 +22,10 @@ _BUCKETS = 2039
 _RECORD = Struct("<8sQ")
 
 
+def _names(engine_hashes: Iterable[int]) -> Iterator[bytes]:
+    return map(xxh3_64_digest, map(int.to_bytes, engine_hashes, repeat(8)))
+
+
 class _Shelf:
     """One holder's copies in one tier, as engine hash -> our key. A key may be there twice.
 
@@ -29,28 +33,39 @@ class _Shelf:
     by a digest of the engine's hash, so that a name never matches across two records.
     """
 
-    __slots__ = ("_buckets",)
+    __slots__ = ("_buckets", "spares")
 
     def __init__(self) -> None:
         self._buckets = [bytearray() for _ in range(_BUCKETS)]
+        # By key, its copies beyond the first. Few keys have any.
+        self.spares: dict[int, int] = {}
 
-    def add(self, engine_hash: int, key: int) -> None:
-        name = xxh3_64_digest(engine_hash.to_bytes(8))
-        self._buckets[engine_hash % _BUCKETS] += _RECORD.pack(name, key)
+    def add(self, engine_hashes: Sequence[int], keys: Sequence[int]) -> None:
+        buckets, records = self._buckets, map(_RECORD.pack, _names(engine_hashes), keys)
+        for engine_hash, record in zip(engine_hashes, records, strict=True):
+            buckets[engine_hash % _BUCKETS] += record
 
     def find(self, engine_hash: int) -> int | None:
         bucket = self._buckets[engine_hash % _BUCKETS]
         at = bucket.find(xxh3_64_digest(engine_hash.to_bytes(8)))
         return None if at < 0 else _RECORD.unpack_from(bucket, at)[1]
 
-    def take(self, engine_hash: int) -> tuple[int | None, bool]:
-        """Removes one copy. Gives its key, and whether another is left."""
-        bucket = self._buckets[engine_hash % _BUCKETS]
-        if (at := bucket.find(xxh3_64_digest(engine_hash.to_bytes(8)))) < 0:
-            return None, False
-        name, key = _RECORD.unpack_from(bucket, at)
-        del bucket[at : at + _RECORD.size]
-        return key, bucket.find(name, at) >= 0
+    def take(self, engine_hashes: Sequence[int]) -> tuple[int, list[int]]:
+        """Removes one copy of each. Gives how many it had, and the keys that have no copy left."""
+        buckets, spares, spared, gone = self._buckets, self.spares, 0, []
+        unpack, size = _RECORD.unpack_from, _RECORD.size
+        for engine_hash, name in zip(engine_hashes, _names(engine_hashes), strict=True):
+            bucket = buckets[engine_hash % _BUCKETS]
+            if (at := bucket.find(name)) >= 0:
+                key = unpack(bucket, at)[1]
+                del bucket[at : at + size]
+                if key not in spares:
+                    gone.append(key)
+                    continue
+                spared += 1
+                if left := spares.pop(key) - 1:
+                    spares[key] = left
+        return spared + len(gone), gone
 
     def __iter__(self) -> Iterator[int]:
         return (key for bucket in self._buckets for _, key in _RECORD.iter_unpack(bucket))
@@ -69,15 +84,19 @@ class BlockIndex(Generic[H]):
     def store(self, holder: H, event: Stored) -> bool:
         """False if it builds on a block that is not known, and so was left out."""
         keys = self._keys(holder, event)
-        if None in keys or not self._open(holder, event.tier):
+        if keys is None or not self._open(holder, event.tier):
             return False
         shelf, masks = self._shelves[holder][event.tier], self._tiers[event.tier]
         bit = self._bits[holder]
-        for engine_hash, key in zip(event.hashes, keys, strict=True):
-            assert key is not None
-            shelf.add(engine_hash, key)
-            # Most blocks have one holder, and then share its number instead of making one.
-            masks[key] = mask | bit if (mask := masks.get(key)) else bit
+        shelf.add(event.hashes, keys)
+        for key in keys:
+            if not (mask := masks.get(key)):
+                # Most blocks have one holder, and then share its number instead of making one.
+                masks[key] = bit
+            elif mask & bit:
+                shelf.spares[key] = shelf.spares.get(key, 0) + 1
+            else:
+                masks[key] = mask | bit
         self.blocks += len(keys)
         return True
 
@@ -86,24 +105,18 @@ class BlockIndex(Generic[H]):
         shelf = self._shelves.get(holder, {}).get(event.tier)
         if shelf is None:
             return False
-        masks, bit, known = self._tiers[event.tier], self._bits[holder], True
-        for engine_hash in event.hashes:
-            key, has_copy = shelf.take(engine_hash)
-            if key is None:
-                known = False
-                continue
-            self.blocks -= 1
-            if not has_copy:
-                _clear(masks, key, bit)
-        return known
+        found, gone = shelf.take(event.hashes)
+        self.blocks -= found
+        _clear(self._tiers[event.tier], gone, self._bits[holder])
+        return found == len(event.hashes)
 
     def drop(self, holder: H) -> None:
         if bit := self._bits.pop(holder, 0):
             del self._holders[bit]
             for tier, shelf in self._shelves.pop(holder).items():
-                for key in shelf:
-                    self.blocks -= 1
-                    _clear(self._tiers[tier], key, bit)
+                keys = list(shelf)
+                self.blocks -= len(keys)
+                _clear(self._tiers[tier], keys, bit)
 
     def match(self, keys: Sequence[int]) -> tuple[dict[H, int], dict[H, float]]:
         """Each holder's unbroken run from the first block, and that run weighted by tier.
@@ -151,14 +164,16 @@ class BlockIndex(Generic[H]):
             yield self._holders[bit]
             mask ^= bit
 
-    def _keys(self, holder: H, event: Stored) -> Sequence[int | None]:
+    def _keys(self, holder: H, event: Stored) -> Sequence[int] | None:
         if not event.tokens:
-            return [self._find(holder, engine_hash) for engine_hash in event.hashes]
+            found = (self._find(holder, engine_hash) for engine_hash in event.hashes)
+            known = [key for key in found if key is not None]
+            return known if len(known) == len(event.hashes) else None
         seed: int | None = hashing.root(event.adapter, event.cache_salt)
         if event.parent is not None:
             seed = self._find(holder, event.parent)
         if seed is None:
-            return [None]
+            return None
         size = event.block_tokens * 4
         if not event.extras:
             return hashing.chain(event.tokens, seed, size, len(event.hashes))
@@ -188,8 +203,8 @@ class BlockIndex(Generic[H]):
         return True
 
 
-def _clear(masks: dict[int, int], key: int, bit: int) -> None:
-    if rest := masks.get(key, 0) & ~bit:
-        masks[key] = rest
-    else:
-        masks.pop(key, None)
+def _clear(masks: dict[int, int], keys: Iterable[int], bit: int) -> None:
+    others = ~bit
+    for key in keys:
+        if rest := masks.pop(key, 0) & others:
+            masks[key] = rest
