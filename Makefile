@@ -20,10 +20,11 @@ docs: .venv/base
 	$(BIN)/python -m warmroute.cli.reference > docs/reference/flags.md
 
 FUZZ_SECONDS ?= 600
+FUZZ_TARGETS ?= http grpc sse splice metrics events trace form verdict usage size peers teams_file adapters_file
 
 fuzz: .venv/dev
 	$(BIN)/pip install -q atheris==3.0.0
-	for parser in http grpc sse splice metrics events trace; do $(BIN)/python -m tests.fuzz $$parser $(FUZZ_SECONDS) || exit; done
+	for parser in $(FUZZ_TARGETS); do $(BIN)/python -m tests.fuzz $$parser $(FUZZ_SECONDS) || exit; done
 
 soak: .venv/dev
 	$(BIN)/python -m tests.sim.test_outages 1000000

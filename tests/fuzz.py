@@ -2,6 +2,8 @@
 
 import asyncio
 import gzip
+import json
+import re
 import sys
 import tempfile
 from contextlib import suppress
@@ -11,16 +13,31 @@ import atheris
 import msgspec
 
 with atheris.instrument_imports(include=["warmroute"]):
+    from tests import odd_peer
     from tests.extproc.wire import Wire, echo, frame
+    from warmroute.cluster.seal import Seal
+    from warmroute.config import ConfigError, adapters, document, teams
     from warmroute.core import Refusal, Request
+    from warmroute.core.request import NOT_GIVEN
     from warmroute.extproc import http2
     from warmroute.extproc.grpc import GrpcServer
     from warmroute.front.budget import Budget
     from warmroute.plugins.prefix.known_caches import KnownCaches
     from warmroute.proxy.reader import Incoming, Reader
     from warmroute.testing import endpoint
-    from warmroute.wire import apis, body, continuation, engine_metrics, transcript
+    from warmroute.wire import (
+        apis,
+        body,
+        continuation,
+        engine_metrics,
+        forms,
+        hidden_usage,
+        json_size,
+        transcript,
+        verdicts,
+    )
     from warmroute.wire.continuation import Continuation, Next, Tokenized
+    from warmroute.wire.engines import DIALECTS
     from warmroute.wire.kv_events import Decoder
     from warmroute.wire.replies import BodyWatcher, StreamWatcher
     from warmroute.wire.reply_edits import Editor
@@ -129,6 +146,121 @@ def trace(data):
         assert all(item.prompt_tokens and item.output_tokens for item in items)
 
 
+def form(data):
+    """A content type, a zero and a body."""
+    content_type, _, content = data.partition(b"\0")
+    with suppress(Refusal):
+        forms.has_plain_names(content, ())
+    try:
+        fields = forms.read(content, content_type)
+    except Refusal:
+        return
+    renamed = fields | {"model": None if fields["model"] is None else "other"}
+    assert forms.read(forms.with_model(content, "other"), content_type) == renamed
+    if asking := hidden_usage.asking_in_form(content):
+        assert forms.read(asking, content_type) == fields
+        assert hidden_usage.asking_in_form(asking) is None
+
+
+def verdict(data):
+    end = verdicts.whole_events_end(data)
+    assert verdicts.whole_events_end(data[:end]) == end
+    assert not verdicts.whole_events_end(data[end:])
+    for failed in (verdicts.in_events(data), verdicts.in_body(data, b"application/json")):
+        if failed:
+            assert 400 <= failed.status < 600
+            assert verdicts.whole_events_end(data[: failed.at]) == failed.at
+    for question in (verdicts.says_too_long, verdicts.has_finished, verdicts.ends_stream):
+        question(data)
+    with suppress(transcript.CannotContinue):
+        transcript.check_plain(data)
+        assert transcript.read(data).text.startswith(transcript.read(data[: len(data) // 2]).text)
+    # Whatever a model writes, it is only text.
+    text = data.decode("latin-1")
+    event = transcript.encode({"choices": [{"delta": {"content": text}, "finish_reason": None}]})
+    transcript.check_plain(event)
+    assert transcript.read(event).text == text
+    assert not (verdicts.in_events(event) or verdicts.has_finished(event))
+
+
+def usage(data):
+    """A request, a zero, and the engine's stream."""
+    request, _, stream = data.partition(b"\0")
+    with suppress(Refusal):
+        fields = body.parse(request, 16)
+        options = fields.get("stream_options", NOT_GIVEN)
+        for dialect in DIALECTS.values() if fields.get("stream") else ():
+            if asking := hidden_usage.asking(bytearray(request), options, dialect):
+                asked = body.parse(asking, 32)
+                assert asked["stream_options"]["include_usage"] is True
+                assert len(asked) <= len(fields) + 1 and asked["stream"]
+    hider, end = hidden_usage.Hider(), verdicts.whole_events_end(stream[: len(stream) // 2])
+    relayed = hider.feed(stream[:end], False) + hider.feed(stream[end:], True)
+    assert not hider.held
+    assert relayed == stream or b'"usage"' in stream
+
+
+def size(data):
+    def weight(value):
+        """What `count` stands for, and the lists and objects by which it may be off."""
+        if not isinstance(value, list | tuple):
+            return json_size.WEIGHT if isinstance(value, str) else 1, 0
+        inner = [item for pair in value for item in pair] if type(value) is tuple else value
+        weights, containers = zip((json_size.WEIGHT, 1), *map(weight, inner), strict=True)
+        return sum(weights), sum(containers)
+
+    json_size.PIECE_BYTES = 1 << 16
+    counted = json_size.count(data, 1 << 30)
+    try:
+        value = json.loads(data, object_pairs_hook=tuple)
+        exact, containers = weight(value)
+    except (ValueError, RecursionError):
+        return
+    if containers:
+        assert counted <= json_size.MOST_PER_BYTE * len(data)
+        # A key has no comma of its own.
+        assert exact * (json_size.WEIGHT - 1) // json_size.WEIGHT <= counted + containers + 1
+        assert counted <= exact + containers
+        json_size.PIECE_BYTES = 3
+        assert json_size.count(data, 1 << 30) == counted
+
+
+def peers(data):
+    """After a zero, changes to a real conversation. After anything else, a message in it."""
+    if data[:1] == b"\0":
+        places, values = odd_peer.PLACES, odd_peer.ODD_VALUES
+        triples = zip(data[1::3], data[2::3], data[3::3], strict=False)
+        picks = (((a << 8 | b) % len(places), c % len(values)) for a, b, c in triples)
+        odd_peer.survives(odd_peer.edited((places[p], values[v]) for p, v in picks))
+    elif data:
+        messages = odd_peer.edited([])
+        with suppress(ValueError):
+            messages[data[0] % len(messages)] = Seal(["none", "k"], "").open(data[1:])
+        odd_peer.survives(messages)
+
+
+def teams_file(data):
+    try:
+        found = teams.from_text(document.decode(data, "teams.yaml"), "teams.yaml")
+    except ConfigError as error:
+        # A team's name is shown, even if it is a key too.
+        assert TEAM_KEY not in re.sub("of the team .*", "", str(error))
+        return
+    assert len({team.name for team in found.listed}) == len(found.listed)
+    assert set(map(id, found.by_key.values())) <= set(map(id, found.listed))
+    assert all(line.isprintable() for line in teams.describe(found).split("\n"))
+
+
+def adapters_file(data):
+    try:
+        found = adapters.from_text(document.decode(data, "adapters.yaml"), "adapters.yaml")
+    except ConfigError as error:
+        assert all(line.isprintable() for line in str(error).split("\n"))
+        return
+    assert len({entry.name for entry in found}) == len(found)
+    assert all(adapters.is_adapter_name(e.name) and e.path.startswith("/") for e in found)
+
+
 CHAT = b'{"model":"m","tools":[1],"messages":[{"role":"user","content":[{"type":"image_url",'
 CHAT += b'"image_url":{"url":"data:image/png;base64,iVBORw0KGgo="}}]}],"prompt":[[1],"a"]}'
 POST = b"\x80POST /v1/completions HTTP/1.1\r\nexpect: 100-continue\r\n"
@@ -140,7 +272,44 @@ COUNTED = b'data: {"choices":[],"usage":{"completion_tokens":1}}\n\ndata: [DONE]
 INPUTS = [path.read_bytes() for path in sorted(FIXTURES.glob("inputs/*"))]
 AZURE = b"TIMESTAMP,ContextTokens,GeneratedTokens\n2024-05-10 00:00:00.5+00:00,9,1\n"
 RECORDED = b'{"format":"warmroute-trace","version":2,"block_tokens":16}\n{"kind":"setup"}\n'
+PART = b'--b\r\ncontent-disposition: form-data; name="%b"%b\r\n\r\n%b\r\n'
+FORM = PART % (b"model", b"", b"m") + PART % (b"stream", b"", b"true")
+FORM += PART % (b"file", b'; filename="a.wav"\r\ncontent-type: audio/wav', b"RIFF") + b"--b--\r\n"
+FAILED = b'data: {"error":{"type":"BadRequestError","code":400}}\n\nevent: error\r\n\r\n'
+ENDED = SAID.replace(b"null", b'"stop"')
+TEAM_KEY = "sk-7f3a9c1e5b"
+TEAMS = f"""version: 1
+teams:
+- {{name: search, keys: [{TEAM_KEY}], priority: 1, models: [m], tokensPerMinute: 1.5M}}
+- name: batch
+  keys: ["sha256:{"ab" * 32}"]
+  ttftTargetMs: 2000
+  maxOpenRequests: 8
+"""
+ADAPTERS = b"""version: 1
+adapters:
+- &sql {name: sql, path: /adapters/sql, baseModel: m, minCopies: 2}
+- <<: *sql
+  name: "chat"
+"""
 SEEDS = {
+    form: [b'multipart/form-data; boundary="b"\0' + FORM],
+    verdict: [SAID + FAILED, SAID + ENDED + COUNTED, SAID.replace(b"null", b'"abort"')],
+    usage: [
+        b'{"stream":true%b}\0' % options
+        + SAID
+        + ENDED
+        + COUNTED.replace(b"[],", b'[],"timings":1,')
+        for options in (b"", b',"stream_options":{"continuous_usage_stats":true}')
+    ],
+    size: [CHAT, b'[1,"a\\\\\\"[,",{"b":[[],2.5,null]}]', '{"a":[1]}'.encode("utf-16")],
+    peers: [
+        b"\0\0\x09\x0c\0\x40\x02",
+        *(bytes([3 + n]) + message for n, message in enumerate(odd_peer.edited([]))),
+        b"\3" + Seal(["k"], "").close(b""),
+    ],
+    teams_file: [TEAMS.encode()],
+    adapters_file: [ADAPTERS],
     trace: [
         *INPUTS,
         gzip.compress(INPUTS[0], mtime=0),

@@ -5,6 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tests import odd_peer
 from tests.harness import config
 from warmroute.config.loader import preset_text
 from warmroute.core import Outcome, Plugin, Refusal, Usage
@@ -227,3 +228,16 @@ def test_a_peer_that_tells_no_estimate_still_counts():
     name = one.send(SECRET).endpoint
     with_messages(lambda sent: sent[11].pop("speed-producer"), one, two)
     assert plugin(two, "speed-producer").server(two.fleet.endpoints[f"default/{name}"]).pending
+
+
+IMPOSSIBLE = {  # The place in the conversation, and what stands there
+    "a prompt of 1e308 tokens": ((0, 3, 2, 11, "token-producer"), 1e308),
+    "a team's use of 1e308 tokens": ((0, 8, "search", 1), 1e308),
+    "a stream of -1 events": ((2, 3, 0, 4), -1),
+}
+
+
+@pytest.mark.parametrize("edit", IMPOSSIBLE.values(), ids=IMPOSSIBLE)
+def test_a_peer_s_impossible_number_breaks_no_later_request(edit):
+    assert edit[0] in odd_peer.PLACES
+    odd_peer.survives(odd_peer.edited([edit]))

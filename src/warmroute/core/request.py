@@ -7,6 +7,8 @@ from typing import Any, Literal, NamedTuple
 DEFAULT_TENANT = "default-flow"
 # Stands for a field that a body lacks, where that differs from null.
 NOT_GIVEN = object()
+# Far beyond any real count. It keeps a faulty peer's numbers from overflowing running totals.
+MOST_TOKENS = 1 << 40
 
 
 class Media(NamedTuple):

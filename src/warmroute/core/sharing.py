@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from itertools import count
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
 
@@ -66,7 +66,7 @@ class Finished(_Event, tag=2):
     number: int
     outcome: Outcome
     usage: Usage
-    events: int
+    events: Annotated[int, msgspec.Meta(ge=0)]
 
 
 class Ask(_Event, tag=3):

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 import msgspec
 
-from warmroute.core.request import Refusal
+from warmroute.core.request import MOST_TOKENS, Refusal
 from warmroute.core.teams import Team
 
 # How much allowance an idle team saves up. It keeps any one minute within a tenth of the rate.
@@ -195,9 +195,8 @@ class TeamLimits:
     def hear(self, peer: str, news: Mapping[str, Use], now: float) -> None:
         for name, use in news.items():
             account = self._accounts.get(name)
-            if not account or not math.isfinite(
-                use.admitted + use.corrected + use.turned_away + use.owed
-            ):
+            tokens = abs(use.admitted) + abs(use.corrected) + abs(use.turned_away) + abs(use.owed)
+            if not (account and tokens < MOST_TOKENS):  # Nor is NaN.
                 continue
             account.open_at_peers[peer] = use.open_requests
             if use.admitted:

@@ -77,10 +77,13 @@ def with_first(body: bytes | bytearray, field: bytes, value: bytes) -> bytes:
 
 
 def _parts(body: bytes | bytearray) -> Iterator[tuple[bytes, int, int]]:
-    """Each part's name, and where its value starts and ends."""
+    """Each part's name, and where its value starts and ends.
+
+    An empty value may share its line break with the next boundary, and then ends before it starts.
+    """
     for at, head_end, end in _spans(body):
         if name := _NAME.search(body, at, head_end):
-            yield bytes(name[1]), min(head_end + 4, end), end
+            yield bytes(name[1]), head_end + 4, end
 
 
 def _spans(body: bytes | bytearray) -> Iterator[tuple[int, int, int]]:

@@ -1,16 +1,18 @@
 """What a process tells its peers of its estimate for a request."""
 
+from warmroute.core.request import MOST_TOKENS
+
 # A placed request's `prompt`, `new`, `prefill` and `queue_seconds`.
 Told = tuple[int, int, float, float]
 
-# Far beyond any real request. They only keep a peer's NaN or infinity out of running totals.
-_MOST_TOKENS, _MOST_SECONDS = 1 << 40, 1e9
+# Far beyond any real request. It only keeps a peer's NaN or infinity out of running totals.
+_MOST_SECONDS = 1e9
 
 
 def checked_told(told: Told) -> Told:
     """Raises ValueError or TypeError."""
     prompt, new, prefill, queue_seconds = told
-    has_tokens = type(prompt) is int and 0 <= new <= prompt < _MOST_TOKENS
+    has_tokens = type(prompt) is int and 0 <= new <= prompt < MOST_TOKENS
     if not (has_tokens and 0.0 <= prefill <= queue_seconds < _MOST_SECONDS):
         raise ValueError
     return told

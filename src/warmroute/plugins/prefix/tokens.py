@@ -4,7 +4,7 @@ from pydantic import Field, model_validator
 
 from warmroute.core import Cycle, Duration, Leg, Media, Parameters, Producer, Request
 from warmroute.core.parameters import ignored
-from warmroute.core.request import Prompt
+from warmroute.core.request import MOST_TOKENS, Prompt
 
 BYTES_PER_TOKEN = 4
 # Bounds on the work that one body can cause; tokens beyond them are counted but not matched.
@@ -109,7 +109,9 @@ class TokenEstimate(Producer[Tokens], type="token-producer"):
         return self.tokens(leg.cycle.request).estimated
 
     def adopt(self, leg: Leg, data: int) -> None:
-        leg.cycle.request.derived[self] = Tokens([], int(data), 0, int(data))
+        if type(data) is not int or not 0 <= data < MOST_TOKENS:
+            raise ValueError
+        leg.cycle.request.derived[self] = Tokens([], data, 0, data)
 
     def _estimate(self, request: Request) -> Tokens:
         prompts, total, media = [], 0, 0
