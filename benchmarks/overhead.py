@@ -21,9 +21,9 @@ from warmroute.config.loader import preset_text
 
 # Bytes of a prompt, and the requests of one turn, which lasts about 0.15 s.
 SIZES = {"1 KB": (1_000, 512), "32 KB": (32_000, 256), "400 KB": (400_000, 64)}
-CLIENTS, TURNS_PER_ROUND = 32, 3
-# Streams take one turn in a round, because it lasts two seconds.
-STREAMS, EVENTS, EVENTS_PER_SECOND = 128, 200, 100
+CLIENTS, TURNS_PER_ROUND = 32, 4
+# Streams take one turn in a round, because it lasts three seconds.
+STREAMS, EVENTS, EVENTS_PER_SECOND = 128, 300, 100
 PLAIN = "warmroute, plain"
 ROUTERS = {
     "warmroute": rig.deployed,
@@ -117,7 +117,7 @@ def release(commit, urls):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--only", nargs="+", choices=ROUTERS, default=list(ROUTERS))
     parser.add_argument("--columns", nargs="+", choices=COLUMNS, default=COLUMNS)
     parser.add_argument("--split", action="store_true", help="measure split requests instead")

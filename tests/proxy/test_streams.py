@@ -11,6 +11,7 @@ from tests.harness import PROMPT, STREAM_HEAD, TOKEN, chunk, post, read_message,
 from tests.proxy import test_continuation as cuts
 from tests.wire.reciter import heard
 from warmroute.front.relay import Relay
+from warmroute.net import outbox
 from warmroute.proxy.rests import Rests
 
 STREAM = PROMPT | {"stream": True}
@@ -70,7 +71,7 @@ async def relayed(router, server, pieces, headers):
 
 class Recorder:
     def __init__(self, seen):
-        self.put = lambda _, data: seen.append(data)
+        self.put = self.put_tokens = lambda _, data: seen.append(data)
 
     def flush(self):
         pass
@@ -224,3 +225,55 @@ async def test_every_rest_ends_by_itself():
         assert connection.resting
         await asyncio.sleep(0.0005)
     await until(lambda: not any(connection.resting for connection in connections))
+
+
+class Wire:
+    """A client's transport, on an outbox whose clock moves only when it is told to."""
+
+    def __init__(self, monkeypatch, may_nap=True):
+        self.now, self.naps, self.written = 0.0, 0, []
+        monkeypatch.setattr(outbox, "monotonic", lambda: self.now)
+        monkeypatch.setattr(outbox, "sleep", self.nap)
+        self.outbox = outbox.Outbox(may_nap)
+        self.write, self.writelines = self.written.append, self.written.extend
+
+    def is_closing(self):
+        return False
+
+    def nap(self, seconds):
+        self.naps += 1
+
+    async def naps_in(self, turns, tokens_a_turn, seconds_apart):
+        before = self.naps
+        for _ in range(turns):
+            self.now += seconds_apart
+            for _ in range(tokens_a_turn):
+                self.outbox.put_tokens(self, TOKEN)
+            await asyncio.sleep(0)
+        return self.naps - before
+
+
+async def test_only_a_busy_router_that_has_caught_up_naps(monkeypatch):
+    wire = Wire(monkeypatch)
+    assert await wire.naps_in(1000, 1, 1 / 2000) == 0
+    await wire.naps_in(100, 10, 1 / 2000)  # It becomes busy.
+    assert await wire.naps_in(100, 10, 1 / 2000) == 0
+    assert await wire.naps_in(10, 1, 1 / 2000) == 10
+    assert await wire.naps_in(10, 1, 0.2) == 0
+    assert len(wire.written) == 3020
+
+
+async def test_a_router_that_relays_tokens_together_never_naps(monkeypatch):
+    assert await Wire(monkeypatch, may_nap=False).naps_in(1000, 1, 1e-5) == 0
+
+
+async def test_tokens_leave_in_order_however_busy_the_router_is(monkeypatch):
+    wire, rng = Wire(monkeypatch), Random(0)
+    sent = [b"%d" % n * rng.choice([1] * 50 + [9000]) for n in range(5000)]
+    for number, data in enumerate(sent):
+        wire.now += 1e-5 if number // 700 % 2 else 1e-3
+        (wire.outbox.put if rng.random() < 0.1 else wire.outbox.put_tokens)(wire, data)
+        if rng.random() < 0.3:
+            await asyncio.sleep(0)
+    await asyncio.sleep(0)
+    assert wire.written == sent and wire.naps

@@ -67,7 +67,9 @@ class Runtime:
         self.fleet.health.down_silence_seconds = settings.health_timeout
         dispatcher.demand.configure(settings.server_startup_time, settings.target_utilization)
         self.readiness = Readiness(self.fleet)
-        self.pools = Pools(config, settings, self.fleet, Outbox())
+        self.pools = Pools(
+            config, settings, self.fleet, Outbox(may_nap=not settings.relay_interval)
+        )
         self.drains = Drains(self.fleet)
         self.pools.on_add.append(lambda endpoint, _: self.drains.joined(endpoint))
         self._hurry: Callable[[Endpoint], None] = self.pools.hurry

@@ -99,7 +99,7 @@ class ClientConnection(asyncio.Protocol):
     def write_more(self, data: bytes) -> None:
         """Like `write`, for data that is neither empty nor the last."""
         framed = b"%x\r\n%b\r\n" % (len(data), data) if self._chunked else data
-        self._outbox.put(self.transport, framed)
+        self._outbox.put_tokens(self.transport, framed)
 
     def answer(self, status: int, body: bytes, lines: bytes = b"") -> None:
         """A whole JSON reply of our own."""
