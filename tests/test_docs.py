@@ -9,10 +9,11 @@ import pytest
 from click.testing import CliRunner
 
 from tests.processes import ROOT
-from tests.test_alerts import exported
+from tests.test_alerts import GROUP, exported
 from warmroute.cli import main
 from warmroute.cli.reference import reference
 from warmroute.config import endpoints, load_text, objectives
+from warmroute.observe.server_metrics import SLOW_BELOW
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 
@@ -78,6 +79,24 @@ def test_links_lead_somewhere(page):
         if heading:
             titles = re.findall(r"^#+ (.*)", target.read_text().lower(), re.MULTILINE)
             assert heading in {re.sub(r"[^\w -]", "", t).replace(" ", "-") for t in titles}, heading
+
+
+def test_the_readme_links_to_every_page():
+    readme, *others = PAGES
+    linked = set(re.findall(r"\]\((docs/[\w/-]+\.md)\)", readme.read_text()))
+    assert linked == {str(page.relative_to(ROOT)) for page in others}
+
+
+def test_the_architecture_page_names_every_package():
+    page = (ROOT / "docs/develop/architecture.md").read_text()
+    named = set(re.findall(r"^\| \d \| `(\w+)` \|", page, re.MULTILINE))
+    packages = {path.parent.name for path in (ROOT / "src/warmroute").glob("*/__init__.py")}
+    assert named == packages | {"testing"}
+
+
+def test_the_alert_calls_a_server_slow_at_the_same_speed_as_the_log_and_the_dashboard():
+    (rule,) = (rule for rule in GROUP["rules"] if rule["alert"] == "WarmrouteServerSlow")
+    assert float(rule["expr"].rpartition("<")[2]) == SLOW_BELOW
 
 
 async def test_grafana_asks_only_for_metrics_that_are_exported(lab):

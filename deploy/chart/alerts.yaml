@@ -71,8 +71,9 @@ groups:
 
   - alert: WarmrouteServerSlow
     # A mean over time, since a server that is avoided gives few answers to go by.
+    # The router's log and its dashboard call a server slow below the same speed.
     expr: |
-      avg by (namespace, job, model_server_endpoint) (avg_over_time(warmroute_endpoint_relative_speed[5m])) < 0.33
+      avg by (namespace, job, model_server_endpoint) (avg_over_time(warmroute_endpoint_relative_speed[5m])) < 0.25
     for: 5m
     labels: {severity: warning}
     annotations:
