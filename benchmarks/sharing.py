@@ -3,16 +3,20 @@
 import argparse
 import gc
 import json
+import secrets
 import subprocess
 import sys
 import time
 from collections import deque
+from functools import partial
+from operator import sub
 from statistics import median
 
 import uvloop
 
 from benchmarks import release, rig
 from tests import processes
+from tests.real.cluster import valkey
 from warmroute.config.loader import preset_text
 from warmroute.core import Usage
 from warmroute.core.sharing import Sharing
@@ -65,21 +69,30 @@ def applying_microseconds(kind):
     return seconds / (TIMED_BATCHES * REQUESTS_A_BATCH) * 1e6
 
 
-async def proxying_microseconds(router):
-    prompts = rig.Prompts(PROMPT_BYTES)
+async def serving_microseconds(router, *others):
+    """The CPU of each for one request to the first."""
+    prompts, everyone = rig.Prompts(PROMPT_BYTES), (router, *others)
     await rig.send(router.url, prompts, PROXIED_REQUESTS // 2)
-    before = rig.cpu_seconds(router)
+    before = [*map(rig.cpu_seconds, everyone)]
     await rig.send(router.url, prompts, PROXIED_REQUESTS)
-    return (rig.cpu_seconds(router) - before) / PROXIED_REQUESTS * 1e6
+    spent = map(sub, map(rig.cpu_seconds, everyone), before)
+    return [seconds / PROXIED_REQUESTS * 1e6 for seconds in spent]
 
 
 def measure(urls, env):
-    """Microseconds to proxy, and then to apply each kind."""
+    """Microseconds to proxy, to apply each kind, and to listen to a replica."""
     targets = ["--ttft-target-ms", TTFT_TARGET * 1000, "--tpot-target-ms", TPOT_TARGET * 1000]
     with processes.router(urls, *targets, env=env) as router:
-        proxying = uvloop.run(proxying_microseconds(router))
+        (proxying,) = uvloop.run(serving_microseconds(router))
     command = [sys.executable, "-m", "benchmarks.sharing", "--apply-only"]
-    return [proxying, *json.loads(subprocess.check_output(command, env=env))]
+    applying = json.loads(subprocess.check_output(command, env=env))
+    with valkey() as store:
+        keyed = env | {"WARMROUTE_STORE": store.url, "WARMROUTE_STORE_KEYS": secrets.token_hex()}
+        start = partial(processes.router, urls, *targets, env=keyed)
+        with start() as busy, start() as listener:
+            listener.wait_until(lambda: listener.metric("warmroute_peers"))
+            _, listening = uvloop.run(serving_microseconds(busy, listener))
+    return [proxying, *applying, listening]
 
 
 def main():
@@ -93,11 +106,12 @@ def main():
         return
     with rig.instant_servers(SERVERS) as urls, release.environments(args.against) as versions:
         runs = [[measure(urls, env) for env in versions.values()] for _ in range(args.runs)]
-    print(f"| CPU, µs | proxying | {' | '.join(f'applying: {kind}' for kind in KINDS)} |")
-    print("|---|---|---|---|")
+    kinds = " | ".join(f"applying: {kind}" for kind in KINDS)
+    print(f"| CPU, µs (over proxying) | proxying | {kinds} | a replica that only listens |")
+    print("|---|---|---|---|---|")
     for name, costs in zip(versions, zip(*runs, strict=True), strict=True):
         proxying, *applying = map(median, zip(*costs, strict=True))
-        cells = (f"{each:.1f} ({each / proxying:.2f} of proxying)" for each in applying)
+        cells = (f"{each:.1f} ({each / proxying:.2f})" for each in applying)
         print(f"| {name} | {proxying:.0f} | {' | '.join(cells)} |")
 
 
