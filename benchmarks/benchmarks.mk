@@ -1,6 +1,6 @@
 # Run benchmarks one at a time, on a quiet machine. See docs/benchmarks.md.
 .PHONY: bench-overhead bench-scale bench-policies bench-robustness bench-live bench-client bench-events bench-overload \
-	bench-picker bench-tokens bench-replicas bench-faults bench-scrape bench-adapters
+	bench-picker bench-tokens bench-replicas bench-sharing bench-faults bench-scrape bench-adapters
 
 # A folder with Mooncake's conversation_trace.jsonl and synthetic_trace.jsonl.
 TRACES ?= ../shared/data/traces
@@ -62,6 +62,9 @@ bench-picker: .venv/dev .venv/envoy .real/k8s
 
 bench-replicas: .venv/dev .peers/ready .real/k8s
 	$(BIN)/python -m benchmarks.replicas
+
+bench-sharing: .venv/dev .real/k8s
+	$(BIN)/python -m benchmarks.sharing
 
 bench-faults: .venv/dev .venv/envoy .peers/ready
 	$(BIN)/python -m benchmarks.faults $(TRACES) http healthy

@@ -26,7 +26,7 @@ SERVERS, PROMPT_BYTES, TTFT_TARGET, TPOT_TARGET = 8, 1000, 2.0, 0.05
 # As a busy peer sends them.
 BATCH_SECONDS, REQUESTS_A_BATCH = 0.02, 20
 # The first fill the prefix index, so that each later one evicts, and train the timing model.
-WARM_UP_BATCHES, TIMED_BATCHES, CACHE_TOKENS = 250, 150, 32_000
+WARM_UP_BATCHES, TIMED_BATCHES, CACHE_TOKENS = 850, 150, 32_000
 # Batches from a request to its first token and to its end, and the tokens of its answer.
 KINDS = {"ends within a batch": (0, 0, 1), "stream": (2, 10, 20)}
 PROXIED_REQUESTS = 4000
@@ -72,10 +72,11 @@ def applying_microseconds(kind):
 async def serving_microseconds(router, *others):
     """The CPU of each for one request to the first."""
     prompts, everyone = rig.Prompts(PROMPT_BYTES), (router, *others)
+    meters = [*map(rig.Meter, everyone, await rig.idle_cores(everyone, seconds=1))]
     await rig.send(router.url, prompts, PROXIED_REQUESTS // 2)
-    before = [*map(rig.cpu_seconds, everyone)]
+    before = [meter.seconds() for meter in meters]
     await rig.send(router.url, prompts, PROXIED_REQUESTS)
-    spent = map(sub, map(rig.cpu_seconds, everyone), before)
+    spent = map(sub, (meter.seconds() for meter in meters), before)
     return [seconds / PROXIED_REQUESTS * 1e6 for seconds in spent]
 
 

@@ -13,7 +13,8 @@ from warmroute.config.loader import preset_text
 from warmroute.core import Refusal, Usage
 from warmroute.core.drains import Drains
 from warmroute.core.faults import Fault
-from warmroute.core.sharing import SILENCE_SECONDS, Ask, Message, Sharing
+from warmroute.core.peer_messages import Ask, Message
+from warmroute.core.sharing import BUSY_EVENTS, SILENCE_SECONDS, Sharing
 from warmroute.core.stored import Owner
 from warmroute.core.teams import Team
 from warmroute.testing import Router, endpoint, request
@@ -42,6 +43,8 @@ def conversation():
     peer = replica("peer")
     peer.send("Once " * 300).finish(Usage(375, 1, 0))
     calls = [peer.send(request("Once " * 400, model, **TARGETS)) for model in ("base", "x")]
+    # So many that the first message is a busy peer's.
+    calls += [peer.send(request(f"{n} Once", **TARGETS)) for n in range(BUSY_EVENTS)]
     peer.dispatcher.team_limits.admit("search", 500, 100, 0.0)
     peer.dispatcher.stored.add(Owner("/v1/responses/1", "default/a", "search"))
     peer.drains.order("default/c", False, 1.0)

@@ -3,7 +3,7 @@ import msgspec
 from tests.core.test_sharing import Replica, exchange
 from warmroute.core import drains
 from warmroute.core.drains import Drains
-from warmroute.core.sharing import Event
+from warmroute.core.peer_messages import Event
 
 
 class Draining(Replica):

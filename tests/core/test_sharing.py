@@ -171,6 +171,12 @@ def test_a_plugin_that_does_not_skim_sees_even_a_brief_request_and_its_match():
     assert seen == ["a note", (Outcome.DONE, None), "a note", (Outcome.DONE, 640)]
 
 
+def test_a_plugin_that_does_not_skim_sees_all_of_a_busy_peer_s_requests():
+    one, two, calls = busy_pair(config("risk-picker", "witness-of-peers"))
+    exchange(one, two)
+    assert plugin(two, "witness-of-peers").seen == ["a note"] * len(calls)
+
+
 @pytest.mark.parametrize("is_brief", [True, False])
 def test_a_request_leaves_the_same_traces_whether_it_is_skimmed_or_replayed(is_brief):
     one, two = Replica("1"), Replica("2")
@@ -187,53 +193,66 @@ def test_a_request_leaves_the_same_traces_whether_it_is_skimmed_or_replayed(is_b
     assert two.send(SECRET).endpoint == call.endpoint
 
 
-def trained_pair():
-    """Both have timed so many requests that they now sample only a few."""
-    one, two = Replica("1"), Replica("2")
-    for replica in (one, two):
-        for each in replica.fleet.endpoints.values():
-            server = plugin(replica, "speed-producer").server(each)
-            server.sample_at = 1e9
-            server.pace.samples = server.group.timing.samples = 10_000
+def busy_pair(text=None, prompts=5):
+    """The first has sent 60 requests, of which the second has yet to hear."""
+    one, two = Replica("1", text), Replica("2", text)
     exchange(one, two)
-    return one, two
+    one.dispatcher.retries = 0
+    return one, two, [one.send(request(f"{n % prompts} {SECRET}", stream=True)) for n in range(60)]
 
 
-def test_a_peer_s_own_estimate_gives_the_same_picture_of_each_server():
-    one, two = trained_pair()
+def picture(replica):
+    servers = map(plugin(replica, "speed-producer").server, replica.fleet.endpoints.values())
+    index = plugin(replica, "approx-prefix-cache-producer").index
+    tokens = plugin(replica, "inflight-load-producer").tokens
+    return [
+        (s.free_at, s.context, s.pending_prefill, index.blocks(s.endpoint), tokens.get(s.endpoint))
+        for s in servers
+    ]
 
-    def picture(replica):
-        servers = map(plugin(replica, "speed-producer").server, replica.fleet.endpoints.values())
-        return [(s.free_at, s.context, s.pending_prefill, len(s.placed)) for s in servers]
 
-    calls = [one.send(request(f"{n % 5} {SECRET}", stream=True)) for n in range(12)]
+WITH_TOKEN_LOAD = config("risk-picker", "inflight-load-producer")
+
+
+def test_a_busy_peer_s_requests_give_the_picture_that_it_has_itself_and_a_few_are_samples():
+    one, two, calls = busy_pair(WITH_TOKEN_LOAD)
     for step in (lambda call: None, Call.first_token, Call.finish):
-        for call in calls[:8]:
+        for call in calls[:20]:
             step(call)
         exchange(one, two)
         assert picture(two) == picture(one)
-    assert sum(two.load.values()) == 4
+    placed = [p for s in plugin(two, "speed-producer").servers.values() for p in s.placed]
+    assert len(placed) == 40
+    assert 0 < sum(p.totals is not None for p in placed) < 10
+
+
+def test_a_busy_peer_s_requests_that_never_ran_are_taken_back():
+    one, two, calls = busy_pair(WITH_TOKEN_LOAD, prompts=60)
+    exchange(one, two)
+    for call in reversed(calls):
+        call.flight.fail(Outcome.REJECTED, Refusal(400, "", ""), 0)
+    exchange(one, two)
+    assert [blocks for *_, blocks, _ in picture(two)] == [0] * 4
 
 
 @pytest.mark.parametrize("told", [[9, 1, math.nan, 1.0], [9, 10, 0.1, 0.1], [9.5, 1, 0, 0], "a"])
 def test_an_estimate_that_cannot_be_true_is_refused(told):
-    one, two = trained_pair()
-    one.send(SECRET)
+    one, two, _ = busy_pair()
     with_messages(lambda sent: sent[11].update({"speed-producer": told}), one, two)
-    assert (two.sharing.unreadable, two.load) == (1, {})
+    assert two.sharing.unreadable == 1
+    assert all(math.isfinite(s.free_at) for s in plugin(two, "speed-producer").servers.values())
 
 
-def test_a_peer_that_tells_no_estimate_still_counts():
-    one, two = trained_pair()
-    name = one.send(SECRET).endpoint
+def test_a_busy_peer_that_tells_no_estimate_still_counts():
+    one, two, _ = busy_pair(WITH_TOKEN_LOAD)
     with_messages(lambda sent: sent[11].pop("speed-producer"), one, two)
-    assert plugin(two, "speed-producer").server(two.fleet.endpoints[f"default/{name}"]).pending
+    assert picture(two) == picture(one)
 
 
 IMPOSSIBLE = {  # The place in the conversation, and what stands there
-    "a prompt of 1e308 tokens": ((0, 3, 2, 11, "token-producer"), 1e308),
+    "a prompt of 1e308 tokens": ((0, 3, 3, 11, "token-producer"), 1e308),
     "a team's use of 1e308 tokens": ((0, 8, "search", 1), 1e308),
-    "a stream of -1 events": ((2, 3, 0, 4), -1),
+    "a stream of -1 events": ((2, 3, 1, 4), -1),
 }
 
 

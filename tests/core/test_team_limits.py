@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from tests.core.test_sharing import Replica, exchange
 from warmroute.core import Refusal
-from warmroute.core.sharing import Message
+from warmroute.core.peer_messages import Message
 from warmroute.core.stored import Owner
 from warmroute.core.team_limits import BURST_SECONDS, TeamLimits
 from warmroute.core.teams import Team

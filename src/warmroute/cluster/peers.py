@@ -10,15 +10,15 @@ from warmroute.cluster.messages import LedgerEvents, News
 from warmroute.cluster.workers import WorkerLinks
 from warmroute.core.dispatch import Dispatcher
 from warmroute.core.drains import Drains
-from warmroute.core.sharing import HEARTBEAT_SECONDS, Sharing
+from warmroute.core.sharing import BUSY_EVENTS, HEARTBEAT_SECONDS, Sharing
 
 log = logging.getLogger(__name__)
 
 # Under load, events are gathered for this long. An idle router sends at once.
 BATCH_SECONDS = 0.005
-# Past this many events a batch, messages are a large part of the CPU, and one request is a small
+# Past `BUSY_EVENTS` in a batch, messages are a large part of the CPU, and one request is a small
 # part of the load. So they are gathered for longer.
-BUSY_EVENTS, BUSY_BATCH_SECONDS = 12, 0.02
+BUSY_BATCH_SECONDS = 0.02
 
 
 class Peers:

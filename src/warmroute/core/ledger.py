@@ -33,6 +33,12 @@ class Ledger:
         leg.endpoint.in_flight += 1
         _call(leg._hooks.on_send, leg)
 
+    def followed(self, leg: Leg) -> None:
+        """Like `sent`, for a peer's leg that the plugins are told of by `Plugin.follow`."""
+        leg._hooks = self._hooks
+        leg.endpoint.legs[leg] = None
+        leg.endpoint.in_flight += 1
+
     def responded(self, leg: Leg) -> dict[str, str]:
         headers: dict[str, str] = {}
         if leg._hooks.on_response:

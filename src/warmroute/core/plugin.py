@@ -60,7 +60,7 @@ class Plugin:
     reads_targets: ClassVar[bool] = False
     # Set it if its hooks are also to see the legs of other workers and replicas.
     sees_peers: ClassVar[bool] = False
-    # Set it too if `skim` can stand in for those hooks when a request is over already.
+    # Set it too if `skim` and `follow` can stand in for those hooks, which costs less.
     skims_peers: ClassVar[bool] = False
 
     class Params(Parameters):
@@ -125,11 +125,14 @@ class Plugin:
     def adopt(self, leg: Leg, data: Any) -> None:
         """Before `on_send` of a remote leg, with what the same plugin shared there."""
 
-    def skim(self, endpoint: Endpoint, data: Any) -> None:
-        """In place of `adopt` and the hooks, for a peer's request that has been answered already.
+    def follow(self, leg: Leg, data: Any) -> None:
+        """In place of `adopt` and `on_send`, for most plain requests of a busy peer.
 
-        Only if all plugins that see peers skim, and only for an unsplit request with no adapter.
+        A plain one is not split and has no adapter. No producer can be asked about its prompt.
         """
+
+    def skim(self, endpoint: Endpoint, data: Any) -> None:
+        """In place of `adopt` and all hooks, for a plain request that has been answered already."""
 
     def snapshot(self, endpoint: Endpoint) -> object:
         """Plain data about what is warm there, for a new peer's `restore`."""

@@ -9,97 +9,39 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from itertools import count
-from typing import Annotated, Any
+from typing import Any
 
 import msgspec
 
-from warmroute.core.demand import Report
 from warmroute.core.dispatch import Dispatcher
 from warmroute.core.drains import Drains, Order
 from warmroute.core.faults import Fault
 from warmroute.core.ledger import Ledger
 from warmroute.core.parameters import Parameters
+from warmroute.core.peer_messages import (
+    VERSION,
+    Ask,
+    Event,
+    Finished,
+    FirstToken,
+    Message,
+    Sent,
+    Warm,
+)
 from warmroute.core.plugin import Plugin
-from warmroute.core.records import Cycle, Endpoint, Leg, Outcome, Usage
+from warmroute.core.records import Cycle, Endpoint, Leg, Outcome
 from warmroute.core.request import Request
 from warmroute.core.stored import Owner
-from warmroute.core.team_limits import Use
 
-VERSION = 1
 HEARTBEAT_SECONDS, SILENCE_SECONDS = 0.5, 3.0
 MAX_PEERS, MAX_LEGS_A_PEER = 1024, 100_000
 # For a new peer. It keeps a message to about 100 KB.
 OLD_OWNERS_A_MESSAGE = 1000
+# A message with more events than this comes from a busy peer. Only this share of its plain
+# requests then goes through all hooks, which is enough for the plugins to learn from.
+BUSY_EVENTS, REPLAYED_SHARE = 12, 1 / 16
 # Reading a member of an enum takes as long as a call.
 _DONE = Outcome.DONE
-
-
-class _Event(msgspec.Struct, array_like=True, gc=False):
-    pass
-
-
-class Sent(_Event, tag=0):
-    number: int
-    endpoint: str
-    stage: str
-    prefill: str
-    model: str
-    stream: bool
-    generates: bool
-    ttft_target: float
-    tpot_target: float
-    waited: float
-    # By plugin name, what `Plugin.share` gave.
-    data: dict[str, Any]
-    # It is told again to a peer that asked, so its times mean nothing.
-    late: bool = False
-    # It was answered within this batch, unsplit and with no adapter, so `Plugin.skim` will do.
-    # Its other events follow all the same, for peers that cannot skim.
-    brief: bool = False
-
-
-class FirstToken(_Event, tag=1):
-    number: int
-
-
-class Finished(_Event, tag=2):
-    number: int
-    outcome: Outcome
-    usage: Usage
-    events: Annotated[int, msgspec.Meta(ge=0)]
-
-
-class Ask(_Event, tag=3):
-    """For a peer's open legs, and perhaps for what it knows to be warm."""
-
-    peer: str
-    warm: bool
-
-
-class Warm(_Event, tag=4):
-    peer: str
-    endpoint: str
-    data: dict[str, Any]
-
-
-Event = Sent | FirstToken | Finished | Ask | Warm
-
-
-class Message(msgspec.Struct, array_like=True):
-    version: int
-    sender: str
-    number: int
-    events: list[Event]
-    # A server's id, a fault's label, and whether the blame is certain. Older releases skip it.
-    blames: list[tuple[str, str, bool]] = []
-    # All of the sender's, by server id, when they have changed or a peer has asked.
-    drains: dict[str, Order] = {}
-    # The servers of newly stored responses.
-    owners: list[Owner] = []
-    # The sender's part of the demand for servers, once after each of its ticks.
-    demand: Report | None = None
-    # By name, the teams with limits whose use has changed.
-    teams: dict[str, Use] = {}
 
 
 @dataclass(slots=True)
@@ -150,7 +92,10 @@ class Sharing(Plugin):
         self._sharers = [p for p in self._plugins.values() if type(p).share is not Plugin.share]
         self._ledger.use(list(self._plugins.values()))
         self._adopters, self._skimmers = self._overriding("adopt"), self._overriding("skim")
+        self._followers = self._overriding("follow")
         self._skims = all(plugin.skims_peers for plugin in self._plugins.values())
+        # What a peer must have shared for that. One with another config may not have.
+        self._needed = self._skimmers.keys() | self._followers.keys()
 
     def _overriding(self, hook: str) -> dict[str, Callable[[Any, Any], None]]:
         return {
@@ -235,6 +180,7 @@ class Sharing(Plugin):
                 request.tpot_target,
                 cycle.now - request.arrived_at,
                 {plugin.name: plugin.share(leg) for plugin in self._sharers},
+                plain=leg.stage == "decode" and not (cycle.prefill or request.adapter),
             )
             self._legs_sent += 1
             self._say(sent)
@@ -246,8 +192,7 @@ class Sharing(Plugin):
     def on_finish(self, leg: Leg) -> None:
         if (sent := self._open.pop(leg, None)) and leg.outcome:
             if sent.number >= self._legs_told and leg.outcome is _DONE:
-                is_split = sent.prefill or sent.stage != "decode"
-                sent.brief = not (is_split or leg.cycle.request.adapter)
+                sent.brief = sent.plain
             self._say(Finished(sent.number, leg.outcome, leg.usage, leg.progress.events))
 
     def _tell_blame(self, endpoint: Endpoint, fault: Fault, certain: bool) -> None:
@@ -289,18 +234,20 @@ class Sharing(Plugin):
 
     def _apply(self, message: Message, peer: _Peer, now: float) -> None:
         legs, ledger, fleet = peer.legs, self._ledger, self._dispatcher.fleet
+        is_busy, chance = len(message.events) > BUSY_EVENTS, self._dispatcher.rng.random
         for event in message.events:
             if type(event) is Sent:
                 endpoint = fleet.endpoints.get(event.endpoint)
                 if endpoint is None or event.number in legs:
                     continue
-                if event.brief and self._skims:
+                is_light = event.plain and self._skims and event.data.keys() >= self._needed
+                if is_light and event.brief:
                     for name, skim in self._skimmers.items():
-                        if name in event.data:
-                            skim(endpoint, event.data[name])
+                        skim(endpoint, event.data[name])
                     fleet.health.answered(endpoint, now)
                 elif len(legs) < MAX_LEGS_A_PEER:
-                    self._begin(event, endpoint, peer, now)
+                    is_light = is_light and is_busy and chance() > REPLAYED_SHARE
+                    self._begin(event, endpoint, peer, now, is_light)
             elif type(event) is Finished:
                 if found := legs.pop(event.number, None):
                     (leg, late), done = found, event.outcome is _DONE
@@ -329,7 +276,9 @@ class Sharing(Plugin):
         if endpoint := fleet.endpoints.get(endpoint_id):
             fleet.health.weigh(endpoint, fault, certain, now)
 
-    def _begin(self, event: Sent, endpoint: Endpoint, peer: _Peer, now: float) -> None:
+    def _begin(
+        self, event: Sent, endpoint: Endpoint, peer: _Peer, now: float, is_light: bool
+    ) -> None:
         fleet, request = self._dispatcher.fleet, Request("", event.model, (), event.stream)
         fleet.resolve(request)
         request.generates, request.arrived_at = event.generates, now - event.waited
@@ -339,6 +288,12 @@ class Sharing(Plugin):
             cycle.prefill = fleet.endpoints.get(event.prefill)
         leg = Leg(cycle, "", endpoint, event.stage)
         leg.remote = True
+        if is_light:
+            peer.legs[event.number] = leg, event.late
+            self._ledger.followed(leg)
+            for name, follow in self._followers.items():
+                follow(leg, event.data[name])
+            return
         for name, data in event.data.items():
             if adopt := self._adopters.get(name):
                 adopt(leg, data)

@@ -29,14 +29,6 @@ from warmroute.plugins.default_policy.parameters import (
 from warmroute.plugins.default_policy.timing import Work
 
 
-def wants_sample(server: ServerLoad, now: float) -> bool:
-    return (
-        now >= server.sample_at
-        or server.group.timing.samples < FIT_MEMORY_SAMPLES
-        or server.pace.samples < EAGER_SERVER_SAMPLES
-    )
-
-
 class Learner:
     def __init__(self) -> None:
         # To move one token's KV, by distance.
@@ -46,7 +38,11 @@ class Learner:
         """Before the server counts it. Decides whether it is a sample."""
         server = placed.server
         placed.totals, placed.watched = None, ()
-        if estimate.blocked or not wants_sample(server, now):
+        eager = (
+            server.group.timing.samples < FIT_MEMORY_SAMPLES
+            or server.pace.samples < EAGER_SERVER_SAMPLES
+        )
+        if estimate.blocked or not (eager or now >= server.sample_at):
             return
         server.sample_at = now + SAMPLE_EVERY_SECONDS
         placed.totals, placed.overlap = (

@@ -7,7 +7,7 @@ from pydantic import Field
 
 from warmroute.core import Cycle, Endpoint, Leg, Outcome, PluginMetric, Producer, Wiring
 from warmroute.plugins.default_policy.estimate import Estimate, Estimator
-from warmroute.plugins.default_policy.learning import Learner, wants_sample
+from warmroute.plugins.default_policy.learning import Learner
 from warmroute.plugins.default_policy.load import ModelGroup, PlacedRequest, ServerLoad
 from warmroute.plugins.default_policy.parameters import (
     LATE_STREAM_MISSES,
@@ -89,8 +89,6 @@ class Tracker(Producer[dict[Endpoint, ServerLoad]], type="speed-producer"):
     # What the ledger reports
 
     def on_send(self, leg: Leg) -> None:
-        if leg.remote and self._place_as_told(leg):
-            return
         cycle, now = leg.cycle, leg.sent_at
         request = cycle.request
         if not request.runs_model or leg.stage == "encode":
@@ -170,22 +168,25 @@ class Tracker(Producer[dict[Endpoint, ServerLoad]], type="speed-producer"):
         server.remove(placed, now)
 
     def share(self, leg: Leg) -> Told | None:
-        """For a plain request, what its peers would otherwise have to estimate again."""
+        """What its peers would otherwise have to estimate again."""
         placed: PlacedRequest | None = leg.cycle.data.get(leg)
-        if placed is None or leg.cycle.prefill or leg.cycle.request.adapter:
-            return None
-        return placed.prompt, placed.new, placed.prefill, placed.queue_seconds
+        return (placed.prompt, placed.new, placed.prefill, placed.queue_seconds) if placed else None
 
-    def adopt(self, leg: Leg, data: Told | None) -> None:
-        if data:
-            leg.cycle.data[self, "told"] = checked_told(data)
+    def follow(self, leg: Leg, data: Told) -> None:
+        """It counts as load, but is never a sample."""
+        placed, server, now = PlacedRequest(), self.server(leg.endpoint), leg.sent_at
+        prompt, new, placed.prefill, placed.queue_seconds = checked_told(data)
+        placed.leg, placed.server, placed.prompt, placed.new = leg, server, prompt, new
+        placed.positions = new * (prompt - new / 2)
+        placed.lengths = server.group.traffic.lengths(prompt)
+        placed.worth, placed.tells, placed.totals = 1.0, leg.cycle.request.stream, None
+        leg.cycle.data[leg] = placed
+        server.add(placed, now, now + server.group.timing.speeds.latency)
 
-    def skim(self, endpoint: Endpoint, data: Told | None) -> None:
-        server = self.server(endpoint)
+    def skim(self, endpoint: Endpoint, data: Told) -> None:
+        server, (prompt, new, prefill, _) = self.server(endpoint), checked_told(data)
         server.pace.answered()
-        if data:
-            prompt, new, prefill, _ = checked_told(data)
-            server.count_past_prefill(prompt, new, prefill)
+        server.count_past_prefill(prompt, new, prefill)
 
     def on_metrics(self, endpoint: Endpoint) -> None:
         if endpoint.scraped_at is not None:
@@ -218,21 +219,6 @@ class Tracker(Producer[dict[Endpoint, ServerLoad]], type="speed-producer"):
             {(name,): check.harm_confirmed_share for name, check in checks.items()},
             ("model_name",),
         )
-
-    def _place_as_told(self, leg: Leg) -> bool:
-        """False if the peer told nothing, or the leg is to be a sample of our own predictions."""
-        cycle, now, server = leg.cycle, leg.sent_at, self.server(leg.endpoint)
-        told: Told | None = cycle.data.get((self, "told"))
-        if told is None or wants_sample(server, now):
-            return False
-        placed = cycle.data[leg] = PlacedRequest()
-        prompt, new, placed.prefill, placed.queue_seconds = told
-        placed.leg, placed.server, placed.prompt, placed.new = leg, server, prompt, new
-        placed.positions = new * (prompt - new / 2)
-        placed.lengths = server.group.traffic.lengths(prompt)
-        placed.worth, placed.tells, placed.totals = 1.0, cycle.request.stream, None
-        server.add(placed, now, now + server.group.timing.speeds.latency)
-        return True
 
     def _estimate_after_sending(self, leg: Leg, server: ServerLoad) -> Estimate:
         """For a leg that another router or picker placed. Its adapter is already counted there."""

@@ -20,9 +20,6 @@ OLD = 0.8
 STEP, LONG_STEP = 1.02, 1.2
 # The least and the most of that correction, where the server reports its cache and where not.
 KNOWN_RANGE, UNKNOWN_RANGE = (0.25, 2.0), (0.001, 4.0)
-# Of the peers' replies, the share that also correct it. However many peers there are, it then
-# moves at no less than this share of a lone router's pace.
-CHECKED_PEER_SHARE = 0.25
 _RAN_NOTHING = (Outcome.UNSENT, Outcome.REJECTED)
 
 
@@ -90,8 +87,6 @@ class ApproxPrefixCache(PrefixSource, type="approx-prefix-cache-producer"):
         cycle, endpoint = leg.cycle, leg.endpoint
         if not cycle.request.runs_model or leg.stage == "encode":
             return
-        if leg.remote and self._write_peers_prompt(leg):
-            return
         self.of(cycle)  # Later hooks must see the match from before this write.
         capacity = self.capacity(endpoint)
         writes = [self.index.add(endpoint, chain, capacity) for chain in self._chains(cycle)]
@@ -115,6 +110,13 @@ class ApproxPrefixCache(PrefixSource, type="approx-prefix-cache-producer"):
 
     def adopt(self, leg: Leg, data: list[bytes]) -> None:
         leg.cycle.request.derived[self] = [array("Q", chain) for chain in data]
+
+    def follow(self, leg: Leg, data: list[bytes]) -> None:
+        endpoint, writes = leg.endpoint, []
+        for chain in data:
+            writes.append(self.index.add(endpoint, array("Q", chain), self.capacity(endpoint)))
+        # With no count of tokens, its reply is not checked against a prediction.
+        leg.cycle.data[self, endpoint] = writes, 0
 
     def skim(self, endpoint: Endpoint, data: list[bytes]) -> None:
         for chain in data:
@@ -144,22 +146,6 @@ class ApproxPrefixCache(PrefixSource, type="approx-prefix-cache-producer"):
         if self.params.auto_tune and endpoint.metrics.cache_tokens:
             blocks = endpoint.metrics.cache_tokens // self.block_tokens
         return int(blocks * self.corrections.get(endpoint, 1.0))
-
-    def _write_peers_prompt(self, leg: Leg) -> bool:
-        """A remote leg has one candidate, whose match the write gives. False if it is a batch."""
-        cycle, endpoint = leg.cycle, leg.endpoint
-        chains = cycle.request.derived.get(self, ())
-        if len(chains) != 1 or self in cycle.data:
-            return False
-        chain = chains[0]
-        write = _, held, _ = self.index.add(endpoint, chain, self.capacity(endpoint))
-        blocks, deepest = ({endpoint: held}, chain[held - 1]) if held else ({}, 0)
-        cycle.data[self] = PrefixMatch(blocks, len(chain), self.block_tokens, deepest)
-        # Without a count of tokens, its reply is not checked.
-        is_checked = cycle.rng.random() < CHECKED_PEER_SHARE
-        tokens = self._tokens.tokens(cycle.request).total if is_checked else 0
-        cycle.data[self, endpoint] = [write], tokens
-        return True
 
     def _check_prediction(self, leg: Leg, prompt: int | None, delivered: int) -> None:
         endpoint, sent = leg.endpoint, leg.cycle.data.get((self, leg.endpoint))

@@ -58,7 +58,13 @@ class InFlightLoad(Producer[dict[Endpoint, int]], type="inflight-load-producer")
         return [cold - blocks.get(e, 0) * size for e in endpoints]
 
     def on_send(self, leg: Leg) -> None:
-        if charge := self.costs(leg.cycle, [leg.endpoint])[0]:
+        self.follow(leg, self.costs(leg.cycle, [leg.endpoint])[0])
+
+    def share(self, leg: Leg) -> int:
+        return self.charges.get(leg, 0)
+
+    def follow(self, leg: Leg, data: int) -> None:
+        if charge := int(data):
             self.charges[leg] = charge
             self.tokens[leg.endpoint] = self.tokens.get(leg.endpoint, 0) + charge
 
