@@ -230,7 +230,7 @@ def test_a_busy_peer_s_requests_that_never_ran_are_taken_back():
     one, two, calls = busy_pair(WITH_TOKEN_LOAD, prompts=60)
     exchange(one, two)
     for call in reversed(calls):
-        call.flight.fail(Outcome.REJECTED, Refusal(400, "", ""), 0)
+        call.flight.fail(Outcome.UNSENT, Refusal(502, "", ""), 0)
     exchange(one, two)
     assert [blocks for *_, blocks, _ in picture(two)] == [0] * 4
 
