@@ -1,4 +1,6 @@
+import asyncio
 import json
+import os
 import re
 import signal
 import socket
@@ -10,8 +12,10 @@ from click.testing import CliRunner
 
 from tests import processes
 from tests.harness import HEAD, PROMPT
+from warmroute.app import lifecycle
 from warmroute.cli import COMMANDS, main
 from warmroute.config.loader import preset_text
+from warmroute.front.keys import Keys
 
 
 def run(*args):
@@ -22,6 +26,38 @@ def run(*args):
 def test_help(name):
     result = run(name, "--help")
     assert result.exit_code == 0 and "Usage" in result.output
+
+
+@pytest.fixture
+def piped():
+    """Gives a text the kind of path that a shell's `<(...)` does."""
+    reading, writing = os.pipe()
+
+    def path(text):
+        with open(writing, "w") as pipe:
+            pipe.write(text)
+        return f"/dev/fd/{reading}"
+
+    yield path
+    os.close(reading)
+
+
+def test_check_reads_a_config_from_a_pipe(piped):
+    result = run("check", piped(preset_text("round-robin")))
+    assert result.exit_code == 0 and "round-robin" in result.stdout
+
+
+def test_keys_from_a_pipe_let_their_holders_in(piped, monkeypatch):
+    async def admitted(settings):
+        (keys := Keys(settings)).start()
+        keys.stop()
+        return [bool(keys.team_of(key)) for key in (b"right", b"wrong")]
+
+    found = []
+    monkeypatch.setattr("warmroute.app.process.prepare_to_serve", lambda *_: None)
+    monkeypatch.setattr(lifecycle, "serve", lambda _c, _e, settings, *_: found.append(settings))
+    run("serve", "--endpoints=127.0.0.1:1", "--api-key-file", piped("right\n"))
+    assert found[0].requires_keys and asyncio.run(admitted(found[0])) == [True, False]
 
 
 def test_check_prints_the_pipeline_and_opens_no_connection(tmp_path, monkeypatch):

@@ -3,7 +3,7 @@ from pathlib import Path
 import click
 
 from warmroute.cli.common import config_limit_option, show_warnings
-from warmroute.config import load_file, teams
+from warmroute.config import load_text, teams
 from warmroute.config.describe import pipeline
 from warmroute.config.document import read_text
 
@@ -19,6 +19,6 @@ def command(file: Path, max_config_bytes: int) -> None:
     if teams.is_teams_file(text := read_text(file, max_config_bytes)):
         click.echo(teams.describe(teams.from_text(text, str(file))))
         return
-    config = load_file(file, max_config_bytes)
+    config = load_text(text, str(file))
     show_warnings(config.warnings)
     click.echo(pipeline(config))

@@ -185,7 +185,8 @@ def run(
         common.show_warnings(["--store-channel has no effect without --store"])
     given["store_keys"] = _store_keys(store_key_file, has_store=bool(given["store"]))
     given["api_keys"] = frozenset(map(str.encode, serving.secrets(api_key_file, KEYS_VARIABLE)))
-    given["api_key_file"] = api_key_file
+    # A pipe, as from `<(vault read ...)`, can be read only once, so it is not watched.
+    given["api_key_file"] = api_key_file if api_key_file and api_key_file.is_file() else None
     given["metrics_token"] = serving.secret(metrics_token_file, METRICS_TOKEN_VARIABLE)
     if path := given["teams_file"]:  # Here, so that its problems are told once, not by each worker.
         teams.from_text(read_text(path, given["max_config_bytes"]), str(path))
