@@ -112,8 +112,12 @@ BAD = {
     "sum": ({"loadgen": {"traffic_split": SPLIT[:2]}}, "the shares total 0.9,"),
     "typo": ({"api": {"streamin": True}}, 'Did you mean "streaming"'),
     "data type": ({"data": {"type": "otel_trace_replay"}}, '"otel_trace_replay" is not supported'),
-    "media without chat": ({"data": {"multimodal": {"image": {}}}}, "must be chat"),
-    "no schema": ({"api": {"response_format": {"name": "n"}}}, "json_schema must be given"),
+    "media without chat": ({"data": {"type": "visionarena"}}, "must be chat"),
+    "typo in a replay": (
+        {"data": {"type": "conversation_replay", "conversation_replay": {"sed": 1}}},
+        'Did you mean "seed"',
+    ),
+    "probe": ({"load": {"sweep": {"timeout": 0}}}, "greater than 0"),
     "formula": ({"data": {"input_distribution": "Normal(5, 1)"}}, "a whole number, or a dist"),
     "no chats": ({"load": {"stages": STAGES, "real_answers": True}}, "are conversations"),
     "swept chats": ({"load": {"sweep": {}}, "data": {"type": "conversation_replay"}}, "slow down"),
@@ -129,6 +133,38 @@ BAD = {
 def test_bad_configs(sections, message):
     with pytest.raises(ConfigError, match=message):
         read(**sections)
+
+
+CHAT, IMAGE = {"type": "chat"}, {"Multimodal": {"image": {}}}
+ONCE_IGNORED = {
+    "media without chat": ({"data": IMAGE}, "needs api.type chat"),
+    "an adapter's media": (
+        {"load": {"stages": STAGES, "traffic_split": [{"name": "a", "split": 1, "data": IMAGE}]}},
+        "[0].data.multimodal: needs api.type chat",
+    ),
+    "media in a data set": ({"api": CHAT, "data": {"type": "shareGPT"} | IMAGE}, "cannot be added"),
+    "unknown media": ({"api": CHAT, "data": {"multimodal": {"imag": {}}}}, 'Did you mean "image"'),
+    "no schema": ({"api": {"response_format": {"name": "n"}}}, "json_schema must be given"),
+    "header": ({"api": {"session_token_header_key": "a b"}}, "should match"),
+    "unused replay": ({"data": {"conversation_replay": {"odd": 1}}}, 'unknown key "odd"'),
+    "unused probe": (
+        {
+            "api": {"streaming": True},
+            "load": {"sweep": {"timeout": 0}},
+            "report": {"goodput": {"constraints": {"ttft": 1}}},
+        },
+        "greater than 0",
+    ),
+}
+
+
+@pytest.mark.parametrize(("sections", "message"), ONCE_IGNORED.values(), ids=ONCE_IGNORED)
+def test_a_key_that_was_once_ignored_is_left_out_with_a_warning(sections, message):
+    config, document = read(**sections)
+    (warning,) = map(str, document.warnings)
+    assert message in warning and "Running without" in warning
+    used = [config.data, *(share.data for share in config.load.traffic_split)]
+    assert not any(data.has_media for data in used) and not config.api.response_format
 
 
 def test_what_has_no_effect_is_named():

@@ -6,6 +6,7 @@ from typing import Any
 from warmroute.config.document import Document, Place
 from warmroute.config.endpoints import from_url
 from warmroute.config.validate import validate
+from warmroute.loadgen import older
 from warmroute.loadgen.schema import DATA_SETS, MAX_REQUESTS, TEXT_SETS, BenchConfig, Data, Load
 from warmroute.workload import split
 
@@ -30,13 +31,13 @@ def read(document: Document, flags: Mapping[str, Any]) -> BenchConfig:
         document.error((), "is not a mapping of keys to values")
     document.raise_errors()
     root = _lower(document.data)
-    if isinstance(older := root.pop("loadgen", None), dict | None):
-        if older and (both := _lower(older).keys() & _lower(root.get("load")).keys()):
+    if isinstance(loadgen := root.pop("loadgen", None), dict | None):
+        if loadgen and (both := _lower(loadgen).keys() & _lower(root.get("load")).keys()):
             document.error(("loadgen", min(both)), 'is also given under "load"')
         root["load"] = (
-            _lower(older) | _lower(root["load"])
-            if older and "load" in root
-            else root.get("load", older)
+            _lower(loadgen) | _lower(root["load"])
+            if loadgen and "load" in root
+            else root.get("load", loadgen)
         )
     else:
         document.error(("loadgen",), "should be a mapping of keys to values")
@@ -47,8 +48,7 @@ def read(document: Document, flags: Mapping[str, Any]) -> BenchConfig:
             holder[name] = _lower(holder.get(name))
             holder = holder[name]
         holder[key] = value
-    if config := validate(BenchConfig, root, document, ()):
-        _check(config, document)
+    config = _validate(root, document)
     document.raise_errors()
     assert config is not None
     return config
@@ -62,6 +62,19 @@ def replays_trace(config: BenchConfig) -> str:
 
 def _lower(mapping: object) -> dict[str, Any]:
     return {key.lower(): v for key, v in mapping.items()} if isinstance(mapping, dict) else {}
+
+
+def _validate(root: object, document: Document) -> BenchConfig | None:
+    """It starts again without each older key that is at fault."""
+    errors, warnings = len(document.errors), len(document.warnings)
+    if config := validate(BenchConfig, root, document, ()):
+        _check(config, document)
+    for fault in document.errors[errors:]:
+        if key := older.key_holding(fault.place, root):
+            del document.errors[errors:], document.warnings[warnings:]
+            document.warn(fault.place, f"{fault.message}. Running without {key[-1]}.", fault.hint)
+            return _validate(older.without(root, key), document)
+    return config
 
 
 def _check(config: BenchConfig, document: Document) -> None:
@@ -79,7 +92,8 @@ def _check(config: BenchConfig, document: Document) -> None:
     if not config.api.streaming and (timed := constraints.keys() & {"ttft", "tpot", "itl"}):
         document.error(("report", "goodput"), f"a {min(timed)} target needs api.streaming")
     _check_sweep(load, bool(constraints), document)
-    _check_kinds(config, document)
+    _check_media(config, document)
+    _check_conversations(config, document)
     if load.sweep and load.type in ("concurrent", "trace_replay"):
         document.error(("load", "sweep"), f"varies a rate, which a {load.type} load does not have")
     for name, value in (*config.api.headers.items(), ("api_key", config.server.api_key)):
@@ -102,13 +116,25 @@ def _check_sweep(load: Load, has_targets: bool, document: Document) -> None:
             document.warn(("load", "sweep", key), "has no effect: with targets, rates are bisected")
 
 
-def _check_kinds(config: BenchConfig, document: Document) -> None:
-    """What media and real conversations need of the rest."""
+def _check_media(config: BenchConfig, document: Document) -> None:
+    if config.api.type == "chat" or replays_trace(config):
+        return
+    key = "lora_traffic_split" if config.load.lora_traffic_split else "traffic_split"
+    sections: dict[Place, Data | None] = {("data",): config.data}
+    for index, share in enumerate(getattr(config.load, key)):
+        sections["load", key, index, "data"] = share.data
+    for place, data in sections.items():
+        if data and data.multimodal:
+            document.error((*place, "multimodal"), "needs api.type chat")
+        elif data and data.has_media:
+            document.error(("api", "type"), "must be chat, to send images, audio or video")
+
+
+def _check_conversations(config: BenchConfig, document: Document) -> None:
+    """What real conversations need of the rest."""
     load, trace = config.load, replays_trace(config)
     own = [share.data for share in load.lora_traffic_split or load.traffic_split if share.data]
     used = [] if trace else [config.data, *own]
-    if config.api.type != "chat" and any(data.has_media for data in used):
-        document.error(("api", "type"), "must be chat, to send images, audio or video")
     is_real = any(map(load.waits_for_answers, used)) or (load.real_answers and trace == "chat")
     if load.real_answers and not is_real:
         hint = "Use --turns, --data or --workload chat."
