@@ -268,3 +268,16 @@ def test_a_damaged_file_is_read_or_refused(path, at, noise):
         assert str(error)
     else:
         assert reading.bad_rows <= 1 and reading.requests <= 3
+
+
+UNTIDY = {
+    "a column left out": AZURE_HEAD.replace("\n", ",Note\n") + "".join(azure(3)),
+    "notes with no heading": AZURE_HEAD + "".join(azure(3)).replace("\n", ",a note\n"),
+    "comments with commas": AZURE_HEAD + "#,,\n#TIMESTAMP,old\n" + "".join(azure(3)),
+    "the end of a day": AZURE_HEAD + "".join(azure(3)).replace("10 00:00:00", "09 24:00:00"),
+}
+
+
+@pytest.mark.parametrize("text", UNTIDY.values(), ids=UNTIDY)
+def test_an_untidy_csv_that_is_not_ambiguous_is_read(text):
+    assert shape(read(text, strict=True)) == [(0, 1, 7), (1, 2, 7), (2, 3, 7)]

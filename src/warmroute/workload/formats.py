@@ -177,7 +177,8 @@ def _date_seconds(stamp: str) -> float:
 def _whole_seconds(texts: tuple[str, ...]) -> int | None:
     year, month, day, hour, minute, second = parts = tuple(map(int, texts))
     is_date = year and 1 <= month <= 12 and 1 <= day <= 31
-    return timegm(parts) if is_date and hour < 24 and minute < 60 and second <= 60 else None
+    is_time = (hour < 24 and minute < 60 and second <= 60) or parts[3:] == (24, 0, 0)
+    return timegm(parts) if is_date and is_time else None
 
 
 def _number(value: Any, name: str, limit: float) -> float:

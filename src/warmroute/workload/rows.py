@@ -26,8 +26,10 @@ _PIECE_CHARACTERS = 1 << 16
 # A title may come before a CSV's header.
 _HEADER_WITHIN_LINES = 10
 _SPACE = re.compile(r"\s*")
-# Empty cells, a comment or a Markdown fence. A cell such as #N/A does not begin a comment.
-_BLANK = re.compile(r"[\s,;]*+$|\s*+(?://|```|#(?![#A-Z/0!?]*+[,;\t|]))")
+# What a spreadsheet puts in a cell that it cannot show: #N/A, #DIV/0!, #NAME? or ####.
+_CELL_ERROR = r"(?:N/A|[A-Z/0]++[!?]|#++)[,;\t|]"
+# Empty cells, a comment or a Markdown fence.
+_BLANK = re.compile(rf"[\s,;]*+$|\s*+(?://|```|#(?!{_CELL_ERROR}))")
 _DECODER = json.JSONDecoder()
 _TOO_LONG = f"is longer than the limit of {MAX_ROW_CHARACTERS:,} characters for one row"
 
@@ -136,7 +138,7 @@ def rows(text: Text, headers: Sequence[Collection[str]], unknown: str) -> Iterat
     lines = chain(head, lines)
     for number, line in islice(lines, _HEADER_WITHIN_LINES):
         if header := _header(line, number, headers):
-            return (_csv_line(number, line, *header) for number, line in lines)
+            return (_csv_line(number, line, header) for number, line in lines)
     raise TraceError(head[0][0] if head else 0, unknown)
 
 
@@ -210,10 +212,22 @@ class _Array:
         return bool(piece)
 
 
-def _header(
-    line: str, number: int, headers: Sequence[Collection[str]]
-) -> tuple[str, list[str]] | None:
-    """The separator, and the columns' names."""
+class _Header(NamedTuple):
+    separator: str
+    names: list[str]
+    needed: Collection[str]
+
+    def fits(self, cells: Sequence[str]) -> bool:
+        """A row may differ from the header only where no needed cell can have moved."""
+        width, needed = len(self.names), len(self.needed)
+        if len(cells) < width:
+            return len(cells) >= needed and set(self.names[:needed]) == set(self.needed)
+        # A number such as 1,234 moves the others along. Text after a last number cannot be that.
+        extra = next(filter(None, cells[width:]), "")
+        return not extra or (self.names[-1] in self.needed and not extra[0].isdigit())
+
+
+def _header(line: str, number: int, headers: Sequence[Collection[str]]) -> _Header | None:
     for separator in ",;\t|":
         try:
             names = [key(cell) for cell in _cells(line, separator)]
@@ -225,17 +239,17 @@ def _header(
                     raise TraceError(number, "names a column twice")
                 while not names[-1]:
                     names.pop()
-                return separator, names
+                return _Header(separator, names, wanted)
     return None
 
 
-def _csv_line(number: int, line: str, separator: str, names: Sequence[str]) -> Row:
+def _csv_line(number: int, line: str, header: _Header) -> Row:
+    names = header.names
     try:
-        cells = _cells(line, separator)
+        cells = _cells(line, header.separator)
     except csv.Error as error:
         return Row(number, None, f"is not CSV: {error}")
-    # More cells may come from a number such as 1,234, which moves the others along.
-    if len(cells) < len(names) or any(cells[len(names) :]):
+    if not header.fits(cells):
         return Row(number, None, f"has {len(cells)} columns, but the header has {len(names)}")
     return Row(number, dict(zip(names, cells, strict=False)))
 
