@@ -183,6 +183,28 @@ def test_datasets(tmp_path):
         datasets.read(str(file))
 
 
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"prompt": "q", "input_length": 1, "timestamp": 0},
+        {"prompt": "q", "body": {"of": "a letter"}},
+        {"messages": [{"role": "ipython", "content": "4"}, {"role": "user", "content": "q"}]},
+    ],
+)
+def test_other_fields_and_roles_do_not_spoil_a_data_set(tmp_path, row):
+    (file := tmp_path / "f").write_text(json.dumps(row))
+    assert datasets.read(str(file))[0].messages[-1] == ("user", "q")
+
+
+def test_bounds_that_fit_no_row_of_a_local_file_are_dropped_with_a_warning(tmp_path, monkeypatch):
+    monkeypatch.setattr(Target, "models", lambda _: {"base": {}})
+    (file := tmp_path / "f").write_text('{"prompt": "q"}')
+    config, _ = read(data={"type": "jsonl", "path": str(file), "input_distribution": 256})
+    warnings = []
+    ((_, ask),) = asks(Plan(config, tokens.Counter(), None, warnings.append), 1)
+    assert ask.messages == [("user", "q")] and "all rows are used" in warnings[0]
+
+
 @given(st.sets(st.text(max_size=200) | st.sampled_from(["a", "a_stage_0"]), max_size=5))
 def test_file_names_are_distinct_and_safe(names):
     made = {files.file_name(name) for name in names}

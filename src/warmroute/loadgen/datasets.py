@@ -19,8 +19,10 @@ class DataSets:
     """Reads each file of a run once, and remembers what it skipped there."""
 
     def __init__(self, options: reader.Options | None = None) -> None:
-        self._options = options or reader.Options()
+        self._options = replace(options or reader.Options(), wants_text=True)
         self.readings: dict[str, reader.Reading] = {}
+        # For the user, from those who choose among the rows.
+        self.warnings: list[str] = []
         self.needed = self._options.needed
         self._fetched: dict[hub.Published, str] = {}
 

@@ -88,7 +88,7 @@ def _request(fields: Fields) -> Fields:
         if document in fields and summary in fields and fields.keys().isdisjoint(_CHAT_FIELDS):
             said = (("user", fields[document]), ("assistant", fields[summary]))
             return {"conversations": [{"from": role, "value": text or ""} for role, text in said]}
-    body = fields.get("body")
+    body = fields.get("body") if fields.keys().isdisjoint(_CHAT_FIELDS) else None
     return {key(name): v for name, v in body.items()} if isinstance(body, dict) else fields
 
 
@@ -107,8 +107,6 @@ def _first_exchange(turns: Sequence[Any]) -> Chat:
 def _whole_chat(turns: Sequence[Any], fields: Fields) -> Chat:
     """All up to the last question or result of a tool."""
     messages = [_message(turn) for turn in turns]
-    if unknown := [role for role, _ in messages if role not in _ROLES]:
-        raise BadRow(f'has the role "{unknown[0]}", which engines do not know')
     asked = [
         place
         for place, (role, text) in enumerate(messages)

@@ -50,6 +50,8 @@ class Options:
     whole_if_recording: bool = False
     # Any bad row is an error, for a caller that cannot tell of skipped ones.
     strict: bool = False
+    # A row that has both a prompt and a trace's fields is a data set's.
+    wants_text: bool = False
     # Fill `Reading.exchanges`.
     keeps_exchanges: bool = False
 
@@ -218,7 +220,10 @@ class _Reader:
         self._text.mark_useful()
 
     def _choose_format(self, fields: Fields) -> None:
-        if form := next((each for each in formats.FORMATS if each.fits(fields)), None):
+        form = next((each for each in formats.FORMATS if each.fits(fields)), None)
+        if self._options.wants_text and chats.format_name(fields):
+            form = None
+        if form:
             self._trace = Requests(form, self._options.time_unit, self._options.block_tokens)
         self.reading.format = form.name if form else chats.format_name(fields)
         if not self.reading.format:
