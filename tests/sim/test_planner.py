@@ -190,6 +190,16 @@ def test_servers_taken_in_turn_gain_no_cache_from_a_larger_fleet():
     assert in_turn.load(32).prefill_seconds > 2 * pooled.load(32).prefill_seconds
 
 
+def test_a_reader_that_closes_the_pipe_does_not_cost_the_page(tmp_path, monkeypatch):
+    def closed(*_):
+        raise BrokenPipeError
+
+    monkeypatch.setattr("click.echo", closed)
+    with pytest.raises(BrokenPipeError):
+        invoke("plan", *SMALL, "--rate", 5, "--tpot-target-ms", 3, "--html", tmp_path / "page")
+    assert "miss the TPOT target" in (tmp_path / "page").read_text()
+
+
 def test_a_peak_is_counted_once():
     times = [*range(100), *(100 + n / 3 for n in range(301))]
     trace = [Item(at, [(0, 10)], 1) for at in times]

@@ -131,17 +131,23 @@ def command(
     with output.progress("planning", question.steps) as step:
         report = summary(question, answer(question, jobs, step), mean_rate)
     report |= inputs.described(base.workload) | {"flags": provenance.flags()}
-    if as_json:
-        click.echo(json.dumps(report, indent=1))
-    else:
-        click.echo("\n".join(printable(line, 1000) for line in plan.sentences(report)))
-        if table := plan.table(report):
-            click.echo()
-            table.show()
-    if html:
-        output.write(html, plan.html(report, {"Policy": policy} | provenance.made()))
+    try:
+        _show(report, as_json)
+    finally:  # Even if `| head` took the conclusion and closed the pipe.
+        if html:
+            output.write(html, plan.html(report, {"Policy": policy} | provenance.made()))
     if not report["plan"]:
         raise SystemExit(1)
+
+
+def _show(report: dict[str, Any], as_json: bool) -> None:
+    if as_json:
+        click.echo(json.dumps(report, indent=1))
+        return
+    click.echo("\n".join(printable(line, 1000) for line in plan.sentences(report)))
+    if table := plan.table(report):
+        click.echo()
+        table.show()
 
 
 def _designs(
