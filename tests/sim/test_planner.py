@@ -216,6 +216,13 @@ def test_a_run_outlasts_the_growth_of_generated_chats():
     assert growing_requests(catalog.BUILT_IN["prefix"]) == 0
 
 
+def test_the_first_guess_goes_by_chats_that_have_grown():
+    chat = catalog.BUILT_IN["chat"]
+    sampled = fmean(item.prompt_tokens for item in Bounds(chat, EngineSpec(), 1).items)
+    late = fmean(item.prompt_tokens for item in chat.items(6000, 1, skip=20_000))
+    assert sampled == pytest.approx(late, rel=0.1)
+
+
 def test_a_scale_model_has_as_many_adapters_a_server():
     items = with_fewer_adapters(catalog.BUILT_IN["lora"], 1 / 8).items(2000, 1)
     assert len({item.adapter for item in items}) == 8

@@ -12,6 +12,7 @@ from warmroute.core import hashing
 from warmroute.report.capacity import ATTAINMENT
 from warmroute.report.steadiness import scored
 from warmroute.sim.kv_cache import KvCache
+from warmroute.sim.planner.traffic import growing_requests
 from warmroute.sim.spec import EngineSpec
 from warmroute.workload.catalog import Workload
 from warmroute.workload.item import Item
@@ -48,7 +49,7 @@ class Bounds:
 
     @cached_property
     def items(self) -> list[Item]:
-        return self.workload.items(SAMPLE_REQUESTS, self.seed)
+        return self.workload.items(SAMPLE_REQUESTS, self.seed, growing_requests(self.workload))
 
     def load(self, servers: int) -> Load:
         """More servers hold more prefixes, which leaves less to prefill."""
