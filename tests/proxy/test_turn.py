@@ -2,9 +2,11 @@
 
 import asyncio
 
-from tests.harness import until
+import pytest
+
+from tests.harness import hang, until
 from warmroute.front.intake import Intake
-from warmroute.net.turn import Turn
+from warmroute.net.turn import Stage, Turn
 
 REQUEST = b'POST /v1/completions HTTP/1.1\r\ncontent-length: 15\r\n\r\n{"prompt":"Hi"}'
 
@@ -54,3 +56,30 @@ async def test_a_client_that_leaves_between_two_stages_leaves_nothing_behind(lab
     assert budget.free == free and not router.runtime.journal.open
     assert not any(each.in_flight for each in router.runtime.fleet.endpoints.values())
     writer.close()
+
+
+@pytest.mark.parametrize("stage", ["reading", "admitting", "placing", "finishing"])
+async def test_draining_does_not_cut_a_request_that_is_between_stages(lab, monkeypatch, stage):
+    router = await lab.router(await lab.scripted())
+    waiting, add = getattr(router.runtime.pools.outbox.turn, stage), Stage.add
+
+    def add_and_drain(self, *work):
+        add(self, *work)
+        if self is waiting:
+            for connection in list(router.proxy.connections):
+                connection.close_if_idle()
+
+    monkeypatch.setattr(Stage, "add", add_and_drain)
+    assert (await router.raw(REQUEST)).status == 200
+
+
+@pytest.mark.parametrize("front", ["router", "picker"])
+async def test_a_request_that_is_open_at_exit_is_in_the_access_log(lab, tmp_path, front):
+    with (tmp_path / "log").open("w") as log:
+        router = await getattr(lab, front)(await lab.scripted(hang), access_log=log.fileno())
+        asked = asyncio.create_task(router.post())
+        await until(lambda: any(router.in_flight))
+        await router.proxy.stop()
+        router.runtime.stop()
+    assert len((tmp_path / "log").read_text().splitlines()) == 1
+    asked.cancel()
