@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+from time import monotonic
 
 import pytest
 import yaml
@@ -219,6 +220,36 @@ async def test_a_team_does_not_fall_through_to_an_engine_that_answers_to_any_nam
     assert await statuses(router, "a") == [404]
     unnamed = [await router.post({"text": "x"}, "/generate", key(team)) for team in "ab"]
     assert [answer.status for answer in unnamed] == [400, 200]
+
+
+async def test_a_team_s_requests_bring_back_a_model_that_has_no_server_left(lab, teams):
+    servers = [await listing(lab, "sglang", big=None), await listing(lab, "sglang", base=None)]
+    router = await lab.router(*servers, teams_file=teams(a={"models": ["base"]}))
+    await until(lambda: router.fleet.lists("big") and router.fleet.lists("base"))
+    demand, now = router.runtime.dispatcher.demand, monotonic()
+    demand.tick(now, 0, {})
+    router.runtime.set_endpoints([e for e in router.endpoints if "big" in e.models])
+    demand.tick(now + 1000, 0, {})
+    assert demand.desired()["base", "both"] == 0
+    assert await statuses(router, "a") == [404]
+    demand.tick(now + 1001, 0, {})
+    assert demand.desired()["base", "both"] == 1
+
+
+async def test_the_admin_port_shows_no_key_and_no_prompt(lab, teams, caplog):
+    file = teams(a={"models": ["base"]})
+    router = await lab.router(await listing(lab, base=None), teams_file=file)
+    for team, model in (("a", "other"), ("a", "base"), ("wrong", "base")):
+        body = {"model": model, "prompt": "private words"}
+        await router.post(body, "/v1/completions?token=a-key", key(team, **{"x-request-id": team}))
+    file.write_text(file.read_text() + "a-key: [a-key")
+    await until(lambda: "keeping the current teams" in caplog.text)
+    paths = ("/metrics", "/debug/status", "/debug/requests", "/debug/decisions/a")
+    pages = [await router.get(path, admin=True) for path in paths]
+    assert [page.status for page in pages] == [200] * 4
+    shown = b"".join(page.body for page in pages).decode() + caplog.text
+    assert "invalid_api_key" in shown and "teams.yaml" in shown
+    assert not any(secret in shown for secret in ("a-key", "wrong-key", "private"))
 
 
 async def test_a_team_cannot_reach_another_s_stored_responses(lab, start, teams):

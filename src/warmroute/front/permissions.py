@@ -80,6 +80,7 @@ class Permissions:
         if not fleet.lists(request.adapter) and any(
             dialect_at(endpoint).name != "vllm" for endpoint in fleet.healthy
         ):
+            self._dispatcher.demand.arrived(request)  # Its model may have been scaled to zero.
             raise model_not_found(request.client_model or request.model)
 
     def _spells_adapter(self, allowed: frozenset[str], model: str) -> bool:
