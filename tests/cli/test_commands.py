@@ -117,6 +117,16 @@ def test_sigterm_lets_an_open_request_finish_and_logs_no_prompt():
         assert PROMPT["prompt"] not in router.output and "Traceback" not in router.output
 
 
+def test_a_relay_interval_that_could_pass_for_a_hang_is_refused():
+    result = run("serve", "--relay-interval", "50")
+    assert result.exit_code == 2 and "50 seconds is too long. The most is 200ms." in result.output
+
+
+def test_the_picker_warns_that_it_relays_no_tokens():
+    result = run("epp", "--relay-interval", "50ms", "--grpc-port", "none")
+    assert "--relay-interval has no effect" in result.output
+
+
 def test_a_fleet_with_roles_is_split_through_a_sidecar_with_llm_d_s_flags(tmp_path):
     listing, port = tmp_path / "endpoints.yaml", processes.free_port()
     with processes.fleet(2, "--prefill", 1, "--racks", 2, "--endpoints-file", listing) as fleet:

@@ -2,7 +2,9 @@
 
 import asyncio
 import ssl
+import struct
 from random import Random
+from socket import SO_LINGER, SOL_SOCKET
 
 import pytest
 import trustme
@@ -154,6 +156,23 @@ async def test_tokens_wait_unread_and_leave_together(lab):
     stream.end_rest()
     assert await stream.next_chunk() == TOKEN * 3
     assert stream.leg.progress.events == 5
+
+
+async def test_a_burst_larger_than_one_read_waits_for_one_rest_only(lab):
+    stream = await Stream().start(lab)
+    await stream.send(TOKEN * 500, DONE, b"")
+    stream.end_rest()
+    assert await stream.remainder() == TOKEN * 500 + DONE
+
+
+async def test_a_reset_during_a_rest_is_a_failure(lab):
+    stream = await Stream().start(lab)
+    no_linger = struct.pack("ii", 1, 0)
+    stream.server.get_extra_info("socket").setsockopt(SOL_SOCKET, SO_LINGER, no_linger)
+    stream.server.transport.abort()
+    await asyncio.sleep(0.01)
+    stream.end_rest()
+    assert b"backend_failed" in await stream.remainder()
 
 
 async def test_a_token_that_comes_after_the_rest_does_not_wait(lab):

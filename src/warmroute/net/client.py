@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import asyncio
 import errno
+import os
 import ssl
 from time import monotonic
 from typing import Protocol, cast
@@ -22,6 +23,8 @@ from warmroute.net.outbox import Outbox
 IDLE_SECONDS = 3.0
 MAX_HEAD_BYTES = 256 << 10
 MAX_FETCH_BYTES = 64 << 20
+# The most that is read at the end of a rest. A stream that has more gains nothing from resting.
+WAKE_READ_BYTES = 16 << 10
 
 Payload = tuple[bytes, bytes | bytearray]
 
@@ -82,6 +85,7 @@ class Origin:
 
 class Connection(asyncio.Protocol):
     __slots__ = (
+        "_descriptor",
         "_done",
         "_gathered",
         "_keep_alive",
@@ -90,6 +94,7 @@ class Connection(asyncio.Protocol):
         "_parser",
         "_parts",
         "_paused",
+        "_reading",
         "_receiver",
         "_resend",
         "_resting",
@@ -118,6 +123,9 @@ class Connection(asyncio.Protocol):
         self._done = self._keep_alive = self._paused = self._resting = False
         # What has come over TLS during a rest.
         self._gathered: list[bytes] | None = None
+        # Of the socket, if it has no TLS.
+        self._descriptor: int | None = None
+        self._reading = True
         self._unparsed = 0
 
     def open(self, payload: Payload, receiver: Receiver) -> None:
@@ -149,22 +157,37 @@ class Connection(asyncio.Protocol):
 
     def rest(self) -> None:
         """Lets the reply gather until `wake`, to be handed over in one piece."""
-        if not self._origin.tls:
+        if self._descriptor is not None:
             self._resting = True
-            self._read(False)
+            if self._reading:
+                self._read(False)
         elif self._gathered is None:
             # A paused TLS transport goes on reading, and drops what it has if the server closes.
             self._gathered = []
 
     def wake(self) -> None:
-        gathered, self._gathered, self._resting = self._gathered, None, False
-        if gathered:
-            self.data_received(b"".join(gathered))
-        elif not self._paused:
+        """It reads for itself, so that the event loop never hears of a stream that rests again."""
+        if self.transport is None or self.transport.is_closing():
+            return  # Its descriptor may be another socket's by now.
+        if self._resting and not self._paused and self._descriptor is not None:
+            try:
+                data = os.read(self._descriptor, WAKE_READ_BYTES)
+            except BlockingIOError:
+                data = b""
+            except OSError:
+                self._fail(Failure.BROKEN)
+                return
+        else:
+            data = b"".join(self._gathered or ())
+        self._gathered, self._resting = None, False
+        if data:
+            self.data_received(data)
+        if not (self._resting or self._paused):
             self._read(True)
 
     def _read(self, on: bool) -> None:
         if (transport := self.transport) and not transport.is_closing():
+            self._reading = on
             (transport.resume_reading if on else transport.pause_reading)()
 
     async def _open(self, payload: Payload) -> None:
@@ -195,6 +218,9 @@ class Connection(asyncio.Protocol):
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport = cast(asyncio.Transport, transport)
         self._parser = HttpResponseParser(self)
+        self._descriptor = None
+        if not transport.get_extra_info("ssl_object"):
+            self._descriptor = transport.get_extra_info("socket").fileno()
 
     def data_received(self, data: bytes) -> None:
         if self._gathered is not None:
@@ -225,8 +251,9 @@ class Connection(asyncio.Protocol):
             self._fail(Failure.GARBLED)
 
     def connection_lost(self, error: Exception | None) -> None:
-        if self._gathered:
-            self.wake()
+        gathered, self._gathered = self._gathered, None
+        if gathered:
+            self.data_received(b"".join(gathered))
         self.transport = self._parser = self._gathered = None
         self._origin.idle.pop(self, None)
         receiver = self._receiver

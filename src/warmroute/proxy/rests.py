@@ -8,15 +8,15 @@ import asyncio
 import logging
 import math
 
-from warmroute.net.client import Connection
+from warmroute.net.client import WAKE_READ_BYTES, Connection
 
 log = logging.getLogger(__name__)
 
 # Rests that begin within this share of the interval end together, on one timer. If all did, a
 # new request would wait for every stream of the router to be read.
 SHARED_TIMER_SHARE = 0.1
-# A read this large gains nothing from waiting, and more may be queued behind it.
-LARGE_READ_BYTES = 16 << 10
+# Events of this size may have filled a read, together with their framing. If so, more are waiting.
+LARGE_READ_BYTES = WAKE_READ_BYTES // 2
 
 
 class Rests:
