@@ -19,9 +19,9 @@ from warmroute.proxy.rests import Rests
 STREAM = PROMPT | {"stream": True}
 DONE, END = b"data: [DONE]\n\n", chunk(b"")
 UNUSUAL = [
-    b'data: {"model":"base","choices":[{"delta":{"role":"assistant","content":""}}]}\n\n',
-    b'data: {"model":"base","choices":[{"delta":{"content":"an error, or \\"abort\\""}}]}\n\n',
-    b'data: {"model":"base","choices":[{"delta":{"content":"a"}}]}\n\n',
+    b'data: {"model":"other","choices":[{"delta":{"role":"assistant","content":""}}]}\n\n',
+    b'data: {"model":"other","choices":[{"delta":{"content":"an error, or \\"abort\\""}}]}\n\n',
+    b'data: {"model":"other","choices":[{"delta":{"content":"a"}}]}\n\n',
     b'data: {"choices":[{"delta":{},"finish_reason":"stop"}]}\n\n',
     b'data: {"choices":[],"usage":{"prompt_tokens":5,"completion_tokens":9}}\n\n',
     TOKEN.replace(b"\n", b"\r\n"),
