@@ -1,16 +1,21 @@
 """Two workers and two replicas against one process: hit rate and attainment over real HTTP."""
 
+import json
+import subprocess
 import sys
+import tempfile
 from contextlib import ExitStack
+from pathlib import Path
 
-from benchmarks import live, rig
+from benchmarks import rig
 from tests import processes
 from tests.real.cluster import valkey
 from warmroute.cli.scenario import load_workload
+from warmroute.report.stats import Record
 from warmroute.sim.experiment import summarize
 from warmroute.workload.catalog import adapter_names
 
-RATE, REQUESTS = 80, 3200
+RATE, REQUESTS, SEED = 80, 3200, 101
 TARGETS = ["--ttft-target-ms", 2000, "--tpot-target-ms", 50]
 
 
@@ -24,6 +29,33 @@ def start(stack, layout, urls):
     return stack.enter_context(rig.peer("nginx", [router(*store), router(*store)])).url
 
 
+def replay(url, source, workload, rate, requests):
+    with tempfile.TemporaryDirectory() as folder:
+        flags = ["--workload", source, "--rate", rate, "--requests", requests, "--seed", SEED]
+        if workload.adapters:
+            flags += [
+                "--split",
+                ",".join(f"{name}={share}" for name, share in workload.adapters.items()),
+            ]
+        command = [*processes.WARMROUTE, "bench", url, *flags, "--model", "base", "--workers", 1]
+        command += ["--per-request", "--out", folder]
+        subprocess.run([*map(str, command)], check=True, capture_output=True)
+        rows = json.loads(Path(folder, "per_request_lifecycle_metrics.json").read_text())
+    records = [
+        Record(
+            info["scheduled_time"],
+            info["input_tokens"],
+            info["output_tokens"],
+            first_token_at=info["first_token_time"],
+            cached_tokens=info["cached_tokens"] or 0,
+            finished_at=None if row["error"] else info["last_token_time"],
+        )
+        for row in rows
+        for info in [row["info"]]
+    ]
+    return sorted(records, key=lambda r: r.arrived_at)
+
+
 def main(*names):
     print("| Hit rate, on target | one process | two workers | two replicas | the same, no store |")
     print("|---|---|---|---|---|")
@@ -34,7 +66,7 @@ def main(*names):
             with ExitStack() as stack:
                 fleet = stack.enter_context(processes.fleet(8, "--block-tokens", 512, *adapters))
                 url = start(stack, layout, fleet.urls)
-                point = summarize(live.replay(url, name, workload, RATE, REQUESTS), workload, RATE)
+                point = summarize(replay(url, name, workload, RATE, REQUESTS), workload, RATE)
             cells.append(f"{point.hit_rate:.1%}, {point.attainment:.1%}")
         print(f"| {name}, {RATE}/s | {' | '.join(cells)} |", flush=True)
 
