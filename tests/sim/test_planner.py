@@ -14,7 +14,7 @@ from warmroute.report.steadiness import Steadiness
 from warmroute.sim.experiment import Experiment
 from warmroute.sim.planner.bounds import Bounds
 from warmroute.sim.planner.sizing import bracket, next_cheaper, size
-from warmroute.sim.planner.traffic import growing_requests, levelled, with_fewer_adapters
+from warmroute.sim.planner.traffic import growing_requests, levelled, scaled_down
 from warmroute.sim.planner.trial import Design, Outcome, Trials
 from warmroute.sim.spec import EngineSpec
 from warmroute.workload import catalog
@@ -224,7 +224,7 @@ def test_the_first_guess_goes_by_chats_that_have_grown():
 
 
 def test_a_scale_model_has_as_many_adapters_a_server():
-    items = with_fewer_adapters(catalog.BUILT_IN["lora"], 1 / 8).items(2000, 1)
+    items = scaled_down(catalog.BUILT_IN["lora"], 1 / 8).items(2000, 1)
     assert len({item.adapter for item in items}) == 8
 
 
@@ -259,3 +259,10 @@ def test_a_damaged_setup_line_is_named_and_a_cut_one_is_skipped(tmp_path):
     path = recording(tmp_path, SETUP, SETUP | {"servers": 7})
     path.write_text(path.read_text()[:-9])
     assert len(described("--workload", path).servers) == 3
+
+
+def test_a_scale_model_has_as_many_shared_prefixes_for_each_server_as_its_fleet():
+    items = scaled_down(catalog.BUILT_IN["prefix"], 1 / 10).items(20_000, 1)
+    assert len({item.segments[0] for item in items}) == 40
+    unshared = catalog.BUILT_IN["uniform"]
+    assert scaled_down(unshared, 1 / 10).items(100, 1) == unshared.items(100, 1)

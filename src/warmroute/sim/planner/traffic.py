@@ -1,13 +1,16 @@
-"""Reshapes a workload for planning: a trace's peak held for ever, and a scale model's adapters."""
+"""Reshapes a workload for planning: a trace's peak held for ever, and a scale model's traffic."""
 
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
 from itertools import accumulate
 from statistics import fmean
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from warmroute.workload.catalog import Workload
 from warmroute.workload.item import Item
+
+T = TypeVar("T")
 
 # Generated chats are watched in this many windows of this many requests. They have grown to full
 # length in the first window whose prompts reach this share of those in the last quarter.
@@ -49,20 +52,38 @@ def growing_requests(workload: Workload) -> int:
     return next(at for at in range(0, len(prompts), size) if fmean(prompts[at:][:size]) >= grown)
 
 
+def shared_openings(items: Sequence[Item]) -> list[int]:
+    """The first segments that several prompts have, most popular first."""
+    counts = Counter(item.segments[0][0] for item in items if item.segments)
+    return [name for name, count in counts.most_common() if count > 1]
+
+
 @dataclass(frozen=True)
-class _MergedAdapters(Workload):
+class _Merged(Workload):
     share: float = 1.0
 
     def items(self, count: int, seed: int, skip: int = 0) -> list[Item]:
         items = super().items(count, seed, skip)
-        ranked = [name for name, _ in Counter(i.adapter for i in items if i.adapter).most_common()]
-        merged = {name: ranked[int(rank * self.share)] for rank, name in enumerate(ranked)}
-        return [item._replace(adapter=merged.get(item.adapter, "")) for item in items]
+        by_use = Counter(item.adapter for item in items if item.adapter).most_common()
+        adapters = _merged([name for name, _ in by_use], self.share)
+        openings = _merged(shared_openings(items), self.share)
+
+        def scaled(item: Item) -> Item:
+            first = [(openings.get(name, name), size) for name, size in item.segments[:1]]
+            segments = [*first, *item.segments[1:]]
+            return item._replace(adapter=adapters.get(item.adapter, ""), segments=segments)
+
+        return list(map(scaled, items))
 
 
-def with_fewer_adapters(workload: Workload, share: float) -> Workload:
-    """Merges neighbours in popularity, so that a model has as many adapters a slot as its fleet."""
+def _merged(ranked: Sequence[T], share: float) -> dict[T, T]:
+    return {name: ranked[int(rank * share)] for rank, name in enumerate(ranked)}
+
+
+def scaled_down(workload: Workload, share: float) -> Workload:
+    """Merges neighbours in popularity, so that each server of a model has as many adapters and
+    shared prefixes to hold as one of its fleet."""
     if share >= 1:
         return workload
     values = {field.name: getattr(workload, field.name) for field in fields(Workload)}
-    return _MergedAdapters(**values, share=share)
+    return _Merged(**values, share=share)

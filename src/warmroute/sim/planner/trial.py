@@ -14,7 +14,7 @@ from warmroute.report.steadiness import LEAST_STAYS, SCORED, scored
 from warmroute.sim.experiment import Experiment, Point
 from warmroute.sim.network import labels
 from warmroute.sim.planner.bounds import Bounds
-from warmroute.sim.planner.traffic import growing_requests, with_fewer_adapters
+from warmroute.sim.planner.traffic import growing_requests, scaled_down, shared_openings
 from warmroute.sim.simulation import SimulatedServer, Simulation
 
 # One run must pass by this much, so that runs on other seeds pass too.
@@ -135,7 +135,10 @@ class Trials:
     def _run(self, servers: int, to_the_end: bool, confirming: int) -> Outcome:
         """A scale model gets the same share of its ceiling as the fleet would."""
         design, bounds, modelled = self.design, self.bounds, self.model_servers(servers)
-        rate = self.rate * bounds.ceiling(modelled) / bounds.ceiling(servers)
+        of_model = bounds
+        if modelled < servers and len(shared_openings(bounds.items)) > 1:
+            of_model = replace(bounds, workload=scaled_down(bounds.workload, modelled / servers))
+        rate = self.rate * of_model.ceiling(modelled) / bounds.ceiling(servers)
         if prefill := design.prefill_servers(modelled):
             # The model's ratio is coarser. Neither role may have it easier there.
             real, model = design.prefill_servers(servers) / servers, prefill / modelled
@@ -177,7 +180,7 @@ class Trials:
     def _experiment(self, modelled: int, servers: int, requests: int) -> _Watched:
         base, prefill = self.base, self.design.prefill_servers(modelled)
         return _Watched(
-            with_fewer_adapters(base.workload, modelled / servers),
+            scaled_down(base.workload, modelled / servers),
             [replace(self.design.server, labels=labels(n, prefill, 0, 1)) for n in range(modelled)],
             requests,
             base.seed,
