@@ -17,7 +17,8 @@ def test_a_recording_keeps_the_targets_the_fleet_and_the_speeds(workers, tmp_pat
     ):
 
         def ask(number):
-            body = {"model": "base", "prompt": f"{number} " * 300, "max_tokens": 8, "stream": True}
+            # Long enough to be timed, even if every prefill overlaps another.
+            body = {"model": "base", "prompt": f"{number} " * 300, "max_tokens": 16, "stream": True}
             processes.fetch(router.url + "/v1/completions", body)
 
         with ThreadPoolExecutor(4) as pool:

@@ -175,8 +175,9 @@ def answering(*statuses):
     return tokenize
 
 
-async def test_a_server_that_fails_to_count_is_passed_over(lab):
-    router = await start(lab, after(4), tokenize=answering(500))
+@pytest.mark.parametrize("status", [500, 404])
+async def test_a_server_that_fails_to_count_is_passed_over(lab, status):
+    router = await start(lab, after(4), tokenize=answering(status))
     assert heard((await router.post(CHAT, ROUTE)).body) == WHOLE
     assert await outcomes(router) == ["continued"]
 
@@ -190,7 +191,7 @@ ENDS = {
     "engine is not known": ({}, [], {"metrics": b"sglang:num_running_reqs 0\n"}, "unsupported"),
     "no room": ({}, [], {"max_continuation_bytes": 1000}, "not_kept"),
     "no other server": ({}, [], {"servers": 1}, "failed"),
-    "/tokenize gave no tokens": ({}, [], {"tokenize": answering(404)}, "failed"),
+    "/tokenize gave no tokens": ({}, [], {"tokenize": answering(*[404] * 9)}, "failed"),
     "status 400": ({}, [reject, reject], {}, "failed"),
 }
 

@@ -6,8 +6,8 @@ from collections.abc import Mapping
 import msgspec
 
 from warmroute.backends.pools import Pools
-from warmroute.core import Endpoint
 from warmroute.core.faults import Fault
+from warmroute.core.flight import Flight
 from warmroute.front.resume import ServerDeclined
 from warmroute.net.client import FetchError, fetch
 from warmroute.wire.continuation import Tokenized
@@ -15,9 +15,10 @@ from warmroute.wire.engines import dialect_of
 
 
 async def tokenize(
-    pools: Pools, endpoint: Endpoint, lines: bytes, timeout: float, questions: Mapping[str, bytes]
+    pools: Pools, flight: Flight, lines: bytes, timeout: float, questions: Mapping[str, bytes]
 ) -> dict[str, Tokenized]:
     """Raises FetchError if another server should be tried, and otherwise ServerDeclined."""
+    endpoint = flight.sent_leg.endpoint
     # A server that has only just started has no engine yet. Its replies here will tell.
     engine = endpoint.metrics.engine
     if engine and not dialect_of(engine).continues_streams:
@@ -29,6 +30,9 @@ async def tokenize(
         status, answer = await fetch(origin, b"/tokenize", lines, timeout, question)
         if status >= 500 or status == 429:
             raise FetchError(Fault.BUSY if status in (429, 503) else Fault.SERVER_ERROR)
+        # One server may be broken. If a second lacks the route too, so will the rest.
+        if status == 404 and all(legs[0].fault is not Fault.NOT_FOUND for legs in flight.attempts):
+            raise FetchError(Fault.NOT_FOUND)
         try:
             return msgspec.json.decode(answer, type=Tokenized)
         except msgspec.DecodeError:

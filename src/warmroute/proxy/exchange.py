@@ -205,8 +205,9 @@ class Exchange:
         """The server that is to write the rest of the answer counts its tokens first."""
         relay, settings = self._relay, self._settings
         lines = headers.forwarded(self._incoming.headers)
-        endpoint = relay.flight.sent_leg.endpoint
-        ask = partial(counting.tokenize, self._pools, endpoint, lines, settings.response_timeout)
+        ask = partial(
+            counting.tokenize, self._pools, relay.flight, lines, settings.response_timeout
+        )
         step: Next | bytes | FetchError | CannotContinue
         try:
             step = await resumption.plan(ask)
