@@ -1,7 +1,6 @@
 """Every number of the default policy. Costs are in missed targets, called misses.
 
 "Searched" means chosen on development seeds of the simulator, one setting for all workloads.
-docs/benchmarks.md has what each weight is worth.
 """
 
 from pydantic import Field
