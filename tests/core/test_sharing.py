@@ -260,3 +260,8 @@ IMPOSSIBLE = {  # The place in the conversation, and what stands there
 def test_a_peer_s_impossible_number_breaks_no_later_request(edit):
     assert edit[0] in odd_peer.PLACES
     odd_peer.survives(odd_peer.edited([edit]))
+
+
+def test_a_request_that_only_the_peer_takes_for_a_base_model_s_is_followed():
+    model_of_a_plain_request = (0, 3, 2, 5)
+    odd_peer.survives(odd_peer.edited([(model_of_a_plain_request, "x")]))

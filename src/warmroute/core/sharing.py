@@ -288,7 +288,8 @@ class Sharing(Plugin):
             cycle.prefill = fleet.endpoints.get(event.prefill)
         leg = Leg(cycle, "", endpoint, event.stage)
         leg.remote = True
-        if is_light:
+        # The peer may not have learned yet that the name is an adapter's.
+        if is_light and not request.adapter:
             peer.legs[event.number] = leg, event.late
             self._ledger.followed(leg)
             for name, follow in self._followers.items():
