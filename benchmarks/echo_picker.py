@@ -44,5 +44,6 @@ async def main():
     await server.wait_for_termination()
 
 
-ROUTED = messages.routed(sys.argv[2], {}, ())
-uvloop.run(main())
+if __name__ == "__main__":
+    ROUTED = messages.routed(sys.argv[2], {}, ())
+    uvloop.run(main())

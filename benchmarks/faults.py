@@ -34,6 +34,8 @@ WARM_UP, REQUESTS, LONG_RUN = 48, 300, 1000
 GRACE = 20
 # Conditions mostly wait, so more of them run at once than there are cores.
 AT_ONCE = 9
+# Requests a second that eight simulated servers can just keep on target.
+NEAR_CAPACITY = {"conversation": 10, "synthetic": 12.5, "lora": 108, "prefix": 102, "uniform": 90}
 
 SILENT = ["hang", "stall"]
 MIDWAY = [f"{kind},after=10" for kind in ("cut", "cut-event", "late-error", "late-abort")]
@@ -168,10 +170,10 @@ def healthy():
     columns, missed = {}, []
     for times in (1, 2, 3):
         cells = columns[f"{times}x capacity"] = {}
-        for workload, rate in policies.NEAR_CAPACITY.items():
+        for workload, rate in NEAR_CAPACITY.items():
             names = ["default", "round-robin", "llm-d-lora" if workload == "lora" else "llm-d"]
             flags = [*policies.ONE_SEED, "--rate", times * rate]
-            found, _ = policies.compare(workload, names, *flags, requests=4000)
+            found = policies.compare(workload, names, *flags, requests=4000)
             counts = [len(policy["runs"][0]["ejections"]) for policy in found.values()]
             cells[workload] = " / ".join(map(str, counts))
             if any(counts):

@@ -110,6 +110,7 @@ def adapters():
                 head + yaml.safe_dump({"plugins": [{"type": t} for t in types]}),
             ),
             variant(folder, "decision tree", preset_text("llm-d-tree")),
+            "default",
         ]
         columns = {}
         for name, flags in loads.items():
