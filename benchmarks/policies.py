@@ -125,6 +125,8 @@ def orders():
         policies = [*(tuned(workload, preset) for preset in ORDERS), "default"]
         rate = SPLIT_RATES[workload]
         found = compare(workload, policies, *layout, *ONE_SEED, "--rate", rate, requests=6000)
+        whole = compare(workload, ["default"], *ONE_SEED, "--rate", rate, requests=6000)
+        found["default, without roles"] = whole["default"]
         columns[f"{workload}, {rate}/s"] = {name: on_target(p) for name, p in found.items()}
     table("On target, P99 TTFT", columns)
 
