@@ -59,6 +59,7 @@ class Call:
             model=item.adapter or item.base_model or BASE_MODEL,
             prompts=[[self.text]],
             stream=clients.stream,
+            max_output_tokens=item.output_tokens if clients.state_lengths else None,
             ttft_target=clients.ttft_target,
             tpot_target=clients.tpot_target,
             size=len(self.text),

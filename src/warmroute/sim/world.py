@@ -34,6 +34,8 @@ class Clients:
     usage: bool = True
     # A chat's next turn is not sent before the answer to the last has ended.
     wait_for_answers: bool = False
+    # They give each answer's true length as `max_tokens`, as load generators do.
+    state_lengths: bool = False
 
 
 class World:

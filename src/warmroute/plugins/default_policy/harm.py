@@ -10,7 +10,11 @@ from itertools import islice
 
 from warmroute.plugins.default_policy.estimate import Estimate
 from warmroute.plugins.default_policy.load import PlacedRequest
-from warmroute.plugins.default_policy.parameters import COARSE_EVENT_TOKENS, MOST_STREAMS_SAMPLED
+from warmroute.plugins.default_policy.parameters import (
+    COARSE_EVENT_TOKENS,
+    MOST_STREAMS_SAMPLED,
+    SPENT_SLACK_CHANCE,
+)
 
 
 def expected_harm(estimate: Estimate, now: float) -> float:
@@ -52,11 +56,11 @@ def expected_harm(estimate: Estimate, now: float) -> float:
             if pause < gain:
                 longest = min(longest, made - ahead / (gain - pause))
         if shortest < longest:
-            harm += placed.worth * _chance_of_ending(placed, made, shortest, longest)
+            harm += placed.worth * _chance_of_missing(placed, made, shortest, longest)
     return harm * stride
 
 
-def _chance_of_ending(placed: PlacedRequest, made: float, shortest: float, longest: float) -> float:
+def _chance_of_missing(placed: PlacedRequest, made: float, shortest: float, longest: float) -> float:
     lengths, limit = placed.lengths.ordered, placed.leg.cycle.request.max_output_tokens
     ended = bisect(lengths, made)
     left, below = len(lengths) - ended + 1, bisect(lengths, shortest, ended)
@@ -67,4 +71,7 @@ def _chance_of_ending(placed: PlacedRequest, made: float, shortest: float, longe
     at_limit = placed.server.group.traffic.share_at_limit
     if limit <= longest:
         return 1 - (1 - at_limit) * (below - ended) / left
-    return (1 - at_limit) * (bisect(lengths, longest, below) - below) / left
+    # One that runs to its limit outlasts this prefill, but has less time left for later ones.
+    by_later_ones = SPENT_SLACK_CHANCE * (longest - shortest) / (limit - shortest)
+    by_ending_early = (bisect(lengths, longest, below) - below) / left
+    return at_limit * by_later_ones + (1 - at_limit) * by_ending_early

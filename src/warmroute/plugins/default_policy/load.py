@@ -58,6 +58,7 @@ class PlacedRequest:
 
     __slots__ = (
         "first_token_at",
+        "harm",
         "leg",
         "lengths",
         "load_sample",
@@ -90,6 +91,8 @@ class PlacedRequest:
     first_token_at: float
     # From when it was sent; 0 if the prediction is not to be checked.
     predicted_ttft: float
+    # The misses that its prefill was predicted to cause among other streams.
+    harm: float
     # The server's `prefill_seconds` up to and including this request's.
     stalled_before: float
     # In misses. Less than 1 once it has missed its TTFT target and has no more to lose.

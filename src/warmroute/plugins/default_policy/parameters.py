@@ -94,6 +94,9 @@ SLOT_WAIT_MISSES, SLOT_WAIT_REQUESTS = 0.2, 10
 GUESSED_SLOTS = 4
 # What a stream that began late still counts for, since it is someone's answer. A guess.
 LATE_STREAM_MISSES = 0.1
+# The chance that later prefills make a stream miss, if this one takes all the time that it has to
+# spare before `max_tokens`. With 0, every stream is pushed to the brink at no cost. Searched.
+SPENT_SLACK_CHANCE = 0.5
 # A server that joins a working fleet fills its cache free of `miss` for this long. A guess: a
 # few times the stay of a request.
 NEWCOMER_SECONDS = 30.0
@@ -144,8 +147,11 @@ LATE_CLAIM, LATE_CLAIM_EXPONENT = 1e-3, 4
 
 # The self-check. An error is the mean of |ln(outcome / prediction)|, so 0.69 is a factor of two.
 
-# Predictions are not judged, and nothing is held, before the model has this many timings.
+# Predictions are not judged before the model has this many timings.
 SAMPLES_TO_TRUST = 30
+# Nothing is held before it has this many, which give the hardware's scale. Cold caches do the most
+# harm, and their overlapping prefills give few timings, so waiting for more costs many misses.
+SAMPLES_TO_HOLD = 8
 # Outcomes that an error covers, a second or two of a busy fleet. It starts as so many good ones.
 ERROR_MEMORY_OUTCOMES, ERROR_PRIOR_OUTCOMES = 100, 20
 # One outcome counts for at most this, a factor of four.

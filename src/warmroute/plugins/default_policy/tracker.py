@@ -113,8 +113,7 @@ class Tracker(Producer[dict[Endpoint, ServerLoad]], type="speed-producer"):
         # A wait for a slot or for memory ends when answers do, which no timing model can tell.
         unknowable = estimate.blocked or prompt > server.free_tokens
         placed.predicted_ttft = estimate.ttft if checked and not unknowable else 0.0
-        if harm and request.tpot_target:
-            group.check.expect_harm(harm)
+        placed.harm = harm if request.tpot_target else 0.0
         self._learner.sent(placed, estimate, now)
         if request.adapter:
             self._learner.adapter_sent(placed, estimate)
@@ -148,6 +147,9 @@ class Tracker(Producer[dict[Endpoint, ServerLoad]], type="speed-producer"):
         if placed is None or leg.finished_at is None:
             return
         server, now = placed.server, leg.finished_at
+        # Not sooner: harm shows when streams end, and until then would look like a false alarm.
+        if placed.harm:
+            server.group.check.expect_harm(placed.harm)
         if leg.outcome is not Outcome.DONE:
             self._learner.ended_early(placed, now)
         else:
@@ -180,6 +182,7 @@ class Tracker(Producer[dict[Endpoint, ServerLoad]], type="speed-producer"):
         placed.positions = new * (prompt - new / 2)
         placed.lengths = server.group.traffic.lengths(prompt)
         placed.worth, placed.tells, placed.totals = 1.0, leg.cycle.request.stream, None
+        placed.harm = 0.0
         leg.cycle.data[leg] = placed
         server.add(placed, now, now + server.group.timing.speeds.latency)
 
