@@ -56,11 +56,11 @@ def expected_harm(estimate: Estimate, now: float) -> float:
             if pause < gain:
                 longest = min(longest, made - ahead / (gain - pause))
         if shortest < longest:
-            harm += placed.worth * _chance_of_missing(placed, made, shortest, longest)
+            harm += placed.worth * _miss_chance(placed, made, shortest, longest)
     return harm * stride
 
 
-def _chance_of_missing(placed: PlacedRequest, made: float, shortest: float, longest: float) -> float:
+def _miss_chance(placed: PlacedRequest, made: float, shortest: float, longest: float) -> float:
     lengths, limit = placed.lengths.ordered, placed.leg.cycle.request.max_output_tokens
     ended = bisect(lengths, made)
     left, below = len(lengths) - ended + 1, bisect(lengths, shortest, ended)

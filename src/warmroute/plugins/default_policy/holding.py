@@ -16,6 +16,7 @@ from warmroute.plugins.default_policy.parameters import (
     LATE_CLAIM_EXPONENT,
     LEAVE_BY_SHARE,
     LOOK_AGAIN_TARGETS,
+    LOOK_AGAIN_WAITS,
     MOST_WAITERS_CHECKED,
     ON_TIME_SHARE,
     SHORT_BACKLOG_TARGETS,
@@ -87,7 +88,10 @@ class Holding:
                 patience = min(patience, LEAVE_BY_SHARE * target - ttft)
         if patience < SHORTEST_HOLD_TARGETS * target:
             return
-        cycle.hold = hold = Hold(now + min(patience, LOOK_AGAIN_TARGETS * target))
+        look_again = LOOK_AGAIN_TARGETS * target
+        if not best.blocked:
+            look_again = max(look_again, LOOK_AGAIN_WAITS * (now - request.arrived_at))
+        cycle.hold = hold = Hold(now + min(patience, look_again))
         if best.blocked:
             due_at = request.arrived_at + target - best.ttft
             candidates = homes = frozenset(cycle.candidates)

@@ -133,6 +133,9 @@ LEAVE_BY_SHARE = 0.8
 SHORT_BACKLOG_TARGETS = 0.25
 # Events wake a held request. If none does, it is decided again after this many TTFT targets.
 LOOK_AGAIN_TARGETS = 0.25
+# For harm, it is this many times its wait so far, if longer. That saves a quarter of the decisions
+# under overload, and puts as many requests on target.
+LOOK_AGAIN_WAITS = 2.0
 # A hold shorter than this many TTFT targets is not worth another decision.
 SHORTEST_HOLD_TARGETS = 0.01
 # A request's claim on a free slot starts at 1, and grows by this much until it is due. Searched.
