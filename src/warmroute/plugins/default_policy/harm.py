@@ -64,8 +64,9 @@ def _miss_chance(placed: PlacedRequest, made: float, shortest: float, longest: f
     lengths, limit = placed.lengths.ordered, placed.leg.cycle.request.max_output_tokens
     ended = bisect(lengths, made)
     left, below = len(lengths) - ended + 1, bisect(lengths, shortest, ended)
+    by_ending = (bisect(lengths, longest, below) - below) / left
     if not limit:
-        return (bisect(lengths, longest, below) - below) / left
+        return by_ending
     if limit <= shortest:
         return 0.0
     at_limit = placed.server.group.traffic.share_at_limit
@@ -73,5 +74,4 @@ def _miss_chance(placed: PlacedRequest, made: float, shortest: float, longest: f
         return 1 - (1 - at_limit) * (below - ended) / left
     # One that runs to its limit outlasts this prefill, but has less time left for later ones.
     by_later_ones = SPENT_SLACK_CHANCE * (longest - shortest) / (limit - shortest)
-    by_ending_early = (bisect(lengths, longest, below) - below) / left
-    return at_limit * by_later_ones + (1 - at_limit) * by_ending_early
+    return at_limit * by_later_ones + (1 - at_limit) * by_ending

@@ -79,18 +79,16 @@ class Holding:
         target = request.ttft_target
         ttft = now - request.arrived_at + best.ttft
         patience = costs.weights.longest_hold * target - ttft
-        bearable = HARM_WORTH_A_WAIT_MISSES
+        bearable, look_again = HARM_WORTH_A_WAIT_MISSES, LOOK_AGAIN_TARGETS * target
         if not best.blocked:
             if harm <= bearable or not check.harm_is_real:
                 return
+            look_again = max(look_again, LOOK_AGAIN_WAITS * (now - request.arrived_at))
             if not (check.pressed and (harm > HARM_WORTH_A_MISS_MISSES or ttft > target)):
                 # Its own target is worth more than the harm, so it leaves just in time.
                 patience = min(patience, LEAVE_BY_SHARE * target - ttft)
         if patience < SHORTEST_HOLD_TARGETS * target:
             return
-        look_again = LOOK_AGAIN_TARGETS * target
-        if not best.blocked:
-            look_again = max(look_again, LOOK_AGAIN_WAITS * (now - request.arrived_at))
         cycle.hold = hold = Hold(now + min(patience, look_again))
         if best.blocked:
             due_at = request.arrived_at + target - best.ttft

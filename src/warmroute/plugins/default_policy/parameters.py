@@ -152,9 +152,6 @@ LATE_CLAIM, LATE_CLAIM_EXPONENT = 1e-3, 4
 
 # Predictions are not judged before the model has this many timings.
 SAMPLES_TO_TRUST = 30
-# Nothing is held before it has this many, which give the hardware's scale. Cold caches do the most
-# harm, and their overlapping prefills give few timings, so waiting for more costs many misses.
-SAMPLES_TO_HOLD = 8
 # Outcomes that an error covers, a second or two of a busy fleet. It starts as so many good ones.
 ERROR_MEMORY_OUTCOMES, ERROR_PRIOR_OUTCOMES = 100, 20
 # One outcome counts for at most this, a factor of four.
@@ -187,7 +184,8 @@ FIRST_SPEEDS_PULL_SAMPLES = (0.05, 0.05, 0.05, 0.05, 0.05, 0.0002)
 # No speed is fitted below this share of its guess.
 SMALLEST_SPEED_SHARE = 0.01
 # The hardware may be a hundred times off the guess. The median of these first samples finds its
-# scale, before the fit finds its shape.
+# scale, before the fit finds its shape. Nothing is held until then. Cold caches do the most harm
+# and give few timings, so waiting for more would cost many misses.
 SCALE_SAMPLES = 8
 # The fit forgets, because the mix of traffic changes what a straight line can explain.
 FIT_MEMORY_SAMPLES, PACE_MEMORY_SAMPLES = 1000, 40

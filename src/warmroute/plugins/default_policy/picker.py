@@ -17,7 +17,7 @@ from warmroute.plugins.default_policy.parameters import (
     MOST_SERVERS_ALWAYS_COSTED,
     MOST_SERVERS_SAMPLED,
     NEWCOMER_SECONDS,
-    SAMPLES_TO_HOLD,
+    SCALE_SAMPLES,
     SIMPLE_SPLIT_TOKENS,
     Weights,
 )
@@ -107,7 +107,7 @@ class Risk(Picker, type="risk-picker"):
         if (
             request.ttft_target
             and (choice.harm or best.blocked or best.wait)
-            and group.timing.samples >= SAMPLES_TO_HOLD
+            and group.timing.samples >= SCALE_SAMPLES
             and check.allows_holding
         ):
             if choice.harm or best.blocked:
