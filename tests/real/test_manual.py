@@ -56,6 +56,14 @@ def pointed_here(words, world):
     return [ours.get(word, word) for word in words]
 
 
+def shortened(words):
+    if words[0] == "bench" and "--rate" in words:
+        return [*words, "--duration", "0.5s"]
+    if words[0] == "bench" and "--concurrency" in words:
+        return [*words, "--requests", 64]
+    return [*words, *SHORT.get(words[0], [])]
+
+
 def write_inputs(words, world, folder):
     rows = (
         {"timestamp": 10 * n, "input_length": 1024, "output_length": 8, "hash_ids": [n % 5, 5 + n]}
@@ -118,8 +126,7 @@ def test_it_works(words, world, tmp_path):
     if words[0] in ("serve", "epp", "sidecar", "fleet"):
         serve(words, tmp_path)
     else:
-        timed = words[0] == "bench" and "--rate" in words
-        run([*words, *SHORT.get(words[0], []), *["--duration", "0.5s"] * timed], tmp_path)
+        run(shortened(words), tmp_path)
 
 
 @pytest.mark.parametrize("page", walkthrough.PAGES)
