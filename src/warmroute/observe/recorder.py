@@ -21,6 +21,7 @@ from warmroute.core.dispatch import Dispatcher
 from warmroute.core.flight import Flight
 from warmroute.core.peer_groups import ROLE_LABEL
 from warmroute.observe.line_file import LineFile
+from warmroute.plugins.default_policy.parameters import SEQUENCE_TOKENS
 from warmroute.plugins.default_policy.speeds import learned_speeds
 from warmroute.workload.setup import Setup
 from warmroute.workload.traces import RECORDING, RECORDING_VERSION
@@ -99,7 +100,7 @@ class Recorder:
 
     def _write_setup(self) -> None:
         self._setup_at = monotonic()
-        by_model = learned_speeds(self._dispatcher.scheduler.plugins)
+        by_model = learned_speeds(self._dispatcher.scheduler.plugins, any_load=True)
         learned = max(by_model.values(), key=lambda each: each.samples, default=None)
         servers = [
             endpoint
@@ -118,6 +119,7 @@ class Recorder:
         )
         if learned:
             speeds = {f"{name}_seconds": each for name, each in learned.speeds._asdict().items()}
+            speeds["sequence_seconds"] = SEQUENCE_TOKENS * learned.speeds.context_token
             setup = msgspec.structs.replace(
                 setup, samples=learned.samples, batch_tokens=round(learned.batch_tokens), **speeds
             )

@@ -29,8 +29,7 @@ def engine(setup: Setup, default: EngineSpec) -> EngineSpec:
     return replace(
         spec,
         step_seconds=setup.step_seconds,
-        # The router's model has no term for a sequence. Its fit counts that time under context.
-        decode_seconds=0.0,
+        decode_seconds=setup.sequence_seconds,
         decode_context_seconds=setup.context_token_seconds,
         prefill_token_seconds=setup.prefill_token_seconds,
         prefill_position_seconds=setup.prefill_position_seconds,

@@ -28,6 +28,7 @@ class Setup(msgspec.Struct, frozen=True, kw_only=True, tag_field="kind", tag=KIN
     samples: _Count = 0
     batch_tokens: _Count = 0
     step_seconds: _Seconds = 0.0
+    sequence_seconds: _Seconds = 0.0
     context_token_seconds: _Seconds = 0.0
     prefill_token_seconds: _Seconds = 0.0
     prefill_position_seconds: _Seconds = 0.0

@@ -139,6 +139,7 @@ class Learner:
                 group.timing.observe_batches(work.prefill_tokens, steps)
         if tokens > SHORTEST_TIMED_ANSWER_TOKENS:
             group.traffic.tpots.add(seconds / steps)
+            group.crowding.observe(server.pace, work, seconds)
         if group.timing.samples >= SAMPLES_TO_TRUST:
             group.check.compare("tpot", group.timing.seconds(server.pace, work), seconds)
         _observe(server, work, seconds)

@@ -8,6 +8,7 @@ from operator import sub
 from typing import NamedTuple
 
 from warmroute.core import Endpoint, Leg
+from warmroute.plugins.default_policy.crowding import Crowding
 from warmroute.plugins.default_policy.host_memory import DiskReads, RecentAdapters
 from warmroute.plugins.default_policy.parameters import (
     IMPLIED_TPOT_SHARE,
@@ -27,7 +28,7 @@ class ModelGroup:
 
     def __init__(self, timing: TimingModel) -> None:
         self.timing, self.traffic, self.check = timing, Traffic(), SelfCheck()
-        self.reads = DiskReads()
+        self.reads, self.crowding = DiskReads(), Crowding()
         self.servers: dict[ServerLoad, None] = {}
         # Those that joined after the rest were at work, for as long as they count as new.
         self.newcomers: dict[ServerLoad, None] = {}

@@ -194,6 +194,10 @@ FIT_BATCH_SAMPLES, FIT_ROUNDS = 32, 10
 # If a whole batch of samples is off by this share on average, the servers have changed, and the
 # fit keeps only this share of its memory. A sound fit is off by under 0.2.
 STALE_FIT_ERROR, STALE_FIT_KEPT_SHARE = 0.35, 0.5
+# A recording's speeds are corrected for crowding if, among this many answers, the most crowded
+# third had this many times the context of the emptiest, and steps longer by this share than the fit
+# explains. A smaller difference may be noise, which a plan for a higher load would multiply.
+CROWDING_LEAST_ANSWERS, CROWDING_LEAST_CONTEXT_FACTOR, CROWDING_LEAST_STEP_SHARE = 45, 1.5, 0.1
 # A new server's usual speed counts as this many samples.
 PACE_PRIOR_SAMPLES = 3
 # A sample counts as within these multiples of its prediction, so no odd reply moves much.

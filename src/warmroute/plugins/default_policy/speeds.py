@@ -32,17 +32,21 @@ class LearnedSpeeds:
     mode: Mode = Mode.PREDICTIVE
 
 
-def learned_speeds(plugins: Iterable[Plugin]) -> dict[str, LearnedSpeeds]:
-    """By base model; "" for servers that list none. Empty if the config learns no speeds."""
+def learned_speeds(plugins: Iterable[Plugin], any_load: bool = False) -> dict[str, LearnedSpeeds]:
+    """By base model; "" for servers that list none. Empty if the config learns no speeds.
+
+    `any_load` corrects the speeds for loads unlike the present one. It takes a few ms a model.
+    """
     tracker = next((plugin for plugin in plugins if isinstance(plugin, Tracker)), None)
     groups = tracker.groups if tracker else {}
-    return {model: _copy(group) for model, group in groups.items() if group.servers}
+    return {model: _copy(group, any_load) for model, group in groups.items() if group.servers}
 
 
-def _copy(group: ModelGroup) -> LearnedSpeeds:
+def _copy(group: ModelGroup, any_load: bool) -> LearnedSpeeds:
     timing, traffic = group.timing, group.traffic
+    speeds = group.crowding.corrected(timing) if any_load else timing.speeds
     return LearnedSpeeds(
-        timing.speeds,
+        speeds,
         1 / timing.steps_per_prefill_token,
         {each.endpoint.name: (each.pace.decode, each.pace.prefill) for each in group.servers},
         timing.samples,
@@ -50,6 +54,6 @@ def _copy(group: ModelGroup) -> LearnedSpeeds:
         traffic.prompt_tokens,
         traffic.prefill_tokens,
         traffic.answer_tokens,
-        traffic.mean_work_seconds(timing.speeds),
+        traffic.mean_work_seconds(speeds),
         group.check.mode,
     )
