@@ -9,6 +9,7 @@ import signal
 import subprocess
 import venv
 from contextlib import ExitStack
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -22,8 +23,9 @@ from warmroute.config.loader import preset_text
 
 # tests/test_walkthrough.py runs the commands of its pages, in their order.
 COMMANDS = commands(set(PAGES) - {processes.ROOT / page for page in walkthrough.PAGES})
+KEY = "sk-manual-example"
 SHORT = {
-    "compare": ["--requests", 200, "--seeds", 1],
+    "compare": ["--requests", 200, "--max-requests", 3000, "--seeds", 1],
     "tune": ["--requests", 200, "--seeds", 1, "--trials", 3],
     "plan": ["--requests", 200, "--max-requests", 300, "--against", "none"],
     "calibrate": ["--longest-prompt", 1024],
@@ -50,6 +52,8 @@ def pointed_here(words, world):
         "0.0.0.0": "127.0.0.1",
         "8200": first.rpartition(":")[2],
         "REQUEST_ID": "first",
+        # The other tests go on with the first server.
+        "gpu-1": second.removeprefix("http://"),
     }
     unknown = [word for word in words if word not in ours and re.search(r":|\d\.\d+\.\d", word)]
     assert not unknown, "give these a stand-in, so that nothing else is contacted"
@@ -79,6 +83,7 @@ def write_inputs(words, world, folder):
     )
     texts["endpoints.yaml"] = yaml.safe_dump({"endpoints": servers})
     texts["inference-perf.yaml"] = yaml.safe_dump(bench)
+    texts["teams.yaml"] = yaml.safe_dump({"version": 1, "teams": [{"name": "a", "keys": [KEY]}]})
     texts["my.yaml"] = preset_text("llm-d")
     for name in texts if "--record" not in words else ["endpoints.yaml"]:
         (folder / name).write_text(texts[name])
@@ -86,8 +91,8 @@ def write_inputs(words, world, folder):
         processes.fetch(
             world.router.url + "/v1/completions", PROMPT, headers={"x-request-id": "first"}
         )
-    if "--engine" in words:
-        run(["calibrate", world.urls[0], *SHORT["calibrate"]], folder)
+    for name in (word for word in words if word.endswith(".json") and "--engine" in words):
+        run(["calibrate", world.urls[0], *SHORT["calibrate"], "-o", name], folder)
     for name in ("before", "after") if "--diff" in words else ():
         run(["bench", "-c", "inference-perf.yaml", "--out", name], folder)
 
@@ -114,7 +119,9 @@ def serve(words, folder):
         elif words[0] == "fleet":
             url = program.wait_until(lambda: "http://" in program.output).output.split()[0]
         url = url or f"http://127.0.0.1:{port}"
-        program.wait_until(lambda: b" the sun" in processes.fetch(url + "/v1/completions", PROMPT))
+        headers = {"authorization": f"Bearer {KEY}"}
+        ask = partial(processes.fetch, url + "/v1/completions", PROMPT, headers=headers)
+        program.wait_until(lambda: b" the sun" in ask())
         program.process.send_signal(signal.SIGINT)
         assert program.process.wait(20) == 0 and "Traceback" not in program.output
 
