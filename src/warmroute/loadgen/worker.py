@@ -12,6 +12,7 @@ from time import monotonic
 
 import uvloop
 
+from warmroute.child_process import follow_parent
 from warmroute.loadgen.ask import Ask
 from warmroute.loadgen.call import TOO_LONG, Call
 from warmroute.loadgen.plan import Plan, Schedule
@@ -36,7 +37,7 @@ class Worker:
 
     def work(self, number: int, workers: int) -> None:
         """Sends lists of rows, then a tally and the gaps between tokens. Any message stops it."""
-        signal.signal(signal.SIGINT, signal.SIG_IGN)
+        follow_parent()
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
         gc.freeze()
         gc.set_threshold(20_000, 20, 100)

@@ -1,19 +1,18 @@
 """Several policies on one workload, over several seeds, on all cores."""
 
-import gc
 import logging
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from dataclasses import asdict, dataclass, replace
 from functools import lru_cache
-from signal import SIG_IGN, SIGINT, signal
 from statistics import mean
 from typing import Any, NamedTuple
 
 from warmroute.report.capacity import Capacity
 from warmroute.sim.experiment import PRECISION, ROUGH_STEP, Experiment, Point
+from warmroute.sim.workers import worker_pool
 
 FORMAT_VERSION = 1
 # At this share of the ceiling, a fleet has next to no queues.
@@ -25,10 +24,8 @@ _base: Experiment
 def _start_worker(base: Experiment) -> None:
     global _base
     _base = base
-    signal(SIGINT, SIG_IGN)
     # The report lists ejections, and a line for each would bury it.
     logging.getLogger("warmroute.core.health").setLevel(logging.ERROR)
-    gc.set_threshold(50_000, 20, 100)
 
 
 @lru_cache(maxsize=8)
@@ -89,14 +86,9 @@ def steady_length(capacities: Iterable[Capacity], least: int) -> int:
     return int(max([least, *(each.length for each in capacities if each.rate)]))
 
 
-@contextmanager
-def workers(base: Experiment, jobs: int | None) -> Iterator[ProcessPoolExecutor]:
+def workers(base: Experiment, jobs: int | None) -> AbstractContextManager[ProcessPoolExecutor]:
     """A pool in which the functions above work on `base`."""
-    pool = ProcessPoolExecutor(jobs, initializer=_start_worker, initargs=(base,))
-    try:
-        yield pool
-    finally:
-        pool.shutdown(cancel_futures=True)
+    return worker_pool(_start_worker, base, jobs)
 
 
 @dataclass(frozen=True)

@@ -1,16 +1,15 @@
 """Chooses among designs. Each challenges the cheapest so far, at a size that would cost less."""
 
-import gc
 import logging
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, field, replace
-from signal import SIG_IGN, SIGINT, signal
 
 from warmroute.sim.experiment import Experiment
 from warmroute.sim.planner.sizing import Sized, next_cheaper, size
 from warmroute.sim.planner.trial import Design, Outcome, Trials
+from warmroute.sim.workers import worker_pool
 
 # vLLM's defaults for --max-num-batched-tokens on small and on large GPUs.
 BATCH_TOKENS = (2048, 8192)
@@ -28,9 +27,7 @@ _base: Experiment
 def _start_worker(base: Experiment) -> None:
     global _base
     _base = base
-    signal(SIGINT, SIG_IGN)
     logging.disable(logging.WARNING)
-    gc.set_threshold(50_000, 20, 100)
 
 
 def _size(design: Design, rate: float, guess: int | None, most: int | None) -> Sized:
@@ -83,11 +80,8 @@ class Answer:
 
 
 def answer(question: Question, jobs: int | None, on_step: Callable[[], None]) -> Answer:
-    pool = ProcessPoolExecutor(jobs, initializer=_start_worker, initargs=(question.base,))
-    try:
+    with worker_pool(_start_worker, question.base, jobs) as pool:
         return _Search(question, pool).run(on_step)
-    finally:
-        pool.shutdown(cancel_futures=True)
 
 
 class _Search:
