@@ -26,7 +26,8 @@ def test_a_plan_from_a_recording_predicts_the_measured_capacity(tmp_path):
             "bench", vllm.url, *LENGTHS, "--requests", 4, "--rate", 1, "--out", tmp_path / "a"
         )
         with processes.router([vllm.url], *TARGETS, "--record", recording) as router:
-            load = ("--rate", 0.5, 1, 1.5, "--duration", "40s", "--out", tmp_path / "recorded")
+            # One rate, as in each stage of the sweep. A plan keeps a recording's ups and downs.
+            load = ("--rate", 1.5, "--duration", "120s", "--out", tmp_path / "recorded")
             warmroute("bench", router.url, *LENGTHS, *load)
             router.process.send_signal(signal.SIGINT)
             assert router.process.wait(30) == 0
