@@ -26,8 +26,9 @@ def test_a_plan_from_a_recording_predicts_the_measured_capacity(tmp_path):
             "bench", vllm.url, *LENGTHS, "--requests", 4, "--rate", 1, "--out", tmp_path / "a"
         )
         with processes.router([vllm.url], *TARGETS, "--record", recording) as router:
-            # One rate, as in each stage of the sweep. A plan keeps a recording's ups and downs.
-            load = ("--rate", 1.5, "--duration", "120s", "--out", tmp_path / "recorded")
+            # A busy period, as the guide asks. It has one rate, like each stage of the sweep,
+            # because a plan keeps a recording's ups and downs.
+            load = ("--rate", 2.25, "--duration", "120s", "--out", tmp_path / "recorded")
             warmroute("bench", router.url, *LENGTHS, *load)
             router.process.send_signal(signal.SIGINT)
             assert router.process.wait(30) == 0
