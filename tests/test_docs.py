@@ -91,7 +91,8 @@ def test_the_architecture_page_names_every_package():
     page = (ROOT / "docs/develop/architecture.md").read_text()
     named = set(re.findall(r"^\| \d \| `(\w+)` \|", page, re.MULTILINE))
     packages = {path.parent.name for path in (ROOT / "src/warmroute").glob("*/__init__.py")}
-    assert named == packages | {"testing"}
+    modules = {path.stem for path in (ROOT / "src/warmroute").glob("[!_]*.py")}
+    assert named == packages | modules
 
 
 def test_the_alert_calls_a_server_slow_at_the_same_speed_as_the_log_and_the_dashboard():
