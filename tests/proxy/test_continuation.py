@@ -2,9 +2,12 @@
 
 import asyncio
 import json
+import tracemalloc
+from pathlib import Path
 
 import pytest
 
+import warmroute
 from tests.harness import STREAM_HEAD, chunk, post, reply, until
 from tests.proxy.test_disaggregation import ALWAYS
 from tests.wire.reciter import QUESTION, Reciter, heard
@@ -206,6 +209,45 @@ async def test_a_stream_that_cannot_go_on_ends_with_the_reason(lab, reason):
     assert answer.body.count(b"data:") == 5
     assert b"Where" not in answer.body
     assert await outcomes(router) == [outcome]
+
+
+@pytest.mark.parametrize(("room", "copies"), [(4 << 20, 1), (1000, 0)], ids=["kept", "no room"])
+async def test_an_open_stream_holds_no_more_of_its_prompt_than_is_counted(lab, room, copies):
+    size = 1 << 20
+    ours = tracemalloc.Filter(True, f"{Path(warmroute.__file__).parent}/*")
+    held = []
+
+    async def pause(stream, reader, writer):
+        writer.write(STREAM_HEAD + chunk(events(stream, 4)))
+        (flight,) = router.runtime.journal.open
+        await until(lambda: flight.leg.first_token_at)
+        traces = tracemalloc.take_snapshot().filter_traces([ours]).traces
+        held.append(sum(trace.size for trace in traces))
+        writer.write(chunk(stream.removeprefix(events(stream, 4))) + END)
+
+    router = await start(lab, pause, max_continuation_bytes=room)
+    tracemalloc.start()
+    try:
+        await router.post(CHAT | {"messages": [{"role": "user", "content": "x" * size}]}, ROUTE)
+    finally:
+        tracemalloc.stop()
+    assert [round(each / size) for each in held] == [copies]
+
+
+async def test_a_cut_stream_is_placed_by_its_prompt_each_time(lab):
+    placed_by = []
+
+    async def note_and_cut(stream, reader, writer):
+        (flight,) = router.runtime.journal.open
+        if not placed_by:  # As if it had been tokenised.
+            flight.request.token_ids = [b"abcd"]
+        placed_by.append((flight.request.prompts, flight.request.token_ids))
+        await after(3)(stream, reader, writer)
+
+    router = await start(lab, *[note_and_cut] * 3, servers=4, retries=3)
+    await router.post(CHAT, ROUTE)
+    assert QUESTION.encode() in b"".join(placed_by[0][0][0])
+    assert placed_by == [placed_by[0]] * 3
 
 
 async def test_cuts_use_up_the_retries(lab):

@@ -232,6 +232,13 @@ def test_a_stream_without_room_gives_back_what_it_took_and_spares_the_others():
     assert room.free == keeping.BLOCK_BYTES + 5
 
 
+def test_token_ids_take_room_and_go_with_the_stream():
+    kept = Kept(room := Room(1 << 20), b"body", [b"12345678"])
+    assert room.free == (1 << 20) - keeping.BLOCK_BYTES - 12
+    kept.release()
+    assert (room.free, kept.token_ids) == (1 << 20, ())
+
+
 def test_an_endless_stream_is_not_kept(monkeypatch):
     monkeypatch.setattr(keeping, "MAX_STREAM_BYTES", 3 * keeping.BLOCK_BYTES)
     kept = Kept(room := Room(1 << 20), b"")

@@ -5,6 +5,7 @@ the chance to be continued, and no request is refused.
 """
 
 import zlib
+from collections.abc import Sequence
 
 from warmroute.wire.body import Body
 from warmroute.wire.transcript import CannotContinue
@@ -30,7 +31,7 @@ class Room:
 
 
 class Kept:
-    """One request's body, and the events that its client has been sent."""
+    """One request's body and token ids, and the events that its client has been sent."""
 
     __slots__ = (
         "_blocks",
@@ -42,10 +43,12 @@ class Kept:
         "_size",
         "_space",
         "latest",
+        "token_ids",
     )
 
-    def __init__(self, room: Room, body: Body) -> None:
+    def __init__(self, room: Room, body: Body, token_ids: Sequence[bytes] = ()) -> None:
         self._room, self._body = room, body
+        self.token_ids = token_ids
         self._blocks: list[bytes] = []
         self._recent: list[bytes] = []
         # What is left of the block that `_recent` fills. It is paid for in advance.
@@ -55,7 +58,7 @@ class Kept:
         self._lost = ""
         # What was added last, even if nothing else is kept.
         self.latest = b""
-        self._charge(len(body) + BLOCK_BYTES)
+        self._charge(len(body) + sum(map(len, token_ids)) + BLOCK_BYTES)
 
     def add(self, events: bytes) -> None:
         self.latest = events
@@ -75,6 +78,7 @@ class Kept:
         self._lost = self._lost or why
         self._room.free += self._charged
         self._body, self._blocks, self._recent, self._charged = b"", [], [], 0
+        self.token_ids = ()
 
     def _pack(self) -> None:
         recent, self._recent = self._recent, []

@@ -212,6 +212,8 @@ class Relay:
             resumption.taken_up()
         leg, request = flight.sent_leg, flight.request
         self.body.release()
+        if resumption:  # After a cut, it reads the prompt again from the body that it keeps.
+            request.forget_prompt()
         self._opening = self.last_error = self._editor = self._steady = None
         self.status, self.streamed = status, streamed
         leg.progress = self._watcher = StreamWatcher() if self.streamed else BodyWatcher()

@@ -34,6 +34,7 @@ class Resumption:
         "_counts",
         "_engine_said",
         "_flight",
+        "_has_prompts",
         "_obstacle",
         "_seam",
         "_splice",
@@ -54,7 +55,9 @@ class Resumption:
         self.owes_usage = True
         self._flight, self._api, self._counts = flight, api, counts
         self._engine_said = ""
-        self.kept = Kept(room, given)
+        self.kept = Kept(room, given, flight.request.token_ids)
+        # False if the config routes without reading prompts.
+        self._has_prompts = bool(flight.request.prompts)
         self._seam: Seam | None = None
         self._splice: Splice | None = None
         self._obstacle: CannotContinue | None = None
@@ -107,6 +110,7 @@ class Resumption:
             try:
                 _, fields, events = self._read()
                 continuation.check(self._api, fields, events, _has_finished(events))
+                self._recall_prompt(fields)
             except CannotContinue as obstacle:
                 self.rule_out(obstacle)
         return not self._obstacle
@@ -186,6 +190,13 @@ class Resumption:
                 None if output is None else seam.output_tokens + output,
                 None if cached is None else min(cached, seam.prompt_tokens),
             )
+
+    def _recall_prompt(self, fields: Fields) -> None:
+        """The request forgot its prompt when the reply began, and needs it to be placed again."""
+        request = self._flight.request
+        if self._has_prompts and self._api.read_prompts:
+            request.prompts = self._api.read_prompts(fields)
+        request.token_ids = self.kept.token_ids
 
     def _end_without_server(self, fields: Fields, sent: Transcript) -> bytes | None:
         return continuation.missing_end(fields if self.owes_usage else {}, sent)
