@@ -2,9 +2,11 @@
 
 import asyncio
 import logging
+import math
 from collections.abc import Callable, Sequence
 from contextlib import aclosing
 from functools import cache, partial
+from http import HTTPStatus
 from time import monotonic
 from typing import Any
 
@@ -23,6 +25,10 @@ RELIST_SECONDS = 300.0
 FIRST_RETRY_SECONDS, LONGEST_RETRY_SECONDS = 0.2, 5.0
 # For a kind that is not installed, or that we may not read.
 ABSENT_RETRY_SECONDS = 30.0
+# An API server that is starting answers 403 until it has read the roles, and 404 until it has read
+# the CRDs. That takes it a few seconds, so a refusal that is new is believed only after this long.
+STARTING_SECONDS = 30.0
+_REFUSALS = {403: "the role does not allow it", 404: "its CRD is not installed"}
 
 _ALPHA = [("llm-d.ai", "v1alpha2"), (pools.OLDER_GROUP, "v1alpha2")]
 # The groups and versions of each kind, newest first.
@@ -124,6 +130,8 @@ class PoolWatch:
     ) -> None:
         """The first of `kinds` that exists. A lost watch starts over, or would miss deletions."""
         what, pause, said = kinds[0].__name__, FIRST_RETRY_SECONDS, ""
+        # The latest status, and since when it has stood. The very first is believed at once.
+        standing, since = None, -math.inf
         while True:
             began = monotonic()
             try:
@@ -141,22 +149,23 @@ class PoolWatch:
                                 del objects[item["metadata"]["name"]]
                             changed(list(objects.values()))
             except Exception as error:
+                if monotonic() - began > LONGEST_RETRY_SECONDS:  # It worked for a while.
+                    pause, standing = FIRST_RETRY_SECONDS, HTTPStatus.OK.value
                 if limit.expired():
                     continue
                 code = _status(error)
-                trouble = {403: "the role does not allow it", 404: "its CRD is not installed"}.get(
-                    code, f"status {code}" if code else type(error).__name__
-                )
+                if standing not in (None, code):
+                    since = monotonic()
+                standing = code
+                refusal = _REFUSALS.get(code) if monotonic() - since >= STARTING_SECONDS else None
+                trouble = refusal or (f"status {code}" if code else type(error).__name__)
                 if trouble != said and code != 410:
                     level = logging.INFO if optional and code == 404 else logging.WARNING
                     log.log(
                         level, "cannot follow each %s, so keeping those known: %s", what, trouble
                     )
                     said = trouble
-                if monotonic() - began > LONGEST_RETRY_SECONDS:
-                    pause = FIRST_RETRY_SECONDS
-                absent = optional and code in (403, 404)
-                await asyncio.sleep(ABSENT_RETRY_SECONDS if absent else pause)
+                await asyncio.sleep(ABSENT_RETRY_SECONDS if optional and refusal else pause)
                 pause = min(2 * pause, LONGEST_RETRY_SECONDS)
 
     async def _list(
