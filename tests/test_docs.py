@@ -15,7 +15,7 @@ from warmroute.cli.reference import reference
 from warmroute.config import endpoints, load_text, objectives
 from warmroute.observe.server_metrics import SLOW_BELOW
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").rglob("*.md"))]
 
 
 def blocks(language, pages=PAGES):
@@ -83,7 +83,7 @@ def test_links_lead_somewhere(page):
 
 def test_the_readme_links_to_every_page():
     readme, *others = PAGES
-    linked = set(re.findall(r"\]\((docs/[\w/-]+\.md)\)", readme.read_text()))
+    linked = set(re.findall(r"\]\(([\w/-]+\.md)\)", readme.read_text()))
     assert linked == {str(page.relative_to(ROOT)) for page in others}
 
 

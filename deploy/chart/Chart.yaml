@@ -1,6 +1,6 @@
 apiVersion: v2
 name: warmroute
 description: Routes each LLM request to where its prefix and LoRA adapter are warm.
-version: 0.1.0
-appVersion: 0.1.0
+version: 0.3.0
+appVersion: 0.3.0
 kubeVersion: ">=1.30.0-0"

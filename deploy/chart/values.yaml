@@ -3,7 +3,7 @@
 mode: standalone
 
 # Build it from the Dockerfile; none is published.
-image: warmroute:0.1.0
+image: warmroute:0.3.0
 imagePullSecrets: []
 
 pool:
