@@ -87,12 +87,14 @@ def grpc(data):
 
 
 def sse(data):
-    whole, cut, plain, editor = StreamWatcher(), StreamWatcher(), BodyWatcher(), Editor(3, "a", "b")
+    whole, cut, plain = StreamWatcher(), StreamWatcher(), BodyWatcher()
+    editors = [Editor(streamed, 3, {"model": str.upper}) for streamed in (True, False)]
     whole.feed(data[1:])
     for piece in halves(data):
         for watcher in (cut, plain):
             watcher.feed(piece)
-        editor.feed(piece, False)
+        for editor in editors:
+            editor.feed(piece, False)
     assert whole.events == cut.events
     assert all(n is None or n >= 0 for watcher in (whole, cut, plain) for n in watcher.usage)
 

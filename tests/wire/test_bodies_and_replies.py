@@ -110,7 +110,7 @@ def test_an_endless_line_takes_bounded_memory():
 @pytest.mark.parametrize("name", CAPTURES)
 @given(cuts=st.lists(st.floats(0, 1), max_size=30))
 def test_cached_tokens_are_corrected_wherever_the_reply_is_cut(name, cuts):
-    data, corrector = captured(name), Editor(3)
+    data, corrector = captured(name), Editor("stream" in name, 3, {})
     edges = [0, *sorted(int(cut * len(data)) for cut in cuts), len(data)]
     relayed = b"".join(corrector.feed(data[a:b], False) for a, b in itertools.pairwise(edges))
     relayed += corrector.feed(b"", True)

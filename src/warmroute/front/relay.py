@@ -26,7 +26,7 @@ from warmroute.wire import adapter_calls, errors, stored, verdicts
 from warmroute.wire.apis import CHAT, COMPLETIONS, Api
 from warmroute.wire.hidden_usage import Hider
 from warmroute.wire.replies import BodyWatcher, StreamWatcher, is_plain
-from warmroute.wire.reply_edits import Editor
+from warmroute.wire.reply_edits import Editor, Renames, replacing
 from warmroute.wire.transcript import CannotContinue
 from warmroute.wire.verdicts import Failed
 
@@ -217,10 +217,11 @@ class Relay:
         self._opening = self.last_error = self._editor = self._steady = None
         self.status, self.streamed = status, streamed
         leg.progress = self._watcher = StreamWatcher() if self.streamed else BodyWatcher()
-        if edit and (cached_tokens is not None or request.client_model or self._model_sent):
-            written = request.model.removesuffix(f":{request.adapter_field}")
-            asked = request.client_model or (self._model_sent and written)
-            self._editor = Editor(cached_tokens, self._model_sent or written, asked)
+        renames = self._renames()
+        # A transcription as plain text is all the model's, even if it reads as JSON.
+        is_protocol = streamed or not content_type or b"json" in content_type
+        if edit and (cached_tokens is not None or renames) and is_protocol:
+            self._editor = Editor(streamed, cached_tokens, renames)
         if self._shared.name_endpoint:
             added["x-warmroute-endpoint"] = leg.endpoint.name
         return added
@@ -353,6 +354,15 @@ class Relay:
             self.flight.refused_for_client = refusal.blames_client
             self._end(refusal.code)
             front.refuse(refusal)
+
+    def _renames(self) -> Renames:
+        """The reply's fields that the client is to see otherwise than the server writes them."""
+        request, renames = self.flight.request, {}
+        if request.client_model or self._model_sent:
+            written = request.model.removesuffix(f":{request.adapter_field}")
+            asked = request.client_model or written
+            renames["model"] = replacing(self._model_sent or written, asked)
+        return renames
 
     def _last_events(self, end: bytes) -> bytes:
         end = self._hider.feed(end, True) if self._hider else end
