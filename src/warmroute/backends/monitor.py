@@ -54,6 +54,8 @@ class Findings(Protocol):
 
     def set_models(self, endpoint: Endpoint, models: Mapping[str, Mapping[str, Any]]) -> None: ...
 
+    def set_needs_key(self, endpoint: Endpoint, needs_key: bool) -> None: ...
+
     def observe(self, endpoint: Endpoint, metrics: Metrics, now: float, due_at: float) -> None: ...
 
 
@@ -297,7 +299,10 @@ class Monitor:
             if self.endpoint.healthy:
                 self._say(path, f"reading {path} failed: it {error}")
             return None
-        hint = "; set WARMROUTE_BACKEND_KEY or --backend-key-file" if status in (401, 403) else ""
+        needs_key = status in (401, 403)
+        if page is self._listing and status < 500 and needs_key != self.endpoint.needs_key:
+            self._fleet.set_needs_key(self.endpoint, needs_key)
+        hint = "; set WARMROUTE_BACKEND_KEY or --backend-key-file" if needs_key else ""
         if status == 404 and how_to_enable:
             hint = f"; {how_to_enable}"
         elif 300 <= status < 400:

@@ -10,6 +10,7 @@ from warmroute.cluster.messages import (
     EndpointsFound,
     Finding,
     FoundQuiet,
+    KeyNeeded,
     ModelsChanged,
     ModelsListed,
     News,
@@ -108,6 +109,9 @@ class Leader:
     def set_models(self, endpoint: Endpoint, models: Mapping[str, Mapping[str, Any]]) -> None:
         self._everywhere(endpoint, ModelsListed(key_of(endpoint), models))
 
+    def set_needs_key(self, endpoint: Endpoint, needs_key: bool) -> None:
+        self._everywhere(endpoint, KeyNeeded(key_of(endpoint), needs_key))
+
     def observe(self, endpoint: Endpoint, metrics: Metrics, now: float, due_at: float) -> None:
         self._everywhere(endpoint, Scraped(key_of(endpoint), metrics, now, due_at))
 
@@ -127,6 +131,8 @@ class Leader:
         for e in self._fleet.endpoints.values():
             if e.models is not None:
                 self._links.tell(ModelsListed(key_of(e), e.models), number)
+            if e.needs_key is not None:
+                self._links.tell(KeyNeeded(key_of(e), e.needs_key), number)
             if e.scraped_at is not None:
                 self._links.tell(
                     Scraped(key_of(e), e.metrics, e.scraped_at, e.scrape_due_at), number
@@ -173,5 +179,7 @@ def _apply(finding: Finding, endpoint: Endpoint, fleet: Fleet) -> None:
             fleet.eject(endpoint, finding.trouble, finding.cache_lost)
         case ModelsListed():
             fleet.set_models(endpoint, finding.models)
+        case KeyNeeded():
+            fleet.set_needs_key(endpoint, finding.needs_key)
         case Scraped():
             fleet.observe(endpoint, finding.metrics, finding.at, finding.next_due_at)

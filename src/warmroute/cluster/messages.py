@@ -81,6 +81,12 @@ class ModelsListed:
 
 
 @dataclass(frozen=True)
+class KeyNeeded:
+    server: ServerKey
+    needs_key: bool
+
+
+@dataclass(frozen=True)
 class Scraped:
     server: ServerKey
     metrics: Metrics
@@ -101,7 +107,7 @@ class Answered:
 
 
 # What the leader has learned about one server.
-Finding = PassedCheck | Ejected | ModelsListed | Scraped
+Finding = PassedCheck | Ejected | ModelsListed | KeyNeeded | Scraped
 News = (
     LedgerEvents
     | EndpointsFound

@@ -46,6 +46,16 @@ class _Entry(Parameters):
     tpot_target_ms: float | None = Field(None, gt=0, lt=1e7)
     tokens_per_minute: Quantity | None = None
     max_open_requests: int | None = Field(None, ge=1, strict=True)
+    share_cache: Any = False
+
+    @field_validator("share_cache")
+    @classmethod
+    def _check_sharing(cls, shares: object) -> bool | frozenset[str]:
+        if isinstance(shares, list) and all(isinstance(model, str) for model in shares):
+            return frozenset(shares)
+        if shares is not None and not isinstance(shares, bool):
+            raise ValueError("should be true, false or a list of models")
+        return bool(shares)
 
     @field_validator("name")
     @classmethod
@@ -116,6 +126,9 @@ def describe(teams: Teams) -> str:
             "TPOT target in ms": team.tpot_target * 1000,
         }
         facts += [f"{what}: {value:,.12g}" for what, value in optional.items() if value]
+        if shares := team.shares_cache:
+            shared = "all models" if shares is True else ", ".join(sorted(shares))
+            facts.append(f"shares the cache of: {shared}")
         lines.append(printable(f"{team.name} ({'; '.join(facts)})"))
     return "\n".join(lines) or "No teams."
 
@@ -161,6 +174,7 @@ def _team(entry: _Entry) -> Team:
         (entry.tpot_target_ms or 0) / 1000,
         entry.tokens_per_minute or 0,
         entry.max_open_requests or 0,
+        entry.share_cache,
     )
 
 

@@ -62,6 +62,9 @@ class Attempts:
     def candidates(self, now: float) -> Sequence[Endpoint]:
         """The healthy servers for the request, never empty. Raises Refusal."""
         request, found = self._request, self._in_subset()
+        for narrow in request.narrowers:
+            if len(kept := narrow(found)) < len(found):
+                found = kept
         if request.catalog_name and (adapters := self._dispatcher.adapters):
             found = adapters.eligible(request, found, now)
         if request.stored_path and (holder := reach.holder(self._dispatcher, request)):

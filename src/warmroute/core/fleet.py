@@ -126,6 +126,9 @@ class Fleet:
         if self._names.read_list(endpoint) or changed:
             self._relist()
 
+    def set_needs_key(self, endpoint: Endpoint, needs_key: bool) -> None:
+        endpoint.needs_key = needs_key
+
     def set_labels(self, endpoint: Endpoint, labels: Mapping[str, str]) -> None:
         if labels != endpoint.labels:
             endpoint.labels = labels

@@ -44,6 +44,8 @@ class Metrics:
     # KV cache too.
     asleep: bool = False
     cache_discarded: bool = False
+    # Whether its prefix cache is switched on.
+    caches_prefixes: bool | None = None
 
     def shows_work_since(self, old: Metrics) -> bool:
         """A long prefill moves no counter, but it fills the KV cache."""
@@ -64,6 +66,7 @@ class Metrics:
             generated_tokens=self.generated_tokens,
             asleep=self.asleep,
             cache_discarded=self.cache_discarded,
+            caches_prefixes=self.caches_prefixes,
         )
 
 
@@ -95,6 +98,8 @@ class Endpoint:
     ejections_in_a_row: int = 0
     banned_until: float = 0.0
     health: Standing = field(default_factory=Standing, repr=False)
+    # Whether it has turned the router away from /v1/models. None until it has answered there.
+    needs_key: bool | None = None
 
     def anew(self) -> Endpoint:
         """The same server, with nothing known about it."""

@@ -1,6 +1,6 @@
 """A request as routing sees it, and the refusal that ends one early."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
@@ -82,6 +82,8 @@ class Request:
     stream_options: object = field(default=NOT_GIVEN, repr=False)
     # Its prompts' tokens by their size, if the router counts tokens. It outlives the prompts.
     prompt_estimate: int = 0
+    # Each keeps those of the given servers that may have it, or raises Refusal if none may.
+    narrowers: tuple[Callable[[Sequence[Any]], Sequence[Any]], ...] = field(default=(), repr=False)
 
     def header(self, name: str) -> str:
         """The header's value, or "" without one."""

@@ -1,6 +1,7 @@
 """A team: what the clients that hold one of its keys may do."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from urllib.parse import quote
 
 
 @dataclass(frozen=True, slots=True)
@@ -15,3 +16,15 @@ class Team:
     # For all workers and replicas together; 0 for no limit.
     tokens_per_minute: int = 0
     max_open_requests: int = 0
+    # Whether it shares the engines' prefix cache with other teams, or the models of which it does.
+    shares_cache: bool | frozenset[str] = False
+    # What keeps its prompts apart in the cache otherwise. No other team can work it out.
+    cache_salt: str = field(default="", repr=False)
+
+    def shares_cache_of(self, model: object) -> bool:
+        shares = self.shares_cache
+        return shares if isinstance(shares, bool) else type(model) is str and model in shares
+
+    def scoped(self, session: str) -> str:
+        """A session's id, as no other team can spell it: a team's name has no colon."""
+        return f"{quote(self.name)}:{session}"

@@ -5,7 +5,7 @@ from collections.abc import Awaitable
 from time import monotonic
 
 from warmroute.core import Leg, Refusal, Request
-from warmroute.extproc import messages, paths
+from warmroute.extproc import messages, paths, unedited
 from warmroute.extproc.grpc import Call, Gone
 from warmroute.extproc.messages import Message
 from warmroute.front.budget import HeldBody
@@ -16,7 +16,7 @@ from warmroute.wire import errors, headers
 from warmroute.wire.apis import PREFLIGHT, UNKNOWN, Api
 
 # Without accept-encoding the reply comes uncompressed, so its usage can be read.
-_REMOVED = headers.ROUTING | headers.CONSUMED | {b"accept-encoding"}
+_REMOVED = headers.CONSUMED | {b"accept-encoding"}
 # For a request whose end no gateway will report: guesses for a mid-sized model on one GPU.
 UNSEEN_SECONDS_PER_BYTE = 25e-6
 UNSEEN_SECONDS_PER_TOKEN = 0.025
@@ -28,6 +28,7 @@ class Stream:
         self._call, self._intake, self._obeys_subsets = call, intake, obeys_subsets
         self._api: Api | None = None
         self._team = NO_TEAM
+        # The request's headers as they came.
         self._given: dict[bytes, bytes] = {}
         self._body = HeldBody(intake.budget)
         self._sees_reply_body = True
@@ -78,7 +79,8 @@ class Stream:
             await self._pass_local_reply(first)
             return None
         self._check_modes(first)
-        given = self._given = messages.headers_of(first.request_headers)
+        self._given = messages.headers_of(first.request_headers)
+        given = dict(self._given)  # The intake edits these.
         method, path = given.get(b":method", b"POST"), given.get(b":path", b"")
         self._subset, self._only_picks = messages.subset_of(first), not path
         has_body = not first.request_headers.end_of_stream
@@ -92,7 +94,7 @@ class Stream:
             self._team = intake.check_key(target, given)
         if api is None:
             await self._write(
-                messages.immediate(200, intake.answer(method, target, self._team), {})
+                messages.immediate(200, intake.answer(method, target, given, self._team), {})
             )
             return None
         self._api = api
@@ -112,6 +114,7 @@ class Stream:
         target = paths.guess(given, self._body.data, self._is_open) if self._body.data else b""
         self._api = api = intake.find_route(target)[0] or UNKNOWN
         self._sees_reply_body = False
+        unedited.check(self._team, given, self._body.data)
         relay = self._start(intake.read(api, b"POST", target, given, self._body, self._team))
         await self._hand_over(relay, await self._pick(), given, {}, has_body)
         return relay
@@ -143,7 +146,9 @@ class Stream:
             put["traceparent"] = leg.traceparent.encode()
         if has_body:
             put["content-length"] = b"%d" % len(data)
-        remove = _REMOVED & given.keys()
+        came = self._given
+        put |= {name.decode(): value for name, value in given.items() if came.get(name) != value}
+        remove = (_REMOVED & came.keys()) | headers.reserved(came) | (came.keys() - given.keys())
         if self._intake.keys:
             remove |= {b"authorization", b"x-api-key"}
             if b"authorization" in given:

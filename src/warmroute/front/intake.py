@@ -23,7 +23,8 @@ from warmroute.core.teams import Team
 from warmroute.front.aliases import Aliases
 from warmroute.front.budget import Budget, HeldBody
 from warmroute.front.charges import Charges
-from warmroute.front.keys import NO_TEAM, Keys
+from warmroute.front.engine_key import EngineKey
+from warmroute.front.keys import NO_TEAM, Keys, wrong_key
 from warmroute.front.permissions import Permissions
 from warmroute.front.relay import Relay
 from warmroute.front.shared import Shared
@@ -60,9 +61,7 @@ class Intake:
         self._shared, self._dispatcher, self._readiness = shared, shared.dispatcher, readiness
         self.refusals = EarlyRefusals(shared.dispatcher, shared.journal, shared.telemetry.usage)
         self._backend_key = settings.backend_key
-        # Clients bring the engine's own key, and the engine does not ask for it on these.
-        leaves_keys_to_engines = settings.backend_key and not self.keys
-        self._unguarded = apis.unguarded(settings.allow_route) if leaves_keys_to_engines else ()
+        self.engine_key = None if self.keys else EngineKey(settings)
         self._depth, self._max_values = settings.max_json_depth, settings.max_json_values
         self._aliases = Aliases(shared.dispatcher, self._depth)
         self._safe_bytes = self._max_values // json_size.MOST_PER_BYTE
@@ -100,7 +99,7 @@ class Intake:
         team = self.keys.team_of(bearer.strip()) if scheme.lower() == b"bearer" else None
         team = team or self.keys.team_of(other.strip())
         if not team and target.partition(b"?")[0] != b"/health":
-            raise Refusal(401, "invalid_api_key", "The API key is missing or wrong.")
+            raise wrong_key()
         if self._backend_key:
             given[b"authorization"] = b"Bearer " + self._backend_key.encode()
         return team or NO_TEAM
@@ -110,13 +109,17 @@ class Intake:
         path = target.partition(b"?")[0].rstrip(b"/")
         return path in _OWN_PATHS or path.startswith(_ONE_MODEL)
 
-    def answer(self, method: bytes, target: bytes, team: Team = NO_TEAM) -> bytes:
+    def answer(
+        self, method: bytes, target: bytes, given: Mapping[bytes, bytes], team: Team = NO_TEAM
+    ) -> bytes:
         """The JSON for a request without a route. Raises Refusal, unless it is one of our own."""
         path = target.partition(b"?")[0]
         if not self.answers(path):
             raise self._no_such_route(path)
         if method not in (b"GET", b"HEAD"):
             raise Refusal(405, "method_not_allowed", "This route takes GET.")
+        if self.engine_key and path != b"/health":
+            self.engine_key.check(given)
         if path == b"/v1/models":
             return msgspec.json.encode({"object": "list", "data": self._models(team)})
         if path.startswith(_ONE_MODEL):
@@ -132,7 +135,7 @@ class Intake:
         api: Api,
         method: bytes,
         target: bytes,
-        given: Mapping[bytes, bytes],
+        given: dict[bytes, bytes],
         held: HeldBody,
         team: Team = NO_TEAM,
     ) -> Relay:
@@ -140,18 +143,19 @@ class Intake:
         began_at = monotonic()
         if method not in api.methods and (api is not apis.UNKNOWN or method == b"HEAD"):
             raise Refusal(405, "method_not_allowed", "This route does not take that method.")
-        if api.path in self._unguarded:
-            self._check_engine_key(given)
         name = given.get(b"x-request-id")
         usable = name and len(name) <= MAX_REQUEST_ID_BYTES
         request = Request(name.decode("latin-1") if name and usable else next(self._ids))
         request.headers, request.size = given, len(held.data)
+        if self.engine_key and api.path in self.engine_key.unguarded:
+            self.engine_key.guard(request)
         request.runs_model, request.generates = api.read_prompts is not None, api.generates
         request.ttft_target, request.tpot_target = self._ttft_target, self._tpot_target
         if request.size > self._safe_bytes:
             json_size.check(held.data, self._max_values)
         rewrite_to, check = "", None
         if team.name:
+            headers.confine(given, team)
             rewrite_to = self._join_team(request, team)
             check = partial(self._permissions.check_body, team, api, request)
         elif not headers.OURS.isdisjoint(given):
@@ -170,6 +174,8 @@ class Intake:
             self._read_body(api, request, held, rules, check, rewrite_to)
         else:
             held.data = body.skim(held.data, api, request, self._depth, rules, check)
+        if self.adapters and self.engine_key and self._backend_key:
+            self._check_before_loading(request, self.engine_key)
         if not self.stored_search:
             request.stored_path = ""
         elif not api.is_standard:
@@ -203,10 +209,11 @@ class Intake:
         """For draining: every request that waits goes on or is refused, and no other will wait."""
         self._dispatcher.queue.close(monotonic())
 
-    def _check_engine_key(self, given: Mapping[bytes, bytes]) -> None:
-        offered = given.get(b"authorization", b"").partition(b" ")[2].strip()
-        if not secrets.compare_digest(offered, self._backend_key.encode()):
-            raise Refusal(401, "invalid_api_key", "The API key is missing or wrong.")
+    def _check_before_loading(self, request: Request, key: EngineKey) -> None:
+        """The engine would ask for its key only after the router had loaded the adapter."""
+        self._dispatcher.fleet.resolve(named := Request(model=request.model))
+        if named.catalog_name:
+            key.check(request.headers)
 
     def _join_team(self, request: Request, team: Team) -> str:
         """Gives it what its key decides. Returns the model that a header rewrites it to, if any."""

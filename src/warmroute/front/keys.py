@@ -1,13 +1,16 @@
 """Which keys let a client in, and whose they are."""
 
 import asyncio
+import hmac
 import logging
 from collections.abc import Callable
+from dataclasses import replace
 
 from warmroute.backends.watched_file import WatchedFile
 from warmroute.config import teams
 from warmroute.config.settings import Settings
 from warmroute.config.teams import Teams, digest
+from warmroute.core import Refusal
 from warmroute.core.teams import Team
 
 log = logging.getLogger(__name__)
@@ -71,4 +74,18 @@ class Keys:
         if self._settings.teams_file:
             named = (team for team in self._teams.listed if team.name == DEFAULT_TEAM)
             default = next(named, Team(DEFAULT_TEAM))
-        self._by_key = {**dict.fromkeys(map(digest, self._plain), default), **self._teams.by_key}
+        by_key = {**dict.fromkeys(sorted(map(digest, self._plain)), default), **self._teams.by_key}
+        salted = {NO_TEAM.name: NO_TEAM}
+        for key, team in by_key.items():
+            if team.name not in salted:
+                salted[team.name] = replace(team, cache_salt=_cache_salt(key))
+        self._by_key = {key: salted[team.name] for key, team in by_key.items()}
+
+
+def wrong_key() -> Refusal:
+    return Refusal(401, "invalid_api_key", "The API key is missing or wrong.")
+
+
+def _cache_salt(first_key: bytes) -> str:
+    """From a secret that every replica has and no other team does. Later keys leave it alone."""
+    return hmac.digest(first_key, b"warmroute cache salt", "sha256").hex()

@@ -9,6 +9,7 @@ from warmroute.core import Refusal, Request
 from warmroute.core.dispatch import Dispatcher
 from warmroute.core.request import model_not_found
 from warmroute.core.teams import Team
+from warmroute.front import team_cache
 from warmroute.wire import forms, stored
 from warmroute.wire.apis import RESPONSES, UNKNOWN, Api
 from warmroute.wire.body import Body, Fields
@@ -25,11 +26,12 @@ class Permissions:
     def __init__(self, dispatcher: Dispatcher) -> None:
         self._dispatcher, self._fleet = dispatcher, dispatcher.fleet
 
-    def check_body(self, team: Team, api: Api, request: Request, fields: Fields) -> None:
-        """Like every check here, it raises Refusal."""
+    def check_body(self, team: Team, api: Api, request: Request, fields: Fields) -> Fields:
+        """Gives the fields to replace. Like every check here, it raises Refusal."""
         if team.models is not None and "{id}" not in api.path:
             self._check_fields(team.models, api, fields)
         self._note_stored(request, api, fields)
+        return team_cache.separate(team, api, request, fields)
 
     # Models. `allowed` is a team's list.
 
@@ -56,7 +58,7 @@ class Permissions:
             self.check_name(allowed, model)
         elif model or api is UNKNOWN or not self._covers_default_models(allowed):
             raise Refusal(400, "model_required", "With this key, a request must name its model.")
-        for part in _with_inner_objects(fields) if api.inner_fields else (fields,):
+        for part in _with_inner_objects(fields) if api.fields_in else (fields,):
             if not _ADAPTER_FIELDS.isdisjoint(part):
                 self._check_adapter_fields(allowed, part)
 

@@ -115,7 +115,10 @@ class Proxy:
             return
         try:
             if api is None:
-                client.answer(200, intake.answer(incoming.method, incoming.target, incoming.team))
+                page = intake.answer(
+                    incoming.method, incoming.target, incoming.headers, incoming.team
+                )
+                client.answer(200, page)
                 return
             relay = intake.read(
                 api,

@@ -83,6 +83,8 @@ class Sidecar(Proxy):
 
     async def start(self) -> None:
         self._intake.stored_search = None
+        if engine_key := self._intake.engine_key:
+            engine_key.closes_routes = False
         await super().start()
 
     def handle(self, client: ClientConnection, incoming: Incoming) -> None:

@@ -43,8 +43,8 @@ class Api:
     # The field that limits the answer's length, and the object that holds it, if not the body.
     max_tokens_field: str = "max_tokens"
     sampling_field: str = ""
-    # The way to an inner object whose fields the engine reads as it does the body's own.
-    inner_fields: tuple[str, ...] = ()
+    # The object that holds the request's options, if the body itself does not.
+    fields_in: str = ""
     # The field from which the prompt's exact tokens can be found, if there is one.
     tokenized_field: str = ""
     # Whether the media in its messages can go to encode servers.
@@ -96,7 +96,6 @@ VLLM_GENERATE = Api(
     generates=True,
     parser="vllmhttp-parser",
     sampling_field="sampling_params",
-    inner_fields=("sampling_params", "extra_args"),
     tokenized_field="token_ids",
     usage_on_request=True,
 )
@@ -137,7 +136,7 @@ APIS = (
         prompts.vertex,
         generates=True,
         parser="sglanghttp-parser",
-        inner_fields=("parameters",),
+        fields_in="parameters",
     ),
     # Vectors, labels and scores
     Api("/v1/embeddings", "embeddings", prompts.embeddings),
@@ -222,7 +221,7 @@ def read_by(parser: str) -> frozenset[str]:
 
 
 def unguarded(allowed: Iterable[str]) -> frozenset[str]:
-    """The paths that run a model, and that vLLM's --api-key leaves open to anyone."""
+    """The open paths that vLLM's --api-key leaves to anyone."""
     guarded = ("/v1/", "/v2/", "/inference/", "/cohere/")
-    paths = {api.path for api in APIS if api.read_prompts and not api.path.startswith(guarded)}
+    paths = {api.path for api in APIS if not api.path.startswith(guarded)}
     return frozenset(paths.difference(path.rstrip("/") for path in allowed))

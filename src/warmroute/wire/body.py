@@ -8,31 +8,19 @@ from typing import Any
 import msgspec
 
 from warmroute.core import Refusal, Request
-from warmroute.wire import forms, splitting, stored
+from warmroute.wire import forms, peer_fields, splitting, stored
 from warmroute.wire.apis import RESPONSES, UNKNOWN, Api
 from warmroute.wire.splitting import Rules
-
-# Fields that tell an engine which peer to contact. Only the router may set them.
-PEER_FIELDS = frozenset(
-    {
-        "kv_transfer_params",
-        "ec_transfer_params",
-        "bootstrap_host",
-        "bootstrap_port",
-        "bootstrap_room",
-        "encoder_urls",
-        "http_worker_ipc",
-        "kv_router_hint",
-    }
-)
 
 _decode = msgspec.json.Decoder().decode
 _decode_fields = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 
 Body = bytes | bytearray
 Fields = dict[str, Any]
-# It sees a body's fields, and may raise Refusal.
-Check = Callable[[Fields], None] | None
+# It sees a body's fields, and gives those to replace. It may raise Refusal.
+Check = Callable[[Fields], Fields] | None
+# As the new value of a field, it takes the field out.
+REMOVED = object()
 
 
 def read(
@@ -50,9 +38,7 @@ def read(
         fields = _parse_if_json(body, max_depth) if api is UNKNOWN else parse(body, max_depth)
     describe(fields, api, request)
     _note_ties(fields, api, request, rules)
-    if check:
-        check(fields)
-    return _cleaned(body, fields, api)
+    return _cleaned(body, fields, api, check)
 
 
 def describe(fields: Fields, api: Api, request: Request) -> None:
@@ -84,9 +70,7 @@ def skim(
     fields = _parse_if_json(body, max_depth)
     request.generates = request.generates and bool(fields)
     _note_ties(fields, api, request, rules)
-    if check:
-        check(fields)
-    return _cleaned(body, fields, api)
+    return _cleaned(body, fields, api, check)
 
 
 def _note_ties(fields: Fields, api: Api, request: Request, rules: Rules) -> None:
@@ -125,15 +109,12 @@ def _read_form(body: Body, api: Api, request: Request) -> Fields:
         raise
 
 
-def _cleaned(body: Body, fields: Fields, api: Api) -> Body:
-    if api.inner_fields:
-        inner: Any = fields
-        for name in api.inner_fields:
-            inner = inner.get(name) if type(inner) is dict else None
-        if type(inner) is dict and (named := PEER_FIELDS.intersection(inner)):
-            place = ".".join([*api.inner_fields, min(named)])
-            raise Refusal(400, "peer_not_allowed", f"Only the router may set {place}.")
-    return body if PEER_FIELDS.isdisjoint(fields) else _without_peers(body)
+def _cleaned(body: Body, fields: Fields, api: Api, check: Check) -> Body:
+    changes = check(fields) if check else {}
+    peer_fields.refuse_nested(fields, api)
+    if not peer_fields.NAMES.isdisjoint(fields):
+        changes |= dict.fromkeys(peer_fields.NAMES, REMOVED)
+    return _edited(body, changes) if changes else body
 
 
 def _parse_if_json(body: Body, max_depth: int) -> Fields:
@@ -195,5 +176,11 @@ def with_model(body: Body, model: str) -> bytes:
     return msgspec.json.encode(raw_fields(body) | {"model": model})
 
 
-def _without_peers(body: Body) -> bytes:
-    return msgspec.json.encode({k: v for k, v in raw_fields(body).items() if k not in PEER_FIELDS})
+def _edited(body: Body, changes: Fields) -> bytes:
+    fields = raw_fields(body)
+    for name, value in changes.items():
+        if value is REMOVED:
+            fields.pop(name, None)
+        else:  # Python's encoder, which can write all that its parser has read.
+            fields[name] = msgspec.Raw(json.dumps(value))
+    return msgspec.json.encode(fields)

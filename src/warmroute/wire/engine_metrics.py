@@ -17,6 +17,7 @@ _STARTED = Name(b"process_start_time_seconds")
 # Ranks that differ only in these work on the same requests, and each reports them.
 _SHARED_RANK = re.compile(rb'(?<![a-z_])(?:tp|pp|moe_ep)_rank="\d*"')
 # With priority scheduling, SGLang gives the total under this label, and then its parts.
+_CACHING = re.compile(rb'enable_prefix_caching="(True|False)"')
 _ALL_PRIORITIES = re.compile(rb'(?<![a-z_])priority=""')
 
 
@@ -57,6 +58,8 @@ def _read(
             metrics.kv_usage = min(usage, 1.0)
             break
     metrics.block_tokens, metrics.cache_tokens = map(int, _cache_sizes(page, names))
+    if (info := find_series(page, names.cache_info)) and (said := _CACHING.search(info[0][0])):
+        metrics.caches_prefixes = said[1] == b"True"
     metrics.max_adapters = int(_combine(max, find_series(page, names.adapter_slots)) or 0)
     if adapters := find_series(page, names.lora_info):
         # Every past combination stays on the page, and the value is when it last held.

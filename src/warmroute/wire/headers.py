@@ -37,7 +37,21 @@ ROUTING = frozenset(
         b"x-gateway-destination-endpoint-served",
         b"x-gateway-destination-endpoint-subset",
         b"x-llm-d-request-dropped-reason",
+        b"x-sgl-supernode-peer",
     }
+)
+# Each of SGLang's overrides replaces a field of the body. The others are for TensorRT-LLM's router.
+_ROUTING_PREFIXES = (b"x-override-", b"x-trtllm-")
+# With it SGLang unpacks a body, which the router could then not have checked.
+_UNPACK = b"x-body-compressed"
+
+# Removed from a team's request: a place in the engine's queue, and a session without an owner.
+NOT_FOR_TEAMS = frozenset(
+    {b"x-vllm-priority", b"x-sgl-routing-key", b"x-amzn-sagemaker-session-id"}
+)
+# The engines' names for a conversation's id. A team's are kept apart from those of other teams.
+_SESSIONS = frozenset(
+    {b"x-session-id", b"x-correlation-id", b"x-session-affinity", b"x-multi-turn-session-id"}
 )
 
 # These are addressed to the router, under llm-d's current and earlier names.
@@ -64,7 +78,7 @@ CONSUMED = OURS | frozenset(
 
 # Without accept-encoding the reply comes uncompressed, so its usage can be read.
 _REPLACED = frozenset({b"host", b"content-length", b"expect", b"accept-encoding", b"x-request-id"})
-_NOT_FORWARDED = HOP_BY_HOP | ROUTING | CONSUMED | _REPLACED
+_NOT_FORWARDED = HOP_BY_HOP | ROUTING | CONSUMED | _REPLACED | {_UNPACK}
 _NOT_RELAYED = HOP_BY_HOP | {b"content-length", b"x-request-id"}
 _UNSAFE = re.compile(r"[^ -~]")
 
@@ -88,6 +102,22 @@ def read_within(request: Request, priorities: Mapping[str, int], team: Team) -> 
     asked = priorities.get(_name(request, "inference-objective"), team.priority)
     request.priority, request.tenant = min(asked, team.priority), team.name
     return model
+
+
+def confine(given: dict[bytes, bytes], team: Team) -> None:
+    """Edits the headers of a team's request."""
+    for name in NOT_FOR_TEAMS:
+        given.pop(name, None)
+    for name in _SESSIONS:
+        if session := given.get(name):
+            given[name] = team.scoped(session.decode("latin-1")).encode("latin-1")
+
+
+def reserved(given: Mapping[bytes, bytes]) -> set[bytes]:
+    """Those that only the router may send to an engine."""
+    return {
+        name for name in given if name in ROUTING or name.startswith((*_ROUTING_PREFIXES, _UNPACK))
+    }
 
 
 def _name(request: Request, kind: str) -> str:
@@ -126,7 +156,13 @@ def forwarded(headers: Mapping[bytes, bytes], traceparent: str = "") -> bytes:
         headers = {**headers, b"traceparent": traceparent.encode()}
     if b"connection" in headers:
         drop = _with_named(drop, headers[b"connection"])
-    return b"".join([b"%b: %b\r\n" % pair for pair in headers.items() if pair[0] not in drop])
+    return b"".join(
+        [
+            b"%b: %b\r\n" % pair
+            for pair in headers.items()
+            if pair[0] not in drop and not pair[0].startswith(_ROUTING_PREFIXES)
+        ]
+    )
 
 
 def relayed(headers: list[tuple[bytes, bytes]], connection: bytes) -> bytes:

@@ -84,5 +84,9 @@ class Dialect:
     usage_by_default: bool = False
     # Whether `continuous_usage_stats` takes effect without `include_usage`.
     running_usage_alone: bool = False
+    # The routes on which a request's `cache_salt` reaches its prefix cache.
+    salted_routes: frozenset[str] = frozenset()
+    # Whether its API key closes all its inference routes, and not only those under /v1.
+    guards_every_route: bool = False
     # None if it cannot load adapters while it runs.
     adapters: AdapterRoutes | None = None

@@ -9,6 +9,10 @@ from warmroute.wire.prometheus import Name
 
 # The second is the name in older versions.
 INFO_PATHS = (b"/server_info", b"/get_server_info")
+# Its embeddings, scores, decisions and Ollama routes use the cache too, but have no salt.
+_SALTED_ROUTES = """
+    /v1/completions /v1/chat/completions /v1/responses /v1/messages /generate /vertex_generate
+"""
 
 
 def read_bootstrap_port(info: bytes) -> int | None:
@@ -44,6 +48,8 @@ SGLANG = Dialect(
     # Its /health generates a token, and waits up to 20 s for it.
     health_seconds=25.0,
     running_usage_alone=True,
+    salted_routes=frozenset(_SALTED_ROUTES.split()),
+    guards_every_route=True,
     adapters=AdapterRoutes(
         load=b"/load_lora_adapter",
         unload=b"/unload_lora_adapter",

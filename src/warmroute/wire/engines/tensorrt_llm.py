@@ -29,5 +29,7 @@ TRTLLM_SERVE = Dialect(
     # Reading its /metrics takes the records away from whoever else collects them.
     other_page=OtherPage(b"/prometheus/metrics", "tensorrt_llm", "turn on its return_perf_metrics"),
     usage_by_default=True,
+    # Its completions refuse the field, and its Responses and Messages ignore it.
+    salted_routes=frozenset({"/v1/chat/completions"}),
 )
 TRITON = Dialect("triton-tensorrt-llm", metrics=(_TRITON_NAMES,))

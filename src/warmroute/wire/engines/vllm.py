@@ -5,6 +5,13 @@ import re
 from warmroute.wire.engines.dialect import AdapterRoutes, Dialect, MetricNames
 from warmroute.wire.prometheus import Name
 
+# Its Cohere routes, /cohere/v2/chat and /v2/embed, drop the salt.
+_SALTED_ROUTES = """
+    /v1/completions /v1/chat/completions /v1/chat/completions/batch /v1/responses /v1/messages
+    /inference/v1/generate /v1/embeddings /pooling /classify /rerank /v1/rerank /v2/rerank
+    /score /v1/score /generative_scoring /v1/systemone
+"""
+
 
 def _names(prefix: bytes) -> MetricNames:
     def sleep_state(state: bytes) -> Name:
@@ -30,6 +37,7 @@ VLLM = Dialect(
     # /pause shows in no metric.
     pause_routes=((b"/is_sleeping", "is_sleeping"), (b"/is_paused", "is_paused")),
     continues_streams=True,
+    salted_routes=frozenset(_SALTED_ROUTES.split()),
     adapters=AdapterRoutes(
         load=b"/v1/load_lora_adapter",
         unload=b"/v1/unload_lora_adapter",
