@@ -1,10 +1,13 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: test lint demo docs fuzz soak
+.PHONY: test test-minimum lint demo docs fuzz soak
 
 test: lint .venv/envoy .venv/browser
 	$(BIN)/pytest -q -n 3 --dist loadfile
+
+test-minimum: .venv-minimum/installed .venv/envoy .venv/browser
+	.venv-minimum/bin/pytest -q -n 3 --dist loadfile
 
 lint: .venv/dev
 	$(BIN)/ruff check .
@@ -37,6 +40,16 @@ soak: .venv/dev
 
 .venv/dev: .venv/base requirements-dev.txt
 	$(BIN)/pip install -q -r requirements-dev.txt
+	touch $@
+
+# Each `>=` of pyproject.toml becomes `==`. The test tools keep their versions, so one that needs
+# more than a minimum fails the install instead of raising it.
+.venv-minimum/installed: pyproject.toml requirements-dev.txt
+	$(PYTHON) -m venv --clear $(@D)
+	sed -n '/^dependencies/,/^all =/p' pyproject.toml | grep -oE '[a-z0-9-]+>=[0-9.]+' \
+		| sed 's/>=/==/' | sort -u > $(@D)/minimum.txt
+	sed 's/^/^/; s/==.*/==/' $(@D)/minimum.txt | grep -vf - requirements-dev.txt > $(@D)/tools.txt
+	$(@D)/bin/pip install -q -r $(@D)/minimum.txt -r $(@D)/tools.txt -e .
 	touch $@
 
 # Apart, because it and xds-protos both have a package called envoy.
