@@ -42,13 +42,14 @@ soak: .venv/dev
 	$(BIN)/pip install -q -r requirements-dev.txt
 	touch $@
 
-# Each `>=` of pyproject.toml becomes `==`. The test tools keep their versions, so one that needs
-# more than a minimum fails the install instead of raising it.
+# Each `>=` of pyproject.toml becomes `==`. The test tools lose their pins, so that pip can find
+# versions that work with those.
 .venv-minimum/installed: pyproject.toml requirements-dev.txt
 	$(PYTHON) -m venv --clear $(@D)
 	sed -n '/^dependencies/,/^all =/p' pyproject.toml | grep -oE '[a-z0-9-]+>=[0-9.]+' \
 		| sed 's/>=/==/' | sort -u > $(@D)/minimum.txt
-	sed 's/^/^/; s/==.*/==/' $(@D)/minimum.txt | grep -vf - requirements-dev.txt > $(@D)/tools.txt
+	sed 's/^/^/; s/==.*/==/' $(@D)/minimum.txt | grep -vf - requirements-dev.txt \
+		| sed 's/==.*//' > $(@D)/tools.txt
 	$(@D)/bin/pip install -q -r $(@D)/minimum.txt -r $(@D)/tools.txt -e .
 	touch $@
 
