@@ -335,7 +335,7 @@ async def test_a_team_s_open_requests_are_limited_and_a_hang_up_frees_one(lab, s
 
 async def test_the_file_is_watched_and_no_state_of_it_opens_the_router(lab, teams, caplog):
     router = await lab.router(await lab.scripted(), teams_file=(file := teams(a={}, b={})))
-    twice = "version: 1\nteams: [{name: a, keys: [c-key]}, {name: b, keys: [c-key]}]"
+    twice = "version: 1\nteams: [{name: a, keys: [a-key, c-key]}, {name: b, keys: [c-key]}]"
     for text, problem in {"": "is empty", "teams: [": "not valid YAML", twice: "one team"}.items():
         file.write_text(text)
         await until(lambda problem=problem: problem in caplog.text)

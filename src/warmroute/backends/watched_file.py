@@ -8,17 +8,34 @@ import asyncio
 import logging
 import os
 import tempfile
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
 from hashlib import sha256
 from pathlib import Path
 from typing import ClassVar, Generic, TypeVar
 
-from warmroute.config import ConfigError
-from warmroute.config.document import read_text
+from warmroute.config import ConfigError, cuts
+from warmroute.config.cuts import Ending
+from warmroute.config.document import Problem, read_text
 
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
+
+# A text that may be cut short applies at this sight of it, which is after 10 s by default. A guess:
+# longer than a writer stalls, and short enough for a key that was deleted from the file's end.
+DOUBT_LOOKS = 20
+
+
+@dataclass(frozen=True)
+class Guard(Generic[T]):
+    """The further care that a file of keys needs."""
+
+    # For a refused text. It takes a part of the text in use and the refused one, and withdraws
+    # what only the first grants.
+    revoke: Callable[[str, str], Awaitable[None]]
+    # Raises ConfigError for what a text that may be cut short must never bring about.
+    check_doubted: Callable[[T], None] = lambda _: None
 
 
 class WatchedFile(Generic[T]):
@@ -36,6 +53,9 @@ class WatchedFile(Generic[T]):
         self._parser = parse
         # The last text that was acted on, whether it was taken or refused.
         self._tried = self._in_use = applied
+        # The last text that may be cut short, and will be judged again if it lasts.
+        self._doubted: str | None = None
+        self._inode = _inode_of(path)
         self._copy_name = sha256(bytes(path.absolute())).hexdigest()
 
     def read(self) -> T:
@@ -47,17 +67,20 @@ class WatchedFile(Generic[T]):
         self.keep(text)
         return found
 
-    async def watch(self, interval: float, what: str, apply: Callable[[T], None]) -> None:
+    async def watch(
+        self, interval: float, what: str, apply: Callable[[T], None], guard: Guard[T] | None = None
+    ) -> None:
         """`apply` may refuse a text too, by raising ConfigError."""
         self._catch_up(what, apply)
         try:
-            await self._follow(interval, what, apply)
+            await self._follow(interval, what, apply, guard)
         finally:
             self.refused.pop(self._path, None)
 
     def keep(self, text: str) -> None:
         """Notes that `text` is in use. `read` and `watch` do so by themselves."""
         self._tried = self._in_use = text
+        self._doubted = None
         if not self.copies:
             return
         try:
@@ -68,23 +91,71 @@ class WatchedFile(Generic[T]):
         except OSError as error:
             log.warning("cannot keep a copy of %s for new workers: %s", self._path, error.strerror)
 
-    async def _follow(self, interval: float, what: str, apply: Callable[[T], None]) -> None:
-        seen = self._tried
+    async def _follow(
+        self, interval: float, what: str, apply: Callable[[T], None], guard: Guard[T] | None
+    ) -> None:
+        seen, looks, replaced = self._tried, 0, False
         while True:
             await asyncio.sleep(interval)
             try:
-                text = await asyncio.to_thread(read_text, self._path, self._max_bytes)
+                inode_before, self._inode = self._inode, None
+                text, self._inode = await asyncio.to_thread(self._look)
+                if text != seen:
+                    seen, looks = text, 0
+                    replaced = inode_before not in (None, self._inode)
+                looks += 1
                 # Act on the second sight of a text: the first may be a half-written file.
-                if text == seen and text != self._tried:
-                    apply(await asyncio.to_thread(self._parse, text))
-                    self.keep(text)
+                is_new = looks > 1 and text != self._tried
+                if is_new or (looks == DOUBT_LOOKS and text == self._doubted):
+                    await self._take(text, replaced, not is_new, apply, guard)
                 if text == self._in_use:
                     self.refused.pop(self._path, None)
-                seen = text
             except ConfigError as error:
                 if self.refused.get(self._path) != (what, str(error)):
                     log.error("keeping the current %s: %s", what, error)
                 self.refused[self._path] = what, str(error)
+
+    async def _take(
+        self,
+        text: str,
+        replaced: bool,
+        has_lasted: bool,
+        apply: Callable[[T], None],
+        guard: Guard[T] | None,
+    ) -> None:
+        """Raises ConfigError.
+
+        A text that may be cut is taken once it `has_lasted`, or if its file `replaced` the one
+        before, as by a rename, which is how writers say that they have finished.
+        """
+        old = self._in_use
+        ending, reached = await asyncio.to_thread(cuts.judge, old, text)
+        may_be_meant = ending in (Ending.OPEN_LINE, Ending.SHORTER)
+        self._doubted = text if may_be_meant else None
+        try:
+            found = await asyncio.to_thread(self._parse, text)
+            if ending is Ending.CUT or not (ending is Ending.WHOLE or replaced):
+                if guard and may_be_meant:
+                    guard.check_doubted(found)
+                if not (may_be_meant and has_lasted):
+                    hint = "It will apply if it stays as it is." if may_be_meant else ""
+                    raise ConfigError([Problem(str(self._path), 0, (), ending.value, hint)])
+            apply(found)
+        except ConfigError:
+            if guard:
+                # A cut alone cannot have changed anything before it.
+                was_edited = has_lasted and ending is Ending.SHORTER and not old.startswith(text)
+                await guard.revoke(old if was_edited else reached, text)
+            raise
+        self.keep(text)
+
+    def _look(self) -> tuple[str, int | None]:
+        """The text and the inode. Raises ConfigError."""
+        while True:
+            inode = _inode_of(self._path)
+            text = read_text(self._path, self._max_bytes)
+            if inode == _inode_of(self._path):
+                return text, inode
 
     def _catch_up(self, what: str, apply: Callable[[T], None]) -> None:
         """What a new worker inherits from the supervisor is as old as the router."""
@@ -104,3 +175,10 @@ class WatchedFile(Generic[T]):
     def _parse(self, text: str) -> T:
         self._tried = text
         return self._parser(text, str(self._path))
+
+
+def _inode_of(path: Path) -> int | None:
+    try:
+        return path.stat().st_ino
+    except OSError:
+        return None

@@ -6,10 +6,10 @@ import logging
 from collections.abc import Callable
 from dataclasses import replace
 
-from warmroute.backends.watched_file import WatchedFile
-from warmroute.config import teams
+from warmroute.backends.watched_file import Guard, WatchedFile
+from warmroute.config import key_edits
 from warmroute.config.settings import Settings
-from warmroute.config.teams import Teams, digest
+from warmroute.config.teams import Teams, digest, is_teams_file
 from warmroute.core import Refusal
 from warmroute.core.teams import Team
 
@@ -40,14 +40,17 @@ class Keys:
         """Reads the files, and follows them. Raises ConfigError."""
         settings = self._settings
         if path := settings.api_key_file:
-            plain = WatchedFile(path, settings.max_config_bytes, teams.keys_from_text)
+            plain = WatchedFile(path, settings.max_config_bytes, key_edits.read_keys)
             self._use_plain(plain.read())
-            watch = plain.watch(WATCH_SECONDS, "API keys", self._use_plain)
+            watch = plain.watch(
+                WATCH_SECONDS, "API keys", self._use_plain, Guard(self._revoke_plain)
+            )
             self._tasks.append(asyncio.create_task(watch))
         if path := settings.teams_file:
-            listed = WatchedFile(path, settings.max_config_bytes, teams.from_text)
+            listed = WatchedFile(path, settings.max_config_bytes, key_edits.read_teams)
             self._use_teams(listed.read())
-            watch = listed.watch(WATCH_SECONDS, "teams", self._use_teams)
+            guard = Guard(self._revoke_of_teams, self._check_last_team)
+            watch = listed.watch(WATCH_SECONDS, "teams", self._use_teams, guard)
             self._tasks.append(asyncio.create_task(watch))
 
     def stop(self) -> None:
@@ -67,6 +70,28 @@ class Keys:
         self._teams = found
         self._index()
         self.on_teams(found)
+
+    def _check_last_team(self, found: Teams) -> None:
+        key_edits.check_last_team(self._teams, found, str(self._settings.teams_file))
+
+    async def _revoke_plain(self, old: str, refused: str) -> None:
+        removed = await asyncio.to_thread(key_edits.removed_keys, old, refused)
+        self._plain = frozenset(key for key in self._plain if digest(key) not in removed)
+        self._index_after_revoking()
+
+    async def _revoke_of_teams(self, old: str, refused: str) -> None:
+        if not is_teams_file(refused):  # Such as an error page that a script saved: no edit.
+            return
+        removed = await asyncio.to_thread(key_edits.removed_keys, old, refused)
+        left = {key: team for key, team in self._teams.by_key.items() if key not in removed}
+        self._teams = replace(self._teams, by_key=left)
+        self._index_after_revoking()
+
+    def _index_after_revoking(self) -> None:
+        before = len(self._by_key)
+        self._index()
+        if count := before - len(self._by_key):
+            log.warning("keys that a refused file lacks, and that no longer work: %d", count)
 
     def _index(self) -> None:
         """A key that is in both files is its team's."""
