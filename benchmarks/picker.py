@@ -75,7 +75,8 @@ def pair(urls, *flags, workers=False, command="serve"):
     """Two processes that each take half of the clients."""
     with ExitStack() as stack:
         flags = [*flags, "--workers", 2] if workers else flags
-        start = partial(processes.router, urls, *flags, command=command)
+        env = processes.STORE_KEY if "--store" in flags else None
+        start = partial(processes.router, urls, *flags, command=command, env=env)
         starts = [start()] if workers else [start(), start()]
         yield [
             stack.enter_context(each if command == "serve" else behind_envoy(each))

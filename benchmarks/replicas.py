@@ -20,8 +20,10 @@ TARGETS = ["--ttft-target-ms", 2000, "--tpot-target-ms", 50]
 
 
 def start(stack, layout, urls):
+    env = processes.STORE_KEY if "replicas" in layout and "no store" not in layout else None
+
     def router(*flags):
-        return stack.enter_context(processes.router(urls, *TARGETS, *flags)).url
+        return stack.enter_context(processes.router(urls, *TARGETS, *flags, env=env)).url
 
     if "replicas" not in layout:
         return router("--workers", 2 if "workers" in layout else 1)

@@ -90,6 +90,14 @@ tests:
   promql_expr_test:
   - {expr: *firing, eval_time: 20m, exp_samples: [{labels: '{alertname="WarmrouteServerFailing", model_server_endpoint="s"}', value: 1}]}
 
+- name: a server aborts its requests when it is scaled away
+  interval: 1m
+  input_series:
+  - {series: warmroute_stop_cuts_total, values: 0x10 4x50}
+  promql_expr_test:
+  - {expr: *firing, eval_time: 20m, exp_samples: [{labels: '{alertname="WarmrouteServerCutsOnStop"}', value: 1}]}
+  - {expr: *firing, eval_time: 50m, exp_samples: []}
+
 - name: a server turns ten times slower
   interval: 1m
   input_series:
@@ -105,6 +113,14 @@ tests:
   - {expr: *firing, eval_time: 20m, exp_samples: &refused [{labels: '{alertname="WarmrouteConfigRefused"}', value: 1}]}
   - {expr: *firing, eval_time: 50m, exp_samples: []}
   - {expr: *firing, eval_time: 70m, exp_samples: *refused}
+
+- name: the teams file is refused for a moment, and later for good
+  interval: 30s
+  input_series:
+  - {series: 'warmroute_file_refused{file="teams"}', values: 1 stale _x18 1x20}
+  promql_expr_test:
+  - {expr: *firing, eval_time: 2m, exp_samples: []}
+  - {expr: *firing, eval_time: 15m, exp_samples: [{labels: '{alertname="WarmrouteFileRefused"}', value: 1}]}
 
 - name: the store is lost
   interval: 1m

@@ -241,7 +241,7 @@ class Lab:
         proxy = front(runtime)
         await proxy.start()
         self.stack.push_async_callback(proxy.stop)
-        runner = await admin.start(runtime.views, runtime.readiness, runtime.dispatcher, settings)
+        runner = await admin.start(runtime.views, runtime.readiness, settings)
         self.stack.push_async_callback(runner.cleanup)
         session = await self.stack.enter_async_context(aiohttp.ClientSession())
         if wait:

@@ -18,6 +18,8 @@ from prometheus_client.parser import text_string_to_metric_families
 WARMROUTE = [sys.executable, "-m", "warmroute"]
 ROOT = Path(__file__).parents[1]
 ENVOY = ROOT / ".venv/envoy/envoy/_bin/envoy"
+# The environment of routers that share a store.
+STORE_KEY = {"WARMROUTE_STORE_KEYS": secrets.token_hex()}
 _given = set()
 
 

@@ -38,7 +38,7 @@ def test_a_command_s_flags_and_values_are_accepted(words, tmp_path, monkeypatch)
     """tests/test_walkthrough.py and tests/real/test_manual.py run them."""
     monkeypatch.chdir(tmp_path)
     for word in words:
-        if re.fullmatch(r"[\w-]+\.(yaml|yml|jsonl?)", word):
+        if re.fullmatch(r"[\w-]+\.(yaml|yml|jsonl?|key)", word):
             (tmp_path / word).touch()
     command = main.get_command(click.Context(main), words[0])
     assert command.make_context(words[0], words[1:]).params

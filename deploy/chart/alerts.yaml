@@ -69,6 +69,13 @@ groups:
       summary: "{{ $labels.model_server_endpoint }} fails {{ $value | humanizePercentage }} of its requests."
       runbook: docs/guides/troubleshooting.md#one-server-fails-requests
 
+  - alert: WarmrouteServerCutsOnStop
+    expr: sum by (namespace, job) (increase(warmroute_stop_cuts_total[30m])) > 0
+    labels: {severity: warning}
+    annotations:
+      summary: A model server cut open requests as it stopped.
+      runbook: docs/guides/troubleshooting.md#a-server-cuts-requests-as-it-stops
+
   - alert: WarmrouteServerSlow
     # A mean over time, since a server that is avoided gives few answers to go by.
     # The router's log and its dashboard call a server slow below the same speed.
@@ -89,6 +96,15 @@ groups:
     labels: {severity: warning}
     annotations:
       summary: The router refused a new config, and still runs the old one.
+      runbook: docs/guides/troubleshooting.md#a-config-change-has-no-effect
+
+  - alert: WarmrouteFileRefused
+    # A file that only may be cut short applies well within this minute.
+    expr: max by (namespace, job, file) (warmroute_file_refused) > 0
+    for: 1m
+    labels: {severity: warning}
+    annotations:
+      summary: "The router refuses its {{ $labels.file }} file, and goes by an earlier version."
       runbook: docs/guides/troubleshooting.md#a-config-change-has-no-effect
 
   - alert: WarmrouteStoreDisconnected

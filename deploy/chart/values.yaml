@@ -31,6 +31,7 @@ adapters:
 teams:
   secret: ""
 # A Secret that has a token under "token". /metrics then requires it, and the ServiceMonitor sends it.
+# With teams and without one, the chart makes a token.
 metricsToken:
   secret: ""
 
@@ -41,10 +42,12 @@ store:
   url: ""
   secret: ""
   # A Secret with the keys that encrypt what replicas share, one a line, under "keys".
+  # Without one, the chart makes a key.
   keysSecret: ""
 
 drainDelaySeconds: 5
-drainTimeoutSeconds: 60
+# As long as the router lets an answer take. A pod ends as soon as its requests have.
+drainTimeoutSeconds: 600
 
 envoy:
   enabled: false
@@ -88,6 +91,14 @@ destinationRule:
   enabled: false
   clusterDomain: cluster.local
   tls: {mode: SIMPLE, insecureSkipVerify: true}
+
+# For mode picker without envoy.enabled: who may call the picker, as a NetworkPolicy's `from`.
+networkPolicy:
+  enabled: true
+  # The pods of the Gateways in the release's namespace.
+  gateways:
+  - podSelector:
+      matchExpressions: [{key: gateway.networking.k8s.io/gateway-name, operator: Exists}]
 
 extraArgs: []
 extraEnv: []

@@ -82,7 +82,8 @@ def test_picker_workers_share_their_ports(fleet):
 
 def test_a_lost_store_means_local_routing_and_a_warning_without_its_password(fleet):
     store = f"valkey://:hunter2@127.0.0.1:{processes.free_port()}"
-    with processes.router(fleet.urls, env={"WARMROUTE_STORE": store}) as router:
+    env = {"WARMROUTE_STORE": store, "WARMROUTE_STORE_KEYS": "none"}
+    with processes.router(fleet.urls, env=env) as router:
         assert [bool(cached(router.url, 900)) for _ in range(2)] == [False, True]
         router.wait_until(lambda: "no store at 127.0.0.1" in router.output)
         assert "hunter2" not in router.output
@@ -96,7 +97,11 @@ MISTAKES = {
         [*URL, "--workers", "2", "--metrics-port", "{taken}"],
         "--metrics-port",
     ),
-    "a bad store": ([*URL, "--store", "valkey:6379"], "--store should be a URL"),
+    "a bad store": (
+        [*URL, "--store", "valkey:6379", "--store-key-file", "{keys}"],
+        "--store should be a URL",
+    ),
+    "a store without a key": ([*URL, "--store", "redis://127.0.0.1:{taken}"], "needs a key"),
     "a bad name": (["--endpoints-dns", "http://vllm"], "should be like"),
     "a selector alone": (["--endpoint-selector", "a=b"], "go together"),
     "no cluster": (["--pool-name", "p"], "no access to Kubernetes"),
@@ -106,7 +111,8 @@ MISTAKES = {
 @pytest.mark.parametrize(("flags", "message"), MISTAKES.values(), ids=MISTAKES)
 def test_mistakes(fleet, flags, message, tmp_path):
     ports = ["--port", str(processes.free_port()), "--metrics-port", "0"]
-    flags = [flag.format(taken=fleet.urls[0].rpartition(":")[2]) for flag in flags]
+    (keys := tmp_path / "keys").write_text("none\n")
+    flags = [flag.format(taken=fleet.urls[0].rpartition(":")[2], keys=keys) for flag in flags]
     env = {"KUBECONFIG": str(tmp_path / "absent"), "PATH": os.environ["PATH"]}
     command = [*processes.WARMROUTE, "serve", *ports, *flags]
     done = subprocess.run(command, capture_output=True, text=True, timeout=30, env=env)

@@ -77,7 +77,7 @@ def test_a_key_that_could_be_guessed_is_refused_and_not_shown(line):
 
 
 WARNINGS = {
-    "no key": ([], True, "are not encrypted, so"),
+    "no encryption": (["none"], True, "are not encrypted, so"),
     "step 1": (["None", NEW], True, "are not encrypted, so"),
     "step 2": ([NEW, "none"], True, "still accepted"),
     "no store": ([NEW], False, "no effect"),

@@ -26,7 +26,9 @@ def test_a_drain_holds_in_every_replica_and_waits_for_their_requests():
 
         def replica():
             flags = ["--store", store.url, "--name-endpoint"]
-            return stack.enter_context(processes.router(fleet.urls, *flags))
+            return stack.enter_context(
+                processes.router(fleet.urls, *flags, env=processes.STORE_KEY)
+            )
 
         one, two = replica(), replica()
         one.wait_until(lambda: one.metric("warmroute_peers") == 1)

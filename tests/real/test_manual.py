@@ -4,6 +4,7 @@ commands with our own hosts and for a short time."""
 import json
 import os
 import re
+import secrets
 import shutil
 import signal
 import subprocess
@@ -84,6 +85,7 @@ def write_inputs(words, world, folder):
     texts["endpoints.yaml"] = yaml.safe_dump({"endpoints": servers})
     texts["inference-perf.yaml"] = yaml.safe_dump(bench)
     texts["teams.yaml"] = yaml.safe_dump({"version": 1, "teams": [{"name": "a", "keys": [KEY]}]})
+    texts["store.key"] = secrets.token_hex() + "\n"
     texts["my.yaml"] = preset_text("llm-d")
     for name in texts if "--record" not in words else ["endpoints.yaml"]:
         (folder / name).write_text(texts[name])

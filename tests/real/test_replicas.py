@@ -23,8 +23,8 @@ def stack():
         yield stack
 
 
-def replica(stack, peers, *flags, keys=KEY, env=None):
-    flags = ["--store", stack.store.url, "--name-endpoint", *flags]
+def replica(stack, peers, *flags, keys=KEY, env=None, database=""):
+    flags = ["--store", stack.store.url + database, "--name-endpoint", *flags]
     env = (env or {}) | {"WARMROUTE_STORE_KEYS": keys}
     program = stack.enter_context(processes.router(stack.fleet.urls, *flags, env=env))
     return program.wait_until(lambda: program.metric("warmroute_peers") == peers)
@@ -127,3 +127,11 @@ def test_a_killed_worker_fails_only_the_streams_that_it_held(stack, victim):
         next_servers(router, results)
     assert 0 < failures(results).total() <= len(clients)
     router.wait_until(lambda: not in_flight(router))
+
+
+def test_fleets_in_different_databases_do_not_hear_each_other(stack):
+    apart = replica(stack, 0, database="/1")
+    # `apart` has spoken since before these two found each other.
+    one, _ = replica(stack, 0, database="/2"), replica(stack, 1, database="/2")
+    one.wait_until(lambda: one.metric("warmroute_peers") == 1)
+    assert apart.metric("warmroute_peers") == 0

@@ -29,7 +29,11 @@ def stack(tmp_path):
         stack.file.write_text(FILE)
         flags = ["--store", stack.store.url, "--teams-file", stack.file]
         stack.replicas = one, two = [
-            stack.enter_context(processes.router(stack.fleet.urls, *flags, "--workers", workers))
+            stack.enter_context(
+                processes.router(
+                    stack.fleet.urls, *flags, "--workers", workers, env=processes.STORE_KEY
+                )
+            )
             for workers in (1, 2)
         ]
         one.wait_until(

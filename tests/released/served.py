@@ -42,7 +42,7 @@ def routers(folder):
         flags = ["--config-file", folder / "config.yaml", "--workers", 2, "--health-interval", 0.2]
         flags += ["--endpoints-file", folder / "endpoints.yaml"]
         flags += ["--store", f"redis://127.0.0.1:{absent_store.getsockname()[1]}"]
-        full = stack.enter_context(processes.router([], *flags))
+        full = stack.enter_context(processes.router([], *flags, env=processes.STORE_KEY))
         (folder / "config.yaml").write_text(config + "# Edited, to cause a reload.\n")
         yield SimpleNamespace(fleet=fleet, plain=plain, full=full, folder=folder)
 

@@ -44,6 +44,9 @@ spec:
         - --endpoint-target-ports={{ join "," $v.pool.targetPorts }}
         {{- end }}
         - --workers={{ $v.workers }}
+        {{- if include "warmroute.hasStore" . }}
+        - --store-channel=warmroute:{{ .Release.Namespace }}/{{ .Release.Name }}
+        {{- end }}
         - --drain-delay={{ $v.drainDelaySeconds }}s
         - --drain-timeout={{ $v.drainTimeoutSeconds }}s
         {{- with $v.ttftTargetMs }}
@@ -82,11 +85,11 @@ spec:
         {{- else if $v.store.url }}
         - {name: WARMROUTE_STORE, value: {{ $v.store.url | quote }}}
         {{- end }}
-        {{- with $v.store.keysSecret }}
+        {{- with include "warmroute.storeKeysSecret" . }}
         - name: WARMROUTE_STORE_KEYS
           valueFrom: {secretKeyRef: {name: {{ . | quote }}, key: keys}}
         {{- end }}
-        {{- with $v.metricsToken.secret }}
+        {{- with include "warmroute.metricsTokenSecret" . }}
         - name: WARMROUTE_METRICS_TOKEN
           valueFrom: {secretKeyRef: {name: {{ . | quote }}, key: token}}
         {{- end }}

@@ -13,7 +13,7 @@ spec:
   - port: metrics
     path: /metrics
     interval: {{ .interval | quote }}
-    {{- with $.Values.metricsToken.secret }}
+    {{- with include "warmroute.metricsTokenSecret" $ }}
     authorization: {credentials: {name: {{ . | quote }}, key: token}}
     {{- end }}
 {{- end }}

@@ -80,9 +80,7 @@ async def start(runtime: Runtime, fronts: Sequence[FrontEnd], stack: AsyncExitSt
             log.info("serving on %s:%d", settings.host, front.port)
     if settings.metrics_port is not None and runtime.leads:
         try:
-            runner = await admin.start(
-                runtime.views, runtime.readiness, runtime.dispatcher, settings
-            )
+            runner = await admin.start(runtime.views, runtime.readiness, settings)
         except OSError as error:
             host, port = settings.metrics_host, settings.metrics_port
             raise cannot_listen(host, port, "--metrics-port", error) from None

@@ -80,6 +80,7 @@ class Runtime:
         self.telemetry.poll_errors = self.pools.read_errors.polls
         self.telemetry.extract_errors = self.pools.read_errors.extracts
         self.telemetry.reloads = self.reloading.outcomes
+        self.telemetry.refused_files = WatchedFile.refused
         self.journal = Journal(settings.decisions)
         workers = len(worker.paths) if worker else 1
         self.status = Status(
@@ -298,6 +299,7 @@ class Runtime:
             now = monotonic()
             self.intake.charges.follow_streams(now)
             self.telemetry.servers.tick(now)
+            self.telemetry.stop_cuts.tick(now)
             if self.leads:
                 self.telemetry.servers.log_changes()
             self.fleet.expire_metrics(now - stale_after)

@@ -15,10 +15,12 @@ from warmroute.app import lifecycle, process, supervisor
 from warmroute.cli import common, discovery, serving
 from warmroute.cli.common import PORT, Failed, Positive, Seconds
 from warmroute.cli.serving import FILE, setting
-from warmroute.config import Config, load_file, load_text, store_keys, teams, tracing
+from warmroute.config import Config, key_edits, load_file, load_text, store_keys, tracing
 from warmroute.config.document import read_text
 from warmroute.config.loader import preset_text
+from warmroute.config.pool import Pool
 from warmroute.config.settings import Recording, Settings
+from warmroute.observe import admin
 from warmroute.observe.recorder import new_recording
 from warmroute.workload import traces
 
@@ -91,13 +93,14 @@ options = common.together(
     ),
     click.option(
         "--store-channel",
-        help="The store's channel. By default warmroute, followed by the pool's name if any.",
+        help="The store's channel, which no other fleet may use. By default warmroute, followed by"
+        " the pool's name or selector if any.",
     ),
     click.option(
         "--store-key-file",
         type=FILE,
         help="Keys that encrypt what replicas share, one a line. The first encrypts, and any "
-        f"decrypts. Or set {store_keys.VARIABLE}.",
+        f"decrypts. --store needs one, or the word none. Or set {store_keys.VARIABLE}.",
     ),
     click.option(
         "--api-key-file",
@@ -189,12 +192,11 @@ def run(
     given["api_key_file"] = api_key_file if api_key_file and api_key_file.is_file() else None
     given["metrics_token"] = serving.secret(metrics_token_file, METRICS_TOKEN_VARIABLE)
     if path := given["teams_file"]:  # Here, so that its problems are told once, not by each worker.
-        teams.from_text(read_text(path, given["max_config_bytes"]), str(path))
+        key_edits.read_teams(read_text(path, given["max_config_bytes"]), str(path))
     given |= _tracing(given["otlp_endpoint"], given.pop("tracing", True))
-    named = f":{pool.namespace}/{pool.name}" if pool and pool.name else ""
-    settings = serving.settings(
-        pool=pool, store_channel=store_channel or f"warmroute{named}", **given
-    )
+    settings = serving.settings(pool=pool, store_channel=store_channel or channel_of(pool), **given)
+    if admin.metrics_lack_a_token(settings):
+        common.show_warnings([admin.METRICS_NEED_A_TOKEN])
     common.show_warnings(config.warnings)
     fixed = serving.endpoints("--endpoints", endpoints)
     if not (fixed or settings.endpoints_file or settings.endpoints_dns or pool or config.discovery):
@@ -223,11 +225,22 @@ def recording(path: Path | None, max_bytes: int) -> Iterator[Recording | None]:
         yield begun
 
 
+def channel_of(pool: Pool | None) -> str:
+    """The default channel in the store. Routers of different pods are different fleets."""
+    if pool and pool.name:
+        return f"warmroute:{pool.namespace}/{pool.name}"
+    if pool and pool.selection:
+        return f"warmroute:{pool.namespace}/{pool.selection.selector}"
+    return "warmroute"
+
+
 def _store_keys(file: Path | None, *, has_store: bool) -> tuple[str, ...]:
     try:
         keys = store_keys.from_lines(serving.secrets(file, store_keys.VARIABLE))
     except ValueError as error:
         raise Failed(f"{file or store_keys.VARIABLE}: {error}") from None
+    if has_store and not keys:
+        raise Failed(store_keys.KEY_NEEDED)
     common.show_warnings(store_keys.warnings(keys, has_store))
     return keys
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import click
+from click.core import ParameterSource
 
 from warmroute.cli import common
 from warmroute.cli.common import PORT, Failed, Seconds, Size
@@ -69,7 +70,8 @@ options = common.together(
     setting(
         "--drain-timeout",
         Seconds(allow_zero=True),
-        "After the drain delay, give open requests this long to finish.",
+        "After the drain delay, give open requests this long to finish. Unless it is set, it"
+        " follows --response-timeout.",
     ),
     setting("--max-body-bytes", Size(), "Largest request body."),
     setting(
@@ -103,7 +105,13 @@ def settings(
 ) -> Settings:
     key, token = secret(backend_key_file, KEY_VARIABLE), secret(debug_token_file, TOKEN_VARIABLE)
     given |= {name: "" for name in ("host", "metrics_host") if given.get(name) == "*"}
+    if "response_timeout" in given and _is_default("drain_timeout"):
+        given["drain_timeout"] = given["response_timeout"]
     return Settings(backend_key=key, debug_token=token, **given)
+
+
+def _is_default(parameter: str) -> bool:
+    return click.get_current_context().get_parameter_source(parameter) is ParameterSource.DEFAULT
 
 
 def secret(file: Path | None, variable: str) -> str:

@@ -32,13 +32,15 @@ class Store:
         """
         self.connected = False
         self._url = url.replace("valkey", "redis", 1) if url.startswith("valkey") else url
-        self._channel, self._peers, self._group = channel, peers, group
-        self._seal = Seal(keys, channel)
+        self._peers, self._group = peers, group
         self._logged_causes: set[str] = set()
         try:
-            self._client()
+            database = self._client().connection_pool.connection_kwargs.get("db")
         except ValueError:
             raise ValueError("--store should be a URL such as redis://valkey:6379") from None
+        # The store hands a message to a channel's subscribers in every database.
+        self._channel = f"{channel}@{database}" if database else channel
+        self._seal = Seal(keys, self._channel)
         self._where = urlsplit(url).netloc.rpartition("@")[2] or urlsplit(url).path
         self._waiting: deque[bytes] = deque(maxlen=MAX_WAITING)
         self._has_waiting = asyncio.Event()

@@ -74,7 +74,8 @@ class Settings:
     response_timeout: float = 600.0
     client_timeout: float = 60.0
     drain_delay: float = 5.0
-    drain_timeout: float = 30.0
+    # An answer that is not streamed may take as long as `response_timeout`.
+    drain_timeout: float = response_timeout
 
     max_body_bytes: int = 32 << 20
     max_header_bytes: int = 64 << 10

@@ -7,6 +7,11 @@ VARIABLE = "WARMROUTE_STORE_KEYS"
 NO_KEY = "none"
 # A reader of the channel can try keys at leisure. As hexadecimal digits, this is 128 bits.
 SHORTEST_KEY_CHARS = 32
+KEY_NEEDED = (
+    "--store needs a key, or whoever can reach the store could drain servers and test guesses at"
+    " prompts. Make one with `openssl rand -hex 32`, and give it to every replica in"
+    f' --store-key-file or {VARIABLE}. To do without, give the word "{NO_KEY}".'
+)
 
 
 def from_lines(lines: Sequence[str]) -> tuple[str, ...]:
@@ -28,8 +33,6 @@ def warnings(keys: Sequence[str], has_store: bool) -> list[str]:
     if not has_store:
         return ["store keys have no effect without --store"] if keys else []
     risk = "messages in the store are not encrypted, so its readers can test guesses at prompts"
-    if not keys:
-        return [f"{risk}. Give every replica the same --store-key-file, or set {VARIABLE}."]
     if keys[0] == NO_KEY:
         return [f'{risk}: the first store key is "{NO_KEY}"']
     if NO_KEY in keys:

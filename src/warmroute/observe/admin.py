@@ -14,7 +14,6 @@ from aiohttp import web
 
 from warmroute.config.settings import Settings
 from warmroute.core import Refusal
-from warmroute.core.dispatch import Dispatcher
 from warmroute.core.readiness import Readiness
 from warmroute.net import tls
 from warmroute.observe import explanation
@@ -32,11 +31,14 @@ _PAGE_HEADERS = {
     "cache-control": "no-cache",
 }
 REQUESTS_LISTED, MOST_REQUESTS_LISTED = 50, 500
+NO_TOKEN = "none"
+METRICS_NEED_A_TOKEN = (
+    "With teams, /metrics needs a token beyond loopback. Set WARMROUTE_METRICS_TOKEN to one, or to"
+    f' "{NO_TOKEN}" to let anyone read it.'
+)
 
 
-async def start(
-    views: Views, readiness: Readiness, dispatcher: Dispatcher, settings: Settings
-) -> web.AppRunner:
+async def start(views: Views, readiness: Readiness, settings: Settings) -> web.AppRunner:
     async def metrics(_: web.Request) -> web.Response:
         page = await views.metrics()
         return web.Response(body=page, headers={"content-type": "text/plain; version=0.0.4"})
@@ -45,10 +47,10 @@ async def start(
         return web.Response(text="ok\n")
 
     async def readyz(_: web.Request) -> web.Response:
-        # With flow control, requests must reach an empty pool's router for it to be scaled up.
-        if readiness.ready or (dispatcher.gate and readiness.settled and not readiness.draining):
+        # Requests must reach an empty pool's router, or no demand would ever scale the pool up.
+        if readiness.ready or (readiness.settled and not readiness.draining):
             return web.Response(text="ok\n")
-        why = "draining" if readiness.draining else "no healthy model server"
+        why = "draining" if readiness.draining else "looking for model servers"
         return web.Response(status=503, text=why + "\n")
 
     async def endpoints(_: web.Request) -> web.Response:
@@ -102,8 +104,8 @@ async def start(
     @web.middleware
     async def guard(request: web.Request, handler: Any) -> web.StreamResponse:
         refusal = None if request.path in _OPEN else _check_access(request, settings)
-        if request.path == "/metrics" and settings.metrics_token:
-            refusal = _check_token(request, settings.metrics_token, "metrics")
+        if request.path == "/metrics":
+            refusal = _check_metrics_access(request, settings)
         if request.method not in _READS and _from_a_page(request):
             refusal = _refuse(403, "A web page cannot change the router; use the command line.")
         response: web.StreamResponse = await handler(request) if refusal is None else refusal
@@ -163,6 +165,19 @@ def _check_access(request: web.Request, settings: Settings) -> web.Response | No
             return None
         return _refuse(403, "Beyond loopback this needs a token; set WARMROUTE_DEBUG_TOKEN.")
     return _check_token(request, token, "debug")
+
+
+def _check_metrics_access(request: web.Request, settings: Settings) -> web.Response | None:
+    if metrics_lack_a_token(settings):
+        return _refuse(403, METRICS_NEED_A_TOKEN)
+    token = settings.metrics_token
+    return None if token in ("", NO_TOKEN) else _check_token(request, token, "metrics")
+
+
+def metrics_lack_a_token(settings: Settings) -> bool:
+    """They name each team and its use, which other teams must not learn."""
+    is_exposed = settings.teams_file is not None and not is_loopback(settings.metrics_host)
+    return is_exposed and not settings.metrics_token
 
 
 def _check_token(request: web.Request, token: str, kind: str) -> web.Response | None:

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from importlib.metadata import version
 from itertools import chain
+from pathlib import Path
 from typing import NamedTuple
 
 from prometheus_client import ProcessCollector, generate_latest
@@ -30,6 +31,7 @@ from warmroute.observe.line_file import LineFile
 from warmroute.observe.log_output import dropped_log_lines
 from warmroute.observe.plugin_metrics import PREFIX, by_key, counter, gauge
 from warmroute.observe.request_metrics import LAYOUT, ModelStats, RequestMetrics
+from warmroute.observe.stop_cuts import StopCuts
 from warmroute.observe.usage_metrics import UsageMetrics
 
 # The pool label of a router that has no --pool-name.
@@ -61,6 +63,8 @@ class Telemetry:
         self._pool_name = pool_name or DEFAULT_POOL
         self._by_worker = by_worker
         self.reloads: Counter[str] = Counter()
+        # Watched files that are not in force as they stand: what each holds, and why not.
+        self.refused_files: Mapping[Path, tuple[str, str]] = {}
         self.decision_seconds = series.Timings(series.STEP_SECONDS)
         self.retries = 0
         # The files that lines are written to, by name.
@@ -74,6 +78,8 @@ class Telemetry:
         self.scheduling = scheduling_metrics.SchedulingMetrics()
         self.servers = server_metrics.ServerMetrics(dispatcher.fleet)
         dispatcher.ledger.listen(self.servers)
+        self.stop_cuts = StopCuts()
+        dispatcher.ledger.listen(self.stop_cuts)
         self._flows = flow_metrics.FlowMetrics(dispatcher, self._models, self._pool_name)
         # By source and extractor: pages of servers that did not come, or were not understood.
         self.poll_errors: Counter[tuple[str, str]] = Counter()
@@ -115,6 +121,11 @@ class Telemetry:
             found.append(counter("warmroute_continuations", meaning, ["outcome"], rows))
         if rows := by_key(self.reloads):
             found.append(counter("warmroute_reloads", "Changes of config.", ["outcome"], rows))
+        if rows := by_key({what: 1 for what, _ in self.refused_files.values()}):
+            meaning = "1 while a watched file is not in force as it stands."
+            found.append(gauge("warmroute_file_refused", meaning, ["file"], rows))
+        meaning = "Attempts that a server cut as it stopped."
+        found.append(CounterMetricFamily("warmroute_stop_cuts", meaning, self.stop_cuts.total))
         lost = {name: file.dropped for name, file in self.outputs.items()}
         rows = by_key(lost | {"log": dropped_log_lines()})
         found.append(counter("warmroute_dropped_lines", "Lines that were lost.", ["output"], rows))
