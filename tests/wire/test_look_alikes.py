@@ -7,7 +7,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from warmroute.wire import json_members
+from warmroute.front.opening import Opening
+from warmroute.wire import json_members, replies, verdicts
 from warmroute.wire.reply_edits import Editor, replacing
 
 LOOK_ALIKES = [
@@ -137,3 +138,36 @@ def test_a_long_output_is_passed_on_as_it_comes():
         list(members.feed(part))
         assert len(members.held) <= json_members.MAX_MEMBER_BYTES
     assert edited(parts, False) == b"".join(parts[:-1]) + b'0],"model":"asked"}'
+
+
+@pytest.mark.parametrize("make", REPLIES)
+@seeded
+@given(free=NESTED, cuts=CUTS)
+def test_only_the_protocol_s_own_fields_are_judged_and_counted(make, free, cuts):
+    data = make(free, "served", 32)
+    streamed = data.startswith(b"data:")
+    assert (verdicts.in_events(data) if streamed else verdicts.in_body(data, b"")) is None
+    for parts in ([data], pieces(data, cuts)):
+        watcher = replies.StreamWatcher() if streamed else replies.BodyWatcher()
+        for part in parts:
+            watcher.feed(part)
+        assert watcher.usage == (37, 8, 32)
+
+
+@seeded
+@given(free=NESTED)
+def test_a_response_that_repeats_its_request_has_not_begun_its_answer(free):
+    created = response_stream([free, LOOK_ALIKES], "served", 32).partition(b"\n")[0] + b"\n\n"
+    watcher = replies.StreamWatcher()
+    watcher.feed(created)
+    assert (watcher.has_text, watcher.usage) == (False, (None, None, None))
+    assert not verdicts.has_finished(created)
+
+
+def test_a_token_id_without_text_is_a_first_token():
+    opening, watcher = Opening(200, b"text/event-stream"), replies.StreamWatcher()
+    for ids, has_token in (([], False), ([504], True)):
+        event = events({"choices": [{"token_ids": ids}], "prompt_token_ids": [1]})
+        opening.data += event
+        watcher.feed(event)
+        assert (opening.is_complete(False), watcher.has_text) == (has_token, has_token)

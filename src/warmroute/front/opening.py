@@ -2,7 +2,7 @@
 
 from warmroute.core.faults import Fault
 from warmroute.wire import verdicts
-from warmroute.wire.replies import TEXT
+from warmroute.wire.replies import has_text
 from warmroute.wire.verdicts import Failed
 
 # Past this, a reply is relayed as it comes, and can no longer be tried again.
@@ -34,7 +34,7 @@ class Opening:
             return False
         events = self._whole_events()
         count = events.count(b"data:")
-        if count >= self.min_events and (count > MAX_OPENING_EVENTS or TEXT.search(events)):
+        if count >= self.min_events and (count > MAX_OPENING_EVENTS or has_text(events)):
             return True
         return verdicts.in_events(events) is not None
 
@@ -43,9 +43,9 @@ class Opening:
         if not self.streamed:
             return verdicts.in_body(self.data, self.content_type) if done else None
         events = self.data if done else self._whole_events()
-        if (b"error" in events or b"abort" in events) and (failed := verdicts.in_events(events)):
+        if failed := verdicts.in_events(events):
             return failed
-        if done and not (TEXT.search(self._whole_events()) or verdicts.has_finished(events)):
+        if done and not (has_text(self._whole_events()) or verdicts.has_finished(events)):
             return Failed(Fault.EMPTY, len(events))
         return None
 

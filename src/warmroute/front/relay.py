@@ -114,6 +114,12 @@ class Relay:
         return self._editor is not None or (self.streamed and self._hider is not None)
 
     @property
+    def is_judged_whole(self) -> bool:
+        """Whether the reply that has begun is an answer only if its whole body says so."""
+        has_answer = self.api.read_prompts is not None and not self.api.raw_reply
+        return has_answer and not self.streamed and self.status < 300
+
+    @property
     def is_mid_answer(self) -> bool:
         """Whether the client has had the first token, and every event that has been read."""
         return self._watcher.has_text and not (self._half_event or self.held_back)
@@ -180,11 +186,14 @@ class Relay:
         elif failed := opening.failure(done):
             if failed.fault is Fault.ERROR_EVENT:
                 self.last_error = opening
+                if not opening.streamed:  # No client looks for an error in a whole reply with 200.
+                    opening.status = failed.status
             if self._outgrew(failed.status, opening.data[failed.at :]):
                 return None
             if failed.blames_server and flight.retry(failed.servers_fault, monotonic()):
                 return None
-            if failed.fault is not Fault.ERROR_EVENT and flight.sent_leg.fault:
+            tells_client = failed.fault is Fault.ERROR_EVENT and opening.streamed
+            if not tells_client and flight.sent_leg.fault:
                 flight.fault(failed.fault, refusal_for(failed.fault), monotonic())
                 return None
         return opening.data
@@ -250,7 +259,8 @@ class Relay:
         if self.streamed:
             if self._half_event or data[-2:] != b"\n\n":
                 data = self._whole_events(data, done)
-            if (b"error" in data or b'"abort"' in data) and (failed := verdicts.in_events(data)):
+            had_text = self._watcher.has_text
+            if failed := verdicts.in_events(data, had_text) or self._ends_empty(data, done):
                 return self._failed_in_stream(data, failed, done)
         return self._pass_on(data, done)
 
@@ -287,11 +297,12 @@ class Relay:
         self.resumption.rule_out(obstacle)
         self.abort(refusal_for(self.resumption.first_leg.fault or Fault.BROKEN))
 
-    def judge_whole(self, data: bytes, content_type: bytes) -> None:
-        """For a front end that cannot retry: the first piece of a reply that is not streamed."""
-        failed = verdicts.in_body(data, content_type)
-        if failed and self.api.read_prompts and not self.api.raw_reply and self.status < 300:
+    def judge_whole(self, data: bytes, content_type: bytes) -> Failed | None:
+        """For a front end that cannot retry: the start of a reply that is not streamed."""
+        failed = verdicts.in_body(data, content_type) if self.is_judged_whole else None
+        if failed:
             self._note(failed)
+        return failed
 
     def cancel(self) -> None:
         """The client has gone. It does nothing if the request has ended."""
@@ -442,9 +453,6 @@ class Relay:
 
     def _finish(self) -> None:
         flight, watcher = self.flight, self._watcher
-        answered = watcher.has_text or self._finished_without_text
-        if self.streamed and self.api.generates and self.status < 300 and not answered:
-            self._note(Failed(Fault.EMPTY))
         flight.finish(self.status, monotonic(), watcher.usage)
         self._end(str(self.status) if self.status >= 400 else self._error)
 
@@ -460,6 +468,11 @@ class Relay:
         self._half_event = data[end:]
         return data[:end]
 
+    def _ends_empty(self, data: bytes, done: bool) -> Failed | None:
+        if self._watcher.has_text or self._finished_without_text or self._error:
+            return None
+        return verdicts.ends_empty(data, done) if self.api.generates and self.status < 300 else None
+
     def _failed_in_stream(self, data: bytes, failed: Failed, done: bool) -> bytes:
         """The client gets the engine's own error, or ours for an abort, which looks like an end."""
         resumption = self.resumption
@@ -470,7 +483,7 @@ class Relay:
             resumption.heard_error(data[failed.at :])
             return self._pass_on(data[: failed.at], False)
         self._note(failed)
-        if failed.fault is Fault.ABORTED and self.api.generates:
+        if failed.fault is not Fault.ERROR_EVENT and self.api.generates:
             data = data[: failed.at] + errors.event(refusal_for(failed.fault), self.api)
         return self._pass_on(data, done)
 

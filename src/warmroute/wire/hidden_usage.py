@@ -104,10 +104,10 @@ def _each(events: bytes) -> Iterator[bytes]:
 
 def _with_fields(finish: bytes, usage_event: bytes) -> bytes:
     fields, end = raw_fields(usage_event.partition(b"data:")[2]), finish.rfind(b"}")
+    own = raw_fields(finish.partition(b"data:")[2])
     moved = (
         b',"%b":%b' % (name.encode(), value)
         for name in _MOVED
-        if (value := bytes(fields.get(name, b"null"))) != b"null"
-        and b'"%b":' % name.encode() not in finish
+        if (value := bytes(fields.get(name, b"null"))) != b"null" and name not in own
     )
     return b"".join((finish[:end], *moved, finish[end:]))

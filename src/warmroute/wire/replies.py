@@ -4,15 +4,17 @@ import re
 
 from warmroute.core import Usage
 from warmroute.core.records import NO_USAGE
+from warmroute.wire import envelope
+from warmroute.wire.json_members import Members
 
-# A longer event is relayed like any other, but only its end is looked at.
+# Of a longer event that comes in pieces, only the end is looked at.
 MAX_LINE_BYTES = 64 * 1024
-_USAGE_BYTES = 2048
 
-# Quotes inside a JSON string are escaped, so generated text cannot imitate these keys.
+# Quotes inside a JSON string are escaped, so generated text cannot imitate these keys. Routes that
+# take and give tokens send their ids alone.
 TEXT = re.compile(
     rb'"(?:content|text|delta|reasoning|reasoning_content|thinking|arguments|partial_json)"'
-    rb': ?"[^"]'
+    rb': ?"[^"]|"(?:token|output)_ids": ?\[\d'
 )
 _COUNT = re.compile(
     rb'"(prompt|input|completion|output|cached|cache_read_input|cache_creation_input)_tokens"'
@@ -32,6 +34,20 @@ def is_plain(data: bytes) -> bool:
     )
 
 
+def has_text(events: bytes) -> bool:
+    """Whether any of these events has a token."""
+    if not TEXT.search(events):
+        return False
+    if b'"response":' not in events:
+        return True
+    # A response's first events repeat its request's tools and metadata, with any keys they like.
+    for line in events.split(b"\n"):
+        whole = next((event.response for _, event in envelope.in_events(line)), None)
+        if TEXT.search(whole.output if isinstance(whole, envelope.Envelope) else line):
+            return True
+    return False
+
+
 class StreamWatcher:
     """For server-sent events. It looks only at whole lines."""
 
@@ -49,10 +65,11 @@ class StreamWatcher:
             data, self._rest = lines, rest[-MAX_LINE_BYTES:]
         self.events += data.count(b"data:")
         if b'_tokens"' in data:
-            # A response repeats its request's tools before its usage, with any keys they like.
-            for line in data.split(b"\n"):
-                self._counts.update(_COUNT.findall(line, max(0, line.rfind(b'"usage":'))))
-        if not self.has_text and TEXT.search(data):
+            counts = [event.counts for _, event in envelope.in_events(data)]
+            # Only the end of a very long event is here, and its usage is near that.
+            for each in counts or [data.rpartition(b'"usage":')[2]]:
+                self._counts.update(_COUNT.findall(each))
+        if not self.has_text and has_text(data):
             self.has_text = True
 
     @property
@@ -66,31 +83,35 @@ class StreamWatcher:
 
 
 class BodyWatcher:
-    """For one JSON object, of any size. It keeps what follows the last "usage" key."""
+    """For one JSON object, of any size."""
 
-    __slots__ = ("_found", "_tail")
+    __slots__ = ("_counts", "_members")
 
     events = 0
     has_text = False
 
     def __init__(self) -> None:
-        self._tail = b""
-        self._found = b""
+        self._counts = b""
+        self._members: Members | None = None
 
     def feed(self, data: bytes) -> None:
-        if self._found:
-            self._found += data[: _USAGE_BYTES - len(self._found)]
-        data = self._tail + data
-        if (at := data.rfind(b'"usage":')) >= 0:
-            self._found = data[at : at + _USAGE_BYTES]
-        self._tail = data[-7:]
+        # Most replies come in one piece, and one call then finds the counts.
+        may_be_whole = self._members is None and data[:1] == b"{" and data[-1:] == b"}"
+        if may_be_whole and (whole := envelope.read_all(data)):
+            self._counts = whole[0].counts
+            return
+        self._members = self._members or Members()
+        for part, is_member in self._members.feed(data):
+            if is_member and part.lstrip().startswith((b'"usage"', b'"meta_info"')):
+                self._counts = part
 
     @property
     def usage(self) -> Usage:
-        return read_usage(self._found)
+        return read_usage(self._counts)
 
 
 def read_usage(data: bytes) -> Usage:
+    """For bytes in which only the protocol has objects, such as a reply's usage."""
     return _usage(dict(_COUNT.findall(data)))
 
 

@@ -1,25 +1,25 @@
 """Whether a reply with status 200 is really an answer.
 
-An engine sends a stream's status before it has run anything, so its failures come as events.
-Quotes inside a JSON string are escaped, so generated text cannot imitate what is looked for here.
+An engine sends a stream's status before it has run anything, so its failures come as events. Each
+API has its own way to tell of an abort, and some have none.
 """
 
 import re
 from typing import NamedTuple
 
 from warmroute.core.faults import Fault
+from warmroute.wire import envelope
+from warmroute.wire.envelope import Envelope
+from warmroute.wire.replies import TEXT, has_text, read_usage
 
-_ERROR = re.compile(
-    rb'^(?:error:|event: ?(?:error|response\.failed)\r?$|(?:data: ?)?\{\s*"(?:error" ?: ?[{"]'
-    rb'|(?:object|type)" ?: ?"error"))',
-    re.MULTILINE,
-)
-_STATUS = re.compile(rb'"(?:code|status_code)" ?: ?"?([45]\d\d)\b')
-_CLIENT_ERROR = re.compile(rb'"type" ?: ?"(?:invalid_request_error|BadRequestError)"')
-_ABORTED = re.compile(rb'"finish_reason" ?: ?(?:\{"type" ?: ?)?"(?:abort|error)"')
-_FINISHED = re.compile(
+# JSON has no line breaks inside its strings, so generated text cannot begin a line.
+_ERROR_LINE = re.compile(rb"^(?:error:(.*)|event: ?(?:error|response\.failed)\r?$)", re.MULTILINE)
+_STATUS = re.compile(r"[45]\d\d", re.ASCII)
+_CLIENT_ERRORS = ("invalid_request_error", "BadRequestError")
+_MAY_HAVE_FINISHED = re.compile(
     rb'"(?:finish|stop)_reason" ?: ?["{]|"type" ?: ?"(?:message_stop|response\.(?:in)?complete)'
 )
+_RESPONSE_ENDS = ("response.completed", "response.incomplete")
 _LAST_EVENT = re.compile(
     rb"^(?:data: ?\[DONE\]|event: ?(?:message_stop|response\.(?:completed|incomplete)))",
     re.MULTILINE,
@@ -49,16 +49,38 @@ class Failed(NamedTuple):
         return Fault.BUSY if self.status in (429, 503) else self.fault
 
 
-def in_events(data: bytes) -> Failed | None:
-    """The first failure among whole events."""
-    if found := _ERROR.search(data):
-        at = _event_start(data, found.start())
-        if code := _STATUS.search(data, at):
-            return Failed(Fault.ERROR_EVENT, at, int(code[1]))
-        return Failed(Fault.ERROR_EVENT, at, 400 if _CLIENT_ERROR.search(data, at) else 500)
-    if found := _ABORTED.search(data):
-        return Failed(Fault.ABORTED, _event_start(data, found.start()))
-    return None
+def may_fail(data: bytes) -> bool:
+    """False for most events and replies, which then need no parsing."""
+    # For bytes, `find` takes half the time of `in`.
+    return (
+        data.find(b"error") >= 0
+        or data.find(b'"abort"') >= 0
+        or data.find(b'output_tokens"') >= 0
+        or data.find(b'"ERROR"') >= 0
+    )
+
+
+def in_events(data: bytes, had_text: bool = False) -> Failed | None:
+    """The first failure among whole events. `had_text` is about those that came before."""
+    if not may_fail(data):
+        return None
+    named = _ERROR_LINE.search(data)
+    named_at = _event_start(data, named.start()) if named else len(data)
+    for line_at, event in envelope.in_events(data):
+        if line_at >= named_at:
+            break
+        if _is_error(event):
+            return Failed(Fault.ERROR_EVENT, _event_start(data, line_at), _status(event))
+        if _is_aborted(event) or (
+            _made_nothing(event) and not (had_text or has_text(data[:line_at]))
+        ):
+            return Failed(Fault.ABORTED, _event_start(data, line_at))
+    if named is None:
+        return None
+    # llama.cpp has the error on the line that names it.
+    told = (named[1] or data[named.end() :]).strip()
+    statuses = (_status(event) for _, event in envelope.in_events(told))
+    return Failed(Fault.ERROR_EVENT, named_at, next(statuses, 500))
 
 
 def in_body(data: bytes, content_type: bytes) -> Failed | None:
@@ -67,9 +89,25 @@ def in_body(data: bytes, content_type: bytes) -> Failed | None:
         return Failed(Fault.EMPTY)
     if content_type.startswith(b"text/html"):  # Such as the error page of a proxy in between.
         return Failed(Fault.GARBLED)
-    if _ERROR.match(data) or b'"abort"' in data or b'"error"' in data:
+    if not may_fail(data):
+        return None
+    if not data.lstrip().startswith((b"{", b"[")):  # SGLang's prefill server answers in events.
         return in_events(data)
+    for whole in envelope.read_all(data):
+        for reply in envelope.read_all(whole.predictions) or [whole]:
+            if _is_aborted(reply) or _made_nothing(reply):
+                return Failed(Fault.ABORTED)
+            if _is_error(reply):
+                return Failed(Fault.ERROR_EVENT, 0, _status(reply))
     return None
+
+
+def ends_empty(data: bytes, done: bool) -> Failed | None:
+    """For the next events of a stream that has had neither a token nor a finish reason."""
+    has_last = ends_stream(data)
+    if not (done or has_last) or has_text(data) or has_finished(data):
+        return None
+    return Failed(Fault.EMPTY, _event_start(data, len(data.rstrip())) if has_last else len(data))
 
 
 def says_too_long(error: bytes) -> bool:
@@ -79,7 +117,13 @@ def says_too_long(error: bytes) -> bool:
 
 def has_finished(data: bytes) -> bool:
     """Whether these events say why the answer ended."""
-    return _FINISHED.search(data) is not None
+    return _MAY_HAVE_FINISHED.search(data) is not None and any(
+        event.type in ("message_stop", *_RESPONSE_ENDS)
+        or event.finish_reasons
+        or event.reply.stop_reason
+        or event.reply.finish_reason
+        for _, event in envelope.in_events(data)
+    )
 
 
 def ends_stream(data: bytes) -> bool:
@@ -90,6 +134,50 @@ def ends_stream(data: bytes) -> bool:
 def whole_events_end(data: bytes) -> int:
     """Where the last whole event ends."""
     return max((at + len(end) for end in _EVENT_ENDS if (at := data.rfind(end)) >= 0), default=0)
+
+
+def _is_error(event: Envelope) -> bool:
+    """Whether it tells of a failure in a way that the API's clients know for one."""
+    if event.type == "message-end":
+        return bool(event.reply.finish_reason == "ERROR")
+    is_typed = event.type in ("error", "response.failed") or event.object == "error"
+    return is_typed or isinstance(event.error, dict) or bool(event.error)
+
+
+def _status(event: Envelope) -> int:
+    error = event.error or event.reply.error
+    told = error if isinstance(error, dict) else {"code": event.code, "type": event.type}
+    for code in (told.get("code"), told.get("status_code")):
+        if _STATUS.fullmatch(str(code)):
+            return int(str(code))
+    return 400 if told.get("type") in _CLIENT_ERRORS else 500
+
+
+def _is_aborted(event: Envelope) -> bool:
+    if event.type in ("message", "message_delta"):  # vLLM leaves out the reason that it cannot map.
+        return event.reply.stop_reason is None
+    if event.object == "response" or event.type in _RESPONSE_ENDS:
+        return event.reply.status in ("failed", "cancelled")
+    reasons = event.finish_reasons
+    return "abort" in reasons or "error" in reasons or event.finish_reason == "ERROR"
+
+
+def _made_nothing(event: Envelope) -> bool:
+    """vLLM's Responses and Cohere chat, and SGLang's Messages, call an abort a normal end.
+
+    A model that ends its answer at once has still made the token that says so.
+    """
+    reply = event.reply
+    ended = (
+        (reply.object == "response" and reply.status == "completed")
+        or reply.stop_reason == "end_turn"
+        or reply.finish_reason == "COMPLETE"
+    )
+    if not ended or read_usage(event.counts).output_tokens != 0:
+        return False
+    # Some servers count nothing. Cohere's answer is one level down.
+    holder = reply.message if isinstance(reply.message, Envelope) else reply
+    return not TEXT.search(holder.content or holder.output)
 
 
 def _event_start(data: bytes, inside: int) -> int:
