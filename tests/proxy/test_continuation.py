@@ -56,6 +56,9 @@ async def start(lab, *failures, servers=3, tokenize=None, metrics=b"vllm", **opt
             if not (tokenize and await tokenize(reader, writer)):
                 writer.write(reply(200, json.dumps(ENGINE.tokenize(request.json)).encode()))
             return
+        if refusal := ENGINE.refusal(request.json):
+            writer.write(reply(400, refusal))
+            return
         asked.append(request)
         if not request.json["stream"]:  # A prefill.
             handoff = {"kv_transfer_params": {"remote_block_ids": [len(asked)]}}

@@ -36,6 +36,10 @@ class Reciter:
     # What the template puts before an earlier answer, but not before a new one.
     preamble: str = ""
     max_model_len: int = 500
+    # The limit of a chat that names none, as a model's generation config can give.
+    default_max_tokens: int = 500
+    # What the template puts before an answer if `enable_thinking` is false, as Qwen3's does.
+    no_thinking: str = ""
 
     def prompt_ids(self, fields):
         if "messages" not in fields:
@@ -47,11 +51,24 @@ class Reciter:
             content = message["content"]
             text = content if isinstance(content, str) else "".join(p["text"] for p in content)
             preamble = self.preamble * (message["role"] == "assistant")
+            preamble += self.no_thinking * (message["role"] == "assistant")
             rendered += f"<{message['role']}>{preamble}{text.rstrip() if self.trims else text}<end>"
         if fields.get("continue_final_message"):
             assert fields["add_generation_prompt"] is False
             return encode(rendered.removesuffix("<end>"))
-        return encode(rendered + "<assistant>")
+        thinks = fields.get("chat_template_kwargs", {}).get("enable_thinking", True)
+        return encode(rendered + "<assistant>" + ("" if thinks else self.no_thinking))
+
+    def limit(self, fields):
+        default = self.default_max_tokens if "messages" in fields else 16
+        return fields.get("max_completion_tokens") or fields.get("max_tokens") or default
+
+    def refusal(self, fields):
+        """The body of a 400, from `sampling_params.py`. None for a sound request."""
+        least = fields.get("min_tokens", 0)
+        most = min(self.limit(fields), self.max_model_len - len(self.prompt_ids(fields)))
+        message = f"min_tokens must be less than or equal to max_tokens={most}, got {least}."
+        return json.dumps({"error": {"message": message}}).encode() if least > most else None
 
     def tokenize(self, fields):
         ids = self.prompt_ids(fields)
@@ -89,7 +106,7 @@ class Reciter:
         said = decode(ids).split("<assistant>" if chat else QUESTION, 1)[1]
         assert self.answer.startswith(said)
         limit = fields.get("max_completion_tokens") or fields.get("max_tokens")
-        limit = limit or (room if chat else 16)
+        limit = limit or (min(room, self.default_max_tokens) if chat else 16)
         assert 0 < limit <= room
         assert fields.get("min_tokens", 0) <= limit
         stops, keep = fields.get("stop", []), fields.get("include_stop_str_in_output")

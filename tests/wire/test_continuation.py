@@ -47,7 +47,9 @@ def plan(engine, fields, events):
     continuation.check(api, fields, events, bool(sent.finish_reason))
     rest = Continuation(api, json.dumps(fields).encode(), fields, sent)
     answers = {name: engine.tokenize(json.loads(q)) for name, q in rest.questions().items()}
-    return rest.plan({k: Tokenized(a["tokens"], a["max_model_len"]) for k, a in answers.items()})
+    counted = {k: Tokenized(a["tokens"], a["max_model_len"]) for k, a in answers.items()}
+    refusal = engine.refusal(json.loads(rest.limit_question()))
+    return rest.plan(counted, continuation.limit_told(refusal))
 
 
 def whole_events(stream):
@@ -97,21 +99,55 @@ def test_text_that_the_engine_held_back_for_a_stop_string_is_not_lost():
         assert heard(continued(engine, fields, first(whole, count))) == heard(whole)
 
 
-@pytest.mark.parametrize(("temperature", "given"), [(0, "\nIt is in"), (1, "\nIt is in Zür")])
-def test_a_greedy_model_writes_a_broken_word_again(temperature, given):
+@pytest.mark.parametrize("temperature", [0, 1])
+def test_a_broken_word_is_written_again(temperature):
     engine, fields = Reciter(), CHAT | {"stop": ["STOP"], "temperature": temperature}
     whole = engine.stream(fields)
     step = plan(engine, fields, first(whole, 6))
-    assert json.loads(step.body)["messages"][-1]["content"] == given
+    assert json.loads(step.body)["messages"][-1]["content"] == "\nIt is in"
     for count in range(2, whole.count(b"\n\n")):
         assert heard(continued(engine, fields, first(whole, count))) == heard(whole)
 
 
-def test_a_word_that_comes_out_differently_is_not_joined_to_its_first_half():
-    fields = CHAT | {"stop": ["STOP"], "temperature": 0}
+@pytest.mark.parametrize("temperature", [0, 1])
+@pytest.mark.parametrize("other", ["\nIt is in Zagreb today.", "\nIt is in"])
+def test_a_word_that_comes_out_differently_is_not_joined_to_its_first_half(other, temperature):
+    fields = CHAT | {"stop": ["STOP"], "temperature": temperature}
     sent = first(Reciter().stream(fields), 6)
     with pytest.raises(CannotContinue, match="differently"):
-        continued(Reciter("\nIt is in Zagreb today."), fields, sent)
+        continued(Reciter(other), fields, sent)
+
+
+def test_a_text_without_spaces_goes_on_only_if_its_events_end_with_tokens():
+    engine = Reciter("日本" * 50)
+    sent = first(engine.stream(CHAT), 80)
+    with pytest.raises(CannotContinue, match="inside a token"):
+        plan(engine, CHAT | {"stop": ["STOP"]}, sent)
+    assert heard(continued(engine, CHAT | {"stop": ["!"]}, sent))["text"] == engine.answer
+
+
+def test_a_limit_that_is_set_on_the_server_does_not_start_again():
+    engine, fields = Reciter(default_max_tokens=7), CHAT | USAGE
+    whole = engine.stream(fields)
+    assert heard(whole)["finish"] == ["length"]
+    for count in range(2, whole.count(b"\n\n")):
+        assert heard(continued(engine, fields, first(whole, count))) == heard(whole)
+
+
+def test_a_continued_answer_says_so_beside_its_finish_reason():
+    stream = continued(Reciter(), CHAT, first(Reciter().stream(CHAT), 3))
+    (marked,) = [e for e in transcript.payloads(stream) if b'"warmroute_continued":true' in e]
+    assert json.loads(marked)["choices"][0]["finish_reason"] == "stop"
+
+
+def test_reasoning_effort_switches_thinking_for_the_count_as_it_does_for_the_chat():
+    engine, fields = Reciter(no_thinking="<think>\n\n</think>\n\n"), CHAT | {"max_tokens": 9}
+    sent = first(Reciter().stream(CHAT), 3)
+    step = plan(engine, fields | {"reasoning_effort": "none"}, sent)
+    assert json.loads(step.body)["max_tokens"] == 7
+    own = {"reasoning_effort": "none", "chat_template_kwargs": {"enable_thinking": True}}
+    with pytest.raises(CannotContinue, match="template"):
+        plan(engine, fields | own, sent)
 
 
 def test_a_stop_string_that_is_kept_in_the_answer_is_found_across_a_cut():

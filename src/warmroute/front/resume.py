@@ -17,8 +17,9 @@ from warmroute.wire.replies import read_usage
 from warmroute.wire.splice import Seam, Splice
 from warmroute.wire.transcript import CannotContinue, Transcript
 
-# Sends each body to a server's /tokenize, and gives the replies under the same names.
-Tokenize = Callable[[Mapping[str, bytes]], Awaitable[Mapping[str, Tokenized]]]
+# Puts a continuation's questions to a server, given the stream's route. It gives the replies of
+# /tokenize under their names, and the server's limit on the answer's tokens if it told one.
+Ask = Callable[[Continuation, str], Awaitable[tuple[Mapping[str, Tokenized], int | None]]]
 # The event with the finish reason is followed only by the usage and [DONE].
 _ENDING_BYTES = 64 << 10
 # The depth was checked when the request came in.
@@ -132,7 +133,7 @@ class Resumption:
         if not self.cut:
             self.cut, self._seam, self._splice = True, None, None
 
-    async def plan(self, tokenize: Tokenize) -> Next | bytes:
+    async def plan(self, ask: Ask) -> Next | bytes:
         """The next request, or the stream's last events. Raises CannotContinue."""
         given, fields, events = self._read()
         # Parsing a long answer takes a tenth of a second, which other streams must not wait for.
@@ -140,7 +141,7 @@ class Resumption:
         if (end := self._end_without_server(fields, sent)) is not None:
             return end
         rest = Continuation(self._api, given, fields, sent)
-        step = rest.plan(await tokenize(rest.questions()))
+        step = rest.plan(*await ask(rest, self._api.path))
         if isinstance(step, Next):
             self._seam = step.seam
         return step

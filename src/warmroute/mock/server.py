@@ -286,7 +286,8 @@ class MockServer:
             context = language.closed(list(request.prompts))
         if not (prompt := context.tokens):
             raise Refusal(400, "BadRequestError", "The prompt is missing or empty.")
-        output = 1 if api == "embeddings" else _answer_tokens(request, api, fields, context)
+        room = max(0, self.engine.spec.cache_tokens - len(prompt) // 4)
+        output = 1 if api == "embeddings" else _answer_tokens(request, api, fields, context, room)
         adapter = "" if model == self.model else model
         blocks = Blocks(prompt, self.engine.spec.block_tokens, adapter, request.cache_salt)
         # An answer that is already whole gets one token with no text, which ends it.
@@ -355,19 +356,23 @@ class MockServer:
         return web.json_response({"object": "list", "data": [entry | common for entry in data]})
 
 
-def _answer_tokens(request: Request, api: str, fields: dict[str, Any], context: Context) -> int:
+def _answer_tokens(
+    request: Request, api: str, fields: dict[str, Any], context: Context, room: int
+) -> int:
     """A completion's default is a limit on new tokens. A chat's is where the model stops."""
     least, most = fields.get("min_tokens"), request.max_output_tokens
     least = least if isinstance(least, int) else 0
     if fields.get("max_tokens") == 0 or fields.get("max_completion_tokens") == 0:
         raise Refusal(400, "BadRequestError", "max_tokens must be at least 1, got 0.")
-    if not most and api != "completions":
-        return max(DEFAULT_OUTPUT_TOKENS - context.answered, least, 0)
-    most = most or DEFAULT_OUTPUT_TOKENS
-    if not 0 <= least <= most:
-        message = f"min_tokens must be from 0 to max_tokens={most}, got {least}."
+    is_open_ended = not most and api != "completions"
+    most = room if is_open_ended else most or DEFAULT_OUTPUT_TOKENS
+    if least < 0:
+        message = f"min_tokens must be greater than or equal to 0, got {least}."
         raise Refusal(400, "BadRequestError", message)
-    return most
+    if least > most:
+        message = f"min_tokens must be less than or equal to max_tokens={most}, got {least}."
+        raise Refusal(400, "BadRequestError", message)
+    return max(DEFAULT_OUTPUT_TOKENS - context.answered, least) if is_open_ended else most
 
 
 def _usage(job: Job[Listener]) -> Usage:

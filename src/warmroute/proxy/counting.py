@@ -1,7 +1,6 @@
 """Has a server count the tokens of a stream that it is about to continue."""
 
 import asyncio
-from collections.abc import Mapping
 
 import msgspec
 
@@ -10,13 +9,13 @@ from warmroute.core.faults import Fault
 from warmroute.core.flight import Flight
 from warmroute.front.resume import ServerDeclined
 from warmroute.net.client import FetchError, fetch
-from warmroute.wire.continuation import Tokenized
+from warmroute.wire.continuation import Continuation, Tokenized, limit_told
 from warmroute.wire.engines import dialect_of
 
 
 async def tokenize(
-    pools: Pools, flight: Flight, lines: bytes, timeout: float, questions: Mapping[str, bytes]
-) -> dict[str, Tokenized]:
+    pools: Pools, flight: Flight, lines: bytes, timeout: float, rest: Continuation, path: str
+) -> tuple[dict[str, Tokenized], int | None]:
     """Raises FetchError if another server should be tried, and otherwise ServerDeclined."""
     endpoint = flight.sent_leg.endpoint
     # A server that has only just started has no engine yet. Its replies here will tell.
@@ -26,10 +25,14 @@ async def tokenize(
     if (origin := pools.origins.get(endpoint)) is None:
         raise FetchError(Fault.UNREACHABLE)
 
-    async def ask(question: bytes) -> Tokenized:
-        status, answer = await fetch(origin, b"/tokenize", lines, timeout, question)
+    async def post(target: bytes, question: bytes) -> tuple[int, bytes]:
+        status, answer = await fetch(origin, target, lines, timeout, question)
         if status >= 500 or status == 429:
             raise FetchError(Fault.BUSY if status in (429, 503) else Fault.SERVER_ERROR)
+        return status, answer
+
+    async def ask(question: bytes) -> Tokenized:
+        status, answer = await post(b"/tokenize", question)
         # One server may be broken. If a second lacks the route too, so will the rest.
         if status == 404 and all(legs[0].fault is not Fault.NOT_FOUND for legs in flight.attempts):
             raise FetchError(Fault.NOT_FOUND)
@@ -39,9 +42,13 @@ async def tokenize(
             reason = f"the next server's /tokenize gave no tokens (status {status})"
             raise ServerDeclined(reason) from None
 
+    questions = rest.questions()
     asking = [asyncio.create_task(ask(question)) for question in questions.values()]
     try:
-        return dict(zip(questions, await asyncio.gather(*asking), strict=True))
+        answers = dict(zip(questions, await asyncio.gather(*asking), strict=True))
     finally:
         for task in asking:
             task.cancel()
+    # Only now, when the server has shown that it counts tokens as vLLM does.
+    _, refusal = await post(path.encode(), rest.limit_question())
+    return answers, limit_told(refusal)

@@ -2,7 +2,7 @@
 
 No engine resumes a generation, so the answer so far becomes the end of a new prompt. An event may
 hold any number of tokens, so they are counted by a server: `questions` has the bodies for its
-/tokenize route, and `plan` takes the answers.
+/tokenize route, `limit_question` finds the server's own limit, and `plan` takes the answers.
 """
 
 import json
@@ -29,6 +29,10 @@ MAX_STOP_CHARS = 4096
 # From the last space that follows a word, if that is near. Tokenisers begin a token there.
 _LAST_WORD = re.compile(r"(?<=\S) (?:(?!\S ).)*\Z", re.DOTALL)
 MAX_WORD_CHARS = 64
+
+# No context is this long, so vLLM refuses it as `min_tokens`, and names the limit that it applies.
+TOO_MANY_TOKENS = 2**31 - 1
+_LIMIT_TOLD = re.compile(rb"min_tokens must be less than or equal to max_tokens=(\d{1,12})")
 
 _GRAMMAR = "its output format would start again from the top"
 _PENALTY = "its penalties would forget the text so far"
@@ -86,6 +90,11 @@ def missing_end(fields: Fields, sent: Transcript) -> bytes | None:
     return DONE if whole else None
 
 
+def limit_told(error: bytes) -> int | None:
+    """From the reply to `limit_question`."""
+    return int(found[1]) if (found := _LIMIT_TOLD.search(error)) else None
+
+
 def check(api: Api, fields: Fields, events: bytes, finished: bool) -> None:
     """Raises CannotContinue for whatever can be seen without parsing the events."""
     _check_shape(fields, api is CHAT)
@@ -124,7 +133,20 @@ class Continuation:
             asked["both"] = self._rendering() | {"prompt": prompt + text}
         return {name: json.dumps(question).encode() for name, question in asked.items()}
 
-    def plan(self, answers: Mapping[str, Tokenized]) -> Next | bytes:
+    def limit_question(self) -> bytes:
+        """A request for the stream's own route, which the server refuses without running it.
+
+        A server or its model's config may limit an answer's length, and no open route shows that.
+        """
+        asked = self._rendering() | {"min_tokens": TOO_MANY_TOKENS, "stream": False}
+        for name in ("messages", "prompt", "max_tokens", "max_completion_tokens"):
+            if name in self._fields:
+                asked[name] = self._fields[name]
+        return json.dumps(asked).encode()
+
+    def plan(
+        self, answers: Mapping[str, Tokenized], server_limit: int | None = None
+    ) -> Next | bytes:
         """The next request, or the last events if all is generated. Raises CannotContinue."""
         tokens = {name: answer.tokens for name, answer in answers.items()}
         prompt = tokens.get("prompt", self._prompt)
@@ -135,6 +157,8 @@ class Continuation:
         limit_field, limit = self._limit()
         room = answers["anchor"].max_model_len - len(prompt)
         most = room if limit is None else min(limit, room)
+        if server_limit is not None and server_limit < most:
+            limit = most = server_limit
         if reason := self._sent.finish_reason:
             # The token that ends an answer has no text, but counts.
             ended_by_token = not self._sent.stop_string
@@ -202,12 +226,17 @@ class Continuation:
         """The end of the text, if the next server had better write that again.
 
         To look for stop strings vLLM holds back some characters, so its events end inside tokens,
-        and a model goes on badly from half a token. Only a greedy one will repeat a word exactly.
+        and a model goes on badly from half a token. So the last word is drawn again, and the splice
+        goes on only if it begins as it did before. That leaves the odds of each answer unchanged.
         """
-        if self._sent.finish_reason or self._keeps_stop or not _stops(self._fields):
+        holds_back = not self._keeps_stop and any(len(stop) > 1 for stop in _stops(self._fields))
+        if self._sent.finish_reason or not holds_back:
             return ""
-        word = found[0] if (found := _LAST_WORD.search(self._said[-MAX_WORD_CHARS:])) else ""
-        return word if word.isspace() or self._fields.get("temperature") == 0 else ""
+        if found := _LAST_WORD.search(self._said[-MAX_WORD_CHARS:]):
+            return found[0]
+        if len(self._said) > MAX_WORD_CHARS:
+            raise CannotContinue("with stop strings, it may have been cut inside a token")
+        return self._said
 
     def _without_echo(self, text: str) -> str:
         if not self._fields.get("echo"):
@@ -234,11 +263,16 @@ class Continuation:
         more = {k: fields[k] for k in ("documents", "reasoning_effort") if fields.get(k)}
         if more:
             given = found.get("chat_template_kwargs")
-            found["chat_template_kwargs"] = (given if isinstance(given, dict) else {}) | more
+            given = given if isinstance(given, dict) else {}
+            if effort := more.get("reasoning_effort"):
+                given = {"enable_thinking": effort != "none"} | given
+            found["chat_template_kwargs"] = given | more
         return found
 
     def _chat_with(self, text: str) -> Fields:
         messages = list(self._fields["messages"])
+        if not text:
+            return {"messages": messages}
         last = messages.pop() if self._continues_a_message else {"role": "assistant", "content": ""}
         match last.get("content"):
             case str(begun):

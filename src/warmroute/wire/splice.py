@@ -6,6 +6,10 @@ from warmroute.wire import transcript
 from warmroute.wire.body import Fields
 from warmroute.wire.transcript import DONE, CannotContinue
 
+# In the event with the finish reason, for clients that must know that one run made an answer.
+_MARK = {"warmroute_continued": True}
+_OTHER_WORD = "the next server wrote its last word differently"
+
 
 @dataclass(frozen=True, slots=True)
 class Seam:
@@ -34,7 +38,7 @@ def ending(seam: Seam, finish_reason: str | None, output_tokens: int, text: str 
     if finish_reason:
         content = {"delta": {"content": text}} if seam.chat else {"text": text}
         choice = {"index": 0, **content, "logprobs": None, "finish_reason": finish_reason}
-        events.append(seam.head | {"choices": [choice]})
+        events.append(seam.head | {"choices": [choice]} | _MARK)
     if seam.wants_usage:
         events.append(seam.head | {"choices": [], "usage": _counts(seam, output_tokens)})
     return b"".join(map(transcript.encode, events)) + DONE
@@ -87,6 +91,13 @@ class Splice:
             return b""
         given = transcript.text_of(choice)
         text = self._watch_for_stop(self._without_repeat(given), last)
+        # It has ended short of the word, unless that began the stop string which ended it.
+        if (
+            last
+            and self._repeat.strip()
+            and not transcript.stop_of(choice).startswith(self._repeat)
+        ):
+            raise CannotContinue(_OTHER_WORD)
         if self.stopped:
             return ending(seam, "stop", seam.output_tokens + self._new_tokens, text)
         if text != given:
@@ -94,7 +105,7 @@ class Splice:
         match choice.get("logprobs"):
             case {"text_offset": list() as offsets}:
                 offsets[:] = [at + len(seam.text) for at in offsets if isinstance(at, int)]
-        return transcript.encode(event)
+        return transcript.encode(event | _MARK if last else event)
 
     def _correct(self, usage: Fields) -> None:
         seam = self._seam
@@ -116,7 +127,7 @@ class Splice:
         self._repeat = self._repeat[shared:]
         if shared < len(text):
             if self._repeat.strip():
-                raise CannotContinue("the next server wrote its last word differently")
+                raise CannotContinue(_OTHER_WORD)
             self._repeat = ""
         return text[shared:]
 

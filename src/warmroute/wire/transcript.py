@@ -57,7 +57,7 @@ def read(events: bytes) -> Transcript:
         parts.append(text_of(choice))
         if isinstance(reason := choice.get("finish_reason"), str):
             finish_reason = reason
-            stop_string = stop if isinstance(stop := choice.get("stop_reason"), str) else ""
+            stop_string = stop_of(choice)
     return Transcript(head, "".join(parts), finish_reason, stop_string, has_usage, has_done)
 
 
@@ -100,6 +100,11 @@ def delta(choice: Fields) -> Fields:
 
 def has_reasoning(choice: Fields) -> bool:
     return bool(delta(choice).get("reasoning") or delta(choice).get("reasoning_content"))
+
+
+def stop_of(choice: Fields) -> str:
+    """The stop string that ended the answer, if one did."""
+    return stop if isinstance(stop := choice.get("stop_reason"), str) else ""
 
 
 def text_of(choice: Fields) -> str:
