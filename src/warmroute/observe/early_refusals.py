@@ -40,11 +40,15 @@ class EarlyRefusals:
         self._dispatcher, self._journal, self._usage = dispatcher, journal, usage
         self._allowances: dict[tuple[str, str], _Allowance] = {}
 
-    def add(self, refusal: Refusal, target: bytes, given: Mapping[bytes, bytes], team: str) -> None:
-        """It keeps no message, query or header but the id, as those may hold a key or a prompt."""
+    def add(self, refusal: Refusal, target: bytes, given: Mapping[bytes, bytes], team: str) -> str:
+        """Gives the request's id, for its reply.
+
+        It keeps no message, query or other header, as those may hold a key or a prompt.
+        """
+        request_id = _text(given.get(b"x-request-id", b"")) or secrets.token_hex(16)
         path = target.partition(b"?")[0]
         if path == b"/health":  # That is an answer to a probe.
-            return
+            return request_id
         now, key = monotonic(), (team, refusal.code)
         self._usage.requests[key] += 1
         how: Grade = "rejected" if refusal.blames_client else "failed"
@@ -54,8 +58,8 @@ class EarlyRefusals:
         allowance.lines, allowance.at = min(BURST_LINES, allowance.lines + earned), now
         if allowance.lines < 1:
             allowance.skipped += 1
-            return
-        request = Request(_text(given.get(b"x-request-id", b"")) or secrets.token_hex(16))
+            return request_id
+        request = Request(request_id)
         request.arrived_at, request.team, request.runs_model = now, team, False
         flight = Flight(self._dispatcher, request, _NO_FRONT)
         flight.cancel(now)
@@ -66,6 +70,7 @@ class EarlyRefusals:
             self.write(log_entry(flight) | more)
         allowance.lines -= 1
         allowance.skipped = 0
+        return request_id
 
 
 def _text(given: bytes) -> str:

@@ -46,7 +46,7 @@ class Reader:
         max_header_bytes: int,
         budget: Budget,
         needs_body: Callable[[Incoming], bool] = lambda _: True,
-        on_refusal: Callable[[Refusal, Incoming], None] = lambda _refusal, _request: None,
+        on_refusal: Callable[[Refusal, Incoming], object] = lambda _refusal, _request: None,
     ) -> None:
         """`needs_body` sees each head. If it says no, the request is ready at once."""
         self.ready: deque[Incoming | Refusal] = deque()

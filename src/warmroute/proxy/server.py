@@ -19,6 +19,7 @@ from warmroute.proxy.connection import ClientConnection
 from warmroute.proxy.exchange import Exchange
 from warmroute.proxy.reader import Incoming, Reader
 from warmroute.proxy.rests import Rests
+from warmroute.wire import errors, headers
 from warmroute.wire.apis import PREFLIGHT, Api
 
 log = logging.getLogger(__name__)
@@ -110,8 +111,7 @@ class Proxy:
     def handle(self, client: ClientConnection, incoming: Incoming) -> None:
         intake, api = self._intake, incoming.api
         if incoming.refusal:
-            self._note_refusal(incoming.refusal, incoming)
-            client.refuse(incoming.refusal, api)
+            self._refuse(client, incoming.refusal, incoming)
             return
         try:
             if api is None:
@@ -130,8 +130,7 @@ class Proxy:
             )
         except Refusal as refusal:
             incoming.body.release()
-            self._note_refusal(refusal, incoming)
-            client.refuse(refusal, api)
+            self._refuse(client, refusal, incoming)
             return
         relay.room = self.room
         client.exchange = exchange = Exchange(
@@ -151,8 +150,13 @@ class Proxy:
         api, incoming.target = self._intake.find_route(incoming.target)
         return api
 
-    def _note_refusal(self, refusal: Refusal, incoming: Incoming) -> None:
-        self._intake.refusals.add(refusal, incoming.target, incoming.headers, incoming.team.name)
+    def _refuse(self, client: ClientConnection, refusal: Refusal, incoming: Incoming) -> None:
+        named = errors.id_headers(self._note_refusal(refusal, incoming), incoming.api)
+        client.refuse(refusal, incoming.api, headers.lines(named))
+
+    def _note_refusal(self, refusal: Refusal, incoming: Incoming) -> str:
+        refusals = self._intake.refusals
+        return refusals.add(refusal, incoming.target, incoming.headers, incoming.team.name)
 
     def _accept(self) -> ClientConnection:
         most = self._settings.max_header_bytes

@@ -3,15 +3,21 @@
 import json
 
 from warmroute.core import Refusal
-from warmroute.wire.apis import Api
+from warmroute.wire.apis import MESSAGES, Api
+
+# Anthropic's type for each status that has one of its own.
+_ANTHROPIC_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    504: "timeout_error",
+}
 
 
 def body(refusal: Refusal, api: Api | None = None) -> bytes:
     """OpenAI's shape. Anthropic's clients read the same, given a top-level type."""
-    if refusal.status == 429:
-        kind = "rate_limit_error"
-    else:
-        kind = "server_error" if refusal.status >= 500 else "invalid_request_error"
+    kind = _type(refusal.status, api)
     error = {"message": refusal.message, "type": kind, "param": None, "code": refusal.code}
     typed = {"type": "error"} if api and api.typed_errors else {}
     return json.dumps({**typed, "error": error}).encode()
@@ -19,6 +25,9 @@ def body(refusal: Refusal, api: Api | None = None) -> bytes:
 
 def event(refusal: Refusal, api: Api) -> bytes:
     """The last event of a broken stream."""
+    if api.path.startswith("/cohere/"):  # Its streams have no event for errors alone.
+        end = {"type": "message-end", "delta": {"error": refusal.message, "finish_reason": "ERROR"}}
+        return b"data: %b\n\n" % json.dumps(end).encode()
     name = b"event: error\n" if api.typed_errors else b""
     return b"%bdata: %b\n\n" % (name, body(refusal, api))
 
@@ -29,7 +38,15 @@ def headers(refusal: Refusal) -> dict[str, str]:
         return {"www-authenticate": "Bearer"}
     if refusal.status in (429, 503):
         found["retry-after"] = str(refusal.retry_after_seconds)
+    if refusal.status == 409:  # Both SDKs take it for a lock that will pass. Ours will not.
+        found["x-should-retry"] = "false"
     return found
+
+
+def id_headers(request_id: str, api: Api | None) -> dict[str, str]:
+    """What names the request in its reply. Anthropic's clients look under another name."""
+    found = {"x-request-id": request_id}
+    return found | {"request-id": request_id} if _is_anthropic(api) else found
 
 
 def body_too_large(limit: int) -> Refusal:
@@ -39,3 +56,16 @@ def body_too_large(limit: int) -> Refusal:
 def buffer_full() -> Refusal:
     message = "The router is holding too many request bodies. Try again shortly."
     return Refusal(429, "router_busy", message, "rejected-saturated")
+
+
+def _is_anthropic(api: Api | None) -> bool:
+    return api is not None and api.parser == MESSAGES.parser
+
+
+def _type(status: int, api: Api | None) -> str:
+    if status == 429:
+        return "rate_limit_error"
+    if _is_anthropic(api):
+        other = "api_error" if status >= 500 else "invalid_request_error"
+        return _ANTHROPIC_TYPES.get(status, other)
+    return "server_error" if status >= 500 else "invalid_request_error"
