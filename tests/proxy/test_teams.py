@@ -231,7 +231,7 @@ async def test_a_team_s_requests_bring_back_a_model_that_has_no_server_left(lab,
     router.runtime.set_endpoints([e for e in router.endpoints if "big" in e.models])
     demand.tick(now + 1000, 0, {})
     assert demand.desired()["base", "both"] == 0
-    assert await statuses(router, "a") == [404]
+    assert await statuses(router, "a") == [503]
     demand.tick(now + 1001, 0, {})
     assert demand.desired()["base", "both"] == 1
 

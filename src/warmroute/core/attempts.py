@@ -62,6 +62,7 @@ class Attempts:
     def candidates(self, now: float) -> Sequence[Endpoint]:
         """The healthy servers for the request, never empty. Raises Refusal."""
         request, found = self._request, self._in_subset()
+        found = reach.honouring(self._dispatcher.fleet, request, found)
         for narrow in request.narrowers:
             if len(kept := narrow(found)) < len(found):
                 found = kept

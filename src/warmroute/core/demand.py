@@ -150,13 +150,18 @@ class Demand:
 
     def arrived(self, request: Request) -> None:
         if request.runs_model:
-            count = self._by_name.get(request.base_model or request.model, self._unknown).own
+            count = self._arrivals_of(request).own
             count.arrived += 1
             count.ttft_target, count.tpot_target = request.ttft_target, request.tpot_target
 
     def refused(self, request: Request, refusal: Refusal) -> None:
         if request.runs_model and refusal.status in (429, 503):
-            self._by_name.get(request.base_model or request.model, self._unknown).own.refused += 1
+            self._arrivals_of(request).own.refused += 1
+
+    def _arrivals_of(self, request: Request) -> Arrivals:
+        """A model with no server left is no `base_model`, and may be written as base:adapter."""
+        found = self._by_name.get(request.base_model or request.model)
+        return found or self._by_name.get(request.model.rpartition(":")[0], self._unknown)
 
     def hear(self, peer: str, report: Report) -> None:
         self._peers[peer] = report

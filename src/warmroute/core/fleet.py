@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from warmroute.core.context_limits import ContextLimits
@@ -12,7 +12,7 @@ from warmroute.core.health import Health
 from warmroute.core.ledger import Ledger
 from warmroute.core.model_names import ModelNames, unversioned_name
 from warmroute.core.records import Endpoint, Metrics
-from warmroute.core.request import Refusal, Request
+from warmroute.core.request import Refusal, Request, model_unavailable
 from warmroute.core.standing import State
 
 log = logging.getLogger(__name__)
@@ -27,6 +27,10 @@ class Fleet:
         self._serving: dict[str, list[Endpoint]] = {}
         self._listed: set[str] = set()
         self._names = ModelNames()
+        # Whether the list of some healthy server has not been read.
+        self.has_unread_lists = False
+        # `wire.weights.honours`, where requests go to real engines.
+        self.honours: Callable[[Endpoint, Request, bool], bool] | None = None
         self.context_limits = ContextLimits()
         # The base model of each adapter in the catalog. None without a catalog.
         self._catalog: Mapping[str, str] | None = None
@@ -50,6 +54,7 @@ class Fleet:
         self.health.removed(endpoint)
         self.context_limits.forget(endpoint)
         self.ledger.endpoint_reset(endpoint)
+        self._names.note_leaving(endpoint, endpoint.models or ())
         self._relist()
 
     def resolve(self, request: Request) -> None:
@@ -62,6 +67,8 @@ class Fleet:
         self.resolve(request)
         if request.adapter and request.adapter != request.model:
             request.adapter_field = ""
+        elif not request.model and request.adapter_field in self._names.catalog:
+            request.model = request.adapter_field
         else:
             request.model = f"{request.base_model or request.model}:{request.adapter_field}"
 
@@ -80,16 +87,36 @@ class Fleet:
         # SGLang selects an adapter as base:adapter but lists the two apart.
         base, adapter = self._names.split(model)
         name = model if model in self._listed else adapter if adapter in self._listed else base
-        if name not in self._listed:
-            return self.healthy  # It may be an alias or a new adapter: the engine can judge.
+        if lost := self._lost_base(model):
+            name = lost
+        elif name not in self._listed:
+            return self.healthy  # It may be a new adapter, for an engine that checks names to find.
         found = [e for e in self.healthy if e.models is None or name in e.models]
         if not found and (spares := self._ejected_with(name)):
             return spares
         if not found:
-            message = f'No healthy server has the model "{name}".'
-            raise Refusal(503, "model_unavailable", message, "rejected-no-endpoints")
+            raise model_unavailable(name)
         self._serving[name] = found
+        if name == adapter and self._names.is_base(base):  # Other models may have its namesake.
+            return [e for e in found if base in (e.models or ())] or self.candidates(base)
         return found
+
+    def has_left(self, model: str) -> bool:
+        """Whether a server listed it, and the last that did has gone."""
+        return model in self._names.departed or bool(self._lost_base(model))
+
+    @property
+    def has_lists(self) -> bool:
+        """Whether any server has listed a model, even one that has left since."""
+        return bool(self._listed or self._names.departed)
+
+    def _lost_base(self, model: str) -> str:
+        """The base model that this name needs, if its last server has left."""
+        departed = self._names.departed
+        if not departed or model in self._listed:
+            return ""
+        base, _ = departed.get(model) or self._names.split(model)
+        return base if base in departed else ""
 
     def lists(self, model: str) -> bool:
         """Whether a server or the catalog has this name, so that no client made it up."""
@@ -120,6 +147,10 @@ class Fleet:
 
     def set_models(self, endpoint: Endpoint, models: Mapping[str, Mapping[str, Any]]) -> None:
         changed = endpoint.models is None or models.keys() != endpoint.models.keys()
+        dropped = (endpoint.models or {}).keys() - models.keys() if changed else ()
+        # An adapter that was unloaded is gone on purpose. One that went with its base model is not.
+        if any(self._names.is_base(name) for name in dropped):
+            self._names.note_leaving(endpoint, dropped)
         endpoint.models = models
         if self._has(endpoint):
             self.context_limits.read(endpoint)
@@ -206,6 +237,7 @@ class Fleet:
         # New lists, because decision records still point at the old ones.
         self.healthy = [e for e in self.endpoints.values() if e.healthy]
         self._serving = {}
+        self.has_unread_lists = any(endpoint.models is None for endpoint in self.healthy)
         self.groups.changed()
 
 

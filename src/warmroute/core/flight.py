@@ -30,7 +30,7 @@ from warmroute.core.phases import (
 )
 from warmroute.core.queue import Hold
 from warmroute.core.records import NO_USAGE, Cycle, Endpoint, Leg, Outcome, Usage
-from warmroute.core.request import Refusal, Request, model_not_found
+from warmroute.core.request import Refusal, Request, model_not_found, model_unavailable
 from warmroute.core.split_plan import helper_legs
 
 # Enough for each server of a split request, and for several that turn out unable to load.
@@ -180,6 +180,12 @@ class Flight:
         """The client is about to see the reply. Gives headers to add, or None to discard it."""
         leg, dispatcher = self.sent_leg, self._dispatcher
         if status >= 300 and self.retry(self._attempts.fault_of(leg, status, now), now):
+            return None
+        if status == 404 and self.may_rescue and dispatcher.fleet.has_left(self.request.model):
+            # An adapter, which no resolver plugin has found on the servers that remain.
+            dispatcher.ledger.finished(leg, now, Outcome.REJECTED)
+            self._front.drop(leg)
+            self._refuse(model_unavailable(self.request.client_model or self.request.model), now)
             return None
         self._move(REPLYING)
         if self._helpers and dispatcher.handoff.delegated:

@@ -13,6 +13,8 @@ Meaning = tuple[str, str]
 # It has no colon, which SGLang splits at, and no comma, which vLLM's metrics join names with.
 _VERSION_SUFFIX = re.compile(r"--wr[0-9a-f]{12}")
 _SUFFIX_LENGTH = 16
+# Of names whose servers have left. Far more than a fleet loses at once; the oldest are forgotten.
+MAX_DEPARTED = 10_000
 
 
 def versioned_name(name: str, version: str) -> str:
@@ -42,7 +44,16 @@ class ModelNames:
         self.meanings: dict[str, Meaning] = {}
         # The names of the catalog's adapters and of their versions.
         self.catalog: dict[str, Meaning] = {}
+        # Names that a server listed, and that none lists now, oldest first.
+        self.departed: dict[str, Meaning] = {}
         self._adapters: dict[Endpoint, dict[str, Meaning]] = {}
+
+    def note_leaving(self, endpoint: Endpoint, names: Iterable[str]) -> None:
+        """Call `rebuild` next, which forgets those that other servers still list."""
+        adapters = self._adapters.get(endpoint, {})
+        for name in names:
+            if not unversioned_name(name):
+                self.departed[name] = adapters.get(name, (name, ""))
 
     def read_list(self, endpoint: Endpoint) -> bool:
         """Whether its adapters have changed. Call `rebuild` if they have."""
@@ -52,6 +63,8 @@ class ModelNames:
 
     def rebuild(self, endpoints: Iterable[Endpoint], listed: set[str]) -> None:
         """A list outranks a scrape, and one server that names a parent outranks those without."""
+        departed = [each for each in self.departed.items() if each[0] not in listed]
+        self.departed = dict(departed[-MAX_DEPARTED:])
         self._adapters = {e: self._adapters.get(e, {}) for e in endpoints}
         adapters: dict[str, Meaning] = {}
         for found in self._adapters.values():
@@ -67,9 +80,13 @@ class ModelNames:
     def split(self, model: str) -> tuple[str, str]:
         """As SGLang does: after a base model's whole name, or else at the first colon."""
         base, _, adapter = model.rpartition(":")
-        if self.meanings.get(base) != (base, ""):
+        if not self.is_base(base):
             base, _, adapter = model.partition(":")
         return base, adapter
+
+    def is_base(self, name: str) -> bool:
+        """Whether a server lists it as a base model, or did."""
+        return (self.meanings.get(name) or self.departed.get(name)) == (name, "")
 
     def guess(self, model: str) -> Meaning:
         """For a name that is not in `meanings`.

@@ -3,9 +3,30 @@
 from collections.abc import Sequence
 
 from warmroute.core.dispatch import Dispatcher
+from warmroute.core.fleet import Fleet
 from warmroute.core.peer_groups import stages
 from warmroute.core.records import Endpoint
-from warmroute.core.request import Refusal, Request
+from warmroute.core.request import Refusal, Request, model_not_found, model_unavailable
+
+
+def honouring(fleet: Fleet, request: Request, candidates: Sequence[Endpoint]) -> Sequence[Endpoint]:
+    """Those that would not answer with other weights than it names. Raises Refusal."""
+    honours, model = fleet.honours, request.model
+    names_adapter = request.adapter or request.adapter_field_names
+    is_plain = not model or (fleet.servers_list(model) and not fleet.has_unread_lists)
+    if honours is None or (is_plain and not names_adapter):
+        return candidates
+    has_lists = fleet.has_lists
+    if found := [each for each in candidates if honours(each, request, has_lists)]:
+        return found
+    asked, name = request.client_model or model, request.adapter or model
+    listing = [each for each in fleet.endpoints.values() if name in (each.models or ())]
+    if fleet.has_left(model) or any(honours(each, request, has_lists) for each in listing):
+        raise model_unavailable(asked)
+    if not (request.adapter_field_names or fleet.lists(request.adapter)):
+        raise model_not_found(asked)
+    message = "No server of this model would apply the request's adapter on this route."
+    raise Refusal(400, "adapter_not_supported", message)
 
 
 def holder(dispatcher: Dispatcher, request: Request) -> Endpoint | None:

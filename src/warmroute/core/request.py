@@ -76,6 +76,10 @@ class Request:
     group: str = ""
     # Every name in such fields, also those that routing cannot follow, as when prompts differ.
     adapter_field_names: tuple[str, ...] = ()
+    # Whether one of those fields is TensorRT-LLM's `lora_request`.
+    has_lora_request: bool = False
+    # Its route's `Api.path`. Empty for one that only --allow-route knows.
+    route: str = ""
     # The team whose key it carries. Empty without a teams file.
     team: str = ""
     # A stream's `stream_options`, as the client wrote them.
@@ -118,6 +122,11 @@ class Refusal(Exception):
     def blames_client(self) -> bool:
         """A 429 for overload has a `reason`. One for the client's own rate limit has none."""
         return 400 <= self.status < 500 and not self.reason
+
+
+def model_unavailable(model: str) -> Refusal:
+    message = f'No healthy server has the model "{model[:200]}".'
+    return Refusal(503, "model_unavailable", message, "rejected-no-endpoints")
 
 
 def model_not_found(model: str) -> Refusal:

@@ -11,9 +11,10 @@ from warmroute.extproc.messages import Message
 from warmroute.front.budget import HeldBody
 from warmroute.front.intake import Intake
 from warmroute.front.keys import NO_TEAM
+from warmroute.front.outgoing import model_header
 from warmroute.front.relay import Relay
 from warmroute.wire import errors, headers
-from warmroute.wire.apis import PREFLIGHT, UNKNOWN, Api
+from warmroute.wire.apis import INVOCATIONS, PREFLIGHT, UNKNOWN, Api
 
 # Without accept-encoding the reply comes uncompressed, so its usage can be read.
 _REMOVED = headers.CONSUMED | {b"accept-encoding"}
@@ -142,6 +143,8 @@ class Stream:
     ) -> None:
         data = self._body.data
         put |= headers.safe(headers.for_sidecar(leg) | {"x-request-id": leg.cycle.request.id})
+        if relay.api is INVOCATIONS:
+            put |= headers.safe(model_header(leg))
         if leg.traceparent:
             put["traceparent"] = leg.traceparent.encode()
         if has_body:

@@ -29,7 +29,7 @@ from warmroute.front.permissions import Permissions
 from warmroute.front.relay import Relay
 from warmroute.front.shared import Shared
 from warmroute.observe.early_refusals import EarlyRefusals
-from warmroute.wire import apis, body, headers, json_size, splitting
+from warmroute.wire import apis, body, headers, json_size, splitting, weights
 from warmroute.wire.apis import Api
 from warmroute.wire.body import Body
 from warmroute.wire.engines import dialect_at
@@ -59,6 +59,7 @@ class Intake:
         self.charges = Charges(shared.dispatcher.team_limits)
         self._permissions = Permissions(shared.dispatcher)
         self._shared, self._dispatcher, self._readiness = shared, shared.dispatcher, readiness
+        shared.dispatcher.fleet.honours = weights.honours
         self.refusals = EarlyRefusals(shared.dispatcher, shared.journal, shared.telemetry.usage)
         self._backend_key = settings.backend_key
         self.engine_key = None if self.keys else EngineKey(settings)
@@ -146,7 +147,7 @@ class Intake:
         name = given.get(b"x-request-id")
         usable = name and len(name) <= MAX_REQUEST_ID_BYTES
         request = Request(name.decode("latin-1") if name and usable else next(self._ids))
-        request.headers, request.size = given, len(held.data)
+        request.route, request.headers, request.size = api.path, given, len(held.data)
         if self.engine_key and api.path in self.engine_key.unguarded:
             self.engine_key.guard(request)
         request.runs_model, request.generates = api.read_prompts is not None, api.generates
@@ -162,6 +163,9 @@ class Intake:
             rewrite_to = headers.read_ours(request, self._dispatcher.objectives.priorities)
         request.decoders_prefill = self._decoders_prefill()
         rules = splitting.in_vllm if request.decoders_prefill else splitting.in_sglang
+        if api is apis.INVOCATIONS and (named := given.get(headers.SAGEMAKER_ADAPTER, b"").strip()):
+            body.parse(held.data, self._depth)  # Or bad JSON would pass for an empty object.
+            held.data = body.with_model(held.data, named.decode("latin-1"))
         if api is apis.PREFLIGHT:
             held.data = b""
         elif team.models is not None and "{id}" not in api.path:
@@ -169,8 +173,7 @@ class Intake:
             kind = given.get(b"content-type", b"")
             self._permissions.check_unambiguous(api, target, kind, held.data)
             self._read_body(api, request, held, rules, check, rewrite_to)
-            self._permissions.check_served(request)
-        elif api.name in self.read_apis or (api is apis.UNKNOWN and self.read_apis):
+        elif self._reads(api):
             self._read_body(api, request, held, rules, check, rewrite_to)
         else:
             held.data = body.skim(held.data, api, request, self._depth, rules, check)
@@ -214,6 +217,12 @@ class Intake:
         self._dispatcher.fleet.resolve(named := Request(model=request.model))
         if named.catalog_name:
             key.check(request.headers)
+
+    def _reads(self, api: Api) -> bool:
+        """/invocations whatever the config, since its model has to be copied into a header."""
+        if api.name in self.read_apis or api is apis.INVOCATIONS:
+            return True
+        return api is apis.UNKNOWN and bool(self.read_apis)
 
     def _join_team(self, request: Request, team: Team) -> str:
         """Gives it what its key decides. Returns the model that a header rewrites it to, if any."""

@@ -13,7 +13,6 @@ from warmroute.front import team_cache
 from warmroute.wire import forms, stored
 from warmroute.wire.apis import RESPONSES, UNKNOWN, Api
 from warmroute.wire.body import Body, Fields
-from warmroute.wire.engines import dialect_at
 
 # These select an adapter by a number or a path: in SGLang, TensorRT-LLM and llama.cpp.
 _UNNAMED_ADAPTER_FIELDS = ("lora_id", "lora_request", "lora")
@@ -71,19 +70,6 @@ class Permissions:
                 raise _unclear("Each part of a form must have one plain name, and not an adapter.")
         elif api.takes_form and b"form" in content_type.lower():
             raise _unclear("The body must be JSON or a multipart form, as content-type says.")
-
-    def check_served(self, request: Request) -> None:
-        """A name that no server lists may go to any. Only vLLM would refuse it: the other engines
-        answer with whatever model they have."""
-        fleet = self._fleet
-        if not request.model or fleet.may_serve(request.model):
-            return
-        fleet.resolve(request)
-        if not fleet.lists(request.adapter) and any(
-            dialect_at(endpoint).name != "vllm" for endpoint in fleet.healthy
-        ):
-            self._dispatcher.demand.arrived(request)  # Its model may have been scaled to zero.
-            raise model_not_found(request.client_model or request.model)
 
     def _spells_adapter(self, allowed: frozenset[str], model: str) -> bool:
         """Whether it is base:adapter for one of the team's adapters."""

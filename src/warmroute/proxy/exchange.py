@@ -8,6 +8,7 @@ from time import monotonic
 from warmroute.backends.pools import Pools
 from warmroute.config.settings import Settings
 from warmroute.core import Cycle, Leg, Refusal
+from warmroute.front.outgoing import model_header
 from warmroute.front.relay import Relay
 from warmroute.front.resume import Resumption
 from warmroute.net.client import Connection, Failure, FetchError
@@ -17,6 +18,7 @@ from warmroute.proxy.reader import Incoming
 from warmroute.proxy.rests import Rests
 from warmroute.proxy.split import SplitAttempt
 from warmroute.wire import errors, headers, verdicts
+from warmroute.wire.apis import INVOCATIONS
 from warmroute.wire.body import Body
 from warmroute.wire.connectors import CONNECTORS
 from warmroute.wire.continuation import Next
@@ -243,6 +245,8 @@ class Exchange:
             lines += headers.lines(headers.for_sidecar(leg))
             if cycle.primary_port:
                 origin = self._pools.origin_on_port(leg.endpoint, cycle.primary_port)
+        if self._relay.api is INVOCATIONS:
+            lines += headers.lines(model_header(leg))
         lines = b"%b%bcontent-length: %d\r\n" % (
             headers.forwarded(incoming.headers, leg.traceparent),
             lines,

@@ -2,7 +2,7 @@
 
 import json
 
-from warmroute.core import Endpoint, Request
+from warmroute.core import Endpoint
 from warmroute.core.adapters import Action, Result
 from warmroute.wire.engines import dialect_at
 from warmroute.wire.engines.dialect import AdapterRoutes
@@ -17,25 +17,6 @@ def call(routes: AdapterRoutes, action: Action, name: str, path: str) -> tuple[b
     if action is Action.LOAD:
         return routes.load, json.dumps(fields | {"lora_path": path}).encode()
     return routes.unload, json.dumps(fields).encode()
-
-
-def model_field(endpoint: Endpoint, name: str) -> str:
-    """The `model` that selects a loaded adapter on this server."""
-    routes = dialect_at(endpoint).adapters
-    if not (routes and routes.names_base_too):
-        return name
-    # SGLang does not check the part before the colon, which must have no colon of its own.
-    bases = (base for base, entry in (endpoint.models or {}).items() if not entry.get("parent"))
-    return f"{next(bases, 'base').partition(':')[0]}:{name}"
-
-
-def respelled(endpoint: Endpoint, request: Request) -> str:
-    """The `model` that this server needs for the request's adapter, or "" if the client's does."""
-    routes = dialect_at(endpoint).adapters
-    if routes is None or request.adapter not in (endpoint.models or ()):
-        return ""
-    is_bare = request.model == request.adapter
-    return model_field(endpoint, request.adapter) if is_bare == routes.names_base_too else ""
 
 
 def says_not_loaded(endpoint: Endpoint, body: bytes | bytearray) -> bool:

@@ -117,6 +117,7 @@ TRANSCRIPTIONS = Api(
     raw_reply=True,
     usage_on_request=True,
 )
+INVOCATIONS = Api("/invocations", "invocations", prompts.invocations)
 APIS = (
     # Text
     COMPLETIONS,
@@ -129,7 +130,7 @@ APIS = (
     Api("/cohere/v2/chat", "chat", prompts.chat, generates=True),
     Api("/api/chat", "chat", prompts.chat, generates=True, raw_reply=True),
     Api("/api/generate", "completions", prompts.completions, generates=True, raw_reply=True),
-    Api("/invocations", "invocations", prompts.invocations),
+    INVOCATIONS,
     Api(
         "/vertex_generate",
         "sglang",

@@ -46,9 +46,12 @@ def describe(fields: Fields, api: Api, request: Request) -> None:
     if type(model := get("model")) is str:
         # A lone surrogate could not be written to a log or a page.
         request.model = model if model.isascii() else model.encode("utf-8", "replace").decode()
-    if "lora_path" in fields or "lora_request" in fields:
-        request.adapter_field = _adapter_field(fields)
-        request.adapter_field_names = _adapter_field_names(fields)
+    inner = get(api.fields_in) if api.fields_in else None
+    options = inner if type(inner) is dict and "lora_path" in inner else fields
+    if "lora_path" in options or "lora_request" in options:
+        request.adapter_field = _adapter_field(options)
+        request.adapter_field_names = _adapter_field_names(options)
+        request.has_lora_request = options.get("lora_request") is not None
     if type(salt := get("cache_salt")) is str:
         request.cache_salt = salt
     request.stream = get("stream") is True
@@ -97,7 +100,7 @@ def _adapter_field_names(fields: Fields) -> tuple[str, ...]:
     paths, chosen = fields.get("lora_path"), fields.get("lora_request")
     names = [*paths] if type(paths) is list else [paths]
     names.append(chosen.get("lora_name") if type(chosen) is dict else None)
-    return tuple({name: None for name in names if type(name) is str})
+    return tuple({name: None for name in names if type(name) is str and name})
 
 
 def _read_form(body: Body, api: Api, request: Request) -> Fields:

@@ -9,6 +9,9 @@ from warmroute.core.teams import Team
 # For an objective, a tenant, or a model to rewrite to.
 MAX_NAME_CHARS = 256
 
+# On /invocations vLLM reads it in place of the body's `model`. The router sends only its own.
+SAGEMAKER_ADAPTER = b"x-amzn-sagemaker-adapter-identifier"
+
 HOP_BY_HOP = frozenset(
     {
         b"connection",
@@ -70,6 +73,7 @@ OURS = TARGETS | frozenset(
 )
 CONSUMED = OURS | frozenset(
     {
+        SAGEMAKER_ADAPTER,
         b"x-llm-d-video-fps",
         b"x-llm-d-video-duration-seconds",
         b"x-llm-d-video-resolution",

@@ -22,6 +22,7 @@ def _find() -> dict[str, Dialect]:
 
 
 DIALECTS = _find()
+_BY_OWNER = {each.owner: each for each in DIALECTS.values() if each.owner}
 _OTHER_PAGES = [each.other_page for each in DIALECTS.values() if each.other_page]
 
 
@@ -32,12 +33,15 @@ def dialect_of(engine: str) -> Dialect:
 
 def dialect_at(endpoint: Endpoint) -> Dialect:
     """Without metrics, the owner in the list of models still names the engine."""
-    owners = (str(entry.get("owned_by")) for entry in (endpoint.models or {}).values())
-    return dialect_of(endpoint.metrics.engine or next(owners, ""))
+    engine = endpoint.metrics.engine
+    return DIALECTS.get(engine, GENERIC) if engine else _owner_of(endpoint)
+
+
+def _owner_of(endpoint: Endpoint) -> Dialect:
+    first = next(iter((endpoint.models or {}).values()), {})
+    return _BY_OWNER.get(str(first.get("owned_by")), GENERIC)
 
 
 def other_page_at(endpoint: Endpoint, gave_records: bool) -> OtherPage | None:
     """What to read in place of /metrics. `gave_records` is for a server that names no owner."""
-    first = next(iter((endpoint.models or {}).values()), {})
-    fitting = (page for page in _OTHER_PAGES if gave_records or page.owner == first.get("owned_by"))
-    return next(fitting, None)
+    return next(iter(_OTHER_PAGES), None) if gave_records else _owner_of(endpoint).other_page

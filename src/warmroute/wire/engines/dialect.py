@@ -1,9 +1,40 @@
 """The records that an engine's file fills in."""
 
 import re
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from enum import Enum, auto
 
 from warmroute.wire.prometheus import Name
+
+
+class Selection(Enum):
+    """How one route of an engine chooses the weights that answer."""
+
+    # `model` names a base model or an adapter, and any other name is refused.
+    CHECKED_NAME = auto()
+    # The same, but SageMaker's adapter header replaces `model`, with null if it is absent.
+    SAGEMAKER_HEADER = auto()
+    # Not known. It is trusted with the names that it lists, and with no others.
+    LISTED_NAME = auto()
+
+    # The rest run the server's one base model whatever `model` says. They take the adapter from:
+    # what follows the colon in `model`,
+    COLON = auto()
+    # that, or else `lora_path`,
+    COLON_OR_LORA_PATH = auto()
+    # `lora_path` alone,
+    LORA_PATH = auto()
+    # `parameters.lora_path`,
+    VERTEX_PARAMETERS = auto()
+    # `lora_request`,
+    LORA_REQUEST = auto()
+    # or no field that names one.
+    BASE_ONLY = auto()
+
+    @property
+    def checks_names(self) -> bool:
+        return self is Selection.CHECKED_NAME or self is Selection.SAGEMAKER_HEADER
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,8 +78,6 @@ class AdapterRoutes:
     switched_off: re.Pattern[str]
     # What to tell the user about such a server, or one that lacks the routes.
     how_to_enable: str
-    # Whether a request must name the adapter as base:adapter.
-    names_base_too: bool = False
     # Part of its answer to a request for an adapter that it lacks, if the status is not 404.
     not_loaded: bytes = b""
 
@@ -58,8 +87,6 @@ class OtherPage:
     """Where an engine has its Prometheus metrics, if its /metrics is a list of JSON records."""
 
     path: bytes
-    # The `owned_by` in its list of models, which tells it apart before any page is read.
-    owner: str
     # What to tell the user about a server that lacks the path.
     how_to_enable: str
 
@@ -70,6 +97,12 @@ class Dialect:
     name: str
     # One entry for each way in which its versions spell their metrics.
     metrics: tuple[MetricNames, ...]
+    # The `owned_by` in its list of models, which tells it apart before any page is read.
+    owner: str = ""
+    # How each of its routes chooses weights, by `Api.path`, as its source shows.
+    routes: Mapping[str, Selection] = field(default_factory=dict)
+    # For the routes that it lacks today, and those that --allow-route opens.
+    other_routes: Selection = Selection.LISTED_NAME
     other_page: OtherPage | None = None
     # A cheaper route than /health, for the versions that have it.
     ready_path: bytes = b""

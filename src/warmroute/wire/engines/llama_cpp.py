@@ -1,6 +1,6 @@
 """llama.cpp's server."""
 
-from warmroute.wire.engines.dialect import Dialect, MetricNames
+from warmroute.wire.engines.dialect import Dialect, MetricNames, Selection
 from warmroute.wire.prometheus import Name
 
 _NAMES = MetricNames(
@@ -10,4 +10,7 @@ _NAMES = MetricNames(
     counter=Name(b"llamacpp:prompt_tokens_total"),
 )
 
-LLAMA_CPP = Dialect("llama.cpp", metrics=(_NAMES,))
+# It only repeats `model` in the reply. Its adapters have numbers, and no names.
+LLAMA_CPP = Dialect(
+    "llama.cpp", metrics=(_NAMES,), owner="llamacpp", other_routes=Selection.BASE_ONLY
+)

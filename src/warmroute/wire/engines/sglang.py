@@ -4,7 +4,7 @@ import re
 
 import msgspec
 
-from warmroute.wire.engines.dialect import AdapterRoutes, Dialect, MetricNames
+from warmroute.wire.engines.dialect import AdapterRoutes, Dialect, MetricNames, Selection
 from warmroute.wire.prometheus import Name
 
 # The second is the name in older versions.
@@ -40,10 +40,33 @@ def _names(prefix: bytes) -> MetricNames:
     )
 
 
+# It lists adapters by their bare names, but a request with one runs the base model.
+_ROUTES = {
+    "/v1/completions": Selection.COLON_OR_LORA_PATH,
+    "/v1/chat/completions": Selection.COLON_OR_LORA_PATH,
+    "/v1/embeddings": Selection.COLON_OR_LORA_PATH,
+    "/invocations": Selection.COLON_OR_LORA_PATH,
+    "/v1/messages": Selection.COLON,
+    "/v1/score": Selection.COLON,
+    "/v2/embed": Selection.COLON,
+    # These two refuse an adapter on the models that cannot apply one.
+    "/v1/decisions": Selection.COLON,
+    "/v1/systemone": Selection.COLON,
+    "/generate": Selection.LORA_PATH,
+    "/encode": Selection.LORA_PATH,
+    "/classify": Selection.LORA_PATH,
+    "/vertex_generate": Selection.VERTEX_PARAMETERS,
+    # It accepts an adapter's name here, and then does not apply it.
+    "/v1/responses": Selection.BASE_ONLY,
+}
+
 # Newer exporters escape the colon.
 SGLANG = Dialect(
     "sglang",
     metrics=(_names(b"sglang:"), _names(b"sglang_")),
+    owner="sglang",
+    routes=_ROUTES,
+    other_routes=Selection.BASE_ONLY,
     ready_path=b"/ready",
     # Its /health generates a token, and waits up to 20 s for it.
     health_seconds=25.0,
@@ -57,8 +80,6 @@ SGLANG = Dialect(
         name_unknown=re.compile("does not exist"),
         switched_off=re.compile("LoRA is not enabled|dp_size must be 1"),
         how_to_enable="start it with --enable-lora and without data parallelism",
-        # It lists bare names, but a request with one runs the base model.
-        names_base_too=True,
         not_loaded=b"has never been loaded",
     ),
 )

@@ -1,6 +1,6 @@
 """TensorRT-LLM, behind its own server or behind Triton."""
 
-from warmroute.wire.engines.dialect import Dialect, MetricNames, OtherPage
+from warmroute.wire.engines.dialect import Dialect, MetricNames, OtherPage, Selection
 from warmroute.wire.prometheus import Name
 
 
@@ -22,14 +22,22 @@ _TRITON_NAMES = MetricNames(
     block_size=_triton_block(b"tokens_per"),
     block_count=_triton_block(b"max"),
 )
+_TEXT_ROUTES = ("/v1/completions", "/v1/chat/completions")
 
 TRTLLM_SERVE = Dialect(
     "trtllm-serve",
     metrics=(_SERVE_NAMES,),
+    owner="tensorrt_llm",
+    routes=dict.fromkeys(_TEXT_ROUTES, Selection.LORA_REQUEST),
+    other_routes=Selection.BASE_ONLY,
     # Reading its /metrics takes the records away from whoever else collects them.
-    other_page=OtherPage(b"/prometheus/metrics", "tensorrt_llm", "turn on its return_perf_metrics"),
+    other_page=OtherPage(b"/prometheus/metrics", "turn on its return_perf_metrics"),
     usage_by_default=True,
     # Its completions refuse the field, and its Responses and Messages ignore it.
     salted_routes=frozenset({"/v1/chat/completions"}),
 )
-TRITON = Dialect("triton-tensorrt-llm", metrics=(_TRITON_NAMES,))
+TRITON = Dialect(
+    "triton-tensorrt-llm",
+    metrics=(_TRITON_NAMES,),
+    routes=dict.fromkeys(_TEXT_ROUTES, Selection.CHECKED_NAME),
+)

@@ -2,7 +2,7 @@
 
 import re
 
-from warmroute.wire.engines.dialect import AdapterRoutes, Dialect, MetricNames
+from warmroute.wire.engines.dialect import AdapterRoutes, Dialect, MetricNames, Selection
 from warmroute.wire.prometheus import Name
 
 # Its Cohere routes, /cohere/v2/chat and /v2/embed, drop the salt.
@@ -30,10 +30,45 @@ def _names(prefix: bytes) -> MetricNames:
     )
 
 
+_CHECKED_ROUTES = (
+    "/v1/completions",
+    "/v1/chat/completions",
+    "/v1/chat/completions/batch",
+    "/v1/responses",
+    "/v1/messages",
+    "/cohere/v2/chat",
+    "/inference/v1/generate",
+    "/v1/embeddings",
+    "/v2/embed",
+    "/pooling",
+    "/classify",
+    "/rerank",
+    "/v1/rerank",
+    "/v2/rerank",
+    "/score",
+    "/v1/score",
+    "/generative_scoring",
+    "/v1/systemone",
+    "/v1/audio/transcriptions",
+    "/v1/audio/translations",
+    "/tokenize",
+    "/detokenize",
+    "/v1/completions/render",
+    "/v1/completions/derender",
+    "/v1/chat/completions/render",
+    "/v1/chat/completions/derender",
+    "/v1/responses/render",
+)
+
 # Newer exporters escape the colon.
 VLLM = Dialect(
     "vllm",
     metrics=(_names(b"vllm:"), _names(b"vllm_")),
+    owner="vllm",
+    routes={
+        **dict.fromkeys(_CHECKED_ROUTES, Selection.CHECKED_NAME),
+        "/invocations": Selection.SAGEMAKER_HEADER,
+    },
     # /pause shows in no metric.
     pause_routes=((b"/is_sleeping", "is_sleeping"), (b"/is_paused", "is_paused")),
     continues_streams=True,
