@@ -99,3 +99,16 @@ def test_check_reads_a_teams_file(tmp_path):
     for command in (["check"], ["serve", "--endpoints=http://127.0.0.1:1", "--teams-file"]):
         result = CliRunner().invoke(main, [*command, str(path)])
         assert result.exit_code == 2 and "only one team" in result.output
+
+
+@pytest.mark.parametrize(
+    ("written", "shared"), [("true", ["x", "y"]), ("[x]", ["x"]), ("false", []), ("null", [])]
+)
+def test_a_team_shares_the_cache_of_all_models_or_of_some(written, shared):
+    (team,) = from_text(one(f"name: a, keys: [b], shareCache: {written}"), "f").listed
+    assert [model for model in "xy" if team.shares_cache_of(model)] == shared
+
+
+def test_a_word_is_not_taken_for_consent_to_share():
+    with pytest.raises(ConfigError, match="shareCache: should be true, false or a list"):
+        from_text(one("name: a, keys: [b], shareCache: never"), "f")

@@ -114,7 +114,10 @@ async def test_the_backend_key_is_for_the_router_s_own_reads_only(lab, caplog):
     server = await lab.scripted()
     router = await lab.router(server, backend_key="s3cret")
     await router.post()
-    assert {check.headers["authorization"] for check in server.checks} == {"Bearer s3cret"}
+    sent = {(check.start.split()[1], check.headers.get("authorization")) for check in server.checks}
+    assert ("/v1/models", "Bearer s3cret") in sent
+    # A read without it tells whether clients need it.
+    assert {each for each in sent if each[1] != "Bearer s3cret"} == {("/v1/models", None)}
     assert "authorization" not in server.requests[0].headers
     assert "s3cret" not in caplog.text
 

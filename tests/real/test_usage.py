@@ -53,8 +53,8 @@ def vllm():
 
 
 @contextmanager
-def counting(engine, folder, command="serve"):
-    teams = [{"name": name, "keys": [f"key-of-{name}"]} for name in TEAMS]
+def counting(engine, folder, command="serve", **each_team):
+    teams = [{"name": name, "keys": [f"key-of-{name}"], **each_team} for name in TEAMS]
     (folder / "teams.yaml").write_text(json.dumps({"version": 1, "teams": teams}))
     flags = ["--access-log", folder / "log", "--teams-file", folder / "teams.yaml"]
     with processes.router([engine.url], *flags, command=command) as router:
@@ -118,7 +118,10 @@ def test_a_client_cannot_tell_that_vllm_was_asked_for_usage(vllm, tmp_path):
 
 
 def test_a_client_cannot_tell_that_llama_cpp_was_asked_for_usage(tmp_path):
-    with servers.llama_cpp(servers.MODEL) as engine, counting(engine, tmp_path) as router:
+    with (
+        servers.llama_cpp(servers.MODEL) as engine,
+        counting(engine, tmp_path, shareCache=True) as router,
+    ):
         requests = [(path, fields | STREAM) for path, fields in (CHAT, COMPLETION)]
         assert_same_streams(engine, router, requests)
 

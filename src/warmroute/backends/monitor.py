@@ -5,6 +5,7 @@ import logging
 import math
 from collections import Counter
 from collections.abc import Awaitable, Callable, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from time import monotonic
 from typing import Any, Protocol
@@ -31,6 +32,7 @@ RELIST_SECONDS = 0.1
 MISSING_PAGE_SECONDS = 5.0
 # Routes come and go only with a restart, so this is for one that went unnoticed.
 MISSING_ROUTE_SECONDS = 300.0
+_KEY_REFUSED = (401, 403)
 
 
 class ReadErrors:
@@ -86,6 +88,8 @@ class Monitor:
         self._lines = settings.backend_lines
         self._failed_checks = self._checks = 0
         self._paused = False
+        # Its count of resets when it last answered a request without a key.
+        self._tried_keyless = -1
         # When a scrape last showed the engine idle, or further on with its work.
         self._lively_at = -math.inf
         # For each optional route that the server lacks: its count of resets, and when to retry.
@@ -216,7 +220,22 @@ class Monitor:
         await self._list_models()
         await asyncio.sleep(RELIST_SECONDS)
 
+    async def _try_without_key(self) -> None:
+        """Once for each start of the server. The backend key may be only for adapter loads."""
+        if self._tried_keyless != self.endpoint.resets or not self.endpoint.healthy:
+            with suppress(FetchError):
+                status, _ = await replace(self._listing).read(b"", self._settings.health_timeout)
+                self._note_keyless(status)
+
+    def _note_keyless(self, status: int) -> None:
+        if status < 500:
+            self._tried_keyless = self.endpoint.resets
+            if (needs_key := status in _KEY_REFUSED) != self.endpoint.needs_key:
+                self._fleet.set_needs_key(self.endpoint, needs_key)
+
     async def _list_models(self) -> None:
+        if self._settings.backend_key and not self._settings.requires_keys:
+            await self._try_without_key()
         async with self._listing_now:  # Or an older list could arrive after a newer one.
             body = await self._read(self._listing)
         if body is None:
@@ -299,10 +318,9 @@ class Monitor:
             if self.endpoint.healthy:
                 self._say(path, f"reading {path} failed: it {error}")
             return None
-        needs_key = status in (401, 403)
-        if page is self._listing and status < 500 and needs_key != self.endpoint.needs_key:
-            self._fleet.set_needs_key(self.endpoint, needs_key)
-        hint = "; set WARMROUTE_BACKEND_KEY or --backend-key-file" if needs_key else ""
+        if page is self._listing and not self._settings.backend_key:
+            self._note_keyless(status)
+        hint = "; set WARMROUTE_BACKEND_KEY or --backend-key-file" if status in _KEY_REFUSED else ""
         if status == 404 and how_to_enable:
             hint = f"; {how_to_enable}"
         elif 300 <= status < 400:

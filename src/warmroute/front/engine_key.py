@@ -9,13 +9,15 @@ from collections.abc import Mapping, Sequence
 
 from warmroute.config.settings import Settings
 from warmroute.core import Endpoint, Refusal, Request
+from warmroute.core.fleet import Fleet
 from warmroute.front.keys import wrong_key
 from warmroute.wire import apis
 from warmroute.wire.engines import dialect_at
 
 
 class EngineKey:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, fleet: Fleet) -> None:
+        self._fleet = fleet
         self._key = settings.backend_key.encode()
         # The paths on which vLLM does not ask for it.
         self.unguarded = apis.unguarded(settings.allow_route)
@@ -23,17 +25,22 @@ class EngineKey:
         self.closes_routes = True
 
     def check(self, given: Mapping[bytes, bytes]) -> None:
-        """Raises Refusal, if the router has the key and the client does not."""
-        offered = given.get(b"authorization", b"").partition(b" ")[2].strip()
-        if self._key and not secrets.compare_digest(offered, self._key):
-            raise wrong_key()
+        """Before the router uses the key for a client. Raises Refusal, unless servers are open."""
+        if self._key and not self._is_offered(given):
+            answers = {server.needs_key for server in self._fleet.endpoints.values()}
+            if True in answers or False not in answers:
+                raise wrong_key()
 
     def guard(self, request: Request) -> None:
         """For a request on one of `unguarded`. Raises Refusal."""
-        if self._key:
-            self.check(request.headers)
-        elif self.closes_routes:
+        if self._key and not self._is_offered(request.headers):
+            raise wrong_key()
+        if not self._key and self.closes_routes:
             request.narrowers += (_without_key,)
+
+    def _is_offered(self, given: Mapping[bytes, bytes]) -> bool:
+        offered = given.get(b"authorization", b"").partition(b" ")[2].strip()
+        return secrets.compare_digest(offered, self._key)
 
 
 def _without_key(servers: Sequence[Endpoint]) -> Sequence[Endpoint]:

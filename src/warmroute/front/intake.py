@@ -62,7 +62,7 @@ class Intake:
         shared.dispatcher.fleet.honours = weights.honours
         self.refusals = EarlyRefusals(shared.dispatcher, shared.journal, shared.telemetry.usage)
         self._backend_key = settings.backend_key
-        self.engine_key = None if self.keys else EngineKey(settings)
+        self.engine_key = None if self.keys else EngineKey(settings, shared.dispatcher.fleet)
         self._depth, self._max_values = settings.max_json_depth, settings.max_json_values
         self._aliases = Aliases(shared.dispatcher, self._depth)
         self._safe_bytes = self._max_values // json_size.MOST_PER_BYTE
@@ -150,6 +150,8 @@ class Intake:
         request.route, request.headers, request.size = api.path, given, len(held.data)
         if self.engine_key and api.path in self.engine_key.unguarded:
             self.engine_key.guard(request)
+        if self.engine_key and self.adapters and api is not apis.PREFLIGHT:
+            self.engine_key.check(given)  # The engine would, but only after an adapter was loaded.
         request.runs_model, request.generates = api.read_prompts is not None, api.generates
         request.ttft_target, request.tpot_target = self._ttft_target, self._tpot_target
         if request.size > self._safe_bytes:
@@ -177,8 +179,6 @@ class Intake:
             self._read_body(api, request, held, rules, check, rewrite_to)
         else:
             held.data = body.skim(held.data, api, request, self._depth, rules, check)
-        if self.adapters and self.engine_key and self._backend_key:
-            self._check_before_loading(request, self.engine_key)
         if not self.stored_search:
             request.stored_path = ""
         elif not api.is_standard:
@@ -211,12 +211,6 @@ class Intake:
     def stop_holding(self) -> None:
         """For draining: every request that waits goes on or is refused, and no other will wait."""
         self._dispatcher.queue.close(monotonic())
-
-    def _check_before_loading(self, request: Request, key: EngineKey) -> None:
-        """The engine would ask for its key only after the router had loaded the adapter."""
-        self._dispatcher.fleet.resolve(named := Request(model=request.model))
-        if named.catalog_name:
-            key.check(request.headers)
 
     def _reads(self, api: Api) -> bool:
         """/invocations whatever the config, since its model has to be copied into a header."""
