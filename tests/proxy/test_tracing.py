@@ -1,9 +1,14 @@
+import asyncio
+import ssl
+
 import pytest
+import trustme
 
 from tests import processes
-from tests.harness import PROMPT, until
+from tests.harness import PROMPT, reply, until
 from tests.proxy.test_disaggregation import ALWAYS, prefills
 from warmroute.config.tracing import Tracing, read
+from warmroute.observe import spans as exporter
 
 ENDPOINT = "OTEL_EXPORTER_OTLP_ENDPOINT"
 # Only parsed, never contacted.
@@ -107,12 +112,73 @@ def test_the_variables_can_turn_spans_off_but_the_flag_wins(off):
 @pytest.mark.parametrize(
     ("name", "value"),
     [
-        ("OTEL_TRACES_SAMPLER", "sometimes"),
+        ("OTEL_TRACES_SAMPLER", "parentbased_jaeger_remote"),
+        ("OTEL_TRACES_SAMPLER", "xray"),
+        ("OTEL_RESOURCE_ATTRIBUTES", "a=b,secret"),
         ("OTEL_TRACES_SAMPLER_ARG", "1.5"),
         ("OTEL_TRACES_SAMPLER_ARG", "nan"),
         ("OTEL_EXPORTER_OTLP_HEADERS", "secret"),
     ],
 )
-def test_a_bad_variable_is_named(name, value):
-    with pytest.raises(ValueError, match=f"^{name} should"):
-        read(URL, {"OTEL_TRACES_SAMPLER": "traceidratio", name: value})
+def test_a_bad_variable_is_ignored_with_a_warning(name, value):
+    sampler = {"OTEL_TRACES_SAMPLER": "parentbased_traceidratio"}
+    url, tracing, (warning,) = read(URL, sampler | {name: value})
+    assert (url, tracing) == (URL, Tracing())
+    assert warning.startswith(f"{name} should") and "secret" not in warning
+
+
+@pytest.mark.parametrize("url", ["unix:///run/otel.sock", "http://:4318", "http://127.0.0.1:port"])
+def test_a_collector_that_is_no_http_url_only_turns_spans_off(url):
+    found, _, (warning,) = read("", {ENDPOINT: url})
+    assert found == "" and ENDPOINT in warning
+
+
+@pytest.mark.parametrize(("status", "is_repeated"), [(429, True), (503, True), (400, False)])
+async def test_a_busy_collector_gets_the_same_spans_again(lab, monkeypatch, status, is_repeated):
+    monkeypatch.setattr(exporter, "SEND_SECONDS", 0.01)
+    monkeypatch.setattr(exporter, "RETRY_SECONDS", (0.01,), raising=False)
+    statuses = [status]
+
+    async def answer(request, reader, writer):
+        writer.write(reply(statuses.pop() if statuses else 200, b"{}"))
+
+    collector = await lab.scripted(answer)
+    router = await lab.router(await lab.scripted(), otlp_endpoint=collector.url)
+    await router.post()
+    await until(lambda: collector.requests)
+    await router.post()
+    await until(lambda: len(collector.requests) >= 2)
+    assert (collector.requests[0].body == collector.requests[1].body) == is_repeated
+
+
+@pytest.mark.parametrize("trusted_by", ["SSL_CERT_FILE", "OTEL_EXPORTER_OTLP_CERTIFICATE"])
+async def test_the_collector_is_not_held_to_the_servers_authority(
+    lab, tmp_path, monkeypatch, trusted_by
+):
+    monkeypatch.setattr(exporter, "SEND_SECONDS", 0.01)
+    trustme.CA().cert_pem.write_to_path(servers_ca := tmp_path / "servers.pem")
+    (authority := trustme.CA()).cert_pem.write_to_path(tmp_path / "ca.pem")
+    authority.issue_cert("router").private_key_and_cert_chain_pem.write_to_path(tmp_path / "us.pem")
+    tls = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    authority.issue_cert("127.0.0.1").configure_cert(tls)
+    authority.configure_trust(tls)
+    tls.verify_mode = ssl.CERT_REQUIRED
+    heard = []
+
+    async def collect(reader, writer):
+        heard.append(await reader.readline())
+        writer.close()
+
+    monkeypatch.setenv(trusted_by, str(tmp_path / "ca.pem"))
+    variables = {
+        trusted_by: str(tmp_path / "ca.pem"),
+        "OTEL_EXPORTER_OTLP_CLIENT_CERTIFICATE": str(tmp_path / "us.pem"),
+    }
+    async with await asyncio.start_server(collect, "127.0.0.1", 0, ssl=tls) as collector:
+        url, tracing, _ = read(
+            f"https://127.0.0.1:{collector.sockets[0].getsockname()[1]}", variables
+        )
+        settings = {"otlp_endpoint": url, "tracing": tracing, "backend_ca_file": servers_ca}
+        await (await lab.router(await lab.scripted(), **settings)).post()
+        await until(lambda: heard)
+    assert heard[0].startswith(b"POST /v1/traces")

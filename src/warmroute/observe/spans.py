@@ -5,8 +5,10 @@ It writes OTLP's JSON itself: xds-protos owns the `opentelemetry` package name, 
 
 import asyncio
 import logging
+import random
 import re
 import secrets
+import ssl
 from collections import deque
 from typing import Any, NamedTuple
 from urllib.parse import quote
@@ -24,6 +26,8 @@ log = logging.getLogger(__name__)
 
 MAX_WAITING, BATCH = 10_000, 500
 SEND_SECONDS, TIMEOUT_SECONDS = 0.5, 5.0
+# OTLP's statuses that ask for a retry, and the longest pause before each one.
+RETRY_STATUSES, RETRY_SECONDS = (429, 502, 503, 504), (1.0, 2.0, 4.0, 8.0, 16.0)
 _SERVER, _CLIENT = 2, 3
 _PARENT = re.compile(r"[0-9a-f]{2}-(?!0{32})([0-9a-f]{32})-(?!0{16})([0-9a-f]{16})-([0-9a-f]{2})")
 
@@ -41,6 +45,8 @@ class Spans(Plugin):
     def __init__(self, origin: Origin, tracing: Tracing) -> None:
         super().__init__("spans", Parameters())
         self._origin, self._tracing = origin, tracing
+        if origin.tls:  # What is trusted for model servers says nothing about the collector.
+            origin.tls = _tls(tracing)
         self._open: dict[Request, _Trace] = {}
         self._waiting: deque[dict[str, Any]] = deque(maxlen=MAX_WAITING)
         self._task = asyncio.create_task(self._run())
@@ -99,11 +105,29 @@ class Spans(Plugin):
         )
         lines = headers.lines({**tracing.headers, "content-type": "application/json"})
         path = quote(tracing.path, safe="/%").encode()
-        try:
-            status, _ = await fetch(self._origin, path, lines, TIMEOUT_SECONDS, body)
-        except FetchError as error:
-            return str(error)
-        return "" if status == 200 else f"answered {status}"
+        for pause in (*RETRY_SECONDS, 0.0):
+            try:
+                status, _ = await fetch(self._origin, path, lines, TIMEOUT_SECONDS, body)
+            except FetchError as error:
+                trouble = str(error)
+            else:
+                trouble = "" if status == 200 else f"answered {status}"
+                if status not in RETRY_STATUSES:
+                    break
+            # At random, so that the routers do not all come back at once.
+            await asyncio.sleep(pause * random.uniform(0.5, 1))
+        return trouble
+
+
+def _tls(tracing: Tracing) -> ssl.SSLContext:
+    try:
+        tls = ssl.create_default_context(cafile=tracing.ca_file or None)
+        if tracing.client_cert_file:
+            tls.load_cert_chain(tracing.client_cert_file, tracing.client_key_file or None, "")
+    except OSError as error:
+        log.warning("ignoring the certificates that OTEL_EXPORTER_OTLP_* name: %s", error)
+        return ssl.create_default_context()
+    return tls
 
 
 def _span(trace: str, parent: str, name: str, kind: int, facts: dict[str, Any]) -> dict[str, Any]:
