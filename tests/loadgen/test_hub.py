@@ -11,6 +11,7 @@ import pytest
 import yaml
 
 from tests import processes
+from warmroute.loadgen.hub import Published, fetch
 
 # Each type's repository, its file there, and the file that stands in for it.
 SETS = {
@@ -81,3 +82,18 @@ def test_data_sets_are_fetched_once_and_without_the_hub_the_file_is_named(hub, e
     failed = bench("empty", data={"type": "shareGPT"})
     assert failed.returncode == 2 and "Traceback" not in failed.stderr
     assert all(word in failed.stderr for word in (*SETS["shareGPT"][:2], "data.path"))
+
+
+def test_a_partly_downloaded_data_set_is_used_offline(tmp_path, monkeypatch):
+    tree_cache = pytest.importorskip("huggingface_hub._tree_cache", reason="it keeps no listings")
+    repository, name, _ = SETS["cnn_dailymail"]
+    folder, commit = tmp_path / f"datasets--{repository.replace('/', '--')}", "c" * 40
+    for path, text in ((folder / "refs/main", commit), (folder / "snapshots" / commit / name, "")):
+        path.parent.mkdir(parents=True)
+        path.write_text(text)
+    listing = [name, name.replace("00000", "00001"), "README.md"]
+    entry = tree_cache.TreeCacheEntry(size=0, blob_id="b" * 40)
+    tree_cache.write_tree_cache(str(folder), commit, dict.fromkeys(listing, entry))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    assert fetch(Published(repository, "3.0.0/train-*.parquet")).endswith(name)

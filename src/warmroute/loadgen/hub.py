@@ -49,7 +49,11 @@ def fetch(wanted: Published) -> str:
     except ImportError:
         raise BenchError(f"{missing_extra('downloads need')}\nOr {by_hand}") from None
     with suppress(OSError, ValueError):
-        folder = Path(hub.snapshot_download(repository, repo_type="dataset", local_files_only=True))
+        # The library refuses a cached repository that lacks any file asked for, so ask for none.
+        cached = hub.snapshot_download(
+            repository, repo_type="dataset", local_files_only=True, ignore_patterns="*"
+        )
+        folder = Path(cached)
         if name := _first((str(file.relative_to(folder)) for file in folder.rglob("*")), pattern):
             return str(folder / name)
     try:
