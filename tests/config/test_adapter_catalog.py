@@ -10,8 +10,10 @@ from hypothesis import strategies as st
 
 from tests.adapter_files import CONFIG, WEIGHTS, link, weights, write
 from warmroute.backends.adapter_folder import AdapterFolder
+from warmroute.backends.adapter_snapshots import FOLDER, Changed, Snapshots
 from warmroute.config import ConfigError
 from warmroute.config.adapters import from_text
+from warmroute.core.adapters import Entry
 
 
 def scanner(root):
@@ -123,6 +125,39 @@ def test_a_removed_adapter_goes_at_the_next_scan(tmp_path, remove):
     assert scan().adapters
     remove(folder)
     assert not scan().adapters
+
+
+def entry_of(folder):
+    found = scanner(folder.parent)().adapters[folder.name]
+    return Entry(folder.name, found.path, None, found.fingerprint)
+
+
+def test_a_snapshot_has_what_engines_read_and_outlives_a_save(tmp_path):
+    (write(tmp_path / "sql") / "optimizer.pt").touch()
+    snapshots, entry = Snapshots(tmp_path), entry_of(tmp_path / "sql")
+    path = snapshots.take(entry)
+    write(tmp_path / "sql", 2)
+    assert snapshots.take(entry) == path
+    assert sorted(os.listdir(path)) == [CONFIG, WEIGHTS]
+    assert (tmp_path / path / WEIGHTS).read_bytes() == weights(1)
+
+
+def test_no_snapshot_is_kept_of_files_that_changed_during_the_copy(tmp_path, monkeypatch):
+    entry, copy = entry_of(write(tmp_path / "sql")), shutil.copy
+    monkeypatch.setattr(shutil, "copy", lambda *paths: (copy(*paths), write(tmp_path / "sql", 2)))
+    with pytest.raises(Changed):
+        Snapshots(tmp_path).take(entry)
+    assert not os.listdir(tmp_path / FOLDER)
+
+
+def test_only_snapshots_that_no_router_has_renewed_are_removed(tmp_path):
+    snapshots = Snapshots(tmp_path)
+    ours, theirs, _ = entries = [entry_of(write(tmp_path / name)) for name in "abc"]
+    for entry in entries:
+        os.utime(snapshots.take(entry), (0, 0))
+    Snapshots(tmp_path).renew({theirs.fingerprint}, remove_stale=False)
+    snapshots.renew({ours.fingerprint}, remove_stale=True)
+    assert set(os.listdir(tmp_path / FOLDER)) == {ours.fingerprint, theirs.fingerprint}
 
 
 HEAD = "version: 1\nadapters:\n"

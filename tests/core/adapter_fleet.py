@@ -16,6 +16,7 @@ class Engine:
     def __init__(self, base="base", **labels):
         self.base, self.labels = base, labels
         self.paths = {}
+        self.root = f"org/{base}"
         self.result = Result.DONE
         self.restarts = 0
 
@@ -36,7 +37,7 @@ class Engine:
 
     def models(self):
         adapters = {name: {"parent": self.base, "root": path} for name, path in self.paths.items()}
-        return {self.base: {"root": f"org/{self.base}"}, **adapters}
+        return {self.base: {"root": self.root}, **adapters}
 
 
 class Managed(Router):

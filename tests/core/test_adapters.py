@@ -111,8 +111,61 @@ def test_an_adapter_that_cannot_load_fails_at_once_backs_off_and_blames_no_serve
     for _ in range(160):
         router.live(0.25)
         router.ask()
-    assert len(router.log) == 6  # At 0, 1, 3, 7, 15 and 31 seconds.
+    assert len(router.log) == 12  # On each server, at 0, 1, 3, 7, 15 and 31 seconds.
     assert faults(router) == 0
+
+
+def test_one_server_that_cannot_read_the_files_costs_no_request():
+    router = Managed("abcd", [entry(f"n{i}") for i in range(24)])
+    router.engines["a"].result = Result.BAD_ADAPTER
+    assert "a" not in {router.served(f"n{i}").endpoint for i in range(24)}
+    assert "a" in {server for _, _, server in router.log} and faults(router) == 0
+
+
+CACHED = "/root/.cache/huggingface/hub/models--meta--Llama-8B/snapshots/0e9e"
+BASES = {  # the config's name, each server's name and root, and the servers that may load it
+    "another repository": ("mistral/Mistral-7B", [("meta/Llama-8B", "meta/Llama-8B")], ""),
+    "another owner's": ("other/Llama-8B", [("llama", "meta/Llama-8B")], ""),
+    "the untuned model": ("meta/Llama-8B", [("llama", "meta/Llama-8B-Instruct")], ""),
+    "a bare repository": ("gpt2", [("llama", "meta/Llama-8B")], ""),
+    "behind an alias": ("meta/llama-8b", [("x", "q/Qwen"), ("prod", "meta/Llama-8B")], "b"),
+    "an alias that misleads": ("meta/Llama-8B", [("meta/Llama-8B", "q/Qwen")], ""),
+    "one alias for two": ("meta/Llama-8B", [("prod", "q/Qwen"), ("prod", "meta/Llama-8B")], "b"),
+    "served as its source": ("meta/Llama-8B", [("meta/Llama-8B", "red/Llama-8B-FP8")], "a"),
+    "served from a path": ("meta/Llama-8B", [("prod", "/models/llama-8b/")], "a"),
+    "a path that tells nothing": ("meta/Llama-8B", [("prod", "/mnt/models")], ""),
+    "served from the cache": ("meta/Llama-8B", [("prod", CACHED)], "a"),
+    "trained from the cache": (CACHED, [("prod", "q/Qwen")], ""),
+    "trained from a path": ("/data/run-7", [("prod", "q/Qwen")], "a"),
+    "a path, among several": ("/data/run-7", [("x", "q/Qwen"), ("y", "meta/Llama-8B")], ""),
+    "a quantised base": ("u/Wren-3B-bnb-4bit", [("w", "acme/Wren-3B"), ("x", "q/Qwen")], ""),
+}
+
+
+@pytest.mark.parametrize(("trained_on", "served", "homes"), BASES.values(), ids=BASES)
+def test_an_adapter_is_loaded_only_on_the_base_model_in_its_config(trained_on, served, homes):
+    engines = {}
+    for server, (name, root) in zip("ab", served, strict=False):
+        engines[server] = Engine(name)
+        engines[server].root = root
+    router = Managed(engines, [sql := entry(trained_on=trained_on, min_copies=2)])
+    call = router.ask()
+    router.live(5)
+    assert router.holders(sql) == list(homes)
+    assert call.endpoint == homes if homes else "set baseModel" in call.refusal.message
+
+
+def test_a_copy_that_an_earlier_run_left_on_the_wrong_base_model_gets_no_request():
+    first = Managed("a", [V1])
+    first.served().finish()
+    second = Managed(first.engines, [entry(trained_on="mistral/Mistral-7B")])
+    assert second.holders(V1) == ["a"] and second.ask().refusal.status == 503
+
+
+def test_no_base_model_is_guessed_while_another_is_scaled_to_zero():
+    router = Managed({"a": Engine("small"), "b": Engine("big")}, [V1])
+    router.fleet.remove(router.server("b"))
+    assert "set baseModel" in router.ask().refusal.message
 
 
 @pytest.mark.parametrize("result", [Result.UNSUPPORTED, Result.UNREACHABLE])

@@ -2,12 +2,14 @@
 
 import asyncio
 import json
+import os
 import shutil
+import zlib
 
 import pytest
 from click.testing import CliRunner
 
-from tests.adapter_files import WEIGHTS, link, weights, write
+from tests.adapter_files import CONFIG, WEIGHTS, link, weights, write
 from tests.harness import PROMPT, reply, until
 from tests.proxy.test_disaggregation import ALWAYS
 from warmroute.cli import main
@@ -48,7 +50,7 @@ async def test_a_folder_is_served_and_a_burst_causes_one_load(lab, tmp_path, fro
     servers = await lab.vllm(2)
     router = await getattr(lab, front)(*servers, adapters_dir=tmp_path)
     assert len(set(await asyncio.gather(*(text(router, "sql") for _ in range(3))))) == 1
-    assert [root for s in servers for root in s.adapters.roots.values()] == [str(tmp_path / "sql")]
+    assert sum(server.adapters.loads for server in servers) == 1
     assert [each["id"] for each in (await router.get("/v1/models")).json["data"]] == ["base", "sql"]
     stream = await ask(router, "sql", stream=True)
     assert b'"sql"' in stream.body
@@ -100,12 +102,66 @@ async def test_a_moved_link_changes_the_answers_and_frees_the_old_folder(lab, tm
     await until(lambda: row(router, "sql")["path"] == str(new))
     assert await text(router, "sql") != before
     await until(lambda: row(router, "sql")["versions"][0]["safe_to_delete"])
-    assert list(server.adapters.roots.values()) == [str(new)]
+    assert list(server.adapters.roots) == [row(router, "sql")["versions"][1]["engine_name"]]
     assert f"sql: {old} is safe to delete" in (await command(router)).output
 
 
+@pytest.fixture
+def no_snapshots(tmp_path):
+    """As with a read-only folder, which permissions cannot make for root."""
+    (tmp_path / ".warmroute-snapshots").touch()
+
+
+async def evicted(lab, tmp_path, **settings):
+    """The server has "sql", but will read its files again for the next request."""
+    for name in ("sql", "other"):
+        for file in write(tmp_path / name).iterdir():
+            os.utime(file, (1e9, 1e9))
+    (server,) = await lab.vllm(adapter_slots=1)
+    router = await lab.router(server, adapters_dir=tmp_path, **settings)
+    before = await text(router, "sql")
+    await text(router, "other")
+    return server, router, before
+
+
+async def test_a_save_in_place_never_reaches_a_server_under_the_old_version(lab, tmp_path):
+    server, router, before = await evicted(lab, tmp_path)
+    (version,) = (name for name in server.adapters.roots if name.startswith("sql"))
+    (tmp_path / "sql" / CONFIG).write_text("")
+    (tmp_path / "sql" / WEIGHTS).write_bytes(weights(2)[:-9])
+    # As a request does that was in the engine's queue when the save began.
+    assert server.adapters.use(version) == f"{zlib.crc32(weights(1)):08x}"
+    await until(lambda: row(router, "sql")["last_error"])
+    await text(router, "other")
+    assert await text(router, "sql") == before
+    write(tmp_path / "sql", fill=2)
+    await until(lambda: version not in server.adapters.roots)
+    assert await text(router, "sql") != before
+    assert server.fault is None
+
+
+async def test_a_deleted_snapshot_is_made_again(lab, tmp_path):
+    server, router, before = await evicted(lab, tmp_path)
+    await until(lambda: len(router.endpoints[0].models) == 3)
+    shutil.rmtree(tmp_path / ".warmroute-snapshots")
+    await until(lambda: not server.adapters.roots)
+    assert await text(router, "sql") == before
+    assert server.fault is None
+
+
+async def test_a_server_with_its_own_copy_of_the_folder_loads_from_that(lab, tmp_path, caplog):
+    folder, (server,) = write(tmp_path / "sql"), await lab.vllm()
+    load = server.adapters.load
+    server.adapters.load = lambda name, path, base: load(
+        name, path.replace("shots/", "shots/x"), base
+    )
+    await text(await lab.router(server, adapters_dir=tmp_path), "sql")
+    assert list(server.adapters.roots.values()) == [str(folder)]
+    assert "cannot read the snapshots" in caplog.text
+
+
 async def test_requests_wait_out_an_overwrite_and_never_get_the_old_name(
-    lab, tmp_path, monkeypatch
+    lab, tmp_path, monkeypatch, no_snapshots
 ):
     monkeypatch.setattr(controller, "PLAN_SECONDS", 60.0)  # So that no load comes ahead of need.
     folder, (server,) = write(tmp_path / "sql"), await lab.vllm()
@@ -119,7 +175,7 @@ async def test_requests_wait_out_an_overwrite_and_never_get_the_old_name(
     assert server.adapters.loads == 2
 
 
-async def test_an_old_version_that_stands_in_stops_when_its_files_go(lab, tmp_path):
+async def test_an_old_version_that_stands_in_stops_when_its_files_go(lab, tmp_path, no_snapshots):
     """Its successor cannot load, and it is out of the engine's memory."""
     link(tmp_path / "sql", old := write(tmp_path / ".v" / "1"))
     write(tmp_path / "other")
@@ -137,7 +193,9 @@ async def test_an_old_version_that_stands_in_stops_when_its_files_go(lab, tmp_pa
     assert server.fault is None
 
 
-async def test_a_deleted_adapter_gets_no_request_that_would_kill_its_server(lab, tmp_path):
+async def test_a_deleted_adapter_gets_no_request_that_would_kill_its_server(
+    lab, tmp_path, no_snapshots
+):
     folder, (server,) = write(tmp_path / "sql"), await lab.vllm(adapter_slots=1)
     write(tmp_path / "other")
     router, direct = await lab.router(server, adapters_dir=tmp_path), await lab.router(server)
@@ -208,7 +266,8 @@ async def test_what_cannot_load_gives_its_cause_and_costs_no_server_its_health(l
     [
         ("org/Big", ["small", "/models/big"], 1),
         ("small", ["small", "/models/big"], 0),
-        ("org/unknown", ["small"], 0),
+        ("org/unknown", ["small"], None),
+        ("/checkpoints/unknown", ["small"], 0),
         ("org/unknown", ["small", "big"], None),
     ],
 )
@@ -222,6 +281,25 @@ async def test_the_base_model_of_a_folder(lab, tmp_path, trained_on, served, hom
     await asyncio.sleep(0.15)
     assert (await ask(router, "sql")).status == (503 if home is None else 200)
     assert [s.adapters.loads for s in servers] == [n == home for n in range(len(servers))]
+
+
+async def test_a_listed_adapter_s_config_is_obeyed_until_base_model_overrules_it(
+    lab, tmp_path, caplog
+):
+    folder = str(write(tmp_path / "a", base_model_name_or_path="mistralai/Mistral-7B-v0.1"))
+    entries = [
+        {"name": "foreign", "path": folder},
+        {"name": "vouched", "path": folder, "baseModel": "base"},
+        {"name": "silent", "path": str(write(tmp_path / "b"))},
+    ]
+    (file := tmp_path / "list.yaml").write_text(json.dumps({"version": 1, "adapters": entries}))
+    router = await lab.router(*await lab.vllm(), adapters_file=file)
+    refused = await ask(router, "foreign")
+    assert refused.status == 503 and b"set baseModel" in refused.body
+    await text(router, "vouched")
+    assert "only base model" not in caplog.text
+    await text(router, "silent")
+    assert "'silent' is loaded on 'base', the only base model" in caplog.text
 
 
 class Sglang:
@@ -253,7 +331,9 @@ async def sglang(lab):
     return server
 
 
-async def test_sglang_is_sent_base_and_adapter_and_reloads_what_it_has_lost(lab, tmp_path):
+async def test_sglang_is_sent_base_and_adapter_and_reloads_what_it_has_lost(
+    lab, tmp_path, no_snapshots
+):
     folder, server = write(tmp_path / "sql"), await sglang(lab)
     router = await lab.router(server, adapters_dir=tmp_path, backend_key="key")
     await text(router, "sql")

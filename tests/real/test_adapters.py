@@ -101,6 +101,15 @@ def test_add_outgrow_memory_update_restart_and_retire(tmp_path):
             router.wait_until(lambda: shown(router, "sql")["versions"][0]["safe_to_delete"], 120)
             shutil.rmtree(tmp_path / ".versions/sql-1")
 
+            # Save over one in place, and leave it half written while the servers evict and read it.
+            saved = tmp_path / "other-0" / "adapter_model.safetensors"
+            new = (tmp_path / "other-1" / saved.name).read_bytes()
+            saved.write_bytes(new[: len(new) // 2])
+            assert {name: ask(router, name)[0] for name in reversed(others)} == texts
+            saved.write_bytes(new)
+            texts["other-0"] = texts["other-1"]
+            router.wait_until(lambda: ask(router, "other-0")[0] == texts["other-0"], 120)
+
             # Kill a server and start it again. Then drain the other, so that it must serve all.
             engines[0].kill()
             port = int(urls[0].rpartition(":")[2])

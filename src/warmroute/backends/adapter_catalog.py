@@ -3,10 +3,11 @@
 import asyncio
 import logging
 from collections.abc import Callable, Sequence
-from functools import partial
 from time import monotonic
+from typing import NamedTuple
 
-from warmroute.backends.adapter_folder import SETTLING, AdapterFolder, Scan
+from warmroute.backends.adapter_folder import SETTLING, AdapterFolder, Scan, base_model_at
+from warmroute.backends.adapter_snapshots import Snapshots
 from warmroute.backends.watched_file import WatchedFile
 from warmroute.config.adapters import MAX_ADAPTERS, Catalog, Listed, from_text
 from warmroute.config.settings import Settings
@@ -18,10 +19,16 @@ log = logging.getLogger(__name__)
 STUCK_INTERVALS = 3
 
 
+class _AdaptersFile(NamedTuple):
+    entries: Sequence[Listed]
+    # By path, the base model in the config there.
+    trained_on: dict[str, str]
+
+
 class CatalogWatch:
     def __init__(self, settings: Settings, use: Callable[[Catalog], None]) -> None:
         self._settings, self._use = settings, use
-        self._listed: Sequence[Listed] = ()
+        self._listed = _AdaptersFile((), {})
         self._scan = Scan()
         # When each folder's trouble last changed, and the folders for which that was recently.
         self._troubled_at: dict[str, float] = {}
@@ -35,12 +42,12 @@ class CatalogWatch:
         settings = self._settings
         interval = settings.health_interval / 2
         if path := settings.adapters_file:
-            parse = partial(from_text, has_folder=settings.adapters_dir is not None)
-            file = WatchedFile(path, settings.max_config_bytes, parse)
+            file = WatchedFile(path, settings.max_config_bytes, self._parse)
             self._listed = file.read()
             self._tasks.append(asyncio.create_task(file.watch(interval, "adapters", self._relist)))
         if settings.adapters_dir:
-            folder = AdapterFolder(settings.adapters_dir, settle_seconds=settings.health_interval)
+            has_snapshot = Snapshots(settings.adapters_dir).has
+            folder = AdapterFolder(settings.adapters_dir, settings.health_interval, has_snapshot)
             self._take(folder.scan(monotonic()))
             self._tasks.append(asyncio.create_task(self._watch(folder, interval)))
         self._publish()
@@ -58,7 +65,12 @@ class CatalogWatch:
             except Exception:
                 log.exception("reading the adapters folder failed")
 
-    def _relist(self, listed: Sequence[Listed]) -> None:
+    def _parse(self, text: str, name: str) -> _AdaptersFile:
+        listed = from_text(text, name, has_folder=self._settings.adapters_dir is not None)
+        paths = {each.path for each in listed if each.path and not each.base_model}
+        return _AdaptersFile(listed, {path: base_model_at(path) for path in paths})
+
+    def _relist(self, listed: _AdaptersFile) -> None:
         self._listed = listed
         self._publish()
 
@@ -88,12 +100,15 @@ class CatalogWatch:
 
     def _publish(self) -> None:
         """An entry of the file with a path takes the place of a folder of the same name."""
-        scan, entries, trained_on = self._scan, [], {}
-        listed = {each.name: each for each in self._listed}
+        scan, entries = self._scan, []
+        listed = {each.name: each for each in self._listed.entries}
         troubles = dict(scan.troubles)
         for name, each in listed.items():
             if each.path:
-                entries.append(Entry(name, each.path, each.base_model or None, "", each.min_copies))
+                base, trained_on = each.base_model, self._listed.trained_on.get(each.path, "")
+                entries.append(
+                    Entry(name, each.path, base or None, "", each.min_copies, trained_on)
+                )
                 troubles.pop(name, None)
             elif name not in scan.adapters:
                 troubles.setdefault(name, "it has no path, and no folder of its name is served")
@@ -102,11 +117,11 @@ class CatalogWatch:
             if extra and extra.path:
                 continue
             base, copies = (extra.base_model, extra.min_copies) if extra else ("", 0)
-            entries.append(Entry(name, found.path, base or None, found.fingerprint, copies))
-            if found.base_model and not base:
-                trained_on[name] = found.base_model
-        changing = self._changing.intersection(troubles).difference(e.name for e in entries)
+            entries.append(
+                Entry(name, found.path, base or None, found.fingerprint, copies, found.base_model)
+            )
         # Files that were only out of reach for a while come back as the same version.
         spoiled = frozenset(self._spoiled)
         spoiled -= {entry.engine_name for entry in entries} if spoiled else set()
-        self._use(Catalog(entries, trained_on, troubles, changing, spoiled))
+        spoiled |= {e.engine_name for e in entries if e.fingerprint and e.name in scan.outdated}
+        self._use(Catalog(entries, troubles, self._changing.intersection(troubles), spoiled))

@@ -1,13 +1,14 @@
 """Finds the whole, settled PEFT adapters in a folder. It blocks, so scans run in a thread.
 
 An engine reads an adapter's path again whenever it has evicted the weights. So a version is
-offered only while the very files that it was made from are in place.
+offered only while the very files that it was made from are in place, or a snapshot of them is.
 """
 
 import json
 import os
 import stat
 from collections import deque
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from hashlib import sha256
@@ -18,6 +19,7 @@ from typing import BinaryIO, NamedTuple
 import msgspec
 
 from warmroute.config.adapters import MAX_ADAPTERS, NAME_RULE, is_adapter_name
+from warmroute.core.adapters import Entry
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 # A folder with a file of this name is not served, though its files stay where engines look.
@@ -60,13 +62,20 @@ class Scan:
     troubles: dict[str, str] = field(default_factory=dict)
     # Versions, with their adapters' names, whose files have changed or gone since the last scan.
     spoiled: list[tuple[str, Found]] = field(default_factory=list)
+    # The adapters that are served although their files have changed, since they have a snapshot.
+    outdated: set[str] = field(default_factory=set)
     # Why the folder as a whole cannot be read.
     error: str = ""
 
 
 class AdapterFolder:
-    def __init__(self, root: Path, settle_seconds: float = SETTLE_SECONDS) -> None:
-        self._root, self._settle_seconds = root, settle_seconds
+    def __init__(
+        self,
+        root: Path,
+        settle_seconds: float = SETTLE_SECONDS,
+        has_snapshot: Callable[[str], bool] = lambda fingerprint: False,
+    ) -> None:
+        self._root, self._settle_seconds, self._has_snapshot = root, settle_seconds, has_snapshot
         self._served: dict[str, tuple[_Files, Found]] = {}
         # Files that are not served yet: since when they have been so, and what reading them gave.
         self._new: dict[str, tuple[_Files, float, Found | str]] = {}
@@ -92,7 +101,10 @@ class AdapterFolder:
             except Unfit as trouble:
                 scan.troubles[name] = str(trouble)
                 if name in self._served and not _is_intact(self._served[name][0]):
-                    del self._served[name]
+                    if self._has_snapshot(self._served[name][1].fingerprint):
+                        scan.outdated.add(name)
+                    else:
+                        del self._served[name]
         scan.adapters = {name: found for name, (_, found) in self._served.items()}
         self._earlier += [(n, *old) for n, old in before.items() if self._served.get(n) is not old]
         for _ in range(len(self._earlier)):
@@ -142,6 +154,23 @@ class AdapterFolder:
             raise Unfit(SETTLING)
         self._served[name] = files, found
         del self._new[name]
+
+
+def base_model_at(path: str) -> str:
+    """From the config in a folder that the router may not be able to see. Empty if it cannot."""
+    with suppress(Unfit, OSError):
+        if os.path.isfile(config := f"{path}/{CONFIG}"):
+            with open(config, "rb") as file:
+                return _base_model(file.read(MAX_CONFIG_BYTES))
+    return ""
+
+
+def holds(entry: Entry) -> bool:
+    """Whether the entry's folder has that very version at this moment."""
+    with suppress(Unfit, OSError):
+        files = _files_at(entry.path)
+        return _read(files).fingerprint == entry.fingerprint and _is_intact(files)
+    return False
 
 
 def _files_at(path: str) -> _Files:

@@ -3,18 +3,20 @@
 import asyncio
 import logging
 from collections.abc import Callable, Coroutine, Iterable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import replace
 from itertools import product
 from time import monotonic
 
+from warmroute.backends import adapter_snapshots
+from warmroute.backends.adapter_folder import holds
+from warmroute.backends.adapter_snapshots import Changed, Snapshots, is_snapshot
 from warmroute.backends.pools import Pools
-from warmroute.config.adapters import Catalog
+from warmroute.config.adapters import MAX_ADAPTERS, Catalog
 from warmroute.config.settings import Settings
 from warmroute.core import Endpoint, Refusal, Request
 from warmroute.core.adapters import Action, Command, Controller, Entry, Result
 from warmroute.core.adapters.copies import COMMAND_TIMEOUT_SECONDS
-from warmroute.core.adapters.servers import base_models
 from warmroute.core.dispatch import Dispatcher
 from warmroute.core.health import TICK_SECONDS
 from warmroute.core.model_names import unversioned_name
@@ -26,7 +28,9 @@ log = logging.getLogger(__name__)
 
 # How long a request waits for a folder that is being written. Balancers often give up at 30 s.
 MAX_SETTLING_SECONDS = 25.0
-MAX_BASE_NAMES = 1000
+# A disk that hangs must not stop the adapters that the servers have in memory.
+MAX_CHECK_SECONDS, CHECK_THREADS = 1.0, 4
+CHANGED = "its files have changed, and the new ones are not served yet"
 # Long enough for a new list of models to arrive.
 REMOVE_AGAIN_SECONDS = 2.0
 
@@ -40,27 +44,39 @@ class Adapters:
         self.relist: Callable[[Endpoint], None] = pools.relist
         self._fleet, self._pools = dispatcher.fleet, pools
         self._lines = settings.backend_lines + b"content-type: application/json\r\n"
-        # The served name for each name and root that a base model has had. None is forgotten, or
-        # the adapters of a model that is scaled to zero would be loaded on another.
-        self._bases: dict[str, str] = {}
-        self._lists_read: dict[Endpoint, object] = {}
+        # The folder's adapters, by name.
+        self._folders: dict[str, Entry] = {}
+        # The names of those that a server has loaded straight from their folder.
+        self._unprotected: set[str] = set()
+        self._checker = ThreadPoolExecutor(CHECK_THREADS)
+        self._snapshots = Snapshots(settings.adapters_dir) if settings.adapters_dir else None
+        # The engine-side names that servers have from snapshots. Then, by path, those of them
+        # whose snapshot someone has deleted.
+        self._snapshotted: set[str] = set()
+        self._lost: dict[str, str] = {}
+        self._warned: set[str] = set()
         self._new_catalog = asyncio.Event()
         self._removing_from: set[Endpoint] = set()
         self._tasks: set[asyncio.Task[None]] = set()
         self._start(self._tick())
+        if self._snapshots:
+            self._start(self._tend(self._snapshots, settings.health_interval / 2))
 
     def stop(self) -> None:
         for task in self._tasks:
             task.cancel()
+        self._checker.shutdown(wait=False, cancel_futures=True)
 
     def use(self, catalog: Catalog) -> None:
         spoiled = catalog.spoiled - self.catalog.spoiled
         self.catalog, now = catalog, monotonic()
-        self._learn_bases()
-        entries = self._entries()
+        entries = catalog.entries
+        self._folders = {entry.name: entry for entry in entries if entry.fingerprint}
+        self._unprotected.intersection_update(self._folders)
         if spoiled:
             for name, endpoint in product(spoiled, self._fleet.endpoints.values()):
-                self._disown(name, endpoint, now)
+                if not is_snapshot(_root(endpoint, name)):
+                    self._disown(name, endpoint, now)
             # An old version is loaded again for as long as the new one fails. Retiring the
             # adapter for an instant ends that.
             stale = set(map(unversioned_name, spoiled))
@@ -69,34 +85,69 @@ class Adapters:
         self._new_catalog.set()
         self._new_catalog = asyncio.Event()
 
-    # Folders that are not served
+    # Folders that are not served, or may have changed
 
     def is_unfit(self, model: str) -> bool:
         """Whether it names a folder that is not served, and nothing else."""
         return model in self.catalog.troubles and not self._fleet.lists(model)
 
-    async def settled(self, model: str) -> None:
+    def reads_folder(self, model: str) -> bool:
+        """Whether a request for it may cause a read of the folder itself, and not of a snapshot."""
+        entry = self._folders.get(self._folder_name(model))
+        return entry is not None and (
+            entry.name in self._unprotected or entry.engine_name not in self._snapshotted
+        )
+
+    async def settled(self, model: str, after: asyncio.Task[None] | None = None) -> None:
         """Waits while the model's folder is being written. Raises Refusal if it ends up unfit."""
+        if after:
+            await after
+        name = self._folder_name(model)
         with suppress(TimeoutError):
             async with asyncio.timeout(MAX_SETTLING_SECONDS):
-                while model in self.catalog.changing:
-                    await self._new_catalog.wait()
-        if self.is_unfit(model):
-            message = f'The adapter "{model}" cannot be loaded: {self.catalog.troubles[model]}'
+                while True:
+                    new_catalog = self._new_catalog
+                    if not await self._is_being_written(name):
+                        break
+                    await new_catalog.wait()
+        if self.is_unfit(name):
+            message = f'The adapter "{name}" cannot be loaded: {self.catalog.troubles[name]}'
             raise Refusal(503, "adapter_unavailable", message)
+
+    def _folder_name(self, model: str) -> str:
+        """SGLang's clients write base:adapter."""
+        name = model.rpartition(":")[2]
+        return name if name in self._folders else model
+
+    async def _is_being_written(self, name: str) -> bool:
+        """It looks for itself, as the next scan of the folder would be too late."""
+        entry, is_changing = self._folders.get(name), name in self.catalog.changing
+        if entry is None:
+            return is_changing
+        if name in self.catalog.troubles and entry.engine_name in self.catalog.spoiled:
+            return is_changing
+        check = asyncio.get_running_loop().run_in_executor(self._checker, holds, entry)
+        with suppress(TimeoutError):
+            return not await asyncio.wait_for(check, MAX_CHECK_SECONDS)
+        return False
 
     # Versions whose files have changed or gone
 
     def _remove_spoiled(self, now: float) -> None:
         """At once, and not after their open requests: any further one could kill a server."""
-        spoiled = self.catalog.spoiled
+        suspects = self.catalog.spoiled.union(self._lost.values())
         for endpoint in self._fleet.endpoints.values():
-            names = spoiled.intersection(endpoint.models or ())
+            listed = suspects.intersection(endpoint.models or ())
+            names = [name for name in listed if self._is_spoiled(name, endpoint)]
             for name in names:
                 self._disown(name, endpoint, now)
             if names and endpoint not in self._removing_from:
                 self._removing_from.add(endpoint)
                 self._start(self._remove(names, endpoint))
+
+    def _is_spoiled(self, name: str, endpoint: Endpoint) -> bool:
+        root = _root(endpoint, name)
+        return root in self._lost if is_snapshot(root) else name in self.catalog.spoiled
 
     def _disown(self, name: str, endpoint: Endpoint, now: float) -> None:
         """The controller takes the server to lack it, whatever its list says, for some seconds."""
@@ -113,44 +164,45 @@ class Adapters:
         await asyncio.sleep(REMOVE_AGAIN_SECONDS)
         self._removing_from.discard(endpoint)
 
-    # Base models
+    # Snapshots
 
-    def _learn_bases(self) -> bool:
-        """Whether a server has listed a new one."""
-        known, read = len(self._bases), self._lists_read
-        self._lists_read = {e: e.models for e in self._fleet.endpoints.values()}
-        for endpoint in self._lists_read:
-            is_new = endpoint.models is not read.get(endpoint)
-            if is_new and len(self._bases) < MAX_BASE_NAMES:
-                self._bases |= base_models(endpoint.models or {})
-        return len(self._bases) > known
+    async def _tend(self, snapshots: Snapshots, interval: float) -> None:
+        started_at = renewed_at = monotonic()
+        while True:
+            await asyncio.sleep(interval)
+            try:
+                listed = self._read_roots()
+                self._snapshotted = set(listed.values())
+                lost = await asyncio.to_thread(adapter_snapshots.missing, listed)
+                self._lost = {path: listed[path] for path in lost}
+                if monotonic() - renewed_at >= adapter_snapshots.RENEW_SECONDS:
+                    renewed_at = monotonic()
+                    needed = {entry.fingerprint for entry in self._folders.values()}
+                    needed.update(path.rpartition("/")[2] for path in listed)
+                    # After an outage, the other routers need time to renew theirs.
+                    may_remove = renewed_at - started_at >= adapter_snapshots.STALE_SECONDS
+                    await asyncio.to_thread(snapshots.renew, needed, may_remove)
+            except Exception:
+                log.exception("tending the adapters' snapshots failed")
 
-    def _entries(self) -> list[Entry]:
-        trained_on = self.catalog.trained_on
-        served = {name: self._served_as(name) for name in set(trained_on.values())}
-        return [
-            replace(e, base_model=served[trained_on[e.name]]) if e.name in trained_on else e
-            for e in self.catalog.entries
-        ]
-
-    def _served_as(self, trained_on: str) -> str | None:
-        """A config names a repository or a path at training time, and servers may use another."""
-        if trained_on in self._bases:
-            return trained_on
-        last = _last_part(trained_on)
-        alike = {served for name, served in self._bases.items() if _last_part(name) == last}
-        if len(alike) == 1:
-            return alike.pop()
-        return trained_on if len(set(self._bases.values())) > 1 else None
+    def _read_roots(self) -> dict[str, str]:
+        """By snapshot, the name that servers list for it. Notes the unprotected adapters too."""
+        listed = {}
+        for endpoint in self._fleet.endpoints.values():
+            for engine_name in endpoint.models or ():
+                name, root = unversioned_name(engine_name), _root(endpoint, engine_name)
+                if name and is_snapshot(root):
+                    listed[root] = engine_name
+                elif name in self._folders:
+                    self._unprotected.add(name)
+        return listed
 
     # Commands
 
     async def _tick(self) -> None:
         while True:
             try:
-                if self.catalog.trained_on and self._learn_bases():
-                    self.controller.set_catalog(self._entries(), monotonic())
-                if self.catalog.spoiled:
+                if self.catalog.spoiled or self._lost:
                     self._remove_spoiled(monotonic())
                 self.controller.tick(monotonic())
             except Exception:
@@ -161,13 +213,54 @@ class Adapters:
         self._start(self._run(command))
 
     async def _run(self, command: Command) -> None:
-        result, error = await self._call(
-            command.action, command.endpoint, command.engine_name, command.path
-        )
+        if command.action is Action.LOAD:
+            result, error = await self._load(command)
+        else:
+            result, error = await self._call(command.action, command.endpoint, command.engine_name)
         self.controller.finished(command, result, monotonic(), error)
         if result is Result.DONE:
             log.debug("%s: %s of %r", command.endpoint.name, command.action, command.engine_name)
             self.relist(command.endpoint)
+
+    async def _load(self, command: Command) -> tuple[Result, str]:
+        entry, endpoint, name = command.version.entry, command.endpoint, command.engine_name
+        if base := self.controller.guessed_base(entry):
+            said = f"the adapter {entry.name!r} is loaded on {base!r}, the only base model"
+            self._warn(f"{said}, though it may be for another; set its baseModel")
+        if not (entry.fingerprint and self._snapshots):
+            return await self._call(Action.LOAD, endpoint, name, entry.path)
+        try:
+            path = await asyncio.to_thread(self._snapshots.take, entry)
+        except Changed:
+            return Result.BAD_ADAPTER, CHANGED
+        except OSError as error:
+            why = f"no snapshot can be written in the adapters folder ({error.strerror})"
+        else:
+            self._lost.pop(path, None)
+            result, said = await self._call(Action.LOAD, endpoint, name, path)
+            if not (result is Result.BAD_ADAPTER and adapter_snapshots.FOLDER in said):
+                return result, said
+            why = f"{endpoint.name} cannot read the snapshots in the adapters folder"
+        return await self._load_unprotected(command, why)
+
+    async def _load_unprotected(self, command: Command, why: str) -> tuple[Result, str]:
+        entry, endpoint, name = command.version.entry, command.endpoint, command.engine_name
+        if not await asyncio.to_thread(holds, entry):
+            return Result.BAD_ADAPTER, CHANGED
+        result, said = await self._call(Action.LOAD, endpoint, name, entry.path)
+        if result is not Result.DONE:
+            return result, said
+        self._unprotected.add(entry.name)
+        self._warn(f"{why}, so update adapters by moving links, and never by saving in place")
+        if not await asyncio.to_thread(holds, entry):  # The server may have read either version.
+            await self._call(Action.UNLOAD, endpoint, name)
+            return Result.BAD_ADAPTER, CHANGED
+        return result, said
+
+    def _warn(self, message: str) -> None:
+        if message not in self._warned and len(self._warned) < MAX_ADAPTERS:
+            self._warned.add(message)
+            log.warning("%s", message)
 
     async def _call(
         self, action: Action, endpoint: Endpoint, name: str, path: str = ""
@@ -193,5 +286,6 @@ class Adapters:
         task.add_done_callback(self._tasks.discard)
 
 
-def _last_part(name: str) -> str:
-    return name.rstrip("/").rpartition("/")[2].lower()
+def _root(endpoint: Endpoint, name: str) -> str:
+    """The path from which the server reads an adapter, if it lists one."""
+    return str((endpoint.models or {}).get(name, {}).get("root") or "")

@@ -29,8 +29,6 @@ class Catalog:
     """What the adapters folder and file hold, taken together."""
 
     entries: Sequence[Entry] = ()
-    # By adapter, the base model in its own config, which may not be what any server calls it.
-    trained_on: Mapping[str, str] = field(default_factory=dict)
     # Why a folder, or its newest content, is not served, and which of those are being written.
     troubles: Mapping[str, str] = field(default_factory=dict)
     changing: frozenset[str] = frozenset()

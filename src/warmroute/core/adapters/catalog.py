@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from warmroute.core.model_names import versioned_name
 from warmroute.core.records import Endpoint
@@ -24,16 +25,23 @@ class Entry:
     name: str
     # As the servers see it.
     path: str
-    # A served name, or the `root` that servers list for it. None is the fleet's only base model.
+    # A served name, or the `root` that servers list for it. None leaves it to `trained_on`.
     base_model: str | None = None
     # Any text that changes when the weights do, and that every router works out alike.
     fingerprint: str = ""
     min_copies: int = 0
+    # The base model in the adapter's own config, which may not be what any server calls it.
+    trained_on: str = ""
 
     @property
     def engine_name(self) -> str:
         """The path is part of it, because an engine keeps reading a name from its first path."""
         return versioned_name(self.name, f"{self.fingerprint}\0{self.path}")
+
+
+class Backoff(NamedTuple):
+    seconds: float
+    until: float
 
 
 @dataclass(slots=True, eq=False)
@@ -46,7 +54,7 @@ class Version:
     copies: dict[Endpoint, float] = field(default_factory=dict)
     # The servers on which a load of ours is queued or under way.
     loading: dict[Endpoint, None] = field(default_factory=dict)
-    # It has loaded somewhere, so a later failure says more about the server than about the files.
+    # It has loaded somewhere.
     proven: bool = False
     # A later version has taken its path, so a load would give the wrong weights.
     overwritten: bool = False
@@ -59,10 +67,9 @@ class Version:
     demand: float = 0.0
     # When it was last used, or stopped being the version for new requests.
     needed_at: float = -math.inf
-    # The servers that failed to load it, each with the time from which it may try again.
-    failed_on: dict[Endpoint, float] = field(default_factory=dict)
-    failures: int = 0
-    retry_at: float = -math.inf
+    # The servers that failed to load it. The cause may be a server's own mount or settings, so
+    # none of them holds back another.
+    failed_on: dict[Endpoint, Backoff] = field(default_factory=dict)
     error: str = ""
 
     @property
@@ -71,19 +78,16 @@ class Version:
         return not (self.overwritten or self.adopted)
 
     def failed(self, endpoint: Endpoint, error: str, now: float) -> None:
-        doublings = min(self.failures, 16)
-        until = now + min(FIRST_BACKOFF_SECONDS * 2**doublings, MAX_BACKOFF_SECONDS)
-        self.failures += 1
-        self.failed_on[endpoint], self.error = until, error
-        if not self.proven:
-            self.retry_at = until
+        last = self.failed_on.get(endpoint)
+        seconds = min(2 * last.seconds, MAX_BACKOFF_SECONDS) if last else FIRST_BACKOFF_SECONDS
+        self.failed_on[endpoint], self.error = Backoff(seconds, now + seconds), error
 
     def found_on(self, endpoint: Endpoint, now: float) -> None:
         self.copies.setdefault(endpoint, now)
         self.failed_on.pop(endpoint, None)
-        self.proven, self.retry_at = True, -math.inf
+        self.proven = True
         if not self.failed_on:
-            self.failures, self.error = 0, ""
+            self.error = ""
 
     def is_done_with(self, now: float) -> bool:
         """For a version that new requests no longer get."""
@@ -91,7 +95,8 @@ class Version:
         return not self.open_requests and now - self.needed_at >= linger
 
     def may_load_on(self, endpoint: Endpoint, now: float) -> bool:
-        return self.is_loadable and now >= max(self.retry_at, self.failed_on.get(endpoint, now))
+        backoff = self.failed_on.get(endpoint)
+        return self.is_loadable and (backoff is None or now >= backoff.until)
 
 
 @dataclass(slots=True, eq=False)

@@ -82,6 +82,10 @@ class Controller:
         """Whether the server can take the request with no load, as a gateway's fallback must."""
         return not request.catalog_name or endpoint in self._version_of(request).copies
 
+    def guessed_base(self, entry: Entry) -> str:
+        """Its base model, if that is taken only because the fleet has no other."""
+        return self._copies.guessed_base(entry)
+
     def status(self, now: float) -> list[AdapterStatus]:
         self._follow_fleet(now)
         return report.describe(self._catalog, self._copies, now)
@@ -136,6 +140,8 @@ class Controller:
             if endpoint in version.copies
             or (can_wait and _may_load(servers[endpoint], version, base, now))
         ]
+        if version.entry.trained_on:
+            found = [e for e in found if not servers[e].contradicts(version.entry)]
         if not found:
             raise self._unavailable(version, can_wait)
         return found

@@ -6,8 +6,9 @@ import logging
 import math
 from collections.abc import Callable
 
+from warmroute.core.adapters.bases import SeenBases, repository
 from warmroute.core.adapters.catalog import Catalog, Entry, Version
-from warmroute.core.adapters.servers import Action, Command, Result, Server, base_models
+from warmroute.core.adapters.servers import Action, Command, Result, Server
 from warmroute.core.adapters.status import Counters
 from warmroute.core.fleet import Fleet
 from warmroute.core.model_names import unversioned_name
@@ -31,7 +32,7 @@ class Copies:
         self.servers: dict[Endpoint, Server] = {}
         # For each name and root of a base model in the fleet, its served name.
         self.bases: dict[str, str] = {}
-        self._only_base = ""
+        self._seen = SeenBases()
         self._fleet, self._catalog, self._counters, self._send = fleet, catalog, counters, send
 
     def follow_fleet(self, now: float) -> bool:
@@ -44,7 +45,8 @@ class Copies:
                 self._empty(server)
                 # The list at hand may be from before the restart, so wait for the next.
                 server.resets, server.models = endpoint.resets, endpoint.models
-                server.bases, changed = base_models(endpoint.models or {}), True
+                server.read_bases()
+                changed = True
             elif server.models is not endpoint.models:
                 self._read_list(server, now)
                 changed = True
@@ -54,16 +56,22 @@ class Copies:
             changed = True
         if not changed:
             return False
-        before = self.bases
         self.bases = {key: name for s in servers.values() for key, name in s.bases.items()}
-        served = set(self.bases.values())
-        self._only_base = served.pop() if len(served) == 1 else ""
-        return self.bases != before
+        return self._seen.update(base for s in servers.values() for base in s.listed)
 
     def base_of(self, version: Version) -> str:
-        """Empty if the entry names none, and the fleet does not have exactly one."""
-        named = version.entry.base_model
-        return self.bases.get(named, named) if named else self._only_base
+        """Empty if the entry names none, and the fleet has not had exactly one."""
+        entry = version.entry
+        if entry.base_model:
+            return self.bases.get(entry.base_model, entry.base_model)
+        trained_on = entry.trained_on
+        return self._seen.matching(trained_on) or self.guessed_base(entry) or trained_on
+
+    def guessed_base(self, entry: Entry) -> str:
+        """The only base model, for an adapter of which nothing tells whether it is for that one."""
+        name = entry.trained_on
+        is_told = entry.base_model or repository(name) or self._seen.matching(name)
+        return "" if is_told else self._seen.only
 
     def is_base_model(self, name: str) -> bool:
         return name in self.bases and self._fleet.servers_list(name)
@@ -136,7 +144,13 @@ class Copies:
             version, adapter = command.version, self._catalog.adapters[command.name]
             is_needed = version.open_requests or adapter.is_current(version)
             is_missing = version not in server.versions
-            if is_needed and is_missing and version.may_load_on(server.endpoint, now):
+            is_allowed = not server.contradicts(version.entry)
+            if (
+                is_needed
+                and is_missing
+                and is_allowed
+                and version.may_load_on(server.endpoint, now)
+            ):
                 return command
             self._end_load(server, command)
         while server.unloads:
@@ -189,7 +203,7 @@ class Copies:
         server.models = models = server.endpoint.models
         if models is None:
             return
-        server.bases = base_models(models)
+        server.read_bases()
         for version in [v for v in server.versions if v.engine_name not in models]:
             if not _knows_better(server, version, now):
                 server.lost(version)

@@ -94,6 +94,7 @@ def next_home(
     if len(servers) - len(lacking) >= wanted:
         return None
     able = [s for s in lacking if now >= s.resting_until and version.may_load_on(s.endpoint, now)]
+    able = [s for s in able if not s.contradicts(version.entry)]
     return min(
         able, key=lambda s: (s.endpoint in version.failed_on, _rank(version, s)), default=None
     )

@@ -19,13 +19,17 @@ def trouble(version: Version, copies: Copies) -> str:
         return "a base model has the same name"
     if version.error:
         return version.error
-    base = copies.base_of(version)
-    servers = (server for server in copies.servers.values() if server.serves(base))
+    entry, base = version.entry, copies.base_of(version)
+    servers = (s for s in copies.servers.values() if s.serves(base) and not s.contradicts(entry))
     first = next(servers, None)
     if copies.bases and not first:
-        if base:
+        if entry.base_model:
             return f'no server has its base model "{base}"'
-        return "it names no base model, and the servers have several"
+        hint = "set baseModel for it in --adapters-file"
+        if entry.trained_on:
+            named = f'"{entry.trained_on}", the base model in its config'
+            return f"no server is known to run {named}; if one does under another name, {hint}"
+        return f"it names no base model, and the servers have had several; {hint}"
     if first and first.trouble and not version.copies and all(each.trouble for each in servers):
         return f"no server takes adapters at run time ({first.trouble})"
     return ""

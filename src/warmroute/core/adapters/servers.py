@@ -9,7 +9,8 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Any
 
-from warmroute.core.adapters.catalog import Version
+from warmroute.core.adapters.bases import Base, listed_bases, match, repository
+from warmroute.core.adapters.catalog import Entry, Version
 from warmroute.core.queue import Hold
 from warmroute.core.records import Endpoint, State
 
@@ -63,6 +64,9 @@ class Server:
     # a base model.
     models: Mapping[str, Mapping[str, Any]] | None = None
     bases: dict[str, str] = field(default_factory=dict)
+    listed: list[Base] = field(default_factory=list)
+    # The answers of `contradicts`, by the name in the config. Every request asks.
+    _contradicts: dict[str, bool] = field(default_factory=dict)
     versions: dict[Version, None] = field(default_factory=dict)
     # When a command or a reply last told us whether a version is there.
     learned_at: dict[Version, float] = field(default_factory=dict)
@@ -79,8 +83,26 @@ class Server:
         """A draining or ejected server still takes commands."""
         return self.endpoint.health.state not in (State.DOWN, State.UNCHECKED, State.REMOVED)
 
+    def read_bases(self) -> None:
+        self.listed = listed_bases(self.models or {})
+        self.bases = {key: base.served for base in self.listed for key in (base.root, base.name)}
+        self._contradicts.clear()
+
     def serves(self, base_model: str) -> bool:
         return not self.bases or base_model in self.bases
+
+    def contradicts(self, entry: Entry) -> bool:
+        """Whether its config names a repository that this server is not known to run.
+
+        The served name does not settle that: two servers may give one name to different models.
+        """
+        name = entry.trained_on
+        if entry.base_model or not name:
+            return False
+        if name not in self._contradicts:
+            runs_it = any(match(name, base) for base in self.listed)
+            self._contradicts[name] = bool(repository(name)) and not runs_it
+        return self._contradicts[name]
 
     def gained(self, version: Version, now: float) -> None:
         self.versions[version] = None
@@ -89,13 +111,3 @@ class Server:
     def lost(self, version: Version) -> None:
         self.versions.pop(version, None)
         version.copies.pop(self.endpoint, None)
-
-
-def base_models(models: Mapping[str, Mapping[str, Any]]) -> dict[str, str]:
-    """vLLM lists each served name with the same `root`. They all stand for the first."""
-    found: dict[str, str] = {}
-    for name, entry in models.items():
-        if not entry.get("parent"):
-            root = entry.get("root")
-            found[name] = found.setdefault(root, name) if root and isinstance(root, str) else name
-    return found
