@@ -1,4 +1,4 @@
-"""Teams over replicas that share through real Valkey, and the chart's Secrets."""
+"""Teams over replicas that share through real Valkey, in real vLLM's cache, and in the chart."""
 
 import json
 import threading
@@ -10,6 +10,7 @@ import pytest
 import yaml
 
 from tests import processes
+from tests.real import servers
 from tests.real.cluster import render, valkey
 
 TOKENS_A_MINUTE = 120_000
@@ -107,6 +108,60 @@ def test_a_removed_key_stops_working_everywhere_within_three_seconds(stack):
     stack.replicas[0].wait_until(lambda: statuses("leaked-key") == {401}, timeout=3)
     print(f"the key stopped working after {time.monotonic() - removed_at:.2f} s")
     assert statuses("free-key") == {200}
+
+
+SHARING = """version: 1
+teams:
+- {name: first, keys: [first-key]}
+- {name: second, keys: [second-key]}
+- {name: open, keys: [open-key], shareCache: true}
+- {name: also-open, keys: [also-open-key], shareCache: true}
+"""
+
+
+@pytest.fixture(scope="module")
+def vllm():
+    with servers.vllm(1) as (engine,):
+        yield engine
+
+
+def cached_tokens(router, team, path, text, **more):
+    chat = {"messages": [{"role": "user", "content": text}], "max_tokens": 1}
+    body = {
+        "/v1/completions": {"prompt": text, "max_tokens": 1},
+        "/v1/responses": {"input": text, "max_output_tokens": 1},
+    }.get(path, chat) | {"model": servers.MODEL, **more}
+    page = processes.fetch(
+        router.url + path, body, headers={"x-api-key": f"{team}-key"}, timeout=200
+    )
+    usage = json.loads(page)["usage"]
+    details = usage.get("prompt_tokens_details") or usage.get("input_tokens_details") or {}
+    return details.get("cached_tokens") or usage.get("cache_read_input_tokens") or 0
+
+
+@pytest.mark.parametrize(
+    "path",
+    ["/v1/chat/completions", "/v1/completions", "/v1/messages", "/v1/responses", "/invocations"],
+)
+def test_a_team_gets_no_cached_tokens_from_another_s_prompt(vllm, tmp_path, path):
+    (file := tmp_path / "teams.yaml").write_text(SHARING)
+    processes.fetch(vllm.url + "/reset_prefix_cache", {})
+    text = "The plan for the next quarter is a secret. " * 12
+
+    def hits(router, team, **more):
+        return cached_tokens(router, team, path, text, **more)
+
+    with processes.router([vllm.url], "--teams-file", file) as router:
+        cold = [hits(router, team) for team in ("first", "second", "open")]
+        cold += [hits(router, team, cache_salt="same") for team in ("first", "second")]
+        assert cold == [0] * 5
+        whole = hits(router, "first")
+        assert whole >= 96
+        assert hits(router, "second", cache_salt="same") == whole
+        assert hits(router, "also-open") == whole
+    with processes.router([vllm.url], "--teams-file", file) as restarted:
+        assert hits(restarted, "first") == whole
+    print(f"{path}: {whole} cached for the same team, {cold} for teams that had not sent it")
 
 
 def test_the_chart_takes_the_teams_and_the_metrics_token_from_secrets():
