@@ -140,6 +140,30 @@ async def test_a_save_in_place_never_reaches_a_server_under_the_old_version(lab,
     assert server.fault is None
 
 
+async def test_without_snapshots_a_request_sees_a_save_before_the_next_scan_does(
+    lab, tmp_path, no_snapshots, caplog
+):
+    server, router, before = await evicted(lab, tmp_path, health_interval=0.4)
+    (tmp_path / "sql" / CONFIG).write_text("")
+    waiting = asyncio.create_task(text(router, "sql"))
+    await until(lambda: row(router, "sql")["state"] == "copying")
+    write(tmp_path / "sql", fill=2)
+    assert await waiting != before
+    assert server.fault is None
+    assert caplog.text.count("no snapshot can be written") == 1
+
+
+async def test_a_first_request_during_a_save_waits_for_the_new_version(lab, tmp_path):
+    for file in write(tmp_path / "sql").iterdir():
+        os.utime(file, (1e9, 1e9))
+    (server,) = await lab.vllm()
+    router = await lab.router(server, adapters_dir=tmp_path, health_interval=0.2)
+    old = row(router, "sql")["version"]
+    write(tmp_path / "sql", fill=2)
+    await text(router, "sql")
+    assert not [name for name in server.adapters.roots if old in name]
+
+
 async def test_a_deleted_snapshot_is_made_again(lab, tmp_path):
     server, router, before = await evicted(lab, tmp_path)
     await until(lambda: len(router.endpoints[0].models) == 3)

@@ -123,7 +123,7 @@ spec:
         - {name: teams, mountPath: /etc/warmroute-teams, readOnly: true}
         {{- end }}
         {{- with $v.adapters.dir }}
-        - {name: adapters, mountPath: {{ . | quote }}, readOnly: true}
+        - {name: adapters, mountPath: {{ . | quote }}}
         {{- end }}
         {{- if $listsAdapters }}
         - {name: adapters-file, mountPath: /etc/warmroute-adapters}

@@ -247,10 +247,7 @@ def _store_keys(file: Path | None, *, has_store: bool) -> tuple[str, ...]:
 
 def _tracing(flag_url: str, is_on: bool) -> dict[str, Any]:
     """Its fields of `Settings`."""
-    try:
-        url, found, warnings = tracing.read(flag_url, os.environ if is_on else {})
-    except ValueError as error:
-        raise Failed(str(error)) from None
+    url, found, warnings = tracing.read(flag_url, os.environ if is_on else {})
     common.show_warnings(warnings)
     source = "--otlp-endpoint" if flag_url else "OTEL_EXPORTER_OTLP_ENDPOINT"
     return {"otlp_endpoint": url and serving.endpoints(source, [url])[0].url, "tracing": found}

@@ -204,6 +204,8 @@ class Intake:
             self._dispatcher.fleet.resolve(request)
             fields = body.parse(relay.body.data, self._depth)
             task = self.tokenizing.begin(request, relay.api, fields)
+        if self.adapters and self.adapters.reads_folder(request.model):
+            task = asyncio.create_task(self.adapters.settled(request.model, task))
         if request.stored_path and not reach.holder(self._dispatcher, request):
             task = asyncio.create_task(self._find_stored(request, task))
         relay.start(front, task)
