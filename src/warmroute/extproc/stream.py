@@ -5,12 +5,15 @@ from collections.abc import Awaitable
 from time import monotonic
 
 from warmroute.core import Leg, Refusal, Request
+from warmroute.core.faults import Fault
+from warmroute.core.flight import refusal_for
 from warmroute.extproc import messages, paths, unedited
 from warmroute.extproc.grpc import Call, Gone
 from warmroute.extproc.messages import Message
 from warmroute.front.budget import HeldBody
 from warmroute.front.intake import Intake
 from warmroute.front.keys import NO_TEAM
+from warmroute.front.opening import MAX_KEPT_BYTES
 from warmroute.front.outgoing import model_header
 from warmroute.front.relay import Relay
 from warmroute.wire import errors, headers
@@ -33,6 +36,8 @@ class Stream:
         self._given: dict[bytes, bytes] = {}
         self._body = HeldBody(intake.budget)
         self._sees_reply_body = True
+        # Whether the gateway has said that it sends a reply's body before its headers are answered.
+        self._sends_reply_unasked = False
         self._subset: frozenset[str] | None = None
         self._has_trailers = self._handed_over = False
         # A gateway that sends no path, as NGINX Gateway Fabric does, takes only the destination.
@@ -45,12 +50,12 @@ class Stream:
             if (relay := await self._take_request()) and not self._only_picks:
                 await self._watch_reply(relay)
         except Refusal as refusal:
-            put = errors.headers(refusal)
             if self._relay:
-                put["x-request-id"] = self._relay.flight.request.id
+                request_id = self._relay.flight.request.id
             else:
                 path = self._given.get(b":path", b"")
-                self._intake.refusals.add(refusal, path, self._given, self._team.name)
+                request_id = self._intake.refusals.add(refusal, path, self._given, self._team.name)
+            put = errors.headers(refusal) | errors.id_headers(request_id, self._api)
             body = errors.body(refusal, self._api)
             await self._write(messages.immediate(refusal.status, body, headers.safe(put)))
         finally:
@@ -170,6 +175,7 @@ class Stream:
         modes, duplex = first.protocol_config, messages.FULL_DUPLEX_STREAMED
         if first.HasField("protocol_config"):
             self._sees_reply_body = modes.response_body_mode != messages.NONE
+            self._sends_reply_unasked = modes.response_body_mode == duplex
             if modes.request_body_mode != duplex or modes.response_body_mode not in (
                 duplex,
                 messages.NONE,
@@ -212,14 +218,26 @@ class Stream:
         added = relay.begin_reply(
             int(status) if status.isdigit() else 502, kind, edit=self._sees_reply_body
         )
-        put = headers.safe((added or {}) | {"x-request-id": flight.request.id})
+        put = headers.safe((added or {}) | errors.id_headers(flight.request.id, relay.api))
+        is_empty = message.response_headers.end_of_stream
+        opening: list[Message] = []
+        is_judged = not relay.judges_whole(kind)
+        if not is_judged and self._sends_reply_unasked:
+            opening = [] if is_empty else await self._read_opening()
+            data = b"".join(each.response_body.body for each in opening)
+            if failed := relay.judge_whole(data, kind):
+                relay.feed(data, True)
+                if failed.fault is not Fault.ERROR_EVENT:
+                    raise refusal_for(failed.fault)
+                await self._write(messages.immediate(failed.status, data, put))
+                return
+            is_judged = True
         await self._write(messages.reply_headers(put, [b"content-length"] if relay.edits else ()))
-        if message.response_headers.end_of_stream:
+        if is_empty:
             relay.judge_whole(b"", kind)
             relay.feed(b"", True)
-        is_judged = relay.streamed
         while not flight.over:
-            message = await self._read()
+            message = opening.pop(0) if opening else await self._read()
             chunk, at_trailers = message.response_body, message.HasField("response_trailers")
             done = chunk.end_of_stream or at_trailers
             if not is_judged and (chunk.body or done):
@@ -232,6 +250,16 @@ class Stream:
                     await self._write(piece)
             if at_trailers:
                 await self._write(messages.trailers("response_trailers"))
+
+    async def _read_opening(self) -> list[Message]:
+        """A reply that is not streamed, while its status can still be changed."""
+        opening, size = [], 0
+        while size <= MAX_KEPT_BYTES:
+            opening.append(message := await self._read())
+            size += len(message.response_body.body)
+            if message.response_body.end_of_stream or message.HasField("response_trailers"):
+                break
+        return opening
 
     async def _pass_local_reply(self, message: Message) -> None:
         """An earlier filter has answered. Envoy keeps no copy of the body that it sends us."""

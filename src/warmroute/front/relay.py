@@ -114,12 +114,6 @@ class Relay:
         return self._editor is not None or (self.streamed and self._hider is not None)
 
     @property
-    def is_judged_whole(self) -> bool:
-        """Whether the reply that has begun is an answer only if its whole body says so."""
-        has_answer = self.api.read_prompts is not None and not self.api.raw_reply
-        return has_answer and not self.streamed and self.status < 300
-
-    @property
     def is_mid_answer(self) -> bool:
         """Whether the client has had the first token, and every event that has been read."""
         return self._watcher.has_text and not (self._half_event or self.held_back)
@@ -175,7 +169,7 @@ class Relay:
             if leg.on_trial:
                 leg.progress = opening
         opening.data += data
-        if (self.api.read_prompts is None or self.api.raw_reply) and status < 300:
+        if status < 300 and not self._can_judge(content_type):
             return opening.data
         if not opening.is_complete(done):
             return None
@@ -297,9 +291,13 @@ class Relay:
         self.resumption.rule_out(obstacle)
         self.abort(refusal_for(self.resumption.first_leg.fault or Fault.BROKEN))
 
+    def judges_whole(self, content_type: bytes) -> bool:
+        """Whether the reply that has begun is an answer only if its whole body says so."""
+        return not self.streamed and self.status < 300 and self._can_judge(content_type)
+
     def judge_whole(self, data: bytes, content_type: bytes) -> Failed | None:
         """For a front end that cannot retry: the start of a reply that is not streamed."""
-        failed = verdicts.in_body(data, content_type) if self.is_judged_whole else None
+        failed = verdicts.in_body(data, content_type) if self.judges_whole(content_type) else None
         if failed:
             self._note(failed)
         return failed
@@ -467,6 +465,11 @@ class Relay:
         end = len(data) if done or too_long else verdicts.whole_events_end(data)
         self._half_event = data[end:]
         return data[:end]
+
+    def _can_judge(self, content_type: bytes) -> bool:
+        if self.api.raw_reply:  # Ollama's routes give plain JSON unless they stream.
+            return self.api.generates and content_type.startswith(b"application/json")
+        return self.api.read_prompts is not None
 
     def _ends_empty(self, data: bytes, done: bool) -> Failed | None:
         if self._watcher.has_text or self._finished_without_text or self._error:

@@ -70,7 +70,8 @@ class Exchange:
         self._pools = pools
         self._settings = settings
         self._rests = rests
-        self._id_line = b"x-request-id: %b\r\n" % relay.flight.request.id.encode("latin-1")
+        named = errors.id_headers(relay.flight.request.id, relay.api).items()
+        self._id_line = "".join([f"{name}: {value}\r\n" for name, value in named]).encode("latin-1")
         self._upstream: Connection | None = None
         # Of the latest attempt.
         self._cycle: Cycle | None = None

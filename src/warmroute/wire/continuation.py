@@ -139,7 +139,7 @@ class Continuation:
         A server or its model's config may limit an answer's length, and no open route shows that.
         """
         asked = self._rendering() | {"min_tokens": TOO_MANY_TOKENS, "stream": False}
-        for name in ("messages", "prompt", "max_tokens", "max_completion_tokens"):
+        for name in ("messages", "prompt", "tool_choice", "max_tokens", "max_completion_tokens"):
             if name in self._fields:
                 asked[name] = self._fields[name]
         return json.dumps(asked).encode()

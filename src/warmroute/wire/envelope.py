@@ -31,6 +31,8 @@ class Envelope(msgspec.Struct):
     stop_reason: Any = None
     choices: list[Ending] | None = None
     usage: Raw = Raw()
+    # Ollama's count of output tokens.
+    eval_count: Any = None
     # SGLang's own API, and its wrapper for Vertex.
     meta_info: Raw = Raw()
     predictions: Raw = Raw()

@@ -89,7 +89,7 @@ def in_body(data: bytes, content_type: bytes) -> Failed | None:
         return Failed(Fault.EMPTY)
     if content_type.startswith(b"text/html"):  # Such as the error page of a proxy in between.
         return Failed(Fault.GARBLED)
-    if not may_fail(data):
+    if not (may_fail(data) or b'"eval_count"' in data):
         return None
     if not data.lstrip().startswith((b"{", b"[")):  # SGLang's prefill server answers in events.
         return in_events(data)
@@ -163,10 +163,12 @@ def _is_aborted(event: Envelope) -> bool:
 
 
 def _made_nothing(event: Envelope) -> bool:
-    """vLLM's Responses and Cohere chat, and SGLang's Messages, call an abort a normal end.
+    """vLLM's Responses and Cohere chat, and SGLang's Messages and Ollama, end an abort normally.
 
     A model that ends its answer at once has still made the token that says so.
     """
+    if event.eval_count == 0:
+        return True
     reply = event.reply
     ended = (
         (reply.object == "response" and reply.status == "completed")
