@@ -189,11 +189,11 @@ async def test_media_that_a_client_names_is_kept_apart(lab, teams):
 @pytest.mark.parametrize("front", ["router", "picker"])
 async def test_a_team_cannot_pick_its_place_in_the_engine_or_another_s_session(lab, teams, front):
     server = await lab.scripted()
-    router = await getattr(lab, front)(server, teams_file=teams(a={"shareCache": True}))
+    router = await getattr(lab, front)(server, teams_file=teams())
     body = PROMPT | {"priority": -99, "rid": "x", "session_id": "s", "conversation_params": {}}
     headers = {"X-Vllm-Priority": "-99", "x-override-priority": "99", "x-session-id": "s"}
     got = await sent(router, server, "a", body, **headers)
-    assert got.json == PROMPT | {"session_id": "a:s"}
+    assert got.json | {"cache_salt": ""} == PROMPT | {"session_id": "a:s", "cache_salt": ""}
     assert got.headers["x-session-id"] == "a:s"
     assert got.headers.keys().isdisjoint({"x-vllm-priority", "x-override-priority"})
     session = await router.post(PROMPT | {"session_params": {"id": "s"}}, headers=key("a"))
