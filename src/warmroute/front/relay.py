@@ -22,8 +22,9 @@ from warmroute.front.kept import Room
 from warmroute.front.opening import Opening
 from warmroute.front.resume import Resumption, ServerDeclined
 from warmroute.front.shared import Shared
-from warmroute.wire import adapter_calls, errors, stored, verdicts
+from warmroute.wire import adapter_calls, errors, stored, verdicts, weights
 from warmroute.wire.apis import CHAT, COMPLETIONS, Api
+from warmroute.wire.engines import dialect_at
 from warmroute.wire.hidden_usage import Hider
 from warmroute.wire.replies import BodyWatcher, StreamWatcher, is_plain
 from warmroute.wire.reply_edits import Editor, Renames, replacing
@@ -149,9 +150,11 @@ class Relay:
         self.abort(refusal)
 
     def destinations(self, leg: Leg) -> list[Endpoint]:
-        """For a gateway: the pick, and those of its fallbacks that need no adapter loaded."""
+        """For a gateway: the pick, and those of its fallbacks that can take the same body now."""
         picks, adapters = leg.cycle.results[leg.profile].picks, self._shared.dispatcher.adapters
         request = leg.cycle.request
+        if request.adapter or request.adapter_field:
+            picks = [e for e in picks if dialect_at(e) is dialect_at(leg.endpoint)]
         return [e for e in picks if e is leg.endpoint or not adapters or adapters.has(e, request)]
 
     # What the front end reports
@@ -348,8 +351,9 @@ class Relay:
             telemetry.decided(leg, self._stats, monotonic())
             if self.resumption:
                 self.resumption.moved_on()
-            elif leg.cycle.request.catalog_name or leg.cycle.request.adapter:
-                self._model_sent = outgoing.name_adapter(leg, self.body, self._model_sent)
+            elif leg.cycle.request.adapter or leg.cycle.request.adapter_field:
+                answering = self.flight.sent_leg
+                self._model_sent = outgoing.name_adapter(answering, self.body, self._model_sent)
         if self._front:
             self._front.send(leg)
 
@@ -368,8 +372,8 @@ class Relay:
         """The reply's fields that the client is to see otherwise than the server writes them."""
         request, renames = self.flight.request, {}
         if request.client_model or self._model_sent:
-            written = request.model.removesuffix(f":{request.adapter_field}")
-            asked = request.client_model or written
+            written = weights.written_model(request)
+            asked = request.client_model.removesuffix(f":{request.adapter_field}") or written
             renames["model"] = replacing(self._model_sent or written, asked)
         return renames
 
