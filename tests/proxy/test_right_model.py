@@ -10,6 +10,7 @@ from tests import engine_weights as engines
 from tests.adapter_files import write
 from tests.engine_weights import ENGINES, LIST_ADAPTERS, SAGEMAKER_HEADER
 from tests.harness import PROMPT, config, reply, until
+from tests.proxy.test_where_it_can_run import with_roles
 from warmroute.core import Endpoint, model_names
 from warmroute.core.fleet import Fleet
 from warmroute.core.ledger import Ledger
@@ -249,3 +250,21 @@ async def test_a_catalog_adapter_reaches_sglang_s_own_routes_under_its_version(l
         await ran(router, {"parameters": {"lora_path": "sql"}}, "/vertex_generate") in server.loaded
     )
     assert (await router.post({"model": "base", "lora_path": "sql"})).json["model"] == "base"
+
+
+async def test_a_catalog_adapter_does_not_answer_for_another_base_model(lab, tmp_path):
+    write(tmp_path / "sql", base_model_name_or_path="base")
+    servers = [await engines.start(lab, "sglang", name) for name in ("base", "big")]
+    router = await start(lab, *servers, adapters_dir=tmp_path)
+    await until(lambda: router.fleet.lists("sql"))
+    assert await ran(router, {"model": "base:sql"}) in servers[0].loaded
+    assert await ran(router, {"model": "big:sql"}) == 404
+    assert await ran(router, {"model": "big", "lora_path": "sql"}) == 404
+
+
+async def test_a_split_names_the_adapter_as_its_decode_server_reads_it(lab):
+    servers = [await engines.start(lab, engine, adapters=["sql"]) for engine in LIST_ADAPTERS]
+    router = await with_roles(lab.router, dict(zip(("prefill", "decode"), servers, strict=True)))
+    await until(lambda: all(each.models for each in router.endpoints))
+    assert await ran(router, {"model": "sql"}) == "sql"
+    assert servers[0].requests

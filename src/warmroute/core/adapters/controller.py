@@ -114,6 +114,8 @@ class Controller:
         if version is None:
             raise model_not_found(adapter.name)
         if not request.catalog_name:
+            if request.model != adapter.name:
+                self._refuse_other_base(request.model, version)
             adapter.requests += 1
         elif request.model == version.engine_name:
             return
@@ -209,6 +211,13 @@ class Controller:
         """A version's own name is not for clients: it could be unloaded under their request."""
         if unversioned_name(name) and name not in self._catalog.adapters:
             raise model_not_found(name.encode("utf-8", "replace").decode())
+
+    def _refuse_other_base(self, model: str, version: Version) -> None:
+        """For base:adapter. Names that the same servers list are one model."""
+        named, own = model.partition(":")[0], self._copies.base_of(version)
+        group_of = self._fleet.groups.of
+        if own and group_of(Request(base_model=named)) is not group_of(Request(base_model=own)):
+            raise model_not_found(model)
 
     def _look_up(self, model: str) -> Adapter | None:
         self._refuse_version(model)
