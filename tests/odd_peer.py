@@ -15,7 +15,6 @@ from warmroute.core.drains import Drains
 from warmroute.core.faults import Fault
 from warmroute.core.peer_messages import Ask, Message
 from warmroute.core.sharing import BUSY_EVENTS, SILENCE_SECONDS, Sharing
-from warmroute.core.stored import Owner
 from warmroute.core.teams import Team
 from warmroute.testing import Router, endpoint, request
 
@@ -46,7 +45,6 @@ def conversation():
     # So many that the first message is a busy peer's.
     calls += [peer.send(request(f"{n} Once", **TARGETS)) for n in range(BUSY_EVENTS)]
     peer.dispatcher.team_limits.admit("search", 500, 100, 0.0)
-    peer.dispatcher.stored.add(Owner("/v1/responses/1", "default/a", "search"))
     peer.drains.order("default/c", False, 1.0)
     peer.dispatcher.demand.tick(1.0, 1, {}, {"base": 1})
     peer.fleet.health.on_blame(peer.fleet.endpoints["default/c"], Fault.BROKEN, False)

@@ -12,7 +12,6 @@ from hypothesis import strategies as st
 from tests.core.test_sharing import Replica, exchange
 from warmroute.core import Refusal
 from warmroute.core.peer_messages import Message
-from warmroute.core.stored import Owner
 from warmroute.core.team_limits import BURST_SECONDS, TeamLimits
 from warmroute.core.teams import Team
 
@@ -196,16 +195,13 @@ def test_open_requests_count_over_replicas_until_they_end_or_their_replica_dies(
     assert [wait_for(two.limits, 4) for _ in range(2)] == [0, 1]
 
 
-def test_a_new_replica_learns_a_team_s_debt_and_its_stored_responses():
+def test_a_new_replica_learns_a_team_s_debt():
     one = replica("1")
     one.limits.admit("a", 25_000, 0, 0)
-    for number in range(2500):
-        one.dispatcher.stored.add(Owner(f"/v1/responses/{number}", "a", "a"))
     for _ in range(3):
         one.sharing.take()
     exchange(one, two := replica("2"))
     assert wait_for(two.limits, 0) == 20
-    assert two.dispatcher.stored.of_teams() == one.dispatcher.stored.of_teams()
 
 
 def test_the_first_release_reads_a_message_about_teams():

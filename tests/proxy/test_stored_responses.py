@@ -1,20 +1,23 @@
-"""A stored response lives in one server's memory, and is found there again."""
+"""A stored response or video lives in one server's memory. Its id says where, and whose it is."""
 
 import json
-from itertools import count
 
-import msgspec
 import pytest
+import yaml
 
-from tests.core.test_sharing import Replica, exchange
-from tests.harness import reply, until
-from warmroute.core import stored
+from tests import adapter_files
+from tests.harness import Message, reply, until
+from tests.storing_engine import RESPONSES, VIDEOS, lookups, storing
 from warmroute.core.objectives import Objectives, Split
-from warmroute.core.stored import Owner, Stored
+from warmroute.extproc import messages
 
-ROUTE = "/v1/responses"
 ASK = {"model": "m", "input": "Hi"}
-_numbers = count()
+TWO_PICKS = """
+apiVersion: llm-d.ai/v1alpha1
+kind: EndpointPickerConfig
+plugins: [{type: max-score-picker, parameters: {maxNumOfEndpoints: 2}}]
+schedulingProfiles: [{name: default, plugins: [{pluginRef: max-score-picker}]}]
+"""
 
 
 @pytest.fixture(params=["proxy", "envoy"])
@@ -22,72 +25,76 @@ def start(request, lab):
     return lab.router if request.param == "proxy" else lab.picker
 
 
-async def storing(lab, how_many=4):
-    return [await _storing(lab) for _ in range(how_many)]
+@pytest.fixture
+def teams(tmp_path):
+    """Writes the file. A team's one key is its name, unless it is given keys."""
+
+    def write(**teams):
+        listed = [{"name": name, "keys": [name], **more} for name, more in teams.items()]
+        path = tmp_path / f"teams-{len(list(tmp_path.iterdir()))}.yaml"
+        path.write_text(yaml.safe_dump({"version": 1, "teams": listed}))
+        return path
+
+    return write
 
 
-async def _storing(lab):
-    """As vLLM with its store switched on."""
-
-    async def script(request, reader, writer):
-        path = request.start.split()[1]
-        if path.endswith("/cancel"):
-            writer.write(server.pages.get(path.removesuffix("/cancel"), reply(404)))
-            return
-        previous = request.json.get("previous_response_id")
-        if previous and f"{ROUTE}/{previous}" not in server.pages:
-            writer.write(reply(404))
-            return
-        made = {"id": f"resp_{next(_numbers)}", "output": [{"id": "msg_1", "text": "Hello"}]}
-        answer = server.pages[f"{ROUTE}/{made['id']}"] = reply(body=json.dumps(made).encode())
-        if request.json.get("stream"):
-            event = (
-                b"event: response.created\ndata: %b\n\n" % json.dumps({"response": made}).encode()
-            )
-            answer = reply(body=event, lines=b"content-type: text/event-stream\r\n")
-        writer.write(answer)
-
-    server = await lab.scripted(script)
-    server.pages["/v1/models"] = reply(body=b'{"data":[{"id":"m"}]}')
-    return server
+def key(text):
+    return {"authorization": f"Bearer {text}"}
 
 
-def lookups(servers):
-    return [check for server in servers for check in server.checks if ROUTE in check.start]
+async def call(router, path, headers=None, method="GET"):
+    async with router.session.request(method, router.url + path, headers=headers) as response:
+        return Message(f"- {response.status}", response.headers, await response.read())
+
+
+def last_event(answer):
+    return json.loads(answer.body.rpartition(b"data: ")[2])["response"]
 
 
 @pytest.mark.parametrize("stream", [False, True])
-async def test_a_response_is_continued_retrieved_and_cancelled_with_no_search(lab, start, stream):
-    servers = await storing(lab)
+async def test_any_router_continues_retrieves_and_cancels_with_no_search(lab, start, stream):
+    servers = await storing(lab, 4)
+    made = await (await lab.router(*servers)).post(ASK | {"stream": stream}, RESPONSES)
+    name = (last_event(made) if stream else made.json)["id"]
     router = await start(*servers, config="round-robin")
-    made = (await router.post(ASK | {"stream": stream}, ROUTE)).body
-    name = made.partition(b'"id": "')[2].partition(b'"')[0].decode()
     for _ in range(3):
-        name = (await router.post(ASK | {"previous_response_id": name}, ROUTE)).json["id"]
-    assert (await router.get(f"{ROUTE}/{name}")).json["id"] == name
-    assert (await router.post(None, f"{ROUTE}/{name}/cancel")).json["id"] == name
+        name = (await router.post(ASK | {"previous_response_id": name}, RESPONSES)).json["id"]
+    assert (await router.get(f"{RESPONSES}/{name}")).json["id"] == name
+    assert (await router.post(None, f"{RESPONSES}/{name}/cancel")).json["id"] == name
     assert sorted(len(server.requests) for server in servers) == [0, 0, 0, 5]
     assert len(lookups(servers)) == 1
     await router.settled()
 
 
-async def test_an_unknown_id_is_looked_for_on_every_server_with_the_client_s_key(lab, start):
+async def test_an_id_from_elsewhere_is_looked_for_with_the_client_s_key(lab, start):
     servers = await storing(lab, 12)
-    servers[-1].pages[f"{ROUTE}/resp_old"] = reply()
+    servers[-1].pages[f"{RESPONSES}/resp_old"] = reply()
     router = await start(*servers, config="round-robin")
-    ask, key = ASK | {"previous_response_id": "resp_old"}, {"authorization": "Bearer k"}
-    assert (await router.post(ask, ROUTE, key)).status == 200
+    ask = ASK | {"previous_response_id": "resp_old"}
+    assert (await router.post(ask, RESPONSES, key("k"))).status == 200
     assert {check.headers["authorization"] for check in lookups(servers)} == {"Bearer k"}
-    assert (await router.post(ask, ROUTE)).status == 200
-    assert len(servers[-1].requests) == 2 and len(lookups(servers[-1:])) == 1
+    assert len(servers[-1].requests) == 1
+
+
+async def test_without_teams_a_client_may_choose_the_id(lab):
+    router = await lab.router(*await storing(lab, 3), config="round-robin")
+    assert (await router.post(ASK | {"request_id": "resp_1"}, RESPONSES)).json["id"] == "resp_1"
+    assert (await router.get(f"{RESPONSES}/resp_1")).json["id"] == "resp_1"
+
+
+async def test_a_response_that_is_not_stored_is_sent_as_it_came(lab):
+    servers = await storing(lab)
+    await (await lab.router(*servers)).post(ask := ASK | {"store": False}, RESPONSES)
+    assert servers[0].requests[0].body == json.dumps(ask).encode()
 
 
 async def test_an_id_that_nobody_has_gives_404_and_blames_nobody(lab, start):
-    servers = await storing(lab, 2)
-    router = await start(*servers)
+    router = await start(*await storing(lab, 2))
     for _ in range(10):
-        assert (await router.post(ASK | {"previous_response_id": "resp_x"}, ROUTE)).status == 404
-        assert (await router.get(f"{ROUTE}/resp_x")).status == 404
+        assert (
+            await router.post(ASK | {"previous_response_id": "resp_x"}, RESPONSES)
+        ).status == 404
+        assert (await router.get(f"{RESPONSES}/resp_x")).status == 404
     assert not any(failed for e in router.endpoints for _, failed in e.health.outcomes)
     await router.settled()
 
@@ -95,42 +102,135 @@ async def test_an_id_that_nobody_has_gives_404_and_blames_nobody(lab, start):
 async def test_a_response_on_a_server_that_is_down_is_unavailable_and_not_missing(lab):
     servers = await storing(lab, 2)
     router = await lab.router(*servers)
-    name = (await router.post(ASK, ROUTE)).json["id"]
+    name = (await router.post(ASK, RESPONSES)).json["id"]
     next(server for server in servers if server.requests).stop()
     await until(lambda: len(router.fleet.healthy) == 1)
-    answer = await router.get(f"{ROUTE}/{name}")
+    answer = await router.get(f"{RESPONSES}/{name}")
     assert (answer.status, answer.json["error"]["code"]) == (503, "stored_unavailable")
 
 
-def test_the_least_recently_used_owner_is_forgotten_at_the_bound(monkeypatch):
-    monkeypatch.setattr(stored, "MAX_STORED", 2)
-    table = Stored()
-    for path in "abc":
-        table.add(Owner(path, "server"))
-        table.owner("a")
-    assert [bool(table.owner(path)) for path in "abc"] == [True, False, True]
+async def test_after_a_retry_the_id_names_the_server_that_answered(lab):
+    servers = await storing(lab, 2)
+    servers[0].replies_to_lose = servers[1].replies_to_lose = [1]
+    router = await lab.router(*servers)
+    name = (await router.post(ASK, RESPONSES)).json["id"]
+    assert (await router.get(f"{RESPONSES}/{name}")).json["id"] == name
 
 
-def test_peers_learn_owners_from_a_trailing_field_that_older_releases_skip():
-    one, two = Replica("1"), Replica("2")
-    exchange(one, two)
-    one.dispatcher.stored.add(owner := Owner(f"{ROUTE}/resp_1", "default/a"))
-    assert one.sharing.has_news
-    two.sharing.receive(message := one.sharing.take(), two.now)
-    assert two.dispatcher.stored.owner(owner.path) == owner and not two.sharing.has_news
-    first = msgspec.defstruct("First", ["version", "sender", "number", "events"], array_like=True)
-    older = msgspec.msgpack.decode(message, type=first)
-    assert (older.version, older.events) == (1, [])
+@pytest.fixture
+def destinations(monkeypatch):
+    """What the picker offers each time. The gateway then takes the last, as if it fell back."""
+    offered, routed = [], messages.routed
+
+    def to_the_last(addresses, *more):
+        offered.append(addresses.split(","))
+        return routed(offered[-1][-1], *more)
+
+    monkeypatch.setattr(messages, "routed", to_the_last)
+    return offered
+
+
+async def test_a_response_is_found_after_a_gateway_has_fallen_back(lab, destinations):
+    router = await lab.picker(*await storing(lab, 2), config=TWO_PICKS)
+    name = (await router.post(ASK, RESPONSES)).json["id"]
+    assert (await router.get(f"{RESPONSES}/{name}")).status == 200
+    assert [len(each) for each in destinations] == [2, 1]
+
+
+async def test_a_gateway_gets_no_fallbacks_for_a_background_response(lab, destinations):
+    router = await lab.picker(*await storing(lab, 2), config=TWO_PICKS)
+    await router.post(ASK | {"background": True}, RESPONSES)
+    assert [len(each) for each in destinations] == [1]
 
 
 async def test_a_weighted_rewrite_keeps_to_the_version_whose_server_has_the_response(lab):
-    servers = await storing(lab, 2)
-    for server, version in zip(servers, (b"v1", b"v2"), strict=True):
-        server.pages["/v1/models"] = reply(body=b'{"data":[{"id":"%b"}]}' % version)
-    router = await lab.router(*servers)
+    router = await lab.router(*await storing(lab, model="v1"), *await storing(lab, model="v2"))
     await until(lambda: all(endpoint.models for endpoint in router.endpoints))
     router.runtime.dispatcher.objectives = Objectives(rewrites={"m": Split(["v1", "v2"], [1, 1])})
-    name = (await router.post(ASK, ROUTE)).json["id"]
+    name = (await router.post(ASK, RESPONSES)).json["id"]
     for turn in range(12):
         ask = ASK | {"input": f"Turn {turn}", "previous_response_id": name}
-        assert (await router.post(ask, ROUTE)).status == 200
+        assert (await router.post(ask, RESPONSES)).status == 200
+
+
+async def test_what_is_retrieved_shows_the_model_that_the_client_named(lab, start):
+    servers = await storing(lab, model="v1")
+    first, router = await lab.router(*servers), await start(*servers)
+    first.runtime.dispatcher.objectives = Objectives(rewrites={"m": Split(["v1"], [1])})
+    response, video = [(await first.post(ASK, path)).json["id"] for path in (RESPONSES, VIDEOS)]
+    assert [each.json["model"] for each in servers[0].requests] == ["v1", "v1"]
+    shown = [
+        (await router.get(f"{RESPONSES}/{response}")).json,
+        last_event(await router.get(f"{RESPONSES}/{response}?stream=true")),
+        (await router.post(None, f"{RESPONSES}/{response}/cancel")).json,
+        (await router.get(f"{VIDEOS}/{video}")).json,
+    ]
+    assert [each["model"] for each in shown] == ["m"] * 4
+
+
+async def test_a_retrieved_response_shows_a_catalog_adapter_s_own_name(lab, tmp_path):
+    adapter_files.write(tmp_path / "sql")
+    (server,) = await storing(lab)
+    router = await lab.router(server, adapters_dir=tmp_path)
+    made = (await router.post(ASK | {"model": "sql"}, RESPONSES)).json
+    assert server.requests[-1].json["model"].startswith("sql--")
+    assert (await router.get(f"{RESPONSES}/{made['id']}")).json["model"] == made["model"] == "sql"
+
+
+async def test_a_video_is_followed_fetched_and_deleted_with_no_search(lab, start):
+    servers = await storing(lab, 3)
+    router = await start(*servers, config="round-robin")
+    path = f"{VIDEOS}/" + (name := (await router.post(ASK, VIDEOS)).json["id"])
+    assert (await router.get(path)).json["id"] == name
+    content = (await router.get(f"{path}/content")).json["id"]
+    assert any(f"{VIDEOS}/{content}" in server.pages for server in servers)
+    assert len(lookups(servers)) == 2
+    assert (await call(router, path, method="DELETE")).json["id"] == name
+    assert (await router.get(path)).status == 404
+
+
+# Teams
+
+
+async def reach(router, name, headers):
+    follow = ASK | {"previous_response_id": name}
+    return [
+        (await call(router, f"{RESPONSES}/{name}", headers)).status,
+        (await router.post({}, f"{RESPONSES}/{name}/cancel", headers)).status,
+        (await router.post(follow, RESPONSES, headers)).status,
+        (await router.post(follow, f"{RESPONSES}/render", headers)).status,
+    ]
+
+
+async def test_a_response_stays_its_team_s_across_a_restart_and_new_keys(lab, start, teams):
+    servers = await storing(lab, 2)
+    before = await lab.router(*servers, teams_file=teams(a={}, b={}))
+    name = (await before.post(ASK, RESPONSES, key("a"))).json["id"]
+    router = await start(*servers, teams_file=teams(a={"keys": ["new"]}, b={}))
+    for store in (False, True):
+        answer = await router.post(ASK | {"request_id": name, "store": store}, RESPONSES, key("b"))
+        assert (answer.status, answer.json["error"]["code"]) == (400, "request_id_not_allowed")
+    assert await reach(router, name, key("b")) == [404] * 4
+    assert sum(len(server.requests) for server in servers) == 1 and not lookups(servers)
+    assert await reach(router, name, key("new")) == [200] * 4
+
+
+@pytest.mark.parametrize("name", ["resp_old", "../x", ["resp_old"]])
+async def test_a_team_cannot_reach_what_was_stored_for_no_team(lab, teams, name):
+    servers = await storing(lab)
+    servers[0].pages[f"{RESPONSES}/resp_old"] = reply()
+    router = await lab.router(*servers, teams_file=teams(a={}))
+    answer = await router.post(ASK | {"previous_response_id": name}, RESPONSES, key("a"))
+    assert answer.status == 404 and not servers[0].requests
+
+
+async def test_a_video_stays_its_team_s_across_a_restart_and_an_added_key(lab, start, teams):
+    (server,) = await storing(lab)
+    before = await lab.router(server, teams_file=teams(a={}, b={}))
+    name = (await before.post(ASK, VIDEOS, key("a"))).json["id"]
+    kept = next(path for path in server.pages if path.startswith(VIDEOS)).removesuffix("/content")
+    router = await start(server, teams_file=teams(a={"keys": ["new", "a"]}, b={}))
+    for path in (f"{VIDEOS}/{name}", f"{VIDEOS}/{name}/content", kept):
+        assert (await call(router, path, key("b"))).status == 404
+    assert (await call(router, f"{VIDEOS}/{name}", key("b"), "DELETE")).status == 404
+    assert (await call(router, f"{VIDEOS}/{name}", key("new"))).json["id"] == name

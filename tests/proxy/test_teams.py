@@ -20,7 +20,6 @@ from tests.harness import (
     reply,
     until,
 )
-from warmroute.core.stored import Owner
 from warmroute.front import keys
 
 OBJECTIVES = """
@@ -250,40 +249,6 @@ async def test_the_admin_port_shows_no_key_and_no_prompt(lab, teams, caplog):
     shown = b"".join(page.body for page in pages).decode() + caplog.text
     assert "invalid_api_key" in shown and "teams.yaml" in shown
     assert not any(secret in shown for secret in ("a-key", "wrong-key", "private"))
-
-
-async def test_a_team_cannot_reach_another_s_stored_responses(lab, start, teams):
-    server = await lab.scripted(answers(reply(body=b'{"id":"resp_1"}')))
-    server.pages |= dict.fromkeys(("/v1/responses/resp_1", "/v1/responses/forgotten"), reply())
-    router = await start(server, teams_file=teams(a={}, b={}))
-    ask = {"model": "base", "input": "x"}
-    assert (await router.post(ask, "/v1/responses", key("a"))).status == 200
-
-    async def reach(team):
-        follow = ask | {"previous_response_id": "resp_1"}
-        found = await asyncio.gather(
-            get(router, "/v1/responses/resp_1", key(team)),
-            router.post({}, "/v1/responses/resp_1/cancel", key(team)),
-            router.post(follow, "/v1/responses", key(team)),
-            router.post(follow, "/v1/responses/render", key(team)),
-            router.post(ask | {"request_id": "resp_1"}, "/v1/responses", key(team)),
-            get(router, "/v1/responses/forgotten", key(team)),
-        )
-        return [answer.status for answer in found]
-
-    assert await reach("b") == [404, 404, 404, 404, 409, 404]
-    assert len(server.requests) == 1 and "/responses" not in str(server.checks)
-    assert await reach("a") == [200, 200, 200, 200, 200, 404]
-
-
-async def test_a_response_that_a_peer_has_only_just_stored_is_found(lab, teams):
-    server = await lab.scripted()
-    server.pages["/v1/responses/new"] = reply()
-    router = await lab.router(server, teams_file=teams(a={}))
-    owner = Owner("/v1/responses/new", router.endpoints[0].id, "a")
-    hear, loop = router.runtime.dispatcher.stored.hear, asyncio.get_running_loop()
-    router.runtime.journal.on_start.append(lambda _: loop.call_later(0.02, hear, owner))
-    assert (await get(router, "/v1/responses/new", key("a"))).status == 200
 
 
 async def test_a_team_over_its_rate_gets_429_and_is_admitted_after_retry_after(lab, start, teams):

@@ -6,6 +6,7 @@ import pytest
 
 from tests.harness import answers, reply, until
 from tests.proxy.test_disaggregation import ALWAYS, address, prefills, start_sidecar
+from tests.storing_engine import lookups, storing
 from warmroute.config.loader import preset_text
 from warmroute.testing import Router, endpoint, request
 
@@ -146,7 +147,8 @@ async def test_only_what_gives_the_same_result_is_split(lab, front, connector):
         if front == "epp":
             assert ("x-prefiller-host-port" in got.headers) == splits[is_sglang], name
         else:
-            assert (got.json != body) == splits[is_sglang], name
+            sent = {field: value for field, value in got.json.items() if field != "request_id"}
+            assert (sent != body) == splits[is_sglang], name
     assert front == "epp" or len(prefill.requests) <= sum(k[2 + is_sglang] for k in KINDS.values())
 
 
@@ -160,9 +162,11 @@ async def test_what_sglang_cannot_split_goes_to_a_server_that_runs_both_stages(l
 
 async def test_a_split_response_is_stored_and_continued_on_its_decode_server_alone(lab):
     prefill = await lab.scripted(prefills)
-    decode = await lab.scripted(answers(reply(body=b'{"id":"resp_1"}')))
+    (decode,) = await storing(lab)
     router = await with_roles(lab.router, {"prefill": prefill, "decode": decode})
-    await router.post({"input": "Hi"}, RESPONSES)
-    await router.post({"input": "Hi", "previous_response_id": "resp_1"}, RESPONSES)
+    ask = {"model": "m", "input": "Hi"}
+    name = (await router.post(ask, RESPONSES)).json["id"]
+    assert (await router.post(ask | {"previous_response_id": name}, RESPONSES)).status == 200
+    assert not lookups([prefill, decode])
     assert [each.json["store"] for each in prefill.requests] == [False]
     assert ["store" in each.json for each in decode.requests] == [False, False]

@@ -32,6 +32,7 @@ from warmroute.core.objectives import Objectives
 from warmroute.core.readiness import Readiness
 from warmroute.front.intake import Intake
 from warmroute.front.shared import Shared
+from warmroute.front.stored import StoredObjects
 from warmroute.net.client import IDLE_SECONDS
 from warmroute.net.outbox import Outbox
 from warmroute.observe.adapters import AdapterReport
@@ -98,7 +99,7 @@ class Runtime:
         )
         self.intake = Intake(settings, shared, self.readiness, config.apis)
         search = StoredSearch(dispatcher, self.pools.origins, settings.health_timeout)
-        self.intake.stored_search = search
+        self.intake.stored = StoredObjects(search, self.intake.keys, settings.backend_key)
         self._peers: Peers | None = None
         self._leader: Leader | None = None
         self._links: WorkerLinks | None = None

@@ -1,4 +1,4 @@
-"""Asks the servers which of them has a stored response that the router does not know of."""
+"""Asks the servers which of them has a stored response or video whose id does not say."""
 
 import asyncio
 from collections.abc import Iterator, Mapping
@@ -6,7 +6,6 @@ from collections.abc import Iterator, Mapping
 from warmroute.core import Endpoint, Request
 from warmroute.core.dispatch import Dispatcher
 from warmroute.core.peer_groups import stages
-from warmroute.core.stored import Owner
 from warmroute.net.client import FetchError, Origin, fetch
 
 # For one request, so that a made-up id cannot open a connection to every server at once.
@@ -20,16 +19,15 @@ class StoredSearch:
     ) -> None:
         self._dispatcher, self._origins, self._timeout = dispatcher, origins, timeout
 
-    async def find(self, request: Request) -> None:
-        """Records the owner, if there is one. If not, any server can give the client its 404."""
+    async def find(self, request: Request) -> Endpoint | None:
+        """If none has it, any server can give the client its 404."""
         unasked = (e for e in self._dispatcher.fleet.healthy if "decode" in stages(e))
         askers = [asyncio.create_task(self._ask(request, unasked)) for _ in range(ASKED_AT_ONCE)]
         try:
             for asker in asyncio.as_completed(askers):
                 if endpoint := await asker:
-                    owner = Owner(request.stored_path, endpoint.id, request.team)
-                    self._dispatcher.stored.add(owner)
-                    return
+                    return endpoint
+            return None
         finally:
             for each in askers:
                 each.cancel()

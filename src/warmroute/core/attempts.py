@@ -95,7 +95,7 @@ class Attempts:
         """Where the request may go after `leg`, within every bound on retries."""
         if leg is self._excused:
             return self.untried(now) if self._dispatcher.retries else ()
-        if not self.has_retries_left:
+        if not self.has_retries_left or (self._request.outlives_reply and fault.may_have_begun):
             return ()
         if len(self._crashes) >= CRASHES_TO_STOP:
             self._dispatcher.quarantine.add(self._request, self._crashes, now)

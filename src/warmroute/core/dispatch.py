@@ -16,7 +16,6 @@ from warmroute.core.objectives import Objectives
 from warmroute.core.queue import Queue
 from warmroute.core.retries import Quarantine
 from warmroute.core.scheduler import Scheduler
-from warmroute.core.stored import Stored
 from warmroute.core.team_limits import TeamLimits
 
 
@@ -44,7 +43,6 @@ class Dispatcher:
         self.demand = Demand(self.fleet)
         self.quarantine = Quarantine()
         self.name_search = NameSearch()
-        self.stored = Stored()
         self.team_limits = TeamLimits()
         self.objectives = Objectives()
         self.gate: Gate | None = None

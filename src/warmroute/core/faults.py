@@ -34,6 +34,11 @@ class Fault(Enum):
         return self not in (Fault.REFUSED, Fault.UNREACHABLE, Fault.UNTRUSTED, Fault.LOCAL)
 
     @property
+    def may_have_begun(self) -> bool:
+        """Whether the server may be working on the request all the same."""
+        return self.sent and not self.may_be_load
+
+    @property
     def may_be_load(self) -> bool:
         """Whether a sound server does this too, when it is full or lacks one adapter."""
         return self in (Fault.BUSY, Fault.NOT_FOUND, Fault.REJECTED)

@@ -7,7 +7,6 @@ import msgspec
 from warmroute.core.demand import Report
 from warmroute.core.drains import Order
 from warmroute.core.records import Outcome, Usage
-from warmroute.core.stored import Owner
 from warmroute.core.team_limits import Use
 
 VERSION = 1
@@ -75,8 +74,8 @@ class Message(msgspec.Struct, array_like=True):
     blames: list[tuple[str, str, bool]] = []
     # All of the sender's, by server id, when they have changed or a peer has asked.
     drains: dict[str, Order] = {}
-    # The servers of newly stored responses.
-    owners: list[Owner] = []
+    # Release 0.2 sends a list here. The field keeps the later ones in their places.
+    unused: list[Any] = []
     # The sender's part of the demand for servers, once after each of its ticks.
     demand: Report | None = None
     # By name, the teams with limits whose use has changed.

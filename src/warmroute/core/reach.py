@@ -1,6 +1,8 @@
 """Narrows a request's servers to those on which it can run at all."""
 
 from collections.abc import Sequence
+from functools import lru_cache
+from hashlib import sha256
 
 from warmroute.core.dispatch import Dispatcher
 from warmroute.core.fleet import Fleet
@@ -29,10 +31,16 @@ def honouring(fleet: Fleet, request: Request, candidates: Sequence[Endpoint]) ->
     raise Refusal(400, "adapter_not_supported", message)
 
 
+@lru_cache(maxsize=1 << 14)  # More than any fleet has servers.
+def tag(endpoint_id: str) -> str:
+    """Stands for a server in an id that a client gets. It is the same in every router."""
+    return sha256(endpoint_id.encode()).hexdigest()[:12]
+
+
 def holder(dispatcher: Dispatcher, request: Request) -> Endpoint | None:
     """The server with what the request refers to. None if it is unknown or has left the fleet."""
-    owner = dispatcher.stored.owner(request.stored_path)
-    return dispatcher.fleet.endpoints.get(owner.endpoint_id) if owner else None
+    servers = dispatcher.fleet.endpoints.items()
+    return next((server for name, server in servers if tag(name) == request.stored_on), None)
 
 
 def only(server: Endpoint, candidates: Sequence[Endpoint]) -> Sequence[Endpoint]:

@@ -63,6 +63,12 @@ class Request:
     catalog_name: str = ""
     # The stored response that it continues or asks about, such as /v1/responses/resp_1.
     stored_path: str = ""
+    # `reach.tag` of the server that has it, if that is known.
+    stored_on: str = ""
+    # Whether the router is to choose the id under which its server stores the reply.
+    needs_stored_id: bool = False
+    # Whether its work goes on after the reply or a hang-up. It must then start only once.
+    outlives_reply: bool = False
     # Whether its route or its stored response may be missing from a sound server.
     may_be_absent: bool = False
     # What would make its result differ if it were split into stages. Empty if nothing would.
@@ -114,6 +120,8 @@ class Refusal(Exception):
         self.reason = reason
         # For a 429 or a 503.
         self.retry_after_seconds = retry_after_seconds
+        # Whether clients are told not to try again. They take a 409 for a lock that will pass.
+        self.is_final = status == 409
 
     def __str__(self) -> str:
         return self.message

@@ -31,12 +31,9 @@ from warmroute.core.peer_messages import (
 from warmroute.core.plugin import Plugin
 from warmroute.core.records import Cycle, Endpoint, Leg, Outcome
 from warmroute.core.request import Request
-from warmroute.core.stored import Owner
 
 HEARTBEAT_SECONDS, SILENCE_SECONDS = 0.5, 3.0
 MAX_PEERS, MAX_LEGS_A_PEER = 1024, 100_000
-# For a new peer. It keeps a message to about 100 KB.
-OLD_OWNERS_A_MESSAGE = 1000
 # A message with more events than this comes from a busy peer. Only this share of its plain
 # requests then goes through all hooks, which is enough for the plugins to learn from.
 BUSY_EVENTS, REPLAYED_SHARE = 12, 1 / 16
@@ -75,11 +72,8 @@ class Sharing(Plugin):
         self._blames: list[tuple[str, str, bool]] = []
         self._drains: Drains | None = None
         self._drains_due: dict[str, Order] = {}
-        self._owners: list[Owner] = []
-        self._old_owners: list[Owner] = []
         self._limits = dispatcher.team_limits
         self._limits.on_news = wake
-        dispatcher.stored.on_add = self._tell_owner
         dispatcher.ledger.listen(self)
         dispatcher.fleet.health.on_blame = self._tell_blame
 
@@ -106,8 +100,8 @@ class Sharing(Plugin):
 
     @property
     def has_news(self) -> bool:
-        due = self._pending, self._warming, self._blames, self._drains_due, self._owners
-        return any(due) or bool(self._old_owners or self._limits.news)
+        due = self._pending, self._warming, self._blames, self._drains_due
+        return any(due) or bool(self._limits.news)
 
     @property
     def backlog(self) -> int:
@@ -126,8 +120,6 @@ class Sharing(Plugin):
         blames, self._blames = self._blames, []
         drains, self._drains_due = self._drains_due, {}
         message = Message(VERSION, self.name, next(self._message_numbers), events, blames, drains)
-        message.owners, self._owners = self._old_owners[:OLD_OWNERS_A_MESSAGE] + self._owners, []
-        del self._old_owners[:OLD_OWNERS_A_MESSAGE]
         message.teams = self._limits.take()
         message.demand, self._dispatcher.demand.report = self._dispatcher.demand.report, None
         return msgspec.msgpack.encode(message)
@@ -141,8 +133,6 @@ class Sharing(Plugin):
                 self._apply(message, peer, now)
                 for blame in message.blames:
                     self._hear_blame(*blame, now)
-                for owner in message.owners:
-                    self._dispatcher.stored.hear(owner)
                 self._limits.hear(message.sender, message.teams, now)
                 if message.demand:
                     self._dispatcher.demand.hear(message.sender, message.demand)
@@ -197,10 +187,6 @@ class Sharing(Plugin):
 
     def _tell_blame(self, endpoint: Endpoint, fault: Fault, certain: bool) -> None:
         self._blames.append((endpoint.id, fault.label, certain))
-        self._wake()
-
-    def _tell_owner(self, owner: Owner) -> None:
-        self._owners.append(owner)
         self._wake()
 
     def _tell_drains(self) -> None:
@@ -309,7 +295,6 @@ class Sharing(Plugin):
             if leg.first_token_at is not None:
                 self._say(FirstToken(sent.number))
         if warm:
-            self._old_owners = self._dispatcher.stored.of_teams()
             self._warming[asker] = iter(list(self._dispatcher.fleet.endpoints))
             self._wake()
 

@@ -16,6 +16,8 @@ class Team:
     # For all workers and replicas together; 0 for no limit.
     tokens_per_minute: int = 0
     max_open_requests: int = 0
+    # The digest of the key by which it was looked up.
+    key_digest: bytes = field(default=b"", repr=False, compare=False, kw_only=True)
     # Whether it shares the engines' prefix cache with other teams, or the models of which it does.
     shares_cache: bool | frozenset[str] = False
     # What keeps its prompts apart in the cache otherwise. No other team can work it out.

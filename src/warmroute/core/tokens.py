@@ -73,6 +73,8 @@ def _by_size(request: Request) -> int:
 def _output_guess(flight: Flight, heard: list[Leg]) -> int:
     """`max_tokens` is no bound on what was seen, since a request may ask for many answers."""
     request = flight.request
+    if request.outlives_reply and request.generates and not (request.stream or flight.error):
+        return request.max_output_tokens or UNSEEN_OUTPUT_TOKENS  # It may use them all, unseen.
     if request.generates and not (heard or flight.error or flight.sent_leg.progress.events):
         return min(request.max_output_tokens or UNSEEN_OUTPUT_TOKENS, UNSEEN_OUTPUT_TOKENS)
     return sum(max(leg.estimated_tokens, leg.progress.events) for leg in heard)

@@ -107,6 +107,7 @@ class Stream:
         if has_body:
             await self._read_body()
         relay = self._start(intake.read(api, method, target, given, self._body, self._team))
+        target = relay.naming.target or target
         put = {":path": prefix + target} if prefix + target != path else {}
         await self._hand_over(relay, await self._pick(), given, put, has_body)
         return relay

@@ -2,10 +2,22 @@
 
 from time import monotonic
 
+from warmroute.core import Refusal, Request
 from warmroute.core.context_limits import BYTES_PER_TOKEN
 from warmroute.core.flight import Flight
 from warmroute.core.team_limits import TeamLimits, Ticket
+from warmroute.core.teams import Team
 from warmroute.core.tokens import estimate_prompt, tokens_of
+
+
+def check_countable(team: Team, request: Request) -> None:
+    """For work that outlives its reply. The router never sees it end, or what it used."""
+    if team.max_open_requests or (team.tokens_per_minute and request.generates):
+        message = (
+            f'The team "{team.name}" has limits, so it cannot start work that goes on after '
+            "the reply, such as a background response or a video."
+        )
+        raise Refusal(403, "background_not_allowed", message)
 
 
 class Charges:

@@ -12,7 +12,6 @@ from urllib.parse import unquote
 import msgspec
 
 from warmroute.backends.adapters import Adapters
-from warmroute.backends.stored_search import StoredSearch
 from warmroute.backends.tokenizing import Tokenizing
 from warmroute.config.settings import Settings
 from warmroute.core import Refusal, Request, reach
@@ -22,12 +21,13 @@ from warmroute.core.request import model_not_found
 from warmroute.core.teams import Team
 from warmroute.front.aliases import Aliases
 from warmroute.front.budget import Budget, HeldBody
-from warmroute.front.charges import Charges
+from warmroute.front.charges import Charges, check_countable
 from warmroute.front.engine_key import EngineKey
 from warmroute.front.keys import NO_TEAM, Keys, wrong_key
 from warmroute.front.permissions import Permissions
 from warmroute.front.relay import Relay
 from warmroute.front.shared import Shared
+from warmroute.front.stored import StoredObjects
 from warmroute.observe.early_refusals import EarlyRefusals
 from warmroute.wire import apis, body, headers, json_size, splitting, weights
 from warmroute.wire.apis import Api
@@ -53,7 +53,7 @@ class Intake:
         # Set if there is a catalog of adapters.
         self.adapters: Adapters | None = None
         # None in a sidecar, whose gateway has already chosen the server.
-        self.stored_search: StoredSearch | None = None
+        self.stored: StoredObjects | None = None
         # None if clients need no key.
         self.keys = Keys(settings) if settings.requires_keys else None
         self.charges = Charges(shared.dispatcher.team_limits)
@@ -179,13 +179,15 @@ class Intake:
             self._read_body(api, request, held, rules, check, rewrite_to)
         else:
             held.data = body.skim(held.data, api, request, self._depth, rules, check)
-        if not self.stored_search:
-            request.stored_path = ""
+        if request.outlives_reply:
+            check_countable(team, request)
+        relay = Relay(self._shared, api, request, held, began_at)
+        if not self.stored:
+            request.stored_path, request.needs_stored_id = "", False
         elif not api.is_standard:
             request.may_be_absent = True
-            if "{id}" in api.path:
-                request.stored_path = apis.stored_at(api, target)
-        return Relay(self._shared, api, request, held, began_at)
+            relay.naming = self.stored.read(api, target, request, team)
+        return relay
 
     def start(self, relay: Relay, front: Front) -> None:
         request, task = relay.flight.request, None
@@ -195,9 +197,6 @@ class Intake:
             except Refusal as refusal:
                 relay.turn_away(front, refusal.with_traceback(None))
                 return
-        if request.team and request.stored_path and not self._permissions.owns_stored(request):
-            relay.start(front, asyncio.create_task(self._permissions.wait_until_owned(request)))
-            return
         if self.adapters and self.adapters.is_unfit(request.model):
             task = asyncio.create_task(self.adapters.settled(request.model))
         elif self.tokenizing and request.prompts:
@@ -206,8 +205,8 @@ class Intake:
             task = self.tokenizing.begin(request, relay.api, fields)
         if self.adapters and self.adapters.reads_folder(request.model):
             task = asyncio.create_task(self.adapters.settled(request.model, task))
-        if request.stored_path and not reach.holder(self._dispatcher, request):
-            task = asyncio.create_task(self._find_stored(request, task))
+        if request.stored_path and self.stored and not reach.holder(self._dispatcher, request):
+            task = asyncio.create_task(self.stored.find(request, task))
         relay.start(front, task)
 
     def stop_holding(self) -> None:
@@ -246,12 +245,6 @@ class Intake:
         held.data = self._rewritten(request, data, rewrite_to)
         if request.adapter_field:
             self._dispatcher.fleet.join_adapter_field(request)
-
-    async def _find_stored(self, request: Request, after: asyncio.Task[None] | None) -> None:
-        if after:
-            await after
-        if self.stored_search:
-            await self.stored_search.find(request)
 
     def _decoders_prefill(self) -> bool:
         """A sidecar's connector is not known here, so the engine behind it tells."""

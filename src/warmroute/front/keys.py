@@ -36,6 +36,9 @@ class Keys:
     def team_of(self, key: bytes) -> Team | None:
         return self._by_key.get(digest(key)) if key else None
 
+    def digests_of(self, team: str) -> list[bytes]:
+        return [key for key, each in self._by_key.items() if each.name == team]
+
     def start(self) -> None:
         """Reads the files, and follows them. Raises ConfigError."""
         settings = self._settings
@@ -104,7 +107,9 @@ class Keys:
         for key, team in by_key.items():
             if team.name not in salted:
                 salted[team.name] = replace(team, cache_salt=_cache_salt(key))
-        self._by_key = {key: salted[team.name] for key, team in by_key.items()}
+        self._by_key = {
+            key: replace(salted[team.name], key_digest=key) for key, team in by_key.items()
+        }
 
 
 def wrong_key() -> Refusal:

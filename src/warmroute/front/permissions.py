@@ -1,6 +1,5 @@
-"""Keeps a team to its own models and its own stored responses, however a request names them."""
+"""Keeps a team to its own models, however a request names them."""
 
-import asyncio
 from collections.abc import Iterable, Mapping
 from typing import Any
 from urllib.parse import parse_qs
@@ -10,15 +9,13 @@ from warmroute.core.dispatch import Dispatcher
 from warmroute.core.request import model_not_found
 from warmroute.core.teams import Team
 from warmroute.front import team_cache
-from warmroute.wire import forms, stored
-from warmroute.wire.apis import RESPONSES, UNKNOWN, Api
+from warmroute.wire import forms
+from warmroute.wire.apis import UNKNOWN, Api
 from warmroute.wire.body import Body, Fields
 
 # These select an adapter by a number or a path: in SGLang, TensorRT-LLM and llama.cpp.
 _UNNAMED_ADAPTER_FIELDS = ("lora_id", "lora_request", "lora")
 _ADAPTER_FIELDS = frozenset({"lora_path", *_UNNAMED_ADAPTER_FIELDS})
-# Several times the longest that a peer gathers its news for.
-PEER_NEWS_SECONDS = 0.1
 
 
 class Permissions:
@@ -29,10 +26,9 @@ class Permissions:
         """Gives the fields to replace. Like every check here, it raises Refusal."""
         if team.models is not None and "{id}" not in api.path:
             self._check_fields(team.models, api, fields)
-        self._note_stored(request, api, fields)
         return team_cache.separate(team, api, request, fields)
 
-    # Models. `allowed` is a team's list.
+    # `allowed` is a team's list of models.
 
     def visible(
         self, allowed: frozenset[str], entries: Iterable[Mapping[str, Any]]
@@ -97,30 +93,6 @@ class Permissions:
             if name is not None and (type(name) is not str or name not in allowed):
                 raise model_not_found(ascii(name).strip("'"))
 
-    # Stored responses
-
-    def _note_stored(self, request: Request, api: Api, fields: Fields) -> None:
-        """Sets `stored_path` on any route that continues a response, so that it is checked."""
-        if fields.get("previous_response_id"):
-            request.stored_path = stored.continued_by(fields)
-            if not request.stored_path:
-                raise _no_such_response()
-        # vLLM stores a response under this id, in place of any that has it.
-        if api is RESPONSES and (name := fields.get("request_id")):
-            owner = self._dispatcher.stored.owner(f"{api.path}/{name}")
-            if owner and owner.team != request.team:
-                raise Refusal(409, "id_in_use", "That request_id is in use.")
-
-    def owns_stored(self, request: Request) -> bool:
-        owner = self._dispatcher.stored.owner(request.stored_path)
-        return owner is not None and owner.team == request.team
-
-    async def wait_until_owned(self, request: Request) -> None:
-        """A peer may have stored it just now. The servers cannot say whose it is."""
-        await asyncio.sleep(PEER_NEWS_SECONDS)
-        if not self.owns_stored(request):
-            raise _no_such_response()
-
 
 def _with_inner_objects(fields: Fields) -> list[Fields]:
     """Vertex's route takes a request's fields from its parameters and its instances too."""
@@ -131,7 +103,3 @@ def _with_inner_objects(fields: Fields) -> list[Fields]:
 
 def _unclear(advice: str) -> Refusal:
     return Refusal(403, "model_unclear", f"This key may use only some models. {advice}")
-
-
-def _no_such_response() -> Refusal:
-    return Refusal(404, "not_found", "This team has stored nothing under that id.")

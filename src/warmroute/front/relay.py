@@ -14,7 +14,6 @@ from warmroute.core.faults import Fault
 from warmroute.core.flight import Flight, Front, refusal_for
 from warmroute.core.health import TRIAL_EVENTS
 from warmroute.core.phases import REPLYING
-from warmroute.core.stored import Owner
 from warmroute.core.tokens import Tokens, tokens_of
 from warmroute.front import outgoing
 from warmroute.front.budget import HeldBody
@@ -22,7 +21,8 @@ from warmroute.front.kept import Room
 from warmroute.front.opening import Opening
 from warmroute.front.resume import Resumption, ServerDeclined
 from warmroute.front.shared import Shared
-from warmroute.wire import adapter_calls, errors, stored, verdicts, weights
+from warmroute.front.stored import NO_NAMING, with_new_id
+from warmroute.wire import adapter_calls, errors, verdicts, weights
 from warmroute.wire.apis import CHAT, COMPLETIONS, Api
 from warmroute.wire.engines import dialect_at
 from warmroute.wire.hidden_usage import Hider
@@ -62,6 +62,7 @@ class Relay:
         "cut",
         "flight",
         "last_error",
+        "naming",
         "relayed_bytes",
         "resumption",
         "room",
@@ -82,6 +83,7 @@ class Relay:
         self.status = 0
         self.streamed = False
         self.relayed_bytes = 0
+        self.naming = NO_NAMING
         # A front end that can continue a cut stream gives the memory for that before the reply.
         self.room: Room | None = None
         self.resumption: Resumption | None = None
@@ -151,6 +153,8 @@ class Relay:
 
     def destinations(self, leg: Leg) -> list[Endpoint]:
         """For a gateway: the pick, and those of its fallbacks that can take the same body now."""
+        if self.flight.request.outlives_reply:  # It may fall back after the first has begun.
+            return [leg.endpoint]
         picks, adapters = leg.cycle.results[leg.profile].picks, self._shared.dispatcher.adapters
         request = leg.cycle.request
         if request.adapter or request.adapter_field:
@@ -228,6 +232,8 @@ class Relay:
         is_protocol = streamed or not content_type or b"json" in content_type
         if edit and (cached_tokens is not None or renames) and is_protocol:
             self._editor = Editor(streamed, cached_tokens, renames)
+        if status >= 400 and self._job_may_be_running():
+            added |= errors.DO_NOT_RETRY
         if self._shared.name_endpoint:
             added["x-warmroute-endpoint"] = leg.endpoint.name
         return added
@@ -354,6 +360,8 @@ class Relay:
             elif leg.cycle.request.adapter or leg.cycle.request.adapter_field:
                 answering = self.flight.sent_leg
                 self._model_sent = outgoing.name_adapter(answering, self.body, self._model_sent)
+            if leg.cycle.request.needs_stored_id:
+                self._name_response(self.flight.sent_leg)  # `leg` may be its prefill.
         if self._front:
             self._front.send(leg)
 
@@ -364,18 +372,27 @@ class Relay:
         if front := self._front:
             if self.resumption and (self.resumption.cut or refusal.code.startswith("backend_")):
                 refusal = self.resumption.gave_up(refusal)
+            refusal.is_final = refusal.is_final or self._job_may_be_running()
             self.flight.refused_for_client = refusal.blames_client
             self._end(refusal.code)
             front.refuse(refusal)
 
     def _renames(self) -> Renames:
         """The reply's fields that the client is to see otherwise than the server writes them."""
-        request, renames = self.flight.request, {}
-        if request.client_model or self._model_sent:
-            written = weights.written_model(request)
-            asked = request.client_model.removesuffix(f":{request.adapter_field}") or written
-            renames["model"] = replacing(self._model_sent or written, asked)
-        return renames
+        sent, asked = self._model_names()
+        renames = {"model": replacing(sent, asked)} if asked else {}
+        if self.naming is NO_NAMING:
+            return renames
+        return {**renames, **self.naming.in_reply(self.flight.sent_leg.endpoint, asked)}
+
+    def _model_names(self) -> tuple[str, str]:
+        """As the server was sent it, and as the client wrote it. Empty unless it was changed."""
+        request = self.flight.request
+        if not (request.client_model or self._model_sent):
+            return "", ""
+        written = weights.written_model(request)
+        asked = request.client_model.removesuffix(f":{request.adapter_field}") or written
+        return self._model_sent or written, asked
 
     def _last_events(self, end: bytes) -> bytes:
         end = self._hider.feed(end, True) if self._hider else end
@@ -399,10 +416,16 @@ class Relay:
     def _outgrew(self, status: int, error: bytes) -> bool:
         return status == 400 and verdicts.says_too_long(error) and self.flight.outgrew(monotonic())
 
-    def _note_stored(self, reply_start: bytes) -> None:
-        if self.status < 300 and (path := stored.made_by(self.api, reply_start)):
-            owner = Owner(path, self.flight.sent_leg.endpoint.id, self.flight.request.team)
-            self._shared.dispatcher.stored.add(owner)
+    def _job_may_be_running(self) -> bool:
+        """After a failure. A client that tried again would then start it a second time."""
+        fault = self.flight.leg.fault if self.flight.leg else None
+        return self.flight.request.outlives_reply and fault is not None and fault.may_have_begun
+
+    def _name_response(self, leg: Leg) -> None:
+        # A gateway holds the connection, so it alone knows whether a fallback will answer.
+        is_sure = self.flight.may_rescue or len(self.destinations(leg)) == 1
+        server, asked = leg.endpoint if is_sure else None, self._model_names()[1]
+        self.body.data = with_new_id(self.body.data, leg.cycle.request, server, asked)
 
     def _keep(self, room: Room) -> None:
         if self.api is CHAT or self.api is COMPLETIONS:
@@ -433,8 +456,6 @@ class Relay:
             done = done or resumption.stopped_early
         if self._hider and self.streamed:
             data = self._hider.feed(data, done)
-        if not self.relayed_bytes and self.api.stores:
-            self._note_stored(data)
         self.relayed_bytes += len(data)
         self._latest = data
         if done:

@@ -60,11 +60,19 @@ class Origin:
         self._host_line = b" HTTP/1.1\r\nhost: %b\r\n" % parts.netloc.encode()
 
     def send(
-        self, method: bytes, target: bytes, lines: bytes, body: bytes | bytearray, to: Receiver
+        self,
+        method: bytes,
+        target: bytes,
+        lines: bytes,
+        body: bytes | bytearray,
+        to: Receiver,
+        may_repeat: bool = True,
     ) -> Connection:
+        """An idle connection may turn out to be dead, and then the request is sent again. Nothing
+        tells whether it arrived the first time, so one that may not be repeated gets a new one."""
         head = b"%b %b%b%b%b\r\n" % (method, self._path, target, self._host_line, lines)
         # The newest, so that surplus connections grow old and are closed.
-        while self.idle:
+        while self.idle and may_repeat:
             connection = self.idle.popitem()[0]
             if connection.reuse((head, body), to):
                 return connection

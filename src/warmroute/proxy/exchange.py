@@ -254,7 +254,9 @@ class Exchange:
             len(data),
         )
         self._silent_for = 0.0
-        self._upstream = origin.send(incoming.method, incoming.target, lines, data, self)
+        target = self._relay.naming.target or incoming.target
+        may_repeat = not cycle.request.outlives_reply
+        self._upstream = origin.send(incoming.method, target, lines, data, self, may_repeat)
 
     def _fail_if_open(self, leg: Leg) -> None:
         if leg.outcome is None:

@@ -82,7 +82,7 @@ class Sidecar(Proxy):
     can_continue_streams = False  # It has only one server to decode on.
 
     async def start(self) -> None:
-        self._intake.stored_search = None
+        self._intake.stored = None
         if engine_key := self._intake.engine_key:
             engine_key.closes_routes = False
         await super().start()

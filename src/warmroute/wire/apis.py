@@ -12,7 +12,7 @@ from warmroute.wire import prompts
 from warmroute.wire.prompts import Fields
 
 # An id that is safe in a path: it has no slash or escape, and cannot be a dot segment.
-ID = rb"[\w-][\w.:-]{0,199}"
+ID = rb"[\w-][\w.:-]{0,999}"
 _WITH_ID = re.compile(rb"(/v1/[a-z]+/)(%b)(/[a-z]+|)" % ID)
 _GET, _POST_OR_PUT = (b"GET",), (b"POST", b"PUT")
 
@@ -165,7 +165,7 @@ APIS = (
     Api("/v1/responses/{id}", "", None, methods=_GET, typed_errors=True),
     Api("/v1/responses/{id}/cancel", "", None, typed_errors=True),
     Api("/v1/videos/{id}", "", None, methods=(b"GET", b"DELETE")),
-    Api("/v1/videos/{id}/content", "", None, methods=_GET),
+    Api("/v1/videos/{id}/content", "", None, methods=_GET, raw_reply=True),
     # Text in and out, with no model run
     Api("/v1/conversations", "conversations", None),
     Api(

@@ -9,7 +9,7 @@ import msgspec
 
 from warmroute.core import Refusal, Request
 from warmroute.wire import forms, peer_fields, splitting, stored
-from warmroute.wire.apis import RESPONSES, UNKNOWN, Api
+from warmroute.wire.apis import UNKNOWN, Api
 from warmroute.wire.splitting import Rules
 
 _decode = msgspec.json.Decoder().decode
@@ -80,8 +80,7 @@ def _note_ties(fields: Fields, api: Api, request: Request, rules: Rules) -> None
     """What binds the request to one server. A right answer depends on it, whatever the config."""
     if request.generates:
         request.split_obstacle = rules(fields, api)
-    if api is RESPONSES:
-        request.stored_path = stored.continued_by(fields)
+    stored.note(fields, api, request)
 
 
 def _adapter_field(fields: Fields) -> str:
@@ -117,7 +116,7 @@ def _cleaned(body: Body, fields: Fields, api: Api, check: Check) -> Body:
     peer_fields.refuse_nested(fields, api)
     if not peer_fields.NAMES.isdisjoint(fields):
         changes |= dict.fromkeys(peer_fields.NAMES, REMOVED)
-    return _edited(body, changes) if changes else body
+    return edited(body, changes) if changes else body
 
 
 def _parse_if_json(body: Body, max_depth: int) -> Fields:
@@ -179,7 +178,7 @@ def with_model(body: Body, model: str) -> bytes:
     return msgspec.json.encode(raw_fields(body) | {"model": model})
 
 
-def _edited(body: Body, changes: Fields) -> bytes:
+def edited(body: Body, changes: Fields) -> bytes:
     fields = raw_fields(body)
     for name, value in changes.items():
         if value is REMOVED:

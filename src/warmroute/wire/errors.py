@@ -5,6 +5,8 @@ import json
 from warmroute.core import Refusal
 from warmroute.wire.apis import MESSAGES, Api
 
+# OpenAI's and Anthropic's libraries obey it.
+DO_NOT_RETRY = {"x-should-retry": "false"}
 # Anthropic's type for each status that has one of its own.
 _ANTHROPIC_TYPES = {
     401: "authentication_error",
@@ -38,9 +40,7 @@ def headers(refusal: Refusal) -> dict[str, str]:
         return {"www-authenticate": "Bearer"}
     if refusal.status in (429, 503):
         found["retry-after"] = str(refusal.retry_after_seconds)
-    if refusal.status == 409:  # Both SDKs take it for a lock that will pass. Ours will not.
-        found["x-should-retry"] = "false"
-    return found
+    return found | DO_NOT_RETRY if refusal.is_final else found
 
 
 def id_headers(request_id: str, api: Api | None) -> dict[str, str]:

@@ -1,23 +1,45 @@
-"""Where requests and replies name what a server has stored, such as a response."""
+"""What a request's body says about stored responses, and about work that outlives its reply."""
 
-import re
-
-from warmroute.wire.apis import ID, RESPONSES, Api
+from warmroute.core import Refusal, Request
+from warmroute.wire import stored_ids
+from warmroute.wire.apis import RESPONSES, SGLANG_GENERATE, Api
 from warmroute.wire.prompts import Fields
-
-_SAFE_ID = re.compile(ID.decode(), re.ASCII)
-# The object's own id comes before those of its parts, in a stream's first event too.
-_FIRST_ID = re.compile(rb'"id" ?: ?"(%b)"' % ID)
-_ID_WITHIN_BYTES = 1024
+from warmroute.wire.stored_ids import StoredId
 
 
-def continued_by(fields: Fields) -> str:
-    """The path of the response that a request continues, or ""."""
+def note(fields: Fields, api: Api, request: Request) -> None:
+    """Fills in `request`, which already has its team. Raises Refusal."""
+    if api is RESPONSES:
+        # The engines store a response under this id, in place of any that has it.
+        is_named = "request_id" in fields and fields["request_id"] is not None
+        if is_named and request.team:
+            message = "With a team's key, the router chooses a response's id. Leave out request_id."
+            raise Refusal(400, "request_id_not_allowed", message)
+        request.needs_stored_id = bool(fields) and not is_named and fields.get("store") is not False
+    elif api.stores:
+        request.outlives_reply = True
+    if api.generates and _asks_for_background(fields, api):
+        request.outlives_reply = True
     name = fields.get("previous_response_id")
-    return f"{RESPONSES.path}/{name}" if type(name) is str and _SAFE_ID.fullmatch(name) else ""
+    if name and (request.team or api.path.startswith(RESPONSES.path)):
+        found = stored_ids.read_response(name, request.team) if stored_ids.is_safe(name) else None
+        refer_to(request, RESPONSES.path, name, found)
 
 
-def made_by(api: Api, reply_start: bytes) -> str:
-    """The path at which the server keeps this reply, or ""."""
-    found = _FIRST_ID.search(reply_start, 0, _ID_WITHIN_BYTES)
-    return f"{api.path}/{found[1].decode()}" if found else ""
+def refer_to(request: Request, collection: str, name: object, found: StoredId | None) -> None:
+    """`found` is what the id `name` says, if a router made it for this team. Raises Refusal."""
+    if found:
+        request.stored_path, request.stored_on = f"{collection}/{found.engine_id}", found.server
+    elif request.team:
+        raise Refusal(404, "not_found", "This team has stored nothing under that id.")
+    elif stored_ids.is_safe(name):
+        request.stored_path = f"{collection}/{name}"
+
+
+def _asks_for_background(fields: Fields, api: Api) -> bool:
+    """SGLang's own routes have the field too: they then go on after the client has hung up."""
+    if api is not RESPONSES and api.parser != SGLANG_GENERATE.parser:
+        return False
+    options = fields.get(api.fields_in) if api.fields_in else fields
+    # The engines also take 1, "true" and "yes".
+    return type(options) is dict and bool(options.get("background"))
