@@ -3,7 +3,7 @@ from pathlib import Path
 import click
 
 from warmroute.cli.common import config_limit_option, show_warnings
-from warmroute.config import load_text, teams
+from warmroute.config import key_edits, load_text, teams
 from warmroute.config.describe import pipeline
 from warmroute.config.document import read_text
 
@@ -17,7 +17,7 @@ def command(file: Path, max_config_bytes: int) -> None:
     Exits with 0 if FILE is valid, and with 2 and a list of all its problems if not.
     """
     if teams.is_teams_file(text := read_text(file, max_config_bytes)):
-        click.echo(teams.describe(teams.from_text(text, str(file))))
+        click.echo(teams.describe(key_edits.read_teams(text, str(file))))
         return
     config = load_text(text, str(file))
     show_warnings(config.warnings)
