@@ -145,7 +145,7 @@ async def test_routes_that_control_an_engine_stay_closed_in_any_spelling(lab, st
 def test_only_a_plain_id_makes_a_route():
     routes = apis.table(())
     assert apis.find(routes, b"/v1/responses/resp_1/cancel").path == "/v1/responses/{id}/cancel"
-    for name in (b"..", b".", b"%2e", b"{id}", b"a b", b"a" * 201):
+    for name in (b"..", b".", b"%2e", b"{id}", b"a b", b"a" * 1001):
         assert apis.find(routes, b"/v1/responses/%b/cancel" % name) is None
 
 

@@ -76,7 +76,10 @@ async def test_routes_that_always_tell_their_usage_are_not_asked(log, lab, path,
     server = await lab.scripted(answers(STREAM_HEAD + chunk(events) + cuts.END))
     router = await lab.router(server, access_log=log.descriptor)
     assert (await router.post(STREAM, path)).body == events
-    assert server.requests[0].json == STREAM
+    sent = server.requests[0].json
+    if path == "/v1/responses":
+        del sent["request_id"]  # The id under which it is stored.
+    assert sent == STREAM
     (line,) = await log.lines(1)
     assert (await log.tokens(), line["cached_tokens"]) == ([(37, 8, False)], 32)
 
