@@ -15,8 +15,8 @@ import uvloop
 from benchmarks import live
 from benchmarks.plan import planned
 from tests import processes
-from warmroute.cli.scenario import load_workload
-from warmroute.core.demand import STARTUP_SECONDS
+from warmroute.cli.options.scenario import load_workload
+from warmroute.core.autoscaling.demand import STARTUP_SECONDS
 
 # The signal is read each second over this last share of the run.
 READ_SHARE = 0.25

@@ -20,8 +20,8 @@ from warmroute.app.runtime import Runtime
 from warmroute.config import load_text
 from warmroute.config.endpoints import from_urls
 from warmroute.config.settings import Settings
-from warmroute.core import hashing
-from warmroute.core.kv_events import Stored
+from warmroute.core.api import hashing
+from warmroute.core.api.kv_events import Stored
 from warmroute.plugins.prefix.block_index import BlockIndex
 
 SERVERS, BLOCKS, BLOCK_TOKENS, RUN = 8, 1_000_000, 16, 32

@@ -16,7 +16,7 @@ import uvloop
 
 from benchmarks import rig
 from tests import processes
-from warmroute.cli.scenario import load_workload
+from warmroute.cli.options.scenario import load_workload
 from warmroute.report.stats import Record, spread
 from warmroute.workload.catalog import adapter_names
 

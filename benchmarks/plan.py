@@ -9,7 +9,8 @@ import time
 from dataclasses import replace
 from itertools import product
 
-from warmroute.cli import compare, scenario
+from warmroute.cli.commands import compare
+from warmroute.cli.options import scenario
 from warmroute.report.capacity import ATTAINMENT
 from warmroute.sim import profiles
 from warmroute.sim.planner.bounds import Bounds

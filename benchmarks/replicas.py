@@ -10,7 +10,7 @@ from pathlib import Path
 from benchmarks import rig
 from tests import processes
 from tests.real.cluster import valkey
-from warmroute.cli.scenario import load_workload
+from warmroute.cli.options.scenario import load_workload
 from warmroute.report.stats import Record
 from warmroute.sim.experiment import summarize
 from warmroute.workload.catalog import adapter_names

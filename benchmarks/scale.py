@@ -13,8 +13,9 @@ from benchmarks import rig
 from tests import processes
 from warmroute.config import load_text
 from warmroute.config.loader import preset_text
-from warmroute.core import Usage, queue
-from warmroute.core.scheduler import Scheduler
+from warmroute.core import Usage
+from warmroute.core.admission import timers
+from warmroute.core.scheduling.scheduler import Scheduler
 from warmroute.sim.simulation import Clients, SimulatedServer, Simulation
 from warmroute.testing import Router, endpoint, request
 from warmroute.workload.catalog import BUILT_IN
@@ -51,7 +52,7 @@ def decisions():
 
 def busy_decisions():
     """With targets, so that harm is weighed. Nothing is held, as then no pick would be timed."""
-    with mock.patch.object(queue, "MAX_HELD", 0):
+    with mock.patch.object(timers, "MAX_HELD", 0):
         for servers in (8, 100):
             cost = decision_microseconds(servers, 32_000, 2000, ttft_target=2, tpot_target=0.5)
             print(f"decision, 2,000 in flight on {servers}: {cost:.0f} µs")

@@ -19,7 +19,7 @@ from typing import NamedTuple
 
 import click
 
-from warmroute.cli.scenario import load_workload
+from warmroute.cli.options.scenario import load_workload
 from warmroute.config import load_text
 from warmroute.config.loader import preset_text
 from warmroute.sim import profiles

@@ -19,7 +19,7 @@ from tests import processes
 from tests.real.cluster import valkey
 from warmroute.config.loader import preset_text
 from warmroute.core import Usage
-from warmroute.core.sharing import Sharing
+from warmroute.core.sync.state_sync import Sharing
 from warmroute.testing import Router, endpoint, request
 
 SERVERS, PROMPT_BYTES, TTFT_TARGET, TPOT_TARGET = 8, 1000, 2.0, 0.05

@@ -15,10 +15,10 @@ import msgspec
 with atheris.instrument_imports(include=["warmroute"]):
     from tests import odd_peer
     from tests.extproc.wire import Wire, echo, frame
-    from warmroute.cluster.seal import Seal
+    from warmroute.cluster.cipher import Seal
     from warmroute.config import ConfigError, adapters, document, teams
     from warmroute.core import Refusal, Request
-    from warmroute.core.request import NOT_GIVEN
+    from warmroute.core.api.request import NOT_GIVEN
     from warmroute.extproc import http2
     from warmroute.extproc.grpc import GrpcServer
     from warmroute.front.budget import Budget

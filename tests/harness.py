@@ -18,7 +18,7 @@ from warmroute.config.loader import preset_text
 from warmroute.config.settings import Settings
 from warmroute.extproc.server import Options
 from warmroute.mock.server import MockServer
-from warmroute.observe import admin
+from warmroute.observe.admin import server as admin
 from warmroute.sim.spec import EngineSpec
 
 FIXTURES = Path(__file__).parent / "fixtures"

@@ -11,11 +11,11 @@ import msgspec
 
 from warmroute.config.loader import preset_text
 from warmroute.core import Refusal, Usage
-from warmroute.core.drains import Drains
-from warmroute.core.faults import Fault
-from warmroute.core.peer_messages import Ask, Message
-from warmroute.core.sharing import BUSY_EVENTS, SILENCE_SECONDS, Sharing
-from warmroute.core.teams import Team
+from warmroute.core.api.faults import Fault
+from warmroute.core.api.team import Team
+from warmroute.core.fleet.drains import Drains
+from warmroute.core.sync.messages import Ask, Message
+from warmroute.core.sync.state_sync import BUSY_EVENTS, SILENCE_SECONDS, Sharing
 from warmroute.testing import Router, endpoint, request
 
 ODD_VALUES = [
@@ -61,7 +61,7 @@ def conversation():
 def survives(messages):
     """Raises if they make a hook fail, or leave the router unable to work once they have ended."""
     router, failures = replica("us"), []
-    ledger_log = logging.getLogger("warmroute.core.ledger")
+    ledger_log = logging.getLogger("warmroute.core.fleet.ledger")
     ledger_log.addFilter(note := lambda record: failures.append(record.exc_info[1]))
     try:
         for message in messages:

@@ -13,7 +13,7 @@ import pytest
 import warmroute
 from tests.harness import config, reply, until
 from tests.processes import ROOT
-from warmroute.core.phases import MOVES
+from warmroute.core.lifecycle.phases import MOVES
 from warmroute.wire import apis, prompts
 from warmroute.wire.engines import GENERIC, dialect_of, llama_cpp
 from warmroute.wire.engines.dialect import MetricNames

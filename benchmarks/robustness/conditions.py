@@ -5,7 +5,8 @@ from dataclasses import dataclass, fields, replace
 from functools import cache
 from pathlib import Path
 
-from warmroute.cli import compare, scenario
+from warmroute.cli.commands import compare
+from warmroute.cli.options import scenario
 from warmroute.report.capacity import ATTAINMENT
 from warmroute.sim.experiment import Experiment
 from warmroute.workload import catalog, traces

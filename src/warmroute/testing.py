@@ -7,9 +7,9 @@ from typing import Any
 
 from warmroute.config import load_text
 from warmroute.core import Endpoint, Leg, Metrics, Outcome, Refusal, Request, Usage
-from warmroute.core.dispatch import Dispatcher
-from warmroute.core.flight import Flight
-from warmroute.core.records import NO_USAGE
+from warmroute.core.api.records import NO_USAGE
+from warmroute.core.lifecycle.dispatcher import Dispatcher
+from warmroute.core.lifecycle.lifecycle import Flight
 
 __all__ = ["Call", "Router", "endpoint", "kept", "request", "scores"]
 

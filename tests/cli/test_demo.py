@@ -9,7 +9,7 @@ import pytest
 from playwright.sync_api import expect
 
 from tests import browser, processes
-from warmroute.cli.demo import ADAPTERS, CHATS, TURNS
+from warmroute.cli.commands.demo import ADAPTERS, CHATS, TURNS
 
 
 @pytest.fixture(scope="module")

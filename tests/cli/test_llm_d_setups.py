@@ -15,7 +15,7 @@ from tests.cli.test_commands import run
 from tests.harness import PROMPT, config, until
 from tests.proxy.test_disaggregation import address, prefills
 from warmroute.app import supervisor
-from warmroute.cli import serving
+from warmroute.cli.options import serving
 from warmroute.net import tls
 
 SUITE = "TLS_ECDHE_ECDSA_WITH_AES_256_GCM_SHA384"
@@ -137,7 +137,7 @@ def test_what_is_not_supported_is_named(arguments, said):
 
 def test_the_sidecar_reads_its_pool_from_the_environment(monkeypatch):
     monkeypatch.setenv("INFERENCE_POOL", "team/llamas")
-    with mock.patch("warmroute.cli.sidecar.lifecycle") as lifecycle:
+    with mock.patch("warmroute.cli.commands.sidecar.lifecycle") as lifecycle:
         monkeypatch.setattr("warmroute.app.process.prepare_to_serve", lambda: None)
         assert "403" not in run("sidecar").output
     assert lifecycle.serve.call_args.args[2].pool[:2] == ("team", "llamas")

@@ -9,7 +9,7 @@ import pytest
 
 from tests import processes
 from tests.harness import PROMPT, config
-from warmroute.app import pulse
+from warmroute.app import heartbeat
 
 OBJECTIVES = """
 apiVersion: inference.networking.x-k8s.io/v1alpha2
@@ -102,9 +102,9 @@ def test_a_frozen_worker_is_replaced_and_its_waiting_connections_are_served(flee
 
 
 async def test_a_worker_has_longer_to_start_than_to_answer():
-    heart = pulse.Pulse()
-    assert not heart.has_stopped(pulse.START_SECONDS - 1)
+    heart = heartbeat.Pulse()
+    assert not heart.has_stopped(heartbeat.START_SECONDS - 1)
     heart.beat()
     assert not heart.has_stopped(1)
-    assert not heart.has_stopped(pulse.FROZEN_SECONDS - 1)
+    assert not heart.has_stopped(heartbeat.FROZEN_SECONDS - 1)
     assert heart.has_stopped(1)

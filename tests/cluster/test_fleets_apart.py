@@ -3,7 +3,7 @@
 import asyncio
 
 from tests.harness import until
-from warmroute.cli.routing import channel_of
+from warmroute.cli.options.routing import channel_of
 from warmroute.config.pool import Pool, Selection
 
 

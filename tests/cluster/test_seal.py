@@ -4,10 +4,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.core.test_sharing import SECRET, Replica, plugin
+from tests.core.sync.test_sharing import SECRET, Replica, plugin
 from tests.processes import ROOT
 from tests.released.write import replica
-from warmroute.cluster.seal import Seal
+from warmroute.cluster.cipher import Seal
 from warmroute.config import store_keys
 
 OLD, NEW = "0" * 32, "1" * 64

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from warmroute.cli import main
 from warmroute.config import ConfigError
 from warmroute.config.teams import digest, from_text, keys_from_text
-from warmroute.core.teams import Team
+from warmroute.core.api.team import Team
 
 KEY = "sk-Zq7Zq7Zq7"
 HASH = sha256(b"hashed").hexdigest()

@@ -12,7 +12,7 @@ from envoy.service.ext_proc.v3.external_processor_pb2_grpc import ExternalProces
 from tests import processes
 from tests.extproc.test_protocol import addresses, destination, headers
 from tests.harness import PROMPT, config, until
-from warmroute.core.health import Health
+from warmroute.core.fleet.health import Health
 from warmroute.extproc import paths
 
 FILTERS = "type.googleapis.com/envoy.extensions.filters.http"

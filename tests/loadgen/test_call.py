@@ -8,8 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from warmroute.loadgen import call as module
-from warmroute.loadgen.ask import Ask
 from warmroute.loadgen.call import TOO_LONG, Call
+from warmroute.loadgen.request_spec import Ask
 from warmroute.loadgen.tokens import Counter
 from warmroute.report.results import Row
 

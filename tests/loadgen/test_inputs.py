@@ -9,8 +9,9 @@ from click.testing import CliRunner
 
 from tests.loadgen.test_bench import bench as bench
 from tests.loadgen.test_bench import instant, serving
-from warmroute.cli import compare, inputs
+from warmroute.cli.commands import compare
 from warmroute.cli.common import Failed
+from warmroute.cli.options import inputs
 from warmroute.config.document import ConfigError
 from warmroute.loadgen import datasets
 from warmroute.workload import reader, traces

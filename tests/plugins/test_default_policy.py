@@ -11,7 +11,7 @@ import pytest
 from warmroute.config import load_text
 from warmroute.config.loader import preset_text
 from warmroute.core import Metrics, Usage
-from warmroute.core.queue import Queue
+from warmroute.core.admission.timers import Queue
 from warmroute.plugins.default_policy.tracker import Tracker
 from warmroute.report.stats import spread
 from warmroute.sim.simulation import Clients, SimulatedServer, Simulation

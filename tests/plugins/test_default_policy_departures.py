@@ -14,9 +14,9 @@ import yaml
 from warmroute.config import load_text
 from warmroute.config.loader import preset_text
 from warmroute.core import Metrics, Usage
-from warmroute.core.faults import Fault
-from warmroute.core.flight import refusal_for
-from warmroute.core.scheduler import Scheduler
+from warmroute.core.api.faults import Fault
+from warmroute.core.lifecycle.lifecycle import refusal_for
+from warmroute.core.scheduling.scheduler import Scheduler
 from warmroute.plugins.default_policy.cost import Costs
 from warmroute.plugins.default_policy.parameters import SEQUENCE_TOKENS
 from warmroute.plugins.default_policy.speeds import learned_speeds

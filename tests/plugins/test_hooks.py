@@ -10,7 +10,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from tests.harness import config
 from warmroute.config import ConfigError, load_text
 from warmroute.core import Cycle, Endpoint, Leg, Metrics, Plugin, PluginMetric, Request
-from warmroute.observe import plugin_metrics
+from warmroute.observe.metrics import plugin_metrics
 from warmroute.plugins.prefix.source import index_size
 from warmroute.testing import Router, endpoint
 

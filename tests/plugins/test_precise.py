@@ -5,7 +5,7 @@ import pytest
 from tests.harness import config
 from warmroute.config import load_text
 from warmroute.core import Outcome, Refusal, Usage
-from warmroute.core.kv_events import Cleared, Removed, Stored
+from warmroute.core.api.kv_events import Cleared, Removed, Stored
 from warmroute.sim.simulation import Clients, SimulatedServer, Simulation
 from warmroute.sim.spec import EngineSpec
 from warmroute.testing import Router, endpoint, request

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from tests.harness import PROMPT, STREAM_HEAD, answers, chunk, reply
-from warmroute.core.faults import Fault
+from warmroute.core.api.faults import Fault
 from warmroute.wire import verdicts
 
 MESSAGES, RESPONSES, COHERE = "/v1/messages", "/v1/responses", "/cohere/v2/chat"

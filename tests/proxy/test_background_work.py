@@ -8,7 +8,7 @@ import pytest
 from tests.harness import answers, hang, reply, until
 from tests.proxy.test_stored_responses import ASK, key, teams  # noqa: F401
 from tests.storing_engine import RESPONSES, VIDEOS, storing
-from warmroute.core.tokens import tokens_of
+from warmroute.core.lifecycle.tokens import tokens_of
 
 BACKGROUND = ASK | {"background": True}
 JOBS = {

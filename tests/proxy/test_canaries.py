@@ -6,7 +6,7 @@ import pytest
 
 from tests.harness import PROMPT, until
 from warmroute.core import Request
-from warmroute.core.objectives import Split
+from warmroute.core.admission.objectives import Split
 from warmroute.wire import apis, body, conversations
 
 SYSTEM = "You write SQL. " * 500

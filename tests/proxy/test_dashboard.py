@@ -10,7 +10,7 @@ from tests import browser
 from tests.dashboard_lab import STEP_SECONDS, background_lab
 from tests.harness import PROMPT, answers, hang, reply, until
 from warmroute.core import Endpoint
-from warmroute.observe import history
+from warmroute.observe.status import history
 
 STREAM = PROMPT | {"stream": True, "stream_options": {"include_usage": True}}
 # Far more than a mock needs, even on a busy machine.

@@ -7,7 +7,7 @@ import pytest
 from msgspec.msgpack import encode
 
 from tests.harness import PROMPT, config, reply, until
-from warmroute.core.kv_events import Stored
+from warmroute.core.api.kv_events import Stored
 from warmroute.wire import engine_metrics
 from warmroute.wire.kv_events import Decoder
 

@@ -7,7 +7,7 @@ import pytest
 from tests.adapter_files import write
 from tests.harness import PROMPT, config
 from warmroute.core import Request
-from warmroute.observe import explanation
+from warmroute.observe.requests import explanation
 from warmroute.observe.timeline import spent_ms
 
 

@@ -20,7 +20,7 @@ from tests.harness import (
 )
 from warmroute.app import runtime
 from warmroute.core import Leg, Request
-from warmroute.core.flight import Flight
+from warmroute.core.lifecycle.lifecycle import Flight
 
 
 async def one_token_then_hang(request, reader, writer):

@@ -3,7 +3,8 @@
 import asyncio
 
 from tests.harness import HEAD, PROMPT, post, until
-from warmroute.core import Hold, Plugin, queue
+from warmroute.core import Hold, Plugin
+from warmroute.core.admission import timers
 
 CONFIG = HEAD + "plugins: [{type: test-hold-for-target}]"
 
@@ -41,7 +42,7 @@ async def test_a_client_that_leaves_while_held_is_never_sent(lab):
 
 
 async def test_a_full_queue_sends_at_once(lab, monkeypatch):
-    monkeypatch.setattr(queue, "MAX_HELD", 0)
+    monkeypatch.setattr(timers, "MAX_HELD", 0)
     router = await lab.router(await lab.scripted(), config=CONFIG, ttft_target_ms=600_000)
     assert (await asyncio.wait_for(router.post(), 10)).status == 200
 

@@ -5,8 +5,8 @@ import asyncio
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.harness import config, hang, post, reply, until
-from warmroute.observe import flow_metrics, scheduling_metrics
-from warmroute.observe.series import Layout, Table
+from warmroute.observe.metrics import flow_metrics, scheduling_metrics
+from warmroute.observe.metrics.series import Layout, Table
 from warmroute.plugins.latency.model import Latency, LatencyModel
 
 P = "llm_d_epp_"

@@ -7,9 +7,9 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from tests.harness import config
 from warmroute.core import Request
-from warmroute.core.flight import Flight
-from warmroute.observe import request_metrics, series
-from warmroute.observe.metrics import Telemetry
+from warmroute.core.lifecycle.lifecycle import Flight
+from warmroute.observe.metrics import request_metrics, series
+from warmroute.observe.metrics.telemetry import Telemetry
 from warmroute.testing import Router, endpoint
 
 ADAPTERS = [f"lora-{number}" for number in range(2000)]

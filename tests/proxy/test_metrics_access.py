@@ -4,7 +4,7 @@ import pytest
 from aiohttp.test_utils import make_mocked_request
 
 from warmroute.config.settings import Settings
-from warmroute.observe.admin import _check_metrics_access
+from warmroute.observe.admin.server import _check_metrics_access
 
 TEAMS = {"teams_file": Path("teams.yaml")}
 # Nothing listens here: these are only settings.

@@ -14,9 +14,10 @@ from opentelemetry.proto.trace.v1.trace_pb2 import Span
 
 from tests.harness import PROMPT, STREAM_HEAD, TOKEN, answers, chunk, config, post, reply, until
 from warmroute.app import fronts
-from warmroute.cli import main, serving
+from warmroute.cli import main
+from warmroute.cli.options import serving
 from warmroute.config.loader import preset_text
-from warmroute.observe.recorder import new_recording
+from warmroute.observe.requests.recorder import new_recording
 from warmroute.workload import traces
 
 SECRET = {

@@ -4,7 +4,7 @@ from unittest import mock
 import pytest
 
 from warmroute.backends import kubernetes
-from warmroute.cli.discovery import read_pool
+from warmroute.cli.options.discovery import read_pool
 
 
 @pytest.mark.parametrize(("pool_name", "label"), [("llamas", "llamas"), ("", "warmroute")])

@@ -11,9 +11,10 @@ from tests.adapter_files import write
 from tests.engine_weights import ENGINES, LIST_ADAPTERS, SAGEMAKER_HEADER
 from tests.harness import PROMPT, config, reply, until
 from tests.proxy.test_where_it_can_run import with_roles
-from warmroute.core import Endpoint, model_names
-from warmroute.core.fleet import Fleet
-from warmroute.core.ledger import Ledger
+from warmroute.core import Endpoint
+from warmroute.core.fleet import models
+from warmroute.core.fleet.fleet import Fleet
+from warmroute.core.fleet.ledger import Ledger
 from warmroute.front.relay import Relay
 from warmroute.wire.apis import APIS
 from warmroute.wire.engines import DIALECTS, dialect_at
@@ -228,7 +229,7 @@ async def test_an_adapter_whose_last_server_has_left_gives_503_unless_vllm_finds
 
 
 def test_only_the_latest_names_that_left_are_remembered(monkeypatch):
-    monkeypatch.setattr(model_names, "MAX_DEPARTED", 2)
+    monkeypatch.setattr(models, "MAX_DEPARTED", 2)
     fleet = Fleet(Ledger())
     for name in "abc":
         fleet.add(server := Endpoint(name, models={name: {}}))

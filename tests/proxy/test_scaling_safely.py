@@ -7,8 +7,8 @@ import click
 import pytest
 
 from tests.harness import STREAM_HEAD, TOKEN, chunk, until
-from warmroute.cli import serving
-from warmroute.observe.stop_cuts import NOTICE_SECONDS
+from warmroute.cli.options import serving
+from warmroute.observe.metrics.stop_cuts import NOTICE_SECONDS
 
 
 async def test_a_router_without_servers_is_ready_so_that_a_request_can_raise_the_demand(lab):

@@ -8,7 +8,7 @@ import yaml
 from tests import adapter_files
 from tests.harness import Message, reply, until
 from tests.storing_engine import RESPONSES, VIDEOS, lookups, storing
-from warmroute.core.objectives import Objectives, Split
+from warmroute.core.admission.objectives import Objectives, Split
 from warmroute.extproc import messages
 
 ASK = {"model": "m", "input": "Hi"}

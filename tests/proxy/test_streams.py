@@ -14,7 +14,7 @@ from tests.proxy import test_continuation as cuts
 from tests.wire.reciter import heard
 from warmroute.front.relay import Relay
 from warmroute.net import outbox
-from warmroute.proxy.rests import Rests
+from warmroute.proxy.read_coalescer import Rests
 
 STREAM = PROMPT | {"stream": True}
 DONE, END = b"data: [DONE]\n\n", chunk(b"")

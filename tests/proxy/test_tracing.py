@@ -8,7 +8,7 @@ from tests import processes
 from tests.harness import PROMPT, reply, until
 from tests.proxy.test_disaggregation import ALWAYS, prefills
 from warmroute.config.tracing import Tracing, read
-from warmroute.observe import spans as exporter
+from warmroute.observe.requests import spans as exporter
 
 ENDPOINT = "OTEL_EXPORTER_OTLP_ENDPOINT"
 # Only parsed, never contacted.

@@ -7,11 +7,11 @@ import pytest
 
 from tests.adapter_files import CONFIG, write
 from tests.harness import PROMPT, answers, config, hang, reply, until
-from warmroute.core.standing import State
-from warmroute.observe import history
-from warmroute.observe.history import Tally
-from warmroute.observe.situation import Model, Pool, Server, Situation
-from warmroute.observe.troubles import RETURN_SECONDS, Onsets, find, told
+from warmroute.core.api.health_state import State
+from warmroute.observe.status import history
+from warmroute.observe.status.alerts import RETURN_SECONDS, Onsets, find, told
+from warmroute.observe.status.history import Tally
+from warmroute.observe.status.snapshot import Model, Pool, Server, Situation
 
 WELL = Server("well", "base", answers=100, speed=1.0)
 

@@ -5,8 +5,8 @@ import asyncio
 import pytest
 
 from tests.harness import hang, until
-from warmroute.front.intake import Intake
-from warmroute.net.turn import Stage, Turn
+from warmroute.front.handler import Intake
+from warmroute.net.loop_batch import Stage, Turn
 
 REQUEST = b'POST /v1/completions HTTP/1.1\r\ncontent-length: 15\r\n\r\n{"prompt":"Hi"}'
 

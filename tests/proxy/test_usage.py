@@ -10,7 +10,7 @@ from tests.harness import FIXTURES, PROMPT, STREAM_HEAD, answers, chunk, post, r
 from tests.proxy import test_continuation as cuts
 from tests.proxy.test_disaggregation import ALWAYS
 from tests.wire.reciter import heard
-from warmroute.observe import early_refusals
+from warmroute.observe.requests import early_refusals
 
 STREAM = PROMPT | {"stream": True, "max_tokens": 7}
 ASKING = STREAM | {"stream_options": {"include_usage": True}}

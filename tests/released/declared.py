@@ -15,7 +15,7 @@ import warmroute.config
 import warmroute.core
 import warmroute.testing
 from warmroute.cli import main
-from warmroute.core.plugin import TYPES
+from warmroute.core.api.plugin import TYPES
 
 PLAIN = (bool, int, float, str, bytes, type(None))
 EMPTY_CONFIG = "apiVersion: llm-d.ai/v1alpha1\nkind: EndpointPickerConfig\nplugins: []\n"

@@ -15,7 +15,7 @@ from tests import processes
 from tests.released import declared, served
 from tests.released.served import FILES
 from warmroute.core import Usage
-from warmroute.core.sharing import Sharing
+from warmroute.core.sync.state_sync import Sharing
 from warmroute.testing import Router, endpoint, request
 
 SURFACE = Path(__file__).parent / "surface"

@@ -10,11 +10,11 @@ from random import Random
 import pytest
 
 from tests.sim.schedules import random_faults
-from warmroute.cli.scenario import load_workload
+from warmroute.cli.options.scenario import load_workload
 from warmroute.config import load_text
 from warmroute.config.loader import preset_text
 from warmroute.core import Outcome
-from warmroute.core.plugin import Plugin
+from warmroute.core.api.plugin import Plugin
 from warmroute.sim import faults
 from warmroute.sim.faults import Kind
 from warmroute.sim.simulation import Clients, SimulatedServer, Simulation

@@ -8,7 +8,9 @@ from click.testing import CliRunner
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from warmroute.cli import compare, main, scenario
+from warmroute.cli import main
+from warmroute.cli.commands import compare
+from warmroute.cli.options import scenario
 from warmroute.report.plan import sentences, table
 from warmroute.report.steadiness import Steadiness
 from warmroute.sim.experiment import Experiment

@@ -9,7 +9,7 @@ import click
 import pytest
 
 from tests.harness import HEAD
-from warmroute.cli import scenario, scenario_flags
+from warmroute.cli.options import scenario, scenario_flags
 from warmroute.config import load_text
 from warmroute.config.loader import preset_text
 from warmroute.core import Scorer

@@ -5,8 +5,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.wire.reciter import ANSWER, QUESTION, Reciter, encode, heard
-from warmroute.front import kept as keeping
-from warmroute.front.kept import Kept, Room
+from warmroute.front import replay_buffer as keeping
+from warmroute.front.replay_buffer import Kept, Room
 from warmroute.wire import apis, continuation, transcript
 from warmroute.wire.continuation import Continuation, Tokenized
 from warmroute.wire.splice import Splice

@@ -5,7 +5,7 @@ from random import Random
 
 import pytest
 
-from warmroute.core.request import NOT_GIVEN
+from warmroute.core.api.request import NOT_GIVEN
 from warmroute.wire import forms, hidden_usage
 from warmroute.wire.engines import dialect_of
 from warmroute.wire.hidden_usage import Hider

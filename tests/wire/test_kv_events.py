@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from msgspec.msgpack import encode
 
 from tests.harness import config
-from warmroute.core.kv_events import Cleared, Removed, Stored
+from warmroute.core.api.kv_events import Cleared, Removed, Stored
 from warmroute.plugins.prefix.known_caches import KnownCaches
 from warmroute.testing import Router, endpoint, request
 from warmroute.wire.kv_events import Decoder

@@ -12,12 +12,12 @@ import uvloop
 
 from warmroute.app import process
 from warmroute.app.errors import StartError, cannot_listen
-from warmroute.app.pulse import Worker
+from warmroute.app.heartbeat import Worker
 from warmroute.app.runtime import Runtime
 from warmroute.config import Config
 from warmroute.config.settings import Settings
 from warmroute.core import Endpoint
-from warmroute.observe import admin
+from warmroute.observe.admin import server
 
 log = logging.getLogger(__name__)
 
@@ -80,7 +80,7 @@ async def start(runtime: Runtime, fronts: Sequence[FrontEnd], stack: AsyncExitSt
             log.info("serving on %s:%d", settings.host, front.port)
     if settings.metrics_port is not None and runtime.leads:
         try:
-            runner = await admin.start(runtime.views, runtime.readiness, settings)
+            runner = await server.start(runtime.views, runtime.readiness, settings)
         except OSError as error:
             host, port = settings.metrics_host, settings.metrics_port
             raise cannot_listen(host, port, "--metrics-port", error) from None

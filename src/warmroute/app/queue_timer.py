@@ -4,7 +4,7 @@ import asyncio
 import math
 from time import monotonic
 
-from warmroute.core.queue import Queue
+from warmroute.core.admission.timers import Queue
 
 # The loop's timers are in whole milliseconds, and one that fires early would spin.
 TIMER_STEP_SECONDS = 0.001

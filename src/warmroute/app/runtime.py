@@ -24,26 +24,27 @@ from warmroute.config import Config
 from warmroute.config.endpoints import from_url
 from warmroute.config.settings import Settings
 from warmroute.config.teams import Teams
-from warmroute.core import Endpoint, demand
-from warmroute.core.dispatch import Dispatcher
-from warmroute.core.drains import Drains
-from warmroute.core.health import TICK_SECONDS
-from warmroute.core.objectives import Objectives
-from warmroute.core.readiness import Readiness
-from warmroute.front.intake import Intake
+from warmroute.core import Endpoint
+from warmroute.core.admission.objectives import Objectives
+from warmroute.core.autoscaling import demand
+from warmroute.core.fleet.drains import Drains
+from warmroute.core.fleet.health import TICK_SECONDS
+from warmroute.core.fleet.readiness import Readiness
+from warmroute.core.lifecycle.dispatcher import Dispatcher
+from warmroute.front.handler import Intake
 from warmroute.front.shared import Shared
 from warmroute.front.stored import StoredObjects
 from warmroute.net.client import IDLE_SECONDS
 from warmroute.net.outbox import Outbox
-from warmroute.observe.adapters import AdapterReport
-from warmroute.observe.draining import Draining
-from warmroute.observe.journal import Journal, log_entry
+from warmroute.observe.admin.adapters import AdapterReport
+from warmroute.observe.admin.draining import Draining
+from warmroute.observe.admin.views import Views
 from warmroute.observe.line_file import LineFile
-from warmroute.observe.metrics import Telemetry
-from warmroute.observe.recorder import Recorder
-from warmroute.observe.spans import Spans
-from warmroute.observe.status import Status
-from warmroute.observe.views import Views
+from warmroute.observe.metrics.telemetry import Telemetry
+from warmroute.observe.requests.recorder import Recorder
+from warmroute.observe.requests.request_log import Journal, log_entry
+from warmroute.observe.requests.spans import Spans
+from warmroute.observe.status.status import Status
 from warmroute.plugins.default_policy.request_costs import trusted_costs
 from warmroute.wire.connectors import CONNECTORS
 

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from warmroute.app.errors import StartError, cannot_listen
-from warmroute.app.pulse import Worker
+from warmroute.app.heartbeat import Worker
 from warmroute.backends.watched_file import WatchedFile
 from warmroute.config import ConfigError
 

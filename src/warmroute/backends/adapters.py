@@ -17,9 +17,9 @@ from warmroute.config.settings import Settings
 from warmroute.core import Endpoint, Refusal, Request
 from warmroute.core.adapters import Action, Command, Controller, Entry, Result
 from warmroute.core.adapters.copies import COMMAND_TIMEOUT_SECONDS
-from warmroute.core.dispatch import Dispatcher
-from warmroute.core.health import TICK_SECONDS
-from warmroute.core.model_names import unversioned_name
+from warmroute.core.fleet.health import TICK_SECONDS
+from warmroute.core.fleet.models import unversioned_name
+from warmroute.core.lifecycle.dispatcher import Dispatcher
 from warmroute.net.client import FetchError, fetch
 from warmroute.wire import adapter_calls
 from warmroute.wire.engines import dialect_at

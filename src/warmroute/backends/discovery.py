@@ -12,7 +12,7 @@ from warmroute.backends.watched_file import WatchedFile
 from warmroute.config import Config, ConfigError, endpoints, objectives
 from warmroute.config.settings import Settings
 from warmroute.core import Endpoint
-from warmroute.core.objectives import Objectives, merge
+from warmroute.core.admission.objectives import Objectives, merge
 
 log = logging.getLogger(__name__)
 

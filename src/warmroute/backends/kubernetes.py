@@ -16,7 +16,7 @@ from lightkube.generic_resource import create_namespaced_resource
 from warmroute.config import pool as pools
 from warmroute.config.pool import Object, Pool, Selection
 from warmroute.core import Endpoint
-from warmroute.core.objectives import Objectives
+from warmroute.core.admission.objectives import Objectives
 
 log = logging.getLogger(__name__)
 

@@ -13,8 +13,8 @@ from typing import Any, Protocol
 from warmroute.backends.pages import Scrape
 from warmroute.config.settings import Settings
 from warmroute.core import Endpoint, Metrics
-from warmroute.core.health import TICK_SECONDS
-from warmroute.core.records import State
+from warmroute.core.api.records import State
+from warmroute.core.fleet.health import TICK_SECONDS
 from warmroute.net.client import Failure, FetchError, Origin, fetch
 from warmroute.wire import engine_metrics, models
 from warmroute.wire.engines import dialect_at, other_page_at

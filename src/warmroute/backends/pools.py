@@ -10,7 +10,7 @@ from warmroute.backends.pages import Scrape
 from warmroute.config import Config
 from warmroute.config.settings import Settings
 from warmroute.core import Endpoint
-from warmroute.core.fleet import Fleet
+from warmroute.core.fleet.fleet import Fleet
 from warmroute.net.client import Failure, Origin
 from warmroute.net.outbox import Outbox
 from warmroute.plugins.sources.page import Page

@@ -4,8 +4,8 @@ import asyncio
 from collections.abc import Iterator, Mapping
 
 from warmroute.core import Endpoint, Request
-from warmroute.core.dispatch import Dispatcher
-from warmroute.core.peer_groups import stages
+from warmroute.core.fleet.roles import stages
+from warmroute.core.lifecycle.dispatcher import Dispatcher
 from warmroute.net.client import FetchError, Origin, fetch
 
 # For one request, so that a made-up id cannot open a connection to every server at once.

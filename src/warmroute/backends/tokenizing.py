@@ -12,7 +12,7 @@ from weakref import WeakKeyDictionary
 
 from warmroute.backends.token_sources import BadPrompt, EngineSource, LocalSource, SourceDown
 from warmroute.core import Endpoint, Media, Refusal, Request
-from warmroute.core.fleet import Fleet
+from warmroute.core.fleet.fleet import Fleet
 from warmroute.net.client import Origin
 from warmroute.plugins.prefix.tokens import MAX_PROMPTS, Engine, TokenEstimate
 from warmroute.wire.apis import Api

@@ -1,4 +1,4 @@
-"""The command line. Each command lives in the module of its name, as `command`."""
+"""The command line. Each command lives in `commands/`, in the module of its name, as `command`."""
 
 from importlib import import_module
 from typing import Any
@@ -32,7 +32,7 @@ class _Commands(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in COMMANDS:
             return None
-        command: click.Command = import_module(f"warmroute.cli.{cmd_name}").command
+        command: click.Command = import_module(f"warmroute.cli.commands.{cmd_name}").command
         return command
 
     def invoke(self, ctx: click.Context) -> Any:

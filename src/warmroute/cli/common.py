@@ -8,7 +8,7 @@ from typing import Any
 
 import click
 
-from warmroute.core.parameters import parse_duration
+from warmroute.core.api.parameters import parse_duration
 
 _SIZE = re.compile(r"(\d{1,15})\s*(?:([kmg])(i?))?b?", re.IGNORECASE)
 

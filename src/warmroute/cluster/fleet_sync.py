@@ -23,10 +23,10 @@ from warmroute.cluster.messages import (
 from warmroute.cluster.workers import WorkerLinks
 from warmroute.config.adapters import Catalog
 from warmroute.core import Endpoint, Metrics
-from warmroute.core.dispatch import Dispatcher
-from warmroute.core.drains import Drains
-from warmroute.core.fleet import Fleet
-from warmroute.core.readiness import Readiness
+from warmroute.core.fleet.drains import Drains
+from warmroute.core.fleet.fleet import Fleet
+from warmroute.core.fleet.readiness import Readiness
+from warmroute.core.lifecycle.dispatcher import Dispatcher
 
 
 def hand_on_drains(links: WorkerLinks, drains: Drains) -> None:

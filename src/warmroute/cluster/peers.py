@@ -8,9 +8,9 @@ from time import monotonic
 
 from warmroute.cluster.messages import LedgerEvents, News
 from warmroute.cluster.workers import WorkerLinks
-from warmroute.core.dispatch import Dispatcher
-from warmroute.core.drains import Drains
-from warmroute.core.sharing import BUSY_EVENTS, HEARTBEAT_SECONDS, Sharing
+from warmroute.core.fleet.drains import Drains
+from warmroute.core.lifecycle.dispatcher import Dispatcher
+from warmroute.core.sync.state_sync import BUSY_EVENTS, HEARTBEAT_SECONDS, Sharing
 
 log = logging.getLogger(__name__)
 

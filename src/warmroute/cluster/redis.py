@@ -10,8 +10,8 @@ from redis.asyncio import Redis
 from redis.asyncio.retry import Retry
 from redis.backoff import NoBackoff
 
+from warmroute.cluster.cipher import Seal
 from warmroute.cluster.peers import Peers
-from warmroute.cluster.seal import Seal
 
 log = logging.getLogger(__name__)
 

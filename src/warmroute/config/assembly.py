@@ -8,7 +8,7 @@ from warmroute.config.document import Document, Place, suggest
 from warmroute.config.schema import PluginEntry
 from warmroute.config.validate import validate
 from warmroute.core import Plugin, Producer
-from warmroute.core.plugin import TYPES
+from warmroute.core.api.plugin import TYPES
 
 P = TypeVar("P", bound=Plugin)
 

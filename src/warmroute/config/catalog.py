@@ -8,7 +8,7 @@ from importlib.metadata import entry_points
 
 import warmroute.plugins
 from warmroute.config.document import suggest
-from warmroute.core.plugin import TYPES, Plugin
+from warmroute.core.api.plugin import TYPES, Plugin
 
 ENTRY_POINT_GROUP = "warmroute.plugins"
 

@@ -7,8 +7,8 @@ from warmroute.config.assembly import Assembly
 from warmroute.config.document import Place
 from warmroute.config.schema import BandEntry, FlowControl, Reference
 from warmroute.core import Plugin
-from warmroute.core.bands import BandRules, FlowRules
-from warmroute.core.flow import Detector, Fairness, Ordering, UsageLimit
+from warmroute.core.admission.queues import BandRules, FlowRules
+from warmroute.core.api.flow_plugins import Detector, Fairness, Ordering, UsageLimit
 
 P = TypeVar("P", bound=Plugin)
 

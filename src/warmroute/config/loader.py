@@ -12,7 +12,7 @@ from warmroute.config.needs import Needs, find_needs
 from warmroute.config.profiles import build_profiles, find_handler
 from warmroute.config.schema import DataLayer, PluginEntry, Root
 from warmroute.config.validate import fields, validate
-from warmroute.core.scheduler import Scheduler
+from warmroute.core.scheduling.scheduler import Scheduler
 from warmroute.plugins.sources.file_discovery import FileDiscovery
 from warmroute.plugins.sources.metrics import MetricsSource
 from warmroute.plugins.sources.models import ModelsSource

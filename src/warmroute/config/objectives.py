@@ -9,7 +9,7 @@ from pydantic import Field, model_validator
 from warmroute.config.document import Document, Place
 from warmroute.config.validate import validate
 from warmroute.core import Parameters
-from warmroute.core.objectives import Objectives, Split
+from warmroute.core.admission.objectives import Objectives, Split
 from warmroute.wire.headers import MAX_NAME_CHARS
 
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from warmroute.config import endpoints, objectives
 from warmroute.config.document import ConfigError
 from warmroute.core import Endpoint
-from warmroute.core.objectives import Objectives, merge
+from warmroute.core.admission.objectives import Objectives, merge
 
 log = logging.getLogger(__name__)
 

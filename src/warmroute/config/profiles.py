@@ -9,7 +9,7 @@ from warmroute.config.older import INLINE_DETECTOR
 from warmroute.config.schema import ProfileEntry, ProfileStep
 from warmroute.config.validate import validate
 from warmroute.core import Filter, Picker, Plugin, ProfileHandler, Scorer
-from warmroute.core.scheduler import Profile
+from warmroute.core.scheduling.scheduler import Profile
 
 Step = tuple[Plugin, float, Place]
 

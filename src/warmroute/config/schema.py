@@ -9,7 +9,7 @@ from typing import Any, Literal, Self
 from pydantic import Field, model_validator
 
 from warmroute.core import Duration, Parameters
-from warmroute.core.parameters import Quantity, ignored
+from warmroute.core.api.parameters import Quantity, ignored
 
 
 class Reference(Parameters):

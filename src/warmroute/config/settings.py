@@ -7,7 +7,7 @@ from pathlib import Path
 from warmroute.config.document import MAX_BYTES
 from warmroute.config.pool import Pool
 from warmroute.config.tracing import Tracing
-from warmroute.core.demand import STARTUP_SECONDS, UTILIZATION
+from warmroute.core.autoscaling.demand import STARTUP_SECONDS, UTILIZATION
 
 
 @dataclass(frozen=True)

@@ -13,8 +13,8 @@ from pydantic import Field, field_validator
 from warmroute.config.document import ConfigError, Document, Place, Problem, printable
 from warmroute.config.validate import fields, validate
 from warmroute.core import Parameters
-from warmroute.core.parameters import Quantity
-from warmroute.core.teams import Team
+from warmroute.core.api.parameters import Quantity
+from warmroute.core.api.team import Team
 
 # Each is a label value of several metrics.
 MAX_TEAMS = 1000

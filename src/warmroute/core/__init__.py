@@ -1,7 +1,8 @@
 """What a plugin is written against. The names here are public; the modules are not."""
 
-from warmroute.core.parameters import Duration, Parameters
-from warmroute.core.plugin import (
+from warmroute.core.api.hold import Hold
+from warmroute.core.api.parameters import Duration, Parameters
+from warmroute.core.api.plugin import (
     Filter,
     Picker,
     Plugin,
@@ -11,9 +12,8 @@ from warmroute.core.plugin import (
     Scorer,
     Wiring,
 )
-from warmroute.core.queue import Hold
-from warmroute.core.records import Cycle, Endpoint, Leg, Metrics, Outcome, Usage
-from warmroute.core.request import Media, Refusal, Request
+from warmroute.core.api.records import Cycle, Endpoint, Leg, Metrics, Outcome, Usage
+from warmroute.core.api.request import Media, Refusal, Request
 
 __all__ = [
     "Cycle",

@@ -9,10 +9,10 @@ from pathlib import Path
 from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 
 from warmroute.config.settings import Settings
-from warmroute.core.readiness import Readiness
+from warmroute.core.fleet.readiness import Readiness
 from warmroute.extproc import grpc, messages, self_signed
 from warmroute.extproc.stream import Stream
-from warmroute.front.intake import Intake
+from warmroute.front.handler import Intake
 from warmroute.net import tls
 
 SERVICE = "envoy.service.ext_proc.v3.ExternalProcessor"

@@ -5,15 +5,15 @@ from collections.abc import Awaitable
 from time import monotonic
 
 from warmroute.core import Leg, Refusal, Request
-from warmroute.core.faults import Fault
-from warmroute.core.flight import refusal_for
+from warmroute.core.api.faults import Fault
+from warmroute.core.lifecycle.lifecycle import refusal_for
 from warmroute.extproc import messages, paths, unedited
 from warmroute.extproc.grpc import Call, Gone
 from warmroute.extproc.messages import Message
 from warmroute.front.budget import HeldBody
-from warmroute.front.intake import Intake
+from warmroute.front.first_chunk import MAX_KEPT_BYTES
+from warmroute.front.handler import Intake
 from warmroute.front.keys import NO_TEAM
-from warmroute.front.opening import MAX_KEPT_BYTES
 from warmroute.front.outgoing import model_header
 from warmroute.front.relay import Relay
 from warmroute.wire import errors, headers

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from warmroute.core import Refusal
-from warmroute.core.teams import Team
+from warmroute.core.api.team import Team
 from warmroute.front.team_cache import would_be_shared
 from warmroute.wire import body, headers, peer_fields, team_fields
 from warmroute.wire.body import Body

@@ -4,8 +4,9 @@ import logging
 from collections.abc import Mapping
 from typing import Any
 
-from warmroute.core import Request, reach
-from warmroute.core.dispatch import Dispatcher
+from warmroute.core import Request
+from warmroute.core.lifecycle.dispatcher import Dispatcher
+from warmroute.core.scheduling import candidates
 from warmroute.wire import conversations
 from warmroute.wire.body import Body
 
@@ -28,7 +29,7 @@ class Aliases:
             self._rules, self._missing = objectives.rewrites, set()
         # With no target left, the engine can judge: it may load adapters that it does not list.
         split = split.among(self._check) or split.among(bool) or split
-        if request.stored_path and (holder := reach.holder(self._dispatcher, request)):
+        if request.stored_path and (holder := candidates.holder(self._dispatcher.fleet, request)):
             split = split.among((holder.models or {}).__contains__) or split
         if len(split.models) == 1:
             return split.models[0]

@@ -3,11 +3,11 @@
 from time import monotonic
 
 from warmroute.core import Refusal, Request
-from warmroute.core.context_limits import BYTES_PER_TOKEN
-from warmroute.core.flight import Flight
-from warmroute.core.team_limits import TeamLimits, Ticket
-from warmroute.core.teams import Team
-from warmroute.core.tokens import estimate_prompt, tokens_of
+from warmroute.core.admission.team_limits import TeamLimits, Ticket
+from warmroute.core.api.team import Team
+from warmroute.core.fleet.context_limits import BYTES_PER_TOKEN
+from warmroute.core.lifecycle.lifecycle import Flight
+from warmroute.core.lifecycle.tokens import estimate_prompt, tokens_of
 
 
 def check_countable(team: Team, request: Request) -> None:

@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 
 from warmroute.config.settings import Settings
 from warmroute.core import Endpoint, Refusal, Request
-from warmroute.core.fleet import Fleet
+from warmroute.core.fleet.fleet import Fleet
 from warmroute.front.keys import wrong_key
 from warmroute.wire import apis
 from warmroute.wire.engines import dialect_at

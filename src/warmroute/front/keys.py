@@ -11,7 +11,7 @@ from warmroute.config import key_edits
 from warmroute.config.settings import Settings
 from warmroute.config.teams import Teams, digest, is_teams_file
 from warmroute.core import Refusal
-from warmroute.core.teams import Team
+from warmroute.core.api.team import Team
 
 log = logging.getLogger(__name__)
 

@@ -5,9 +5,9 @@ from typing import Any
 from urllib.parse import parse_qs
 
 from warmroute.core import Refusal, Request
-from warmroute.core.dispatch import Dispatcher
-from warmroute.core.request import model_not_found
-from warmroute.core.teams import Team
+from warmroute.core.api.request import model_not_found
+from warmroute.core.api.team import Team
+from warmroute.core.lifecycle.dispatcher import Dispatcher
 from warmroute.front import team_cache
 from warmroute.wire import forms
 from warmroute.wire.apis import UNKNOWN, Api

@@ -10,15 +10,15 @@ import logging
 from time import monotonic
 
 from warmroute.core import Cycle, Endpoint, Leg, Refusal, Request
-from warmroute.core.faults import Fault
-from warmroute.core.flight import Flight, Front, refusal_for
-from warmroute.core.health import TRIAL_EVENTS
-from warmroute.core.phases import REPLYING
-from warmroute.core.tokens import Tokens, tokens_of
+from warmroute.core.api.faults import Fault
+from warmroute.core.fleet.health import TRIAL_EVENTS
+from warmroute.core.lifecycle.lifecycle import Flight, Front, refusal_for
+from warmroute.core.lifecycle.phases import REPLYING
+from warmroute.core.lifecycle.tokens import Tokens, tokens_of
 from warmroute.front import outgoing
 from warmroute.front.budget import HeldBody
-from warmroute.front.kept import Room
-from warmroute.front.opening import Opening
+from warmroute.front.first_chunk import Opening
+from warmroute.front.replay_buffer import Room
 from warmroute.front.resume import Resumption, ServerDeclined
 from warmroute.front.shared import Shared
 from warmroute.front.stored import NO_NAMING, with_new_id

@@ -6,8 +6,8 @@ from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
 
 from warmroute.core import Leg, Refusal, Usage
-from warmroute.core.flight import Flight
-from warmroute.front.kept import Kept, NotKept, Room
+from warmroute.core.lifecycle.lifecycle import Flight
+from warmroute.front.replay_buffer import Kept, NotKept, Room
 from warmroute.wire import body, continuation, transcript, verdicts
 from warmroute.wire.apis import Api
 from warmroute.wire.body import Body, Fields

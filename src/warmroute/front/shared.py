@@ -1,9 +1,9 @@
 from typing import NamedTuple
 
-from warmroute.core.dispatch import Dispatcher
-from warmroute.net.turn import Turn
-from warmroute.observe.journal import Journal
-from warmroute.observe.metrics import Telemetry
+from warmroute.core.lifecycle.dispatcher import Dispatcher
+from warmroute.net.loop_batch import Turn
+from warmroute.observe.metrics.telemetry import Telemetry
+from warmroute.observe.requests.request_log import Journal
 
 
 class Shared(NamedTuple):

@@ -9,8 +9,9 @@ from types import MappingProxyType
 from typing import NamedTuple
 
 from warmroute.backends.stored_search import StoredSearch
-from warmroute.core import Endpoint, Request, reach
-from warmroute.core.teams import Team
+from warmroute.core import Endpoint, Request
+from warmroute.core.api.team import Team
+from warmroute.core.scheduling import candidates
 from warmroute.front.keys import Keys
 from warmroute.wire import apis, stored, stored_ids
 from warmroute.wire.apis import RESPONSES, Api
@@ -32,7 +33,7 @@ class Naming(NamedTuple):
         """`asked` is the client's name for the model, if the engine was given another."""
         if (secret := self.video_secret) is None:
             return self.renames
-        tag = reach.tag(server.id)
+        tag = candidates.tag(server.id)
         return {"id": lambda name: stored_ids.for_video(StoredId(name, tag, asked), secret)}
 
 
@@ -41,7 +42,10 @@ NO_NAMING = Naming()
 
 def with_new_id(body: Body, request: Request, server: Endpoint | None, asked: str) -> Body:
     """For each attempt at a response. `server` is None if a gateway may choose another."""
-    tag, nonce = reach.tag(server.id) if server else "", secrets.token_bytes(stored_ids.NONCE_BYTES)
+    tag, nonce = (
+        candidates.tag(server.id) if server else "",
+        secrets.token_bytes(stored_ids.NONCE_BYTES),
+    )
     name = stored_ids.for_response(request.team, nonce, tag, asked)
     return edited(body, {"request_id": name})
 
@@ -70,7 +74,7 @@ class StoredObjects:
         if after:
             await after
         if server := await self._search.find(request):
-            request.stored_on = reach.tag(server.id)
+            request.stored_on = candidates.tag(server.id)
 
     def _secret(self, key_digest: bytes) -> bytes:
         """No team knows the backend key. With one, even the engine's id is of no use to them."""

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from functools import partial
 
 from warmroute.core import Endpoint, Refusal, Request
-from warmroute.core.teams import Team
+from warmroute.core.api.team import Team
 from warmroute.wire import apis, prompts, team_fields
 from warmroute.wire.apis import Api
 from warmroute.wire.body import Fields

@@ -10,8 +10,8 @@ from itertools import count
 from random import Random
 from typing import Any, NamedTuple
 
-from warmroute.loadgen.ask import Ask, Message
 from warmroute.loadgen.draws import draw, draw_amount
+from warmroute.loadgen.request_spec import Ask, Message
 from warmroute.loadgen.schema import ConversationReplay, SharedPrefix
 from warmroute.loadgen.schema_base import Amount
 from warmroute.workload.item import Item

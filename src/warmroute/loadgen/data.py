@@ -8,10 +8,10 @@ from random import Random
 
 from warmroute.config.document import ConfigError, Problem, read_text
 from warmroute.loadgen import conversations, datasets, samples
-from warmroute.loadgen.ask import Ask, Message, Slot, Source
 from warmroute.loadgen.conversations import Script, Seat, Turn
 from warmroute.loadgen.draws import draw
 from warmroute.loadgen.media import Media, text_parts
+from warmroute.loadgen.request_spec import Ask, Message, Slot, Source
 from warmroute.loadgen.schema import Data, Distribution, SharedPrefix
 from warmroute.loadgen.tokens import Counter
 from warmroute.workload.chats import DEFAULT_OUTPUT_TOKENS

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from warmroute.config.document import printable
-from warmroute.loadgen.ask import BenchError, missing_extra
+from warmroute.loadgen.request_spec import BenchError, missing_extra
 from warmroute.loadgen.schema import Data
 
 TIMEOUT_SECONDS = 15

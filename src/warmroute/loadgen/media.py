@@ -6,8 +6,8 @@ from random import Random
 from typing import Any, TypeVar
 
 from warmroute.loadgen import encoders
-from warmroute.loadgen.ask import BenchError, Content, Part, missing_extra
 from warmroute.loadgen.draws import draw, draw_amount
+from warmroute.loadgen.request_spec import BenchError, Content, Part, missing_extra
 from warmroute.loadgen.schema_media import Choice, Items, Multimodal, Placed, Resolution
 
 C = TypeVar("C", bound=Choice)

@@ -7,7 +7,7 @@ from random import Random
 from typing import Any
 
 from warmroute.loadgen import media
-from warmroute.loadgen.ask import missing_extra
+from warmroute.loadgen.request_spec import missing_extra
 from warmroute.loadgen.schema_media import VisionArena
 from warmroute.workload.rows import MAX_ROW_CHARACTERS, Text, TraceError
 

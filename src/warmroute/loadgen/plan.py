@@ -10,9 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from warmroute.loadgen import conversations, data
-from warmroute.loadgen.ask import Ask, Slot, Source
 from warmroute.loadgen.conversations import Script, Seat, User
 from warmroute.loadgen.datasets import DataSets
+from warmroute.loadgen.request_spec import Ask, Slot, Source
 from warmroute.loadgen.schema import BenchConfig, Data, Stage
 from warmroute.loadgen.target import BenchError, Target, check_names, context_tokens
 from warmroute.loadgen.tokens import Counter

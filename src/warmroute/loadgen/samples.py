@@ -5,10 +5,10 @@ from itertools import count, islice
 from random import Random
 from typing import NamedTuple
 
-from warmroute.loadgen.ask import Ask, BenchError, Slot, Source
 from warmroute.loadgen.conversations import Script, Seat, Turn
 from warmroute.loadgen.datasets import DataSets
 from warmroute.loadgen.draws import draw
+from warmroute.loadgen.request_spec import Ask, BenchError, Slot, Source
 from warmroute.loadgen.schema import Data
 from warmroute.loadgen.tokens import Counter
 from warmroute.workload.chats import DEFAULT_OUTPUT_TOKENS, Chat

@@ -5,7 +5,7 @@ from typing import Any, Literal, Self
 from pydantic import BeforeValidator, ConfigDict, Field, model_validator
 
 from warmroute.core import Parameters
-from warmroute.core.parameters import ignored
+from warmroute.core.api.parameters import ignored
 
 MAX_TOKENS = 2_000_000
 _MAPPING = "a distribution such as {mean: 5, std_dev: 2, min: 1, max: 10}"

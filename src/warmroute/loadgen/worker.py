@@ -13,9 +13,9 @@ from time import monotonic
 import uvloop
 
 from warmroute.child_process import follow_parent
-from warmroute.loadgen.ask import Ask
 from warmroute.loadgen.call import TOO_LONG, Call
 from warmroute.loadgen.plan import Plan, Schedule
+from warmroute.loadgen.request_spec import Ask
 from warmroute.loadgen.tally import Count, Tally
 from warmroute.net.client import IDLE_SECONDS, Failure
 from warmroute.report.results import Gaps, Row

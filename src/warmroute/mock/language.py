@@ -8,7 +8,7 @@ import zlib
 from typing import Any, NamedTuple
 
 from warmroute.core import Media, Refusal
-from warmroute.core.request import Prompt
+from warmroute.core.api.request import Prompt
 from warmroute.wire import prompts
 
 MEDIA_TOKENS = 256

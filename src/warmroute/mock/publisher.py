@@ -10,7 +10,7 @@ import msgspec
 import zmq
 import zmq.asyncio
 
-from warmroute.core.kv_events import Event, Removed, Stored
+from warmroute.core.api.kv_events import Event, Removed, Stored
 from warmroute.wire.kv_events import END_OF_REPLAY
 
 REPLAYED_BATCHES = 10_000

@@ -16,7 +16,7 @@ from urllib.parse import urlsplit
 
 from httptools import HttpParserError, HttpParserUpgrade, HttpResponseParser
 
-from warmroute.core.faults import Fault
+from warmroute.core.api.faults import Fault
 from warmroute.net.outbox import Outbox
 
 # uvicorn, which serves vLLM and SGLang, closes a connection after 5 idle seconds.

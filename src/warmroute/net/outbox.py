@@ -12,7 +12,7 @@ import math
 from collections.abc import Sequence
 from time import monotonic, sleep
 
-from warmroute.net.turn import Turn
+from warmroute.net.loop_batch import Turn
 
 # A large write goes at once, so that backpressure is felt before more is read.
 LARGE_BYTES = 8192

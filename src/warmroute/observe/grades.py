@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from warmroute.core.flight import Flight
+from warmroute.core.lifecycle.lifecycle import Flight
 from warmroute.observe import targets
 
 # "stuck" is still open and already late. "abandoned" was late when its client left, and

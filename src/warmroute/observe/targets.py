@@ -4,7 +4,7 @@ import math
 from typing import Literal
 
 from warmroute.core import Outcome
-from warmroute.core.flight import Flight
+from warmroute.core.lifecycle.lifecycle import Flight
 
 Verdict = Literal["met", "missed"]
 

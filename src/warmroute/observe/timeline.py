@@ -1,6 +1,6 @@
 """Where a request's time went."""
 
-from warmroute.core.flight import Flight
+from warmroute.core.lifecycle.lifecycle import Flight
 from warmroute.observe import targets
 
 

@@ -7,8 +7,8 @@ from typing import Any, Literal, Self
 from pydantic import Field, field_validator, model_validator
 
 from warmroute.core import Cycle, Endpoint, Leg, Parameters, Refusal, Wiring
-from warmroute.core.parameters import ignored
-from warmroute.core.plugin import Screener
+from warmroute.core.api.parameters import ignored
+from warmroute.core.api.plugin import Screener
 from warmroute.plugins.filters.label_selector import parse_selector
 
 _PREFIX = "disaggregatedset.x-k8s.io/"

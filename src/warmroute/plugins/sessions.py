@@ -9,7 +9,7 @@ from pydantic import Field
 from xxhash import xxh3_128_intdigest
 
 from warmroute.core import Cycle, Endpoint, Leg, Parameters, Plugin, Request, Wiring
-from warmroute.core.parameters import ignored
+from warmroute.core.api.parameters import ignored
 
 HEADER_NAME = r"^[A-Za-z0-9_.-]+$"
 

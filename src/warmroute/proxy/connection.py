@@ -8,7 +8,7 @@ from http import HTTPStatus
 from typing import Protocol, cast
 
 from warmroute.core import Refusal
-from warmroute.core.readiness import Readiness
+from warmroute.core.fleet.readiness import Readiness
 from warmroute.front.budget import Budget
 from warmroute.net.outbox import Outbox
 from warmroute.proxy.reader import Incoming, Reader

@@ -5,8 +5,8 @@ import asyncio
 import msgspec
 
 from warmroute.backends.pools import Pools
-from warmroute.core.faults import Fault
-from warmroute.core.flight import Flight
+from warmroute.core.api.faults import Fault
+from warmroute.core.lifecycle.lifecycle import Flight
 from warmroute.front.resume import ServerDeclined
 from warmroute.net.client import FetchError, fetch
 from warmroute.wire.continuation import Continuation, Tokenized, limit_told

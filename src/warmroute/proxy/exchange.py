@@ -14,8 +14,8 @@ from warmroute.front.resume import Resumption
 from warmroute.net.client import Connection, Failure, FetchError
 from warmroute.proxy import counting
 from warmroute.proxy.connection import ClientConnection
+from warmroute.proxy.read_coalescer import Rests
 from warmroute.proxy.reader import Incoming
-from warmroute.proxy.rests import Rests
 from warmroute.proxy.split import SplitAttempt
 from warmroute.wire import errors, headers, verdicts
 from warmroute.wire.apis import INVOCATIONS

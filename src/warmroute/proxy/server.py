@@ -11,14 +11,14 @@ from typing import Any, NamedTuple
 from warmroute.backends.pools import Pools
 from warmroute.config.settings import Settings
 from warmroute.core import Refusal
-from warmroute.core.readiness import Readiness
-from warmroute.front.intake import Intake
-from warmroute.front.kept import Room
+from warmroute.core.fleet.readiness import Readiness
+from warmroute.front.handler import Intake
 from warmroute.front.relay import Relay
+from warmroute.front.replay_buffer import Room
 from warmroute.proxy.connection import ClientConnection
 from warmroute.proxy.exchange import Exchange
+from warmroute.proxy.read_coalescer import Rests
 from warmroute.proxy.reader import Incoming, Reader
-from warmroute.proxy.rests import Rests
 from warmroute.wire import errors, headers
 from warmroute.wire.apis import PREFLIGHT, Api
 

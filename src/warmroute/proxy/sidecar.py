@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 
 from warmroute.config import Config
-from warmroute.core import Cycle, Endpoint, Parameters, Picker, ProfileHandler, Refusal, reach
-from warmroute.core.fleet import Fleet
-from warmroute.core.scheduler import Profile, Scheduler
+from warmroute.core import Cycle, Endpoint, Parameters, Picker, ProfileHandler, Refusal
+from warmroute.core.fleet.fleet import Fleet
+from warmroute.core.scheduling import candidates
+from warmroute.core.scheduling.scheduler import Profile, Scheduler
 from warmroute.proxy.connection import ClientConnection
 from warmroute.proxy.reader import Incoming
 from warmroute.proxy.server import Proxy
@@ -42,7 +43,7 @@ class AsTold(Picker):
         if None in prefillers:
             raise Refusal(403, "peer_not_allowed", "That prefill server is not on the allow-list.")
         if prefillers and cycle.must_split and cycle.request.split_obstacle:
-            raise reach.cannot_split(cycle.request)
+            raise candidates.cannot_split(cycle.request)
         # Those that are down or have just failed are not among `endpoints`.
         if available := [e for e in prefillers if e in endpoints]:
             cycle.prefill = (

@@ -14,7 +14,7 @@ from warmroute.backends import server_info
 from warmroute.backends.pools import Pools
 from warmroute.config.settings import Settings
 from warmroute.core import Leg, Outcome, Usage
-from warmroute.core.records import NO_USAGE
+from warmroute.core.api.records import NO_USAGE
 from warmroute.front.relay import Relay
 from warmroute.net.client import Failure, FetchError, Origin, fetch
 from warmroute.proxy.reader import Incoming

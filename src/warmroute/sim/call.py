@@ -11,10 +11,10 @@ from collections.abc import Callable
 from functools import partial
 
 from warmroute.core import Leg, Outcome, Refusal, Request, Usage
-from warmroute.core.faults import Fault
-from warmroute.core.flight import Flight, refusal_for
-from warmroute.core.health import TRIAL_EVENTS
-from warmroute.core.records import NO_USAGE, State
+from warmroute.core.api.faults import Fault
+from warmroute.core.api.records import NO_USAGE, State
+from warmroute.core.fleet.health import TRIAL_EVENTS
+from warmroute.core.lifecycle.lifecycle import Flight, refusal_for
 from warmroute.report.stats import Record
 from warmroute.sim.engine import Job
 from warmroute.sim.faults import MIDWAY, InjectedFault, Kind

@@ -25,7 +25,7 @@ def _start_worker(base: Experiment) -> None:
     global _base
     _base = base
     # The report lists ejections, and a line for each would bury it.
-    logging.getLogger("warmroute.core.health").setLevel(logging.ERROR)
+    logging.getLogger("warmroute.core.fleet.health").setLevel(logging.ERROR)
 
 
 @lru_cache(maxsize=8)

@@ -8,7 +8,7 @@ from functools import cached_property, partial
 from operator import attrgetter
 
 from warmroute.config import load_text
-from warmroute.core import hashing
+from warmroute.core.api import hashing
 from warmroute.report.capacity import ATTAINMENT, Capacity, Limits, Trial, search
 from warmroute.report.stats import Record, spread
 from warmroute.report.steadiness import Steadiness, Visit, judge

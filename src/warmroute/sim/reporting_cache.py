@@ -3,8 +3,8 @@
 from collections.abc import Callable, Sequence
 from itertools import groupby, islice
 
-from warmroute.core import hashing
-from warmroute.core.kv_events import Cleared, Event, Removed, Stored
+from warmroute.core.api import hashing
+from warmroute.core.api.kv_events import Cleared, Event, Removed, Stored
 from warmroute.sim.kv_cache import KvCache
 
 

@@ -13,7 +13,8 @@ from math import ceil, inf
 from random import Random
 
 from warmroute.config import Config
-from warmroute.core import Endpoint, demand
+from warmroute.core import Endpoint
+from warmroute.core.autoscaling import demand
 from warmroute.plugins.default_policy.request_costs import trusted_costs
 from warmroute.sim.engine import Engine
 from warmroute.sim.simulation import Clients, SimulatedServer, Simulation

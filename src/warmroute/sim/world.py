@@ -13,7 +13,7 @@ from typing import Any
 
 from warmroute.config import Config
 from warmroute.core import Endpoint, Leg
-from warmroute.core.dispatch import Dispatcher
+from warmroute.core.lifecycle.dispatcher import Dispatcher
 from warmroute.sim.engine import Engine, Job
 from warmroute.sim.faults import InjectedFault, Kind
 from warmroute.sim.network import Network

@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 
-from warmroute.core.request import Prompt
+from warmroute.core.api.request import Prompt
 from warmroute.wire import prompts
 from warmroute.wire.prompts import Fields
 

@@ -6,7 +6,7 @@ from typing import Any, ClassVar, NamedTuple
 
 import msgspec
 
-from warmroute.core.dispatch import Handoff
+from warmroute.core.lifecycle.dispatcher import Handoff
 from warmroute.wire.apis import CHAT, Api
 from warmroute.wire.body import Fields
 

@@ -6,7 +6,7 @@ from typing import Any
 from xxhash import xxh3_64_intdigest
 
 from warmroute.core import Request
-from warmroute.core.request import Prompt
+from warmroute.core.api.request import Prompt
 from warmroute.wire import body, prompts
 from warmroute.wire.body import Body
 

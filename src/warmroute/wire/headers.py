@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 
 from warmroute.core import Leg, Refusal, Request
-from warmroute.core.teams import Team
+from warmroute.core.api.team import Team
 
 # For an objective, a tenant, or a model to rewrite to.
 MAX_NAME_CHARS = 256

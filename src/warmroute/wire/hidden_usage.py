@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 import msgspec
 
-from warmroute.core.request import NOT_GIVEN
+from warmroute.core.api.request import NOT_GIVEN
 from warmroute.wire import forms
 from warmroute.wire.body import Body, Fields, raw_fields
 from warmroute.wire.engines.dialect import Dialect

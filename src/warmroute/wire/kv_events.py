@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from warmroute.core.kv_events import Cleared, Event, Removed, Stored
+from warmroute.core.api.kv_events import Cleared, Event, Removed, Stored
 
 END_OF_REPLAY = b"\xff" * 8
 

@@ -10,7 +10,7 @@ from typing import Any
 import msgspec
 
 from warmroute.core import Media
-from warmroute.core.request import Prompt
+from warmroute.core.api.request import Prompt
 from warmroute.wire import media
 
 Fields = dict[str, Any]

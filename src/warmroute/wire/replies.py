@@ -3,7 +3,7 @@
 import re
 
 from warmroute.core import Usage
-from warmroute.core.records import NO_USAGE
+from warmroute.core.api.records import NO_USAGE
 from warmroute.wire import envelope
 from warmroute.wire.json_members import Members
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from hashlib import sha256
 
 from warmroute.core import Refusal, Request
-from warmroute.core.teams import Team
+from warmroute.core.api.team import Team
 from warmroute.wire.apis import Api
 from warmroute.wire.body import REMOVED
 from warmroute.wire.prompts import Fields

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import msgspec
 from xxhash import xxh3_64_intdigest
 
-from warmroute.core import hashing
+from warmroute.core.api import hashing
 
 Fields = dict[str, Any]
 

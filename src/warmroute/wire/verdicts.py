@@ -7,7 +7,7 @@ API has its own way to tell of an abort, and some have none.
 import re
 from typing import NamedTuple
 
-from warmroute.core.faults import Fault
+from warmroute.core.api.faults import Fault
 from warmroute.wire import envelope
 from warmroute.wire.envelope import Envelope
 from warmroute.wire.replies import TEXT, has_text, read_usage

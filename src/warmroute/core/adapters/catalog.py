@@ -7,8 +7,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from warmroute.core.model_names import versioned_name
-from warmroute.core.records import Endpoint
+from warmroute.core.api.records import Endpoint
+from warmroute.core.fleet.models import versioned_name
 
 # A folder that is still being mended is tried soon, and one that stays broken costs little.
 FIRST_BACKOFF_SECONDS, MAX_BACKOFF_SECONDS = 1.0, 60.0

@@ -30,11 +30,12 @@ from warmroute.core.adapters.catalog import MAX_RETIRED, Adapter, Catalog, Entry
 from warmroute.core.adapters.copies import COMMAND_TIMEOUT_SECONDS, Copies
 from warmroute.core.adapters.servers import Action, Command, Result, Server
 from warmroute.core.adapters.status import AdapterStatus, Counters
-from warmroute.core.fleet import Fleet
-from warmroute.core.model_names import unversioned_name
-from warmroute.core.queue import MAX_HELD, Hold, Queue
-from warmroute.core.records import Endpoint
-from warmroute.core.request import Refusal, Request, model_not_found
+from warmroute.core.admission.timers import MAX_HELD, Queue
+from warmroute.core.api.hold import Hold
+from warmroute.core.api.records import Endpoint
+from warmroute.core.api.request import Refusal, Request, model_not_found
+from warmroute.core.fleet.fleet import Fleet
+from warmroute.core.fleet.models import unversioned_name
 
 # Each server starts at most one load ahead of need in this time.
 PLAN_SECONDS = 1.0

@@ -10,9 +10,9 @@ from warmroute.core.adapters.bases import SeenBases, repository
 from warmroute.core.adapters.catalog import Catalog, Entry, Version
 from warmroute.core.adapters.servers import Action, Command, Result, Server
 from warmroute.core.adapters.status import Counters
-from warmroute.core.fleet import Fleet
-from warmroute.core.model_names import unversioned_name
-from warmroute.core.records import Endpoint
+from warmroute.core.api.records import Endpoint
+from warmroute.core.fleet.fleet import Fleet
+from warmroute.core.fleet.models import unversioned_name
 
 log = logging.getLogger(__name__)
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from warmroute.core.adapters.catalog import Adapter, Catalog, Version
 from warmroute.core.adapters.copies import Copies
 from warmroute.core.adapters.status import AdapterStatus, VersionStatus
-from warmroute.core.records import Endpoint
+from warmroute.core.api.records import Endpoint
 
 
 def describe(catalog: Catalog, copies: Copies, now: float) -> list[AdapterStatus]:

@@ -3,7 +3,7 @@ from collections.abc import Sequence
 from pydantic import Field
 
 from warmroute.core import Cycle, Endpoint, Wiring
-from warmroute.core.parameters import search
+from warmroute.core.api.parameters import search
 from warmroute.plugins.deciders.base import Decider
 from warmroute.plugins.prefix.source import ReadsBestPrefix
 from warmroute.plugins.prefix.tokens import TokenEstimate

@@ -6,7 +6,7 @@
 from pydantic import Field
 
 from warmroute.core import Parameters
-from warmroute.core.parameters import search
+from warmroute.core.api.parameters import search
 
 
 def _weight(default: float, meaning: str) -> float:

@@ -3,8 +3,8 @@
 from collections.abc import Iterable
 
 from warmroute.core import Plugin
-from warmroute.core.demand import Learned
-from warmroute.core.sizing import RequestCost
+from warmroute.core.autoscaling.demand import Learned
+from warmroute.core.autoscaling.sizing import RequestCost
 from warmroute.plugins.default_policy.parameters import (
     DOUBTFUL_ERROR,
     SAMPLES_TO_TRUST,

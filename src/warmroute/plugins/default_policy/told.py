@@ -1,6 +1,6 @@
 """What a process tells its peers of its estimate for a request."""
 
-from warmroute.core.request import MOST_TOKENS
+from warmroute.core.api.request import MOST_TOKENS
 
 # A placed request's `prompt`, `new`, `prefill` and `queue_seconds`.
 Told = tuple[int, int, float, float]

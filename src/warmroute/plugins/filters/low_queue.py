@@ -3,7 +3,7 @@ from collections.abc import Sequence
 from pydantic import Field
 
 from warmroute.core import Cycle, Endpoint, Filter, Parameters
-from warmroute.core.parameters import search
+from warmroute.core.api.parameters import search
 from warmroute.plugins import load
 
 

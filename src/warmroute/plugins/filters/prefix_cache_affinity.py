@@ -4,7 +4,7 @@ from typing import Literal
 from pydantic import Field
 
 from warmroute.core import Cycle, Endpoint, Filter, Wiring
-from warmroute.core.parameters import search
+from warmroute.core.api.parameters import search
 from warmroute.plugins.predictions import ReadsLatency
 from warmroute.plugins.prefix.source import ReadsPrefix
 from warmroute.plugins.producers.inflight_load import InFlightLoad, ReadsInFlightLoad

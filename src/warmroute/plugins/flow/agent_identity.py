@@ -1,7 +1,7 @@
 from pydantic import Field
 
 from warmroute.core import Parameters, Plugin, Request
-from warmroute.core.request import DEFAULT_TENANT
+from warmroute.core.api.request import DEFAULT_TENANT
 
 # Those of Claude Code, OpenCode, Codex and older builds of Codex.
 SESSION_HEADERS = ("x-claude-code-session-id", "x-session-affinity", "session-id", "session_id")

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from warmroute.core import Endpoint, Filter
-from warmroute.core.flow import Detector
+from warmroute.core.api.flow_plugins import Detector
 from warmroute.plugins.filters.role import ROLE_LABEL, Decode, Prefill
 
 

@@ -1,6 +1,6 @@
 from collections.abc import Mapping
 
-from warmroute.core.flow import Fairness, Flow
+from warmroute.core.api.flow_plugins import Fairness, Flow
 
 
 class GlobalStrict(Fairness, type="global-strict-fairness-policy"):

@@ -3,7 +3,7 @@
 import math
 
 from warmroute.core import Request
-from warmroute.core.flow import Ordering
+from warmroute.core.api.flow_plugins import Ordering
 
 
 class Fcfs(Ordering, type="fcfs-ordering-policy"):

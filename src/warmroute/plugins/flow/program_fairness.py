@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple, Self
 from pydantic import Field
 
 from warmroute.core import Leg, Outcome, Parameters, Wiring
-from warmroute.core.flow import Fairness, Flow
+from warmroute.core.api.flow_plugins import Fairness, Flow
 from warmroute.plugins.flow.token_fairness import MAX_ACCOUNTS
 from warmroute.plugins.load import lowest_is_best
 from warmroute.plugins.prefix.tokens import TokenEstimate

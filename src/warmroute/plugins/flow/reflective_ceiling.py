@@ -3,7 +3,7 @@ from collections.abc import Iterable
 from typing import Self
 
 from warmroute.core import Wiring
-from warmroute.core.flow import UsageLimit
+from warmroute.core.api.flow_plugins import UsageLimit
 
 
 class ReflectiveCeiling(UsageLimit, type="soft-reflective-ceiling-policy"):

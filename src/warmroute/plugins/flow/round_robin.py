@@ -1,7 +1,7 @@
 from collections.abc import Mapping
 
 from warmroute.core import Wiring
-from warmroute.core.flow import Fairness, Flow
+from warmroute.core.api.flow_plugins import Fairness, Flow
 
 
 class RoundRobin(Fairness, type="round-robin-fairness-policy"):

@@ -3,7 +3,7 @@ from collections.abc import Iterable
 from pydantic import Field
 
 from warmroute.core import Parameters
-from warmroute.core.flow import UsageLimit
+from warmroute.core.api.flow_plugins import UsageLimit
 
 
 class StaticLimit(UsageLimit, type="static-usage-limit-policy"):

@@ -6,7 +6,7 @@ from typing import Self
 from pydantic import Field
 
 from warmroute.core import Leg, Outcome, Parameters, Wiring
-from warmroute.core.flow import Fairness, Flow
+from warmroute.core.api.flow_plugins import Fairness, Flow
 from warmroute.plugins.prefix.tokens import TokenEstimate
 
 # Beyond this, the tenant that has been quiet for longest is forgotten, and its debt with it.

@@ -3,7 +3,7 @@ from typing import Any
 from pydantic import Field
 
 from warmroute.core import Cycle, Endpoint, Wiring
-from warmroute.core.parameters import ignored
+from warmroute.core.api.parameters import ignored
 from warmroute.plugins.latency.model import Latency, LatencyModel
 from warmroute.plugins.predictions import LatencySource, Prediction
 from warmroute.plugins.prefix.source import ReadsBestPrefix

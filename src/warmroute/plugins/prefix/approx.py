@@ -5,7 +5,8 @@ from typing import Self
 
 from pydantic import Field, model_validator
 
-from warmroute.core import Cycle, Endpoint, Leg, Outcome, Parameters, PluginMetric, Wiring, hashing
+from warmroute.core import Cycle, Endpoint, Leg, Outcome, Parameters, PluginMetric, Wiring
+from warmroute.core.api import hashing
 from warmroute.plugins.prefix.prefix_index import PrefixIndex
 from warmroute.plugins.prefix.source import BY_SERVER, PrefixMatch, PrefixSource, index_size
 from warmroute.plugins.prefix.tokens import BYTES_PER_TOKEN, TokenEstimate

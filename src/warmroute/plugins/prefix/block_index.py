@@ -11,8 +11,8 @@ from typing import Generic, TypeVar
 
 from xxhash import xxh3_64_digest, xxh3_64_intdigest
 
-from warmroute.core import hashing
-from warmroute.core.kv_events import Removed, Stored
+from warmroute.core.api import hashing
+from warmroute.core.api.kv_events import Removed, Stored
 
 H = TypeVar("H", bound=Hashable)
 

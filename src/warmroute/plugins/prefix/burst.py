@@ -8,7 +8,8 @@ from typing import Literal, Self
 
 from pydantic import Field, model_validator
 
-from warmroute.core import Cycle, Endpoint, Hold, Leg, Parameters, Request, Wiring, hashing
+from warmroute.core import Cycle, Endpoint, Hold, Leg, Parameters, Request, Wiring
+from warmroute.core.api import hashing
 from warmroute.plugins.prefix.source import PrefixMatch, PrefixSource
 from warmroute.plugins.prefix.tokens import BYTES_PER_TOKEN, TokenEstimate
 

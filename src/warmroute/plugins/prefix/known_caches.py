@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from warmroute.core import Endpoint
-from warmroute.core.kv_events import Event, Removed, Stored
+from warmroute.core.api.kv_events import Event, Removed, Stored
 from warmroute.plugins.prefix.block_index import BlockIndex
 
 log = logging.getLogger(__name__)

@@ -4,7 +4,8 @@ from collections.abc import Iterator, Sequence
 from math import gcd
 from typing import NamedTuple, Self
 
-from warmroute.core import Cycle, Endpoint, Leg, Outcome, PluginMetric, Wiring, hashing
+from warmroute.core import Cycle, Endpoint, Leg, Outcome, PluginMetric, Wiring
+from warmroute.core.api import hashing
 from warmroute.plugins.prefix.approx import ApproxPrefixCache
 from warmroute.plugins.prefix.known_caches import KnownCaches
 from warmroute.plugins.prefix.precise_params import PreciseParams

@@ -5,7 +5,7 @@ from typing import Any
 from pydantic import Field
 
 from warmroute.core import Duration, Parameters
-from warmroute.core.parameters import ignored
+from warmroute.core.api.parameters import ignored
 
 _OWN_KEYS = "blocks get keys of the router's own"
 _IN_MEMORY = "the index is kept in memory"

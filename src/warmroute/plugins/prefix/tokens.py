@@ -3,8 +3,8 @@ from typing import Any, Literal, NamedTuple
 from pydantic import Field, model_validator
 
 from warmroute.core import Cycle, Duration, Leg, Media, Parameters, Producer, Request
-from warmroute.core.parameters import ignored
-from warmroute.core.request import MOST_TOKENS, Prompt
+from warmroute.core.api.parameters import ignored
+from warmroute.core.api.request import MOST_TOKENS, Prompt
 
 BYTES_PER_TOKEN = 4
 # Bounds on the work that one body can cause; tokens beyond them are counted but not matched.

@@ -4,7 +4,7 @@ from typing import Any, Self
 from pydantic import Field
 
 from warmroute.core import Cycle, Endpoint, Leg, Parameters, Producer, Wiring
-from warmroute.core.parameters import ignored
+from warmroute.core.api.parameters import ignored
 from warmroute.plugins.prefix.source import DEFAULT_NAME, PrefixSource
 from warmroute.plugins.prefix.tokens import TokenEstimate
 

@@ -4,7 +4,7 @@ from typing import Any
 from pydantic import Field
 
 from warmroute.core import Cycle, Endpoint, Parameters, Scorer
-from warmroute.core.parameters import ignored, search
+from warmroute.core.api.parameters import ignored, search
 
 
 class ActiveRequest(Scorer, type="active-request-scorer"):

@@ -3,7 +3,7 @@ from collections.abc import Sequence
 from pydantic import Field
 
 from warmroute.core import Cycle, Endpoint, Leg, Scorer, Wiring
-from warmroute.core.parameters import search
+from warmroute.core.api.parameters import search
 from warmroute.plugins import load
 from warmroute.plugins.prefix.source import DEFAULT_NAME, PrefixSource
 from warmroute.plugins.prefix.tokens import TokenEstimate

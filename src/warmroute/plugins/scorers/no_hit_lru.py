@@ -4,7 +4,7 @@ from typing import Any
 from pydantic import Field
 
 from warmroute.core import Cycle, Endpoint, Leg, Scorer, Wiring
-from warmroute.core.parameters import ignored
+from warmroute.core.api.parameters import ignored
 from warmroute.plugins.prefix.source import ReadsPrefix
 
 

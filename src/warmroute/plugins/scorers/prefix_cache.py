@@ -3,7 +3,7 @@ from collections.abc import Sequence
 from pydantic import Field, model_validator
 
 from warmroute.core import Cycle, Endpoint, Scorer, Wiring
-from warmroute.core.parameters import search
+from warmroute.core.api.parameters import search
 from warmroute.plugins.prefix.source import ReadsPrefix
 
 

@@ -3,7 +3,7 @@ from typing import Any
 from pydantic import Field
 
 from warmroute.core import Duration, Parameters, Plugin
-from warmroute.core.parameters import ignored
+from warmroute.core.api.parameters import ignored
 from warmroute.plugins.sources.page import Page
 
 

@@ -8,7 +8,7 @@ from functools import cached_property
 from statistics import fmean, median
 from typing import NamedTuple
 
-from warmroute.core import hashing
+from warmroute.core.api import hashing
 from warmroute.report.capacity import ATTAINMENT
 from warmroute.report.steadiness import scored
 from warmroute.sim.kv_cache import KvCache

@@ -1,0 +1,72 @@
+import json
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+import click
+
+from warmroute.cli import common, output
+from warmroute.cli.commands.compare import max_requests_option
+from warmroute.cli.options import inputs, scenario, scenario_flags
+from warmroute.report.comparison import capacity_cell
+from warmroute.report.table import Table
+from warmroute.sim.tuning import NoCapacity, Search, Space
+
+FORMAT_VERSION = 1
+
+
+@click.command(cls=common.ListCommand)
+@click.argument("policy")
+@scenario_flags.options
+@max_requests_option
+@click.option(
+    "--trials", type=click.IntRange(1, 100_000), default=40, help="Number of settings to try."
+)
+@click.option(
+    "--seeds",
+    type=click.IntRange(1, 100),
+    default=2,
+    help="Number of new seeds on which the winner is checked.",
+)
+@click.option("-o", "--output", "file", type=click.Path(path_type=Path), default="tuned.yaml")
+@output.force_option
+def command(
+    policy: str,
+    max_requests: int,
+    trials: int,
+    seeds: int,
+    file: Path,
+    force: bool,
+    jobs: int | None,
+    as_json: bool,
+    **given: Any,
+) -> None:
+    """Search a config's weights and parameters for the highest simulated capacity.
+
+    POLICY is a preset or a config file. The winner is checked on seeds that the search did not
+    see; if it does no better there, the input is written out unchanged.
+    """
+    common.require("optuna", "tune")
+    text = scenario.policy_text(policy)
+    space = Space(text, policy)
+    if not space.knobs:
+        raise common.Failed(f"{policy} has no weights or parameters to search")
+    base = replace(scenario.experiment(given), most_requests=max_requests)
+    output.check_writable(file, force)
+    unseen = range(base.seed + 1, base.seed + 1 + seeds)
+    with output.progress("searching", trials) as step:
+        try:
+            tuned = Search(base, text, space, trials, unseen).run(jobs, step)
+        except NoCapacity as error:
+            raise common.Failed(f"no capacity was found for {policy}: {error}") from None
+    common.show_warnings(f"no capacity was found on an unseen seed: {note}" for note in tuned.notes)
+    output.write(file, tuned.config)
+    if as_json:
+        head = {"version": FORMAT_VERSION, "simulated": True, "check_seeds": list(unseen)}
+        click.echo(json.dumps(head | asdict(tuned) | inputs.described(base.workload), indent=1))
+        return
+    rows = [[name, f"{old:g}", f"{new:g}"] for name, (old, new) in tuned.values.items()]
+    rows.append(["capacity /s, unseen seeds", *map(capacity_cell, (tuned.before, tuned.after))])
+    Table(f"Simulated: {policy} on {base.workload.name}", ["", "given", "best found"], rows).show()
+    verdict = "the best found" if tuned.improved else "the input, since the search did not beat it"
+    click.echo(f"Wrote {verdict} to {file}")

@@ -1,0 +1,1 @@
+"""Whether a request may go now, must wait, or is refused."""

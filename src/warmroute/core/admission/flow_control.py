@@ -1,0 +1,242 @@
+"""Flow control: while a model's servers are saturated, its requests wait here.
+
+Each group of servers has its own queue and limits, so one model's trouble delays no other.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import Counter, OrderedDict
+from collections.abc import Callable
+from itertools import count
+from typing import Protocol
+
+from warmroute.core.admission.queues import Band, FlowRules, GroupQueue
+from warmroute.core.admission.timers import Queue
+from warmroute.core.api.flow_plugins import Detector, Ticket
+from warmroute.core.api.hold import Hold
+from warmroute.core.api.records import Leg
+from warmroute.core.api.request import Refusal, Request
+from warmroute.core.fleet.fleet import Fleet
+
+# As in llm-d, one request leaves a queue at each arrival and each millisecond. That gives a
+# detector which reads scrapes the time to notice.
+RELEASE_SECONDS = 0.001
+# While nothing may leave. Short beside any TTFT, and a fifth of the wake-ups.
+BLOCKED_SECONDS = 0.005
+
+
+class Watcher(Protocol):
+    """Keeps the gate's metrics. Its clock times the gate's own work, and decides nothing."""
+
+    def clock(self) -> float: ...
+
+    def entered(self, request: Request, seconds: float, refused: bool) -> None: ...
+
+    def looked(self, seconds: float) -> None: ...
+
+    def left(self, ticket: Ticket, outcome: str) -> None: ...
+
+
+class Gate:
+    def __init__(self, rules: FlowRules, detector: Detector, fleet: Fleet, queue: Queue) -> None:
+        # By the name of their group.
+        self.queues: dict[str, GroupQueue] = {}
+        self.waiting: OrderedDict[Request, Ticket] = OrderedDict()
+        self.size = 0
+        # For all groups together. Past it, the largest queue loses a request.
+        self.max_bytes = math.inf
+        self.outcomes: Counter[str] = Counter()
+        self.watcher: Watcher | None = None
+        self._fleet, self._groups = fleet, fleet.groups
+        self._groups_version = fleet.groups.version
+        self._queue = queue
+        self._numbers = count()
+        self._timer = Hold(0.0)
+        self.use(rules, detector)
+
+    def use(self, rules: FlowRules, detector: Detector) -> None:
+        """Those that wait keep their place in their flow."""
+        self.rules, self._detector = rules, detector
+        for queue in self.queues.values():
+            for priority, band in queue.bands.items():
+                band.rules = rules.band(priority)
+                for flow in band.flows.values():
+                    band.rules.fairness.joined(flow)
+
+    def enter(
+        self, request: Request, resume: Callable[[float, Refusal | None], None], now: float
+    ) -> None:
+        """`resume` is called exactly once, perhaps before this returns, unless after `leave`."""
+        began = self._clock()
+        self._follow_groups()
+        rules, queue = self.rules.band(request.priority), self._queue_of(request.group)
+        rank = rules.ordering.rank(request, now + rules.ttl)
+        ticket = self.waiting[request] = Ticket(rank, next(self._numbers), request, now, resume)
+        self._join(queue, ticket)
+        self.size += request.size
+        seconds, refused = self._clock() - began, False
+        self._release_one(queue, now)
+        if request in self.waiting:
+            self._make_room(queue, request, now)
+            refused = request not in self.waiting
+        if self.watcher:
+            self.watcher.entered(request, seconds, refused)
+        self._look_again(now, RELEASE_SECONDS)
+
+    @property
+    def timer_is_set(self) -> bool:
+        return self._timer.waiting
+
+    @property
+    def bands(self) -> dict[int, Band]:
+        """What waits for all groups together. It is a copy, made for showing."""
+        merged = GroupQueue("")
+        for ticket in self.waiting.values():
+            merged.add(ticket, self.rules.band(ticket.request.priority))
+        return merged.bands
+
+    def leave(self, request: Request) -> None:
+        if ticket := self.waiting.get(request):
+            self._remove(ticket, "cancelled")
+
+    def first_token(self, request: Request) -> None:
+        if queue := self.queues.get(request.group):
+            queue.brake.began(request)
+
+    def ended(self, request: Request, leg: Leg | None, now: float) -> None:
+        """For every request that has entered. `leg` is its last, if it was sent."""
+        if queue := self.queues.get(request.group):
+            queue.brake.ended(request, leg, now)
+
+    def _queue_of(self, group: str) -> GroupQueue:
+        return self.queues.get(group) or self.queues.setdefault(group, GroupQueue(group))
+
+    def _join(self, queue: GroupQueue, ticket: Ticket) -> None:
+        rules = self.rules.band(ticket.request.priority)
+        if len((flow := queue.add(ticket, rules)).tickets) == 1:
+            rules.fairness.joined(flow)
+
+    def _follow_groups(self) -> None:
+        """Moves those whose group has changed. One whose model has gone waits for it to return."""
+        groups = self._groups
+        if self._groups_version == groups.version:
+            return
+        self._groups_version = groups.version
+        grown = set()
+        for request, ticket in self.waiting.items():
+            self._fleet.resolve(request)
+            name = groups.of(request).name
+            if name != request.group and (request.base_model or not request.group):
+                old, new = self.queues[request.group], self._queue_of(name)
+                old.remove(ticket)
+                request.group, new.empty_at = name, max(new.empty_at, old.empty_at)
+                self._join(new, ticket)
+                grown.add(new)
+        for band in (band for queue in grown for band in queue.bands.values()):
+            band.tickets = dict(sorted(band.tickets.items(), key=lambda item: item[1].number))
+        self.queues = {
+            name: queue
+            for name, queue in self.queues.items()
+            if queue.bands or not name or name in groups.by_name
+        }
+
+    def _tick(self, now: float) -> None:
+        self._follow_groups()
+        released = False
+        # Groups may have servers in common, whose room goes to the highest priority.
+        busy = [queue for queue in self.queues.values() if queue.bands]
+        for queue in sorted(busy, key=lambda queue: -max(queue.bands)):
+            self._expire(queue, now)
+            released |= self._release_one(queue, now)
+        self._look_again(now, RELEASE_SECONDS if released else BLOCKED_SECONDS)
+
+    def _look_again(self, now: float, seconds: float) -> None:
+        if self._queue.closed:
+            for ticket in list(self.waiting.values()):
+                self._refuse(ticket, now, 503, "shutting-down", "The router is shutting down.")
+        elif self.waiting and not self._timer.waiting:
+            self._timer = Hold(now + seconds)
+            self._queue.add_timer(self._timer, self._tick)
+
+    def _clock(self) -> float:
+        return self.watcher.clock() if self.watcher else 0.0
+
+    def _release_one(self, queue: GroupQueue, now: float) -> bool:
+        began = self._clock()
+        ticket = self._next_to_leave(queue, now)
+        if self.watcher:
+            self.watcher.looked(self._clock() - began)
+        if ticket is None:
+            return False
+        self._remove(ticket, "dispatched")
+        queue.brake.released(ticket.request, now)
+        ticket.resume(now, None)
+        return True
+
+    def _next_to_leave(self, queue: GroupQueue, now: float) -> Ticket | None:
+        if not (servers := self._groups.healthy(queue.group)):
+            queue.empty_at = now
+            return None
+        if not queue.bands:
+            return None
+        priority, rules = max(queue.bands), self.rules
+        saturation = self._detector.saturation(servers, now)
+        ceiling = rules.limit.ceiling_in(queue.group, priority, saturation, rules.bands)
+        if saturation >= ceiling * queue.brake.share_for(priority, len(servers), now):
+            return None
+        band = queue.bands[priority]
+        return band.rules.fairness.choose(band.flows).tickets[0]
+
+    def _expire(self, queue: GroupQueue, now: float) -> None:
+        """Time spent waiting for a first server does not count against the usual TTL."""
+        for band in list(queue.bands.values()):
+            if not self._groups.healthy(queue.group):
+                ttl = self.rules.no_endpoint_ttl
+            elif now - queue.empty_at < (ttl := band.rules.ttl):
+                continue
+            while band.tickets:
+                ticket = next(iter(band.tickets.values()))
+                if now - ticket.queued_at < ttl:
+                    break
+                self._turn_away(ticket, now, "ttl-expired", f"The request waited {ttl:g} seconds.")
+
+    def _make_room(self, queue: GroupQueue, newcomer: Request, now: float) -> None:
+        """Within the band first, and then at the expense of the lowest priority."""
+        band, rules = queue.bands[newcomer.priority], self.rules
+
+        def drop(ticket: Ticket) -> None:
+            self._turn_away(ticket, now, "saturated", "The router's queue is full.")
+
+        if newcomer.size > min(band.rules.max_bytes, rules.max_bytes, self.max_bytes):
+            drop(self.waiting[newcomer])
+        while (by_size := band.size > band.rules.max_bytes) or (
+            len(band.tickets) > band.rules.max_requests
+        ):
+            drop(band.first_to_drop(by_size))
+        while (by_size := queue.size > rules.max_bytes) or queue.requests > rules.max_requests:
+            drop(queue.first_to_drop(by_size))
+        while self.size > self.max_bytes:
+            drop(max(self.queues.values(), key=lambda each: each.size).first_to_drop(by_size=True))
+
+    def _turn_away(self, ticket: Ticket, now: float, reason: str, message: str) -> None:
+        if self._groups.healthy(ticket.request.group):
+            self._refuse(ticket, now, 429, reason, f"The model servers are saturated. {message}")
+        else:
+            message = f"No server of this model is healthy. {message}"
+            self._refuse(ticket, now, 503, "no-endpoints", message)
+
+    def _refuse(self, ticket: Ticket, now: float, status: int, reason: str, message: str) -> None:
+        if ticket.request in self.waiting:
+            self._remove(ticket, reason)
+            code = reason.replace("-", "_")
+            ticket.resume(now, Refusal(status, code, message, f"rejected-{reason}"))
+
+    def _remove(self, ticket: Ticket, outcome: str) -> None:
+        request = ticket.request
+        del self.waiting[request]
+        self.queues[request.group].remove(ticket)
+        self.size -= request.size
+        self.outcomes[outcome] += 1
+        if self.watcher:
+            self.watcher.left(ticket, outcome)

@@ -1,0 +1,95 @@
+"""The requests that wait at the gate for one group of servers, by priority and tenant."""
+
+import math
+from bisect import bisect_left, insort
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from warmroute.core.admission.throttle import Brake
+from warmroute.core.api.flow_plugins import Fairness, Flow, Ordering, Ticket, UsageLimit
+from warmroute.core.api.request import Request
+
+
+@dataclass(frozen=True)
+class BandRules:
+    fairness: Fairness
+    ordering: Ordering
+    max_requests: float
+    max_bytes: float
+    ttl: float
+
+
+@dataclass(frozen=True)
+class FlowRules:
+    """Its limits hold for each group of servers."""
+
+    limit: UsageLimit
+    bands: Mapping[int, BandRules]
+    # For priorities that `bands` lacks.
+    other_band: BandRules
+    other_negative_band: BandRules
+    max_requests: float
+    max_bytes: float
+    no_endpoint_ttl: float
+
+    def band(self, priority: int) -> BandRules:
+        other = self.other_band if priority >= 0 else self.other_negative_band
+        return self.bands.get(priority, other)
+
+
+class Band:
+    def __init__(self, rules: BandRules) -> None:
+        self.rules = rules
+        self.flows: dict[str, Flow] = {}
+        # Oldest first.
+        self.tickets: dict[Request, Ticket] = {}
+        self.size = 0
+
+    def first_to_drop(self, by_size: bool) -> Ticket:
+        if not self.rules.fairness.shares_room:
+            return next(reversed(self.tickets.values()))
+        flows = self.flows.values()
+        return max(flows, key=lambda flow: flow.size if by_size else len(flow.tickets)).tickets[-1]
+
+
+class GroupQueue:
+    def __init__(self, group: str) -> None:
+        self.group = group
+        # Only those with something waiting.
+        self.bands: dict[int, Band] = {}
+        self.requests = self.size = 0
+        # When it was last seen to have no healthy server.
+        self.empty_at = -math.inf
+        self.brake = Brake()
+
+    def add(self, ticket: Ticket, rules: BandRules) -> Flow:
+        request = ticket.request
+        if (band := self.bands.get(request.priority)) is None:
+            band = self.bands[request.priority] = Band(rules)
+        if (flow := band.flows.get(request.tenant)) is None:
+            flow = band.flows[request.tenant] = Flow(request.priority, request.tenant, self.group)
+        insort(flow.tickets, ticket)
+        band.tickets[request] = ticket
+        flow.size += request.size
+        band.size += request.size
+        self.size += request.size
+        self.requests += 1
+        return flow
+
+    def remove(self, ticket: Ticket) -> None:
+        request = ticket.request
+        band = self.bands[request.priority]
+        flow = band.flows[request.tenant]
+        del band.tickets[request]
+        del flow.tickets[bisect_left(flow.tickets, ticket)]
+        flow.size -= request.size
+        band.size -= request.size
+        self.size -= request.size
+        self.requests -= 1
+        if not flow.tickets:
+            del band.flows[request.tenant]
+        if not band.tickets:
+            del self.bands[request.priority]
+
+    def first_to_drop(self, by_size: bool) -> Ticket:
+        return self.bands[min(self.bands)].first_to_drop(by_size)

@@ -1,0 +1,1 @@
+"""The records and base classes that plugins and the rest of the core share."""

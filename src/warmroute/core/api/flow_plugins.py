@@ -1,0 +1,82 @@
+"""What flow-control plugins are written against."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import ClassVar, NamedTuple
+
+from warmroute.core.api.plugin import Plugin
+from warmroute.core.api.records import Endpoint
+from warmroute.core.api.request import Refusal, Request
+
+
+class Ticket(NamedTuple):
+    """A waiting request. Tickets compare by rank, and then by arrival."""
+
+    rank: float
+    number: int
+    request: Request
+    queued_at: float
+    # Called once, with the time, and with a refusal if it may not go on.
+    resume: Callable[[float, Refusal | None], None]
+
+
+class Flow:
+    """One tenant's waiting requests of one priority. It exists only while there are any."""
+
+    __slots__ = ("group", "priority", "size", "tenant", "tickets")
+
+    def __init__(self, priority: int, tenant: str, group: str = "") -> None:
+        # The servers that they wait for, as in `Request.group`.
+        self.group = group
+        self.priority = priority
+        self.tenant = tenant
+        # Sorted: the first goes next.
+        self.tickets: list[Ticket] = []
+        self.size = 0
+
+
+class Detector(Plugin):
+    kind = "detector"
+
+    def saturation(self, endpoints: Sequence[Endpoint], now: float) -> float:
+        """1 means full. `endpoints` is not empty."""
+        raise NotImplementedError
+
+
+class Ordering(Plugin):
+    kind = "ordering"
+
+    def rank(self, request: Request, expires_at: float) -> float:
+        """The lowest goes first."""
+        raise NotImplementedError
+
+
+class Fairness(Plugin):
+    kind = "fairness"
+    # When the band is full, its longest flow loses a request, rather than whoever came last.
+    shares_room: ClassVar[bool] = False
+
+    def joined(self, flow: Flow) -> None:
+        """The tenant had nothing waiting, and now has."""
+
+    def choose(self, flows: Mapping[str, Flow]) -> Flow:
+        """Among one band's flows, by tenant, the one whose first request goes now."""
+        raise NotImplementedError
+
+
+class UsageLimit(Plugin):
+    kind = "limit"
+
+    def ceiling(self, priority: int, saturation: float, configured: Iterable[int]) -> float:
+        """The saturation from which requests of this priority wait.
+
+        `configured` are the priorities that the config gives a band of their own.
+        """
+        raise NotImplementedError
+
+    def ceiling_in(
+        self, group: str, priority: int, saturation: float, configured: Iterable[int]
+    ) -> float:
+        """Override this instead of `ceiling` to keep state for each group of servers."""
+        return self.ceiling(priority, saturation, configured)

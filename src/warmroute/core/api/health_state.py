@@ -1,0 +1,76 @@
+"""What is known about one server's health. Only `core.health` and its helpers change it."""
+
+import math
+from collections import Counter, deque
+from dataclasses import dataclass, field
+from enum import StrEnum
+
+from warmroute.core.api.faults import Fault
+
+# Enough to tell a failure rate of one in ten from none.
+OUTCOMES_KEPT = 64
+
+
+class State(StrEnum):
+    UNCHECKED = "unchecked"
+    IN_SERVICE = "in_service"
+    # It was out, and takes one request at a time until a few have succeeded.
+    ON_TRIAL = "on_trial"
+    # It passes its health checks, but fails requests that its peers answer.
+    EJECTED = "ejected"
+    # It fails its health checks.
+    DOWN = "down"
+    ASLEEP = "asleep"
+    DRAINING = "draining"
+    REMOVED = "removed"
+
+
+@dataclass(slots=True, eq=False)
+class Standing:
+    state: State = State.UNCHECKED
+    since: float = 0.0
+    faults: Counter[Fault] = field(default_factory=Counter)
+
+    # The reasons that can keep it out of service. `state` names the weightiest.
+    removed: bool = False
+    draining: bool = False
+    asleep: bool = False
+    checked: bool = False
+    down_because: str = ""
+    ejected_because: str = ""
+    trials_left: int = 0
+
+    # When each recent request ended, and whether the server failed it.
+    outcomes: deque[tuple[float, bool]] = field(default_factory=lambda: deque(maxlen=OUTCOMES_KEPT))
+    answers: int = 0
+    # Requests that it was blamed for. Like `answers`, it counts those of other routers too.
+    failures: int = 0
+    answered_at: float = -math.inf
+    # One more failure ejects it again, until `answers` has reached this.
+    probation_until: int = 0
+    # Replies since its last answer that were none, whoever was at fault, and when they began.
+    misses_in_a_row: int = 0
+    missing_since: float = 0.0
+    missed_at: float = -math.inf
+    # Requests that will pass it by, because it has just failed one.
+    turns_to_skip: int = 0
+    # Until then it is new, and takes little more than its share.
+    new_until: float = -math.inf
+
+    # Its last sign of work: a token after a stream's first, a whole answer, or counters that moved.
+    heard_at: float = -math.inf
+    # When its requests were found overdue, if they still are, and the scrapes since.
+    quiet_since: float | None = None
+    quiet_scrapes: int = 0
+    # The latest scrape that showed no work.
+    no_work_at: float = -math.inf
+    # Every scrape since then has counted fewer requests in the engine than it has been sent.
+    short_since: float = math.inf
+    # The longest that its recent answers kept a client waiting, in seconds; 0 before the first.
+    stream_wait: float = 0.0
+    whole_wait: float = 0.0
+    mean_request_bytes: float = 0.0
+
+    @property
+    def quiet(self) -> bool:
+        return self.quiet_since is not None

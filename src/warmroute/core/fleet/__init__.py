@@ -1,0 +1,1 @@
+"""The servers: which exist, which are alike, what is open on each, and which are in service."""

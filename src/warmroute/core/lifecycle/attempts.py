@@ -1,0 +1,229 @@
+"""One request's attempts: where it may go next, and who is to blame for those that failed.
+
+Blame waits for the request's end. If another server answers it, the earlier failures were the
+servers'. If it fails on several and none answers, the request is the likelier cause.
+"""
+
+from collections.abc import Sequence
+
+from warmroute.core.api.faults import Fault
+from warmroute.core.api.records import Endpoint, Leg
+from warmroute.core.api.request import Refusal, Request
+from warmroute.core.fleet import stalls
+from warmroute.core.fleet.retry_budget import CRASHES_TO_STOP
+from warmroute.core.fleet.roles import stages
+from warmroute.core.lifecycle.dispatcher import Dispatcher
+from warmroute.core.scheduling import candidates
+
+# For a route that only some engines have. Most fleets have at most two kinds of engine.
+MAX_ASKED_FOR_ROUTE = 16
+
+
+class Attempts:
+    __slots__ = (
+        "_asked_in_vain",
+        "_crashes",
+        "_dispatcher",
+        "_excused",
+        "_outgrown",
+        "_request",
+        "_seen",
+        "tried",
+        "unsettled",
+    )
+
+    def __init__(self, dispatcher: Dispatcher, request: Request) -> None:
+        self.tried: tuple[Endpoint, ...] = ()
+        # Faults whose blame is still open.
+        self.unsettled: tuple[tuple[Endpoint, Fault], ...] = ()
+        self._dispatcher, self._request = dispatcher, request
+        self._seen: tuple[Leg, ...] = ()
+        # The latest leg whose 400 or 404 was nobody's fault.
+        self._excused: Leg | None = None
+        # Those that did not find a model that no server lists. They use up no retries.
+        self._asked_in_vain: tuple[Endpoint, ...] = ()
+        # The largest context limit that an engine has found too short.
+        self._outgrown = 0.0
+        # Sound servers that broke off before a first token, each with its restarts until then.
+        self._crashes: tuple[tuple[Endpoint, int], ...] = ()
+
+    @property
+    def has_retries_left(self) -> bool:
+        return len(self.tried) < self._dispatcher.retries
+
+    @property
+    def met_silence(self) -> bool:
+        return any(leg.fault is Fault.SILENT and not leg.on_trial for leg in self._seen)
+
+    @property
+    def is_searching(self) -> bool:
+        """Whether it is looking for a server that knows a model that none lists."""
+        return bool(self._asked_in_vain) and not self.tried
+
+    def candidates(self, now: float) -> Sequence[Endpoint]:
+        """The healthy servers for the request, never empty. Raises Refusal."""
+        request, found = self._request, self._in_subset()
+        found = candidates.honouring(self._dispatcher.fleet, request, found)
+        for narrow in request.narrowers:
+            if len(kept := narrow(found)) < len(found):
+                found = kept
+        if request.catalog_name and (adapters := self._dispatcher.adapters):
+            found = adapters.eligible(request, found, now)
+        if request.stored_path and (holder := candidates.holder(self._dispatcher.fleet, request)):
+            return candidates.only(holder, found)
+        if request.split_obstacle and not request.decoders_prefill:
+            found = candidates.whole(request, found)
+        limits = self._dispatcher.fleet.context_limits
+        return limits.narrow(request, found, self._outgrown) if limits.uneven else found
+
+    def _in_subset(self) -> Sequence[Endpoint]:
+        found, subset = self._dispatcher.fleet.candidates(self._request.model), self._request.subset
+        if subset is None:
+            return found
+        if allowed := [e for e in found if e.address in subset or e.host.strip("[]") in subset]:
+            return allowed
+        message = "No healthy server is in the gateway's subset."
+        raise Refusal(503, "no_endpoints", message, "rejected-no-endpoints")
+
+    def untried(self, now: float) -> list[Endpoint]:
+        passed = self.tried + self._asked_in_vain
+        try:
+            return [endpoint for endpoint in self.candidates(now) if endpoint not in passed]
+        except Refusal:
+            return []
+
+    def others_for(self, leg: Leg, fault: Fault, now: float) -> Sequence[Endpoint]:
+        """Where the request may go after `leg`, within every bound on retries."""
+        if leg is self._excused:
+            return self.untried(now) if self._dispatcher.retries else ()
+        if not self.has_retries_left or (self._request.outlives_reply and fault.may_have_begun):
+            return ()
+        if len(self._crashes) >= CRASHES_TO_STOP:
+            self._dispatcher.quarantine.add(self._request, self._crashes, now)
+            return ()
+        others = [endpoint for endpoint in self.untried(now) if endpoint is not leg.endpoint]
+        if fault.sent:  # A request that never arrived has added no load.
+            decoders = [endpoint for endpoint in others if "decode" in stages(endpoint)]
+            budget = self._dispatcher.fleet.groups.of(self._request).retry_budget
+            allowed = budget.allow(decoders or others, now)
+            others = [e for e in others if allowed and (e in allowed or "decode" not in stages(e))]
+        if others:
+            self.tried += (leg.endpoint,)
+        return others
+
+    def fault_of(self, leg: Leg, status: int, now: float) -> Fault | None:
+        """What a status of 300 or more says about the server. None if it blames the client."""
+        endpoint, fleet, request = leg.endpoint, self._dispatcher.fleet, self._request
+        if leg.fault:
+            return None
+        if status in (429, 503):
+            return Fault.BUSY
+        if status >= 500 or status == 408:
+            return Fault.SERVER_ERROR
+        if (
+            status == 404
+            and request.stored_path
+            and not candidates.holder(self._dispatcher.fleet, request)
+        ):
+            return None
+        if status == 404 and self.lost_its_adapter(leg, now):
+            return Fault.NOT_FOUND
+        is_made_up = request.model and not fleet.may_serve(request.model)
+        if status in (404, 405) and request.may_be_absent and not is_made_up:
+            return Fault.NOT_FOUND if self._asks_another_for_route(leg, now) else None
+        if status == 404 and not (request.runs_model or request.model):
+            return None  # Such as a gateway that looks for /metrics through a sidecar.
+        if status == 404 and fleet.lists(request.adapter or request.model):
+            return Fault.NOT_FOUND
+        if status == 404 and not fleet.may_serve(request.model):
+            # It may be a mistyped name, so it says nothing about any server.
+            return Fault.NOT_FOUND if self._searches_on(leg, now) else None
+        # One second opinion settles whose mistake it is.
+        asked_twice = any(each.fault is Fault.REJECTED for each in self._seen)
+        if not asked_twice and fleet.health.doubts(endpoint, now):
+            return Fault.REJECTED
+        if asked_twice:
+            self.unsettled = ()
+        fleet.health.rejected(endpoint, now)
+        return None
+
+    def lost_its_adapter(self, leg: Leg, now: float) -> bool:
+        """A server may lose a catalog adapter at any time. It can load it and be asked again."""
+        adapters = self._dispatcher.adapters
+        if not (adapters and self._request.catalog_name):
+            return False
+        # A second 404 from one server is about something else, such as the route.
+        if any(e.endpoint is leg.endpoint and e.fault is Fault.NOT_FOUND for e in self._seen):
+            return False
+        adapters.missing(self._request, leg.endpoint, now)
+        self._excused = leg
+        return True
+
+    def outgrew(self, leg: Leg, now: float) -> bool:
+        """Whether a server with a longer context is left to try."""
+        limit_of, request = self._dispatcher.fleet.context_limits.of, self._request
+        limit = limit_of(leg.endpoint, request)
+        if any(limit_of(each, request) > limit for each in self._untried_decoders(now)):
+            self._excused, self._outgrown = leg, limit
+        return leg is self._excused
+
+    def _untried_decoders(self, now: float) -> list[Endpoint]:
+        untried = self.untried(now) if self._dispatcher.retries else ()
+        return [endpoint for endpoint in untried if "decode" in stages(endpoint)]
+
+    def _asks_another_for_route(self, leg: Leg, now: float) -> bool:
+        self._asked_in_vain += (leg.endpoint,)
+        if len(self._asked_in_vain) < MAX_ASKED_FOR_ROUTE and self._untried_decoders(now):
+            self._excused = leg
+        return leg is self._excused
+
+    def _searches_on(self, leg: Leg, now: float) -> bool:
+        """Another server's resolver plugin may find an adapter that this one's did not."""
+        search, model = self._dispatcher.name_search, self._request.model
+        if not (model and self._dispatcher.retries):
+            return False
+        self._asked_in_vain += (leg.endpoint,)
+        if not any("decode" in stages(endpoint) for endpoint in self.untried(now)):
+            search.found_nowhere(model, now)
+        elif search.may_try_another(model, now):
+            self._excused = leg
+        return leg is self._excused
+
+    def faulted(self, leg: Leg, fault: Fault, now: float) -> None:
+        """Only the first call for a leg counts."""
+        if leg in self._seen:
+            return
+        endpoint, health = leg.endpoint, self._dispatcher.fleet.health
+        leg.fault = fault
+        self._seen += (leg,)
+        if leg is self._excused:
+            return
+        was_sound = not any(failed for _, failed in endpoint.health.outcomes)
+        was_sound = was_sound and not endpoint.health.misses_in_a_row
+        if fault is Fault.BROKEN and leg.first_token_at is None and was_sound:
+            self._crashes += ((endpoint, endpoint.resets),)
+        if not health.faulted(leg, fault, now):
+            return
+        if fault.sent:
+            self.unsettled += ((endpoint, fault),)
+        else:
+            health.blame(endpoint, fault, True, now)
+
+    def answered(self, leg: Leg, now: float) -> None:
+        health = self._dispatcher.fleet.health
+        if self._request.runs_model:
+            stalls.learn_wait(leg, now)
+            health.answered(leg.endpoint, now)
+        if self.unsettled and leg.stage == "decode":
+            self.clear_request(now)
+
+    def clear_request(self, now: float) -> None:
+        """A server has begun to answer it, so the earlier failures were not the request's."""
+        unsettled, self.unsettled = self.unsettled, ()
+        for endpoint, fault in unsettled:
+            self._dispatcher.fleet.health.blame(endpoint, fault, True, now)
+
+    def ended_unanswered(self, now: float) -> None:
+        unsettled, self.unsettled = self.unsettled, ()
+        if len(unsettled) == 1:
+            self._dispatcher.fleet.health.blame(*unsettled[0], False, now)

@@ -1,0 +1,78 @@
+"""What all requests share: the scheduler, the fleet and its ledger, the queue and the gate."""
+
+from __future__ import annotations
+
+from collections import Counter
+from random import Random
+from typing import NamedTuple
+
+from warmroute.core.adapters import Controller
+from warmroute.core.admission.flow_control import Gate
+from warmroute.core.admission.objectives import Objectives
+from warmroute.core.admission.team_limits import TeamLimits
+from warmroute.core.admission.timers import Queue
+from warmroute.core.autoscaling.demand import Demand
+from warmroute.core.fleet.fleet import Fleet
+from warmroute.core.fleet.ledger import Ledger
+from warmroute.core.fleet.retry_budget import Quarantine
+from warmroute.core.scheduling.name_search import NameSearch
+from warmroute.core.scheduling.scheduler import Scheduler
+
+
+class Handoff(NamedTuple):
+    """How a prefill's result reaches the decode server."""
+
+    # Both legs are sent at once, and the servers meet by themselves.
+    concurrent: bool = False
+    # A decode server can compute the prompt itself.
+    local_fallback: bool = True
+    # Only the decode leg is sent; a sidecar there runs the others.
+    delegated: bool = False
+
+
+class Dispatcher:
+    def __init__(
+        self, scheduler: Scheduler, rng: Random, retries: int = 2, handoff: Handoff | None = None
+    ) -> None:
+        self.rng = rng
+        self.retries = retries
+        self.handoff = handoff or Handoff()
+        self.ledger = Ledger()
+        self.fleet = Fleet(self.ledger)
+        self.queue = Queue()
+        self.demand = Demand(self.fleet)
+        self.quarantine = Quarantine()
+        self.name_search = NameSearch()
+        self.team_limits = TeamLimits()
+        self.objectives = Objectives()
+        self.gate: Gate | None = None
+        # Set, before the first request, if there is a catalog of adapters.
+        self.adapters: Controller | None = None
+        self.use(scheduler)
+
+    def use(self, scheduler: Scheduler) -> None:
+        """For requests from now on. A gate that is switched off still lets its own through."""
+        self.scheduler = scheduler
+        self.ledger.use(scheduler.plugins)
+        rules, detector = scheduler.flow_rules, scheduler.detector
+        if not (rules and detector):
+            self.gate = None
+        elif self.gate:
+            self.gate.use(rules, detector)
+        else:
+            self.gate = Gate(rules, detector, self.fleet, self.queue)
+
+    @property
+    def waiting(self) -> int:
+        """Requests that are held, at the gate, or waiting for an adapter to load."""
+        gate = self.gate
+        return self.queue.size + (len(gate.waiting) - gate.timer_is_set if gate else 0)
+
+    def waiting_by_group(self) -> Counter[str]:
+        at_gate = self.gate.queues.items() if self.gate else ()
+        return self.queue.held + Counter({name: queue.requests for name, queue in at_gate})
+
+    def saturation(self, now: float, group: str = "") -> float:
+        """Of one group of servers, or else of the whole fleet."""
+        detector, healthy = self.scheduler.detector, self.fleet.groups.healthy(group)
+        return detector.saturation(healthy, now) if detector and healthy else float(not healthy)

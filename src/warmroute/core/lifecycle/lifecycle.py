@@ -1,0 +1,523 @@
+"""The life of a request: wait, pick, reserve, run the legs, retry, and release exactly once.
+
+Front ends only translate. They are told to send, drop or refuse, and report what happened.
+`phases.py` has the phases that a flight goes through.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Protocol
+
+from warmroute.core.adapters import Controller
+from warmroute.core.admission.flow_control import Gate
+from warmroute.core.api.faults import Fault
+from warmroute.core.api.hold import Hold
+from warmroute.core.api.records import NO_USAGE, Cycle, Endpoint, Leg, Outcome, Usage
+from warmroute.core.api.request import Refusal, Request, model_not_found, model_unavailable
+from warmroute.core.fleet.health import LAST_RESORT_SECONDS
+from warmroute.core.lifecycle.attempts import Attempts
+from warmroute.core.lifecycle.dispatcher import Dispatcher
+from warmroute.core.lifecycle.phases import (
+    AT_GATE,
+    HELD,
+    LOADING,
+    MOVES,
+    NEW,
+    OVER,
+    REPLYING,
+    SENT,
+    IllegalMove,
+    Phase,
+)
+from warmroute.core.scheduling.split_plan import helper_legs
+
+# Enough for each server of a split request, and for several that turn out unable to load.
+MAX_LOAD_WAITS = 16
+
+
+class Front(Protocol):
+    def send(self, leg: Leg) -> None:
+        """Start the leg. An encode or prefill leg must not end before this returns."""
+
+    def drop(self, leg: Leg) -> bool:
+        """Hang up on a leg, and report nothing more about it. False if it had not left yet."""
+
+    def refuse(self, refusal: Refusal) -> None: ...
+
+
+class Flight:
+    """One request, from `start` until `finish`, `cancel` or a refusal.
+
+    `leg` answers the client. Before it run its helpers: every encode leg, then the prefill leg.
+    """
+
+    __slots__ = (
+        "_attempts",
+        "_dispatcher",
+        "_front",
+        "_gate",
+        "_helpers",
+        "_hold",
+        "_may_hold",
+        "_reserved",
+        "_unsent",
+        "attempts",
+        "can_resume",
+        "continuations",
+        "ended_at",
+        "error",
+        "leg",
+        "load_waits",
+        "may_rescue",
+        "phase",
+        "refused_cycle",
+        "refused_for_client",
+        "request",
+    )
+
+    def __init__(self, dispatcher: Dispatcher, request: Request, front: Front) -> None:
+        self.request = request
+        self.phase = NEW
+        self.leg: Leg | None = None
+        # For the record: each attempt's legs, decode first; a cycle that found no server; and
+        # how it failed, in the front end's words.
+        self.attempts: tuple[Sequence[Leg], ...] = ()
+        self.refused_cycle: Cycle | None = None
+        self.error = ""
+        self.refused_for_client = False
+        self.ended_at: float | None = None
+        # How each cut in its stream came out, also in the front end's words.
+        self.continuations: tuple[str, ...] = ()
+        self._gate: Gate | None = None
+        self._dispatcher = dispatcher
+        self._front = front
+        self._helpers: Sequence[Leg] = ()
+        self._unsent: Sequence[Leg] = ()
+        self._attempts = Attempts(dispatcher, request)
+        # A front end that can continue a begun stream elsewhere sets this before `respond`.
+        self.can_resume: Callable[[], bool] | None = None
+        # False if the front end cannot take a request back from its server.
+        self.may_rescue = True
+        self._hold: Hold | None = None
+        self._may_hold = True
+        # When each wait for an adapter to load began and ended. One that lasts has no end.
+        self.load_waits: tuple[tuple[float, float | None], ...] = ()
+        # While LOADING: the legs that will leave once the adapter has loaded, decode first.
+        self._reserved: Sequence[Leg] = ()
+
+    @property
+    def over(self) -> bool:
+        return self.phase is OVER
+
+    @property
+    def sent_leg(self) -> Leg:
+        """`leg`, for callers who know that the request has been sent."""
+        if self.leg is None:
+            raise IllegalMove(self.phase, REPLYING)
+        return self.leg
+
+    def start(self, now: float, arrived_at: float | None = None) -> None:
+        """`arrived_at` is earlier than `now` if the prompt was tokenised first."""
+        request, dispatcher = self.request, self._dispatcher
+        if self.phase is not NEW:
+            raise IllegalMove(self.phase, SENT)
+        request.arrived_at = now if arrived_at is None else arrived_at
+        dispatcher.fleet.resolve(request)
+        dispatcher.scheduler.announce(request)
+        group = dispatcher.fleet.groups.of(request)
+        request.group = group.name
+        group.retry_budget.earn()
+        dispatcher.demand.arrived(request)
+        if dispatcher.gate and request.runs_model:
+            self._move(AT_GATE)
+            self._gate = gate = dispatcher.gate
+            gate.enter(request, self._admitted, now)
+            # Holding it again later would undo the order in which the gate lets requests go.
+            self._may_hold = request not in gate.waiting
+        elif request.priority < 0 and group.healthy and dispatcher.saturation(now, group.name) >= 1:
+            message = "The model servers are saturated, and this request is sheddable."
+            self._refuse(Refusal(429, "saturated", message, "rejected-saturated"), now)
+        else:
+            self._attempt(now)
+
+    def helped(self, leg: Leg, outcome: Outcome, now: float, usage: Usage = NO_USAGE) -> None:
+        """An encode or prefill leg has ended. REJECTED means that the request is at fault.
+
+        After any other failure, `leg.fault` may already say which.
+        """
+        if leg.outcome is not None:
+            return
+        if outcome is Outcome.DONE:
+            self._dispatcher.ledger.finished(leg, now, outcome, usage)
+            self._attempts.answered(leg, now)
+            self._send_next(now)
+            return
+        lost_adapter = leg.fault is Fault.NOT_FOUND and self._attempts.lost_its_adapter(leg, now)
+        if outcome is not Outcome.REJECTED:
+            self._attempts.faulted(leg, leg.fault or _fault_of(outcome), now)
+        self._dispatcher.ledger.finished(leg, now, outcome, usage)
+        if self.phase is SENT and lost_adapter:
+            self._retry_with_adapter(now)
+        elif self.phase is SENT:
+            self._replace_helper(leg, now)
+
+    def served_by(self, address: str, now: float) -> None:
+        """The gateway says who answered, which may be one of the fallbacks."""
+        leg, dispatcher = self.sent_leg, self._dispatcher
+        if address == leg.endpoint.address or leg.cycle.primary_port:
+            return
+        if other := next((e for e in leg.cycle.candidates if e.address == address), None):
+            self._attempts.faulted(leg, Fault.UNREACHABLE, now)
+            dispatcher.ledger.finished(leg, now, Outcome.UNSENT)
+            self.leg = Leg(leg.cycle, leg.profile, other)
+            self.leg.flight = self
+            self.attempts += ((self.leg,),)
+            dispatcher.ledger.sent(self.leg)
+
+    def respond(self, status: int, now: float) -> dict[str, str] | None:
+        """The client is about to see the reply. Gives headers to add, or None to discard it."""
+        leg, dispatcher = self.sent_leg, self._dispatcher
+        if status >= 300 and self.retry(self._attempts.fault_of(leg, status, now), now):
+            return None
+        if status == 404 and self.may_rescue and dispatcher.fleet.has_left(self.request.model):
+            # An adapter, which no resolver plugin has found on the servers that remain.
+            dispatcher.ledger.finished(leg, now, Outcome.REJECTED)
+            self._front.drop(leg)
+            self._refuse(model_unavailable(self.request.client_model or self.request.model), now)
+            return None
+        self._move(REPLYING)
+        if self._helpers and dispatcher.handoff.delegated:
+            for helper in self._helpers:
+                dispatcher.ledger.finished(helper, now, _outcome(status))
+        headers = dispatcher.ledger.responded(leg)
+        if self.can_resume is None:
+            self.request.forget_prompt()
+        return headers
+
+    def first_token(self, now: float) -> None:
+        self._dispatcher.ledger.first_token(self.sent_leg, now)
+        if self._gate:
+            self._gate.first_token(self.request)
+        if self._attempts.unsettled and self.sent_leg.fault is None:
+            self._attempts.clear_request(now)
+
+    def finish(self, status: int, now: float, usage: Usage = NO_USAGE) -> None:
+        leg = self.sent_leg
+        if self.phase is OVER:
+            return
+        outcome = Outcome.BROKEN if leg.fault and status < 400 else _outcome(status)
+        self._dispatcher.ledger.finished(leg, now, outcome, usage)
+        if outcome is Outcome.DONE and status < 300:
+            self._attempts.answered(leg, now)
+        if self._helpers:
+            self._drop_open_legs(now)
+        self._end(now)
+
+    def retry(self, fault: Fault | None, now: float) -> bool:
+        """`leg` gave no answer. True if the request has moved on, and its reply is to be dropped.
+
+        If not, the front end passes on whatever the server sent, and calls `finish`.
+        """
+        if fault is None:
+            return False
+        self._attempts.faulted(self.sent_leg, fault, now)
+        return self.phase is SENT and self._move_on(self.sent_leg, now)
+
+    def outgrew(self, now: float) -> bool:
+        """Like `retry`, for a request that is too long for `leg`'s server, which is not blamed."""
+        return self._attempts.outgrew(self.sent_leg, now) and self.retry(Fault.REJECTED, now)
+
+    def resume(self, fault: Fault, now: float) -> bool:
+        """Like `retry`, for a stream that the client has seen part of, and that can go on."""
+        self._attempts.faulted(self.sent_leg, fault, now)
+        return self._move_on(self.sent_leg, now)
+
+    def fault(self, fault: Fault, refusal: Refusal, now: float) -> None:
+        """`leg` got no whole answer. Try elsewhere if the client has seen none, or else refuse."""
+        leg = self.leg
+        if (
+            leg
+            and self.phase is not OVER
+            and self.phase is not LOADING
+            and not self.retry(fault, now)
+        ):
+            self._dispatcher.ledger.finished(leg, now, _outcome_of(fault, leg))
+            self._refuse(refusal, now)
+
+    def fail(self, outcome: Outcome, refusal: Refusal, now: float) -> None:
+        """`fault`, for a caller that knows only whether the request was sent."""
+        self.fault(_fault_of(outcome), refusal, now)
+
+    def rescue(self, leg: Leg, now: float, last_resort: bool) -> None:
+        """The leg's server has hung or gone. Unless it is the last resort, lose nothing by it."""
+        if not self.may_rescue:
+            return
+        if leg.stage != "decode":
+            if last_resort or not self._attempts.met_silence:
+                leg.fault = Fault.SILENT
+                self._front.drop(leg)
+                self.helped(leg, Outcome.BROKEN, now)
+            return
+        can_move = self.phase is SENT or (self.can_resume is not None and self.can_resume())
+        # A request that meets silence twice is probably slow itself, so it gets much longer.
+        waited = last_resort or now - leg.heard_at >= LAST_RESORT_SECONDS
+        can_move = can_move and (waited or not self._attempts.met_silence)
+        others = self._alternatives(leg, Fault.SILENT, now) if can_move else ()
+        if others or last_resort:
+            self._attempts.faulted(leg, Fault.SILENT, now)
+            self._front.drop(leg)
+            self._dispatcher.ledger.finished(leg, now, Outcome.BROKEN)
+            if others:
+                self._retry(others, now)
+            else:
+                self._refuse(refusal_for(Fault.SILENT), now)
+
+    def ended_early(self, now: float) -> None:
+        """Before `cancel`, if it is not known who hung up."""
+        if self.sent_leg.fault is None:
+            self._dispatcher.fleet.health.blame(self.sent_leg.endpoint, Fault.BROKEN, False, now)
+
+    def cancel(self, now: float) -> None:
+        """The client has gone."""
+        if self.phase is OVER:
+            return
+        if self.phase in (HELD, LOADING) and self._hold:
+            self._dispatcher.queue.remove(self._hold)
+        elif self.phase is AT_GATE and self._gate:
+            self._gate.leave(self.request)
+        for leg in (*self._helpers, self.leg):
+            if leg and leg.flight and self._dispatcher.fleet.health.was_overdue(leg, now):
+                self._attempts.faulted(leg, Fault.ABANDONED, now)
+        self._drop_open_legs(now)
+        self._end(now)
+
+    def _move(self, phase: Phase) -> None:
+        if phase not in MOVES[self.phase]:
+            raise IllegalMove(self.phase, phase)
+        self.phase = phase
+
+    def _end(self, now: float) -> None:
+        self._move(OVER)
+        self.ended_at = now
+        if self._gate:
+            self._gate.ended(self.request, self.leg, now)
+        if adapters := self._dispatcher.adapters:
+            adapters.release(self.request)
+        if self._attempts.unsettled:
+            self._attempts.ended_unanswered(now)
+        self.can_resume = None
+        # The front points back at the flight, and the journal keeps flights for a long time.
+        del self._front
+
+    def _admitted(self, now: float, refusal: Refusal | None) -> None:
+        if refusal:
+            self._refuse(refusal, now)
+        else:
+            self._attempt(now)
+
+    def _attempt(self, now: float) -> None:
+        if self.phase is not NEW:  # The servers' lists may have changed while it waited.
+            self._dispatcher.fleet.resolve(self.request)
+        try:
+            if adapters := self._dispatcher.adapters:
+                adapters.bind(self.request, now)
+            if self._dispatcher.quarantine.suspects:
+                self._dispatcher.quarantine.check(self.request, now)
+            self._place(self._attempts.candidates(now), now)
+        except Refusal as refusal:
+            self._refuse(refusal, now)
+
+    def _place(self, candidates: Sequence[Endpoint], now: float, may_split: bool = True) -> None:
+        dispatcher = self._dispatcher
+        health = dispatcher.fleet.health
+        preferred = health.narrow(candidates, now) if health.wary_of else candidates
+        adapters = dispatcher.adapters if self.request.catalog_name else None
+        if adapters:  # Having waited for one copy, it does not ask for another.
+            may_spread, has_dropped = not self.load_waits, dispatcher.scheduler.has_dropped
+            preferred = adapters.offer(self.request, preferred, may_spread, has_dropped)
+        try:
+            cycle, picks = self._schedule(preferred, now, may_split)
+        except Refusal as refusal:
+            if preferred is candidates or refusal.code != "no_eligible_endpoint":
+                raise
+            # The config's filters accept only servers that would have been passed by.
+            self.refused_cycle = None
+            cycle, picks = self._schedule(candidates, now, may_split)
+        # A retry has waited enough.
+        hold = cycle.hold if self._may_hold and not self.leg else None
+        if hold and dispatcher.queue.add(hold, self._attempt, now, self.request.group):
+            self._move(HELD)
+            self._hold = hold
+            return
+        if cycle.must_split and self.leg and self.leg.cycle.prefill and not cycle.prefill:
+            raise _helper_failure("prefill")
+        leg = Leg(cycle, cycle.primary, picks[0])
+        helpers = helper_legs(leg) if cycle.prefill or cycle.encoders else ()
+        dispatcher.ledger.sent(leg)
+        for helper in reversed(helpers):
+            dispatcher.ledger.sent(helper)
+        if adapters:
+            self._load_first(adapters, (leg, *helpers), may_split, now)
+        else:
+            self._depart(leg, helpers, now)
+
+    def _depart(self, leg: Leg, helpers: Sequence[Leg], now: float) -> None:
+        self._move(SENT)
+        self.leg, self._helpers = leg, helpers
+        self.attempts += ((leg, *helpers),)
+        if helpers and not self._dispatcher.handoff.delegated:
+            self._unsent = [*helpers, leg]
+            self._send_next(now)
+        else:
+            leg.flight, leg.heard_at = self, now
+            self._front.send(leg)
+
+    def _load_first(
+        self, adapters: Controller, legs: Sequence[Leg], may_split: bool, now: float
+    ) -> None:
+        """The legs stay in the ledger meanwhile, or others would take the slot that it loads."""
+        resume = partial(self._after_load, adapters, may_split)
+        if hold := adapters.wait_for(self.request, [leg.endpoint for leg in legs], resume, now):
+            self._move(LOADING)
+            self._hold, self._reserved = hold, legs
+            self.load_waits += ((now, None),)
+        else:
+            self._depart(legs[0], legs[1:], now)
+
+    def _after_load(self, adapters: Controller, may_split: bool, now: float) -> None:
+        legs = self._reserved
+        self.load_waits = (*self.load_waits[:-1], (self.load_waits[-1][0], now))
+        if all(leg.endpoint.healthy and adapters.has(leg.endpoint, self.request) for leg in legs):
+            self._reserved = ()
+            self._depart(legs[0], legs[1:], now)
+            return
+        self._drop_open_legs(now)
+        if len(self.load_waits) >= MAX_LOAD_WAITS:
+            message = f'No server could load the adapter "{self.request.catalog_name}" in time.'
+            self._refuse(Refusal(503, "adapter_unavailable", message), now)
+        elif self.leg:
+            self._retry_with_adapter(now, may_split)
+        else:
+            self._attempt(now)
+
+    def _retry_with_adapter(self, now: float, may_split: bool = True) -> None:
+        """It keeps its version, since a server may have begun the answer."""
+        if others := self._attempts.untried(now):
+            self._retry(others, now, may_split)
+        else:
+            message = "The model server failed, and no other could load the adapter."
+            self._refuse(Refusal(502, "backend_failed", message), now)
+
+    def _schedule(
+        self, candidates: Sequence[Endpoint], now: float, may_split: bool
+    ) -> tuple[Cycle, Sequence[Endpoint]]:
+        dispatcher = self._dispatcher
+        cycle = Cycle(self.request, candidates, now, dispatcher.rng)
+        cycle.may_split = may_split and self.request.generates and not self.request.split_obstacle
+        cycle.must_split = not dispatcher.handoff.local_fallback
+        cycle.first = not (self._hold or self.leg)
+        try:
+            return cycle, dispatcher.scheduler.schedule(cycle)
+        except Refusal:
+            self.refused_cycle = cycle
+            raise
+
+    def _send_next(self, now: float) -> None:
+        """The next stage, once the one before has ended."""
+        unsent = self._unsent
+        if not unsent:
+            return
+        if any(leg.outcome is None and leg not in unsent for leg in self._helpers):
+            return
+        stage = unsent[0].stage
+        together = stage == "prefill" and self._dispatcher.handoff.concurrent
+        due = [leg for leg in unsent if together or leg.stage == stage]
+        self._unsent, front = unsent[len(due) :], self._front
+        for leg in due:
+            leg.flight, leg.heard_at = self, now
+            front.send(leg)
+
+    def _replace_helper(self, failed: Leg, now: float) -> None:
+        """Plan again without it: with another helper while retries last, and then with none."""
+        attempts = self._attempts
+        again = failed.outcome is not Outcome.REJECTED and attempts.has_retries_left
+        attempts.tried += (failed.endpoint,)
+        others = attempts.untried(now)
+        if others and (again or self._dispatcher.handoff.local_fallback):
+            self._retry(others, now, may_split=again)
+        else:
+            self._refuse(_helper_failure(failed.stage), now)
+
+    def _move_on(self, leg: Leg, now: float) -> bool:
+        """Ends a leg that has a fault and sends the request elsewhere, if it may."""
+        fault = leg.fault or Fault.BROKEN
+        if others := self._alternatives(leg, fault, now):
+            self._dispatcher.ledger.finished(leg, now, _outcome_of(fault, leg))
+            self._retry(others, now)
+        return bool(others)
+
+    def _alternatives(self, leg: Leg, fault: Fault, now: float) -> Sequence[Endpoint]:
+        others, cycle = self._attempts.others_for(leg, fault, now), leg.cycle
+        if len(cycle.results) > 1 or self._helpers:
+            return others
+        return [e for e in cycle.results[leg.profile].picks if e in others] or others
+
+    def _retry(self, others: Sequence[Endpoint], now: float, may_split: bool = True) -> None:
+        self._drop_open_legs(now)
+        try:
+            self._place(others, now, may_split)
+        except Refusal as refusal:
+            if refusal.status == 429 and self._attempts.is_searching:
+                refusal = model_not_found(self.request.client_model or self.request.model)
+            elif refusal.status == 429:  # Filters left nobody, but the cause is the failed server.
+                message = "The model server failed, and no other is eligible."
+                refusal = Refusal(502, "backend_failed", message)
+            self._refuse(refusal, now)
+
+    def _drop_open_legs(self, now: float) -> None:
+        reserved, self._reserved = self._reserved, ()
+        for each in reserved:
+            self._dispatcher.ledger.finished(each, now, Outcome.UNSENT)
+        unsent, self._unsent = self._unsent, ()
+        for leg in (*self._helpers, self.leg):
+            if leg and leg.outcome is None:
+                left = leg not in unsent and self._front.drop(leg)
+                outcome = Outcome.CANCELLED if left else Outcome.UNSENT
+                self._dispatcher.ledger.finished(leg, now, outcome)
+
+    def _refuse(self, refusal: Refusal, now: float) -> None:
+        self._dispatcher.demand.refused(self.request, refusal)
+        self._drop_open_legs(now)
+        front = self._front
+        self._end(now)
+        front.refuse(refusal)
+
+
+def refusal_for(fault: Fault) -> Refusal:
+    """What the client is told when no server has sent an error of its own."""
+    status, code = {
+        Fault.SILENT: (504, "backend_timeout"),
+        Fault.LOCAL: (503, "router_busy"),
+    }.get(fault, (502, "backend_failed"))
+    return Refusal(status, code, f"The model server {fault.value}.")
+
+
+def _fault_of(outcome: Outcome) -> Fault:
+    return Fault.UNREACHABLE if outcome is Outcome.UNSENT else Fault.BROKEN
+
+
+def _outcome_of(fault: Fault, leg: Leg) -> Outcome:
+    if not fault.sent:
+        return Outcome.UNSENT
+    may_have_run = fault in (Fault.BROKEN, Fault.GARBLED, Fault.SILENT)
+    return Outcome.BROKEN if may_have_run or leg.first_token_at is not None else Outcome.REJECTED
+
+
+def _outcome(status: int) -> Outcome:
+    return Outcome.DONE if status < 400 else Outcome.REJECTED
+
+
+def _helper_failure(stage: str) -> Refusal:
+    return Refusal(502, "backend_failed", f"The {stage} server failed, and nothing can stand in.")

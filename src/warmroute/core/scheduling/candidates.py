@@ -1,0 +1,70 @@
+"""Narrows a request's servers to those on which it can run at all."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+from hashlib import sha256
+
+from warmroute.core.api.records import Endpoint
+from warmroute.core.api.request import Refusal, Request, model_not_found, model_unavailable
+from warmroute.core.fleet.fleet import Fleet
+from warmroute.core.fleet.roles import stages
+
+
+def honouring(fleet: Fleet, request: Request, candidates: Sequence[Endpoint]) -> Sequence[Endpoint]:
+    """Those that would not answer with other weights than it names. Raises Refusal."""
+    honours, model = fleet.honours, request.model
+    names_adapter = request.adapter or request.adapter_field_names
+    is_plain = not model or (fleet.servers_list(model) and not fleet.has_unread_lists)
+    if honours is None or (is_plain and not names_adapter):
+        return candidates
+    has_lists = fleet.has_lists
+    if found := [each for each in candidates if honours(each, request, has_lists)]:
+        return found
+    asked, name = request.client_model or model, request.adapter or model
+    listing = [each for each in fleet.endpoints.values() if name in (each.models or ())]
+    if fleet.has_left(model) or any(honours(each, request, has_lists) for each in listing):
+        raise model_unavailable(asked)
+    if not (request.adapter_field_names or fleet.lists(request.adapter)):
+        raise model_not_found(asked)
+    message = "No server of this model would apply the request's adapter on this route."
+    raise Refusal(400, "adapter_not_supported", message)
+
+
+@lru_cache(maxsize=1 << 14)  # More than any fleet has servers.
+def tag(endpoint_id: str) -> str:
+    """Stands for a server in an id that a client gets. It is the same in every router."""
+    return sha256(endpoint_id.encode()).hexdigest()[:12]
+
+
+def holder(fleet: Fleet, request: Request) -> Endpoint | None:
+    """The server with what the request refers to. None if it is unknown or has left the fleet."""
+    servers = fleet.endpoints.items()
+    return next((server for name, server in servers if tag(name) == request.stored_on), None)
+
+
+def only(server: Endpoint, candidates: Sequence[Endpoint]) -> Sequence[Endpoint]:
+    """For a `holder`. Raises Refusal."""
+    if server in candidates:
+        return [server]
+    if server.healthy:
+        message = "The server that has stored this response cannot serve this request's model."
+        raise Refusal(409, "stored_elsewhere", message)
+    message = "The server that has stored this response is not in service."
+    raise Refusal(503, "stored_unavailable", message)
+
+
+def whole(request: Request, candidates: Sequence[Endpoint]) -> Sequence[Endpoint]:
+    """For a request that cannot be split, where decode servers cannot compute a prompt."""
+    if all("decode" in stages(each) for each in candidates):  # This fleet splits nothing.
+        return candidates
+    if found := [each for each in candidates if stages(each) >= {"prefill", "decode"}]:
+        return found
+    raise cannot_split(request)
+
+
+def cannot_split(request: Request) -> Refusal:
+    message = (
+        f"Because of {request.split_obstacle}, this request cannot be split between a prefill "
+        "and a decode server, and no server here runs both."
+    )
+    return Refusal(400, "cannot_split", message)

@@ -1,0 +1,288 @@
+"""From an HTTP request to a started relay: what the proxy and the Envoy picker have in common."""
+
+import asyncio
+import secrets
+from collections.abc import Mapping
+from functools import partial
+from itertools import count
+from time import monotonic
+from typing import Any
+from urllib.parse import unquote
+
+import msgspec
+
+from warmroute.backends.adapters import Adapters
+from warmroute.backends.tokenizing import Tokenizing
+from warmroute.config.settings import Settings
+from warmroute.core import Refusal, Request
+from warmroute.core.api.request import model_not_found
+from warmroute.core.api.team import Team
+from warmroute.core.fleet.readiness import Readiness
+from warmroute.core.lifecycle.lifecycle import Front
+from warmroute.core.scheduling import candidates
+from warmroute.front.aliases import Aliases
+from warmroute.front.budget import Budget, HeldBody
+from warmroute.front.charges import Charges, check_countable
+from warmroute.front.engine_key import EngineKey
+from warmroute.front.keys import NO_TEAM, Keys, wrong_key
+from warmroute.front.permissions import Permissions
+from warmroute.front.relay import Relay
+from warmroute.front.shared import Shared
+from warmroute.front.stored import StoredObjects
+from warmroute.observe.requests.early_refusals import EarlyRefusals
+from warmroute.wire import apis, body, headers, json_size, splitting, weights
+from warmroute.wire.apis import Api
+from warmroute.wire.body import Body
+from warmroute.wire.engines import dialect_at
+
+MAX_REQUEST_ID_BYTES = 256
+# The routes that the router answers by itself.
+_OWN_PATHS = (b"/health", b"/v1/models")
+_ONE_MODEL = b"/v1/models/"
+
+
+class Intake:
+    def __init__(
+        self, settings: Settings, shared: Shared, readiness: Readiness, read_apis: frozenset[str]
+    ) -> None:
+        self.routes = apis.table(settings.allow_route)
+        self.budget = Budget(settings.max_buffered_bytes, settings.max_body_bytes)
+        # The names of the APIs whose bodies are read. A reload may change them.
+        self.read_apis = read_apis
+        # Set if prompts are tokenised before they are placed.
+        self.tokenizing: Tokenizing | None = None
+        # Set if there is a catalog of adapters.
+        self.adapters: Adapters | None = None
+        # None in a sidecar, whose gateway has already chosen the server.
+        self.stored: StoredObjects | None = None
+        # None if clients need no key.
+        self.keys = Keys(settings) if settings.requires_keys else None
+        self.charges = Charges(shared.dispatcher.team_limits)
+        self._permissions = Permissions(shared.dispatcher)
+        self._shared, self._dispatcher, self._readiness = shared, shared.dispatcher, readiness
+        shared.dispatcher.fleet.honours = weights.honours
+        self.refusals = EarlyRefusals(shared.dispatcher, shared.journal, shared.telemetry.usage)
+        self._backend_key = settings.backend_key
+        self.engine_key = None if self.keys else EngineKey(settings, shared.dispatcher.fleet)
+        self._depth, self._max_values = settings.max_json_depth, settings.max_json_values
+        self._aliases = Aliases(shared.dispatcher, self._depth)
+        self._safe_bytes = self._max_values // json_size.MOST_PER_BYTE
+        self._ttft_target = (settings.ttft_target_ms or 0) / 1000
+        self._tpot_target = (settings.tpot_target_ms or 0) / 1000
+        # As unique as a UUID for each request, at a fraction of the cost.
+        self._ids = map((secrets.token_hex(10) + "{:012x}").format, count())
+
+    def find_route(self, target: bytes) -> tuple[Api | None, bytes]:
+        """Also respells the target, so that the server gets the very path that was checked."""
+        path, mark, query = target.partition(b"?")
+        if not path.startswith(b"/"):  # The absolute form. Its host is not ours to contact.
+            path = b"/" + path.partition(b"://")[2].partition(b"/")[2]
+        path = path.rstrip(b"/")
+        return apis.find(self.routes, path), (path or b"/") + mark + query
+
+    def preflight(
+        self, api: Api | None, target: bytes, given: Mapping[bytes, bytes]
+    ) -> tuple[Api | None, bytes]:
+        """For OPTIONS, after `find_route`. Gives PREFLIGHT, which needs no key, if it is one."""
+        if b"origin" not in given or b"access-control-request-method" not in given:
+            return api, target
+        if api:
+            return apis.PREFLIGHT, target
+        if not self.answers(target):
+            return None, target
+        # A model's name may hold anything, so it is never part of a path that we forward.
+        return apis.PREFLIGHT, b"/v1/models"
+
+    def check_key(self, target: bytes, given: dict[bytes, bytes]) -> Team:
+        """Call it if there are `keys`. The client's key is replaced by the backend key, if any."""
+        assert self.keys is not None
+        scheme, _, bearer = given.pop(b"authorization", b"").partition(b" ")
+        other = given.pop(b"x-api-key", b"")
+        team = self.keys.team_of(bearer.strip()) if scheme.lower() == b"bearer" else None
+        team = team or self.keys.team_of(other.strip())
+        if not team and target.partition(b"?")[0] != b"/health":
+            raise wrong_key()
+        if self._backend_key:
+            given[b"authorization"] = b"Bearer " + self._backend_key.encode()
+        return team or NO_TEAM
+
+    def answers(self, target: bytes) -> bool:
+        """Whether it is one of the router's own routes."""
+        path = target.partition(b"?")[0].rstrip(b"/")
+        return path in _OWN_PATHS or path.startswith(_ONE_MODEL)
+
+    def answer(
+        self, method: bytes, target: bytes, given: Mapping[bytes, bytes], team: Team = NO_TEAM
+    ) -> bytes:
+        """The JSON for a request without a route. Raises Refusal, unless it is one of our own."""
+        path = target.partition(b"?")[0]
+        if not self.answers(path):
+            raise self._no_such_route(path)
+        if method not in (b"GET", b"HEAD"):
+            raise Refusal(405, "method_not_allowed", "This route takes GET.")
+        if self.engine_key and path != b"/health":
+            self.engine_key.check(given)
+        if path == b"/v1/models":
+            return msgspec.json.encode({"object": "list", "data": self._models(team)})
+        if path.startswith(_ONE_MODEL):
+            return self._one_model(unquote(path.removeprefix(_ONE_MODEL)), team)
+        if self._readiness.ready:
+            return b'{"status":"ok"}'
+        if self._readiness.draining:
+            raise Refusal(503, "shutting_down", "The router is draining.")
+        raise Refusal(503, "no_endpoints", "No model server is healthy.")
+
+    def read(
+        self,
+        api: Api,
+        method: bytes,
+        target: bytes,
+        given: dict[bytes, bytes],
+        held: HeldBody,
+        team: Team = NO_TEAM,
+    ) -> Relay:
+        """Leaves in `held` the body to forward. Raises Refusal."""
+        began_at = monotonic()
+        if method not in api.methods and (api is not apis.UNKNOWN or method == b"HEAD"):
+            raise Refusal(405, "method_not_allowed", "This route does not take that method.")
+        name = given.get(b"x-request-id")
+        usable = name and len(name) <= MAX_REQUEST_ID_BYTES
+        request = Request(name.decode("latin-1") if name and usable else next(self._ids))
+        request.route, request.headers, request.size = api.path, given, len(held.data)
+        if self.engine_key and api.path in self.engine_key.unguarded:
+            self.engine_key.guard(request)
+        if self.engine_key and self.adapters and api is not apis.PREFLIGHT:
+            self.engine_key.check(given)  # The engine would, but only after an adapter was loaded.
+        request.runs_model, request.generates = api.read_prompts is not None, api.generates
+        request.ttft_target, request.tpot_target = self._ttft_target, self._tpot_target
+        if request.size > self._safe_bytes:
+            json_size.check(held.data, self._max_values)
+        rewrite_to, check = "", None
+        if team.name:
+            headers.confine(given, team)
+            rewrite_to = self._join_team(request, team)
+            check = partial(self._permissions.check_body, team, api, request)
+        elif not headers.OURS.isdisjoint(given):
+            rewrite_to = headers.read_ours(request, self._dispatcher.objectives.priorities)
+        request.decoders_prefill = self._decoders_prefill()
+        rules = splitting.in_vllm if request.decoders_prefill else splitting.in_sglang
+        if api is apis.INVOCATIONS and (named := given.get(headers.SAGEMAKER_ADAPTER, b"").strip()):
+            body.parse(held.data, self._depth)  # Or bad JSON would pass for an empty object.
+            held.data = body.with_model(held.data, named.decode("latin-1"))
+        if api is apis.PREFLIGHT:
+            held.data = b""
+        elif team.models is not None and "{id}" not in api.path:
+            # Whatever the config reads: the model decides which servers the team may reach.
+            kind = given.get(b"content-type", b"")
+            self._permissions.check_unambiguous(api, target, kind, held.data)
+            self._read_body(api, request, held, rules, check, rewrite_to)
+        elif self._reads(api):
+            self._read_body(api, request, held, rules, check, rewrite_to)
+        else:
+            held.data = body.skim(held.data, api, request, self._depth, rules, check)
+        if request.outlives_reply:
+            check_countable(team, request)
+        relay = Relay(self._shared, api, request, held, began_at)
+        if not self.stored:
+            request.stored_path, request.needs_stored_id = "", False
+        elif not api.is_standard:
+            request.may_be_absent = True
+            relay.naming = self.stored.read(api, target, request, team)
+        return relay
+
+    def start(self, relay: Relay, front: Front) -> None:
+        request, task = relay.flight.request, None
+        if request.team and (request.runs_model or relay.api is apis.UNKNOWN):
+            try:
+                self.charges.admit(relay.flight, monotonic())
+            except Refusal as refusal:
+                relay.turn_away(front, refusal.with_traceback(None))
+                return
+        if self.adapters and self.adapters.is_unfit(request.model):
+            task = asyncio.create_task(self.adapters.settled(request.model))
+        elif self.tokenizing and request.prompts:
+            self._dispatcher.fleet.resolve(request)
+            fields = body.parse(relay.body.data, self._depth)
+            task = self.tokenizing.begin(request, relay.api, fields)
+        if self.adapters and self.adapters.reads_folder(request.model):
+            task = asyncio.create_task(self.adapters.settled(request.model, task))
+        if (
+            request.stored_path
+            and self.stored
+            and not candidates.holder(self._dispatcher.fleet, request)
+        ):
+            task = asyncio.create_task(self.stored.find(request, task))
+        relay.start(front, task)
+
+    def stop_holding(self) -> None:
+        """For draining: every request that waits goes on or is refused, and no other will wait."""
+        self._dispatcher.queue.close(monotonic())
+
+    def _reads(self, api: Api) -> bool:
+        """/invocations whatever the config, since its model has to be copied into a header."""
+        if api.name in self.read_apis or api is apis.INVOCATIONS:
+            return True
+        return api is apis.UNKNOWN and bool(self.read_apis)
+
+    def _join_team(self, request: Request, team: Team) -> str:
+        """Gives it what its key decides. Returns the model that a header rewrites it to, if any."""
+        request.team = request.tenant = team.name
+        request.priority = team.priority
+        request.ttft_target = team.ttft_target or request.ttft_target
+        request.tpot_target = team.tpot_target or request.tpot_target
+        if headers.OURS.isdisjoint(request.headers):
+            return ""
+        model = headers.read_within(request, self._dispatcher.objectives.priorities, team)
+        if model and team.models is not None:
+            self._permissions.check_name(team.models, model)
+        return model
+
+    def _read_body(
+        self,
+        api: Api,
+        request: Request,
+        held: HeldBody,
+        rules: splitting.Rules,
+        check: body.Check,
+        rewrite_to: str,
+    ) -> None:
+        data = body.read(held.data, api, request, self._depth, rules, check)
+        held.data = self._rewritten(request, data, rewrite_to)
+        if request.adapter_field:
+            self._dispatcher.fleet.join_adapter_field(request)
+
+    def _decoders_prefill(self) -> bool:
+        """A sidecar's connector is not known here, so the engine behind it tells."""
+        handoff, healthy = self._dispatcher.handoff, self._dispatcher.fleet.healthy
+        if handoff.delegated and healthy:
+            return dialect_at(healthy[0]).name != "sglang"
+        return handoff.local_fallback
+
+    def _rewritten(self, request: Request, data: Body, model: str) -> Body:
+        """`model` is what a header asked for. A rewrite rule comes before it."""
+        if request.model and self._dispatcher.objectives.rewrites:
+            model = self._aliases.target(request, data) or model
+        if not (model and request.model) or model == request.model:
+            return data
+        request.client_model, request.model = request.model, model
+        return body.with_model(data, model)
+
+    def _models(self, team: Team) -> list[Mapping[str, Any]]:
+        entries = self._aliases.models()
+        return entries if team.models is None else self._permissions.visible(team.models, entries)
+
+    def _one_model(self, name: str, team: Team) -> bytes:
+        for entry in self._models(team):
+            if entry["id"] == name:
+                return msgspec.json.encode(entry)
+        raise model_not_found(name)
+
+    def _no_such_route(self, path: bytes) -> Refusal:
+        known = (*self.routes, *_OWN_PATHS)
+        if b"/v1" + path in known:
+            hint = f"Did you mean /v1{path.decode()}? An OpenAI client's base URL must end in /v1."
+        elif path.startswith(b"/v1/v1/") and path[3:] in known:
+            hint = f"Did you mean {path[3:].decode()}? This client adds /v1 to its base URL itself."
+        else:
+            hint = "Other engine routes are closed unless --allow-route names them."
+        return Refusal(404, "unknown_route", f"No such route. {hint}")

@@ -1,0 +1,87 @@
+"""What `warmroute drain` asks of the metrics port: to drain a server, and how far that has come."""
+
+from collections.abc import Callable
+from time import time
+
+from warmroute.core import Endpoint, Refusal
+from warmroute.core.fleet.drains import Drains
+from warmroute.core.fleet.fleet import Fleet
+from warmroute.core.fleet.roles import ROLE_LABEL, stages
+from warmroute.core.sync.state_sync import Sharing
+from warmroute.observe.requests.request_log import Facts
+
+# Enough to show how servers are named.
+_NAMES_SHOWN = 8
+
+
+class Draining:
+    def __init__(self, fleet: Fleet, drains: Drains) -> None:
+        self.sharing: Sharing | None = None
+        self.store_connected: Callable[[], bool] | None = None
+        self._fleet, self._drains = fleet, drains
+
+    def absent(self) -> list[str]:
+        """Drained servers that are not listed now, and will still be drained if they return."""
+        drains = self._drains
+        return [
+            key for key in drains.orders if drains.has(key) and key not in self._fleet.endpoints
+        ]
+
+    def order(self, name: str, drained: bool) -> Facts:
+        """Raises Refusal."""
+        key = self._find(name)
+        endpoint, warnings = self._fleet.endpoints.get(key), []
+        if drained and endpoint and endpoint.healthy and (lost := self._only_home_of(endpoint)):
+            warnings.append(f"it is the last server in service for {', '.join(lost)}")
+        if self.store_connected and not self.store_connected():
+            warnings.append("the store is unreachable, so other replicas will hear of this late")
+        self._drains.order(key, drained, time())
+        return self.progress(key) | {"warnings": warnings}
+
+    def progress(self, name: str) -> Facts:
+        """Raises Refusal."""
+        key = self._find(name)
+        found = [each for each in self._known() if each.id == key]
+        counts = [n for e in found for n in (e.metrics.running, e.metrics.waiting) if n is not None]
+        order, peers = self._drains.orders.get(key), self.sharing.peers if self.sharing else {}
+        return {
+            "id": key,
+            "drained": self._drains.has(key),
+            "state": found[0].health.state.value if found else None,
+            "in_flight": sum(each.in_flight for each in found),
+            "in_engine": int(sum(counts)) if counts else None,
+            "unconfirmed_peers": sum(peer.drains.get(key) != order for peer in peers.values()),
+            "store_connected": self.store_connected() if self.store_connected else None,
+        }
+
+    def _known(self) -> list[Endpoint]:
+        return [*self._fleet.endpoints.values(), *self._fleet.leaving]
+
+    def _find(self, name: str) -> str:
+        listed = [each.id for each in self._known()]
+        if name in listed or name in self._drains.orders:
+            return name
+        for keys in (listed, self._drains.orders):
+            found = sorted({key for key in keys if key.partition("/")[2] == name})
+            if len(found) == 1:
+                return found[0]
+            if found:
+                message = f'Several servers are named "{name}". Say which: {", ".join(found)}.'
+                raise Refusal(409, "ambiguous_server", message)
+        names = [each.name for each in self._known()]
+        shown = ", ".join(names[:_NAMES_SHOWN]) or "none"
+        more = ", and more in /debug/endpoints" * (len(names) > _NAMES_SHOWN)
+        message = f'No server is named "{name}". The router has {shown}{more}.'
+        raise Refusal(404, "unknown_server", message)
+
+    def _only_home_of(self, endpoint: Endpoint) -> list[str]:
+        """Its models and adapters for which no other server could run one of its stages."""
+        others = [each for each in self._fleet.healthy if each is not endpoint]
+
+        def is_covered(model: str) -> bool:
+            homes = [e for e in others if not model or e.models is None or model in e.models]
+            return stages(endpoint) <= set().union(*map(stages, homes))
+
+        lost = [name or "any model" for name in endpoint.models or [""] if not is_covered(name)]
+        role = endpoint.labels.get(ROLE_LABEL)
+        return [f"{name} (as {role})" for name in lost] if role else lost

@@ -1,0 +1,165 @@
+"""The metrics of requests, by model.
+
+To add a family, declare it on `LAYOUT` and add to it in `ModelStats`. To add a label, put it in
+`LABELS` and in the key that `RequestMetrics.of` builds. Each distinct key counts toward the cap.
+"""
+
+from collections.abc import Iterator
+from time import monotonic
+
+from warmroute.core import Outcome
+from warmroute.core.lifecycle.dispatcher import Dispatcher
+from warmroute.core.lifecycle.lifecycle import Flight
+from warmroute.observe.metrics.plugin_metrics import PREFIX
+from warmroute.observe.metrics.series import (
+    OTHER,
+    Histogram,
+    Layout,
+    Number,
+    Row,
+    Series,
+    Split,
+    Tally,
+)
+from warmroute.observe.targets import Verdict, verdict
+
+LABELS = ("model_name", "target_model_name")
+# Room for 2,000 adapters, each under its own name and an alias. A series prints about 20 KB.
+MAX_SERIES = 5000
+# Names that nobody serves have room of their own, so that they cannot crowd out the real ones.
+MAX_UNKNOWN_SERIES = 100
+MAX_LABEL_CHARS = 200
+_OTHER = (OTHER,) * len(LABELS)
+
+SECONDS = (0.005, 0.025, 0.05, 0.1, 0.2, 0.4, 0.6, 1, 1.5, 2, 3, 5, 10, 20, 30, 60, 120, 300, 600)
+PER_TOKEN = (0.001, 0.0025, 0.005, 0.01, 0.02, 0.03, 0.04, 0.05, 0.075, 0.1, 0.2, 0.5, 1, 5)
+_BYTES = tuple(4**n for n in range(3, 14))
+_TOKENS = tuple(2**n for n in range(3, 21))
+
+LAYOUT = Layout()
+
+
+def _histogram(name: str, bounds: tuple[float, ...], meaning: str) -> Histogram:
+    return Histogram(LAYOUT, PREFIX + name, bounds, meaning)
+
+
+_REQUESTS = Number(LAYOUT, PREFIX + "request_total", "counter", "Requests.")
+_ERRORS = Tally(LAYOUT, PREFIX + "request_error_total", "error_code", "Requests that failed.")
+_TARGETS = Split(
+    LAYOUT, "warmroute_targets_total", "outcome", ("met", "missed"), "Requests by latency targets."
+)
+_DURATION = _histogram(
+    "request_duration_seconds", SECONDS, "From a request's last byte to its reply's."
+)
+_TTFT = _histogram("request_ttft_seconds", SECONDS, "Time to the first token of streamed replies.")
+_TPOT = _histogram("request_streaming_tpot_seconds", PER_TOKEN, "Time per token after the first.")
+_NTPOT = _histogram("request_ntpot_seconds", PER_TOKEN, "Duration over output tokens.")
+_REQUEST_BYTES = _histogram("request_size_bytes", _BYTES, "Request bodies.")
+_RESPONSE_BYTES = _histogram("response_size_bytes", _BYTES, "Reply bodies.")
+_INPUT = _histogram("request_input_tokens", _TOKENS, "Prompt tokens, as the server reported them.")
+_OUTPUT = _histogram(
+    "request_output_tokens", _TOKENS, "Output tokens, as the server reported them."
+)
+_CACHED = _histogram("request_cached_tokens", _TOKENS, "Prompt tokens that the server had cached.")
+
+
+class ModelStats(Series):
+    __slots__ = ("key", "open", "overdue", "requests", "target")
+
+    def __init__(self, key: tuple[str, ...]) -> None:
+        super().__init__(LAYOUT, dict(zip(LABELS, key, strict=True)))
+        self.key, self.target = key, key[1]
+        self.requests = 0
+        self.open: set[Flight] = set()
+        # Those of them that have been counted as misses.
+        self.overdue: set[Flight] = set()
+
+    def began(self, flight: Flight) -> None:
+        self.requests += 1
+        self.open.add(flight)
+        _REQUESTS.add(self, 1)
+        _REQUEST_BYTES.add(self, flight.request.size)
+
+    def count_overdue(self, now: float) -> None:
+        """Or a frozen fleet would miss nothing for as long as its clients wait."""
+        for flight in self.open - self.overdue:
+            if verdict(flight, now):
+                self.overdue.add(flight)
+                _TARGETS.add(self, "missed")
+
+    def ended(
+        self, flight: Flight, began_at: float, size: int, error: str, outcome: Verdict | None
+    ) -> None:
+        self.open.discard(flight)
+        if flight in self.overdue:
+            self.overdue.remove(flight)
+        elif outcome:
+            _TARGETS.add(self, outcome)
+        leg = flight.leg
+        if error:
+            _ERRORS.add(self, error)
+        if leg is None or leg.outcome is not Outcome.DONE or leg.finished_at is None:
+            return
+        seconds = leg.finished_at - began_at
+        _DURATION.add(self, seconds)
+        _RESPONSE_BYTES.add(self, size)
+        prompt, output, cached = leg.usage
+        if prompt is not None:
+            _INPUT.add(self, prompt)
+        if cached is not None:
+            _CACHED.add(self, cached)
+        if output:
+            _OUTPUT.add(self, output)
+            _NTPOT.add(self, seconds / output)
+        if leg.first_token_at is not None:
+            _TTFT.add(self, leg.first_token_at - began_at)
+            if (tokens := leg.output_tokens) > 1:
+                _TPOT.add(self, (leg.finished_at - leg.first_token_at) / (tokens - 1))
+
+
+def is_label(text: str) -> bool:
+    return len(text) <= MAX_LABEL_CHARS and text.isprintable()
+
+
+class RequestMetrics:
+    def __init__(self, dispatcher: Dispatcher) -> None:
+        self._dispatcher = dispatcher
+        self._series: dict[tuple[str, ...], ModelStats] = {}
+        self._unknown = 0
+
+    @property
+    def requests(self) -> int:
+        return sum(stats.requests for stats in self._series.values())
+
+    def __iter__(self) -> Iterator[ModelStats]:
+        return iter(self._series.values())
+
+    def has(self, key: tuple[str, ...]) -> bool:
+        return key in self._series
+
+    def of(self, name: str, asked: str) -> ModelStats:
+        """`asked` is the client's name for the model, if that differs."""
+        key: tuple[str, ...] = (asked or name, name)
+        if stats := self._series.get(key):
+            return stats
+        if not all(map(is_label, key)) or len(self._series) >= MAX_SERIES:
+            key = _OTHER
+        elif not self._is_known(name, asked):
+            if self._unknown < MAX_UNKNOWN_SERIES:
+                self._unknown += 1
+            else:
+                key = _OTHER
+        return self._series.get(key) or self._series.setdefault(key, ModelStats(key))
+
+    def rows(self) -> list[Row]:
+        now = monotonic()
+        for stats in self._series.values():
+            if stats.open:
+                stats.count_overdue(now)
+        return [stats.copy() for stats in self._series.values()]
+
+    def _is_known(self, name: str, asked: str) -> bool:
+        fleet, aliases = self._dispatcher.fleet, self._dispatcher.objectives.rewrites
+        # SGLang selects an adapter as base:adapter, but lists the two apart.
+        listed = fleet.lists(name) or all(map(fleet.lists, name.split(":", 1)))
+        return listed and (not asked or asked in aliases)

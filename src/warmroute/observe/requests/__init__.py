@@ -1,0 +1,1 @@
+"""What is kept of single requests: the log, explanations, spans and recordings."""

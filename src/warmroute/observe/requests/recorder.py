@@ -1,0 +1,132 @@
+"""Writes traffic as a trace: times, lengths, adapters and keyed block hashes, and never text.
+
+Now and then a setup line adds the targets, the fleet's sizes and the learned speeds.
+"""
+
+import os
+from collections import deque
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from hashlib import blake2b
+from pathlib import Path
+from statistics import median_low
+from time import monotonic
+from typing import Any
+
+import msgspec
+
+from warmroute.config.settings import Recording
+from warmroute.core import Media
+from warmroute.core.api import hashing
+from warmroute.core.fleet.roles import ROLE_LABEL
+from warmroute.core.lifecycle.dispatcher import Dispatcher
+from warmroute.core.lifecycle.lifecycle import Flight
+from warmroute.observe.line_file import LineFile
+from warmroute.plugins.default_policy.parameters import SEQUENCE_TOKENS
+from warmroute.plugins.default_policy.speeds import learned_speeds
+from warmroute.workload.setup import Setup
+from warmroute.workload.traces import RECORDING, RECORDING_VERSION
+
+BLOCK_TOKENS = 128
+# What an image or other media item stands for.
+MEDIA_TOKENS = 256
+# A recording that is still being written, or whose router died, has a setup line this recent.
+SETUP_SECONDS = 10.0
+# The recorded targets are the medians of this many recent requests.
+TARGET_REQUESTS = 256
+
+
+@contextmanager
+def new_recording(path: Path, max_bytes: int) -> Iterator[Recording]:
+    """Raises OSError, also if the file exists.
+
+    A recording that stays empty is removed, so that a failed start can simply be tried again.
+    """
+    descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL | os.O_APPEND, 0o600)
+    head = {"format": RECORDING, "version": RECORDING_VERSION, "block_tokens": BLOCK_TOKENS}
+    empty_bytes = os.write(descriptor, msgspec.json.encode(head) + b"\n")
+    try:
+        yield Recording(descriptor, max_bytes, monotonic())
+    finally:
+        if os.fstat(descriptor).st_size == empty_bytes:
+            path.unlink(missing_ok=True)
+        os.close(descriptor)
+
+
+class Recorder:
+    def __init__(self, recording: Recording, dispatcher: Dispatcher) -> None:
+        self.file = LineFile(recording.descriptor, "recording", recording.max_bytes)
+        self._recording = recording
+        self._open: dict[Flight, dict[str, Any]] = {}
+        self._last_answer = 1
+        self._dispatcher = dispatcher
+        self._targets: deque[tuple[float, float]] = deque(maxlen=TARGET_REQUESTS)
+        self._setup_at = monotonic()
+
+    def started(self, flight: Flight) -> None:
+        request, key = flight.request, self._recording.key
+        data = b"".join(
+            (part.digest * MEDIA_TOKENS)[: MEDIA_TOKENS * 4] if isinstance(part, Media) else part
+            for prompt in request.prompts
+            for part in prompt
+        )
+        if not (data and self.file.open):
+            return
+        root = hashing.root(request.model, request.cache_salt)
+        chain = hashing.chain(data, root, BLOCK_TOKENS * 4, len(data))
+        keyed = (blake2b(block.to_bytes(8), key=key, digest_size=6).digest() for block in chain)
+        self._open[flight] = {
+            "timestamp": round((monotonic() - self._recording.began_at) * 1000, 3),
+            "input_length": -(-len(data) // 4),
+            "hash_ids": [*map(int.from_bytes, keyed)],
+        }
+
+    def ended(self, flight: Flight) -> None:
+        """A request that the router refused was demand too, and gets the last answer's length."""
+        row, leg = self._open.pop(flight, None), flight.leg
+        answer = leg and leg.output_tokens
+        if row and not flight.error.startswith("4"):
+            self._last_answer = answer or self._last_answer
+            row |= {"adapter": flight.request.catalog_name or flight.request.adapter}
+            row["output_length"] = self._last_answer
+            self.file.write(row)
+            self._targets.append((flight.request.ttft_target, flight.request.tpot_target))
+            if monotonic() - self._setup_at >= SETUP_SECONDS:
+                self._write_setup()
+
+    def close(self) -> None:
+        if self._targets:
+            self._write_setup()
+        self.file.close()
+
+    def _write_setup(self) -> None:
+        self._setup_at = monotonic()
+        by_model = learned_speeds(self._dispatcher.scheduler.plugins, any_load=True)
+        learned = max(by_model.values(), key=lambda each: each.samples, default=None)
+        servers = [
+            endpoint
+            for endpoint in self._dispatcher.fleet.endpoints.values()
+            if endpoint.healthy and (not learned or endpoint.name in learned.paces)
+        ]
+        setup = Setup(
+            ttft_target_ms=_usual(ttft * 1000 for ttft, _ in self._targets),
+            tpot_target_ms=_usual(tpot * 1000 for _, tpot in self._targets),
+            models=len(by_model),
+            servers=len(servers),
+            prefill_servers=sum(each.labels.get(ROLE_LABEL) == "prefill" for each in servers),
+            cache_tokens=int(_usual(each.metrics.cache_tokens for each in servers)),
+            block_tokens=int(_usual(each.metrics.block_tokens for each in servers)),
+            adapter_slots=int(_usual(each.metrics.max_adapters for each in servers)),
+        )
+        if learned:
+            speeds = {f"{name}_seconds": each for name, each in learned.speeds._asdict().items()}
+            speeds["sequence_seconds"] = SEQUENCE_TOKENS * learned.speeds.context_token
+            setup = msgspec.structs.replace(
+                setup, samples=learned.samples, batch_tokens=round(learned.batch_tokens), **speeds
+            )
+        self.file.write(setup)
+
+
+def _usual(values: Iterable[float]) -> float:
+    """The median of those that are known, or 0."""
+    return median_low([value for value in values if value] or [0])

@@ -1,0 +1,1 @@
+"""The last few minutes, what is wrong, and the dashboard that shows both."""

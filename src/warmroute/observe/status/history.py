@@ -1,0 +1,141 @@
+"""The last few minutes of all workers' requests, for the dashboard. The first worker keeps it."""
+
+from collections import Counter, deque
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from time import time
+
+from warmroute.core import Endpoint
+from warmroute.observe.requests.request_log import Facts, Kind
+from warmroute.observe.status.activity import Report, Stuck, Timing
+from warmroute.report.stats import spread
+
+STEP_SECONDS = 2.0
+# In steps: what the charts show, what tables and troubles go by, and what counts as now.
+POINTS, WINDOW_STEPS, NOW_STEPS = 150, 30, 5
+# Requests that a server's hit rate covers.
+HIT_MEMORY = 50
+
+
+@dataclass
+class Tally:
+    """The requests of one model, of one team, or of all."""
+
+    ended: int = 0
+    met: int = 0
+    # Stuck requests that have a target are among these.
+    missed: int = 0
+    failed: int = 0
+    stuck: int = 0
+    # By error code.
+    failures: Counter[str] = field(default_factory=Counter)
+    rejections: Counter[str] = field(default_factory=Counter)
+
+    @property
+    def attainment(self) -> float | None:
+        return self.met / (self.met + self.missed) if self.met or self.missed else None
+
+    def add(self, kind: Kind, count: int) -> None:
+        _, _, grade, verdict, error = kind
+        self.ended += count
+        self.met += count * (verdict == "met")
+        self.missed += count * (verdict == "missed")
+        if grade in ("failed", "abandoned"):
+            self.failed += count
+            self.failures[error] += count
+        elif grade == "rejected":
+            self.rejections[error] += count
+
+    def add_stuck(self, stuck: Stuck, count: int) -> None:
+        self.stuck += count
+        self.missed += count * stuck.has_target
+
+
+@dataclass
+class Period:
+    """What happened in a step, or in several."""
+
+    seconds: float = 0.0
+    ended: Counter[Kind] = field(default_factory=Counter)
+    timings: list[Timing] = field(default_factory=list)
+    # By server id.
+    answers: Counter[str] = field(default_factory=Counter)
+    failures: Counter[str] = field(default_factory=Counter)
+
+
+class History:
+    def __init__(self) -> None:
+        self.step_seconds = STEP_SECONDS
+        self.points: deque[Facts] = deque(maxlen=POINTS)
+        # The latest of each worker that answered.
+        self.reports: Sequence[Report] = ()
+        self._steps: deque[tuple[float, Period]] = deque(maxlen=WINDOW_STEPS)
+        self._totals: dict[Endpoint, tuple[int, int]] = {}
+
+    def add(self, reports: Sequence[Report], servers: Mapping[str, Endpoint], now: float) -> None:
+        """Call it every `step_seconds`."""
+        step = Period(now - self._steps[-1][0] if self._steps else self.step_seconds)
+        for report in reports:
+            step.ended.update(report.ended)
+            step.timings += report.timings
+        totals = {each: (each.health.answers, each.health.failures) for each in servers.values()}
+        for server, (answers, failures) in totals.items():
+            old_answers, old_failures = self._totals.get(server, (0, 0))
+            step.answers[server.id] = answers - old_answers
+            step.failures[server.id] = failures - old_failures
+        for timing in step.timings:
+            if timing.cached_tokens is not None and (prefiller := servers.get(timing.prefiller)):
+                self._count_hits(prefiller, timing.cached_tokens, timing.prompt_tokens or 0)
+        self.reports, self._totals = reports, totals
+        self._steps.append((now, step))
+        self.points.append({"time": time(), **self.figures(step)})
+
+    def last(self, steps: int, now: float) -> Period:
+        whole, since = Period(), now - (steps + 0.5) * self.step_seconds
+        for ended_at, step in list(self._steps)[-steps:]:
+            if ended_at > since:
+                whole.seconds += step.seconds
+                whole.ended.update(step.ended)
+                whole.timings += step.timings
+                whole.answers.update(step.answers)
+                whole.failures.update(step.failures)
+        return whole
+
+    def stuck(self) -> Iterator[tuple[Stuck, int]]:
+        return (pair for report in self.reports for pair in report.stuck.items())
+
+    def figures(self, period: Period) -> Facts:
+        """Of all requests. None means that there was nothing to measure."""
+        tally = _tally(period.ended.items(), self.stuck())
+        seconds = period.seconds
+        return {
+            "attainment": tally.attainment,
+            "ttft_ms": spread([each.ttft_ms for each in period.timings]),
+            "tpot_ms": spread([each.tpot_ms for each in period.timings]),
+            "requests_per_second": tally.ended / seconds if seconds else None,
+            "failures_per_second": tally.failed / seconds if seconds else None,
+            "ended": tally.ended,
+            "missed": tally.missed,
+            "failed": tally.failed,
+            "stuck": tally.stuck,
+            "open": sum(report.open for report in self.reports),
+            "waiting": sum(report.waiting for report in self.reports),
+        }
+
+    def hit_rate(self, endpoint: Endpoint) -> float | None:
+        cached, prompt = endpoint.state.get(self, (0.0, 0.0))
+        return cached / prompt if prompt else None
+
+    def _count_hits(self, endpoint: Endpoint, cached_tokens: int, prompt_tokens: int) -> None:
+        keep = 1 - 1 / HIT_MEMORY
+        cached, prompt = endpoint.state.get(self, (0.0, 0.0))
+        endpoint.state[self] = keep * cached + cached_tokens, keep * prompt + prompt_tokens
+
+
+def _tally(ended: Iterable[tuple[Kind, int]], stuck: Iterable[tuple[Stuck, int]]) -> Tally:
+    tally = Tally()
+    for kind, count in ended:
+        tally.add(kind, count)
+    for each, count in stuck:
+        tally.add_stuck(each, count)
+    return tally

@@ -1,0 +1,183 @@
+"""How the servers, models and teams stand, as plain data. `troubles.py` judges it."""
+
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from statistics import median
+
+from warmroute.core import Endpoint, Request
+from warmroute.core.api.health_state import State
+from warmroute.core.autoscaling.demand import BOTH
+from warmroute.core.fleet.roles import ROLE_LABEL
+from warmroute.core.lifecycle.dispatcher import Dispatcher
+from warmroute.observe.status.history import WINDOW_STEPS, History, Period, Tally
+from warmroute.plugins.default_policy.speeds import learned_speeds
+
+
+@dataclass
+class Server:
+    """Counts are of the window."""
+
+    name: str
+    model: str = ""
+    role: str = BOTH
+    state: State = State.IN_SERVICE
+    # Why it is in that state, and for how long it has been.
+    reason: str = ""
+    state_seconds: float | None = None
+    answers: int = 0
+    failures: int = 0
+    # Of the requests of its model and role.
+    share: float | None = None
+    # As a multiple of the median server's: 0.1 is ten times slower.
+    speed: float | None = None
+    ttft_ms: float | None = None
+    in_flight: int = 0
+    stuck: int = 0
+    queued: float | None = None
+    kv_usage: float | None = None
+    hit_rate: float | None = None
+
+
+@dataclass
+class Pool:
+    """The servers of one model and role."""
+
+    role: str = BOTH
+    desired: int | None = None
+    ready: int = 0
+    present: int = 0
+
+
+@dataclass
+class Model:
+    # Empty for servers that list none, and for requests that name none that is known.
+    name: str
+    pools: list[Pool] = field(default_factory=list)
+    tally: Tally = field(default_factory=Tally)
+    # The default policy's, if that is in use.
+    policy_mode: str | None = None
+
+
+@dataclass
+class Situation:
+    window_seconds: float = 60.0
+    servers: list[Server] = field(default_factory=list)
+    models: list[Model] = field(default_factory=list)
+    teams: dict[str, Tally] = field(default_factory=dict)
+    # By adapter: why it cannot be loaded.
+    adapter_troubles: dict[str, str] = field(default_factory=dict)
+    # By path: what the file holds, and why it was not reloaded.
+    refused_files: Mapping[str, tuple[str, str]] = field(default_factory=dict)
+    store_lost: bool = False
+    silent_workers: int = 0
+
+
+def survey(
+    dispatcher: Dispatcher, history: History, speeds: Mapping[Endpoint, float], now: float
+) -> Situation:
+    """Its caller adds `refused_files` and `silent_workers`."""
+    window, fleet = history.last(WINDOW_STEPS, now), dispatcher.fleet
+    servers = _servers([*fleet.endpoints.values(), *fleet.leaving], history, window, speeds, now)
+    by_model, by_team = defaultdict[str, Tally](Tally), defaultdict[str, Tally](Tally)
+    desired = dispatcher.demand.desired()
+    named = {server.model for server in servers} | {name for name, _ in desired} | {""}
+
+    def of_model(name: str) -> Tally:
+        """Servers may list one model under several names, and it is shown under the first."""
+        return by_model[name if name in named else fleet.groups.of(Request(base_model=name)).name]
+
+    for kind, count in window.ended.items():
+        model_name, team, grade, *_ = kind
+        by_team[team].add(kind, count)
+        if grade != "rejected":
+            of_model(model_name).add(kind, count)
+    for stuck, count in history.stuck():
+        of_model(stuck.model).add_stuck(stuck, count)
+        by_team[stuck.team].add_stuck(stuck, count)
+    models = _models(servers, desired, by_model)
+    learned = learned_speeds(dispatcher.scheduler.plugins)
+    for model in models:
+        model.policy_mode = learned[model.name].mode.value if model.name in learned else None
+    reports = history.reports
+    return Situation(
+        WINDOW_STEPS * history.step_seconds,
+        servers,
+        models,
+        {name: tally for name, tally in by_team.items() if name},
+        {name: why for report in reports for name, why in report.adapter_troubles.items()},
+        store_lost=any(report.store_connected is False for report in reports),
+    )
+
+
+def base_model_of(endpoint: Endpoint) -> str:
+    """Remembered for as long as its list is the same, since that may have 1,000 adapters."""
+    listed, name = endpoint.state.get(base_model_of, (None, ""))
+    if listed is not endpoint.models:
+        entries = (endpoint.models or {}).items()
+        name = min((name for name, entry in entries if not entry.get("parent")), default="")
+        endpoint.state[base_model_of] = endpoint.models, name
+    return str(name)
+
+
+def _servers(
+    endpoints: Sequence[Endpoint],
+    history: History,
+    window: Period,
+    speeds: Mapping[Endpoint, float],
+    now: float,
+) -> list[Server]:
+    ttfts = defaultdict(list)
+    for timing in window.timings:
+        if timing.ttft_ms is not None:
+            ttfts[timing.server].append(timing.ttft_ms)
+    stuck = Counter[str]()
+    for where, count in history.stuck():
+        stuck[where.server] += count
+    pools = defaultdict(list)
+    for endpoint in endpoints:
+        health, metrics, key = endpoint.health, endpoint.metrics, endpoint.id
+        server = Server(
+            endpoint.name,
+            base_model_of(endpoint),
+            endpoint.labels.get(ROLE_LABEL) or BOTH,
+            health.state,
+            endpoint.trouble,
+            now - health.since if health.since > 0 else None,
+            window.answers[key],
+            window.failures[key],
+            speed=speeds.get(endpoint),
+            ttft_ms=median(ttfts[key]) if ttfts[key] else None,
+            in_flight=endpoint.in_flight,
+            stuck=min(stuck[key], endpoint.in_flight),
+            queued=metrics.waiting,
+            kv_usage=metrics.kv_usage,
+            hit_rate=history.hit_rate(endpoint) if window.answers[key] else None,
+        )
+        pools[server.model, server.role].append(server)
+    for pool in pools.values():
+        _compare(pool)
+    return [server for pool in pools.values() for server in pool]
+
+
+def _compare(pool: Sequence[Server]) -> None:
+    """Sets each server's share. Once the traffic has stopped, no speed is current."""
+    total = sum(server.answers + server.failures for server in pool)
+    for server in pool:
+        server.share = (server.answers + server.failures) / total if total else None
+        server.speed = server.speed if total else None
+
+
+def _models(
+    servers: Sequence[Server], desired: Mapping[tuple[str, str], int], tallies: Mapping[str, Tally]
+) -> list[Model]:
+    pools = {(name, role): Pool(role, count) for (name, role), count in desired.items() if role}
+    for server in servers:
+        if server.state is not State.REMOVED:
+            pool = pools.setdefault((server.model, server.role), Pool(server.role))
+            pool.present += 1
+            pool.ready += server.state in (State.IN_SERVICE, State.ON_TRIAL)
+    models = {name: Model(name, tally=tally) for name, tally in tallies.items()}
+    for (name, _), pool in sorted(pools.items()):
+        models.setdefault(name, Model(name)).pools.append(pool)
+    return list(models.values())

@@ -1,0 +1,129 @@
+"""Everything that the dashboard shows besides requests, as `/debug/status` gives it."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from time import monotonic, time
+
+from warmroute.config.settings import Settings
+from warmroute.core.fleet.models import unversioned_name
+from warmroute.core.lifecycle.dispatcher import Dispatcher
+from warmroute.observe.metrics.server_metrics import ServerMetrics
+from warmroute.observe.requests.request_log import Facts
+from warmroute.observe.status.activity import Report
+from warmroute.observe.status.alerts import Onsets, Trouble, find, told
+from warmroute.observe.status.history import NOW_STEPS, History, Tally
+from warmroute.observe.status.snapshot import Situation, survey
+from warmroute.plugins.producers.lora_placement import LoraPlacement
+
+VERSION = 1
+
+
+class Status:
+    def __init__(
+        self,
+        dispatcher: Dispatcher,
+        servers: ServerMetrics,
+        settings: Settings,
+        workers: int,
+        refused_files: Mapping[Path, tuple[str, str]],
+    ) -> None:
+        self.history = History()
+        # The names in the teams file, so that a team without traffic is listed too.
+        self.team_names: Sequence[str] = ()
+        self._dispatcher, self._servers, self._settings = dispatcher, servers, settings
+        self._workers, self._refused_files = workers, refused_files
+        self._onsets = Onsets()
+        self._started_at = time()
+
+    def add(self, reports: Sequence[Report]) -> None:
+        """Once a step, with or without a reader, so that each trouble is dated."""
+        self.history.add(reports, self._dispatcher.fleet.endpoints, monotonic())
+        self._judge()
+
+    def troubles(self) -> Facts:
+        return self._troubles(self._judge()[1])
+
+    def everything(self, catalog: Sequence[Facts]) -> Facts:
+        """`catalog` has the rows of `/admin/adapters`."""
+        (situation, current), history, settings = self._judge(), self.history, self._settings
+        teams = {name: Tally() for name in self.team_names} | situation.teams
+        return self._troubles(current) | {
+            "started_at": self._started_at,
+            "step_seconds": history.step_seconds,
+            "now_seconds": NOW_STEPS * history.step_seconds,
+            "window_seconds": situation.window_seconds,
+            "ttft_target_ms": settings.ttft_target_ms or None,
+            "tpot_target_ms": settings.tpot_target_ms or None,
+            "now": history.figures(history.last(NOW_STEPS, monotonic())),
+            "history": list(history.points),
+            "servers": situation.servers,
+            "models": [
+                {"name": each.name, "pools": each.pools} | _counts(each.tally)
+                for each in situation.models
+            ],
+            "teams": [{"name": name} | _counts(tally) for name, tally in teams.items()],
+            "adapters": self._adapters(catalog, situation.adapter_troubles),
+        }
+
+    def _judge(self) -> tuple[Situation, list[Trouble]]:
+        situation = survey(self._dispatcher, self.history, self._servers.speeds, monotonic())
+        now = time()
+        situation.refused_files = {str(path): why for path, why in self._refused_files.items()}
+        situation.silent_workers = self._workers - len(self.history.reports)
+        return situation, self._onsets.update(find(situation, now), now)
+
+    def _troubles(self, current: Sequence[Trouble]) -> Facts:
+        ended = self._onsets.ended()
+        return {"version": VERSION, "time": time(), "troubles": told(current), "ended": ended}
+
+    def _adapters(self, catalog: Sequence[Facts], errors: Mapping[str, str]) -> list[Facts]:
+        """Those of the catalog, those that servers list, and those that they are seen to run."""
+        homes = self._homes()
+        bases: Facts = dict.fromkeys(homes)
+        for endpoint in self._dispatcher.fleet.endpoints.values():
+            listed = endpoint.models or {}
+            bases |= {name: listed[name].get("parent") for name in listed.keys() - bases.keys()}
+        rows = {}
+        for name, base in bases.items():
+            if (base or name in homes) and not unversioned_name(name):
+                where = homes.get(name, {})
+                state = "ready" if where else "idle"
+                rows[name] = _adapter(name, state, list(where), sum(where.values()), None)
+        for each in catalog:
+            name, error = each["name"], errors.get(each["name"])
+            rows[name] = _adapter(name, each["state"], each["servers"], each["in_flight"], error)
+        return list(rows.values())
+
+    def _homes(self) -> dict[str, dict[str, int]]:
+        """By adapter, then by server in service: the requests in flight where it is loaded."""
+        dispatcher = self._dispatcher
+        trackers = [p for p in dispatcher.scheduler.plugins if isinstance(p, LoraPlacement)]
+        homes = defaultdict[str, dict[str, int]](dict)
+        for endpoint in dispatcher.fleet.healthy:
+            loaded = dict.fromkeys(endpoint.metrics.running_adapters, 0)
+            if trackers and (placement := trackers[0].placements.get(endpoint)):
+                loaded = dict.fromkeys(placement.loaded, 0) | placement.active
+            for name, in_flight in loaded.items():
+                homes[name][endpoint.name] = in_flight
+        return dict(homes)
+
+
+def _adapter(name: str, state: str, servers: list[str], in_flight: int, error: str | None) -> Facts:
+    return {
+        "name": name,
+        "state": state,
+        "servers": servers,
+        "in_flight": in_flight,
+        "error": error,
+    }
+
+
+def _counts(tally: Tally) -> Facts:
+    return {
+        "ended": tally.ended,
+        "attainment": tally.attainment,
+        "failed": tally.failed,
+        "rejected": tally.rejections.total(),
+        "stuck": tally.stuck,
+    }
