@@ -19,7 +19,7 @@ from tests import processes
 from tests.real.cluster import valkey
 from warmroute.config.loader import preset_text
 from warmroute.core import Usage
-from warmroute.core.sync.state_sync import Sharing
+from warmroute.core.sync.state_sync import StateSync
 from warmroute.testing import Router, endpoint, request
 
 SERVERS, PROMPT_BYTES, TTFT_TARGET, TPOT_TARGET = 8, 1000, 2.0, 0.05
@@ -35,7 +35,7 @@ PROXIED_REQUESTS = 4000
 def replica(name):
     size = {"models": ["base"], "cache_tokens": CACHE_TOKENS, "block_tokens": 16}
     router = Router(preset_text("default"), [endpoint(str(n), **size) for n in range(SERVERS)])
-    return router, Sharing(name, router.dispatcher, lambda: None)
+    return router, StateSync(name, router.dispatcher, lambda: None)
 
 
 def messages(first_token_batches, end_batches, tokens):

@@ -15,7 +15,7 @@ import msgspec
 with atheris.instrument_imports(include=["warmroute"]):
     from tests import odd_peer
     from tests.extproc.wire import Wire, echo, frame
-    from warmroute.cluster.cipher import Seal
+    from warmroute.cluster.cipher import Cipher
     from warmroute.config import ConfigError, adapters, document, teams
     from warmroute.core import Refusal, Request
     from warmroute.core.api.request import NOT_GIVEN
@@ -196,9 +196,12 @@ def usage(data):
                 asked = body.parse(asking, 32)
                 assert asked["stream_options"]["include_usage"] is True
                 assert len(asked) <= len(fields) + 1 and asked["stream"]
-    hider, end = hidden_usage.Hider(), verdicts.whole_events_end(stream[: len(stream) // 2])
-    relayed = hider.feed(stream[:end], False) + hider.feed(stream[end:], True)
-    assert not hider.held
+    usage_stripper, end = (
+        hidden_usage.UsageStripper(),
+        verdicts.whole_events_end(stream[: len(stream) // 2]),
+    )
+    relayed = usage_stripper.feed(stream[:end], False) + usage_stripper.feed(stream[end:], True)
+    assert not usage_stripper.held
     assert relayed == stream or b'"usage"' in stream
 
 
@@ -237,7 +240,7 @@ def peers(data):
     elif data:
         messages = odd_peer.edited([])
         with suppress(ValueError):
-            messages[data[0] % len(messages)] = Seal(["none", "k"], "").open(data[1:])
+            messages[data[0] % len(messages)] = Cipher(["none", "k"], "").open(data[1:])
         odd_peer.survives(messages)
 
 
@@ -308,7 +311,7 @@ SEEDS = {
     peers: [
         b"\0\0\x09\x0c\0\x40\x02",
         *(bytes([3 + n]) + message for n, message in enumerate(odd_peer.edited([]))),
-        b"\3" + Seal(["k"], "").close(b""),
+        b"\3" + Cipher(["k"], "").close(b""),
     ],
     teams_file: [TEAMS.encode()],
     adapters_file: [ADAPTERS],

@@ -195,7 +195,7 @@ class Running:
         """Everything that requests held has been given back."""
         await until(lambda: not any(self.in_flight))
         await until(
-            lambda: self.runtime.intake.budget.free == self.runtime.settings.max_buffered_bytes
+            lambda: self.runtime.handler.budget.free == self.runtime.settings.max_buffered_bytes
         )
         assert not any(endpoint.legs for endpoint in self.endpoints)
 

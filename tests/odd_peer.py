@@ -15,7 +15,7 @@ from warmroute.core.api.faults import Fault
 from warmroute.core.api.team import Team
 from warmroute.core.fleet.drains import Drains
 from warmroute.core.sync.messages import Ask, Message
-from warmroute.core.sync.state_sync import BUSY_EVENTS, SILENCE_SECONDS, Sharing
+from warmroute.core.sync.state_sync import BUSY_EVENTS, SILENCE_SECONDS, StateSync
 from warmroute.testing import Router, endpoint, request
 
 ODD_VALUES = [
@@ -29,7 +29,7 @@ TARGETS = {"stream": True, "ttft_target": 2.0, "tpot_target": 0.05}
 def replica(name):
     idle = {"models": ["base"], "adapters": ["x"], "max_adapters": 2, "cache_tokens": 4096}
     router = Router(CONFIG, [endpoint(n, **idle) for n in "abc"])
-    router.sharing = Sharing(name, router.dispatcher, lambda: None)
+    router.sharing = StateSync(name, router.dispatcher, lambda: None)
     router.drains = Drains(router.fleet)
     router.sharing.share_drains(router.drains)
     router.dispatcher.team_limits.use([Team("search", tokens_per_minute=60_000)], 0.0)

@@ -41,11 +41,11 @@ class Contest:
         self._guess, self._requests = guess, None
         self.leader, self.capacity = None, None
         # For each entry, the last rate that it ran at and its margin there.
-        self.standing = {}
+        self.health_state = {}
 
     def enter(self, entries):
         """Every entry either fails at the leader's capacity, or has its own searched."""
-        entries = [entry for entry in entries if entry not in self.standing]
+        entries = [entry for entry in entries if entry not in self.health_state]
         while entries and not self.leader:
             self._search(entries.pop(0), self._guess, None)
         while entries:
@@ -53,10 +53,10 @@ class Contest:
             for entry in entries:
                 run = self._experiment(entry)
                 points[entry] = run.attempt(entry.config, rate)
-                self.standing[entry] = rate, run.trial(points[entry]).margin
-            entries = [entry for entry in entries if self.standing[entry][1] >= 0]
+                self.health_state[entry] = rate, run.trial(points[entry]).margin
+            entries = [entry for entry in entries if self.health_state[entry][1] >= 0]
             if entries:
-                best = max(entries, key=self.standing.get)
+                best = max(entries, key=self.health_state.get)
                 entries.remove(best)
                 self._search(best, rate, points[best])
             # Those that were level with it would only repeat their run.
@@ -69,14 +69,14 @@ class Contest:
             self.enter([self.leader._replace(batch_tokens=size)])
 
     def ranked(self):
-        return sorted(self.standing, key=self.standing.get, reverse=True)
+        return sorted(self.health_state, key=self.health_state.get, reverse=True)
 
     def _search(self, entry, guess, point):
         run = self._experiment(entry)
         step = {"step": PRECISION} if point else {}
         found, _ = run.capacity(entry.config, guess, at_guess=point, **step)
         print(f"  {entry.name}, {entry.batch_tokens}: {found}", file=sys.stderr, flush=True)
-        self.standing[entry] = found.rate or 0.0, 0.0
+        self.health_state[entry] = found.rate or 0.0, 0.0
         if found.rate and found.rate > (self.capacity or 0):
             self.leader, self.capacity, self._requests = entry, found.rate, int(found.length)
 

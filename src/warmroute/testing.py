@@ -9,7 +9,7 @@ from warmroute.config import load_text
 from warmroute.core import Endpoint, Leg, Metrics, Outcome, Refusal, Request, Usage
 from warmroute.core.api.records import NO_USAGE
 from warmroute.core.lifecycle.dispatcher import Dispatcher
-from warmroute.core.lifecycle.lifecycle import Flight
+from warmroute.core.lifecycle.lifecycle import RequestLifecycle
 
 __all__ = ["Call", "Router", "endpoint", "kept", "request", "scores"]
 
@@ -59,7 +59,7 @@ class Call:
         self.headers: dict[str, str] = {}
         self._router = router
         self._responded = False
-        self.flight = Flight(router.dispatcher, request, self)
+        self.flight = RequestLifecycle(router.dispatcher, request, self)
         self.flight.start(router.now)
 
     @property

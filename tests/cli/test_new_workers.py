@@ -102,7 +102,7 @@ def test_a_frozen_worker_is_replaced_and_its_waiting_connections_are_served(flee
 
 
 async def test_a_worker_has_longer_to_start_than_to_answer():
-    heart = heartbeat.Pulse()
+    heart = heartbeat.Heartbeat()
     assert not heart.has_stopped(heartbeat.START_SECONDS - 1)
     heart.beat()
     assert not heart.has_stopped(1)

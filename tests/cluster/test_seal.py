@@ -7,14 +7,14 @@ from hypothesis import strategies as st
 from tests.core.sync.test_sharing import SECRET, Replica, plugin
 from tests.processes import ROOT
 from tests.released.write import replica
-from warmroute.cluster.cipher import Seal
+from warmroute.cluster.cipher import Cipher
 from warmroute.config import store_keys
 
 OLD, NEW = "0" * 32, "1" * 64
 
 
-def seal(*keys, channel="warmroute"):
-    return Seal(keys, channel)
+def cipher(*keys, channel="warmroute"):
+    return Cipher(keys, channel)
 
 
 def message_about(prompt):
@@ -26,38 +26,38 @@ def message_about(prompt):
 
 def test_a_reader_cannot_find_a_guessed_prompt_or_tell_that_one_was_repeated():
     message, hashes = message_about(SECRET)
-    first, second = seal(NEW).close(message), seal(NEW).close(message)
-    assert hashes[:8] in seal().close(message)
+    first, second = cipher(NEW).close(message), cipher(NEW).close(message)
+    assert hashes[:8] in cipher().close(message)
     assert hashes[:8] not in first
     assert not any(first[at : at + 8] in second for at in range(len(first) - 8))
-    assert seal(NEW).open(first) == seal(NEW).open(second) == message
+    assert cipher(NEW).open(first) == cipher(NEW).open(second) == message
 
 
 def test_a_message_s_size_hides_the_length_of_a_prompt_of_up_to_10000_tokens():
     messages = Replica("1").sharing.take(), message_about("Hi")[0], message_about("x" * 40_000)[0]
-    assert len({len(seal(NEW).close(message)) for message in messages}) == 1
+    assert len({len(cipher(NEW).close(message)) for message in messages}) == 1
 
 
 @given(st.binary(max_size=3000), st.integers(0), st.integers(1, 255))
 def test_a_message_opens_whole_and_no_changed_or_shortened_one_does(message, place, change):
-    sealed = bytearray(seal(NEW).close(message))
-    assert seal(OLD, NEW).open(bytes(sealed)) == message
+    sealed = bytearray(cipher(NEW).close(message))
+    assert cipher(OLD, NEW).open(bytes(sealed)) == message
     place %= len(sealed)
     sealed[place] ^= change
     for spoilt in (sealed, sealed[:place]):
         with pytest.raises(ValueError, match=r"is (not )?encrypted"):
-            seal(NEW).open(bytes(spoilt))
+            cipher(NEW).open(bytes(spoilt))
 
 
-@pytest.mark.parametrize("sender", [seal(), seal(OLD), seal(NEW, channel="another pool")])
+@pytest.mark.parametrize("sender", [cipher(), cipher(OLD), cipher(NEW, channel="another pool")])
 def test_a_message_from_outside_the_group_is_refused(sender):
     with pytest.raises(ValueError, match=r"is (not )?encrypted"):
-        seal(NEW).open(sender.close(b"drain everything"))
+        cipher(NEW).open(sender.close(b"drain everything"))
 
 
 @pytest.mark.parametrize("before", ["none", OLD])
 def test_replicas_one_step_apart_in_a_change_of_key_hear_each_other(before):
-    steps = [seal(before), seal(before, NEW), seal(NEW, before), seal(NEW)]
+    steps = [cipher(before), cipher(before, NEW), cipher(NEW, before), cipher(NEW)]
     for earlier, later in pairwise(steps):
         assert later.open(earlier.close(b"news")) == earlier.open(later.close(b"news")) == b"news"
 
@@ -65,7 +65,7 @@ def test_replicas_one_step_apart_in_a_change_of_key_hear_each_other(before):
 def test_the_first_step_of_an_upgrade_reads_the_messages_of_a_release_without_keys():
     router, sharing = replica("newcomer", "risk-picker")
     for line in (ROOT / "tests/released/files/peer-messages.hex").read_text().split():
-        sharing.receive(seal("none", NEW).open(bytes.fromhex(line)), router.now)
+        sharing.receive(cipher("none", NEW).open(bytes.fromhex(line)), router.now)
     assert (sharing.unreadable, router.fleet.endpoints["default/b"].in_flight) == (0, 1)
 
 

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from warmroute.loadgen import call as module
 from warmroute.loadgen.call import TOO_LONG, Call
-from warmroute.loadgen.request_spec import Ask
+from warmroute.loadgen.request_spec import RequestSpec
 from warmroute.loadgen.tokens import Counter
 from warmroute.report.results import Row
 
@@ -29,7 +29,7 @@ def usage(tokens):
 
 def heard(pieces, reply=STREAM, prompt_tokens=9, context=0):
     """Piece N arrives at time N."""
-    ask, row = Ask((), 20, prompt_tokens), Row(0, "", 0, 0, 1)
+    ask, row = RequestSpec((), 20, prompt_tokens), Row(0, "", 0, 0, 1)
     call = Call(row, ask, False, Counter(), lambda _: None, context, keeps_answer=True)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(module, "monotonic", iter(range(len(pieces))).__next__)

@@ -59,7 +59,7 @@ async def test_a_folder_is_served_and_a_burst_causes_one_load(lab, tmp_path, fro
     assert await router.metric("warmroute_adapter_answers_total", version=version) == 4
     assert await router.metric("warmroute_adapter_loads_total", result="done") == 1
     assert await router.metric("warmroute_adapter_load_seconds_total") > 0
-    logged = router.runtime.journal.recent(1)[0]
+    logged = router.runtime.request_log.recent(1)[0]
     assert (logged["model"], logged["client_model"], logged["version"]) == ("sql", None, version)
 
 

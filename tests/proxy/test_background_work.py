@@ -74,7 +74,7 @@ async def test_a_team_cannot_start_work_that_its_limits_would_not_see(lab, teams
 async def test_a_background_response_is_counted_as_the_tokens_that_it_may_use(lab, teams):  # noqa: F811
     router = await lab.router(*await storing(lab), teams_file=teams(a={}))
     ended = []
-    router.runtime.journal.on_end.append(lambda flight, *_: ended.append(flight))
+    router.runtime.request_log.on_end.append(lambda flight, *_: ended.append(flight))
     await router.post(BACKGROUND | {"max_output_tokens": 30_000}, RESPONSES, key("a"))
     await until(lambda: ended)
     used = tokens_of(ended[0])

@@ -84,7 +84,7 @@ async def outcomes(router):
     """Of the only request, once it has given back all that it held."""
     await router.settled()
     assert router.proxy.room.free == router.runtime.settings.max_continuation_bytes
-    (record,) = router.runtime.journal.recent(2)
+    (record,) = router.runtime.request_log.recent(2)
     found = record.get("continuations", [])
     for each in found:
         assert await router.metric("warmroute_continuations_total", outcome=each) == found.count(
@@ -123,7 +123,7 @@ async def test_a_completion_is_continued_twice_and_logged_as_one_answer(lab):
     assert heard((await router.post(fields)).body) == whole
     assert [request.json["max_tokens"] for request in router.asked] == [20, 17, 12]
     assert await outcomes(router) == ["continued", "continued"]
-    (record,) = router.runtime.journal.recent(1)
+    (record,) = router.runtime.request_log.recent(1)
     assert (record["outcome"], record["output_tokens"]) == ("done", 20)
     assert record["prompt_tokens"] == whole["usage"][0]["prompt_tokens"]
 
@@ -222,7 +222,7 @@ async def test_an_open_stream_holds_no_more_of_its_prompt_than_is_counted(lab, r
 
     async def pause(stream, reader, writer):
         writer.write(STREAM_HEAD + chunk(events(stream, 4)))
-        (flight,) = router.runtime.journal.open
+        (flight,) = router.runtime.request_log.open
         await until(lambda: flight.leg.first_token_at)
         traces = tracemalloc.take_snapshot().filter_traces([ours]).traces
         held.append(sum(trace.size for trace in traces))
@@ -241,7 +241,7 @@ async def test_a_cut_stream_is_placed_by_its_prompt_each_time(lab):
     placed_by = []
 
     async def note_and_cut(stream, reader, writer):
-        (flight,) = router.runtime.journal.open
+        (flight,) = router.runtime.request_log.open
         if not placed_by:  # As if it had been tokenised.
             flight.request.token_ids = [b"abcd"]
         placed_by.append((flight.request.prompts, flight.request.token_ids))

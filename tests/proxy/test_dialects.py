@@ -189,7 +189,7 @@ async def test_tpot_counts_tokens_rather_than_events_once_their_ratio_is_known(l
     name = "llm_d_epp_request_streaming_tpot_seconds_sum"
     before = await router.metric(name)
     await router.post(stream, headers={"x-request-id": "no-usage"})
-    logged = router.runtime.journal.find("no-usage")
+    logged = router.runtime.request_log.find("no-usage")
     decoding_ms = logged["duration_ms"] - logged["ttft_ms"]
     assert logged["tokens_estimated"]
     assert decoding_ms / ((await router.metric(name) - before) * 1000) == pytest.approx(64, rel=0.2)

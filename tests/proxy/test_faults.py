@@ -20,7 +20,7 @@ from tests.harness import (
 )
 from warmroute.app import runtime
 from warmroute.core import Leg, Request
-from warmroute.core.lifecycle.lifecycle import Flight
+from warmroute.core.lifecycle.lifecycle import RequestLifecycle
 
 
 async def one_token_then_hang(request, reader, writer):
@@ -233,13 +233,13 @@ async def test_a_client_that_stops_reading_is_dropped(lab):
 @pytest.mark.parametrize("config", ["default", "round-robin"])
 async def test_a_request_s_records_are_freed_without_the_collector(lab, config):
     def alive():
-        return sum(isinstance(each, Flight | Leg | Request) for each in gc.get_objects())
+        return sum(isinstance(each, RequestLifecycle | Leg | Request) for each in gc.get_objects())
 
     flaky = await lab.scripted(answers(reply(503)))
     router = await lab.router(
         flaky, *await lab.vllm(), config=config, ttft_target_ms=1000, decisions=0
     )
-    router.runtime.journal.on_end.clear()  # The dashboard's sample.
+    router.runtime.request_log.on_end.clear()  # The dashboard's sample.
     gc.collect()
     gc.disable()
     try:

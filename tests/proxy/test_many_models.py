@@ -7,7 +7,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from tests.harness import config
 from warmroute.core import Request
-from warmroute.core.lifecycle.lifecycle import Flight
+from warmroute.core.lifecycle.lifecycle import RequestLifecycle
 from warmroute.observe.metrics import request_metrics, series
 from warmroute.observe.metrics.telemetry import Telemetry
 from warmroute.testing import Router, endpoint
@@ -19,7 +19,7 @@ def used(names, listed=ADAPTERS, by_worker=False):
     router = Router(config("queue-scorer"), [endpoint("a", adapters=listed)])
     telemetry = Telemetry(router.dispatcher, "", by_worker)
     for name in names:
-        telemetry.model(name).began(Flight(router.dispatcher, Request(size=100), None))
+        telemetry.model(name).began(RequestLifecycle(router.dispatcher, Request(size=100), None))
     return telemetry
 
 

@@ -98,5 +98,5 @@ def test_generated_text_cannot_pass_for_a_failure(pieces):
 
 async def test_a_fault_in_keeping_records_does_not_cost_the_client_its_reply(lab):
     router = await lab.router(await lab.scripted(stream(TOKEN, DONE)))
-    router.runtime.journal.on_end.append(lambda flight: 1 / 0)
+    router.runtime.request_log.on_end.append(lambda flight: 1 / 0)
     assert (await router.post(STREAM)).body == TOKEN + DONE

@@ -35,7 +35,7 @@ async def test_a_head_is_refused_before_its_body_and_takes_no_buffer_room(lab, s
         reader, writer = await router.connect()
         writer.write(post(b" " * 9_999, lines, path)[:-1])
         assert (await read_message(reader)).status == status
-        assert router.runtime.intake.budget.free == 10_000
+        assert router.runtime.handler.budget.free == 10_000
     assert (await router.raw(post(lines=KEY))).status == 200
 
 

@@ -14,7 +14,7 @@ from tests.proxy import test_continuation as cuts
 from tests.wire.reciter import heard
 from warmroute.front.relay import Relay
 from warmroute.net import outbox
-from warmroute.proxy.read_coalescer import Rests
+from warmroute.proxy.read_coalescer import ReadCoalescer
 
 STREAM = PROMPT | {"stream": True}
 DONE, END = b"data: [DONE]\n\n", chunk(b"")
@@ -238,7 +238,7 @@ async def test_every_rest_ends_by_itself():
         def wake(self):
             self.resting = False
 
-    rests, connections = Rests(0.01), [Connection() for _ in range(6)]
+    rests, connections = ReadCoalescer(0.01), [Connection() for _ in range(6)]
     for connection in connections:
         rests.add(connection, 200)
         assert connection.resting

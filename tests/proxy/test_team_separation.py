@@ -87,7 +87,9 @@ async def test_the_router_s_indexes_use_the_salt_that_the_engine_gets(lab, teams
     server = await lab.scripted()
     router = await lab.router(server, teams_file=teams(), config=config)
     salts = []
-    router.runtime.journal.on_start.append(lambda flight: salts.append(flight.request.cache_salt))
+    router.runtime.request_log.on_start.append(
+        lambda flight: salts.append(flight.request.cache_salt)
+    )
     for own in (None, "", "a/b@" * 99, "\ud800"):
         got = (await sent(router, server, "a", PROMPT | {"cache_salt": own})).json["cache_salt"]
         assert got == salts[-1] and got.isalnum() and len(got) <= 128  # As vLLM demands.
@@ -215,7 +217,7 @@ async def test_a_gateway_that_cannot_edit_gets_no_request_that_needs_edits(lab, 
 
     async def picker_for(team):  # The gateway's own requests here carry no key.
         picker = await lab.picker(server, envoy=False, teams_file=teams(a=team))
-        picker.runtime.intake.check_key = lambda *_: picker.runtime.intake.keys.team_of(b"a-key")
+        picker.runtime.handler.check_key = lambda *_: picker.runtime.handler.keys.team_of(b"a-key")
         return picker
 
     server = await lab.scripted()

@@ -100,7 +100,7 @@ async def listing(lab, owner="vllm", script=None, **parents):
 
 def started(router):
     requests = []
-    router.runtime.journal.on_start.append(lambda flight: requests.append(flight.request))
+    router.runtime.request_log.on_start.append(lambda flight: requests.append(flight.request))
     return requests
 
 
@@ -207,7 +207,7 @@ async def test_the_list_holds_where_the_config_reads_no_bodies(lab, teams):
     )
     router = await lab.router(*servers, config=text, teams_file=teams(a={"models": ["base"]}))
     await until(lambda: router.fleet.lists("big") and router.fleet.lists("base"))
-    assert not router.runtime.intake.read_apis
+    assert not router.runtime.handler.read_apis
     assert (await router.post(PROMPT | {"model": "big"}, headers=key("a"))).status == 404
     assert await statuses(router, *"aaaaaa") == [200] * 6 and not servers[1].requests
 

@@ -5,14 +5,14 @@ import asyncio
 import pytest
 
 from tests.harness import hang, until
-from warmroute.front.handler import Intake
-from warmroute.net.loop_batch import Stage, Turn
+from warmroute.front.handler import RequestHandler
+from warmroute.net.loop_batch import LoopBatch, Stage
 
 REQUEST = b'POST /v1/completions HTTP/1.1\r\ncontent-length: 15\r\n\r\n{"prompt":"Hi"}'
 
 
 async def test_work_runs_stage_by_stage_and_what_it_adds_to_an_earlier_stage_is_not_lost():
-    turn, done = Turn(), []
+    turn, done = LoopBatch(), []
 
     def read(name):
         done.append(f"read {name}")
@@ -29,7 +29,7 @@ async def test_work_runs_stage_by_stage_and_what_it_adds_to_an_earlier_stage_is_
 
 
 async def test_an_error_in_one_request_s_stage_ends_that_request_alone(caplog):
-    turn, done = Turn(), []
+    turn, done = LoopBatch(), []
     turn.reading.add(lambda: 1 / 0, lambda: done.append("gave up"))
     turn.reading.add(lambda: done.append("read"))
     await until(lambda: len(done) == 2)
@@ -38,8 +38,8 @@ async def test_an_error_in_one_request_s_stage_ends_that_request_alone(caplog):
 
 async def test_a_client_that_leaves_between_two_stages_leaves_nothing_behind(lab, monkeypatch):
     server = await lab.scripted()
-    router, read = await lab.router(server), Intake.read
-    budget = router.runtime.intake.budget
+    router, read = await lab.router(server), RequestHandler.read
+    budget = router.runtime.handler.budget
     free, left = budget.free, []
 
     def read_and_leave(*arguments):
@@ -49,11 +49,11 @@ async def test_a_client_that_leaves_between_two_stages_leaves_nothing_behind(lab
         )
         return read(*arguments)
 
-    monkeypatch.setattr(Intake, "read", read_and_leave)
+    monkeypatch.setattr(RequestHandler, "read", read_and_leave)
     _, writer = await asyncio.open_connection("127.0.0.1", router.port)
     writer.write(REQUEST)
     await until(lambda: left)
-    assert budget.free == free and not router.runtime.journal.open
+    assert budget.free == free and not router.runtime.request_log.open
     assert not any(each.in_flight for each in router.runtime.fleet.endpoints.values())
     writer.close()
 

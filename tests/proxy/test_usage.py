@@ -204,7 +204,7 @@ async def test_a_teams_file_alone_turns_counting_on_and_names_the_team(lab, tmp_
     router = await lab.router(*await lab.vllm(), teams_file=teams)
     await router.raw(post(STREAM, KEY))
     await router.raw(post(b"{", KEY))
-    assert [each["team"] for each in router.runtime.journal.recent(2)] == ["search"] * 2
+    assert [each["team"] for each in router.runtime.request_log.recent(2)] == ["search"] * 2
     labels = {"team": "search", "kind": "output", "estimated": "false"}
     assert await router.metric("warmroute_tokens_total", **labels) == 7
     for outcome in ("done", "invalid_json"):
@@ -225,4 +225,6 @@ async def test_a_flood_of_refusals_is_counted_but_pushes_out_nothing(log, lab, m
     assert len(lines) == 103 and lines[-1]["skipped"] == 30
     assert lines[-2]["outcome"] == "invalid_json"
     assert await router.metric("warmroute_team_requests_total", outcome="unknown_route") == 131
-    assert router.runtime.journal.find("real") and len(router.runtime.journal.recent(20)) == 3
+    assert (
+        router.runtime.request_log.find("real") and len(router.runtime.request_log.recent(20)) == 3
+    )

@@ -15,7 +15,7 @@ from tests import processes
 from tests.released import declared, served
 from tests.released.served import FILES
 from warmroute.core import Usage
-from warmroute.core.sync.state_sync import Sharing
+from warmroute.core.sync.state_sync import StateSync
 from warmroute.testing import Router, endpoint, request
 
 SURFACE = Path(__file__).parent / "surface"
@@ -35,7 +35,7 @@ def replica(name, *plugins):
     servers = [endpoint(n, models=["base"], adapters=["sql"], max_adapters=2) for n in "abcd"]
     index = {"type": "approx-prefix-cache-producer", "parameters": {"blockSizeTokens": 128}}
     router = Router([index, *({"type": plugin} for plugin in plugins)], servers)
-    return router, Sharing(name, router.dispatcher, lambda: None)
+    return router, StateSync(name, router.dispatcher, lambda: None)
 
 
 def peer_messages():

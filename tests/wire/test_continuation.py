@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from tests.wire.reciter import ANSWER, QUESTION, Reciter, encode, heard
 from warmroute.front import replay_buffer as keeping
-from warmroute.front.replay_buffer import Kept, Room
+from warmroute.front.replay_buffer import MemoryBudget, ReplayBuffer
 from warmroute.wire import apis, continuation, transcript
 from warmroute.wire.continuation import Continuation, Tokenized
 from warmroute.wire.splice import Splice
@@ -249,7 +249,7 @@ def test_a_finished_answer_gets_its_end_whatever_it_asked_for():
 def test_a_long_answer_is_kept_whole_in_a_small_part_of_its_size():
     answer = "".join(f" {''.join(chr(97 + int(d)) for d in str(n * 7919))}" for n in range(32_000))
     events = Reciter(answer, max_model_len=40_000).stream(CHAT).splitlines(keepends=True)
-    kept = Kept(room := Room(1 << 20), b"body")
+    kept = ReplayBuffer(room := MemoryBudget(1 << 20), b"body")
     for event in events:
         kept.add(event)
     assert kept.read() == (b"body", b"".join(events))
@@ -259,8 +259,8 @@ def test_a_long_answer_is_kept_whole_in_a_small_part_of_its_size():
 
 
 def test_a_stream_without_room_gives_back_what_it_took_and_spares_the_others():
-    room = Room(2 * keeping.BLOCK_BYTES + 10)
-    early, late = Kept(room, b"12345"), Kept(room, b"123456")
+    room = MemoryBudget(2 * keeping.BLOCK_BYTES + 10)
+    early, late = ReplayBuffer(room, b"12345"), ReplayBuffer(room, b"123456")
     late.add(b"x" * 2 * keeping.BLOCK_BYTES)
     with pytest.raises(CannotContinue, match="no room"):
         late.read()
@@ -269,7 +269,7 @@ def test_a_stream_without_room_gives_back_what_it_took_and_spares_the_others():
 
 
 def test_token_ids_take_room_and_go_with_the_stream():
-    kept = Kept(room := Room(1 << 20), b"body", [b"12345678"])
+    kept = ReplayBuffer(room := MemoryBudget(1 << 20), b"body", [b"12345678"])
     assert room.free == (1 << 20) - keeping.BLOCK_BYTES - 12
     kept.release()
     assert (room.free, kept.token_ids) == (1 << 20, ())
@@ -277,7 +277,7 @@ def test_token_ids_take_room_and_go_with_the_stream():
 
 def test_an_endless_stream_is_not_kept(monkeypatch):
     monkeypatch.setattr(keeping, "MAX_STREAM_BYTES", 3 * keeping.BLOCK_BYTES)
-    kept = Kept(room := Room(1 << 20), b"")
+    kept = ReplayBuffer(room := MemoryBudget(1 << 20), b"")
     for _ in range(4 * keeping.BLOCK_BYTES // 64):
         kept.add(b"x" * 64)
     with pytest.raises(CannotContinue, match="too long"):

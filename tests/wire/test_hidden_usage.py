@@ -8,7 +8,7 @@ import pytest
 from warmroute.core.api.request import NOT_GIVEN
 from warmroute.wire import forms, hidden_usage
 from warmroute.wire.engines import dialect_of
-from warmroute.wire.hidden_usage import Hider
+from warmroute.wire.hidden_usage import UsageStripper
 from warmroute.wire.replies import StreamWatcher
 
 DONE = b"data: [DONE]\n\n"
@@ -59,16 +59,16 @@ def test_the_client_gets_the_bytes_of_an_unasked_stream_however_events_arrive(
 ):
     rng = Random(1)
     for _ in range(30):
-        hider, got, left = Hider(), b"", list(asked)
+        usage_stripper, got, left = UsageStripper(), b"", list(asked)
         while left:
             count = rng.randint(0, len(left))
             piece, left = b"".join(left[:count]), left[count:]
-            got += hider.feed(piece.replace(b"\n", newline), not left)
+            got += usage_stripper.feed(piece.replace(b"\n", newline), not left)
         assert got == b"".join(unasked).replace(b"\n", newline)
 
 
 def test_text_is_never_held_back_or_copied():
-    assert Hider().feed(TRICKY, False) is TRICKY
+    assert UsageStripper().feed(TRICKY, False) is TRICKY
 
 
 # The engine, the client's options, and the options that are sent. None leaves the body alone.

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from warmroute.front.first_chunk import Opening
+from warmroute.front.first_chunk import FirstChunkBuffer
 from warmroute.wire import json_members, replies, verdicts
 from warmroute.wire.reply_edits import Editor, replacing
 
@@ -165,7 +165,7 @@ def test_a_response_that_repeats_its_request_has_not_begun_its_answer(free):
 
 
 def test_a_token_id_without_text_is_a_first_token():
-    opening, watcher = Opening(200, b"text/event-stream"), replies.StreamWatcher()
+    opening, watcher = FirstChunkBuffer(200, b"text/event-stream"), replies.StreamWatcher()
     for ids, has_token in (([], False), ([504], True)):
         event = events({"choices": [{"token_ids": ids}], "prompt_token_ids": [1]})
         opening.data += event

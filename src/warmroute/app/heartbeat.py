@@ -13,7 +13,7 @@ FROZEN_SECONDS = 10.0
 START_SECONDS = 60.0
 
 
-class Pulse:
+class Heartbeat:
     """One byte of shared memory. The worker's event loop sets it, and the supervisor clears it."""
 
     def __init__(self) -> None:
@@ -39,4 +39,4 @@ class Pulse:
 
 @dataclass(frozen=True)
 class Worker(WorkerInfo):
-    pulse: Pulse = field(default_factory=Pulse)
+    heartbeat: Heartbeat = field(default_factory=Heartbeat)

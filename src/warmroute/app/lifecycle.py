@@ -100,7 +100,7 @@ async def _run(runtime: Runtime, fronts: Sequence[FrontEnd], worker: Worker | No
         await start(runtime, fronts, stack)
         process.tune_memory()
         if worker:
-            worker.pulse.beat()
+            worker.heartbeat.beat()
 
         # At a terminal, no load balancer needs time to notice.
         delay = settings.drain_delay if await signals.get() == signal.SIGTERM else 0.0

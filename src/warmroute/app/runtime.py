@@ -31,7 +31,7 @@ from warmroute.core.fleet.drains import Drains
 from warmroute.core.fleet.health import TICK_SECONDS
 from warmroute.core.fleet.readiness import Readiness
 from warmroute.core.lifecycle.dispatcher import Dispatcher
-from warmroute.front.handler import Intake
+from warmroute.front.handler import RequestHandler
 from warmroute.front.shared import Shared
 from warmroute.front.stored import StoredObjects
 from warmroute.net.client import IDLE_SECONDS
@@ -42,7 +42,7 @@ from warmroute.observe.admin.views import Views
 from warmroute.observe.line_file import LineFile
 from warmroute.observe.metrics.telemetry import Telemetry
 from warmroute.observe.requests.recorder import Recorder
-from warmroute.observe.requests.request_log import Journal, log_entry
+from warmroute.observe.requests.request_log import RequestLog, log_entry
 from warmroute.observe.requests.spans import Spans
 from warmroute.observe.status.status import Status
 from warmroute.plugins.default_policy.request_costs import trusted_costs
@@ -83,24 +83,24 @@ class Runtime:
         self.telemetry.extract_errors = self.pools.read_errors.extracts
         self.telemetry.reloads = self.reloading.outcomes
         self.telemetry.refused_files = WatchedFile.refused
-        self.journal = Journal(settings.decisions)
+        self.request_log = RequestLog(settings.decisions)
         workers = len(worker.paths) if worker else 1
         self.status = Status(
             dispatcher, self.telemetry.servers, settings, workers, WatchedFile.refused
         )
         draining = Draining(self.fleet, self.drains)
-        self.views = Views(dispatcher, self.telemetry, self.journal, self.status, draining)
+        self.views = Views(dispatcher, self.telemetry, self.request_log, self.status, draining)
 
         counts = settings.counts_tokens
         if counts:
-            self.journal.on_end.append(self.telemetry.usage.ended)
+            self.request_log.on_end.append(self.telemetry.usage.ended)
         turn = self.pools.outbox.turn
         shared = Shared(
-            dispatcher, self.journal, self.telemetry, turn, settings.name_endpoint, counts
+            dispatcher, self.request_log, self.telemetry, turn, settings.name_endpoint, counts
         )
-        self.intake = Intake(settings, shared, self.readiness, config.apis)
+        self.handler = RequestHandler(settings, shared, self.readiness, config.apis)
         search = StoredSearch(dispatcher, self.pools.origins, settings.health_timeout)
-        self.intake.stored = StoredObjects(search, self.intake.keys, settings.backend_key)
+        self.handler.stored = StoredObjects(search, self.handler.keys, settings.backend_key)
         self._peers: Peers | None = None
         self._leader: Leader | None = None
         self._links: WorkerLinks | None = None
@@ -141,7 +141,7 @@ class Runtime:
             self._peers.start()
 
     def _use(self, config: Config) -> None:
-        self.config, self.intake.read_apis = config, config.apis
+        self.config, self.handler.read_apis = config, config.apis
         self.dispatcher.use(config.scheduler)
         self.pools.use(config)
         self._fit_gate()
@@ -155,12 +155,12 @@ class Runtime:
             gate.max_bytes = self.settings.max_buffered_bytes // 2
 
     def _start_keys(self) -> None:
-        if keys := self.intake.keys:
+        if keys := self.handler.keys:
             keys.on_teams = self._set_teams
             self._started.callback(keys.stop)
             keys.start()
         if self.settings.teams_file:
-            self.journal.on_end.append(self.intake.charges.settle)
+            self.request_log.on_end.append(self.handler.charges.settle)
 
     def _set_teams(self, teams: Teams) -> None:
         self.dispatcher.team_limits.use(teams.listed, monotonic())
@@ -169,25 +169,25 @@ class Runtime:
             log.warning("priorities above 0 have no effect without the flowControl feature gate")
 
     def _start_outputs(self) -> None:
-        settings, journal = self.settings, self.journal
+        settings, request_log = self.settings, self.request_log
         if settings.access_log is not None:
             lines = self.telemetry.outputs["access_log"] = LineFile(
                 settings.access_log, "access log"
             )
-            journal.on_end.append(lambda flight: lines.write(log_entry(flight)))
-            self.intake.refusals.write = lines.write
+            request_log.on_end.append(lambda flight: lines.write(log_entry(flight)))
+            self.handler.refusals.write = lines.write
             self._started.callback(lines.close)
         if settings.recording:
             recorder = Recorder(settings.recording, self.dispatcher)
             self.telemetry.outputs["recording"] = recorder.file
-            journal.on_start.append(recorder.started)
-            journal.on_end.append(recorder.ended)
+            request_log.on_start.append(recorder.started)
+            request_log.on_end.append(recorder.ended)
             self._started.callback(recorder.close)
         if settings.otlp_endpoint:
             spans = Spans(self.pools.origin(settings.otlp_endpoint), settings.tracing)
             self.dispatcher.ledger.listen(spans)
-            journal.on_start.append(spans.started)
-            journal.on_end.append(spans.ended)
+            request_log.on_start.append(spans.started)
+            request_log.on_end.append(spans.ended)
             self._started.callback(spans.stop)
 
     def _set_objectives(self, objectives: Objectives) -> None:
@@ -232,10 +232,10 @@ class Runtime:
         settings = self.settings
         if not (settings.adapters_dir or settings.adapters_file):
             return
-        self.intake.adapters = adapters = Adapters(self.dispatcher, self.pools, settings)
+        self.handler.adapters = adapters = Adapters(self.dispatcher, self.pools, settings)
         self._started.callback(adapters.stop)
         self.views.adapters = report = AdapterReport(adapters.controller, lambda: adapters.catalog)
-        self.journal.on_end.append(report.count)
+        self.request_log.on_end.append(report.count)
         use = adapters.use
         if self._links:
             sync = CatalogSync(self._links, self.fleet, adapters.use, self.pools.relist)
@@ -258,7 +258,7 @@ class Runtime:
             origin = pools.origin(from_url(params.engine.url).url) if params.engine else None
             lines = self.settings.backend_lines
             tokenizing = Tokenizing(params, origin, self.fleet, pools.origins, lines)
-            self.intake.tokenizing = tokenizing
+            self.handler.tokenizing = tokenizing
             self.telemetry.tokenizations = tokenizing.outcomes
             pools.on_remove.append(tokenizing.forget)
             self._started.callback(tokenizing.stop)
@@ -299,12 +299,12 @@ class Runtime:
         while True:
             await asyncio.sleep(min(0.5, stale_after / 4))
             now = monotonic()
-            self.intake.charges.follow_streams(now)
+            self.handler.charges.follow_streams(now)
             self.telemetry.servers.tick(now)
             self.telemetry.stop_cuts.tick(now)
             if self.leads:
                 self.telemetry.servers.log_changes()
             self.fleet.expire_metrics(now - stale_after)
             self.pools.close_idle(now - IDLE_SECONDS)
-            if (tokenizing := self.intake.tokenizing) and tokenizing.origin:
+            if (tokenizing := self.handler.tokenizing) and tokenizing.origin:
                 tokenizing.origin.close_idle(now - IDLE_SECONDS)

@@ -102,10 +102,10 @@ class _Supervisor:
 
     def _kill_frozen(self) -> None:
         for pid, (worker, _) in self._running.items():
-            if worker.pulse.has_stopped(_POLL_SECONDS):
+            if worker.heartbeat.has_stopped(_POLL_SECONDS):
                 log.warning("worker %d is frozen; killing it", worker.number)
                 os.kill(pid, signal.SIGKILL)
-                worker.pulse.expect_start()  # One warning is enough, if it is slow to die.
+                worker.heartbeat.expect_start()  # One warning is enough, if it is slow to die.
 
     def _stop(self, number: int, _: object = None) -> None:
         self._stopping = True
@@ -122,7 +122,7 @@ class _Supervisor:
     def _start(self, worker: Worker) -> None:
         signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)
         if not self._stopping:
-            worker.pulse.expect_start()
+            worker.heartbeat.expect_start()
             self._running[os.fork() or self._become(worker)] = worker, time.monotonic()
         signal.pthread_sigmask(signal.SIG_UNBLOCK, _STOP_SIGNALS)
 

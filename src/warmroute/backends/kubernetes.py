@@ -131,7 +131,7 @@ class PoolWatch:
         """The first of `kinds` that exists. A lost watch starts over, or would miss deletions."""
         what, pause, said = kinds[0].__name__, FIRST_RETRY_SECONDS, ""
         # The latest status, and since when it has stood. The very first is believed at once.
-        standing, since = None, -math.inf
+        health_state, since = None, -math.inf
         while True:
             began = monotonic()
             try:
@@ -150,13 +150,13 @@ class PoolWatch:
                             changed(list(objects.values()))
             except Exception as error:
                 if monotonic() - began > LONGEST_RETRY_SECONDS:  # It worked for a while.
-                    pause, standing = FIRST_RETRY_SECONDS, HTTPStatus.OK.value
+                    pause, health_state = FIRST_RETRY_SECONDS, HTTPStatus.OK.value
                 if limit.expired():
                     continue
                 code = _status(error)
-                if standing not in (None, code):
+                if health_state not in (None, code):
                     since = monotonic()
-                standing = code
+                health_state = code
                 refusal = _REFUSALS.get(code) if monotonic() - since >= STARTING_SECONDS else None
                 trouble = refusal or (f"status {code}" if code else type(error).__name__)
                 if trouble != said and code != 410:

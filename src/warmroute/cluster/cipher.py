@@ -25,7 +25,7 @@ _NONCE = bytes(12)
 _SMALLEST_BYTES = 1024
 
 
-class Seal:
+class Cipher:
     def __init__(self, keys: Sequence[str], channel: str) -> None:
         """The first key seals, and any of them opens. `NO_KEY` stands for plain messages."""
         keys = keys or [NO_KEY]

@@ -10,7 +10,7 @@ from warmroute.cluster.messages import LedgerEvents, News
 from warmroute.cluster.workers import WorkerLinks
 from warmroute.core.fleet.drains import Drains
 from warmroute.core.lifecycle.dispatcher import Dispatcher
-from warmroute.core.sync.state_sync import BUSY_EVENTS, HEARTBEAT_SECONDS, Sharing
+from warmroute.core.sync.state_sync import BUSY_EVENTS, HEARTBEAT_SECONDS, StateSync
 
 log = logging.getLogger(__name__)
 
@@ -23,7 +23,7 @@ BUSY_BATCH_SECONDS = 0.02
 
 class Peers:
     def __init__(self, dispatcher: Dispatcher, drains: Drains) -> None:
-        self.sharing = Sharing(secrets.token_hex(8), dispatcher, self._wake)
+        self.sharing = StateSync(secrets.token_hex(8), dispatcher, self._wake)
         self.sharing.share_drains(drains)
         # Each takes a message and returns at once.
         self.links: list[Callable[[bytes], None]] = []

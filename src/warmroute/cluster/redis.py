@@ -10,7 +10,7 @@ from redis.asyncio import Redis
 from redis.asyncio.retry import Retry
 from redis.backoff import NoBackoff
 
-from warmroute.cluster.cipher import Seal
+from warmroute.cluster.cipher import Cipher
 from warmroute.cluster.peers import Peers
 
 log = logging.getLogger(__name__)
@@ -40,7 +40,7 @@ class Store:
             raise ValueError("--store should be a URL such as redis://valkey:6379") from None
         # The store hands a message to a channel's subscribers in every database.
         self._channel = f"{channel}@{database}" if database else channel
-        self._seal = Seal(keys, self._channel)
+        self._cipher = Cipher(keys, self._channel)
         self._where = urlsplit(url).netloc.rpartition("@")[2] or urlsplit(url).path
         self._waiting: deque[bytes] = deque(maxlen=MAX_WAITING)
         self._has_waiting = asyncio.Event()
@@ -56,7 +56,7 @@ class Store:
 
     def _send(self, message: bytes) -> None:
         if self.connected:
-            self._waiting.append(self._group + self._seal.close(message))
+            self._waiting.append(self._group + self._cipher.close(message))
             self._has_waiting.set()
 
     async def _run(self) -> None:
@@ -90,7 +90,7 @@ class Store:
 
     def _receive(self, data: bytes) -> None:
         try:
-            message = self._seal.open(data)
+            message = self._cipher.open(data)
         except ValueError as error:
             if (cause := str(error)) not in self._logged_causes:
                 self._logged_causes.add(cause)

@@ -12,7 +12,7 @@ from warmroute.config.settings import Settings
 from warmroute.core.fleet.readiness import Readiness
 from warmroute.extproc import grpc, messages, self_signed
 from warmroute.extproc.stream import Stream
-from warmroute.front.handler import Intake
+from warmroute.front.handler import RequestHandler
 from warmroute.net import tls
 
 SERVICE = "envoy.service.ext_proc.v3.ExternalProcessor"
@@ -39,13 +39,13 @@ class ExtProcServer:
     def __init__(
         self,
         options: Options,
-        intake: Intake,
+        handler: RequestHandler,
         readiness: Readiness,
         settings: Settings,
         shares_ports: bool,
     ) -> None:
         """`shares_ports` is for one of several workers."""
-        self._intake, self._readiness, self._settings = intake, readiness, settings
+        self._handler, self._readiness, self._settings = handler, readiness, settings
         self._shares_ports = shares_ports
         self.port, self.health_port = options.grpc_port, options.grpc_health_port
         # The calls that have ended, by gRPC's name for how. An alert needs a 0 to rise from.
@@ -77,7 +77,7 @@ class ExtProcServer:
         """Fail readiness, accept for `delay` more while gateways notice, then finish up."""
         self._readiness.draining = True
         await asyncio.sleep(delay)
-        self._intake.stop_holding()
+        self._handler.stop_holding()
         await self._servers[0].drain(self._settings.drain_timeout)
 
     async def stop(self) -> None:
@@ -95,7 +95,7 @@ class ExtProcServer:
         obeys_subsets = not self._options.disable_endpoint_subset_filter
         code = grpc.OK
         try:
-            await Stream(call, self._intake, obeys_subsets).run()
+            await Stream(call, self._handler, obeys_subsets).run()
         except grpc.Gone:
             pass
         except Exception as error:

@@ -12,7 +12,7 @@ from warmroute.extproc.grpc import Call, Gone
 from warmroute.extproc.messages import Message
 from warmroute.front.budget import HeldBody
 from warmroute.front.first_chunk import MAX_KEPT_BYTES
-from warmroute.front.handler import Intake
+from warmroute.front.handler import RequestHandler
 from warmroute.front.keys import NO_TEAM
 from warmroute.front.outgoing import model_header
 from warmroute.front.relay import Relay
@@ -28,13 +28,13 @@ UNSEEN_OUTPUT_TOKENS = 256
 
 
 class Stream:
-    def __init__(self, call: Call, intake: Intake, obeys_subsets: bool) -> None:
-        self._call, self._intake, self._obeys_subsets = call, intake, obeys_subsets
+    def __init__(self, call: Call, handler: RequestHandler, obeys_subsets: bool) -> None:
+        self._call, self._handler, self._obeys_subsets = call, handler, obeys_subsets
         self._api: Api | None = None
         self._team = NO_TEAM
         # The request's headers as they came.
         self._given: dict[bytes, bytes] = {}
-        self._body = HeldBody(intake.budget)
+        self._body = HeldBody(handler.budget)
         self._sees_reply_body = True
         # Whether the gateway has said that it sends a reply's body before its headers are answered.
         self._sends_reply_unasked = False
@@ -54,7 +54,7 @@ class Stream:
                 request_id = self._relay.flight.request.id
             else:
                 path = self._given.get(b":path", b"")
-                request_id = self._intake.refusals.add(refusal, path, self._given, self._team.name)
+                request_id = self._handler.refusals.add(refusal, path, self._given, self._team.name)
             put = errors.headers(refusal) | errors.id_headers(request_id, self._api)
             body = errors.body(refusal, self._api)
             await self._write(messages.immediate(refusal.status, body, headers.safe(put)))
@@ -80,7 +80,7 @@ class Stream:
 
     async def _take_request(self) -> Relay | None:
         """Until Envoy has it back, with a destination. None if there is nothing to route."""
-        intake, first = self._intake, await self._read()
+        handler, first = self._handler, await self._read()
         if first.HasField("response_headers"):
             await self._pass_local_reply(first)
             return None
@@ -93,41 +93,41 @@ class Stream:
         if self._only_picks:
             return await self._take_pathless(given, has_body)
         prefix, target = paths.split_prefix(path, self._is_open)
-        api, target = intake.find_route(target)
+        api, target = handler.find_route(target)
         if method == b"OPTIONS":
-            api, target = intake.preflight(api, target, given)
-        if intake.keys and api is not PREFLIGHT:
-            self._team = intake.check_key(target, given)
+            api, target = handler.preflight(api, target, given)
+        if handler.keys and api is not PREFLIGHT:
+            self._team = handler.check_key(target, given)
         if api is None:
             await self._write(
-                messages.immediate(200, intake.answer(method, target, given, self._team), {})
+                messages.immediate(200, handler.answer(method, target, given, self._team), {})
             )
             return None
         self._api = api
         if has_body:
             await self._read_body()
-        relay = self._start(intake.read(api, method, target, given, self._body, self._team))
+        relay = self._start(handler.read(api, method, target, given, self._body, self._team))
         target = relay.naming.target or target
         put = {":path": prefix + target} if prefix + target != path else {}
         await self._hand_over(relay, await self._pick(), given, put, has_body)
         return relay
 
     async def _take_pathless(self, given: dict[bytes, bytes], has_body: bool) -> Relay:
-        intake = self._intake
-        if intake.keys:
-            self._team = intake.check_key(b"", given)
+        handler = self._handler
+        if handler.keys:
+            self._team = handler.check_key(b"", given)
         if has_body:
             await self._read_body()
         target = paths.guess(given, self._body.data, self._is_open) if self._body.data else b""
-        self._api = api = intake.find_route(target)[0] or UNKNOWN
+        self._api = api = handler.find_route(target)[0] or UNKNOWN
         self._sees_reply_body = False
         unedited.check(self._team, given, self._body.data)
-        relay = self._start(intake.read(api, b"POST", target, given, self._body, self._team))
+        relay = self._start(handler.read(api, b"POST", target, given, self._body, self._team))
         await self._hand_over(relay, await self._pick(), given, {}, has_body)
         return relay
 
     def _is_open(self, target: bytes) -> bool:
-        return self._intake.find_route(target)[0] is not None or self._intake.answers(target)
+        return self._handler.find_route(target)[0] is not None or self._handler.answers(target)
 
     def _start(self, relay: Relay) -> Relay:
         self._relay = relay
@@ -136,7 +136,7 @@ class Stream:
         # Without its body, a reply says no more than one that is not streamed.
         request.stream = request.stream and self._sees_reply_body
         relay.flight.may_rescue = False  # Envoy holds the connection to the server.
-        self._intake.start(relay, self)
+        self._handler.start(relay, self)
         return relay
 
     async def _hand_over(
@@ -158,7 +158,7 @@ class Stream:
         came = self._given
         put |= {name.decode(): value for name, value in given.items() if came.get(name) != value}
         remove = (_REMOVED & came.keys()) | headers.reserved(came) | (came.keys() - given.keys())
-        if self._intake.keys:
+        if self._handler.keys:
             remove |= {b"authorization", b"x-api-key"}
             if b"authorization" in given:
                 put["authorization"] = given[b"authorization"]

@@ -6,7 +6,7 @@ from warmroute.core import Refusal, Request
 from warmroute.core.admission.team_limits import TeamLimits, Ticket
 from warmroute.core.api.team import Team
 from warmroute.core.fleet.context_limits import BYTES_PER_TOKEN
-from warmroute.core.lifecycle.lifecycle import Flight
+from warmroute.core.lifecycle.lifecycle import RequestLifecycle
 from warmroute.core.lifecycle.tokens import estimate_prompt, tokens_of
 
 
@@ -23,9 +23,9 @@ def check_countable(team: Team, request: Request) -> None:
 class Charges:
     def __init__(self, limits: TeamLimits) -> None:
         self._limits = limits
-        self._open: dict[Flight, Ticket] = {}
+        self._open: dict[RequestLifecycle, Ticket] = {}
 
-    def admit(self, flight: Flight, now: float) -> None:
+    def admit(self, flight: RequestLifecycle, now: float) -> None:
         """Raises Refusal."""
         request = flight.request
         prompt = estimate_prompt(request)
@@ -43,7 +43,7 @@ class Charges:
             if flight.leg:
                 self._limits.streamed(ticket, flight.leg.progress.events, now)
 
-    def settle(self, flight: Flight) -> None:
+    def settle(self, flight: RequestLifecycle) -> None:
         if ticket := self._open.pop(flight, None):
             used = tokens_of(flight)
             exact = used.prompt > 0 and not used.estimated

@@ -12,7 +12,7 @@ MAX_KEPT_BYTES = 1 << 20
 MAX_OPENING_EVENTS = 6
 
 
-class Opening:
+class FirstChunkBuffer:
     """One server's reply, until its first generated text or, if it is not streamed, its end."""
 
     __slots__ = ("content_type", "data", "min_events", "status", "streamed")

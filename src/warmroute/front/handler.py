@@ -41,7 +41,7 @@ _OWN_PATHS = (b"/health", b"/v1/models")
 _ONE_MODEL = b"/v1/models/"
 
 
-class Intake:
+class RequestHandler:
     def __init__(
         self, settings: Settings, shared: Shared, readiness: Readiness, read_apis: frozenset[str]
     ) -> None:
@@ -61,7 +61,7 @@ class Intake:
         self._permissions = Permissions(shared.dispatcher)
         self._shared, self._dispatcher, self._readiness = shared, shared.dispatcher, readiness
         shared.dispatcher.fleet.honours = weights.honours
-        self.refusals = EarlyRefusals(shared.dispatcher, shared.journal, shared.telemetry.usage)
+        self.refusals = EarlyRefusals(shared.dispatcher, shared.request_log, shared.telemetry.usage)
         self._backend_key = settings.backend_key
         self.engine_key = None if self.keys else EngineKey(settings, shared.dispatcher.fleet)
         self._depth, self._max_values = settings.max_json_depth, settings.max_json_values

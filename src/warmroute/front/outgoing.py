@@ -11,7 +11,7 @@ from warmroute.wire.body import Body, raw_fields, with_model
 from warmroute.wire.engines import dialect_at
 from warmroute.wire.engines.dialect import Selection
 from warmroute.wire.headers import SAGEMAKER_ADAPTER
-from warmroute.wire.hidden_usage import Hider
+from warmroute.wire.hidden_usage import UsageStripper
 
 
 def name_adapter(leg: Leg, body: HeldBody, named: str) -> str:
@@ -47,7 +47,7 @@ def model_header(leg: Leg) -> dict[str, str]:
     return {SAGEMAKER_ADAPTER.decode(): model} if weights.fits_header(model) else {}
 
 
-def ask_for_tokens(leg: Leg, api: Api, body: HeldBody) -> Hider | None:
+def ask_for_tokens(leg: Leg, api: Api, body: HeldBody) -> UsageStripper | None:
     """Before the first attempt. Gives what the reply must pass through, if the body was changed."""
     request = leg.cycle.request
     request.prompt_estimate = estimate_prompt(request)
@@ -60,4 +60,4 @@ def ask_for_tokens(leg: Leg, api: Api, body: HeldBody) -> Hider | None:
     if asking is None:
         return None
     body.data = asking
-    return Hider()
+    return UsageStripper()

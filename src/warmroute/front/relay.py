@@ -12,20 +12,20 @@ from time import monotonic
 from warmroute.core import Cycle, Endpoint, Leg, Refusal, Request
 from warmroute.core.api.faults import Fault
 from warmroute.core.fleet.health import TRIAL_EVENTS
-from warmroute.core.lifecycle.lifecycle import Flight, Front, refusal_for
+from warmroute.core.lifecycle.lifecycle import Front, RequestLifecycle, refusal_for
 from warmroute.core.lifecycle.phases import REPLYING
 from warmroute.core.lifecycle.tokens import Tokens, tokens_of
 from warmroute.front import outgoing
 from warmroute.front.budget import HeldBody
-from warmroute.front.first_chunk import Opening
-from warmroute.front.replay_buffer import Room
+from warmroute.front.first_chunk import FirstChunkBuffer
+from warmroute.front.replay_buffer import MemoryBudget
 from warmroute.front.resume import Resumption, ServerDeclined
 from warmroute.front.shared import Shared
 from warmroute.front.stored import NO_NAMING, with_new_id
 from warmroute.wire import adapter_calls, errors, verdicts, weights
 from warmroute.wire.apis import CHAT, COMPLETIONS, Api
 from warmroute.wire.engines import dialect_at
-from warmroute.wire.hidden_usage import Hider
+from warmroute.wire.hidden_usage import UsageStripper
 from warmroute.wire.replies import BodyWatcher, StreamWatcher, is_plain
 from warmroute.wire.reply_edits import Editor, Renames, replacing
 from warmroute.wire.transcript import CannotContinue
@@ -48,7 +48,6 @@ class Relay:
         "_finished_without_text",
         "_front",
         "_half_event",
-        "_hider",
         "_latest",
         "_model_sent",
         "_opening",
@@ -56,6 +55,7 @@ class Relay:
         "_shared",
         "_stats",
         "_steady",
+        "_usage_stripper",
         "_watcher",
         "api",
         "body",
@@ -78,14 +78,14 @@ class Relay:
         self.api = api
         # The body to forward. It is released once no retry can need it.
         self.body = body
-        self.flight = Flight(shared.dispatcher, request, self)
+        self.flight = RequestLifecycle(shared.dispatcher, request, self)
         # Of the reply that the client gets; 0 until that has begun.
         self.status = 0
         self.streamed = False
         self.relayed_bytes = 0
         self.naming = NO_NAMING
         # A front end that can continue a cut stream gives the memory for that before the reply.
-        self.room: Room | None = None
+        self.room: MemoryBudget | None = None
         self.resumption: Resumption | None = None
         # Set by `feed`: the stream has failed, and the front end is to hang up and call `lost`.
         self.cut: Fault | None = None
@@ -99,12 +99,12 @@ class Relay:
         self._cycle: Cycle | None = None
         self._editor: Editor | None = None
         # Set if the router has asked for the stream's usage, and the client has not.
-        self._hider: Hider | None = None
+        self._usage_stripper: UsageStripper | None = None
         # What the body calls the adapter, if the router has changed that.
         self._model_sent = ""
-        self._opening: Opening | None = None
+        self._opening: FirstChunkBuffer | None = None
         # The latest error that an engine has sent, for the client if no later server sends any.
-        self.last_error: Opening | None = None
+        self.last_error: FirstChunkBuffer | None = None
         self._half_event = self._latest = b""
         # The stream's watcher, for as long as plain events need only be counted and kept.
         self._steady: StreamWatcher | None = None
@@ -114,7 +114,7 @@ class Relay:
     @property
     def edits(self) -> bool:
         """Whether the reply's length may differ from the server's."""
-        return self._editor is not None or (self.streamed and self._hider is not None)
+        return self._editor is not None or (self.streamed and self._usage_stripper is not None)
 
     @property
     def is_mid_answer(self) -> bool:
@@ -124,7 +124,7 @@ class Relay:
     @property
     def held_back(self) -> bytes:
         """What the client is still owed of a stream that has failed."""
-        return self._hider.held if self._hider else b""
+        return self._usage_stripper.held if self._usage_stripper else b""
 
     @property
     def tokens(self) -> Tokens:
@@ -135,7 +135,7 @@ class Relay:
         """Places the request in this turn, or after `preparing`, which may be tokenising it."""
         self._front = front
         self._stats.began(self.flight)
-        self._shared.journal.started(self.flight)
+        self._shared.request_log.started(self.flight)
         self.flight.request.arrived_at, self._preparing = self._began_at, preparing
         if refusal := self._charge_group():
             self.abort(refusal)
@@ -148,7 +148,7 @@ class Relay:
         """In place of `start`. The request is counted and logged like any other."""
         self._front, self.flight.request.arrived_at = front, self._began_at
         self._stats.began(self.flight)
-        self._shared.journal.started(self.flight)
+        self._shared.request_log.started(self.flight)
         self.abort(refusal)
 
     def destinations(self, leg: Leg) -> list[Endpoint]:
@@ -172,7 +172,9 @@ class Relay:
         flight, opening = self.flight, self._opening
         if opening is None:
             leg = flight.sent_leg
-            opening = self._opening = Opening(status, content_type, TRIAL_EVENTS * leg.on_trial)
+            opening = self._opening = FirstChunkBuffer(
+                status, content_type, TRIAL_EVENTS * leg.on_trial
+            )
             if leg.on_trial:
                 leg.progress = opening
         opening.data += data
@@ -351,7 +353,7 @@ class Relay:
             if self._cycle:
                 telemetry.retries += 1
             elif self._shared.counts_tokens:
-                self._hider = outgoing.ask_for_tokens(leg, self.api, self.body)
+                self._usage_stripper = outgoing.ask_for_tokens(leg, self.api, self.body)
             self._cycle, self._opening, self._half_event = leg.cycle, None, b""
             self._steady = None
             telemetry.decided(leg, self._stats, monotonic())
@@ -395,7 +397,7 @@ class Relay:
         return self._model_sent or written, asked
 
     def _last_events(self, end: bytes) -> bytes:
-        end = self._hider.feed(end, True) if self._hider else end
+        end = self._usage_stripper.feed(end, True) if self._usage_stripper else end
         self.relayed_bytes += len(end)
         return end
 
@@ -427,11 +429,11 @@ class Relay:
         server, asked = leg.endpoint if is_sure else None, self._model_names()[1]
         self.body.data = with_new_id(self.body.data, leg.cycle.request, server, asked)
 
-    def _keep(self, room: Room) -> None:
+    def _keep(self, room: MemoryBudget) -> None:
         if self.api is CHAT or self.api is COMPLETIONS:
             counts = self._shared.telemetry.continuations
             self.resumption = Resumption(self.flight, self.api, self.body.data, room, counts)
-            self.resumption.owes_usage = self._hider is None
+            self.resumption.owes_usage = self._usage_stripper is None
             if not self.resumption.is_ruled_out:
                 self.flight.can_resume = self.resumption.is_possible
 
@@ -454,8 +456,8 @@ class Relay:
             if done and not (self._error or resumption.is_whole) and resumption.is_watched:
                 self.cut, done = Fault.BROKEN, False
             done = done or resumption.stopped_early
-        if self._hider and self.streamed:
-            data = self._hider.feed(data, done)
+        if self._usage_stripper and self.streamed:
+            data = self._usage_stripper.feed(data, done)
         self.relayed_bytes += len(data)
         self._latest = data
         if done:
@@ -566,7 +568,7 @@ class Relay:
 
     def _account(self) -> None:
         error = self.flight.error
-        verdict = self._shared.journal.ended(self.flight, error)
+        verdict = self._shared.request_log.ended(self.flight, error)
         if error and (self.flight.refused_cycle or error in _NOWHERE_TO_GO):
             self._shared.telemetry.scheduling.failed(self._stats)
         self._stats.ended(self.flight, self._began_at, self.relayed_bytes, error, verdict)

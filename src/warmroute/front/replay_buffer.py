@@ -21,7 +21,7 @@ class NotKept(CannotContinue):
     """The router has let go of the stream."""
 
 
-class Room:
+class MemoryBudget:
     """The memory that all kept streams share."""
 
     __slots__ = ("free",)
@@ -30,7 +30,7 @@ class Room:
         self.free = total_bytes
 
 
-class Kept:
+class ReplayBuffer:
     """One request's body and token ids, and the events that its client has been sent."""
 
     __slots__ = (
@@ -46,7 +46,7 @@ class Kept:
         "token_ids",
     )
 
-    def __init__(self, room: Room, body: Body, token_ids: Sequence[bytes] = ()) -> None:
+    def __init__(self, room: MemoryBudget, body: Body, token_ids: Sequence[bytes] = ()) -> None:
         self._room, self._body = room, body
         self.token_ids = token_ids
         self._blocks: list[bytes] = []

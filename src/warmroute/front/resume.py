@@ -6,8 +6,8 @@ from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
 
 from warmroute.core import Leg, Refusal, Usage
-from warmroute.core.lifecycle.lifecycle import Flight
-from warmroute.front.replay_buffer import Kept, NotKept, Room
+from warmroute.core.lifecycle.lifecycle import RequestLifecycle
+from warmroute.front.replay_buffer import MemoryBudget, NotKept, ReplayBuffer
 from warmroute.wire import body, continuation, transcript, verdicts
 from warmroute.wire.apis import Api
 from warmroute.wire.body import Body, Fields
@@ -19,7 +19,7 @@ from warmroute.wire.transcript import CannotContinue, Transcript
 
 # Puts a continuation's questions to a server, given the stream's route. It gives the replies of
 # /tokenize under their names, and the server's limit on the answer's tokens if it told one.
-Ask = Callable[[Continuation, str], Awaitable[tuple[Mapping[str, Tokenized], int | None]]]
+RequestSpec = Callable[[Continuation, str], Awaitable[tuple[Mapping[str, Tokenized], int | None]]]
 # The event with the finish reason is followed only by the usage and [DONE].
 _ENDING_BYTES = 64 << 10
 # The depth was checked when the request came in.
@@ -47,7 +47,12 @@ class Resumption:
     )
 
     def __init__(
-        self, flight: Flight, api: Api, given: Body, room: Room, counts: Counter[str]
+        self,
+        flight: RequestLifecycle,
+        api: Api,
+        given: Body,
+        room: MemoryBudget,
+        counts: Counter[str],
     ) -> None:
         self.first_leg = flight.sent_leg
         # Whether the client is waiting for another server to take the stream up.
@@ -56,7 +61,7 @@ class Resumption:
         self.owes_usage = True
         self._flight, self._api, self._counts = flight, api, counts
         self._engine_said = ""
-        self.kept = Kept(room, given, flight.request.token_ids)
+        self.kept = ReplayBuffer(room, given, flight.request.token_ids)
         # False if the config routes without reading prompts.
         self._has_prompts = bool(flight.request.prompts)
         self._seam: Seam | None = None
@@ -133,7 +138,7 @@ class Resumption:
         if not self.cut:
             self.cut, self._seam, self._splice = True, None, None
 
-    async def plan(self, ask: Ask) -> Next | bytes:
+    async def plan(self, ask: RequestSpec) -> Next | bytes:
         """The next request, or the stream's last events. Raises CannotContinue."""
         given, fields, events = self._read()
         # Parsing a long answer takes a tenth of a second, which other streams must not wait for.

@@ -1,18 +1,18 @@
 from typing import NamedTuple
 
 from warmroute.core.lifecycle.dispatcher import Dispatcher
-from warmroute.net.loop_batch import Turn
+from warmroute.net.loop_batch import LoopBatch
 from warmroute.observe.metrics.telemetry import Telemetry
-from warmroute.observe.requests.request_log import Journal
+from warmroute.observe.requests.request_log import RequestLog
 
 
 class Shared(NamedTuple):
     """What all relays of a router have in common."""
 
     dispatcher: Dispatcher
-    journal: Journal
+    request_log: RequestLog
     telemetry: Telemetry
-    turn: Turn
+    turn: LoopBatch
     # Whether replies say which server answered.
     name_endpoint: bool
     # Whether anything needs each request's tokens, so that streams are asked for them.

@@ -8,7 +8,7 @@ from contextlib import suppress
 from http import HTTPStatus
 from time import monotonic
 
-from warmroute.loadgen.request_spec import Ask
+from warmroute.loadgen.request_spec import RequestSpec
 from warmroute.loadgen.tokens import Counter
 from warmroute.net.client import Connection, Failure
 from warmroute.report.results import BY_EVENTS, BY_SERVER, BY_TOKENIZER, Row
@@ -60,7 +60,7 @@ class Call:
     def __init__(
         self,
         row: Row,
-        ask: Ask,
+        ask: RequestSpec,
         forced: bool,
         counter: Counter,
         done: Callable[["Call"], None],

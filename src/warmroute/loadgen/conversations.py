@@ -11,7 +11,7 @@ from random import Random
 from typing import Any, NamedTuple
 
 from warmroute.loadgen.draws import draw, draw_amount
-from warmroute.loadgen.request_spec import Ask, Message
+from warmroute.loadgen.request_spec import Message, RequestSpec
 from warmroute.loadgen.schema import ConversationReplay, SharedPrefix
 from warmroute.loadgen.schema_base import Amount
 from warmroute.workload.item import Item
@@ -79,7 +79,7 @@ class User:
         self._history: deque[_Exchange] = deque()
         self._asked = 0
 
-    def ask(self) -> Ask:
+    def ask(self) -> RequestSpec:
         self._turn = turn = next(self._turns)
         self._asked += 1
         if turn.opening is not None:
@@ -93,7 +93,7 @@ class User:
         earlier = [message for each in self._history for message in (each.question, each.answer)]
         messages = [*self._opening, *earlier, turn.question]
         tokens = self._tokens + turn.question_tokens
-        return Ask(messages, turn.output_tokens, tokens, self._session, turn.verbatim)
+        return RequestSpec(messages, turn.output_tokens, tokens, self._session, turn.verbatim)
 
     def hear(self, answer: str, tokens: int) -> None:
         tokens += self._turn.question_tokens
@@ -157,7 +157,7 @@ def from_items(items: Sequence[Item], writer: Writer) -> Iterator[Turn]:
         yield turn if number else _opened(turn, "".join([writer.text(*each) for each in earlier]))
 
 
-def single(ask: Ask) -> Iterator[Turn]:
+def single(ask: RequestSpec) -> Iterator[Turn]:
     """For an adapter whose prompts are no conversations, beside those whose are."""
     yield Turn(
         ask.messages[-1], ask.prompt_tokens, ask.output_tokens, ask.messages[:-1], 0, ask.verbatim

@@ -11,7 +11,7 @@ from warmroute.loadgen import conversations, datasets, samples
 from warmroute.loadgen.conversations import Script, Seat, Turn
 from warmroute.loadgen.draws import draw
 from warmroute.loadgen.media import Media, text_parts
-from warmroute.loadgen.request_spec import Ask, Message, Slot, Source
+from warmroute.loadgen.request_spec import Message, RequestSpec, Slot, Source
 from warmroute.loadgen.schema import Data, Distribution, SharedPrefix
 from warmroute.loadgen.tokens import Counter
 from warmroute.workload.chats import DEFAULT_OUTPUT_TOKENS
@@ -28,7 +28,7 @@ def source(
     if not (add_media := _media_adder(data, seed)):
         return text
 
-    def ask(slot: Slot) -> Ask:
+    def ask(slot: Slot) -> RequestSpec:
         made = text(slot)
         return made._replace(messages=add_media(made.messages, made.session or slot.number))
 
@@ -95,14 +95,16 @@ def _text_source(data: Data, seed: int, counter: Counter, files: datasets.DataSe
     if data.is_data_set:
         return samples.source(data, seed, counter, files)
     if data.type == "mock":
-        return lambda slot: Ask([("user", f"mock prompt {slot.number}")], DEFAULT_OUTPUT_TOKENS, 4)
+        return lambda slot: RequestSpec(
+            [("user", f"mock prompt {slot.number}")], DEFAULT_OUTPUT_TOKENS, 4
+        )
     has_corpus = data.type == "synthetic" and data.corpus_file_path
     write = _corpus(data.corpus_file_path, seed, counter) if has_corpus else writer.text
 
-    def ask(slot: Slot) -> Ask:
+    def ask(slot: Slot) -> RequestSpec:
         tokens = max(1, draw(data.input_distribution, seed, slot.number))
         output = max(1, draw(data.output_distribution, seed, slot.number, "out"))
-        return Ask([("user", write(slot.number, tokens))], output, tokens)
+        return RequestSpec([("user", write(slot.number, tokens))], output, tokens)
 
     return ask
 
@@ -111,11 +113,11 @@ def from_items(items: Sequence[Item], first: int, seed: int, counter: Counter) -
     """For a stage of a trace or a simulator workload, whose first request has number `first`."""
     writer = Writer(seed, counter.words())
 
-    def ask(slot: Slot) -> Ask:
+    def ask(slot: Slot) -> RequestSpec:
         item = items[slot.number - first]
         text = "".join([writer.text(name, tokens) for name, tokens in item.segments])
         session = "" if item.conversation is None else str(item.conversation)
-        return Ask([("user", text)], item.output_tokens, len(text) // 4, session)
+        return RequestSpec([("user", text)], item.output_tokens, len(text) // 4, session)
 
     return ask
 
@@ -130,7 +132,7 @@ def _shared_prefix(spec: SharedPrefix, seed: int, writer: Writer) -> Source:
     def said(role: str, lengths: Distribution, *name: object) -> tuple[str, str]:
         return role, writer.text(name, max(draw(lengths, seed, name), role != "system"))
 
-    def ask(slot: Slot) -> Ask:
+    def ask(slot: Slot) -> RequestSpec:
         user, turn = (seed + slot.number * stride) % users, 0
         chat: tuple[object, ...] = (user,)
         if spec.enable_multi_turn_chat:
@@ -146,7 +148,7 @@ def _shared_prefix(spec: SharedPrefix, seed: int, writer: Writer) -> Source:
         output = len(messages.pop()[1]) // 4
         tokens = sum(len(text) for _, text in messages) // 4
         session = f"{Random(repr((seed, chat))).getrandbits(64):x}" if len(chat) > 1 else ""
-        return Ask(messages, output, tokens, session)
+        return RequestSpec(messages, output, tokens, session)
 
     return ask
 

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from warmroute.loadgen import conversations, data
 from warmroute.loadgen.conversations import Script, Seat, User
 from warmroute.loadgen.datasets import DataSets
-from warmroute.loadgen.request_spec import Ask, Slot, Source
+from warmroute.loadgen.request_spec import RequestSpec, Slot, Source
 from warmroute.loadgen.schema import BenchConfig, Data, Stage
 from warmroute.loadgen.target import BenchError, Target, check_names, context_tokens
 from warmroute.loadgen.tokens import Counter
@@ -54,7 +54,7 @@ class Schedule:
     times: NDArray[np.float64] | None
     concurrency: int
     rate: float | None
-    ask: Callable[[int], tuple[str, Ask]]
+    ask: Callable[[int], tuple[str, RequestSpec]]
     # With real conversations, these make the requests in place of `ask`.
     users: Users | None = None
 
@@ -111,7 +111,7 @@ class Plan:
             times = None if closed else self._times(stage, rng)
         ordinals = self._next_ordinals(adapters)
 
-        def ask(index: int) -> tuple[str, Ask]:
+        def ask(index: int) -> tuple[str, RequestSpec]:
             name = names[adapters[index]]
             source = sources[name]
             assert callable(source)

@@ -18,7 +18,7 @@ def missing_extra(what_needs: str) -> BenchError:
     return BenchError(f"{what_needs} more packages. Run: pip install 'warmroute[bench]'")
 
 
-class Ask(NamedTuple):
+class RequestSpec(NamedTuple):
     messages: Sequence[Message]
     output_tokens: int
     # Used only if the server reports no usage.
@@ -37,4 +37,4 @@ class Slot(NamedTuple):
     share: float
 
 
-Source = Callable[[Slot], Ask]
+Source = Callable[[Slot], RequestSpec]

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from warmroute.loadgen.conversations import Script, Seat, Turn
 from warmroute.loadgen.datasets import DataSets
 from warmroute.loadgen.draws import draw
-from warmroute.loadgen.request_spec import Ask, BenchError, Slot, Source
+from warmroute.loadgen.request_spec import BenchError, RequestSpec, Slot, Source
 from warmroute.loadgen.schema import Data
 from warmroute.loadgen.tokens import Counter
 from warmroute.workload.chats import DEFAULT_OUTPUT_TOKENS, Chat
@@ -26,12 +26,12 @@ class _Sample(NamedTuple):
 def source(data: Data, seed: int, counter: Counter, files: DataSets) -> Source:
     samples = _chosen(data, seed, counter, files)
 
-    def ask(slot: Slot) -> Ask:
+    def ask(slot: Slot) -> RequestSpec:
         messages, answer, verbatim = samples[slot.number % len(samples)].chat
         if data.draws_answer_lengths:
             answer = draw(data.output_distribution, seed, slot.number)
         tokens = sum(len(text) for _, text in messages) // 4
-        return Ask(messages, _answer_tokens(answer, counter), tokens, verbatim=verbatim)
+        return RequestSpec(messages, _answer_tokens(answer, counter), tokens, verbatim=verbatim)
 
     return ask
 

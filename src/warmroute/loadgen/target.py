@@ -9,8 +9,8 @@ import uvloop
 
 from warmroute.config.document import printable, suggest
 from warmroute.config.endpoints import from_url
-from warmroute.loadgen.request_spec import Ask
 from warmroute.loadgen.request_spec import BenchError as BenchError
+from warmroute.loadgen.request_spec import RequestSpec
 from warmroute.loadgen.schema import BenchConfig
 from warmroute.net.client import FetchError, Origin, fetch
 from warmroute.net.outbox import Outbox
@@ -57,7 +57,7 @@ class Target:
         """Inside the event loop that is to use it."""
         return Origin(self.url, self._tls, CONNECT_SECONDS, Outbox())
 
-    def request(self, model: str, ask: Ask, token: str = "") -> tuple[bytes, bytes]:
+    def request(self, model: str, ask: RequestSpec, token: str = "") -> tuple[bytes, bytes]:
         """Header lines and body."""
         fields = {"model": model, "max_tokens": ask.output_tokens, **self._fixed}
         if self._api.type == "chat":

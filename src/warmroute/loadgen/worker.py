@@ -15,7 +15,7 @@ import uvloop
 from warmroute.child_process import follow_parent
 from warmroute.loadgen.call import TOO_LONG, Call
 from warmroute.loadgen.plan import Plan, Schedule
-from warmroute.loadgen.request_spec import Ask
+from warmroute.loadgen.request_spec import RequestSpec
 from warmroute.loadgen.tally import Count, Tally
 from warmroute.net.client import IDLE_SECONDS, Failure
 from warmroute.report.results import Gaps, Row
@@ -79,7 +79,12 @@ class Worker:
             self._send(*self._schedule.ask(index), math.inf)
 
     def _send(
-        self, adapter: str, ask: Ask, planned: float, token: str = "", keeps_answer: bool = False
+        self,
+        adapter: str,
+        ask: RequestSpec,
+        planned: float,
+        token: str = "",
+        keeps_answer: bool = False,
     ) -> Call:
         plan, origin = self._plan, self._origin
         lines, body = plan.target.request(adapter, ask, token)

@@ -17,7 +17,7 @@ Work = Callable[[], None]
 class Stage:
     __slots__ = ("_turn", "waiting")
 
-    def __init__(self, turn: "Turn") -> None:
+    def __init__(self, turn: "LoopBatch") -> None:
         self._turn = turn
         self.waiting: list[tuple[Work, Work | None]] = []
 
@@ -38,7 +38,7 @@ class Stage:
                     asyncio.get_running_loop().call_soon(on_error)
 
 
-class Turn:
+class LoopBatch:
     def __init__(self) -> None:
         # In this order: what has ended gives back its load and its team's room before anything
         # new is placed, and is in the log before its client hears of it.

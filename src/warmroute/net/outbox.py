@@ -12,7 +12,7 @@ import math
 from collections.abc import Sequence
 from time import monotonic, sleep
 
-from warmroute.net.loop_batch import Turn
+from warmroute.net.loop_batch import LoopBatch
 
 # A large write goes at once, so that backpressure is felt before more is read.
 LARGE_BYTES = 8192
@@ -28,7 +28,7 @@ CAUGHT_UP_TOKENS = 3
 class Outbox:
     def __init__(self, may_nap: bool = False) -> None:
         self._writes: list[tuple[asyncio.Transport, Sequence[bytes | bytearray]]] = []
-        self.turn = Turn()
+        self.turn = LoopBatch()
         self._may_nap = may_nap
         self._tokens_in_turn = self._tokens_counted = 0
         self._counting_since = -math.inf

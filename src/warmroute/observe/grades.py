@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from warmroute.core.lifecycle.lifecycle import Flight
+from warmroute.core.lifecycle.lifecycle import RequestLifecycle
 from warmroute.observe import targets
 
 # "stuck" is still open and already late. "abandoned" was late when its client left, and
@@ -14,7 +14,7 @@ Grade = Literal["open", "stuck", "done", "slow", "failed", "abandoned", "cancell
 LATE_WITHOUT_TARGET_SECONDS = 5.0
 
 
-def grade(flight: Flight, now: float) -> tuple[Grade, targets.Verdict | None]:
+def grade(flight: RequestLifecycle, now: float) -> tuple[Grade, targets.Verdict | None]:
     """With its verdict, which a request without targets lacks. `now` matters while it is open."""
     error, is_open = flight.error, flight.ended_at is None
     if is_open and not flight.request.arrived_at:  # It is still being tokenised.
@@ -30,7 +30,7 @@ def grade(flight: Flight, now: float) -> tuple[Grade, targets.Verdict | None]:
     return "slow" if is_late else "done", verdict
 
 
-def _is_late_without_target(flight: Flight, now: float) -> bool:
+def _is_late_without_target(flight: RequestLifecycle, now: float) -> bool:
     """A reply that comes whole may rightly take minutes, so only its wait in the router counts."""
     request, until = flight.request, flight.ended_at or now
     if until - request.arrived_at <= LATE_WITHOUT_TARGET_SECONDS:

@@ -4,7 +4,7 @@ import math
 from typing import Literal
 
 from warmroute.core import Outcome
-from warmroute.core.lifecycle.lifecycle import Flight
+from warmroute.core.lifecycle.lifecycle import RequestLifecycle
 
 Verdict = Literal["met", "missed"]
 
@@ -12,7 +12,7 @@ Verdict = Literal["met", "missed"]
 _OVERLOADED = ("408", "429")
 
 
-def verdict(flight: Flight, now: float) -> Verdict | None:
+def verdict(flight: RequestLifecycle, now: float) -> Verdict | None:
     """How a request did against its latency targets. `now` matters only while it is open.
 
     It missed if it was late, failed, or was refused for overload. One that is still open has
@@ -34,7 +34,7 @@ def verdict(flight: Flight, now: float) -> Verdict | None:
     return "missed" if _is_late(flight, flight.ended_at, _tokens(flight) or math.inf) else "met"
 
 
-def _is_late(flight: Flight, until: float, tokens: float) -> bool:
+def _is_late(flight: RequestLifecycle, until: float, tokens: float) -> bool:
     """Whether a reply of so many tokens that ends at `until` is certain to have missed a target."""
     request, first_at = flight.request, first_token_at(flight)
     ttft_target = request.ttft_target or math.inf
@@ -48,7 +48,7 @@ def _is_late(flight: Flight, until: float, tokens: float) -> bool:
     return held > ttft_target or until - request.arrived_at > ttft_target + decoding
 
 
-def _gave_up_late(flight: Flight, at: float) -> bool:
+def _gave_up_late(flight: RequestLifecycle, at: float) -> bool:
     """The client had nothing when its first token was due, or its stream had fallen behind."""
     request = flight.request
     if first_token_at(flight) is None:
@@ -56,7 +56,7 @@ def _gave_up_late(flight: Flight, at: float) -> bool:
     return _is_late(flight, at, max(_tokens(flight), 1) + 1)
 
 
-def is_clients_mistake(flight: Flight) -> bool:
+def is_clients_mistake(flight: RequestLifecycle) -> bool:
     """The error is a refusal's code, or the status that a server gave."""
     error, leg = flight.error, flight.leg
     if not error.isdigit():
@@ -65,7 +65,7 @@ def is_clients_mistake(flight: Flight) -> bool:
     return error.startswith("4") and error not in _OVERLOADED and not lost_its_model
 
 
-def first_token_at(flight: Flight) -> float | None:
+def first_token_at(flight: RequestLifecycle) -> float | None:
     """A stream that was continued began on an earlier server."""
     for legs in flight.attempts:
         if legs[0].first_token_at is not None:
@@ -73,7 +73,7 @@ def first_token_at(flight: Flight) -> float | None:
     return None
 
 
-def _tokens(flight: Flight) -> int:
+def _tokens(flight: RequestLifecycle) -> int:
     leg = flight.sent_leg
     if len(flight.attempts) == 1:
         return leg.output_tokens

@@ -1,10 +1,10 @@
 """Where a request's time went."""
 
-from warmroute.core.lifecycle.lifecycle import Flight
+from warmroute.core.lifecycle.lifecycle import RequestLifecycle
 from warmroute.observe import targets
 
 
-def spent_ms(flight: Flight, now: float) -> dict[str, float]:
+def spent_ms(flight: RequestLifecycle, now: float) -> dict[str, float]:
     """By stage, in order. The stages add up to its whole time, which ends at `now` if it is open.
 
     "prefill" includes the server's queue. A reply that is not streamed has "server" in place of

@@ -6,7 +6,7 @@ import msgspec
 
 from warmroute.backends.pools import Pools
 from warmroute.core.api.faults import Fault
-from warmroute.core.lifecycle.lifecycle import Flight
+from warmroute.core.lifecycle.lifecycle import RequestLifecycle
 from warmroute.front.resume import ServerDeclined
 from warmroute.net.client import FetchError, fetch
 from warmroute.wire.continuation import Continuation, Tokenized, limit_told
@@ -14,7 +14,12 @@ from warmroute.wire.engines import dialect_of
 
 
 async def tokenize(
-    pools: Pools, flight: Flight, lines: bytes, timeout: float, rest: Continuation, path: str
+    pools: Pools,
+    flight: RequestLifecycle,
+    lines: bytes,
+    timeout: float,
+    rest: Continuation,
+    path: str,
 ) -> tuple[dict[str, Tokenized], int | None]:
     """Raises FetchError if another server should be tried, and otherwise ServerDeclined."""
     endpoint = flight.sent_leg.endpoint

@@ -14,7 +14,7 @@ from warmroute.front.resume import Resumption
 from warmroute.net.client import Connection, Failure, FetchError
 from warmroute.proxy import counting
 from warmroute.proxy.connection import ClientConnection
-from warmroute.proxy.read_coalescer import Rests
+from warmroute.proxy.read_coalescer import ReadCoalescer
 from warmroute.proxy.reader import Incoming
 from warmroute.proxy.split import SplitAttempt
 from warmroute.wire import errors, headers, verdicts
@@ -62,7 +62,7 @@ class Exchange:
         incoming: Incoming,
         pools: Pools,
         settings: Settings,
-        rests: Rests | None = None,
+        rests: ReadCoalescer | None = None,
     ) -> None:
         self._relay = relay
         self._client = client

@@ -19,7 +19,7 @@ SHARED_TIMER_SHARE = 0.1
 LARGE_READ_BYTES = WAKE_READ_BYTES // 2
 
 
-class Rests:
+class ReadCoalescer:
     def __init__(self, interval: float) -> None:
         self._interval = interval
         self._loop = asyncio.get_running_loop()

@@ -12,12 +12,12 @@ from warmroute.backends.pools import Pools
 from warmroute.config.settings import Settings
 from warmroute.core import Refusal
 from warmroute.core.fleet.readiness import Readiness
-from warmroute.front.handler import Intake
+from warmroute.front.handler import RequestHandler
 from warmroute.front.relay import Relay
-from warmroute.front.replay_buffer import Room
+from warmroute.front.replay_buffer import MemoryBudget
 from warmroute.proxy.connection import ClientConnection
 from warmroute.proxy.exchange import Exchange
-from warmroute.proxy.read_coalescer import Rests
+from warmroute.proxy.read_coalescer import ReadCoalescer
 from warmroute.proxy.reader import Incoming, Reader
 from warmroute.wire import errors, headers
 from warmroute.wire.apis import PREFLIGHT, Api
@@ -41,7 +41,7 @@ class Proxy:
     def __init__(
         self,
         listener: Listener,
-        intake: Intake,
+        handler: RequestHandler,
         pools: Pools,
         readiness: Readiness,
         settings: Settings,
@@ -49,10 +49,10 @@ class Proxy:
         self.port = listener.port
         self.connections: set[ClientConnection] = set()
         continues = settings.continue_streams and self.can_continue_streams
-        self.room = Room(settings.max_continuation_bytes) if continues else None
-        self._listener, self._intake, self._pools = listener, intake, pools
+        self.room = MemoryBudget(settings.max_continuation_bytes) if continues else None
+        self._listener, self._handler, self._pools = listener, handler, pools
         self._readiness, self._settings = readiness, settings
-        self._rests = Rests(settings.relay_interval) if settings.relay_interval else None
+        self._rests = ReadCoalescer(settings.relay_interval) if settings.relay_interval else None
 
     async def start(self) -> None:
         bound = self._listener.bound
@@ -71,7 +71,7 @@ class Proxy:
         self._readiness.draining = True
         await asyncio.sleep(delay)
         self._server.close()
-        self._intake.stop_holding()
+        self._handler.stop_holding()
         deadline = monotonic() + self._settings.drain_timeout
         while self.connections and monotonic() < deadline:
             for connection in list(self.connections):
@@ -92,35 +92,35 @@ class Proxy:
 
     def needs_body(self, incoming: Incoming) -> bool:
         """Judges the head, so that only a request that may be forwarded takes buffer room."""
-        intake = self._intake
-        incoming.api = intake.routes.get(incoming.target) or self.find_route(incoming)
+        handler = self._handler
+        incoming.api = handler.routes.get(incoming.target) or self.find_route(incoming)
         if incoming.method == b"OPTIONS":
-            incoming.api, incoming.target = intake.preflight(
+            incoming.api, incoming.target = handler.preflight(
                 incoming.api, incoming.target, incoming.headers
             )
             if incoming.api is PREFLIGHT:
                 return False
-        if intake.keys:
+        if handler.keys:
             try:
-                incoming.team = intake.check_key(incoming.target, incoming.headers)
+                incoming.team = handler.check_key(incoming.target, incoming.headers)
             except Refusal as refusal:
                 incoming.refusal = refusal.with_traceback(None)
                 return False
         return incoming.api is not None
 
     def handle(self, client: ClientConnection, incoming: Incoming) -> None:
-        intake, api = self._intake, incoming.api
+        handler, api = self._handler, incoming.api
         if incoming.refusal:
             self._refuse(client, incoming.refusal, incoming)
             return
         try:
             if api is None:
-                page = intake.answer(
+                page = handler.answer(
                     incoming.method, incoming.target, incoming.headers, incoming.team
                 )
                 client.answer(200, page)
                 return
-            relay = intake.read(
+            relay = handler.read(
                 api,
                 incoming.method,
                 incoming.target,
@@ -144,10 +144,10 @@ class Proxy:
         if relay.flight.over:  # Its client has left already.
             relay.body.release()
         else:
-            self._intake.start(relay, exchange)
+            self._handler.start(relay, exchange)
 
     def find_route(self, incoming: Incoming) -> Api | None:
-        api, incoming.target = self._intake.find_route(incoming.target)
+        api, incoming.target = self._handler.find_route(incoming.target)
         return api
 
     def _refuse(self, client: ClientConnection, refusal: Refusal, incoming: Incoming) -> None:
@@ -155,13 +155,13 @@ class Proxy:
         client.refuse(refusal, incoming.api, headers.lines(named))
 
     def _note_refusal(self, refusal: Refusal, incoming: Incoming) -> str:
-        refusals = self._intake.refusals
+        refusals = self._handler.refusals
         return refusals.add(refusal, incoming.target, incoming.headers, incoming.team.name)
 
     def _accept(self) -> ClientConnection:
         most = self._settings.max_header_bytes
         return ClientConnection(
-            Reader(most, self._intake.budget, self.needs_body, self._note_refusal),
+            Reader(most, self._handler.budget, self.needs_body, self._note_refusal),
             self.handle,
             self.connections,
             self._pools.outbox,

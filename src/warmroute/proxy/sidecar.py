@@ -83,8 +83,8 @@ class Sidecar(Proxy):
     can_continue_streams = False  # It has only one server to decode on.
 
     async def start(self) -> None:
-        self._intake.stored = None
-        if engine_key := self._intake.engine_key:
+        self._handler.stored = None
+        if engine_key := self._handler.engine_key:
             engine_key.closes_routes = False
         await super().start()
 

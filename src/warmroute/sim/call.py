@@ -14,7 +14,7 @@ from warmroute.core import Leg, Outcome, Refusal, Request, Usage
 from warmroute.core.api.faults import Fault
 from warmroute.core.api.records import NO_USAGE, State
 from warmroute.core.fleet.health import TRIAL_EVENTS
-from warmroute.core.lifecycle.lifecycle import Flight, refusal_for
+from warmroute.core.lifecycle.lifecycle import RequestLifecycle, refusal_for
 from warmroute.report.stats import Record
 from warmroute.sim.engine import Job
 from warmroute.sim.faults import MIDWAY, InjectedFault, Kind
@@ -67,7 +67,7 @@ class Call:
             tenant=item.tenant,
             token_ids=[self.text] if world.precise else (),
         )
-        self.flight = Flight(world.dispatcher, request, self)
+        self.flight = RequestLifecycle(world.dispatcher, request, self)
         if clients.timeout < math.inf:
             world.later(clients.timeout, self._give_up)
 

@@ -218,9 +218,12 @@ class Simulation(World):
     def _note_ejections(self) -> None:
         """The shortest ban lasts several ticks, so none is missed."""
         for endpoint in self.engines:
-            standing = endpoint.health
-            if standing.state is State.EJECTED and self._ejected_at.get(endpoint) != standing.since:
-                self._ejected_at[endpoint] = at = standing.since
+            health_state = endpoint.health
+            if (
+                health_state.state is State.EJECTED
+                and self._ejected_at.get(endpoint) != health_state.since
+            ):
+                self._ejected_at[endpoint] = at = health_state.since
                 mistaken = endpoint not in self._had_fault
                 self.ejections.append(Ejection(endpoint.name, at, endpoint.trouble, mistaken))
 

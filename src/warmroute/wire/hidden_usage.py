@@ -62,7 +62,7 @@ def asking_in_form(body: Body) -> Body | None:
     return forms.with_first(body, _FORM_FIELD, b"true")
 
 
-class Hider:
+class UsageStripper:
     """For the events of one stream, on their way to the client."""
 
     __slots__ = ("_is_forced", "held")

@@ -8,7 +8,7 @@ import pytest
 from tests.core.adapters.adapter_fleet import Engine, Managed, entry
 from warmroute.core.adapters import Action, Result
 from warmroute.core.api.faults import Fault
-from warmroute.core.sync.state_sync import Sharing
+from warmroute.core.sync.state_sync import StateSync
 from warmroute.testing import endpoint
 
 NAMES, SERVERS = ("sql", "chat"), "abc"
@@ -26,7 +26,9 @@ class World:
         # The fingerprint of the files at each path.
         self.disk = {each.path: each.fingerprint for each in self.catalog.values()}
         self.routers = [Managed(self.engines, self.catalog.values()) for _ in range(2)]
-        self.links = [Sharing(str(i), r.dispatcher, lambda: 0) for i, r in enumerate(self.routers)]
+        self.links = [
+            StateSync(str(i), r.dispatcher, lambda: 0) for i, r in enumerate(self.routers)
+        ]
         self.calls, self.versions, self.updates = [], {}, 0
         for router in self.routers:
             router.check = partial(self.check_command, router)

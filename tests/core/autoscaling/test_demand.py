@@ -11,7 +11,7 @@ from warmroute.core import Endpoint, Refusal
 from warmroute.core.autoscaling import sizing
 from warmroute.core.autoscaling.demand import FALL_EVERY, HOLD, Learned
 from warmroute.core.autoscaling.sizing import Aim, RequestCost
-from warmroute.core.sync.state_sync import Sharing
+from warmroute.core.sync.state_sync import StateSync
 from warmroute.testing import Router, endpoint, request
 
 KEY = "base", "both"
@@ -29,7 +29,7 @@ class Site(Router):
         self.demand, self.second = self.dispatcher.demand, 0
         self.demand.configure(STARTUP, utilization)
         self.learned = {"base": Learned(cost, {})} if cost else {}
-        self.sharing = Sharing(name, self.dispatcher, lambda: None)
+        self.sharing = StateSync(name, self.dispatcher, lambda: None)
         self.demand.tick(0, 0, self.learned)
 
     def run(self, seconds, rate, model="base", tpot=0.0, waiting=0):

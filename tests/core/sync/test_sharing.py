@@ -9,7 +9,7 @@ from tests import odd_peer
 from tests.harness import config
 from warmroute.config.loader import preset_text
 from warmroute.core import Outcome, Plugin, Refusal, Usage
-from warmroute.core.sync.state_sync import Sharing
+from warmroute.core.sync.state_sync import StateSync
 from warmroute.plugins.prefix.approx import ApproxPrefixCache
 from warmroute.testing import Call, Router, endpoint, request
 
@@ -21,7 +21,7 @@ class Replica(Router):
         idle = {"models": ["base"], "adapters": ["x", "y"], "max_adapters": 2}
         fleet = [endpoint(n, **idle) for n in "abcd"]
         super().__init__(text or preset_text("default"), fleet, seed=ord(name))
-        self.sharing = Sharing(name, self.dispatcher, lambda: None)
+        self.sharing = StateSync(name, self.dispatcher, lambda: None)
 
     @property
     def load(self):

@@ -38,7 +38,7 @@ class Watcher(Protocol):
     def left(self, ticket: Ticket, outcome: str) -> None: ...
 
 
-class Gate:
+class FlowControl:
     def __init__(self, rules: FlowRules, detector: Detector, fleet: Fleet, queue: Queue) -> None:
         # By the name of their group.
         self.queues: dict[str, GroupQueue] = {}
@@ -102,12 +102,12 @@ class Gate:
 
     def first_token(self, request: Request) -> None:
         if queue := self.queues.get(request.group):
-            queue.brake.began(request)
+            queue.throttle.began(request)
 
     def ended(self, request: Request, leg: Leg | None, now: float) -> None:
         """For every request that has entered. `leg` is its last, if it was sent."""
         if queue := self.queues.get(request.group):
-            queue.brake.ended(request, leg, now)
+            queue.throttle.ended(request, leg, now)
 
     def _queue_of(self, group: str) -> GroupQueue:
         return self.queues.get(group) or self.queues.setdefault(group, GroupQueue(group))
@@ -170,7 +170,7 @@ class Gate:
         if ticket is None:
             return False
         self._remove(ticket, "dispatched")
-        queue.brake.released(ticket.request, now)
+        queue.throttle.released(ticket.request, now)
         ticket.resume(now, None)
         return True
 
@@ -183,7 +183,7 @@ class Gate:
         priority, rules = max(queue.bands), self.rules
         saturation = self._detector.saturation(servers, now)
         ceiling = rules.limit.ceiling_in(queue.group, priority, saturation, rules.bands)
-        if saturation >= ceiling * queue.brake.share_for(priority, len(servers), now):
+        if saturation >= ceiling * queue.throttle.share_for(priority, len(servers), now):
             return None
         band = queue.bands[priority]
         return band.rules.fairness.choose(band.flows).tickets[0]

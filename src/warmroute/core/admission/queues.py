@@ -5,7 +5,7 @@ from bisect import bisect_left, insort
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from warmroute.core.admission.throttle import Brake
+from warmroute.core.admission.throttle import PriorityThrottle
 from warmroute.core.api.flow_plugins import Fairness, Flow, Ordering, Ticket, UsageLimit
 from warmroute.core.api.request import Request
 
@@ -60,7 +60,7 @@ class GroupQueue:
         self.requests = self.size = 0
         # When it was last seen to have no healthy server.
         self.empty_at = -math.inf
-        self.brake = Brake()
+        self.throttle = PriorityThrottle()
 
     def add(self, ticket: Ticket, rules: BandRules) -> Flow:
         request = ticket.request

@@ -34,7 +34,7 @@ BACKLOG_STREAMS, BACKLOG_FROM = 2, 0.1
 RAMP_SHARE = 0.1
 
 
-class Brake:
+class PriorityThrottle:
     """For one group of servers."""
 
     def __init__(self) -> None:

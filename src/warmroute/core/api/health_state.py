@@ -26,7 +26,7 @@ class State(StrEnum):
 
 
 @dataclass(slots=True, eq=False)
-class Standing:
+class HealthState:
     state: State = State.UNCHECKED
     since: float = 0.0
     faults: Counter[Fault] = field(default_factory=Counter)

@@ -13,7 +13,7 @@ from random import Random
 from typing import Any, NamedTuple, Protocol
 
 from warmroute.core.api.faults import Fault
-from warmroute.core.api.health_state import Standing
+from warmroute.core.api.health_state import HealthState
 from warmroute.core.api.health_state import State as State
 from warmroute.core.api.hold import Hold
 from warmroute.core.api.request import Request
@@ -97,7 +97,7 @@ class Endpoint:
     failures_in_a_row: int = 0
     ejections_in_a_row: int = 0
     banned_until: float = 0.0
-    health: Standing = field(default_factory=Standing, repr=False)
+    health: HealthState = field(default_factory=HealthState, repr=False)
     # Whether it has turned the router away from /v1/models. None until it has answered there.
     needs_key: bool | None = None
 

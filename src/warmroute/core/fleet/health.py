@@ -75,34 +75,34 @@ class Health:
         self._settle(endpoint, "removed")
 
     def passed_check(self, endpoint: Endpoint, now: float) -> None:
-        standing, self.now = endpoint.health, now
-        standing.checked, standing.down_because = True, ""
-        if standing.ejected_because and now >= endpoint.banned_until:
-            standing.ejected_because = ""
+        health_state, self.now = endpoint.health, now
+        health_state.checked, health_state.down_because = True, ""
+        if health_state.ejected_because and now >= endpoint.banned_until:
+            health_state.ejected_because = ""
         self._settle(endpoint, "passed_check")
 
     def failed_check(self, endpoint: Endpoint, trouble: str, gone: bool) -> None:
         """`gone` means that its process has ended, so that what returns is a new server."""
-        standing = endpoint.health
+        health_state = endpoint.health
         if gone:
             endpoint.banned_until = 0.0
         elif endpoint.healthy:
-            standing.trials_left = TRIALS
-        standing.checked, standing.down_because = True, trouble
+            health_state.trials_left = TRIALS
+        health_state.checked, health_state.down_because = True, trouble
         self._settle(endpoint, "failed_check")
 
     def scraped(self, endpoint: Endpoint, old: Metrics, now: float) -> None:
-        standing, new = endpoint.health, endpoint.metrics
+        health_state, new = endpoint.health, endpoint.metrics
         # The work of an engine that is now empty says nothing for the requests that are still open.
         if not new.shows_work_since(old) or (endpoint.legs and new.running == new.waiting == 0):
-            standing.no_work_at = now
+            health_state.no_work_at = now
         # The first scrape of a silence still shows work from before it.
-        elif standing.quiet_scrapes or not standing.quiet:
-            standing.heard_at = now
-        standing.quiet_scrapes += 1
+        elif health_state.quiet_scrapes or not health_state.quiet:
+            health_state.heard_at = now
+        health_state.quiet_scrapes += 1
         stalls.count_held(endpoint, now)
-        if new.asleep != standing.asleep:
-            standing.asleep, self.now = new.asleep, now
+        if new.asleep != health_state.asleep:
+            health_state.asleep, self.now = new.asleep, now
             self._settle(endpoint, "asleep" if new.asleep else "awake")
 
     def drain(self, endpoint: Endpoint, on: bool) -> None:
@@ -112,23 +112,25 @@ class Health:
     # What requests report
 
     def answered(self, endpoint: Endpoint, now: float) -> None:
-        standing = endpoint.health
-        standing.outcomes.append((now, False))
-        standing.answers += 1
-        standing.answered_at = standing.heard_at = now
-        standing.misses_in_a_row = standing.turns_to_skip = endpoint.failures_in_a_row = 0
-        if standing.answers > standing.probation_until:
+        health_state = endpoint.health
+        health_state.outcomes.append((now, False))
+        health_state.answers += 1
+        health_state.answered_at = health_state.heard_at = now
+        health_state.misses_in_a_row = health_state.turns_to_skip = endpoint.failures_in_a_row = 0
+        if health_state.answers > health_state.probation_until:
             endpoint.ejections_in_a_row = 0
-        if standing.trials_left:
+        if health_state.trials_left:
             self._passed_trial(endpoint, now)
 
     def doubts(self, endpoint: Endpoint, now: float) -> bool:
         """After a status that blames the client: whether it may be the server's fault instead."""
-        standing = endpoint.health
-        unproven = not standing.answers or standing.trials_left
-        if not unproven and standing.misses_in_a_row + 1 < REJECTIONS_TO_DOUBT:
+        health_state = endpoint.health
+        unproven = not health_state.answers or health_state.trials_left
+        if not unproven and health_state.misses_in_a_row + 1 < REJECTIONS_TO_DOUBT:
             return False
-        since = standing.missing_since if standing.misses_in_a_row else now - WORKING_SECONDS
+        since = (
+            health_state.missing_since if health_state.misses_in_a_row else now - WORKING_SECONDS
+        )
         return any(peer.health.answered_at >= since for peer in self._peers(endpoint))
 
     def rejected(self, endpoint: Endpoint, now: float) -> None:
@@ -152,13 +154,15 @@ class Health:
 
     def weigh(self, endpoint: Endpoint, fault: Fault, certain: bool, now: float) -> None:
         """A `blame`, our own or a peer's."""
-        standing = endpoint.health
-        standing.outcomes.append((now, True))
-        standing.failures += 1
+        health_state = endpoint.health
+        health_state.outcomes.append((now, True))
+        health_state.failures += 1
         endpoint.failures_in_a_row += certain
         if not endpoint.healthy:
             return
-        if standing.trials_left or (certain and standing.answers < standing.probation_until):
+        if health_state.trials_left or (
+            certain and health_state.answers < health_state.probation_until
+        ):
             evidence = "it failed again after its return"
         elif endpoint.failures_in_a_row >= outliers.FAILURES_TO_EJECT:
             evidence = f"{endpoint.failures_in_a_row} requests in a row failed"
@@ -185,9 +189,9 @@ class Health:
         """Without those that should not get the next request, as long as others can take it."""
         kept = candidates
         for endpoint in list(self.wary_of):
-            standing = endpoint.health
-            reasons = standing.turns_to_skip or standing.trials_left or standing.quiet
-            if not (reasons or now < standing.new_until):
+            health_state = endpoint.health
+            reasons = health_state.turns_to_skip or health_state.trials_left or health_state.quiet
+            if not (reasons or now < health_state.new_until):
                 del self.wary_of[endpoint]
             elif endpoint in candidates and self._passes_by(endpoint, candidates, now):
                 others = [other for other in kept if other is not endpoint]
@@ -213,13 +217,13 @@ class Health:
     # Silence
 
     def _watch(self, endpoint: Endpoint, now: float) -> None:
-        standing, late = endpoint.health, []
-        if now - standing.heard_at >= stalls.MIN_OVERDUE_SECONDS:
+        health_state, late = endpoint.health, []
+        if now - health_state.heard_at >= stalls.MIN_OVERDUE_SECONDS:
             late = stalls.overdue(endpoint, self._peers(endpoint), now)
-        if not (late and (standing.quiet or stalls.is_suspect(late, now))):
-            standing.quiet_since = None
-        elif not standing.quiet:
-            standing.quiet_since, standing.quiet_scrapes = now, 0
+        if not (late and (health_state.quiet or stalls.is_suspect(late, now))):
+            health_state.quiet_since = None
+        elif not health_state.quiet:
+            health_state.quiet_since, health_state.quiet_scrapes = now, 0
             self.wary_of[endpoint] = None
         elif stalls.is_hung(endpoint, late, now):
             if endpoint.healthy and len(late) >= stalls.OVERDUE_TO_SUSPECT:
@@ -240,34 +244,36 @@ class Health:
 
     def _rescue_from_outage(self, endpoint: Endpoint, now: float) -> None:
         """A server that shuts down may stop its checks first and still finish its requests."""
-        standing = endpoint.health
-        standing.quiet_since = None
+        health_state = endpoint.health
+        health_state.quiet_since = None
         # An engine that says that it is asleep leaves no doubt to wait out.
-        limit = self.down_silence_seconds if standing.down_because else stalls.MIN_OVERDUE_SECONDS
+        limit = (
+            self.down_silence_seconds if health_state.down_because else stalls.MIN_OVERDUE_SECONDS
+        )
         for leg in list(endpoint.legs):
             if leg.flight and stalls.silent_seconds(leg, now) >= limit:
-                leg.flight.rescue(leg, now, last_resort=bool(standing.down_because))
+                leg.flight.rescue(leg, now, last_resort=bool(health_state.down_because))
 
     # Passing a server by
 
     def _missed(self, endpoint: Endpoint, now: float, after: int = 0) -> None:
-        standing = endpoint.health
-        if not standing.misses_in_a_row:
-            standing.missing_since = now
-        standing.misses_in_a_row, standing.missed_at = standing.misses_in_a_row + 1, now
-        if (misses := standing.misses_in_a_row - after) > 0 and not standing.removed:
+        health_state = endpoint.health
+        if not health_state.misses_in_a_row:
+            health_state.missing_since = now
+        health_state.misses_in_a_row, health_state.missed_at = health_state.misses_in_a_row + 1, now
+        if (misses := health_state.misses_in_a_row - after) > 0 and not health_state.removed:
             turns = min(2 ** min(misses - 1, MAX_TURNS_SKIPPED), MAX_TURNS_SKIPPED)
-            standing.turns_to_skip = turns * len(self._peers(endpoint))
+            health_state.turns_to_skip = turns * len(self._peers(endpoint))
             self.wary_of[endpoint] = None
 
     def _passes_by(self, endpoint: Endpoint, candidates: Sequence[Endpoint], now: float) -> bool:
-        standing = endpoint.health
-        if standing.turns_to_skip:
-            standing.turns_to_skip -= 1
+        health_state = endpoint.health
+        if health_state.turns_to_skip:
+            health_state.turns_to_skip -= 1
             return True
-        if standing.quiet:
+        if health_state.quiet:
             return True
-        if standing.trials_left:
+        if health_state.trials_left:
             return any(leg.on_trial or leg.remote for leg in endpoint.legs)
         loads = [peer.in_flight for peer in peers_of(endpoint, candidates)]
         mean_load = sum(loads) / max(len(loads), 1)
@@ -288,13 +294,13 @@ class Health:
     def _eject(self, endpoint: Endpoint, fault: Fault, evidence: str, now: float) -> None:
         if not self._can_spare(endpoint):
             return
-        standing, self.now = endpoint.health, now
+        health_state, self.now = endpoint.health, now
         ban = FIRST_BAN_SECONDS * BAN_GROWTH ** min(endpoint.ejections_in_a_row, 10)
         endpoint.banned_until = now + min(ban, LONGEST_BAN_SECONDS)
         endpoint.ejections_in_a_row += 1
-        endpoint.failures_in_a_row = standing.turns_to_skip = 0
-        standing.ejected_because, standing.trials_left = evidence, TRIALS
-        standing.probation_until = standing.answers + PROBATION_ANSWERS
+        endpoint.failures_in_a_row = health_state.turns_to_skip = 0
+        health_state.ejected_because, health_state.trials_left = evidence, TRIALS
+        health_state.probation_until = health_state.answers + PROBATION_ANSWERS
         self._settle(endpoint, fault.label)
 
     def _can_spare(self, endpoint: Endpoint) -> bool:
@@ -312,11 +318,11 @@ class Health:
                 self._passed_trial(endpoint, now)
 
     def _passed_trial(self, endpoint: Endpoint, now: float) -> None:
-        standing = endpoint.health
-        if standing.state is State.ON_TRIAL:
-            standing.trials_left, self.now = standing.trials_left - 1, now
-            if not standing.trials_left:
-                standing.outcomes.clear()
+        health_state = endpoint.health
+        if health_state.state is State.ON_TRIAL:
+            health_state.trials_left, self.now = health_state.trials_left - 1, now
+            if not health_state.trials_left:
+                health_state.outcomes.clear()
                 self._settle(endpoint, "passed_trials")
 
     def _peers(self, endpoint: Endpoint) -> list[Endpoint]:
@@ -326,14 +332,14 @@ class Health:
 
     def _settle(self, endpoint: Endpoint, cause: str) -> None:
         """Works out its state anew. Every change of state passes through here."""
-        standing, was_healthy = endpoint.health, endpoint.healthy
+        health_state, was_healthy = endpoint.health, endpoint.healthy
         state, trouble = _state_of(endpoint)
-        if (state, trouble) == (standing.state, endpoint.trouble):
+        if (state, trouble) == (health_state.state, endpoint.trouble):
             return
         _log_change(endpoint.name, state, trouble)
-        if state is not standing.state:
+        if state is not health_state.state:
             self.changes[state, cause] += 1
-            standing.state, standing.since = state, self.now
+            health_state.state, health_state.since = state, self.now
         endpoint.healthy, endpoint.trouble = state in _SERVING, trouble
         if endpoint.healthy and (not was_healthy or state is State.IN_SERVICE):
             self._welcome(endpoint, was_healthy)
@@ -361,20 +367,20 @@ class Health:
 
 
 def _state_of(endpoint: Endpoint) -> tuple[State, str]:
-    standing = endpoint.health
-    if standing.removed:
+    health_state = endpoint.health
+    if health_state.removed:
         return State.REMOVED, "removed"
-    if standing.draining:
+    if health_state.draining:
         return State.DRAINING, "draining"
-    if not standing.checked:
+    if not health_state.checked:
         return State.UNCHECKED, NOT_CHECKED
-    if standing.down_because:
-        return State.DOWN, standing.down_because
-    if standing.asleep:
+    if health_state.down_because:
+        return State.DOWN, health_state.down_because
+    if health_state.asleep:
         return State.ASLEEP, "its engine is asleep"
-    if standing.ejected_because:
-        return State.EJECTED, standing.ejected_because
-    return (State.ON_TRIAL if standing.trials_left else State.IN_SERVICE), ""
+    if health_state.ejected_because:
+        return State.EJECTED, health_state.ejected_because
+    return (State.ON_TRIAL if health_state.trials_left else State.IN_SERVICE), ""
 
 
 def _log_change(name: str, state: State, trouble: str) -> None:

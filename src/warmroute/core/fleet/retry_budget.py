@@ -66,8 +66,8 @@ class Quarantine:
 
 
 def _is_failing(endpoint: Endpoint, now: float) -> bool:
-    standing = endpoint.health
-    return standing.misses_in_a_row > 0 and now - standing.missed_at < FAILING_SECONDS
+    health_state = endpoint.health
+    return health_state.misses_in_a_row > 0 and now - health_state.missed_at < FAILING_SECONDS
 
 
 def _digest(request: Request) -> int:

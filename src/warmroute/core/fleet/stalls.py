@@ -41,16 +41,16 @@ OPENING_EVENTS = 2
 
 def learn_wait(leg: Leg, now: float) -> None:
     """From an answered leg. A wait rises at once and falls slowly, so it follows the longest."""
-    standing, first_at = leg.endpoint.health, leg.first_token_at
+    health_state, first_at = leg.endpoint.health, leg.first_token_at
     if first_at is None:
-        usual, wait = standing.whole_wait, now - leg.sent_at
-        standing.whole_wait = max(wait, usual + (wait - usual) * ANSWER_WEIGHT)
+        usual, wait = health_state.whole_wait, now - leg.sent_at
+        health_state.whole_wait = max(wait, usual + (wait - usual) * ANSWER_WEIGHT)
     else:
         between_events = (now - first_at) / (leg.progress.events or 1)
-        usual, wait = standing.stream_wait, max(first_at - leg.sent_at, between_events)
-        standing.stream_wait = max(wait, usual + (wait - usual) * ANSWER_WEIGHT)
-    size, mean = leg.cycle.request.size, standing.mean_request_bytes
-    standing.mean_request_bytes = mean + (size - mean) * ANSWER_WEIGHT if mean else size
+        usual, wait = health_state.stream_wait, max(first_at - leg.sent_at, between_events)
+        health_state.stream_wait = max(wait, usual + (wait - usual) * ANSWER_WEIGHT)
+    size, mean = leg.cycle.request.size, health_state.mean_request_bytes
+    health_state.mean_request_bytes = mean + (size - mean) * ANSWER_WEIGHT if mean else size
 
 
 def listen(endpoint: Endpoint, now: float) -> None:
@@ -66,13 +66,13 @@ def listen(endpoint: Endpoint, now: float) -> None:
 
 def count_held(endpoint: Endpoint, now: float) -> None:
     """After a scrape. Requests in transit leave the engine short too, but not at every scrape."""
-    standing, metrics = endpoint.health, endpoint.metrics
+    health_state, metrics = endpoint.health, endpoint.metrics
     known = None not in (metrics.running, metrics.waiting, metrics.generated_tokens)
     held = (metrics.running or 0) + (metrics.waiting or 0)
     if known and held < endpoint.in_flight and held < len(_expected(endpoint)):
-        standing.short_since = min(standing.short_since, now)
+        health_state.short_since = min(health_state.short_since, now)
     else:
-        standing.short_since = math.inf
+        health_state.short_since = math.inf
 
 
 def silent_seconds(leg: Leg, now: float) -> float:
@@ -125,14 +125,14 @@ def is_suspect(late: Sequence[Leg], now: float) -> bool:
 
 def is_hung(endpoint: Endpoint, late: Sequence[Leg], now: float) -> bool:
     """For a quiet server. Counters that move have ended its silence before this is asked."""
-    standing, metrics = endpoint.health, endpoint.metrics
-    quiet_seconds = now - (now if standing.quiet_since is None else standing.quiet_since)
+    health_state, metrics = endpoint.health, endpoint.metrics
+    quiet_seconds = now - (now if health_state.quiet_since is None else health_state.quiet_since)
     if quiet_seconds < MIN_QUIET_SECONDS:
         return False
     has_counters = metrics.generated_tokens is not None and endpoint.scraped_at is not None
     if has_counters:
         began_at = now - max(silent_seconds(leg, now) for leg in late)
-        return standing.no_work_at >= began_at + MIN_OVERDUE_SECONDS
+        return health_state.no_work_at >= began_at + MIN_OVERDUE_SECONDS
     would_show = any(streams(leg) or leg.on_trial for leg in late)
     return would_show or quiet_seconds >= UNVERIFIED_QUIET_SECONDS
 
@@ -146,7 +146,7 @@ def _limits(
 ) -> tuple[float, float]:
     """The silence after which a stream is overdue, and a whole reply, given the step's prompts."""
     standings = [each.health for each in (endpoint, *peers)]
-    usual_bytes = max(1.0, *(standing.mean_request_bytes for standing in standings))
+    usual_bytes = max(1.0, *(health_state.mean_request_bytes for health_state in standings))
     sizes = [request.size / usual_bytes for request in in_step]
     extra = ADAPTER_LOAD_SECONDS * any(request.adapter for request in in_step)
     if endpoint.metrics.running != 0:

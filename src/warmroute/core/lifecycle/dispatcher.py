@@ -7,7 +7,7 @@ from random import Random
 from typing import NamedTuple
 
 from warmroute.core.adapters import Controller
-from warmroute.core.admission.flow_control import Gate
+from warmroute.core.admission.flow_control import FlowControl
 from warmroute.core.admission.objectives import Objectives
 from warmroute.core.admission.team_limits import TeamLimits
 from warmroute.core.admission.timers import Queue
@@ -45,7 +45,7 @@ class Dispatcher:
         self.name_search = NameSearch()
         self.team_limits = TeamLimits()
         self.objectives = Objectives()
-        self.gate: Gate | None = None
+        self.gate: FlowControl | None = None
         # Set, before the first request, if there is a catalog of adapters.
         self.adapters: Controller | None = None
         self.use(scheduler)
@@ -60,7 +60,7 @@ class Dispatcher:
         elif self.gate:
             self.gate.use(rules, detector)
         else:
-            self.gate = Gate(rules, detector, self.fleet, self.queue)
+            self.gate = FlowControl(rules, detector, self.fleet, self.queue)
 
     @property
     def waiting(self) -> int:

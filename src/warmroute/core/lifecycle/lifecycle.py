@@ -11,7 +11,7 @@ from functools import partial
 from typing import Protocol
 
 from warmroute.core.adapters import Controller
-from warmroute.core.admission.flow_control import Gate
+from warmroute.core.admission.flow_control import FlowControl
 from warmroute.core.api.faults import Fault
 from warmroute.core.api.hold import Hold
 from warmroute.core.api.records import NO_USAGE, Cycle, Endpoint, Leg, Outcome, Usage
@@ -47,7 +47,7 @@ class Front(Protocol):
     def refuse(self, refusal: Refusal) -> None: ...
 
 
-class Flight:
+class RequestLifecycle:
     """One request, from `start` until `finish`, `cancel` or a refusal.
 
     `leg` answers the client. Before it run its helpers: every encode leg, then the prefill leg.
@@ -90,7 +90,7 @@ class Flight:
         self.ended_at: float | None = None
         # How each cut in its stream came out, also in the front end's words.
         self.continuations: tuple[str, ...] = ()
-        self._gate: Gate | None = None
+        self._gate: FlowControl | None = None
         self._dispatcher = dispatcher
         self._front = front
         self._helpers: Sequence[Leg] = ()

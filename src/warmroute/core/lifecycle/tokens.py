@@ -9,7 +9,7 @@ from typing import NamedTuple
 from warmroute.core.api.records import NO_USAGE, Leg, Outcome, Usage
 from warmroute.core.api.request import Media, Request
 from warmroute.core.fleet.context_limits import BYTES_PER_TOKEN
-from warmroute.core.lifecycle.lifecycle import Flight
+from warmroute.core.lifecycle.lifecycle import RequestLifecycle
 
 # A guess: an image of 640 by 360 pixels, at Qwen2-VL's 1,024 pixels a token.
 MEDIA_TOKENS = 225
@@ -30,7 +30,7 @@ class Tokens(NamedTuple):
 NO_TOKENS = Tokens()
 
 
-def tokens_of(flight: Flight) -> Tokens:
+def tokens_of(flight: RequestLifecycle) -> Tokens:
     """For a flight that has ended. It is worked out when asked for, so it costs nothing unread."""
     request, leg = flight.request, flight.leg
     if leg is None or not request.runs_model or not flight.over:
@@ -70,7 +70,7 @@ def _by_size(request: Request) -> int:
     return tokens if request.generates else min(tokens, MEDIA_TOKENS)
 
 
-def _output_guess(flight: Flight, heard: list[Leg]) -> int:
+def _output_guess(flight: RequestLifecycle, heard: list[Leg]) -> int:
     """`max_tokens` is no bound on what was seen, since a request may ask for many answers."""
     request = flight.request
     if request.outlives_reply and request.generates and not (request.stream or flight.error):

@@ -50,7 +50,7 @@ class _Peer:
     drains: dict[str, Order] = field(default_factory=dict)
 
 
-class Sharing(Plugin):
+class StateSync(Plugin):
     def __init__(self, name: str, dispatcher: Dispatcher, wake: Callable[[], None]) -> None:
         """`name` is unique to this process. `wake` is called when there is something to `take`."""
         super().__init__(name, Parameters())

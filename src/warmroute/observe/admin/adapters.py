@@ -10,7 +10,7 @@ from warmroute.config.adapters import Catalog
 from warmroute.core import Outcome
 from warmroute.core.adapters import AdapterStatus, Controller, Result, VersionStatus
 from warmroute.core.fleet.models import unversioned_name
-from warmroute.core.lifecycle.lifecycle import Flight
+from warmroute.core.lifecycle.lifecycle import RequestLifecycle
 from warmroute.observe.metrics.plugin_metrics import counter
 from warmroute.observe.requests.request_log import Facts, version_of
 
@@ -25,7 +25,7 @@ class AdapterReport:
         # By engine-side name.
         self._answers: Counter[str] = Counter()
 
-    def count(self, flight: Flight) -> None:
+    def count(self, flight: RequestLifecycle) -> None:
         """For each request that has ended."""
         request, answers = flight.request, self._answers
         if request.catalog_name and flight.leg and flight.leg.outcome is Outcome.DONE:

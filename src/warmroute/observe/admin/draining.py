@@ -7,7 +7,7 @@ from warmroute.core import Endpoint, Refusal
 from warmroute.core.fleet.drains import Drains
 from warmroute.core.fleet.fleet import Fleet
 from warmroute.core.fleet.roles import ROLE_LABEL, stages
-from warmroute.core.sync.state_sync import Sharing
+from warmroute.core.sync.state_sync import StateSync
 from warmroute.observe.requests.request_log import Facts
 
 # Enough to show how servers are named.
@@ -16,7 +16,7 @@ _NAMES_SHOWN = 8
 
 class Draining:
     def __init__(self, fleet: Fleet, drains: Drains) -> None:
-        self.sharing: Sharing | None = None
+        self.sharing: StateSync | None = None
         self.store_connected: Callable[[], bool] | None = None
         self._fleet, self._drains = fleet, drains
 

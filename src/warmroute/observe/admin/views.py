@@ -13,7 +13,7 @@ from warmroute.observe.admin.adapters import AdapterReport, merged
 from warmroute.observe.admin.draining import Draining
 from warmroute.observe.guard import guarded
 from warmroute.observe.metrics.telemetry import Telemetry
-from warmroute.observe.requests.request_log import Facts, Journal, Search
+from warmroute.observe.requests.request_log import Facts, RequestLog, Search
 from warmroute.observe.status.activity import Activity, Report
 from warmroute.observe.status.status import Status
 
@@ -61,7 +61,7 @@ class Views:
         self,
         dispatcher: Dispatcher,
         telemetry: Telemetry,
-        journal: Journal,
+        request_log: RequestLog,
         status: Status,
         draining: Draining,
     ) -> None:
@@ -71,8 +71,8 @@ class Views:
         # With several workers: gives the others' `answer`s, by their numbers.
         self.ask_others: Callable[[Question], Awaitable[dict[int, Any]]] | None = None
         self._dispatcher, self._telemetry = dispatcher, telemetry
-        self._journal, self._history = journal, status.history
-        self._activity = Activity(journal, dispatcher)
+        self._request_log, self._history = request_log, status.history
+        self._activity = Activity(request_log, dispatcher)
 
     async def metrics(self) -> AsyncIterator[bytes]:
         return await self._telemetry.page(await self._ask_all(AskMetrics()))
@@ -129,9 +129,9 @@ class Views:
             case AskReport():
                 return self._report()
             case Search():
-                return self._journal.search(question)
+                return self._request_log.search(question)
             case AskDecision(request_id):
-                return self._journal.find(request_id)
+                return self._request_log.find(request_id)
             case AskHeard(endpoint_id):
                 times = (each.health.heard_at for each in self._servers() if each.id == endpoint_id)
                 return max(times, default=-math.inf)
@@ -158,7 +158,7 @@ class Views:
         return {
             "requests": self._telemetry.requests,
             "queues": {"held by the policy": dispatcher.waiting - sum(queues.values())} | queues,
-            "recent": self._journal.recent(RECENT),
+            "recent": self._request_log.recent(RECENT),
         }
 
     def _endpoint(self, endpoint: Endpoint) -> dict[str, Any]:

@@ -101,7 +101,7 @@ class FlowMetrics:
     def families(self) -> Iterator[Metric]:
         if gate := self._dispatcher.gate:
             now, meaning = monotonic(), "Of the ceiling on saturation, what lower priorities get."
-            shares = [([name], each.brake.share_at(now)) for name, each in gate.queues.items()]
+            shares = [([name], each.throttle.share_at(now)) for name, each in gate.queues.items()]
             yield gauge("warmroute_low_priority_share", meaning, ["model_name"], shares)
             name = PREFIX + "flow_control_dispatch_cycle_duration_seconds"
             yield self._cycles.family(name, "Time to decide whether a request leaves, and which.")

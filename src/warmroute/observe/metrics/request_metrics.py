@@ -9,7 +9,7 @@ from time import monotonic
 
 from warmroute.core import Outcome
 from warmroute.core.lifecycle.dispatcher import Dispatcher
-from warmroute.core.lifecycle.lifecycle import Flight
+from warmroute.core.lifecycle.lifecycle import RequestLifecycle
 from warmroute.observe.metrics.plugin_metrics import PREFIX
 from warmroute.observe.metrics.series import (
     OTHER,
@@ -70,11 +70,11 @@ class ModelStats(Series):
         super().__init__(LAYOUT, dict(zip(LABELS, key, strict=True)))
         self.key, self.target = key, key[1]
         self.requests = 0
-        self.open: set[Flight] = set()
+        self.open: set[RequestLifecycle] = set()
         # Those of them that have been counted as misses.
-        self.overdue: set[Flight] = set()
+        self.overdue: set[RequestLifecycle] = set()
 
-    def began(self, flight: Flight) -> None:
+    def began(self, flight: RequestLifecycle) -> None:
         self.requests += 1
         self.open.add(flight)
         _REQUESTS.add(self, 1)
@@ -88,7 +88,12 @@ class ModelStats(Series):
                 _TARGETS.add(self, "missed")
 
     def ended(
-        self, flight: Flight, began_at: float, size: int, error: str, outcome: Verdict | None
+        self,
+        flight: RequestLifecycle,
+        began_at: float,
+        size: int,
+        error: str,
+        outcome: Verdict | None,
     ) -> None:
         self.open.discard(flight)
         if flight in self.overdue:

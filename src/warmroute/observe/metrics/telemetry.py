@@ -18,7 +18,7 @@ from prometheus_client.registry import Collector
 
 from warmroute.core import Leg
 from warmroute.core.lifecycle.dispatcher import Dispatcher
-from warmroute.core.sync.state_sync import Sharing
+from warmroute.core.sync.state_sync import StateSync
 from warmroute.observe.line_file import LineFile
 from warmroute.observe.log_output import dropped_log_lines
 from warmroute.observe.metrics import (
@@ -86,7 +86,7 @@ class Telemetry:
         self.extract_errors: Counter[tuple[str, str]] = Counter()
         # A gateway's calls, by gRPC's name for how they ended.
         self.streams: Counter[str] = Counter()
-        self.sharing: Sharing | None = None
+        self.sharing: StateSync | None = None
         self.store_connected: Callable[[], bool] | None = None
         self._version = version("warmroute")
         self._process = ProcessCollector(registry=None)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from prometheus_client.metrics_core import Metric
 
-from warmroute.core.lifecycle.lifecycle import Flight
+from warmroute.core.lifecycle.lifecycle import RequestLifecycle
 from warmroute.core.lifecycle.tokens import NO_TOKENS, tokens_of
 from warmroute.observe.metrics.plugin_metrics import counter
 from warmroute.observe.metrics.request_metrics import is_label
@@ -24,7 +24,7 @@ class UsageMetrics:
         # One count for each of `_KINDS`, by team, model and whether they are estimates.
         self._tokens: dict[tuple[str, str, bool], list[int]] = {}
 
-    def ended(self, flight: Flight) -> None:
+    def ended(self, flight: RequestLifecycle) -> None:
         request, tokens = flight.request, tokens_of(flight)
         self.requests[request.team, flight.error or "done"] += 1
         if tokens == NO_TOKENS:

@@ -12,10 +12,10 @@ from typing import cast
 
 from warmroute.core import Refusal, Request
 from warmroute.core.lifecycle.dispatcher import Dispatcher
-from warmroute.core.lifecycle.lifecycle import Flight, Front
+from warmroute.core.lifecycle.lifecycle import Front, RequestLifecycle
 from warmroute.observe.grades import Grade
 from warmroute.observe.metrics.usage_metrics import UsageMetrics
-from warmroute.observe.requests.request_log import Facts, Journal, log_entry
+from warmroute.observe.requests.request_log import Facts, RequestLog, log_entry
 
 # For each team and cause, so that one flood hides no other. Ten lines a second are about 4 KB,
 # which the traffic of a single busy server exceeds.
@@ -34,10 +34,12 @@ class _Allowance:
 
 
 class EarlyRefusals:
-    def __init__(self, dispatcher: Dispatcher, journal: Journal, usage: UsageMetrics) -> None:
+    def __init__(
+        self, dispatcher: Dispatcher, request_log: RequestLog, usage: UsageMetrics
+    ) -> None:
         # Set if there is an access log.
         self.write: Callable[[Facts], None] | None = None
-        self._dispatcher, self._journal, self._usage = dispatcher, journal, usage
+        self._dispatcher, self._request_log, self._usage = dispatcher, request_log, usage
         self._allowances: dict[tuple[str, str], _Allowance] = {}
 
     def add(self, refusal: Refusal, target: bytes, given: Mapping[bytes, bytes], team: str) -> str:
@@ -52,7 +54,7 @@ class EarlyRefusals:
         now, key = monotonic(), (team, refusal.code)
         self._usage.requests[key] += 1
         how: Grade = "rejected" if refusal.blames_client else "failed"
-        self._journal.counts["", team, how, None, refusal.code] += 1
+        self._request_log.counts["", team, how, None, refusal.code] += 1
         allowance = self._allowances.get(key) or self._allowances.setdefault(key, _Allowance(now))
         earned = (now - allowance.at) * LINES_PER_SECOND
         allowance.lines, allowance.at = min(BURST_LINES, allowance.lines + earned), now
@@ -61,10 +63,10 @@ class EarlyRefusals:
             return request_id
         request = Request(request_id)
         request.arrived_at, request.team, request.runs_model = now, team, False
-        flight = Flight(self._dispatcher, request, _NO_FRONT)
+        flight = RequestLifecycle(self._dispatcher, request, _NO_FRONT)
         flight.cancel(now)
         flight.error, flight.refused_for_client = refusal.code, refusal.blames_client
-        self._journal.refused(flight)
+        self._request_log.refused(flight)
         if self.write:
             more = {"status": refusal.status, "path": _text(path), "skipped": allowance.skipped}
             self.write(log_entry(flight) | more)

@@ -20,7 +20,7 @@ from warmroute.core import Media
 from warmroute.core.api import hashing
 from warmroute.core.fleet.roles import ROLE_LABEL
 from warmroute.core.lifecycle.dispatcher import Dispatcher
-from warmroute.core.lifecycle.lifecycle import Flight
+from warmroute.core.lifecycle.lifecycle import RequestLifecycle
 from warmroute.observe.line_file import LineFile
 from warmroute.plugins.default_policy.parameters import SEQUENCE_TOKENS
 from warmroute.plugins.default_policy.speeds import learned_speeds
@@ -57,13 +57,13 @@ class Recorder:
     def __init__(self, recording: Recording, dispatcher: Dispatcher) -> None:
         self.file = LineFile(recording.descriptor, "recording", recording.max_bytes)
         self._recording = recording
-        self._open: dict[Flight, dict[str, Any]] = {}
+        self._open: dict[RequestLifecycle, dict[str, Any]] = {}
         self._last_answer = 1
         self._dispatcher = dispatcher
         self._targets: deque[tuple[float, float]] = deque(maxlen=TARGET_REQUESTS)
         self._setup_at = monotonic()
 
-    def started(self, flight: Flight) -> None:
+    def started(self, flight: RequestLifecycle) -> None:
         request, key = flight.request, self._recording.key
         data = b"".join(
             (part.digest * MEDIA_TOKENS)[: MEDIA_TOKENS * 4] if isinstance(part, Media) else part
@@ -81,7 +81,7 @@ class Recorder:
             "hash_ids": [*map(int.from_bytes, keyed)],
         }
 
-    def ended(self, flight: Flight) -> None:
+    def ended(self, flight: RequestLifecycle) -> None:
         """A request that the router refused was demand too, and gets the last answer's length."""
         row, leg = self._open.pop(flight, None), flight.leg
         answer = leg and leg.output_tokens

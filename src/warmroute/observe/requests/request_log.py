@@ -10,7 +10,7 @@ from time import monotonic, time
 from typing import Any
 
 from warmroute.core import Cycle, Leg, Producer
-from warmroute.core.lifecycle.lifecycle import Flight
+from warmroute.core.lifecycle.lifecycle import RequestLifecycle
 from warmroute.core.lifecycle.tokens import tokens_of
 from warmroute.observe.grades import Grade, grade
 from warmroute.observe.guard import guarded
@@ -47,7 +47,7 @@ class Search:
     # The name that it was sent with, or its base model's.
     model: str = ""
 
-    def matches(self, flight: Flight, now: float) -> bool:
+    def matches(self, flight: RequestLifecycle, now: float) -> bool:
         request, legs = flight.request, chain.from_iterable(flight.attempts)
         models = ("", request.model, request.client_model, request.catalog_name, request.base_model)
         return (
@@ -59,30 +59,30 @@ class Search:
         )
 
 
-class Journal:
+class RequestLog:
     def __init__(self, size: int) -> None:
         """It keeps the open requests, the last `size` that ended, and as many of each bad grade."""
-        self.on_start: list[Callable[[Flight], None]] = []
-        self.on_end: list[Callable[[Flight], None]] = []
-        self.open: dict[Flight, None] = {}
+        self.on_start: list[Callable[[RequestLifecycle], None]] = []
+        self.on_end: list[Callable[[RequestLifecycle], None]] = []
+        self.open: dict[RequestLifecycle, None] = {}
         # The requests that have ended since its reader last cleared it.
         self.counts = defaultdict[Kind, int](int)
-        self._ring: deque[Flight] = deque(maxlen=size)
+        self._ring: deque[RequestLifecycle] = deque(maxlen=size)
         # Apart, so that a flood of bad keys pushes out nothing else.
         bad: tuple[Grade, ...] = ("failed", "slow", "abandoned", "rejected")
-        self._kept = {each: deque[Flight](maxlen=size) for each in bad}
-        self._refused: deque[Flight] = deque(maxlen=max(1, int(size * REFUSED_SHARE)))
+        self._kept = {each: deque[RequestLifecycle](maxlen=size) for each in bad}
+        self._refused: deque[RequestLifecycle] = deque(maxlen=max(1, int(size * REFUSED_SHARE)))
 
-    def refused(self, flight: Flight) -> None:
+    def refused(self, flight: RequestLifecycle) -> None:
         """It was refused before routing. Its caller adds it to `counts`."""
         self._refused.append(flight)
 
-    def started(self, flight: Flight) -> None:
+    def started(self, flight: RequestLifecycle) -> None:
         self.open[flight] = None
         if self.on_start:
             _tell(self.on_start, flight)
 
-    def ended(self, flight: Flight, error: str) -> Verdict | None:
+    def ended(self, flight: RequestLifecycle, error: str) -> Verdict | None:
         """Gives its verdict, so that the metrics need not work that out again."""
         flight.error = error
         self.open.pop(flight, None)
@@ -113,7 +113,7 @@ class Journal:
         found = self._latest(search.limit, lambda flight: search.matches(flight, now), shelves)
         return [summary(flight) | _judged(flight, now) for flight in found]
 
-    def _shelves(self, show: str) -> list[Iterable[Flight]]:
+    def _shelves(self, show: str) -> list[Iterable[RequestLifecycle]]:
         """Where such requests can be, each newest first."""
         kept = [each for how, each in self._kept.items() if not show or how in SHOWN[show]]
         ended = kept if show else [self._ring, *kept]
@@ -121,13 +121,17 @@ class Journal:
 
     @staticmethod
     def _latest(
-        count: int, matches: Callable[[Flight], bool], shelves: list[Iterable[Flight]]
-    ) -> list[Flight]:
+        count: int,
+        matches: Callable[[RequestLifecycle], bool],
+        shelves: list[Iterable[RequestLifecycle]],
+    ) -> list[RequestLifecycle]:
         found = {flight for shelf in shelves for flight in islice(filter(matches, shelf), count)}
         return nlargest(count, found, key=lambda flight: flight.request.arrived_at or monotonic())
 
 
-def _tell(listeners: Sequence[Callable[[Flight], None]], flight: Flight) -> None:
+def _tell(
+    listeners: Sequence[Callable[[RequestLifecycle], None]], flight: RequestLifecycle
+) -> None:
     for listener in listeners:
         try:
             listener(flight)
@@ -141,7 +145,7 @@ def version_of(engine_name: str) -> str:
     return engine_name.rpartition("--wr")[2]
 
 
-def summary(flight: Flight) -> Facts:
+def summary(flight: RequestLifecycle) -> Facts:
     """It has no prompt text, no header and no tenant."""
     request, leg = flight.request, flight.leg
     start = request.arrived_at or monotonic()
@@ -176,7 +180,7 @@ def summary(flight: Flight) -> Facts:
     }
 
 
-def log_entry(flight: Flight) -> Facts:
+def log_entry(flight: RequestLifecycle) -> Facts:
     """The summary, which is flat so that a span can hold it, and each failed leg's fault."""
     faults = [
         {"endpoint": leg.endpoint.name, "stage": leg.stage, "fault": leg.fault.label}
@@ -187,7 +191,7 @@ def log_entry(flight: Flight) -> Facts:
     return summary(flight) | {"faults": faults}
 
 
-def explain(flight: Flight) -> Facts:
+def explain(flight: RequestLifecycle) -> Facts:
     facts, start = log_entry(flight), flight.request.arrived_at
     request, now = flight.request, monotonic()
     facts |= _judged(flight, now) | {
@@ -210,7 +214,7 @@ def explain(flight: Flight) -> Facts:
     return facts
 
 
-def _judged(flight: Flight, now: float) -> Facts:
+def _judged(flight: RequestLifecycle, now: float) -> Facts:
     how, verdict = grade(flight, now)
     elapsed = _ms(flight.request.arrived_at or None, flight.ended_at or now)
     return {"grade": how, "verdict": verdict, "elapsed_ms": elapsed}

@@ -17,7 +17,7 @@ import msgspec
 
 from warmroute.config.tracing import Tracing
 from warmroute.core import Leg, Parameters, Plugin, Request
-from warmroute.core.lifecycle.lifecycle import Flight
+from warmroute.core.lifecycle.lifecycle import RequestLifecycle
 from warmroute.net.client import FetchError, Origin, fetch
 from warmroute.observe.requests.request_log import summary
 from warmroute.wire import headers
@@ -55,7 +55,7 @@ class Spans(Plugin):
         self._task.cancel()
         self._origin.close()
 
-    def started(self, flight: Flight) -> None:
+    def started(self, flight: RequestLifecycle) -> None:
         parent = _PARENT.match(flight.request.header("traceparent"))
         trace = parent[1] if parent else secrets.token_hex(16)
         if parent and self._tracing.follows_parent:
@@ -68,7 +68,7 @@ class Spans(Plugin):
         if trace := self._open.get(leg.cycle.request):
             leg.traceparent = f"00-{trace.id}-{secrets.token_hex(8)}-{trace.is_sampled:02x}"
 
-    def ended(self, flight: Flight) -> None:
+    def ended(self, flight: RequestLifecycle) -> None:
         trace, parent, is_sampled = self._open.pop(flight.request)
         if not is_sampled:
             return

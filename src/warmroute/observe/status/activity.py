@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 from warmroute.core import Outcome
 from warmroute.core.lifecycle.dispatcher import Dispatcher
-from warmroute.core.lifecycle.lifecycle import Flight
+from warmroute.core.lifecycle.lifecycle import RequestLifecycle
 from warmroute.observe.grades import grade
-from warmroute.observe.requests.request_log import Journal, Kind, summary
+from warmroute.observe.requests.request_log import Kind, RequestLog, summary
 
 # Requests in a report whose latency is read. Counts cover them all.
 SAMPLE = 100
@@ -49,19 +49,19 @@ class Report:
 
 
 class Activity:
-    def __init__(self, journal: Journal, dispatcher: Dispatcher) -> None:
-        self._journal, self._dispatcher = journal, dispatcher
-        self._sample: deque[Flight] = deque(maxlen=SAMPLE)
-        journal.on_end.append(self._sample.append)
+    def __init__(self, request_log: RequestLog, dispatcher: Dispatcher) -> None:
+        self._request_log, self._dispatcher = request_log, dispatcher
+        self._sample: deque[RequestLifecycle] = deque(maxlen=SAMPLE)
+        request_log.on_end.append(self._sample.append)
 
     def take(self, now: float) -> Report:
-        journal = self._journal
-        report = Report(Counter(journal.counts), open=len(journal.open))
+        request_log = self._request_log
+        report = Report(Counter(request_log.counts), open=len(request_log.open))
         report.waiting = self._dispatcher.waiting
         report.timings = [timing for each in self._sample if (timing := _timing(each))]
-        journal.counts.clear()
+        request_log.counts.clear()
         self._sample.clear()
-        for flight in journal.open:
+        for flight in request_log.open:
             how, verdict = grade(flight, now)
             if how == "stuck":
                 request, server = flight.request, flight.leg.endpoint.id if flight.leg else ""
@@ -69,7 +69,7 @@ class Activity:
         return report
 
 
-def _timing(flight: Flight) -> Timing | None:
+def _timing(flight: RequestLifecycle) -> Timing | None:
     if (leg := flight.leg) is None:
         return None
     row, prefiller = summary(flight), leg.cycle.prefill or leg.endpoint

@@ -16,7 +16,7 @@ from warmroute.plugins.default_policy.parameters import (
     FIT_MEMORY_SAMPLES,
     SMALLEST_SPEED_SHARE,
 )
-from warmroute.plugins.default_policy.timing import Pace, Speeds, TimingModel, Work
+from warmroute.plugins.default_policy.timing import Slowdown, Speeds, TimingModel, Work
 
 
 class _Steps(NamedTuple):
@@ -29,9 +29,9 @@ class _Steps(NamedTuple):
 
 class Crowding:
     def __init__(self) -> None:
-        self._answers: deque[tuple[Pace, Work, float]] = deque(maxlen=FIT_MEMORY_SAMPLES)
+        self._answers: deque[tuple[Slowdown, Work, float]] = deque(maxlen=FIT_MEMORY_SAMPLES)
 
-    def observe(self, pace: Pace, work: Work, seconds: float) -> None:
+    def observe(self, pace: Slowdown, work: Work, seconds: float) -> None:
         self._answers.append((pace, work, seconds))
 
     def corrected(self, timing: TimingModel) -> Speeds:

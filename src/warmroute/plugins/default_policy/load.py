@@ -19,7 +19,7 @@ from warmroute.plugins.default_policy.parameters import (
     SEQUENCE_TOKENS,
 )
 from warmroute.plugins.default_policy.self_check import SelfCheck
-from warmroute.plugins.default_policy.timing import Pace, TimingModel, Work
+from warmroute.plugins.default_policy.timing import Slowdown, TimingModel, Work
 from warmroute.plugins.default_policy.traffic import Recent, Traffic
 
 
@@ -147,7 +147,7 @@ class ServerLoad:
         self.endpoint, self.group = endpoint, group
         # The list of models that `group` was chosen by.
         self.models: Mapping[str, object] | None = endpoint.models
-        self.pace = Pace()
+        self.pace = Slowdown()
         self.placed: dict[PlacedRequest, None] = {}
         # Those that have yet to make a token, in the order in which they will.
         self.pending: dict[PlacedRequest, None] = {}

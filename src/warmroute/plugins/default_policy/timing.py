@@ -62,7 +62,7 @@ class Work(NamedTuple):
     latencies: float
 
 
-class Pace:
+class Slowdown:
     """How many times longer than the median one server takes.
 
     GPU kinds differ more in compute than in memory bandwidth, so there are two factors.
@@ -130,10 +130,10 @@ class TimingModel:
     def frozen(self) -> bool:
         return self.frozen_factor is not None and self.samples >= SAMPLES_BEFORE_FREEZING
 
-    def seconds(self, pace: Pace, work: Work) -> float:
+    def seconds(self, pace: Slowdown, work: Work) -> float:
         return float(sum(map(mul, pace.slowed(work), self.speeds)))
 
-    def observe(self, pace: Pace, work: Work, seconds: float) -> None:
+    def observe(self, pace: Slowdown, work: Work, seconds: float) -> None:
         work = pace.slowed(work)
         parts = Speeds(*map(mul, work, self._fitted))
         expected = sum(parts)
@@ -169,7 +169,7 @@ class TimingModel:
         rate = self._watched_steps / self._watched_tokens
         self.steps_per_prefill_token = min(max(rate, 1 / most), 1 / least)
 
-    def rebase(self, paces: Iterable[Pace]) -> None:
+    def rebase(self, paces: Iterable[Slowdown]) -> None:
         """Move what all servers have in common into the speeds, which new servers start from."""
         known = [pace for pace in paces if pace.samples]
         if not known:

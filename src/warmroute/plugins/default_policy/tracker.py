@@ -16,7 +16,7 @@ from warmroute.plugins.default_policy.parameters import (
 )
 from warmroute.plugins.default_policy.self_check import Mode
 from warmroute.plugins.default_policy.timing import TimingModel
-from warmroute.plugins.default_policy.told import Told, checked_told
+from warmroute.plugins.default_policy.told import PeerEstimate, checked_estimate
 from warmroute.plugins.prefix.source import ReadsBestPrefix
 from warmroute.plugins.prefix.tokens import TokenEstimate
 from warmroute.plugins.producers.lora_placement import LoraPlacement
@@ -169,15 +169,15 @@ class Tracker(Producer[dict[Endpoint, ServerLoad]], type="speed-producer"):
         placed.watched = ()
         server.remove(placed, now)
 
-    def share(self, leg: Leg) -> Told | None:
+    def share(self, leg: Leg) -> PeerEstimate | None:
         """What its peers would otherwise have to estimate again."""
         placed: PlacedRequest | None = leg.cycle.data.get(leg)
         return (placed.prompt, placed.new, placed.prefill, placed.queue_seconds) if placed else None
 
-    def follow(self, leg: Leg, data: Told) -> None:
+    def follow(self, leg: Leg, data: PeerEstimate) -> None:
         """It counts as load, but is never a sample."""
         placed, server, now = PlacedRequest(), self.server(leg.endpoint), leg.sent_at
-        prompt, new, placed.prefill, placed.queue_seconds = checked_told(data)
+        prompt, new, placed.prefill, placed.queue_seconds = checked_estimate(data)
         placed.leg, placed.server, placed.prompt, placed.new = leg, server, prompt, new
         placed.positions = new * (prompt - new / 2)
         placed.lengths = server.group.traffic.lengths(prompt)
@@ -186,8 +186,8 @@ class Tracker(Producer[dict[Endpoint, ServerLoad]], type="speed-producer"):
         leg.cycle.data[leg] = placed
         server.add(placed, now, now + server.group.timing.speeds.latency)
 
-    def skim(self, endpoint: Endpoint, data: Told) -> None:
-        server, (prompt, new, prefill, _) = self.server(endpoint), checked_told(data)
+    def skim(self, endpoint: Endpoint, data: PeerEstimate) -> None:
+        server, (prompt, new, prefill, _) = self.server(endpoint), checked_estimate(data)
         server.pace.answered()
         server.count_past_prefill(prompt, new, prefill)
 
