@@ -41,6 +41,15 @@ def test_a_list_whose_last_line_was_deleted_means_none():
     assert (found.by_key, found.listed[0].models) == ({}, frozenset())
 
 
+@pytest.mark.parametrize(
+    "name", ["maxOpenRequests", "TOKENSPERMINUTE", "priority", "ttftTargetMs", "tpotTargetMs"]
+)
+@pytest.mark.parametrize("value", ["", " null", " ~"])
+def test_a_limit_with_no_value_is_refused_and_not_lifted(name, value):
+    with pytest.raises(ConfigError, match=rf"(?i)^f:5: teams\[0\]\.{name}: has no value"):
+        from_text(f"version: 1\nteams:\n- name: a\n  keys: [b]\n  {name}:{value}\n", "f")
+
+
 def test_a_name_is_the_same_however_its_accents_are_encoded():
     assert from_text(one("name: e\u0301quipe, keys: [b]"), "f").listed[0].name == "\xe9quipe"
 

@@ -19,6 +19,8 @@ from warmroute.core.api.team import Team
 # Each is a label value of several metrics.
 MAX_TEAMS = 1000
 _NAME = re.compile(r"\w([\w .@/&-]{0,62}\w)?")
+# The fields whose default may give a team more than its owner meant to write.
+_LIMITS = ("priority", "ttftTargetMs", "tpotTargetMs", "tokensPerMinute", "maxOpenRequests")
 _HASH_PREFIX = "sha256:"
 _HASH = re.compile(r"[0-9a-fA-F]{64}")
 _KEY = re.compile(r"[!-~]+")
@@ -144,6 +146,7 @@ def _read(document: Document) -> Teams:
         place = ("teams", index)
         if not (entry := validate(_Entry, _with_empty_lists(raw), document, place)):
             continue
+        _refuse_empty_limits(raw, document, place)
         team = _team(entry)
         if teams.setdefault(team.name, team) is not team:
             document.error((*place, "name"), "an earlier team has the same name")
@@ -163,6 +166,15 @@ def _with_empty_lists(raw: object) -> object:
         return raw
     lists = ("keys", "models")
     return {k: [] if v is None and k.lower() in lists else v for k, v in raw.items()}
+
+
+def _refuse_empty_limits(raw: dict[str, object], document: Document, place: Place) -> None:
+    """An unset template variable or a cut leaves null, which must not lift the limit."""
+    empty = {name.lower() for name, value in raw.items() if value is None}
+    for name in _LIMITS:
+        if name.lower() in empty:
+            hint = "Give it one, or remove the field to get the default."
+            document.error((*place, name), "has no value", hint)
 
 
 def _team(entry: _Entry) -> Team:
