@@ -244,3 +244,16 @@ def test_llm_d_s_chart_flags_and_self_signed_tls_through_envoy():
     ):
         assert b" the sun" in processes.fetch(envoy.url + "/v1/completions", PROMPT)
         assert picker.output.count("has no effect") == 5
+
+
+async def test_an_abort_is_an_error_behind_a_gateway_that_does_not_tell_its_modes(lab):
+    picker = await lab.picker(await lab.scripted(), envoy=False)
+    stream, _ = await begin(lab, picker)
+    await stream.read()
+    head = {":status": "200", "content-type": "application/json"}
+    await stream.write(headers("response_headers", head))
+    assert (await stream.read()).HasField("response_headers")
+    body = b'{"choices":[{"text":"Par","finish_reason":"abort"}]}'
+    await stream.write(ProcessingRequest(response_body={"body": body, "end_of_stream": True}))
+    assert (await stream.read()).immediate_response.status.code == 502
+    await picker.settled()

@@ -217,10 +217,13 @@ async def test_a_model_that_its_server_has_swapped_for_another_gives_503(lab):
     assert [await ran(router, {"model": name}) for name in ("base", "sql")] == [503, 503]
 
 
+@pytest.mark.parametrize("front", ["router", "picker"])
 @pytest.mark.parametrize("engine", LIST_ADAPTERS)
-async def test_an_adapter_whose_last_server_has_left_gives_503_unless_vllm_finds_it(lab, engine):
+async def test_an_adapter_whose_last_server_has_left_gives_503_unless_vllm_finds_it(
+    lab, engine, front
+):
     stays, leaves = [await engines.start(lab, engine, adapters=names) for names in ([], ["sql"])]
-    router = await start(lab, stays, leaves)
+    router = await start(lab, stays, leaves, front=front)
     remove(router, leaves)
     assert await ran(router, {"model": "sql"}) == 503
     await router.settled()

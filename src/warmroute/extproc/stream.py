@@ -219,6 +219,8 @@ class Stream:
         added = relay.begin_reply(
             int(status) if status.isdigit() else 502, kind, edit=self._sees_reply_body
         )
+        if isinstance(self._verdict, Refusal):  # The router's own answer replaces the server's.
+            raise self._verdict
         put = headers.safe((added or {}) | errors.id_headers(flight.request.id, relay.api))
         is_empty = message.response_headers.end_of_stream
         opening: list[Message] = []
@@ -226,11 +228,7 @@ class Stream:
         if not is_judged and self._sends_reply_unasked:
             opening = [] if is_empty else await self._read_opening()
             data = b"".join(each.response_body.body for each in opening)
-            if failed := relay.judge_whole(data, kind):
-                relay.feed(data, True)
-                if failed.fault is not Fault.ERROR_EVENT:
-                    raise refusal_for(failed.fault)
-                await self._write(messages.immediate(failed.status, data, put))
+            if await self._answered_failure(relay, data, kind, put):
                 return
             is_judged = True
         await self._write(messages.reply_headers(put, [b"content-length"] if relay.edits else ()))
@@ -243,7 +241,9 @@ class Stream:
             done = chunk.end_of_stream or at_trailers
             if not is_judged and (chunk.body or done):
                 is_judged = True
-                relay.judge_whole(chunk.body, kind)
+                # If the gateway has passed the status on, it can only reset the reply.
+                if await self._answered_failure(relay, chunk.body, kind, put):
+                    return
             plain = not done and relay.took_plain(chunk.body)
             data = chunk.body if plain else relay.feed(chunk.body, done)
             if data or not at_trailers:
@@ -251,6 +251,18 @@ class Stream:
                     await self._write(piece)
             if at_trailers:
                 await self._write(messages.trailers("response_trailers"))
+
+    async def _answered_failure(
+        self, relay: Relay, data: bytes, content_type: bytes, put: dict[str, bytes]
+    ) -> bool:
+        """Puts an error in place of a whole reply that is no answer. Raises Refusal for ours."""
+        if not (failed := relay.judge_whole(data, content_type)):
+            return False
+        relay.feed(data, True)
+        if failed.fault is not Fault.ERROR_EVENT:
+            raise refusal_for(failed.fault)
+        await self._write(messages.immediate(failed.status, data, put))
+        return True
 
     async def _read_opening(self) -> list[Message]:
         """A reply that is not streamed, while its status can still be changed."""

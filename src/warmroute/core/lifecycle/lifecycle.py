@@ -181,7 +181,7 @@ class RequestLifecycle:
         leg, dispatcher = self.sent_leg, self._dispatcher
         if status >= 300 and self.retry(self._attempts.fault_of(leg, status, now), now):
             return None
-        if status == 404 and self.may_rescue and dispatcher.fleet.has_left(self.request.model):
+        if status == 404 and dispatcher.fleet.has_left(self.request.model):
             # An adapter, which no resolver plugin has found on the servers that remain.
             dispatcher.ledger.finished(leg, now, Outcome.REJECTED)
             self._front.drop(leg)
