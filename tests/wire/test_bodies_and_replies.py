@@ -92,6 +92,21 @@ def test_the_first_token_is_the_first_text(name, silent_events):
     assert seen.index(True) == silent_events
 
 
+def test_the_usage_that_closes_each_prompt_is_added_up_and_running_counts_are_not():
+    watcher = replies.StreamWatcher()
+    text = [{"text": "a"}]
+    for choices, prompt, output in [
+        (text, 5, 1),
+        (text, 7, 1),
+        ([], 5, 1),
+        (text, 7, 2),
+        ([], 7, 2),
+    ]:
+        usage = {"prompt_tokens": prompt, "completion_tokens": output}
+        watcher.feed(b"data: %b\n\n" % json.dumps({"choices": choices, "usage": usage}).encode())
+    assert watcher.usage == (12, 3, None)
+
+
 def test_generated_text_cannot_pose_as_usage():
     watcher = replies.StreamWatcher()
     watcher.feed(b"data: %b\n\n" % json.dumps({"text": '"usage":{"prompt_tokens":9}'}).encode())

@@ -51,13 +51,15 @@ def has_text(events: bytes) -> bool:
 class StreamWatcher:
     """For server-sent events. It looks only at whole lines."""
 
-    __slots__ = ("_counts", "_rest", "events", "has_text")
+    __slots__ = ("_counts", "_rest", "_totals", "events", "has_text")
 
     def __init__(self) -> None:
         self.events = 0
         self.has_text = False
         self._rest = b""
         self._counts: dict[bytes, bytes] = {}
+        # The sums over the events that have usage and no choice.
+        self._totals: dict[bytes, int] = {}
 
     def feed(self, data: bytes) -> None:
         if self._rest or data[-1:] != b"\n":
@@ -65,10 +67,11 @@ class StreamWatcher:
             data, self._rest = lines, rest[-MAX_LINE_BYTES:]
         self.events += data.count(b"data:")
         if b'_tokens"' in data:
-            counts = [event.counts for _, event in envelope.in_events(data)]
-            # Only the end of a very long event is here, and its usage is near that.
-            for each in counts or [data.rpartition(b'"usage":')[2]]:
-                self._counts.update(_COUNT.findall(each))
+            events = [event for _, event in envelope.in_events(data)]
+            for event in events:
+                self._count(event)
+            if not events:  # Only the end of a very long event is here, and its usage is near that.
+                self._counts.update(_COUNT.findall(data.rpartition(b'"usage":')[2]))
         if not self.has_text and has_text(data):
             self.has_text = True
 
@@ -80,6 +83,15 @@ class StreamWatcher:
     @property
     def usage(self) -> Usage:
         return _usage(self._counts)
+
+    def _count(self, event: envelope.Envelope) -> None:
+        """Most counts replace earlier ones, but TensorRT-LLM closes each prompt with its own."""
+        counts = dict(_COUNT.findall(event.counts))
+        if event.choices == []:
+            for name, count in counts.items():
+                self._totals[name] = self._totals.get(name, 0) + int(count)
+                counts[name] = b"%d" % self._totals[name]
+        self._counts.update(counts)
 
 
 class BodyWatcher:
