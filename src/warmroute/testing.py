@@ -12,6 +12,7 @@ from warmroute.core.lifecycle.dispatcher import Dispatcher
 from warmroute.core.lifecycle.lifecycle import RequestLifecycle
 
 __all__ = ["Call", "Router", "endpoint", "kept", "request", "scores"]
+from warmroute.wire import sessions
 
 
 def endpoint(
@@ -46,7 +47,9 @@ def request(
     prompt: str = "", model: str = "base", headers: Mapping[str, str] | None = None, **fields: Any
 ) -> Request:
     encoded = {k.lower().encode(): v.encode() for k, v in (headers or {}).items()}
-    return Request(model=model, prompts=[[prompt.encode()]], headers=encoded, **fields)
+    made = Request(model=model, prompts=[[prompt.encode()]], headers=encoded, **fields)
+    made.session = made.session or sessions.named(made, {})
+    return made
 
 
 class Call:

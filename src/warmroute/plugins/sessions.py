@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any, Literal, Self
 
 from pydantic import Field
-from xxhash import xxh3_128_intdigest
+from xxhash import xxh3_64_intdigest, xxh3_128_intdigest
 
 from warmroute.core import Cycle, Endpoint, Leg, Parameters, Plugin, Request, Wiring
 from warmroute.core.api.parameters import ignored
@@ -28,8 +28,8 @@ class Source(Parameters):
 
 class IdConfig(Parameters):
     sources: list[Source] = Field(
-        default_factory=lambda: [Source(header="x-session-id")],
-        description="The first that has a value wins. By default, the header x-session-id.",
+        default_factory=list,
+        description="The first that has a value wins. With none, the request's own session.",
     )
     eviction_ttl_seconds: float = Field(300, gt=0, description="An unused pin lasts this long.")
     eviction_sweep_seconds: Any = ignored("pins expire as they are read")
@@ -102,10 +102,11 @@ class SessionAffinity(Plugin):
             self._pins.popitem(last=False)
 
     def _session(self, request: Request) -> int | None:
-        for source in self.params.session_id_config.sources:
-            if value := request.header(source.header):
-                return xxh3_128_intdigest(value.encode())  # A long id must not cost more memory.
-        return None
+        given = (request.header(source.header) for source in self.params.session_id_config.sources)
+        if not (name := next(filter(None, given), request.session)):
+            return None
+        # Hashed, since a long id must not cost more memory.
+        return xxh3_128_intdigest(name.encode(), xxh3_64_intdigest(request.team.encode()))
 
     def _pin(self, session: int | None, now: float) -> str:
         if session is None or session not in self._pins:

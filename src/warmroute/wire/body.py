@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 
 from warmroute.core import Refusal, Request
-from warmroute.wire import forms, peer_fields, splitting, stored
+from warmroute.wire import forms, peer_fields, sessions, splitting, stored
 from warmroute.wire.apis import UNKNOWN, Api
 from warmroute.wire.splitting import Rules
 
@@ -80,6 +80,7 @@ def _note_ties(fields: Fields, api: Api, request: Request, rules: Rules) -> None
     """What binds the request to one server. A right answer depends on it, whatever the config."""
     if request.generates:
         request.split_obstacle = rules(fields, api)
+    request.session = sessions.named(request, fields)
     stored.note(fields, api, request)
 
 

@@ -10,8 +10,6 @@ from warmroute.core.api.request import Prompt
 from warmroute.wire import body, prompts
 from warmroute.wire.body import Body
 
-SESSION_HEADER = "x-session-id"
-
 # Where the model's turn begins in a text prompt: ChatML, Llama 3 and 4, Phi, DeepSeek, Gemma,
 # gpt-oss, Mistral, Alpaca, and plain transcripts.
 _MODEL_TURN = re.compile(
@@ -22,13 +20,14 @@ _MODEL_TURN = re.compile(
 
 
 def key(request: Request, data: Body, max_depth: int) -> int:
-    """A hash of the session header, or else of all that comes before the model's first answer.
+    """A hash of its session, or else of all that comes before the model's first answer.
 
     A prompt without turns is hashed whole. Any fixed length of it could be a system prompt that
     all conversations share, and they would then all get one key.
     """
-    if session := request.header(SESSION_HEADER):
-        return xxh3_64_intdigest(session.encode())
+    if request.session:
+        # Without the team's name, so that a teams file moves no conversation to another version.
+        return xxh3_64_intdigest(request.root_session.removeprefix(f"{request.team}:").encode())
     if not request.prompts:
         return xxh3_64_intdigest(request.id.encode())
     digest = 0

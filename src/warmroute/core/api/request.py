@@ -9,6 +9,10 @@ DEFAULT_TENANT = "default-flow"
 NOT_GIVEN = object()
 # Far beyond any real count. It keeps a faulty peer's numbers from overflowing running totals.
 MOST_TOKENS = 1 << 40
+# As for a tenant that a client names. Session ids are far shorter.
+MAX_SESSION_CHARS = 256
+# In `Request.session`, between a session's name and that of one of its sub-agents.
+SUB_AGENT_MARK = " > "
 
 
 class Media(NamedTuple):
@@ -94,6 +98,14 @@ class Request:
     prompt_estimate: int = 0
     # Each keeps those of the given servers that may have it, or raises Refusal if none may.
     narrowers: tuple[Callable[[Sequence[Any]], Sequence[Any]], ...] = field(default=(), repr=False)
+    # The conversation or agent that it continues; empty if that is not known. A team's begin with
+    # the team's name, so that no other team can name them.
+    session: str = ""
+
+    @property
+    def root_session(self) -> str:
+        """`session`, or for a sub-agent the session that started it."""
+        return self.session.partition(SUB_AGENT_MARK)[0]
 
     def header(self, name: str) -> str:
         """The header's value, or "" without one."""
