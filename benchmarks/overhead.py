@@ -15,7 +15,7 @@ from statistics import median
 
 import uvloop
 
-from benchmarks import rig
+from benchmarks import rig, without
 from tests import processes
 from warmroute.config.loader import preset_text
 
@@ -122,6 +122,7 @@ def main():
     parser.add_argument("--columns", nargs="+", choices=COLUMNS, default=COLUMNS)
     parser.add_argument("--split", action="store_true", help="measure split requests instead")
     parser.add_argument("--against", metavar="COMMIT", help="also measure warmroute as it was then")
+    parser.add_argument("--without", nargs="+", choices=without.TRICKS, default=[])
     args = parser.parse_args()
     starts, columns = {name: ROUTERS[name] for name in args.only}, args.columns
     rust = [name for name in starts if name.startswith(("vllm", "smg"))]
@@ -129,6 +130,10 @@ def main():
     if args.against:
         starts = {args.against: partial(release, args.against), PLAIN: ROUTERS[PLAIN]} | starts
         comparisons.append((f"{PLAIN} ÷ {args.against}", PLAIN, [args.against]))
+    for trick in args.without:
+        name = f"without {trick}"
+        starts[name] = partial(rig.deployed, launcher=without.launcher(trick))
+        comparisons.append((f"warmroute ÷ {name}", "warmroute", [name]))
     if args.split:
         starts, columns = {PLAIN: ROUTERS[PLAIN], "split": splitting}, ["32 KB", "400 KB"]
         comparisons = [("split ÷ plain", "split", [PLAIN])]

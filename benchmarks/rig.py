@@ -57,12 +57,12 @@ def instant_servers(count, events_per_second=100, events_per_stream=300, core=No
 
 
 @contextmanager
-def deployed(urls, *flags, command="serve"):
+def deployed(urls, *flags, **options):
     """warmroute with latency targets and a team. Health and continuation are on by default."""
     with tempfile.NamedTemporaryFile("w", suffix=".yaml") as teams:
         print(json.dumps(TEAMS), file=teams, flush=True)
         flags = (*TARGETS, "--teams-file", teams.name, *flags)
-        with processes.router(urls, *flags, command=command) as router:
+        with processes.router(urls, *flags, **options) as router:
             yield router
 
 

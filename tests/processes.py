@@ -122,14 +122,14 @@ def with_tls_to_picker(text):
 
 
 @contextmanager
-def router(urls, *flags, command="serve", env=None):
+def router(urls, *flags, command="serve", env=None, launcher=WARMROUTE, timeout=30):
     """`warmroute serve` or `epp`, once all its servers are healthy."""
     port, metrics_port = free_port(), free_port()
     ports = ["--port", port, "--metrics-port", metrics_port]
     if command == "epp":
         ports[:1] = ["--secure-serving=false", "--grpc-health-port", free_port(), "--grpc-port"]
     with running(
-        [*WARMROUTE, command, *(f"--endpoints={url}" for url in urls), *ports, *flags], env
+        [*launcher, command, *(f"--endpoints={url}" for url in urls), *ports, *flags], env
     ) as program:
         program.port = port
         program.metric = lambda name, **labels: metric(
@@ -139,7 +139,7 @@ def router(urls, *flags, command="serve", env=None):
         program.endpoints = lambda: json.loads(fetch(program.admin_url + "/debug/endpoints"))[
             "endpoints"
         ]
-        yield program.wait_until(lambda: all(e["healthy"] for e in program.endpoints()))
+        yield program.wait_until(lambda: all(e["healthy"] for e in program.endpoints()), timeout)
 
 
 @contextmanager

@@ -1,0 +1,43 @@
+"""Runs warmroute with one of its speed tricks switched off, to show what the trick saves.
+
+Usage: python -m benchmarks.without TRICK serve ...
+"""
+
+import runpy
+import sys
+
+from warmroute.front.relay import Relay
+from warmroute.net import loop_batch, outbox
+
+
+def stages():
+    """Each step of a request runs at once. Writes still leave together."""
+    add = loop_batch.Stage.add
+
+    def at_once(stage, work, on_error=None):
+        if stage is stage._turn.writing:
+            add(stage, work, on_error)
+        else:
+            work()
+
+    loop_batch.Stage.add = at_once
+
+
+def sleep():
+    outbox.sleep = lambda seconds: None
+
+
+def shortcut():
+    Relay.took_plain = lambda *_: False
+
+
+TRICKS = {trick.__name__: trick for trick in (stages, sleep, shortcut)}
+
+
+def launcher(trick):
+    return [sys.executable, "-m", "benchmarks.without", trick]
+
+
+if __name__ == "__main__":
+    TRICKS[sys.argv.pop(1)]()
+    runpy.run_module("warmroute", run_name="__main__")
