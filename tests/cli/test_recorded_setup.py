@@ -5,7 +5,7 @@ import pytest
 from msgspec.structs import replace
 
 from tests import processes
-from warmroute.plugins.default_policy.parameters import SEQUENCE_TOKENS
+from warmroute.core.prediction.timing import SEQUENCE_TOKENS
 from warmroute.sim import recorded
 from warmroute.sim.spec import EngineSpec
 from warmroute.workload import traces

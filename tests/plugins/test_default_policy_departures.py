@@ -16,9 +16,9 @@ from warmroute.config.loader import preset_text
 from warmroute.core import Metrics, Usage
 from warmroute.core.api.faults import Fault
 from warmroute.core.lifecycle.lifecycle import refusal_for
+from warmroute.core.prediction.timing import SEQUENCE_TOKENS
 from warmroute.core.scheduling.scheduler import Scheduler
 from warmroute.plugins.default_policy.cost import Costs
-from warmroute.plugins.default_policy.parameters import SEQUENCE_TOKENS
 from warmroute.plugins.default_policy.speeds import learned_speeds
 from warmroute.report.stats import spread
 from warmroute.sim.simulation import Clients, SimulatedServer, Simulation

@@ -6,8 +6,12 @@ from random import Random
 import pytest
 
 from tests.plugins.test_default_policy import on_target, simulate
-from warmroute.plugins.default_policy.host_memory import UNKNOWN, DiskReads, RecentAdapters
-from warmroute.plugins.default_policy.parameters import RECENCY_BANDS_ADAPTERS
+from warmroute.core.prediction.adapter_reads import (
+    RECENCY_BANDS_ADAPTERS,
+    UNKNOWN,
+    DiskReads,
+    RecentAdapters,
+)
 from warmroute.sim.simulation import SimulatedServer
 from warmroute.sim.spec import EngineSpec
 from warmroute.workload.catalog import BUILT_IN, adapter_names

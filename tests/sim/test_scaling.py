@@ -5,7 +5,7 @@ import pytest
 
 from warmroute.config import load_text
 from warmroute.config.loader import preset_text
-from warmroute.plugins.default_policy.request_costs import trusted_costs
+from warmroute.core.autoscaling.request_costs import trusted_costs
 from warmroute.plugins.default_policy.tracker import Tracker
 from warmroute.sim.scaling import ScalingSimulation, Signal, Thresholds
 from warmroute.sim.simulation import Clients

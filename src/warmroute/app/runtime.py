@@ -27,6 +27,7 @@ from warmroute.config.teams import Teams
 from warmroute.core import Endpoint
 from warmroute.core.admission.objectives import Objectives
 from warmroute.core.autoscaling import demand
+from warmroute.core.autoscaling.request_costs import trusted_costs
 from warmroute.core.fleet.drains import Drains
 from warmroute.core.fleet.health import TICK_SECONDS
 from warmroute.core.fleet.readiness import Readiness
@@ -45,7 +46,6 @@ from warmroute.observe.requests.recorder import Recorder
 from warmroute.observe.requests.request_log import RequestLog, log_entry
 from warmroute.observe.requests.spans import Spans
 from warmroute.observe.status.status import Status
-from warmroute.plugins.default_policy.request_costs import trusted_costs
 from warmroute.wire.connectors import CONNECTORS
 
 log = logging.getLogger(__name__)

@@ -15,7 +15,7 @@ from random import Random
 from warmroute.config import Config
 from warmroute.core import Endpoint
 from warmroute.core.autoscaling import demand
-from warmroute.plugins.default_policy.request_costs import trusted_costs
+from warmroute.core.autoscaling.request_costs import trusted_costs
 from warmroute.sim.engine import Engine
 from warmroute.sim.simulation import Clients, SimulatedServer, Simulation
 from warmroute.sim.spec import EngineSpec

@@ -21,9 +21,9 @@ from warmroute.core.api import hashing
 from warmroute.core.fleet.roles import ROLE_LABEL
 from warmroute.core.lifecycle.dispatcher import Dispatcher
 from warmroute.core.lifecycle.lifecycle import RequestLifecycle
+from warmroute.core.prediction.speeds import learned_speeds
+from warmroute.core.prediction.timing import SEQUENCE_TOKENS
 from warmroute.observe.line_file import LineFile
-from warmroute.plugins.default_policy.parameters import SEQUENCE_TOKENS
-from warmroute.plugins.default_policy.speeds import learned_speeds
 from warmroute.workload.setup import Setup
 from warmroute.workload.traces import RECORDING, RECORDING_VERSION
 

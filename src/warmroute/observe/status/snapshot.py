@@ -10,8 +10,8 @@ from warmroute.core.api.health_state import State
 from warmroute.core.autoscaling.demand import BOTH
 from warmroute.core.fleet.roles import ROLE_LABEL
 from warmroute.core.lifecycle.dispatcher import Dispatcher
+from warmroute.core.prediction.speeds import learned_speeds
 from warmroute.observe.status.history import WINDOW_STEPS, History, Period, Tally
-from warmroute.plugins.default_policy.speeds import learned_speeds
 
 
 @dataclass

@@ -1,16 +1,11 @@
-"""The default policy. It predicts seconds, costs them in missed targets, and checks itself.
+"""The default policy. It costs the estimates of `core.prediction` in missed targets, or misses.
 
-picker      the plugin: estimate, cost, choose, hold
-parameters  every weight and threshold
-estimate    what would happen on one server, in seconds
-cost        what that is worth, one function a term; `harm` and `pairs` are parts of it
-holding     when a request waits in the router, and what wakes it
-simple      prefix-and-load routing, for when the predictions are wrong
-tracker     follows the ledger
-learning    turns replies into what the five files below need
-load        what is on each server
-timing      how long work takes
-host_memory which adapters must be read from disk, and how long that takes
-traffic     what requests and answers are like
-self_check  how far predictions are from outcomes
+picker   the plugin: estimate, cost, choose, hold
+weights  what each term weighs
+cost     what an estimate is worth, one function a term; `harm` and `pairs` are parts of it
+holding  when a request waits in the router, and what wakes it
+simple   prefix-and-load routing, for when the predictions are wrong
+tracker  the plugin that switches prediction on, and tells it of each request
+
+"Searched" means chosen on development seeds of the simulator, one setting for all workloads.
 """

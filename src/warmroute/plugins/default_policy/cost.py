@@ -8,25 +8,41 @@ from collections.abc import Sequence
 from math import inf
 
 from warmroute.core import Endpoint, Request
-from warmroute.plugins.default_policy.estimate import Estimate, Estimator, has_spare_slots
-from warmroute.plugins.default_policy.load import ServerLoad
-from warmroute.plugins.default_policy.parameters import (
-    ADAPTER_LOAD_MISSES,
-    DELAY_UNIT_TPOTS,
+from warmroute.core.prediction.estimate import (
     GUESSED_SLOTS,
-    LATER_COPY_SHARE,
-    MOST_READ_MISSES,
     MOST_SPARE_READ_MISSES,
-    ON_TIME_SHARE,
-    SHARED_SLOT_MISSES,
-    SLOT_WAIT_MISSES,
-    SLOT_WAIT_REQUESTS,
-    SPREAD_EXPONENT,
-    STALL_SCALE,
-    STEPS_TO_FIRST_TOKEN,
-    TAIL_FROM_TARGETS,
-    Weights,
+    Estimate,
+    Estimator,
+    has_spare_slots,
 )
+from warmroute.core.prediction.load import ServerLoad
+from warmroute.core.prediction.timing import STEPS_TO_FIRST_TOKEN
+from warmroute.plugins.default_policy.weights import Weights
+
+# Delay is costed against this many TPOT targets, or the TTFT target if that is less. Otherwise a
+# generous TTFT target would let queues grow that no target at all would not. Searched.
+DELAY_UNIT_TPOTS = 10
+# What `stall` is multiplied by, so that its default weighs as much as `harm`'s.
+STALL_SCALE = 1 / 0.3
+# A TTFT predicted within this share of its target is safe. Searched.
+ON_TIME_SHARE = 0.95
+# While many miss, `tail` starts no sooner than this many TTFT targets, even with holding off.
+# Searched.
+TAIL_FROM_TARGETS = 2.0
+# The discount for popular prefixes is steep, because copying middling ones evicts the rest.
+SPREAD_EXPONENT = 4
+# Using a later copy of a prefix costs this share of making one, so copies contract when load
+# falls. A guess that leaves capacity unchanged, like the next two.
+LATER_COPY_SHARE = 0.25
+# An adapter's slot, shared among the requests in it.
+SHARED_SLOT_MISSES = 1.0
+# It keeps an idle adapter where it is, even if loading one has seemed to take no time.
+ADAPTER_LOAD_MISSES = 0.5
+# A read from disk that another server would not need is costed as avoidable prefill is, up to
+# this. It outweighs `blocked`, so the request waits for a slot where its adapter is in memory.
+MOST_READ_MISSES = 10.0
+# On a full server: for each request of the adapter that is nearest to leaving, up to a limit.
+SLOT_WAIT_MISSES, SLOT_WAIT_REQUESTS = 0.2, 10
 
 
 class Costs:

@@ -8,13 +8,14 @@ end is unknown, so the chance comes from the lengths of recent answers.
 from bisect import bisect
 from itertools import islice
 
-from warmroute.plugins.default_policy.estimate import Estimate
-from warmroute.plugins.default_policy.load import PlacedRequest
-from warmroute.plugins.default_policy.parameters import (
-    COARSE_EVENT_TOKENS,
-    MOST_STREAMS_SAMPLED,
-    SPENT_SLACK_CHANCE,
-)
+from warmroute.core.prediction.estimate import Estimate
+from warmroute.core.prediction.load import PlacedRequest
+from warmroute.core.prediction.traffic import COARSE_EVENT_TOKENS
+
+# The chance that later prefills make a stream miss, if this one takes all the time that it has to
+# spare before `max_tokens`. With 0, every stream is pushed to the brink at no cost. Searched.
+SPENT_SLACK_CHANCE = 0.5
+MOST_STREAMS_SAMPLED = 16
 
 
 def expected_harm(estimate: Estimate, now: float) -> float:

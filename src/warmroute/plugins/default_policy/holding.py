@@ -4,25 +4,36 @@ from itertools import islice
 from typing import NamedTuple
 
 from warmroute.core import Cycle, Endpoint, Hold
-from warmroute.plugins.default_policy.cost import Costs
-from warmroute.plugins.default_policy.estimate import Estimate
+from warmroute.core.prediction.estimate import Estimate
+from warmroute.core.prediction.load import ServerLoad
+from warmroute.plugins.default_policy.cost import ON_TIME_SHARE, Costs
 from warmroute.plugins.default_policy.harm import expected_harm
-from warmroute.plugins.default_policy.load import ServerLoad
-from warmroute.plugins.default_policy.parameters import (
-    CROWD_CLAIM_SHARE,
-    HARM_WORTH_A_MISS_MISSES,
-    HARM_WORTH_A_WAIT_MISSES,
-    LATE_CLAIM,
-    LATE_CLAIM_EXPONENT,
-    LEAVE_BY_SHARE,
-    LOOK_AGAIN_TARGETS,
-    LOOK_AGAIN_WAITS,
-    MOST_WAITERS_CHECKED,
-    ON_TIME_SHARE,
-    SHORT_BACKLOG_TARGETS,
-    SHORTEST_HOLD_TARGETS,
-    URGENT_CLAIM,
-)
+
+# Held requests that one event looks at.
+MOST_WAITERS_CHECKED = 4
+# Harm above the first is worth waiting for while there is time; above the second, even after.
+# Searched.
+HARM_WORTH_A_WAIT_MISSES, HARM_WORTH_A_MISS_MISSES = 0.03, 0.45
+# A request that is held while it has time leaves when its TTFT would be this share of its target.
+LEAVE_BY_SHARE = 0.8
+# A late request stops giving way once the wait is this many TTFT targets, so that no server runs
+# out of work before it is decided again.
+SHORT_BACKLOG_TARGETS = 0.25
+# Events wake a held request. If none does, it is decided again after this many TTFT targets.
+LOOK_AGAIN_TARGETS = 0.25
+# For harm, it is this many times its wait so far, if longer. That saves a quarter of the decisions
+# under overload, and puts as many requests on target.
+LOOK_AGAIN_WAITS = 2.0
+# A hold shorter than this many TTFT targets is not worth another decision.
+SHORTEST_HOLD_TARGETS = 0.01
+# A request's claim on a free slot starts at 1, and grows by this much until it is due. Searched.
+URGENT_CLAIM = 2.0
+# An adapter's claim is that of its most urgent request, plus this share of the others'. More
+# favours popular adapters, and puts no more requests on target. Searched.
+CROWD_CLAIM_SHARE = 0.2
+# A request that is already late has this claim on a free slot, beside 1 for one that is not. The
+# claim grows with this power of its lateness in targets, so that it does not starve. Searched.
+LATE_CLAIM, LATE_CLAIM_EXPONENT = 1e-3, 4
 
 
 class _SlotWaiter(NamedTuple):

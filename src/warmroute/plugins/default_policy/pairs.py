@@ -3,10 +3,13 @@
 from collections.abc import Callable, Sequence
 
 from warmroute.core import Cycle, Endpoint
+from warmroute.core.prediction.estimate import Estimate
+from warmroute.core.prediction.load import ServerLoad
+from warmroute.core.prediction.timing import STEPS_TO_FIRST_TOKEN
 from warmroute.plugins.default_policy.cost import Costs
-from warmroute.plugins.default_policy.estimate import Estimate
-from warmroute.plugins.default_policy.load import ServerLoad
-from warmroute.plugins.default_policy.parameters import MOST_PREFILLERS_PAIRED, STEPS_TO_FIRST_TOKEN
+
+# Only the cheapest are paired, which keeps the work in step with the fleet and not its square.
+MOST_PREFILLERS_PAIRED = 4
 
 
 def best_pairs(

@@ -5,25 +5,30 @@ from math import inf
 from typing import NamedTuple
 
 from warmroute.core import Cycle, Endpoint, Leg, Picker, Wiring
+from warmroute.core.prediction.estimate import Estimate, has_spare_slots
+from warmroute.core.prediction.load import ModelGroup, ServerLoad
+from warmroute.core.prediction.timing import SCALE_SAMPLES
 from warmroute.plugins.default_policy.cost import Costs
-from warmroute.plugins.default_policy.estimate import Estimate, has_spare_slots
 from warmroute.plugins.default_policy.harm import expected_harm
 from warmroute.plugins.default_policy.holding import Holding, give_way
-from warmroute.plugins.default_policy.load import ModelGroup, ServerLoad
 from warmroute.plugins.default_policy.pairs import best_pairs
-from warmroute.plugins.default_policy.parameters import (
-    MOST_CANDIDATE_LISTS,
-    MOST_PLACEMENTS_WEIGHED,
-    MOST_SERVERS_ALWAYS_COSTED,
-    MOST_SERVERS_SAMPLED,
-    NEWCOMER_SECONDS,
-    SCALE_SAMPLES,
-    SIMPLE_SPLIT_TOKENS,
-    Weights,
-)
 from warmroute.plugins.default_policy.simple import simple_prices
 from warmroute.plugins.default_policy.tracker import Tracker
+from warmroute.plugins.default_policy.weights import Weights
 from warmroute.plugins.filters.role import ROLE_LABEL, Decode, Encode, Prefill
+
+# A server that joins a working fleet fills its cache free of `miss` for this long. A guess: a
+# few times the stay of a request.
+NEWCOMER_SECONDS = 30.0
+MOST_PLACEMENTS_WEIGHED = 12
+# In a larger fleet, servers that the cache alone rules out are not costed, and so not explained.
+MOST_SERVERS_ALWAYS_COSTED = 16
+# In a larger fleet still, this many are costed of those with the best match, and of the rest.
+MOST_SERVERS_SAMPLED = 64
+# Sets of candidates whose roles are remembered: one for each model, in all but odd fleets.
+MOST_CANDIDATE_LISTS = 64
+# Simple routing splits a request with this much to prefill. Less is not worth a transfer.
+SIMPLE_SPLIT_TOKENS = 1024
 
 
 class _Roles(NamedTuple):

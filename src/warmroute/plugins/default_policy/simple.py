@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 
 from warmroute.core import Cycle
+from warmroute.core.prediction.load import ServerLoad
 from warmroute.plugins.default_policy.cost import Costs
-from warmroute.plugins.default_policy.load import ServerLoad
 from warmroute.plugins.scorers.cache_aware import CacheAware, cache_aware_scores
 
 _RULE = CacheAware.Params()

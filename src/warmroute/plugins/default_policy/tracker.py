@@ -6,24 +6,23 @@ from typing import Self
 from pydantic import Field
 
 from warmroute.core import Cycle, Endpoint, Leg, Outcome, PluginMetric, Producer, Wiring
-from warmroute.plugins.default_policy.estimate import Estimate, Estimator
-from warmroute.plugins.default_policy.learning import Learner
-from warmroute.plugins.default_policy.load import ModelGroup, PlacedRequest, ServerLoad
-from warmroute.plugins.default_policy.parameters import (
-    LATE_STREAM_MISSES,
-    SAMPLES_TO_TRUST,
-    SCALE_SAMPLES,
-)
-from warmroute.plugins.default_policy.self_check import Mode
-from warmroute.plugins.default_policy.timing import TimingModel
+from warmroute.core.prediction.estimate import Estimate, Estimator
+from warmroute.core.prediction.learning import Learner
+from warmroute.core.prediction.load import ModelGroup, PlacedRequest, ServerLoad
+from warmroute.core.prediction.self_check import SAMPLES_TO_TRUST, Mode
+from warmroute.core.prediction.speeds import LearnsSpeeds
+from warmroute.core.prediction.timing import SCALE_SAMPLES, TimingModel
 from warmroute.plugins.default_policy.told import PeerEstimate, checked_estimate
 from warmroute.plugins.prefix.source import ReadsBestPrefix
 from warmroute.plugins.prefix.tokens import TokenEstimate
 from warmroute.plugins.producers.lora_placement import LoraPlacement
 from warmroute.plugins.producers.topology import Topology
 
+# What a stream that began late still counts for, since it is someone's answer. A guess.
+LATE_STREAM_MISSES = 0.1
 
-class Tracker(Producer[dict[Endpoint, ServerLoad]], type="speed-producer"):
+
+class Tracker(Producer[dict[Endpoint, ServerLoad]], LearnsSpeeds, type="speed-producer"):
     """Learn each server's prefill and decode speed, and the lengths of answers, from replies.
 
     It also compares the default policy's predictions with what then happens.
@@ -47,8 +46,7 @@ class Tracker(Producer[dict[Endpoint, ServerLoad]], type="speed-producer"):
         self.tokens = wiring.plugin(TokenEstimate)
         self.placements = wiring.plugin(LoraPlacement).placements
         self.servers: dict[Endpoint, ServerLoad] = {}
-        # By base model; "" for servers that list none. Only servers add names, never clients.
-        self.groups: dict[str, ModelGroup] = {}
+        self.groups = {}
         self._topology = wiring.plugin(Topology)
         self._learner = Learner()
 

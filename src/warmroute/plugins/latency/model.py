@@ -4,9 +4,8 @@ from math import exp
 from typing import NamedTuple
 
 from warmroute.core import Cycle, Endpoint, Wiring
-from warmroute.plugins.default_policy.load import ServerLoad
-from warmroute.plugins.default_policy.parameters import SAMPLES_TO_TRUST
-from warmroute.plugins.default_policy.self_check import Mode
+from warmroute.core.prediction.load import ServerLoad
+from warmroute.core.prediction.self_check import SAMPLES_TO_TRUST, Mode
 from warmroute.plugins.default_policy.tracker import Tracker
 from warmroute.plugins.prefix.source import PrefixSource
 

@@ -7,8 +7,9 @@ from pydantic import Field, model_validator
 
 from warmroute.core import Cycle, Endpoint, Leg, Outcome, Parameters, PluginMetric, Wiring
 from warmroute.core.api import hashing
+from warmroute.core.api.cache_match import PrefixMatch
 from warmroute.plugins.prefix.prefix_index import PrefixIndex
-from warmroute.plugins.prefix.source import BY_SERVER, PrefixMatch, PrefixSource, index_size
+from warmroute.plugins.prefix.source import BY_SERVER, PrefixSource, index_size
 from warmroute.plugins.prefix.tokens import BYTES_PER_TOKEN, TokenEstimate
 
 SMALLEST_BLOCK_TOKENS = 64

@@ -10,7 +10,8 @@ from pydantic import Field, model_validator
 
 from warmroute.core import Cycle, Endpoint, Hold, Leg, Parameters, Request, Wiring
 from warmroute.core.api import hashing
-from warmroute.plugins.prefix.source import PrefixMatch, PrefixSource
+from warmroute.core.api.cache_match import PrefixMatch
+from warmroute.plugins.prefix.source import PrefixSource
 from warmroute.plugins.prefix.tokens import BYTES_PER_TOKEN, TokenEstimate
 
 # llm-d's limit on the blocks of a prompt, where the config gives none.

@@ -6,11 +6,12 @@ from typing import NamedTuple, Self
 
 from warmroute.core import Cycle, Endpoint, Leg, Outcome, PluginMetric, Wiring
 from warmroute.core.api import hashing
+from warmroute.core.api.cache_match import PrefixMatch
 from warmroute.plugins.prefix.approx import ApproxPrefixCache
 from warmroute.plugins.prefix.known_caches import KnownCaches
 from warmroute.plugins.prefix.precise_params import PreciseParams
 from warmroute.plugins.prefix.prefix_index import PrefixIndex
-from warmroute.plugins.prefix.source import BY_SERVER, PrefixMatch, PrefixSource, index_size
+from warmroute.plugins.prefix.source import BY_SERVER, PrefixSource, index_size
 from warmroute.plugins.prefix.tokens import TokenEstimate
 
 log = logging.getLogger(__name__)

@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from pydantic import Field
 
 from warmroute.core import Cycle, Endpoint, Parameters, PluginMetric, Producer, Wiring
+from warmroute.core.api.cache_match import PrefixMatch
 
 DEFAULT_NAME = "approx-prefix-cache-producer"
 BY_SERVER = ("model_server_endpoint",)
@@ -19,15 +19,6 @@ _ACCURACY = {
     "delivered": ("delivered_tokens", "Cached tokens that they reported."),
     "error": ("error_tokens", "The sum of the absolute differences."),
 }
-
-
-class PrefixMatch(NamedTuple):
-    # Leading blocks of the prompt that each endpoint holds. Endpoints with none are absent.
-    blocks: dict[Endpoint, int]
-    total_blocks: int
-    block_tokens: int
-    # Names the longest prefix that anyone holds; 0 if there is none.
-    deepest: int = 0
 
 
 @dataclass(slots=True)

@@ -1,23 +1,10 @@
 from typing import Self
 
 from warmroute.core import Cycle, Endpoint, Leg, Outcome, Producer, Wiring
+from warmroute.core.prediction.adapter_slots import Placement
 
 # For a server that reports no limit: only a bound on memory.
 MOST_REMEMBERED = 64
-
-
-class Placement:
-    __slots__ = ("active", "loaded")
-
-    def __init__(self) -> None:
-        # Requests in flight for each adapter.
-        self.active: dict[str, int] = {}
-        # Adapters likely to be in GPU memory, least recently used first.
-        self.loaded: dict[str, None] = {}
-
-    def waits(self, adapter: str, slots: int) -> bool:
-        """Whether it is among the active ones that came too late to get a slot."""
-        return 0 < slots < len(self.active) and adapter in list(self.active)[slots:]
 
 
 class LoraPlacement(Producer[dict[Endpoint, Placement]], type="lora-placement-producer"):

@@ -3,9 +3,10 @@ from collections.abc import Sequence
 from pydantic import Field
 
 from warmroute.core import Cycle, Endpoint, Scorer, Wiring
+from warmroute.core.api.cache_match import PrefixMatch
 from warmroute.core.api.parameters import search
 from warmroute.plugins import load
-from warmroute.plugins.prefix.source import PrefixMatch, ReadsPrefix
+from warmroute.plugins.prefix.source import ReadsPrefix
 
 
 class CacheAware(Scorer, type="cache-aware-scorer"):

@@ -4,7 +4,8 @@ from pydantic import Field
 
 from warmroute.core import Cycle, Endpoint, Parameters, Scorer, Wiring
 from warmroute.core.api.parameters import search
-from warmroute.plugins.producers.lora_placement import LoraPlacement, Placement
+from warmroute.core.prediction.adapter_slots import Placement
+from warmroute.plugins.producers.lora_placement import LoraPlacement
 
 
 class LoraAffinity(Scorer, type="lora-affinity-scorer"):

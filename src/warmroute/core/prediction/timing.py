@@ -9,28 +9,48 @@ from operator import mul
 from statistics import fmean, median
 from typing import NamedTuple
 
-from warmroute.plugins.default_policy.parameters import (
-    ALIKE_FACTOR,
-    BATCH_MEMORY_PREFILLS,
-    BATCH_TOKENS_RANGE,
-    FASTEST_PACE,
-    FIRST_BATCH_TOKENS,
-    FIRST_SPEEDS,
-    FIRST_SPEEDS_PULL_SAMPLES,
-    FIT_BATCH_SAMPLES,
-    FIT_MEMORY_SAMPLES,
-    FIT_ROUNDS,
-    FORGIVE_EXPONENT,
-    PACE_MEMORY_SAMPLES,
-    PACE_PRIOR_SAMPLES,
-    PRIOR_BATCHES,
-    SAMPLE_RATIO_RANGE,
-    SAMPLES_BEFORE_FREEZING,
-    SCALE_SAMPLES,
-    SMALLEST_SPEED_SHARE,
-    STALE_FIT_ERROR,
-    STALE_FIT_KEPT_SHARE,
-)
+# A first token waits for the step under way, on average half of it, and then takes its own.
+STEPS_TO_FIRST_TOKEN = 1.5
+# A sequence lengthens a step as much as this much context. A guess that matters for short prompts.
+SEQUENCE_TOKENS = 256
+# Idle servers within this factor of the usual speed count as alike. Otherwise the one that was
+# timed a little faster would get every request under light load.
+ALIKE_FACTOR = 1.25
+# Round guesses for a mid-sized model on one GPU, in seconds, in the order of `timing.Speeds`.
+# A few requests outweigh them.
+FIRST_SPEEDS = (0.02, 50e-9, 50e-6, 1e-9, 0.05, 0.005)
+# The pull towards each, in samples. It settles what the traffic leaves open. Fixed latency has
+# little to do with the hardware, so its guess counts for next to nothing.
+FIRST_SPEEDS_PULL_SAMPLES = (0.05, 0.05, 0.05, 0.05, 0.05, 0.0002)
+# No speed is fitted below this share of its guess.
+SMALLEST_SPEED_SHARE = 0.01
+# The hardware may be a hundred times off the guess. The median of these first samples finds its
+# scale, before the fit finds its shape. Nothing is held until then. Cold caches do the most harm
+# and give few timings, so waiting for more would cost many misses.
+SCALE_SAMPLES = 8
+# The fit forgets, because the mix of traffic changes what a straight line can explain.
+FIT_MEMORY_SAMPLES, PACE_MEMORY_SAMPLES = 1000, 40
+# The fit runs after this many samples, and more often at first, for this many rounds. To save CPU.
+FIT_BATCH_SAMPLES, FIT_ROUNDS = 32, 10
+# If a whole batch of samples is off by this share on average, the servers have changed, and the
+# fit keeps only this share of its memory. A sound fit is off by under 0.2.
+STALE_FIT_ERROR, STALE_FIT_KEPT_SHARE = 0.35, 0.5
+# A new server's usual speed counts as this many samples.
+PACE_PRIOR_SAMPLES = 3
+# A sample counts as within these multiples of its prediction, so no odd reply moves much.
+SAMPLE_RATIO_RANGE = (0.4, 1.6)
+# No server counts as faster than this share of the usual time. GPU generations differ by less.
+FASTEST_PACE = 0.2
+# A server that has had no work for this long is no longer trusted to differ: its pace is raised
+# to this power now and then. Guesses.
+FORGIVE_SECONDS, FORGIVE_EXPONENT = 30.0, 0.8
+# Prompt tokens that an engine takes in one step: vLLM's default for a large GPU. The guess counts
+# as this many batches, and what is learned stays within the range that engines are run with.
+FIRST_BATCH_TOKENS, PRIOR_BATCHES, BATCH_TOKENS_RANGE = 8192, 2, (256, 16384)
+# It is learned from this many recent prefills of at least this size, by watching so many streams.
+BATCH_MEMORY_PREFILLS, SHORTEST_WATCHED_PREFILL_TOKENS, MOST_STREAMS_WATCHED = 100, 2048, 8
+# A model that is frozen for a test learns from this many samples first.
+SAMPLES_BEFORE_FREEZING = 300
 
 
 class Speeds(NamedTuple):

@@ -9,14 +9,19 @@ from collections import deque
 from statistics import median
 from typing import NamedTuple
 
-from warmroute.plugins.default_policy.parameters import (
-    CROWDING_LEAST_ANSWERS,
-    CROWDING_LEAST_CONTEXT_FACTOR,
-    CROWDING_LEAST_STEP_SHARE,
+from warmroute.core.prediction.timing import (
     FIT_MEMORY_SAMPLES,
     SMALLEST_SPEED_SHARE,
+    Slowdown,
+    Speeds,
+    TimingModel,
+    Work,
 )
-from warmroute.plugins.default_policy.timing import Slowdown, Speeds, TimingModel, Work
+
+# A recording's speeds are corrected for crowding if, among this many answers, the most crowded
+# third had this many times the context of the emptiest, and steps longer by this share than the fit
+# explains. A smaller difference may be noise, which a plan for a higher load would multiply.
+CROWDING_LEAST_ANSWERS, CROWDING_LEAST_CONTEXT_FACTOR, CROWDING_LEAST_STEP_SHARE = 45, 1.5, 0.1
 
 
 class _Steps(NamedTuple):

@@ -2,17 +2,12 @@
 
 from collections.abc import Iterable
 
-from warmroute.core import Plugin
+from warmroute.core.api.plugin import Plugin
 from warmroute.core.autoscaling.demand import Learned
 from warmroute.core.autoscaling.sizing import RequestCost
-from warmroute.plugins.default_policy.parameters import (
-    DOUBTFUL_ERROR,
-    SAMPLES_TO_TRUST,
-    SEQUENCE_TOKENS,
-    STEPS_TO_FIRST_TOKEN,
-    USELESS_ERROR,
-)
-from warmroute.plugins.default_policy.speeds import LearnedSpeeds, learned_speeds
+from warmroute.core.prediction.self_check import DOUBTFUL_ERROR, SAMPLES_TO_TRUST, USELESS_ERROR
+from warmroute.core.prediction.speeds import LearnedSpeeds, learned_speeds
+from warmroute.core.prediction.timing import SEQUENCE_TOKENS, STEPS_TO_FIRST_TOKEN
 
 # Past this, the policy itself routes most requests without its predictions.
 LARGEST_TRUSTED_ERROR = (DOUBTFUL_ERROR + USELESS_ERROR) / 2

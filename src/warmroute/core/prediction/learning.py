@@ -3,30 +3,38 @@
 from itertools import islice
 from statistics import fmean
 
-from warmroute.plugins.default_policy.estimate import Estimate
-from warmroute.plugins.default_policy.load import PlacedRequest, ServerLoad
-from warmroute.plugins.default_policy.parameters import (
+from warmroute.core.prediction.estimate import Estimate
+from warmroute.core.prediction.load import PlacedRequest, ServerLoad
+from warmroute.core.prediction.self_check import SAMPLES_TO_TRUST
+from warmroute.core.prediction.timing import (
     BATCH_TOKENS_RANGE,
-    COARSE_EVENT_TOKENS,
-    EAGER_SERVER_SAMPLES,
-    FIRST_TRANSFER_SECONDS,
     FIT_BATCH_SAMPLES,
     FIT_MEMORY_SAMPLES,
     FORGIVE_SECONDS,
-    FULL_BATCHES_SHARE,
     MOST_STREAMS_WATCHED,
-    OVERLAP_SHARE,
-    SAMPLE_EVERY_SECONDS,
-    SAMPLES_TO_TRUST,
-    SHORTEST_TIMED_ANSWER_TOKENS,
-    SHORTEST_TIMED_TRANSFER_TOKENS,
     SHORTEST_WATCHED_PREFILL_TOKENS,
-    STALLED_FACTOR,
     STEPS_TO_FIRST_TOKEN,
-    TRANSFER_STEP_FACTOR,
-    TTFT_TOLERANCE_STEPS,
+    Work,
 )
-from warmroute.plugins.default_policy.timing import Work
+from warmroute.core.prediction.traffic import COARSE_EVENT_TOKENS
+
+# Added to a TTFT and its prediction before they are compared. Smaller errors change no choice.
+TTFT_TOLERANCE_STEPS = 4
+# A stream whose client left after this many times its expected duration had stalled. A guess.
+STALLED_FACTOR = 4
+# Every request is timed until the fit's memory is full, and a new server's first ones are too.
+# After that a server is sampled this often at most, to save CPU.
+EAGER_SERVER_SAMPLES, SAMPLE_EVERY_SECONDS = 20, 0.5
+# A TTFT is a sample only if other prefills can explain no more than this share of it.
+OVERLAP_SHARE = 0.2
+# A shorter answer says too little about a step.
+SHORTEST_TIMED_ANSWER_TOKENS = 8
+# A server with a standing queue has full batches if prefill takes this share of its time. A guess.
+FULL_BATCHES_SHARE = 0.3
+# Seconds a token within a host, rack, zone, region, and apart or unlabelled. Guesses.
+FIRST_TRANSFER_SECONDS = (2e-6, 5e-6, 10e-6, 10e-6, 10e-6)
+# Each transfer of at least this size moves its estimate by this factor, towards the median.
+SHORTEST_TIMED_TRANSFER_TOKENS, TRANSFER_STEP_FACTOR = 1024, 1.1
 
 
 class Learner:

@@ -8,13 +8,14 @@ from collections import deque
 from itertools import pairwise
 from statistics import median
 
-from warmroute.plugins.default_policy.parameters import (
-    LOAD_MEMORY_SAMPLES,
-    LOAD_SAMPLES_TO_TRUST,
-    RECENCY_BANDS_ADAPTERS,
-    SHORTEST_READ_SECONDS,
-    SHORTEST_READ_SHARE,
-)
+# The ranks, by recency on a server, at which bands of adapters end. Loads are timed for each band.
+# They double, so that a few cover the sizes that host memory is given.
+RECENCY_BANDS_ADAPTERS = (8, 16, 32, 64, 128, 256)
+# A band's load time is the median of its latest timings, once it has a few, to ignore odd ones.
+LOAD_MEMORY_SAMPLES, LOAD_SAMPLES_TO_TRUST = 15, 5
+# Old adapters must load slower than recent ones by this long, and by this share of the recent ones'
+# time, to count as read from disk. Less may be noise of a step or two.
+SHORTEST_READ_SECONDS, SHORTEST_READ_SHARE = 0.04, 0.5
 
 _BAND_SIZES = [high - low for low, high in pairwise((0, *RECENCY_BANDS_ADAPTERS))]
 # The band of an adapter that the server has never run, or ran before all that are remembered.

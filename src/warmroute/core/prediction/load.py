@@ -7,20 +7,24 @@ from math import inf
 from operator import sub
 from typing import NamedTuple
 
-from warmroute.core import Endpoint, Leg
-from warmroute.plugins.default_policy.crowding import Crowding
-from warmroute.plugins.default_policy.host_memory import DiskReads, RecentAdapters
-from warmroute.plugins.default_policy.parameters import (
-    IMPLIED_TPOT_SHARE,
-    IMPLIED_TPOT_STEPS,
-    MEMORY_HEADROOM_SHARE,
-    OVERDUE_SHARE,
-    SCRAPED_SHARE,
-    SEQUENCE_TOKENS,
-)
-from warmroute.plugins.default_policy.self_check import SelfCheck
-from warmroute.plugins.default_policy.timing import Slowdown, TimingModel, Work
-from warmroute.plugins.default_policy.traffic import Recent, Traffic
+from warmroute.core.api.records import Endpoint, Leg
+from warmroute.core.prediction.adapter_reads import DiskReads, RecentAdapters
+from warmroute.core.prediction.crowding import Crowding
+from warmroute.core.prediction.self_check import SelfCheck
+from warmroute.core.prediction.timing import SEQUENCE_TOKENS, Slowdown, TimingModel, Work
+from warmroute.core.prediction.traffic import Recent, Traffic
+
+# A prefill that is overdue is expected to take this share of its delay again. A guess.
+OVERDUE_SHARE = 0.25
+# The share of KV memory that running answers are about to grow into. A guess.
+MEMORY_HEADROOM_SHARE = 0.05
+# Without a TPOT target, streams are held to the TPOT that this share of recent ones got, so the
+# policy works on their slow tail whatever the hardware.
+IMPLIED_TPOT_SHARE = 0.9
+# But to no less than this many steps of an empty server: under light load, that is good enough.
+IMPLIED_TPOT_STEPS = 4
+# The generation counter gives a stream's tokens if scrapes cover this share of its time.
+SCRAPED_SHARE = 0.5
 
 
 class ModelGroup:

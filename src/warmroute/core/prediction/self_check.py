@@ -3,20 +3,31 @@
 from enum import StrEnum
 from math import log
 
-from warmroute.plugins.default_policy.parameters import (
-    ATTAINMENT_TO_HOLD,
-    ATTAINMENT_TO_SACRIFICE,
-    CACHE_TOLERANCE_TOKENS,
-    DOUBTFUL_ERROR,
-    ERROR_MEMORY_OUTCOMES,
-    ERROR_PRIOR_OUTCOMES,
-    HARM_CONFIRMED_SHARE,
-    HARM_MEMORY_REQUESTS,
-    HARM_PRIOR_MISSES,
-    LARGEST_ERROR,
-    TRAFFIC_MEMORY_REQUESTS,
-    USELESS_ERROR,
-)
+from warmroute.core.prediction.traffic import TRAFFIC_MEMORY_REQUESTS
+
+# A request is made late for the sake of others only while fewer than this share are on target.
+# Above it, there is too little to gain for the longer tail.
+ATTAINMENT_TO_SACRIFICE = 0.93
+# With fewer on target than this, the targets are out of reach and holding only delays.
+ATTAINMENT_TO_HOLD = 0.3
+# Predictions are not judged before the model has this many timings.
+SAMPLES_TO_TRUST = 30
+# Outcomes that an error covers, a second or two of a busy fleet. It starts as so many good ones.
+ERROR_MEMORY_OUTCOMES, ERROR_PRIOR_OUTCOMES = 100, 20
+# One outcome counts for at most this, a factor of four.
+LARGEST_ERROR = 1.4
+# Past the first error nothing is held, and a growing share of requests is routed simply; past the
+# second, all are. A sound model stays under 0.25 in the simulator, even when overloaded.
+DOUBTFUL_ERROR, USELESS_ERROR = 0.45, 0.7
+# Likewise for the tokens to prefill. Engines and the index round them to blocks.
+CACHE_TOLERANCE_TOKENS = 1024
+# Unless at least this share of the predicted harm comes true, nothing is held for it, and it
+# counts for less.
+HARM_CONFIRMED_SHARE = 0.25
+# Requests over which harm is counted. Misses are rare, so it takes many.
+HARM_MEMORY_REQUESTS = 1000
+# For costing, it starts as this many predicted misses that all came true.
+HARM_PRIOR_MISSES = 2
 
 
 class Mode(StrEnum):

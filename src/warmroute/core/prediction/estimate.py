@@ -4,17 +4,23 @@ from itertools import islice
 
 import msgspec
 
-from warmroute.core import Endpoint
-from warmroute.plugins.default_policy.load import ModelGroup, ServerLoad
-from warmroute.plugins.default_policy.parameters import (
-    GUESSED_SLOTS,
-    LASTING_SLOT_REQUESTS,
-    POPULAR_ADAPTER_REQUESTS,
-    SPARE_SLOTS,
-    STEPS_TO_FIRST_TOKEN,
-)
-from warmroute.plugins.prefix.source import PrefixMatch
-from warmroute.plugins.producers.lora_placement import Placement
+from warmroute.core.api.cache_match import PrefixMatch
+from warmroute.core.api.records import Endpoint
+from warmroute.core.prediction.adapter_slots import Placement
+from warmroute.core.prediction.load import ModelGroup, ServerLoad
+from warmroute.core.prediction.timing import STEPS_TO_FIRST_TOKEN
+
+# A server with this many free slots has time for a read, which then costs at most so much: more
+# than another server's last slot, and less than a wait for one.
+SPARE_SLOTS, MOST_SPARE_READ_MISSES = 2, 3.5
+# A slot with this many requests in it may never become free, so it is not worth waiting for to
+# save a read. A guess.
+LASTING_SLOT_REQUESTS = 3
+# An adapter with this many requests running on one server is popular: it may spread by load alone,
+# since many will share the read. Any engine batches fewer with ease.
+POPULAR_ADAPTER_REQUESTS = 8
+# For costing only, until the server has reported its own number. It is vLLM's usual setting.
+GUESSED_SLOTS = 4
 
 
 class Estimate(msgspec.Struct, gc=False):

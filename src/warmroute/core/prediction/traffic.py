@@ -5,16 +5,21 @@ from collections import defaultdict, deque
 from collections.abc import Sequence
 from statistics import fmean
 
-from warmroute.plugins.default_policy.parameters import (
-    EVENT_MEMORY_ANSWERS,
-    EVENT_RATIO_FACTOR,
-    FIRST_ANSWER_TOKENS,
-    POPULARITY_WINDOW_REQUESTS,
-    RUNAWAY_FACTOR,
-    SINGLE_EVENT_TOKENS,
-    TRAFFIC_MEMORY_REQUESTS,
-)
-from warmroute.plugins.default_policy.timing import Speeds
+from warmroute.core.prediction.timing import Speeds
+
+# Requests that the running means and the lists of answer lengths cover.
+TRAFFIC_MEMORY_REQUESTS = 200
+# One answer's length or TPOT counts as at most this many times the largest of the others.
+RUNAWAY_FACTOR = 2
+# Requests in each of the two windows that a prefix's popularity covers.
+POPULARITY_WINDOW_REQUESTS = 500
+# A guess that spans chat's usual range. Real answers push it out.
+FIRST_ANSWER_TOKENS = (16, 32, 64, 96, 128, 192, 256, 512)
+# Answers that the tokens an event covers, and the factor by which one may differ from the rest.
+EVENT_MEMORY_ANSWERS, EVENT_RATIO_FACTOR = 30, 4.0
+# Below the first number of tokens an event, events are tokens: the rest is noise. Above the
+# second, they are too coarse to count tokens by.
+SINGLE_EVENT_TOKENS, COARSE_EVENT_TOKENS = 1.25, 6.0
 
 
 class Recent:
