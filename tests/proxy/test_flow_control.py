@@ -117,7 +117,7 @@ async def test_the_waiting_bodies_of_one_model_leave_room_for_another(lab):
     for model, server in servers.items():
         server.pages["/v1/models"] = reply(body=b'{"data": [{"id": "%b"}]}' % model.encode())
     router = await lab.router(*servers.values(), max_buffered_bytes=10_500, max_body_bytes=2000)
-    await until(lambda: len(router.fleet.groups.by_name) == 2)
+    await until(lambda: len(router.fleet.pools.by_name) == 2)
     frozen, sound = ({"model": model, "prompt": "x" * 1000} for model in servers)
     clients = [await router.connect() for _ in range(8)]
     for count, (_, writer) in enumerate(clients, 1):

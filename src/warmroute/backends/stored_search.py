@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Iterator, Mapping
 
 from warmroute.core import Endpoint, Request
-from warmroute.core.fleet.roles import stages
+from warmroute.core.fleet.pools import stages
 from warmroute.core.lifecycle.dispatcher import Dispatcher
 from warmroute.net.client import FetchError, Origin, fetch
 

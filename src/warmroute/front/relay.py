@@ -404,9 +404,9 @@ class Relay:
     def _charge_group(self) -> Refusal | None:
         """With several models, the bodies of one may not fill the whole buffer."""
         fleet, request = self._shared.dispatcher.fleet, self.flight.request
-        if len(fleet.groups.by_name) > 1:
+        if len(fleet.pools.by_name) > 1:
             fleet.resolve(request)
-            if not self.body.charge_to(fleet.groups.of(request).name):
+            if not self.body.charge_to(fleet.pools.of(request).name):
                 return errors.buffer_full()
         return None
 

@@ -98,7 +98,7 @@ def test_made_up_names_share_one_queue():
     for number in range(100):
         send(router, f"made-up-{number}")
     assert set(router.dispatcher.gate.queues) == {""}
-    assert set(router.fleet.groups.by_name) == {"a", "b"}
+    assert set(router.fleet.pools.by_name) == {"a", "b"}
 
 
 def test_with_one_model_a_made_up_name_does_not_skip_its_queue():

@@ -216,7 +216,7 @@ class Controller:
     def _refuse_other_base(self, model: str, version: Version) -> None:
         """For base:adapter. Names that the same servers list are one model."""
         named, own = model.partition(":")[0], self._copies.base_of(version)
-        group_of = self._fleet.groups.of
+        group_of = self._fleet.pools.of
         if own and group_of(Request(base_model=named)) is not group_of(Request(base_model=own)):
             raise model_not_found(model)
 

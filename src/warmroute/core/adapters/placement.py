@@ -14,7 +14,7 @@ from xxhash import xxh3_64_intdigest
 from warmroute.core.adapters.catalog import Version
 from warmroute.core.adapters.servers import Server
 from warmroute.core.api.records import Endpoint
-from warmroute.core.fleet.roles import ROLE_LABEL
+from warmroute.core.fleet.pools import ROLE_LABEL
 
 # A copy that is not needed goes after this long without a request, and the last one later.
 # Both are guesses: a registered name costs an engine little, and a load stalls it.

@@ -70,6 +70,18 @@ class Metrics:
         )
 
 
+class Pool(Protocol):
+    """A `ModelPool`, as one of its servers sees it."""
+
+    @property
+    def name(self) -> str:
+        """Its base model, or "" for servers that list none."""
+
+
+class _NoPool:
+    name = ""
+
+
 @dataclass(slots=True, eq=False)
 class Endpoint:
     """Compared by identity: a server that leaves and rejoins under one name is a new endpoint."""
@@ -100,6 +112,10 @@ class Endpoint:
     health: HealthState = field(default_factory=HealthState, repr=False)
     # Whether it has turned the router away from /v1/models. None until it has answered there.
     needs_key: bool | None = None
+    # The fleet sets these two from `models`: the names that are not adapters, in the server's
+    # order, and the servers that it is counted with.
+    base_models: tuple[str, ...] = ()
+    pool: Pool = field(default_factory=_NoPool, repr=False)
 
     def anew(self) -> Endpoint:
         """The same server, with nothing known about it."""

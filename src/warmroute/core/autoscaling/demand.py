@@ -21,7 +21,7 @@ from warmroute.core.autoscaling import sizing
 from warmroute.core.autoscaling.arrivals import Arrivals, Count, Mean
 from warmroute.core.autoscaling.sizing import Aim, RequestCost
 from warmroute.core.fleet.fleet import Fleet
-from warmroute.core.fleet.roles import ROLE_LABEL, stages
+from warmroute.core.fleet.pools import ROLE_LABEL, stages
 
 TICK_SECONDS = 1.0
 STARTUP_SECONDS, UTILIZATION = 120.0, 0.7

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 
 from warmroute.core.api.records import Endpoint
 from warmroute.core.api.request import Request
-from warmroute.core.fleet.roles import stages
+from warmroute.core.fleet.pools import stages
 
 # Exact for token ids, and about right for English.
 BYTES_PER_TOKEN = 4

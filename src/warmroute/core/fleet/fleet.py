@@ -13,7 +13,7 @@ from warmroute.core.fleet.context_limits import ContextLimits
 from warmroute.core.fleet.health import Health
 from warmroute.core.fleet.ledger import Ledger
 from warmroute.core.fleet.models import ModelNames, unversioned_name
-from warmroute.core.fleet.pools import Groups
+from warmroute.core.fleet.pools import ModelPools
 
 log = logging.getLogger(__name__)
 
@@ -35,7 +35,7 @@ class Fleet:
         # The base model of each adapter in the catalog. None without a catalog.
         self._catalog: Mapping[str, str] | None = None
         self._leaving: list[Endpoint] = []
-        self.groups = Groups(self.endpoints)
+        self.pools = self.groups = ModelPools()
         self.health = Health(self.endpoints, self._reindex)
 
     def add(self, endpoint: Endpoint) -> None:
@@ -231,6 +231,7 @@ class Fleet:
     def _relist(self) -> None:
         self._listed = set().union(*(e.models or () for e in self.endpoints.values()))
         self._names.rebuild(self.endpoints.values(), self._listed)
+        self.pools.regroup(self._names.adapters)
         self._reindex()
 
     def _reindex(self) -> None:
@@ -238,7 +239,7 @@ class Fleet:
         self.healthy = [e for e in self.endpoints.values() if e.healthy]
         self._serving = {}
         self.has_unread_lists = any(endpoint.models is None for endpoint in self.healthy)
-        self.groups.changed()
+        self.pools.set_healthy(self.healthy)
 
 
 def _model_entry(name: str, base: str) -> dict[str, Any]:

@@ -18,7 +18,7 @@ from warmroute.core.api.faults import Fault
 from warmroute.core.api.health_state import State
 from warmroute.core.api.records import NOT_CHECKED, Endpoint, Leg, Metrics
 from warmroute.core.fleet import outliers, stalls
-from warmroute.core.fleet.roles import is_covered, peers_of
+from warmroute.core.fleet.pools import is_covered, peers_of
 
 log = logging.getLogger(__name__)
 

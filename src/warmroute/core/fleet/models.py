@@ -1,7 +1,8 @@
 """Which base model and which adapter a request's `model` stands for."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from typing import Any
 
 from xxhash import xxh3_64_hexdigest
 
@@ -28,13 +29,9 @@ def unversioned_name(engine_name: str) -> str:
     return name if _VERSION_SUFFIX.fullmatch(suffix) else ""
 
 
-def listed_adapters(endpoint: Endpoint) -> dict[str, Meaning]:
-    """An entry of /v1/models is an adapter if it names a parent."""
-    return {
-        name: (parent if isinstance(parent, str) else "", name)
-        for name, entry in (endpoint.models or {}).items()
-        if (parent := entry.get("parent"))
-    }
+def parent_of(entry: Mapping[str, Any]) -> str:
+    """The base model of an entry of /v1/models that is an adapter, or else nothing."""
+    return str(entry.get("parent") or "")
 
 
 class ModelNames:
@@ -46,32 +43,38 @@ class ModelNames:
         self.catalog: dict[str, Meaning] = {}
         # Names that a server listed, and that none lists now, oldest first.
         self.departed: dict[str, Meaning] = {}
-        self._adapters: dict[Endpoint, dict[str, Meaning]] = {}
+        # By server, the adapters that it lists.
+        self.adapters: dict[Endpoint, dict[str, Meaning]] = {}
 
     def note_leaving(self, endpoint: Endpoint, names: Iterable[str]) -> None:
         """Call `rebuild` next, which forgets those that other servers still list."""
-        adapters = self._adapters.get(endpoint, {})
+        adapters = self.adapters.get(endpoint, {})
         for name in names:
             if not unversioned_name(name):
                 self.departed[name] = adapters.get(name, (name, ""))
 
     def read_list(self, endpoint: Endpoint) -> bool:
         """Whether its adapters have changed. Call `rebuild` if they have."""
-        before = self._adapters.get(endpoint)
-        self._adapters[endpoint] = listed_adapters(endpoint)
-        return self._adapters[endpoint] != before
+        before, listed = self.adapters.get(endpoint), endpoint.models or {}
+        adapters = self.adapters[endpoint] = {
+            name: (parent if isinstance(parent, str) else "", name)
+            for name, entry in listed.items()
+            if (parent := entry.get("parent"))
+        }
+        endpoint.base_models = tuple(name for name in listed if name not in adapters)
+        return adapters != before
 
     def rebuild(self, endpoints: Iterable[Endpoint], listed: set[str]) -> None:
         """A list outranks a scrape, and one server that names a parent outranks those without."""
         departed = [each for each in self.departed.items() if each[0] not in listed]
         self.departed = dict(departed[-MAX_DEPARTED:])
-        self._adapters = {e: self._adapters.get(e, {}) for e in endpoints}
+        self.adapters = {e: self.adapters.get(e, {}) for e in endpoints}
         adapters: dict[str, Meaning] = {}
-        for found in self._adapters.values():
+        for found in self.adapters.values():
             adapters |= found
         self.meanings = {
             **{f"{b}:{a}": (b, a) for b, a in adapters.values() if b and ":" not in b},
-            **{a: ("", a) for e in self._adapters for a in e.metrics.running_adapters},
+            **{a: ("", a) for e in self.adapters for a in e.metrics.running_adapters},
             **{name: (name, "") for name in listed},
             **adapters,
             **self.catalog,

@@ -10,8 +10,8 @@ from warmroute.core.api.faults import Fault
 from warmroute.core.api.records import Endpoint, Leg
 from warmroute.core.api.request import Refusal, Request
 from warmroute.core.fleet import stalls
+from warmroute.core.fleet.pools import stages
 from warmroute.core.fleet.retry_budget import CRASHES_TO_STOP
-from warmroute.core.fleet.roles import stages
 from warmroute.core.lifecycle.dispatcher import Dispatcher
 from warmroute.core.scheduling import candidates
 
@@ -104,7 +104,7 @@ class Attempts:
         others = [endpoint for endpoint in self.untried(now) if endpoint is not leg.endpoint]
         if fault.sent:  # A request that never arrived has added no load.
             decoders = [endpoint for endpoint in others if "decode" in stages(endpoint)]
-            budget = self._dispatcher.fleet.groups.of(self._request).retry_budget
+            budget = self._dispatcher.fleet.pools.of(self._request).retry_budget
             allowed = budget.allow(decoders or others, now)
             others = [e for e in others if allowed and (e in allowed or "decode" not in stages(e))]
         if others:

@@ -74,5 +74,5 @@ class Dispatcher:
 
     def saturation(self, now: float, group: str = "") -> float:
         """Of one group of servers, or else of the whole fleet."""
-        detector, healthy = self.scheduler.detector, self.fleet.groups.healthy(group)
+        detector, healthy = self.scheduler.detector, self.fleet.pools.healthy(group)
         return detector.saturation(healthy, now) if detector and healthy else float(not healthy)

@@ -7,7 +7,7 @@ from hashlib import sha256
 from warmroute.core.api.records import Endpoint
 from warmroute.core.api.request import Refusal, Request, model_not_found, model_unavailable
 from warmroute.core.fleet.fleet import Fleet
-from warmroute.core.fleet.roles import stages
+from warmroute.core.fleet.pools import stages
 
 
 def honouring(fleet: Fleet, request: Request, candidates: Sequence[Endpoint]) -> Sequence[Endpoint]:

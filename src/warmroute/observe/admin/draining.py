@@ -6,7 +6,7 @@ from time import time
 from warmroute.core import Endpoint, Refusal
 from warmroute.core.fleet.drains import Drains
 from warmroute.core.fleet.fleet import Fleet
-from warmroute.core.fleet.roles import ROLE_LABEL, stages
+from warmroute.core.fleet.pools import ROLE_LABEL, stages
 from warmroute.core.sync.state_sync import StateSync
 from warmroute.observe.requests.request_log import Facts
 

@@ -9,7 +9,7 @@ from prometheus_client.metrics_core import Metric
 from warmroute.core import Endpoint
 from warmroute.core.api.records import State
 from warmroute.core.fleet.fleet import Fleet
-from warmroute.core.fleet.roles import stages
+from warmroute.core.fleet.pools import stages
 from warmroute.core.lifecycle.dispatcher import Dispatcher
 from warmroute.observe.metrics.plugin_metrics import OLDER_PREFIX, PREFIX, counter, gauge
 
@@ -59,7 +59,7 @@ def saturation(dispatcher: Dispatcher, pool: str) -> Iterator[Metric]:
 
 
 def groups(dispatcher: Dispatcher) -> Iterator[Metric]:
-    found, now, labels = dispatcher.fleet.groups.by_name, monotonic(), ["model_name"]
+    found, now, labels = dispatcher.fleet.pools.by_name, monotonic(), ["model_name"]
     ready = [([name], len(group.healthy)) for name, group in found.items()]
     yield gauge("warmroute_model_ready_endpoints", "A base model's healthy servers.", labels, ready)
     full = [([name], dispatcher.saturation(now, name)) for name in found]

@@ -81,7 +81,7 @@ class ServerMetrics(Plugin):
     def tick(self, now: float) -> None:
         """Works out the speeds, and forgets the series of servers that have gone."""
         fleet, self.speeds = self._fleet, {}
-        for group in [each.healthy for each in fleet.groups.by_name.values()] or [fleet.healthy]:
+        for group in [each.healthy for each in fleet.pools.by_name.values()] or [fleet.healthy]:
             timed = {e: seconds for e in group if (seconds := self._seconds_per_token(e, now))}
             self.speeds |= _relative_speeds(timed)
         names = {endpoint.name for endpoint in (*fleet.endpoints.values(), *fleet.leaving)}

@@ -18,7 +18,7 @@ import msgspec
 from warmroute.config.settings import Recording
 from warmroute.core import Media
 from warmroute.core.api import hashing
-from warmroute.core.fleet.roles import ROLE_LABEL
+from warmroute.core.fleet.pools import ROLE_LABEL
 from warmroute.core.lifecycle.dispatcher import Dispatcher
 from warmroute.core.lifecycle.lifecycle import RequestLifecycle
 from warmroute.core.prediction.speeds import learned_speeds

@@ -8,7 +8,7 @@ from statistics import median
 from warmroute.core import Endpoint, Request
 from warmroute.core.api.health_state import State
 from warmroute.core.autoscaling.demand import BOTH
-from warmroute.core.fleet.roles import ROLE_LABEL
+from warmroute.core.fleet.pools import ROLE_LABEL
 from warmroute.core.lifecycle.dispatcher import Dispatcher
 from warmroute.core.prediction.speeds import learned_speeds
 from warmroute.observe.status.history import WINDOW_STEPS, History, Period, Tally
@@ -85,7 +85,7 @@ def survey(
 
     def of_model(name: str) -> Tally:
         """Servers may list one model under several names, and it is shown under the first."""
-        return by_model[name if name in named else fleet.groups.of(Request(base_model=name)).name]
+        return by_model[name if name in named else fleet.pools.of(Request(base_model=name)).name]
 
     for kind, count in window.ended.items():
         model_name, team, grade, *_ = kind

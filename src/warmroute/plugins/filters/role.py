@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import ClassVar
 
 from warmroute.core import Cycle, Endpoint, Filter
-from warmroute.core.fleet.roles import ROLE_LABEL as ROLE_LABEL
+from warmroute.core.fleet.pools import ROLE_LABEL as ROLE_LABEL
 
 
 class Role(Filter):
