@@ -281,8 +281,8 @@ def large(world):
     def grow():
         for number in range(99):
             server = Endpoint(f"10.20.30.{number}:8000", "http://127.0.0.1:1", healthy=True)
-            router.fleet.add(server)
             server.models = models
+            router.fleet.add(server)
         router.fleet.eject(router.endpoints[88], "it refused the connection")
 
     send(world, router, body=STREAM)

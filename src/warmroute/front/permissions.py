@@ -7,6 +7,7 @@ from urllib.parse import parse_qs
 from warmroute.core import Refusal, Request
 from warmroute.core.api.request import model_not_found
 from warmroute.core.api.team import Team
+from warmroute.core.fleet.models import parent_of
 from warmroute.core.lifecycle.dispatcher import Dispatcher
 from warmroute.front import team_cache
 from warmroute.wire import forms
@@ -37,7 +38,7 @@ class Permissions:
         shown: list[Mapping[str, Any]] = []
         for entry in entries:
             if (name := entry["id"]) in allowed:
-                if entry.get("parent") and entry["parent"] not in allowed:
+                if (parent := parent_of(entry)) and parent not in allowed:
                     entry = {**entry, "parent": None}
                 shown.append(entry if self._fleet.lists(name) else {**entry, "root": name})
         return shown
@@ -78,11 +79,8 @@ class Permissions:
 
     def _covers_default_models(self, allowed: frozenset[str]) -> bool:
         """A request that names no model may go to any server, which uses its base model."""
-        for endpoint in self._fleet.endpoints.values():
-            bases = [name for name, e in (endpoint.models or {}).items() if not e.get("parent")]
-            if allowed.isdisjoint(bases):
-                return False
-        return bool(self._fleet.endpoints)
+        servers = self._fleet.endpoints.values()
+        return bool(servers) and not any(allowed.isdisjoint(e.base_models) for e in servers)
 
     def _check_adapter_fields(self, allowed: frozenset[str], fields: Fields) -> None:
         for field in _UNNAMED_ADAPTER_FIELDS:

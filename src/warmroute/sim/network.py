@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from warmroute.plugins.filters.role import ROLE_LABEL
+from warmroute.core.fleet.pools import ROLE_LABEL
 
 RACK_LABEL = "topology.kubernetes.io/rack"
 

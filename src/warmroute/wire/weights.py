@@ -114,5 +114,4 @@ def _in_lora_path(request: Request) -> bool:
 
 def _before_colon(endpoint: Endpoint) -> str:
     """The served name, which SGLang matches whole even if it has a colon of its own."""
-    bases = (base for base, entry in (endpoint.models or {}).items() if not entry.get("parent"))
-    return next(bases, "base")
+    return endpoint.base_models[0] if endpoint.base_models else "base"

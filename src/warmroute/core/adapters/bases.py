@@ -6,9 +6,11 @@ An engine never compares the two: it loads any adapter whose shapes fit, and ans
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from enum import IntEnum
-from typing import Any, NamedTuple
+from typing import NamedTuple
+
+from warmroute.core.api.records import Endpoint
 
 # Only a bound on memory.
 MAX_SEEN = 1000
@@ -33,15 +35,14 @@ class Match(IntEnum):
     SAME = 2
 
 
-def listed_bases(models: Mapping[str, Mapping[str, Any]]) -> list[Base]:
+def listed_bases(endpoint: Endpoint) -> list[Base]:
     """vLLM lists each served name with the same `root`. They all stand for the first."""
     first: dict[str, str] = {}
     found = []
-    for name, entry in models.items():
-        if not entry.get("parent"):
-            root = entry.get("root")
-            root = root if root and isinstance(root, str) else name
-            found.append(Base(name, root, first.setdefault(root, name)))
+    for name in endpoint.base_models:
+        root = (endpoint.models or {})[name].get("root")
+        root = root if root and isinstance(root, str) else name
+        found.append(Base(name, root, first.setdefault(root, name)))
     return found
 
 

@@ -12,7 +12,7 @@ from warmroute.core.adapters.servers import Action, Command, Result, Server
 from warmroute.core.adapters.status import Counters
 from warmroute.core.api.records import Endpoint
 from warmroute.core.fleet.fleet import Fleet
-from warmroute.core.fleet.models import unversioned_name
+from warmroute.core.fleet.models import parent_of, unversioned_name
 
 log = logging.getLogger(__name__)
 
@@ -214,7 +214,7 @@ class Copies:
         for name, entry in (server.models or {}).items():
             version = catalog.versions.get(name)
             if version is None and (adapter := catalog.adapters.get(unversioned_name(name))):
-                path, base = str(entry.get("root") or ""), str(entry.get("parent") or "")
+                path, base = str(entry.get("root") or ""), parent_of(entry)
                 version = catalog.adopt(Entry(adapter.name, path, base or None), name, now)
             if version and version not in server.versions:  # noqa: SIM102
                 if not _knows_better(server, version, now):

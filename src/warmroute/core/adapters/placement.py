@@ -14,7 +14,7 @@ from xxhash import xxh3_64_intdigest
 from warmroute.core.adapters.catalog import Version
 from warmroute.core.adapters.servers import Server
 from warmroute.core.api.records import Endpoint
-from warmroute.core.fleet.pools import ROLE_LABEL
+from warmroute.core.fleet.pools import role_of
 
 # A copy that is not needed goes after this long without a request, and the last one later.
 # Both are guesses: a registered name costs an engine little, and a load stalls it.
@@ -34,7 +34,7 @@ def by_role(servers: Iterable[Server]) -> Iterable[list[Server]]:
     """A split request needs its adapter on a server of each role."""
     groups: dict[str, list[Server]] = {}
     for server in servers:
-        groups.setdefault(server.endpoint.labels.get(ROLE_LABEL, ""), []).append(server)
+        groups.setdefault(role_of(server.endpoint), []).append(server)
     return groups.values()
 
 

@@ -84,7 +84,7 @@ class Server:
         return self.endpoint.health.state not in (State.DOWN, State.UNCHECKED, State.REMOVED)
 
     def read_bases(self) -> None:
-        self.listed = listed_bases(self.models or {})
+        self.listed = listed_bases(self.endpoint)
         self.bases = {key: base.served for base in self.listed for key in (base.root, base.name)}
         self._contradicts.clear()
 

@@ -21,12 +21,10 @@ from warmroute.core.autoscaling import sizing
 from warmroute.core.autoscaling.arrivals import Arrivals, Count, Mean
 from warmroute.core.autoscaling.sizing import Aim, RequestCost
 from warmroute.core.fleet.fleet import Fleet
-from warmroute.core.fleet.pools import ROLE_LABEL, stages
+from warmroute.core.fleet.pools import role_of, stages
 
 TICK_SECONDS = 1.0
 STARTUP_SECONDS, UTILIZATION = 120.0, 0.7
-# The role of a server that has no label.
-BOTH = "both"
 MAX_MODELS, MAX_ROLES, MAX_NAMES = 256, 16, 10_000
 # A new router finds and checks its servers within this time. Until then it has seen only some.
 FINDING_SECONDS = 7.0
@@ -81,7 +79,7 @@ class Report(msgspec.Struct, array_like=True):
 
 
 @dataclass
-class _Pool:
+class _RolePool:
     """The servers of one model and role. It is remembered when they have all gone."""
 
     stages: set[str]
@@ -105,7 +103,7 @@ class _Model:
     arrivals: Arrivals
     # One for each field of a `RequestCost`.
     cost_means: list[Mean]
-    pools: dict[str, _Pool] = field(default_factory=dict)
+    pools: dict[str, _RolePool] = field(default_factory=dict)
     learned: Learned | None = None
     # An empty step, as last learned while nothing queued. 0 is unknown.
     calm_step_seconds: float = 0.0
@@ -132,8 +130,8 @@ class Demand:
         self._models: dict[str, _Model] = {}
         # By each name that a server has listed. Clients cannot add to it.
         self._by_name: dict[str, Arrivals] = {}
-        # Each server's list of models as last read, and the base model that it gave.
-        self._lists: dict[Endpoint, tuple[object, str]] = {}
+        # Each server's list of models as last read.
+        self._lists: dict[Endpoint, object] = {}
         self._peers: dict[str, Report] = {}
         self._own: dict[tuple[str, str], int] = {}
         self._ticked_at: float | None = None
@@ -233,14 +231,15 @@ class Demand:
 
     def _find_pools(self, now: float) -> None:
         found: dict[tuple[str, str], list[Endpoint]] = {}
-        before, self._lists = self._lists, {}
-        for endpoint in self._fleet.healthy:
-            known = before.get(endpoint)
-            if known is None or known[0] is not endpoint.models:
-                known = endpoint.models, self._read_list(endpoint)
-            self._lists[endpoint] = known
-            role = endpoint.labels.get(ROLE_LABEL) or BOTH
-            found.setdefault((known[1], role), []).append(endpoint)
+        for name in list(self._models):
+            if self._fleet.pools.counted_as(name) not in ("", name):  # It is now another's alias.
+                del self._models[name]
+                self._lists = {}
+        before, self._lists = self._lists, {e: e.models for e in self._fleet.healthy}
+        for endpoint, listed in self._lists.items():
+            if endpoint.pool.name not in self._models or before.get(endpoint) is not listed:
+                self._read_list(endpoint)
+            found.setdefault((endpoint.pool.name, role_of(endpoint)), []).append(endpoint)
         if not any(name == "" for name, _ in found):  # Their lists were only late, or they left.
             self._models.pop("", None)
         for name, model in self._models.items():
@@ -250,23 +249,22 @@ class Demand:
             if name in self._models and len(pools := self._models[name].pools) < MAX_ROLES:
                 running, queued = (Mean(SHORT_MEMORY * self._startup) for _ in range(2))
                 # It starts from the fleet as it is, so that a router's restart removes nothing.
-                pools[role] = _Pool(stages(ready[0]), len(ready), now, running, queued, ready)
+                pools[role] = _RolePool(stages(ready[0]), len(ready), now, running, queued, ready)
 
-    def _read_list(self, endpoint: Endpoint) -> str:
-        listed = endpoint.models or {}
-        base = min((name for name, entry in listed.items() if not entry.get("parent")), default="")
+    def _read_list(self, endpoint: Endpoint) -> None:
+        base = endpoint.pool.name
         if base not in self._models and len(self._models) < MAX_MODELS:
             means = [Mean(SHORT_MEMORY * self._startup) for _ in RequestCost._fields]
             self._models[base] = _Model(self._new_arrivals() if base else self._unknown, means)
         if base and base in self._models:
             arrivals = self._by_name[base] = self._models[base].arrivals
             if len(self._by_name) < MAX_NAMES:
-                self._by_name |= dict.fromkeys(listed, arrivals)
-        return base
+                aliases = (endpoint.models or {}).keys() - self._models.keys()
+                self._by_name |= dict.fromkeys(aliases, arrivals)
 
     # How many servers each needs
 
-    def _decide(self, model: _Model, pool: _Pool, now: float) -> None:
+    def _decide(self, model: _Model, pool: _RolePool, now: float) -> None:
         is_idle = now - model.arrivals.last_at > HOLD * self._startup
         if is_idle and not any(each.in_flight for each in pool.ready) and pool.queued.value < 0.5:
             needed = after_removal = 0.0
@@ -288,7 +286,9 @@ class Demand:
         elif now - pool.needed_at >= HOLD * self._startup:
             pool.desired, pool.needed_at = fewer, now - (HOLD - FALL_EVERY) * self._startup
 
-    def _by_speeds(self, model: _Model, learned: Learned, pool: _Pool, lost_share: float) -> float:
+    def _by_speeds(
+        self, model: _Model, learned: Learned, pool: _RolePool, lost_share: float
+    ) -> float:
         """`lost_share` of the cache hits are taken to be misses."""
         rate = model.arrivals.forecast(self._ahead_seconds)
         rate += min(pool.queued.value / self._startup, MOST_CATCH_UP_SHARE * rate)
@@ -312,7 +312,7 @@ class Demand:
             return sizing.for_decode(rate, cost, aim, pool.cache_tokens)
         return sizing.for_prefill(rate, cost, aim)
 
-    def _by_queues(self, arrivals: Arrivals, pool: _Pool) -> float:
+    def _by_queues(self, arrivals: Arrivals, pool: _RolePool) -> float:
         """Grow in proportion to what waits or is refused. Without either, never grow."""
         servers, running = len(pool.ready), pool.running.value
         if not (servers and running):
@@ -324,7 +324,9 @@ class Demand:
         return servers * min(growth, MOST_QUEUE_GROWTH)
 
 
-def _measure(pool: _Pool, arrivals: Arrivals, waiting_in_routers: float, seconds: float) -> None:
+def _measure(
+    pool: _RolePool, arrivals: Arrivals, waiting_in_routers: float, seconds: float
+) -> None:
     """The ledger counts the requests of all routers, and a scrape says which of them wait."""
     in_engines = sum(each.metrics.waiting or 0 for each in pool.ready)
     pool.running.add(max(sum(each.in_flight for each in pool.ready) - in_engines, 0), seconds)
@@ -340,7 +342,7 @@ def _measure(pool: _Pool, arrivals: Arrivals, waiting_in_routers: float, seconds
     pool.is_full = is_full and bool(pool.ready)
 
 
-def _work_of(pool: _Pool) -> str:
+def _work_of(pool: _RolePool) -> str:
     return next((stage for stage in ("decode", "prefill") if stage in pool.stages), "encode")
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from math import inf
 from operator import sub
 from typing import NamedTuple
@@ -150,7 +150,6 @@ class ServerLoad:
     def __init__(self, endpoint: Endpoint, group: ModelGroup) -> None:
         self.endpoint, self.group = endpoint, group
         # The list of models that `group` was chosen by.
-        self.models: Mapping[str, object] | None = endpoint.models
         self.pace = Slowdown()
         self.placed: dict[PlacedRequest, None] = {}
         # Those that have yet to make a token, in the order in which they will.

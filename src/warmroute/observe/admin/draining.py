@@ -6,7 +6,7 @@ from time import time
 from warmroute.core import Endpoint, Refusal
 from warmroute.core.fleet.drains import Drains
 from warmroute.core.fleet.fleet import Fleet
-from warmroute.core.fleet.pools import ROLE_LABEL, stages
+from warmroute.core.fleet.pools import BOTH, role_of, uncovered
 from warmroute.core.sync.state_sync import StateSync
 from warmroute.observe.requests.request_log import Facts
 
@@ -76,12 +76,8 @@ class Draining:
 
     def _only_home_of(self, endpoint: Endpoint) -> list[str]:
         """Its models and adapters for which no other server could run one of its stages."""
-        others = [each for each in self._fleet.healthy if each is not endpoint]
-
-        def is_covered(model: str) -> bool:
-            homes = [e for e in others if not model or e.models is None or model in e.models]
-            return stages(endpoint) <= set().union(*map(stages, homes))
-
-        lost = [name or "any model" for name in endpoint.models or [""] if not is_covered(name)]
-        role = endpoint.labels.get(ROLE_LABEL)
-        return [f"{name} (as {role})" for name in lost] if role else lost
+        lost, role = (
+            uncovered(endpoint, endpoint.models or (), self._fleet.healthy),
+            role_of(endpoint),
+        )
+        return [(name or "any model") + f" (as {role})" * (role != BOTH) for name in lost]

@@ -81,8 +81,11 @@ class ServerMetrics(Plugin):
     def tick(self, now: float) -> None:
         """Works out the speeds, and forgets the series of servers that have gone."""
         fleet, self.speeds = self._fleet, {}
-        for group in [each.healthy for each in fleet.pools.by_name.values()] or [fleet.healthy]:
-            timed = {e: seconds for e in group if (seconds := self._seconds_per_token(e, now))}
+        by_pool: dict[str, dict[Endpoint, float]] = {}
+        for endpoint in fleet.healthy:
+            if seconds := self._seconds_per_token(endpoint, now):
+                by_pool.setdefault(endpoint.pool.name, {})[endpoint] = seconds
+        for timed in by_pool.values():
             self.speeds |= _relative_speeds(timed)
         names = {endpoint.name for endpoint in (*fleet.endpoints.values(), *fleet.leaving)}
         self._series = {name: each for name, each in self._series.items() if name in names}

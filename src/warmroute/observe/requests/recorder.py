@@ -18,7 +18,7 @@ import msgspec
 from warmroute.config.settings import Recording
 from warmroute.core import Media
 from warmroute.core.api import hashing
-from warmroute.core.fleet.pools import ROLE_LABEL
+from warmroute.core.fleet.pools import role_of
 from warmroute.core.lifecycle.dispatcher import Dispatcher
 from warmroute.core.lifecycle.lifecycle import RequestLifecycle
 from warmroute.core.prediction.speeds import learned_speeds
@@ -113,7 +113,7 @@ class Recorder:
             tpot_target_ms=_usual(tpot * 1000 for _, tpot in self._targets),
             models=len(by_model),
             servers=len(servers),
-            prefill_servers=sum(each.labels.get(ROLE_LABEL) == "prefill" for each in servers),
+            prefill_servers=sum(role_of(each) == "prefill" for each in servers),
             cache_tokens=int(_usual(each.metrics.cache_tokens for each in servers)),
             block_tokens=int(_usual(each.metrics.block_tokens for each in servers)),
             adapter_slots=int(_usual(each.metrics.max_adapters for each in servers)),

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from warmroute.core.api.health_state import State
-from warmroute.core.autoscaling.demand import BOTH
+from warmroute.core.fleet.pools import BOTH
 from warmroute.observe import words
 from warmroute.observe.metrics.server_metrics import SLOW_BELOW
 from warmroute.observe.status.history import Tally

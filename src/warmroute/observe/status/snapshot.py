@@ -1,4 +1,4 @@
-"""How the servers, models and teams stand, as plain data. `troubles.py` judges it."""
+"""How the servers, models and teams stand, as plain data. `alerts.py` judges it."""
 
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
@@ -7,8 +7,7 @@ from statistics import median
 
 from warmroute.core import Endpoint, Request
 from warmroute.core.api.health_state import State
-from warmroute.core.autoscaling.demand import BOTH
-from warmroute.core.fleet.pools import ROLE_LABEL
+from warmroute.core.fleet.pools import BOTH, role_of
 from warmroute.core.lifecycle.dispatcher import Dispatcher
 from warmroute.core.prediction.speeds import learned_speeds
 from warmroute.observe.status.history import WINDOW_STEPS, History, Period, Tally
@@ -84,8 +83,9 @@ def survey(
     named = {server.model for server in servers} | {name for name, _ in desired} | {""}
 
     def of_model(name: str) -> Tally:
-        """Servers may list one model under several names, and it is shown under the first."""
-        return by_model[name if name in named else fleet.pools.of(Request(base_model=name)).name]
+        """Servers may list one model under several names, and it is shown under its pool's."""
+        pool = fleet.pools.of(Request(base_model=name))
+        return by_model[name if name in named else fleet.pools.counted_as(pool.name)]
 
     for kind, count in window.ended.items():
         model_name, team, grade, *_ = kind
@@ -110,16 +110,6 @@ def survey(
     )
 
 
-def base_model_of(endpoint: Endpoint) -> str:
-    """Remembered for as long as its list is the same, since that may have 1,000 adapters."""
-    listed, name = endpoint.state.get(base_model_of, (None, ""))
-    if listed is not endpoint.models:
-        entries = (endpoint.models or {}).items()
-        name = min((name for name, entry in entries if not entry.get("parent")), default="")
-        endpoint.state[base_model_of] = endpoint.models, name
-    return str(name)
-
-
 def _servers(
     endpoints: Sequence[Endpoint],
     history: History,
@@ -139,8 +129,8 @@ def _servers(
         health, metrics, key = endpoint.health, endpoint.metrics, endpoint.id
         server = Server(
             endpoint.name,
-            base_model_of(endpoint),
-            endpoint.labels.get(ROLE_LABEL) or BOTH,
+            endpoint.pool.name,
+            role_of(endpoint),
             health.state,
             endpoint.trouble,
             now - health.since if health.since > 0 else None,

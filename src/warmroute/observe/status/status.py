@@ -6,7 +6,7 @@ from pathlib import Path
 from time import monotonic, time
 
 from warmroute.config.settings import Settings
-from warmroute.core.fleet.models import unversioned_name
+from warmroute.core.fleet.models import parent_of, unversioned_name
 from warmroute.core.lifecycle.dispatcher import Dispatcher
 from warmroute.observe.metrics.server_metrics import ServerMetrics
 from warmroute.observe.requests.request_log import Facts
@@ -83,7 +83,7 @@ class Status:
         bases: Facts = dict.fromkeys(homes)
         for endpoint in self._dispatcher.fleet.endpoints.values():
             listed = endpoint.models or {}
-            bases |= {name: listed[name].get("parent") for name in listed.keys() - bases.keys()}
+            bases |= {name: parent_of(listed[name]) for name in listed.keys() - bases.keys()}
         rows = {}
         for name, base in bases.items():
             if (base or name in homes) and not unversioned_name(name):

@@ -5,6 +5,7 @@ from math import inf
 from typing import NamedTuple
 
 from warmroute.core import Cycle, Endpoint, Leg, Picker, Wiring
+from warmroute.core.fleet.pools import stages
 from warmroute.core.prediction.estimate import Estimate, has_spare_slots
 from warmroute.core.prediction.load import ModelGroup, ServerLoad
 from warmroute.core.prediction.timing import SCALE_SAMPLES
@@ -15,7 +16,6 @@ from warmroute.plugins.default_policy.pairs import best_pairs
 from warmroute.plugins.default_policy.simple import simple_prices
 from warmroute.plugins.default_policy.tracker import Tracker
 from warmroute.plugins.default_policy.weights import Weights
-from warmroute.plugins.filters.role import ROLE_LABEL, Decode, Encode, Prefill
 
 # A server that joins a working fleet fills its cache free of `miss` for this long. A guess: a
 # few times the stay of a request.
@@ -288,22 +288,22 @@ class Risk(Picker, type="risk-picker"):
     def _sort_by_role(self, endpoints: Sequence[Endpoint]) -> _Roles:
         """Kept for as long as the fleet hands over the same list."""
 
-        def having(roles: frozenset[str | None]) -> list[Endpoint]:
-            return [e for e in endpoints if e.labels.get(ROLE_LABEL) in roles]
+        def having(stage: str) -> list[Endpoint]:
+            return [e for e in endpoints if stage in stages(e)]
 
         server = self._tracker.server
-        decoders = having(Decode.roles) if self._splits else endpoints
+        decoders = having("decode") if self._splits else endpoints
         helping = self._splits and bool(decoders)
         # With no decode server left, a prefill server answers rather than nobody.
-        answering = {e: server(e) for e in decoders or having(Prefill.roles) or endpoints}
+        answering = {e: server(e) for e in decoders or having("prefill") or endpoints}
         if len(self._roles) >= MOST_CANDIDATE_LISTS:
             self._roles.clear()
         roles = self._roles[id(endpoints)] = _Roles(
             endpoints,  # Keeping the list keeps its id from being used again.
             answering,
             list(answering.values()),
-            [server(e) for e in having(Prefill.roles)] if helping else [],
-            having(Encode.roles - Prefill.roles) if helping else [],
+            [server(e) for e in having("prefill")] if helping else [],
+            [e for e in endpoints if stages(e) == {"encode"}] if helping else [],
         )
         return roles
 

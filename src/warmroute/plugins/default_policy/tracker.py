@@ -65,11 +65,9 @@ class Tracker(Producer[dict[Endpoint, ServerLoad]], LearnsSpeeds, type="speed-pr
             group = self._group_of(endpoint)
             server = self.servers[endpoint] = ServerLoad(endpoint, group)
             self._join(server, group)
-        elif endpoint.models is not server.models:
-            server.models = endpoint.models
-            if (group := self._group_of(endpoint)) is not server.group:
-                self._leave(server)
-                self._join(server, group)
+        elif self.groups.get(endpoint.pool.name) is not server.group:
+            self._leave(server)
+            self._join(server, self._group_of(endpoint))
         return server
 
     def estimator(self, cycle: Cycle, group: ModelGroup) -> Estimator:
@@ -232,8 +230,7 @@ class Tracker(Producer[dict[Endpoint, ServerLoad]], LearnsSpeeds, type="speed-pr
         return estimate
 
     def _group_of(self, endpoint: Endpoint) -> ModelGroup:
-        models = endpoint.models or {}
-        name = min((name for name, entry in models.items() if not entry.get("parent")), default="")
+        name = endpoint.pool.name
         if name not in self.groups:
             for unused in [each for each, group in self.groups.items() if not group.servers]:
                 del self.groups[unused]

@@ -4,14 +4,19 @@ from collections.abc import Sequence
 from typing import ClassVar
 
 from warmroute.core import Cycle, Endpoint, Filter
-from warmroute.core.fleet.pools import ROLE_LABEL as ROLE_LABEL
+from warmroute.core.fleet.pools import ROLE_LABEL
 
 
 class Role(Filter):
     roles: ClassVar[frozenset[str | None]]
 
     def filter(self, cycle: Cycle, endpoints: Sequence[Endpoint]) -> Sequence[Endpoint]:
-        return [e for e in endpoints if e.labels.get(ROLE_LABEL) in self.roles]
+        return self.among(endpoints)
+
+    @classmethod
+    def among(cls, endpoints: Sequence[Endpoint]) -> list[Endpoint]:
+        """For llm-d's other plugins, which must agree with its filters."""
+        return [e for e in endpoints if e.labels.get(ROLE_LABEL) in cls.roles]
 
 
 class Decode(Role, type="decode-filter"):

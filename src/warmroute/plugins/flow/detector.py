@@ -4,17 +4,14 @@ from collections.abc import Sequence
 
 from warmroute.core import Endpoint, Filter
 from warmroute.core.api.flow_plugins import Detector
-from warmroute.plugins.filters.role import ROLE_LABEL, Decode, Prefill
+from warmroute.plugins.filters.role import Decode, Prefill
 
 
 class ByRole(Detector, Filter):
     """Servers are as saturated as the fuller of their prefill and decode servers."""
 
     def saturation(self, endpoints: Sequence[Endpoint], now: float) -> float:
-        groups = (
-            [e for e in endpoints if e.labels.get(ROLE_LABEL) in roles]
-            for roles in (Prefill.roles, Decode.roles)
-        )
+        groups = Prefill.among(endpoints), Decode.among(endpoints)
         return max(
             (sum(self.load(e, now) for e in group) / len(group) for group in groups if group),
             default=1.0,

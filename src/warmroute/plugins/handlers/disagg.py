@@ -6,7 +6,7 @@ from pydantic import BeforeValidator, Field
 
 from warmroute.core import Cycle, Endpoint, Parameters, ProfileHandler, Wiring
 from warmroute.plugins.deciders.base import Decider
-from warmroute.plugins.filters.role import ROLE_LABEL, Decode
+from warmroute.plugins.filters.role import Decode
 
 
 class Profiles(Parameters):
@@ -90,4 +90,4 @@ def _picks(cycle: Cycle, profile: str) -> Sequence[Endpoint]:
 
 
 def _decoders(cycle: Cycle) -> list[Endpoint]:
-    return [e for e in cycle.candidates if e.labels.get(ROLE_LABEL) in Decode.roles]
+    return Decode.among(cycle.candidates)

@@ -7,7 +7,7 @@ from functools import cached_property, partial
 from statistics import fmean
 
 from warmroute.config import load_text
-from warmroute.plugins.filters.role import ROLE_LABEL
+from warmroute.core.fleet.pools import role_of
 from warmroute.report.capacity import ATTAINMENT
 from warmroute.report.stats import Record
 from warmroute.report.steadiness import LEAST_STAYS, SCORED, scored
@@ -100,7 +100,7 @@ class _Watched(Experiment):
 
     def _read_gauges(self, simulation: Simulation) -> None:
         for endpoint, engine in simulation.engines.items():
-            if endpoint.labels.get(ROLE_LABEL) != "prefill":
+            if role_of(endpoint) != "prefill":
                 metrics = engine.metrics()
                 self.kv_usage.append(metrics.kv_usage or 0.0)
                 self.slots_full.append(len(metrics.running_adapters) >= metrics.max_adapters)
