@@ -11,7 +11,7 @@ import pytest
 from warmroute.config import load_text
 from warmroute.config.loader import preset_text
 from warmroute.core import Metrics, Usage
-from warmroute.core.admission.timers import Queue
+from warmroute.core.admission.admission import Admission
 from warmroute.plugins.default_policy.tracker import Tracker
 from warmroute.report.stats import spread
 from warmroute.sim.simulation import Clients, SimulatedServer, Simulation
@@ -135,8 +135,8 @@ def test_a_hot_prefix_or_adapter_spreads_with_load_and_contracts_after(adapter):
 
 @pytest.fixture
 def holds(monkeypatch):
-    asked, add = [], Queue.add
-    monkeypatch.setattr(Queue, "add", lambda *args: asked.append(args[3]) or add(*args))
+    asked, hold = [], Admission.hold
+    monkeypatch.setattr(Admission, "hold", lambda *args: asked.append(args[-1]) or hold(*args))
     return asked
 
 

@@ -5,6 +5,7 @@ import pytest
 from tests.harness import config
 from warmroute.config import load_text
 from warmroute.core import Outcome, Refusal, Usage
+from warmroute.core.api.faults import Fault
 from warmroute.core.api.kv_events import Cleared, Removed, Stored
 from warmroute.sim.simulation import Clients, SimulatedServer, Simulation
 from warmroute.sim.spec import EngineSpec
@@ -118,7 +119,7 @@ def test_speculative_entries_last_for_their_ttl(speculative):
 def test_a_speculative_entry_goes_with_a_request_that_never_ran():
     rig = Rig(speculativeIndexing=True)
     rig.router.dispatcher.retries = 0
-    rig.send().flight.fail(Outcome.UNSENT, Refusal(502, "", ""), 0)
+    rig.send().flight.fault(Fault.UNREACHABLE, Refusal(502, "", ""), 0)
     rig.router.fleet.health.wary_of.clear()  # So that both servers are scored.
     assert rig.scores() == [0, 0]
 

@@ -6,7 +6,8 @@ import struct
 
 import pytest
 
-from warmroute.core import Outcome, Refusal, Request
+from warmroute.core import Refusal, Request
+from warmroute.core.api.faults import Fault
 from warmroute.testing import Router, endpoint
 from warmroute.wire import apis, body
 
@@ -122,10 +123,10 @@ def test_sizes(index, metrics, want):
     assert score(router, BLOCK * 16) == want
 
 
-@pytest.mark.parametrize(("outcome", "want"), [(Outcome.UNSENT, 0), (Outcome.BROKEN, 1)])
-def test_a_request_that_never_arrived_is_undone(outcome, want):
+@pytest.mark.parametrize(("fault", "want"), [(Fault.UNREACHABLE, 0), (Fault.BROKEN, 1)])
+def test_a_request_that_never_arrived_is_undone(fault, want):
     router = one_server()
-    router.send(BLOCK).flight.fail(outcome, Refusal(502, "", ""), 0)
+    router.send(BLOCK).flight.fault(fault, Refusal(502, "", ""), 0)
     assert score(router, BLOCK) == want
 
 

@@ -4,7 +4,7 @@ import asyncio
 
 from tests.harness import HEAD, PROMPT, post, until
 from warmroute.core import Hold, Plugin
-from warmroute.core.admission import timers
+from warmroute.core.admission import admission
 
 CONFIG = HEAD + "plugins: [{type: test-hold-for-target}]"
 
@@ -18,7 +18,7 @@ async def test_a_held_request_leaves_when_due_and_headers_replace_the_flag(lab):
     server = await lab.scripted()
     router = await lab.router(server, config=CONFIG, ttft_target_ms=60_000)
     slow = asyncio.create_task(router.post())
-    await until(lambda: router.runtime.dispatcher.queue.size)
+    await until(lambda: router.runtime.dispatcher.admission.waiting)
     for header in ("x-llm-d-slo-ttft-ms", "x-slo-ttft-ms"):
         assert (await router.post(headers={header: "20.5"})).status == 200
         assert header not in server.requests[-1].headers
@@ -33,16 +33,16 @@ async def test_a_client_that_leaves_while_held_is_never_sent(lab):
     router = await lab.router(server, config=CONFIG, ttft_target_ms=60_000)
     _, writer = await router.connect()
     writer.write(post())
-    await until(lambda: router.runtime.dispatcher.queue.size)
+    await until(lambda: router.runtime.dispatcher.admission.waiting)
     writer.close()
-    await until(lambda: not router.runtime.dispatcher.queue.size)
+    await until(lambda: not router.runtime.dispatcher.admission.waiting)
     router.runtime.dispatcher.queue.close(0)
     assert router.in_flight == [0]
     await router.settled()
 
 
 async def test_a_full_queue_sends_at_once(lab, monkeypatch):
-    monkeypatch.setattr(timers, "MAX_HELD", 0)
+    monkeypatch.setattr(admission, "MAX_HELD", 0)
     router = await lab.router(await lab.scripted(), config=CONFIG, ttft_target_ms=600_000)
     assert (await asyncio.wait_for(router.post(), 10)).status == 200
 

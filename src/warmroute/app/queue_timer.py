@@ -1,18 +1,18 @@
-"""Runs the core's queue of waiting requests by the real clock."""
+"""Runs admission's timers by the real clock."""
 
 import asyncio
 import math
 from time import monotonic
 
-from warmroute.core.admission.timers import Queue
+from warmroute.core.admission.timers import Timers
 
 # The loop's timers are in whole milliseconds, and one that fires early would spin.
 TIMER_STEP_SECONDS = 0.001
 
 
 class QueueTimer:
-    def __init__(self, queue: Queue) -> None:
-        self._queue = queue
+    def __init__(self, timers: Timers) -> None:
+        self._timers = timers
         self._timer: asyncio.TimerHandle | None = None
 
     def set(self, at: float) -> None:
@@ -24,7 +24,7 @@ class QueueTimer:
 
     def _release(self) -> None:
         try:
-            self._queue.release(monotonic())
+            self._timers.release(monotonic())
         finally:
-            if self._queue.next_at < math.inf:
-                self.set(self._queue.next_at)
+            if self._timers.next_at < math.inf:
+                self.set(self._timers.next_at)

@@ -37,7 +37,7 @@ REMOVE_AGAIN_SECONDS = 2.0
 
 class Adapters:
     def __init__(self, dispatcher: Dispatcher, pools: Pools, settings: Settings) -> None:
-        self.controller = Controller(dispatcher.fleet, dispatcher.queue, self._send)
+        self.controller = Controller(dispatcher.fleet, dispatcher.admission, self._send)
         dispatcher.adapters = self.controller
         self.catalog = Catalog()
         # Has a server's list of models read. With several workers, it asks the one that does so.

@@ -21,7 +21,7 @@ class AdapterCatalog:
         world.registered = self._registered = {e: dict[str, str]() for e in world.engines}
         for endpoint in world.engines:
             endpoint.models = {BASE_MODEL: {}}
-        self.controller = Controller(dispatcher.fleet, dispatcher.queue, self._send)
+        self.controller = Controller(dispatcher.fleet, dispatcher.admission, self._send)
         dispatcher.adapters = self.controller
         self.controller.set_catalog([Entry(name, f"/adapters/{name}") for name in names], world.now)
 

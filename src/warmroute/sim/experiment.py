@@ -208,7 +208,7 @@ class Experiment:
 
         counted, arrived = scored(len(self.items)), arrived_by(simulation.now)
         waiting = sum(engine.waiting for engine in simulation.engines.values())
-        waiting = min(waiting + simulation.dispatcher.queue.size, arrived - counted.start)
+        waiting = min(waiting + simulation.dispatcher.admission.waiting, arrived - counted.start)
         late = waiting - (arrived - arrived_by(simulation.now - self.workload.ttft_target))
         if late > HOPELESS_SHARE * (counted.stop - counted.start):
             raise _Hopeless

@@ -118,7 +118,7 @@ class Simulation(World):
             endpoint.models = endpoint.models or models
 
     def _busy(self) -> bool:
-        return bool(self.jobs or self.dispatcher.queue.size or self._turns.waiting)
+        return bool(self.jobs or self.dispatcher.admission.waiting or self._turns.waiting)
 
     def _next_at(self) -> float:
         held = self.dispatcher.queue.next_at

@@ -49,7 +49,7 @@ class Managed(Router):
         super().__init__(config, servers, now=now)
         self.pending, self.log = [], []
         self.check = lambda command: None
-        self.adapters = Controller(self.fleet, self.dispatcher.queue, self.take_command)
+        self.adapters = Controller(self.fleet, self.dispatcher.admission, self.take_command)
         self.dispatcher.adapters = self.adapters
         self.poll()
         self.set_catalog(*entries)

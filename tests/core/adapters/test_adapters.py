@@ -5,7 +5,7 @@ from tests.harness import HEAD
 from warmroute.core import Outcome, Picker
 from warmroute.core.adapters import Entry, Result
 from warmroute.core.api.faults import Fault
-from warmroute.core.lifecycle.phases import LOADING
+from warmroute.core.lifecycle.phases import WAITING
 from warmroute.testing import endpoint
 
 V1, V2 = entry(), entry(version="v2")
@@ -31,7 +31,7 @@ def faults(router):
 def test_a_burst_waits_for_one_load_and_leaves_under_the_name_of_its_version():
     router = Managed("abc", [V1])
     calls = [router.ask() for _ in range(20)]
-    assert {call.flight.phase for call in calls} == {LOADING}
+    assert {call.flight.phase for call in calls} == {WAITING}
     router.advance(0.5)
     router.settle()
     assert len(router.log) == 1

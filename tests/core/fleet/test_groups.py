@@ -4,10 +4,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.core.admission.test_gate import TOKENS, gated, refusal
+from tests.core.admission.test_flow_control import TOKENS, refusal, with_flow_control
+from tests.core.admission.test_waits import PAUSE
 from tests.harness import config
-from warmroute.core import Hold, Usage
-from warmroute.core.admission import timers
+from warmroute.core import Usage
+from warmroute.core.admission import admission
 from warmroute.core.admission.throttle import LEAST_SHARE, PROTECT_SECONDS
 from warmroute.core.api.faults import Fault
 from warmroute.core.fleet.retry_budget import BUDGET_BURST
@@ -16,7 +17,7 @@ from warmroute.testing import Router, endpoint, request
 
 def fleet(*plugins, servers=None, **section):
     """Each server takes one request at a time."""
-    router = gated(*plugins, servers=(), **section)
+    router = with_flow_control(*plugins, servers=(), **section)
     for name, models in (servers or {"a1": ["a"], "b1": ["b"]}).items():
         router.fleet.add(endpoint(name, models=models))
     return router
@@ -67,7 +68,7 @@ def test_a_model_without_servers_waits_by_itself_for_their_return(outage):
 
 
 def test_those_that_waited_for_a_first_server_join_their_model_s_queue():
-    router = gated(servers=())
+    router = with_flow_control(servers=())
     calls = send(router, "a", 2) + send(router, "b")
     for name in "ab":
         router.fleet.add(endpoint(name, models=[name]))
@@ -143,9 +144,10 @@ def test_only_the_saturated_model_sheds():
 
 
 def test_one_model_cannot_use_up_the_holds_of_another(monkeypatch):
-    monkeypatch.setattr(timers, "MAX_HELD", 1)
-    held = timers.Queue()
-    assert [held.add(Hold(1), print, 0, group) for group in "aab"] == [True, False, True]
+    monkeypatch.setattr(admission, "MAX_HELD", 1)
+    router = Router(config(PAUSE), [endpoint(model, models=[model]) for model in "ab"])
+    calls = [router.send(request(model=model, tenant="paused")) for model in "aab"]
+    assert [call.held for call in calls] == [True, False, True]
 
 
 def test_one_model_cannot_use_up_the_retries_of_another():
@@ -160,7 +162,7 @@ def test_one_model_cannot_use_up_the_retries_of_another():
 
 def braked(seconds_per_token, priorities=(1, 0)):
     """A router whose ten servers have answered 200 requests at that speed."""
-    router = gated(servers="abcdefghij")
+    router = with_flow_control(servers="abcdefghij")
     for number in range(200):
         priority = priorities[0] if number % 20 == 0 else priorities[1]
         call = send(router, "base", priority=priority, tpot_target=0.01)[0].first_token()
@@ -188,7 +190,7 @@ def test_the_brake_is_off_with_fast_answers_or_one_priority_or_after_a_while():
 
 
 def test_lower_priorities_wait_while_prompts_pile_up_in_the_servers():
-    router = gated(servers="ab", most=10)
+    router = with_flow_control(servers="ab", most=10)
     streams = send(router, "base", 7, priority=1, stream=True, ttft_target=1)
     assert not send(router, "base")[0].held
     router.advance(0.5)

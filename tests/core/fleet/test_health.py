@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 from warmroute.config.loader import preset_text
-from warmroute.core import Metrics, Outcome, Refusal
+from warmroute.core import Metrics, Refusal
 from warmroute.core.api.faults import Fault
 from warmroute.core.api.health_state import State
 from warmroute.core.fleet.health import TICK_SECONDS
@@ -114,7 +114,7 @@ def test_all_requests_of_a_dead_server_move_at_once():
     calls = [router.send() for _ in range(600)]
     for call in calls:
         if call.endpoint == "a":
-            call.flight.fail(Outcome.BROKEN, BROKE, router.now)
+            call.flight.fault(Fault.BROKEN, BROKE, router.now)
     assert {call.endpoint for call in calls} == {"b"}
 
 
@@ -177,7 +177,7 @@ def test_a_retry_keeps_to_the_gateway_s_subset():
     router, _ = fleet_of()
     call = router.send(request(subset=frozenset({"a", "b"})))
     while not call.refusal:
-        call.flight.fail(Outcome.UNSENT, BROKE, router.now)
+        call.flight.fault(Fault.UNREACHABLE, BROKE, router.now)
     assert sorted(leg.endpoint.name for leg in call.legs) == ["a", "b"]
 
 
@@ -187,7 +187,7 @@ def test_a_prompt_that_crashes_servers_is_stopped_after_two_even_if_sent_again()
         call = router.send("poison")
         while not call.refusal:
             crashed = call.flight.leg.endpoint
-            call.flight.fail(Outcome.BROKEN, BROKE, router.now)
+            call.flight.fault(Fault.BROKEN, BROKE, router.now)
             router.fleet.eject(crashed, "refused the connection", cache_lost=True)
     assert call.refusal.code == "crashes_servers" and sum(s.healthy for s in servers) == 2
     assert router.send("another prompt").finish().flight.over

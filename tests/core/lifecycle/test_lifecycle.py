@@ -5,7 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.harness import HEAD
-from warmroute.core import Metrics, Outcome, Plugin, ProfileHandler, Refusal, Scorer
+from warmroute.core import Metrics, Plugin, ProfileHandler, Refusal, Scorer
+from warmroute.core.api.faults import Fault
 from warmroute.testing import Router, endpoint, request
 
 BROKE = Refusal(502, "backend_failed", "broke")
@@ -68,7 +69,9 @@ def test_the_ledger_balances_whatever_happens(steps):
         elif live:
             call = live[number % len(live)]
             if action in ("break", "unsent"):
-                call.flight.fail(Outcome.BROKEN if action == "break" else Outcome.UNSENT, BROKE, 0)
+                call.flight.fault(
+                    Fault.BROKEN if action == "break" else Fault.UNREACHABLE, BROKE, 0
+                )
             elif action == "503":
                 call.flight.respond(503, 0)
             else:
@@ -97,7 +100,7 @@ def test_old_requests_never_lower_the_count_of_a_rejoined_endpoint():
 
 def test_no_retry_once_the_reply_has_begun():
     call = Router([], [endpoint("a"), endpoint("b")]).send().first_token()
-    call.flight.fail(Outcome.BROKEN, BROKE, 0)
+    call.flight.fault(Fault.BROKEN, BROKE, 0)
     assert (len(call.legs), call.refusal) == (1, BROKE)
 
 
@@ -107,7 +110,7 @@ def test_further_picks_are_the_first_fallbacks():
     for seed in range(10):
         call = Router([picker], fleet, seed=seed).send()
         picks = call.record["profiles"]["default"]["picks"]
-        call.flight.fail(Outcome.UNSENT, BROKE, 0)
+        call.flight.fault(Fault.UNREACHABLE, BROKE, 0)
         assert [leg.endpoint.name for leg in call.legs] == picks
 
 

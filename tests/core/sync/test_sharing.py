@@ -9,6 +9,7 @@ from tests import odd_peer
 from tests.harness import config
 from warmroute.config.loader import preset_text
 from warmroute.core import Outcome, Plugin, Refusal, Usage
+from warmroute.core.api.faults import Fault
 from warmroute.core.sync.state_sync import StateSync
 from warmroute.plugins.prefix.approx import ApproxPrefixCache
 from warmroute.testing import Call, Router, endpoint, request
@@ -58,7 +59,7 @@ def test_a_request_that_never_ran_is_taken_back_everywhere():
     one, two = Replica("1"), Replica("2")
     exchange(one, two)
     one.dispatcher.retries = 0
-    one.send(SECRET).flight.fail(Outcome.UNSENT, Refusal(502, "", ""), 0)
+    one.send(SECRET).flight.fault(Fault.UNREACHABLE, Refusal(502, "", ""), 0)
     exchange(one, two)
     (index,) = (p.index for p in two.dispatcher.scheduler.plugins if hasattr(p, "index"))
     assert not any(map(index.blocks, two.fleet.endpoints.values()))
@@ -230,7 +231,7 @@ def test_a_busy_peer_s_requests_that_never_ran_are_taken_back():
     one, two, calls = busy_pair(WITH_TOKEN_LOAD, prompts=60)
     exchange(one, two)
     for call in reversed(calls):
-        call.flight.fail(Outcome.UNSENT, Refusal(502, "", ""), 0)
+        call.flight.fault(Fault.UNREACHABLE, Refusal(502, "", ""), 0)
     exchange(one, two)
     assert [blocks for *_, blocks, _ in picture(two)] == [0] * 4
 

@@ -2,7 +2,7 @@
 
 It does no I/O. Whoever runs it, a live router or the simulator, does this:
 
-    dispatcher.adapters = adapters = Controller(dispatcher.fleet, dispatcher.queue, send)
+    dispatcher.adapters = adapters = Controller(dispatcher.fleet, dispatcher.admission, send)
     adapters.set_catalog(entries, now)     the whole catalog, at the start and after each change
     adapters.tick(now)                     every `health.TICK_SECONDS`
     adapters.finished(command, result, now, error)      once for each command given to `send`
@@ -12,11 +12,11 @@ It does no I/O. Whoever runs it, a live router or the simulator, does this:
 controller of its own. `status` and `counters` are plain data, and `fleet.models()` lists the
 catalog's names and hides the engine-side ones.
 
-A flight does the rest. It binds its request to one version, which sets `request.model` to the
+A lifecycle does the rest. It binds its request to one version, which sets `request.model` to the
 engine-side name, `request.catalog_name` to the catalog's, and `request.client_model` to what the
 client wrote. The version can change until the first leg is sent, so a front end puts
-`request.model` into the body when it is told to send. A flight that is LOADING has its legs in
-the ledger but has sent none. That can follow a retry or a cut stream, whose `send` then comes late.
+`request.model` into the body when it is told to send. While it waits for a load, its legs are in
+the ledger but none is sent. That can follow a retry or a cut stream, whose `send` then comes late.
 """
 
 from __future__ import annotations
@@ -30,8 +30,8 @@ from warmroute.core.adapters.catalog import MAX_RETIRED, Adapter, Catalog, Entry
 from warmroute.core.adapters.copies import COMMAND_TIMEOUT_SECONDS, Copies
 from warmroute.core.adapters.servers import Action, Command, Result, Server
 from warmroute.core.adapters.status import AdapterStatus, Counters
-from warmroute.core.admission.timers import MAX_HELD, Queue
-from warmroute.core.api.hold import Hold
+from warmroute.core.admission.admission import MAX_HELD, Admission
+from warmroute.core.api.hold import ADAPTER_LOAD, Hold
 from warmroute.core.api.records import Endpoint
 from warmroute.core.api.request import Refusal, Request, model_not_found
 from warmroute.core.fleet.fleet import Fleet
@@ -48,9 +48,9 @@ MAX_OLD_VERSIONS = 8
 
 
 class Controller:
-    def __init__(self, fleet: Fleet, queue: Queue, send: Callable[[Command], None]) -> None:
+    def __init__(self, fleet: Fleet, admission: Admission, send: Callable[[Command], None]) -> None:
         self.counters = Counters()
-        self._fleet, self._queue = fleet, queue
+        self._fleet, self._admission = fleet, admission
         self._catalog = Catalog()
         self._copies = Copies(fleet, self._catalog, self.counters, send)
         self._in_demand: dict[Version, None] = {}
@@ -136,7 +136,7 @@ class Controller:
         """Those that have the request's version or may load it, never empty. Raises Refusal."""
         self._follow_fleet(now)
         version, servers = self._version_of(request), self._copies.servers
-        base, can_wait = self._copies.base_of(version), self._queue.has_room(request.group)
+        base, can_wait = self._copies.base_of(version), self._admission.has_room(request.group)
         found = [
             endpoint
             for endpoint in healthy
@@ -165,14 +165,8 @@ class Controller:
             for s in placement.offer(version, group, may_spread, has_dropped)
         ]
 
-    def wait_for(
-        self,
-        request: Request,
-        picks: Sequence[Endpoint],
-        resume: Callable[[float], None],
-        now: float,
-    ) -> Hold | None:
-        """None if the request can leave for all its picks. If not, `resume` follows a load."""
+    def wait_for(self, request: Request, picks: Sequence[Endpoint], now: float) -> Hold | None:
+        """None if the request can leave for all its picks. If not, a load's end wakes the hold."""
         version, copies = self._version_of(request), self._copies
         missing = [endpoint for endpoint in picks if endpoint not in version.copies]
         if not missing:
@@ -181,13 +175,8 @@ class Controller:
             servers = (copies.servers[endpoint] for endpoint in picks)
             self.counters.slot_waits += any(placement.lacks_slot(s, version) for s in servers)
             return None
-
-        def waited(until: float) -> None:
-            self.counters.load_wait_seconds += until - now
-            resume(until)
-
-        hold = Hold(now + (SPREAD_WAIT_SECONDS if version.copies else COMMAND_TIMEOUT_SECONDS))
-        self._queue.add_timer(hold, waited, request.group)
+        seconds = SPREAD_WAIT_SECONDS if version.copies else COMMAND_TIMEOUT_SECONDS
+        hold = Hold(now + seconds, ADAPTER_LOAD)
         self.counters.load_waits += 1
         # The loads run side by side. If the first ends early, the request comes back for the rest.
         commands = [copies.load(version, endpoint, now) for endpoint in missing]
@@ -326,7 +315,7 @@ class Controller:
 
     def _unavailable(self, version: Version, can_wait: bool) -> Refusal:
         name = version.entry.name
-        if self._queue.closed:
+        if self._admission.timers.closed:
             return Refusal(503, "shutting_down", "The router is shutting down.")
         if not can_wait:
             message = f'The adapter "{name}" is not loaded, and the queue of the router is full.'

@@ -12,7 +12,7 @@ from itertools import count
 from typing import Protocol
 
 from warmroute.core.admission.queues import Band, FlowRules, GroupQueue
-from warmroute.core.admission.timers import Queue
+from warmroute.core.admission.timers import Timers
 from warmroute.core.api.flow_plugins import Detector, Ticket
 from warmroute.core.api.hold import Hold
 from warmroute.core.api.records import Leg
@@ -27,7 +27,7 @@ BLOCKED_SECONDS = 0.005
 
 
 class Watcher(Protocol):
-    """Keeps the gate's metrics. Its clock times the gate's own work, and decides nothing."""
+    """Keeps flow control's metrics. Its clock times flow control's work, and decides nothing."""
 
     def clock(self) -> float: ...
 
@@ -39,7 +39,7 @@ class Watcher(Protocol):
 
 
 class FlowControl:
-    def __init__(self, rules: FlowRules, detector: Detector, fleet: Fleet, queue: Queue) -> None:
+    def __init__(self, rules: FlowRules, detector: Detector, fleet: Fleet, timers: Timers) -> None:
         # By the name of their group.
         self.queues: dict[str, GroupQueue] = {}
         self.waiting: OrderedDict[Request, Ticket] = OrderedDict()
@@ -50,8 +50,10 @@ class FlowControl:
         self.watcher: Watcher | None = None
         self._fleet, self._groups = fleet, fleet.groups
         self._groups_version = fleet.groups.version
-        self._queue = queue
+        self._timers = timers
         self._numbers = count()
+        # The rank and number of each open request, which it keeps if it has to queue again.
+        self._places: dict[Request, tuple[float, int]] = {}
         self._timer = Hold(0.0)
         self.use(rules, detector)
 
@@ -66,13 +68,19 @@ class FlowControl:
 
     def enter(
         self, request: Request, resume: Callable[[float, Refusal | None], None], now: float
-    ) -> None:
-        """`resume` is called exactly once, perhaps before this returns, unless after `leave`."""
+    ) -> bool:
+        """Whether it has to wait. If not, `resume` has been called.
+
+        `resume` is called exactly once, unless after `leave`.
+        """
         began = self._clock()
         self._follow_groups()
         rules, queue = self.rules.band(request.priority), self._queue_of(request.group)
-        rank = rules.ordering.rank(request, now + rules.ttl)
-        ticket = self.waiting[request] = Ticket(rank, next(self._numbers), request, now, resume)
+        if not (returning := request in self._places):
+            rank = rules.ordering.rank(request, now + rules.ttl)
+            self._places[request] = rank, next(self._numbers)
+        ticket = Ticket(*self._places[request], request, now, resume, returning)
+        self.waiting[request] = ticket
         self._join(queue, ticket)
         self.size += request.size
         seconds, refused = self._clock() - began, False
@@ -83,10 +91,7 @@ class FlowControl:
         if self.watcher:
             self.watcher.entered(request, seconds, refused)
         self._look_again(now, RELEASE_SECONDS)
-
-    @property
-    def timer_is_set(self) -> bool:
-        return self._timer.waiting
+        return request in self.waiting
 
     @property
     def bands(self) -> dict[int, Band]:
@@ -104,8 +109,14 @@ class FlowControl:
         if queue := self.queues.get(request.group):
             queue.throttle.began(request)
 
+    def stepped_aside(self, request: Request, now: float) -> None:
+        """It was let go but is held, so it says nothing about the servers' speed."""
+        if queue := self.queues.get(request.group):
+            queue.throttle.ended(request, None, now)
+
     def ended(self, request: Request, leg: Leg | None, now: float) -> None:
         """For every request that has entered. `leg` is its last, if it was sent."""
+        self._places.pop(request, None)
         if queue := self.queues.get(request.group):
             queue.throttle.ended(request, leg, now)
 
@@ -134,7 +145,7 @@ class FlowControl:
                 self._join(new, ticket)
                 grown.add(new)
         for band in (band for queue in grown for band in queue.bands.values()):
-            band.tickets = dict(sorted(band.tickets.items(), key=lambda item: item[1].number))
+            band.tickets = dict(sorted(band.tickets.items(), key=lambda item: item[1].queued_at))
         self.queues = {
             name: queue
             for name, queue in self.queues.items()
@@ -152,12 +163,12 @@ class FlowControl:
         self._look_again(now, RELEASE_SECONDS if released else BLOCKED_SECONDS)
 
     def _look_again(self, now: float, seconds: float) -> None:
-        if self._queue.closed:
+        if self._timers.closed:
             for ticket in list(self.waiting.values()):
                 self._refuse(ticket, now, 503, "shutting-down", "The router is shutting down.")
         elif self.waiting and not self._timer.waiting:
             self._timer = Hold(now + seconds)
-            self._queue.add_timer(self._timer, self._tick)
+            self._timers.add(self._timer, self._tick)
 
     def _clock(self) -> float:
         return self.watcher.clock() if self.watcher else 0.0

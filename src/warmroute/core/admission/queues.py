@@ -1,4 +1,4 @@
-"""The requests that wait at the gate for one group of servers, by priority and tenant."""
+"""The requests that wait in flow control for one group of servers, by priority and tenant."""
 
 import math
 from bisect import bisect_left, insort
@@ -47,7 +47,9 @@ class Band:
 
     def first_to_drop(self, by_size: bool) -> Ticket:
         if not self.rules.fairness.shares_room:
-            return next(reversed(self.tickets.values()))
+            tickets = self.tickets.values()
+            newcomers = (each for each in reversed(tickets) if not each.returning)
+            return next(newcomers, None) or next(reversed(tickets))
         flows = self.flows.values()
         return max(flows, key=lambda flow: flow.size if by_size else len(flow.tickets)).tickets[-1]
 

@@ -19,6 +19,8 @@ class Ticket(NamedTuple):
     queued_at: float
     # Called once, with the time, and with a refusal if it may not go on.
     resume: Callable[[float, Refusal | None], None]
+    # It was let go before, and then held. It has its old rank and number.
+    returning: bool = False
 
 
 class Flow:

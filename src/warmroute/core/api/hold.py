@@ -6,8 +6,11 @@ import math
 from collections.abc import Callable
 from typing import Protocol
 
+# The router's own reasons for a wait. A plugin may give any other.
+FLOW_CONTROL, POLICY, ADAPTER_LOAD = "flow_control", "policy", "adapter_load"
 
-class Timers(Protocol):
+
+class Alarm(Protocol):
     def schedule(self, hold: Hold, at: float) -> None: ...
 
 
@@ -15,14 +18,15 @@ class Hold:
     """A plugin's wish to place a request again later. Set it as `cycle.hold`.
 
     The picker still gives its best pick, which is used if the wish cannot be granted.
+    `reason` is a word for the records, such as "paused".
     """
 
-    __slots__ = ("_group", "_queue", "_resume", "until")
+    __slots__ = ("_alarm", "_resume", "reason", "until")
 
-    def __init__(self, until: float) -> None:
+    def __init__(self, until: float, reason: str = POLICY) -> None:
         self.until = until
-        self._group: str | None = None
-        self._queue: Timers | None = None
+        self.reason = reason
+        self._alarm: Alarm | None = None
         self._resume: Callable[[float], None] | None = None
 
     @property
@@ -31,5 +35,7 @@ class Hold:
 
     def wake(self) -> None:
         """Place it again as soon as the current event is over. Those woken first go first."""
-        if self._queue is not None and self._resume:
-            self._queue.schedule(self, -math.inf)
+        if self._alarm is None:  # It has yet to begin.
+            self.until = -math.inf
+        elif self._resume:
+            self._alarm.schedule(self, -math.inf)

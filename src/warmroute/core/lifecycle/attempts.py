@@ -7,7 +7,7 @@ servers'. If it fails on several and none answers, the request is the likelier c
 from collections.abc import Sequence
 
 from warmroute.core.api.faults import Fault
-from warmroute.core.api.records import Endpoint, Leg
+from warmroute.core.api.records import Endpoint, Leg, Outcome
 from warmroute.core.api.request import Refusal, Request
 from warmroute.core.fleet import stalls
 from warmroute.core.fleet.pools import stages
@@ -62,28 +62,8 @@ class Attempts:
 
     def candidates(self, now: float) -> Sequence[Endpoint]:
         """The healthy servers for the request, never empty. Raises Refusal."""
-        request, found = self._request, self._in_subset()
-        found = candidates.honouring(self._dispatcher.fleet, request, found)
-        for narrow in request.narrowers:
-            if len(kept := narrow(found)) < len(found):
-                found = kept
-        if request.catalog_name and (adapters := self._dispatcher.adapters):
-            found = adapters.eligible(request, found, now)
-        if request.stored_path and (holder := candidates.holder(self._dispatcher.fleet, request)):
-            return candidates.only(holder, found)
-        if request.split_obstacle and not request.decoders_prefill:
-            found = candidates.whole(request, found)
-        limits = self._dispatcher.fleet.context_limits
-        return limits.narrow(request, found, self._outgrown) if limits.uneven else found
-
-    def _in_subset(self) -> Sequence[Endpoint]:
-        found, subset = self._dispatcher.fleet.candidates(self._request.model), self._request.subset
-        if subset is None:
-            return found
-        if allowed := [e for e in found if e.address in subset or e.host.strip("[]") in subset]:
-            return allowed
-        message = "No healthy server is in the gateway's subset."
-        raise Refusal(503, "no_endpoints", message, "rejected-no-endpoints")
+        fleet, adapters = self._dispatcher.fleet, self._dispatcher.adapters
+        return candidates.narrow(fleet, adapters, self._request, self._outgrown, now)
 
     def untried(self, now: float) -> list[Endpoint]:
         passed = self.tried + self._asked_in_vain
@@ -94,6 +74,20 @@ class Attempts:
 
     def others_for(self, leg: Leg, fault: Fault, now: float) -> Sequence[Endpoint]:
         """Where the request may go after `leg`, within every bound on retries."""
+        others, cycle = self._allowed_after(leg, fault, now), leg.cycle
+        if len(cycle.results) > 1 or cycle.prefill or cycle.encoders:
+            return others
+        # The picker's own fallbacks come first.
+        return [e for e in cycle.results[leg.profile].picks if e in others] or others
+
+    def without_helper(self, failed: Leg, now: float) -> tuple[Sequence[Endpoint], bool]:
+        """Where a split request may go next, and whether it may be split again."""
+        again = failed.outcome is not Outcome.REJECTED and self.has_retries_left
+        self.tried += (failed.endpoint,)
+        others = self.untried(now)
+        return others if again or self._dispatcher.handoff.local_fallback else (), again
+
+    def _allowed_after(self, leg: Leg, fault: Fault, now: float) -> Sequence[Endpoint]:
         if leg is self._excused:
             return self.untried(now) if self._dispatcher.retries else ()
         if not self.has_retries_left or (self._request.outlives_reply and fault.may_have_begun):

@@ -1,4 +1,4 @@
-"""What all requests share: the scheduler, the fleet and its ledger, the queue and the gate."""
+"""What all requests share: the scheduler, the fleet and its ledger, and admission."""
 
 from __future__ import annotations
 
@@ -7,10 +7,10 @@ from random import Random
 from typing import NamedTuple
 
 from warmroute.core.adapters import Controller
+from warmroute.core.admission.admission import Admission
 from warmroute.core.admission.flow_control import FlowControl
 from warmroute.core.admission.objectives import Objectives
 from warmroute.core.admission.team_limits import TeamLimits
-from warmroute.core.admission.timers import Queue
 from warmroute.core.autoscaling.demand import Demand
 from warmroute.core.fleet.fleet import Fleet
 from warmroute.core.fleet.ledger import Ledger
@@ -39,38 +39,33 @@ class Dispatcher:
         self.handoff = handoff or Handoff()
         self.ledger = Ledger()
         self.fleet = Fleet(self.ledger)
-        self.queue = Queue()
+        self.admission = Admission(self.fleet)
+        self.queue = self.admission.timers
         self.demand = Demand(self.fleet)
         self.quarantine = Quarantine()
         self.name_search = NameSearch()
         self.team_limits = TeamLimits()
         self.objectives = Objectives()
-        self.gate: FlowControl | None = None
         # Set, before the first request, if there is a catalog of adapters.
         self.adapters: Controller | None = None
         self.use(scheduler)
 
     def use(self, scheduler: Scheduler) -> None:
-        """For requests from now on. A gate that is switched off still lets its own through."""
+        """For requests from now on."""
         self.scheduler = scheduler
         self.ledger.use(scheduler.plugins)
-        rules, detector = scheduler.flow_rules, scheduler.detector
-        if not (rules and detector):
-            self.gate = None
-        elif self.gate:
-            self.gate.use(rules, detector)
-        else:
-            self.gate = FlowControl(rules, detector, self.fleet, self.queue)
+        self.admission.use(scheduler.flow_rules, scheduler.detector)
+
+    @property
+    def gate(self) -> FlowControl | None:
+        return self.admission.flow_control
 
     @property
     def waiting(self) -> int:
-        """Requests that are held, at the gate, or waiting for an adapter to load."""
-        gate = self.gate
-        return self.queue.size + (len(gate.waiting) - gate.timer_is_set if gate else 0)
+        return self.admission.waiting
 
     def waiting_by_group(self) -> Counter[str]:
-        at_gate = self.gate.queues.items() if self.gate else ()
-        return self.queue.held + Counter({name: queue.requests for name, queue in at_gate})
+        return self.admission.waiting_by_group()
 
     def saturation(self, now: float, group: str = "") -> float:
         """Of one group of servers, or else of the whole fleet."""

@@ -1,7 +1,9 @@
 """The life of a request: wait, pick, reserve, run the legs, retry, and release exactly once.
 
 Front ends only translate. They are told to send, drop or refuse, and report what happened.
-`phases.py` has the phases that a flight goes through.
+`phases.py` has the phases that it goes through. From `start`, its way is `_attempt`, `_place`
+and `_depart`, then `respond`, `first_token` and `finish`. Every failure leads to `_retry` or
+`_refuse`.
 """
 
 from __future__ import annotations
@@ -11,27 +13,26 @@ from functools import partial
 from typing import Protocol
 
 from warmroute.core.adapters import Controller
-from warmroute.core.admission.flow_control import FlowControl
+from warmroute.core.admission.admission import Wait
 from warmroute.core.api.faults import Fault
-from warmroute.core.api.hold import Hold
+from warmroute.core.api.hold import ADAPTER_LOAD
 from warmroute.core.api.records import NO_USAGE, Cycle, Endpoint, Leg, Outcome, Usage
 from warmroute.core.api.request import Refusal, Request, model_not_found, model_unavailable
 from warmroute.core.fleet.health import LAST_RESORT_SECONDS
+from warmroute.core.lifecycle import placement
 from warmroute.core.lifecycle.attempts import Attempts
 from warmroute.core.lifecycle.dispatcher import Dispatcher
 from warmroute.core.lifecycle.phases import (
-    AT_GATE,
-    HELD,
-    LOADING,
     MOVES,
     NEW,
     OVER,
     REPLYING,
     SENT,
+    WAITING,
     IllegalMove,
     Phase,
 )
-from warmroute.core.scheduling.split_plan import helper_legs
+from warmroute.core.lifecycle.split import SplitLegs, helper_failure
 
 # Enough for each server of a split request, and for several that turn out unable to load.
 MAX_LOAD_WAITS = 16
@@ -56,25 +57,25 @@ class RequestLifecycle:
     __slots__ = (
         "_attempts",
         "_dispatcher",
+        "_first",
         "_front",
-        "_gate",
         "_helpers",
-        "_hold",
-        "_may_hold",
+        "_loads",
         "_reserved",
-        "_unsent",
+        "_split",
         "attempts",
         "can_resume",
         "continuations",
         "ended_at",
         "error",
         "leg",
-        "load_waits",
         "may_rescue",
+        "on_wait",
         "phase",
         "refused_cycle",
         "refused_for_client",
         "request",
+        "waits",
     )
 
     def __init__(self, dispatcher: Dispatcher, request: Request, front: Front) -> None:
@@ -90,21 +91,24 @@ class RequestLifecycle:
         self.ended_at: float | None = None
         # How each cut in its stream came out, also in the front end's words.
         self.continuations: tuple[str, ...] = ()
-        self._gate: FlowControl | None = None
+        # Its waits in the router, oldest first. `Admission` writes them.
+        self.waits: tuple[Wait, ...] = ()
+        # A front end sets this to hear of each wait as it begins.
+        self.on_wait: Callable[[Wait], None] | None = None
         self._dispatcher = dispatcher
         self._front = front
         self._helpers: Sequence[Leg] = ()
-        self._unsent: Sequence[Leg] = ()
+        self._split: SplitLegs | None = None
         self._attempts = Attempts(dispatcher, request)
         # A front end that can continue a begun stream elsewhere sets this before `respond`.
         self.can_resume: Callable[[], bool] | None = None
         # False if the front end cannot take a request back from its server.
         self.may_rescue = True
-        self._hold: Hold | None = None
-        self._may_hold = True
-        # When each wait for an adapter to load began and ended. One that lasts has no end.
-        self.load_waits: tuple[tuple[float, float | None], ...] = ()
-        # While LOADING: the legs that will leave once the adapter has loaded, decode first.
+        # No cycle has run for it yet.
+        self._first = True
+        # How many times it has waited for its adapter to load.
+        self._loads = 0
+        # While it does: the legs that will then leave, decode first.
         self._reserved: Sequence[Leg] = ()
 
     @property
@@ -118,6 +122,10 @@ class RequestLifecycle:
             raise IllegalMove(self.phase, REPLYING)
         return self.leg
 
+    @property
+    def load_waits(self) -> list[tuple[float, float | None]]:
+        return [(w.began_at, w.ended_at) for w in self.waits if w.reason == ADAPTER_LOAD]
+
     def start(self, now: float, arrived_at: float | None = None) -> None:
         """`arrived_at` is earlier than `now` if the prompt was tokenised first."""
         request, dispatcher = self.request, self._dispatcher
@@ -130,12 +138,9 @@ class RequestLifecycle:
         request.group = group.name
         group.retry_budget.earn()
         dispatcher.demand.arrived(request)
-        if dispatcher.gate and request.runs_model:
-            self._move(AT_GATE)
-            self._gate = gate = dispatcher.gate
-            gate.enter(request, self._admitted, now)
-            # Holding it again later would undo the order in which the gate lets requests go.
-            self._may_hold = request not in gate.waiting
+        if dispatcher.admission.flow_control and request.runs_model:
+            self._move(WAITING)
+            dispatcher.admission.queue(self, self._attempt, now)
         elif request.priority < 0 and group.healthy and dispatcher.saturation(now, group.name) >= 1:
             message = "The model servers are saturated, and this request is sheddable."
             self._refuse(Refusal(429, "saturated", message, "rejected-saturated"), now)
@@ -152,16 +157,21 @@ class RequestLifecycle:
         if outcome is Outcome.DONE:
             self._dispatcher.ledger.finished(leg, now, outcome, usage)
             self._attempts.answered(leg, now)
-            self._send_next(now)
+            if self._split:
+                self._split.send_next(now)
             return
         lost_adapter = leg.fault is Fault.NOT_FOUND and self._attempts.lost_its_adapter(leg, now)
         if outcome is not Outcome.REJECTED:
             self._attempts.faulted(leg, leg.fault or _fault_of(outcome), now)
         self._dispatcher.ledger.finished(leg, now, outcome, usage)
         if self.phase is SENT and lost_adapter:
-            self._retry_with_adapter(now)
+            self._retry(self._attempts.untried(now), now)
         elif self.phase is SENT:
-            self._replace_helper(leg, now)
+            others, may_split = self._attempts.without_helper(leg, now)
+            if others:
+                self._retry(others, now, may_split)
+            else:
+                self._refuse(helper_failure(leg.stage), now)
 
     def served_by(self, address: str, now: float) -> None:
         """The gateway says who answered, which may be one of the fallbacks."""
@@ -198,8 +208,8 @@ class RequestLifecycle:
 
     def first_token(self, now: float) -> None:
         self._dispatcher.ledger.first_token(self.sent_leg, now)
-        if self._gate:
-            self._gate.first_token(self.request)
+        if flow_control := self._dispatcher.admission.last_flow_control:
+            flow_control.first_token(self.request)
         if self._attempts.unsettled and self.sent_leg.fault is None:
             self._attempts.clear_request(now)
 
@@ -223,7 +233,7 @@ class RequestLifecycle:
         if fault is None:
             return False
         self._attempts.faulted(self.sent_leg, fault, now)
-        return self.phase is SENT and self._move_on(self.sent_leg, now)
+        return self.phase is SENT and self.resume(fault, now)
 
     def outgrew(self, now: float) -> bool:
         """Like `retry`, for a request that is too long for `leg`'s server, which is not blamed."""
@@ -231,24 +241,20 @@ class RequestLifecycle:
 
     def resume(self, fault: Fault, now: float) -> bool:
         """Like `retry`, for a stream that the client has seen part of, and that can go on."""
-        self._attempts.faulted(self.sent_leg, fault, now)
-        return self._move_on(self.sent_leg, now)
+        leg = self.sent_leg
+        self._attempts.faulted(leg, fault, now)
+        fault = leg.fault or fault  # Its first fault is the one that counts.
+        if others := self._attempts.others_for(leg, fault, now):
+            self._dispatcher.ledger.finished(leg, now, _outcome_of(fault, leg))
+            self._retry(others, now)
+        return bool(others)
 
     def fault(self, fault: Fault, refusal: Refusal, now: float) -> None:
         """`leg` got no whole answer. Try elsewhere if the client has seen none, or else refuse."""
         leg = self.leg
-        if (
-            leg
-            and self.phase is not OVER
-            and self.phase is not LOADING
-            and not self.retry(fault, now)
-        ):
+        if leg and self.phase in (SENT, REPLYING) and not self.retry(fault, now):
             self._dispatcher.ledger.finished(leg, now, _outcome_of(fault, leg))
             self._refuse(refusal, now)
-
-    def fail(self, outcome: Outcome, refusal: Refusal, now: float) -> None:
-        """`fault`, for a caller that knows only whether the request was sent."""
-        self.fault(_fault_of(outcome), refusal, now)
 
     def rescue(self, leg: Leg, now: float, last_resort: bool) -> None:
         """The leg's server has hung or gone. Unless it is the last resort, lose nothing by it."""
@@ -264,7 +270,7 @@ class RequestLifecycle:
         # A request that meets silence twice is probably slow itself, so it gets much longer.
         waited = last_resort or now - leg.heard_at >= LAST_RESORT_SECONDS
         can_move = can_move and (waited or not self._attempts.met_silence)
-        others = self._alternatives(leg, Fault.SILENT, now) if can_move else ()
+        others = self._attempts.others_for(leg, Fault.SILENT, now) if can_move else ()
         if others or last_resort:
             self._attempts.faulted(leg, Fault.SILENT, now)
             self._front.drop(leg)
@@ -283,188 +289,100 @@ class RequestLifecycle:
         """The client has gone."""
         if self.phase is OVER:
             return
-        if self.phase in (HELD, LOADING) and self._hold:
-            self._dispatcher.queue.remove(self._hold)
-        elif self.phase is AT_GATE and self._gate:
-            self._gate.leave(self.request)
+        if self.phase is WAITING:
+            self._dispatcher.admission.cancel(self.request, now)
         for leg in (*self._helpers, self.leg):
             if leg and leg.flight and self._dispatcher.fleet.health.was_overdue(leg, now):
                 self._attempts.faulted(leg, Fault.ABANDONED, now)
         self._drop_open_legs(now)
         self._end(now)
 
-    def _move(self, phase: Phase) -> None:
-        if phase not in MOVES[self.phase]:
-            raise IllegalMove(self.phase, phase)
-        self.phase = phase
-
-    def _end(self, now: float) -> None:
-        self._move(OVER)
-        self.ended_at = now
-        if self._gate:
-            self._gate.ended(self.request, self.leg, now)
-        if adapters := self._dispatcher.adapters:
-            adapters.release(self.request)
-        if self._attempts.unsettled:
-            self._attempts.ended_unanswered(now)
-        self.can_resume = None
-        # The front points back at the flight, and the journal keeps flights for a long time.
-        del self._front
-
-    def _admitted(self, now: float, refusal: Refusal | None) -> None:
+    def _attempt(self, now: float, refusal: Refusal | None = None) -> None:
+        """The first try at a server, and the next after each wait."""
+        request, dispatcher = self.request, self._dispatcher
         if refusal:
             self._refuse(refusal, now)
+            return
+        if self.phase is not NEW:  # The servers' lists may have changed while it waited.
+            dispatcher.fleet.resolve(request)
+        try:
+            if dispatcher.adapters:
+                dispatcher.adapters.bind(request, now)
+            if dispatcher.quarantine.suspects:
+                dispatcher.quarantine.check(request, now)
+            self._place(self._attempts.candidates(now), now)
+        except Refusal as error:
+            self._refuse(error, now)
+
+    def _place(self, candidates: Sequence[Endpoint], now: float, may_split: bool = True) -> None:
+        """Chooses servers, and then waits or departs. Raises Refusal."""
+        request, dispatcher = self.request, self._dispatcher
+        first, self._first = self._first, False
+        cycle, pick = placement.choose(
+            dispatcher,
+            request,
+            candidates,
+            now,
+            first=first,
+            may_split=may_split,
+            # Having waited for one copy of its adapter, it does not ask for another.
+            may_load_elsewhere=not self._loads,
+        )
+        if isinstance(pick, Refusal):
+            self.refused_cycle = cycle
+            raise pick
+        admission = dispatcher.admission
+        # A retry has waited enough.
+        if cycle.hold and not self.leg and admission.may_hold(request, cycle.hold, now):
+            self._move(WAITING)
+            admission.hold(self, cycle.hold, self._attempt, now)
+            return
+        if cycle.must_split and self.leg and self.leg.cycle.prefill and not cycle.prefill:
+            raise helper_failure("prefill")
+        legs = placement.reserve(dispatcher, cycle, pick)
+        adapters = dispatcher.adapters if request.catalog_name else None
+        if adapters and (load := adapters.wait_for(request, [leg.endpoint for leg in legs], now)):
+            # The legs stay reserved meanwhile, or others would take the slot that it loads.
+            self._move(WAITING)
+            self._reserved, self._loads = legs, self._loads + 1
+            admission.wait(self, load, partial(self._after_load, adapters, may_split), now)
+        else:
+            self._depart(legs, now)
+
+    def _after_load(self, adapters: Controller, may_split: bool, now: float) -> None:
+        legs = self._reserved
+        adapters.counters.load_wait_seconds += now - self.waits[-1].began_at
+        if all(leg.endpoint.healthy and adapters.has(leg.endpoint, self.request) for leg in legs):
+            self._reserved = ()
+            self._depart(legs, now)
+            return
+        self._drop_open_legs(now)
+        if self._loads >= MAX_LOAD_WAITS:
+            message = f'No server could load the adapter "{self.request.catalog_name}" in time.'
+            self._refuse(Refusal(503, "adapter_unavailable", message), now)
+        elif self.leg:  # It keeps its version, since a server may have begun the answer.
+            self._retry(self._attempts.untried(now), now, may_split)
         else:
             self._attempt(now)
 
-    def _attempt(self, now: float) -> None:
-        if self.phase is not NEW:  # The servers' lists may have changed while it waited.
-            self._dispatcher.fleet.resolve(self.request)
-        try:
-            if adapters := self._dispatcher.adapters:
-                adapters.bind(self.request, now)
-            if self._dispatcher.quarantine.suspects:
-                self._dispatcher.quarantine.check(self.request, now)
-            self._place(self._attempts.candidates(now), now)
-        except Refusal as refusal:
-            self._refuse(refusal, now)
-
-    def _place(self, candidates: Sequence[Endpoint], now: float, may_split: bool = True) -> None:
-        dispatcher = self._dispatcher
-        health = dispatcher.fleet.health
-        preferred = health.narrow(candidates, now) if health.wary_of else candidates
-        adapters = dispatcher.adapters if self.request.catalog_name else None
-        if adapters:  # Having waited for one copy, it does not ask for another.
-            may_spread, has_dropped = not self.load_waits, dispatcher.scheduler.has_dropped
-            preferred = adapters.offer(self.request, preferred, may_spread, has_dropped)
-        try:
-            cycle, picks = self._schedule(preferred, now, may_split)
-        except Refusal as refusal:
-            if preferred is candidates or refusal.code != "no_eligible_endpoint":
-                raise
-            # The config's filters accept only servers that would have been passed by.
-            self.refused_cycle = None
-            cycle, picks = self._schedule(candidates, now, may_split)
-        # A retry has waited enough.
-        hold = cycle.hold if self._may_hold and not self.leg else None
-        if hold and dispatcher.queue.add(hold, self._attempt, now, self.request.group):
-            self._move(HELD)
-            self._hold = hold
-            return
-        if cycle.must_split and self.leg and self.leg.cycle.prefill and not cycle.prefill:
-            raise _helper_failure("prefill")
-        leg = Leg(cycle, cycle.primary, picks[0])
-        helpers = helper_legs(leg) if cycle.prefill or cycle.encoders else ()
-        dispatcher.ledger.sent(leg)
-        for helper in reversed(helpers):
-            dispatcher.ledger.sent(helper)
-        if adapters:
-            self._load_first(adapters, (leg, *helpers), may_split, now)
-        else:
-            self._depart(leg, helpers, now)
-
-    def _depart(self, leg: Leg, helpers: Sequence[Leg], now: float) -> None:
+    def _depart(self, legs: Sequence[Leg], now: float) -> None:
         self._move(SENT)
-        self.leg, self._helpers = leg, helpers
-        self.attempts += ((leg, *helpers),)
-        if helpers and not self._dispatcher.handoff.delegated:
-            self._unsent = [*helpers, leg]
-            self._send_next(now)
+        leg, handoff = legs[0], self._dispatcher.handoff
+        self.leg, self._helpers = leg, legs[1:]
+        self.attempts += (legs,)
+        if self._helpers and not handoff.delegated:
+            self._split = SplitLegs(legs, handoff.concurrent, self, self._front.send)
+            self._split.send_next(now)
         else:
             leg.flight, leg.heard_at = self, now
             self._front.send(leg)
 
-    def _load_first(
-        self, adapters: Controller, legs: Sequence[Leg], may_split: bool, now: float
-    ) -> None:
-        """The legs stay in the ledger meanwhile, or others would take the slot that it loads."""
-        resume = partial(self._after_load, adapters, may_split)
-        if hold := adapters.wait_for(self.request, [leg.endpoint for leg in legs], resume, now):
-            self._move(LOADING)
-            self._hold, self._reserved = hold, legs
-            self.load_waits += ((now, None),)
-        else:
-            self._depart(legs[0], legs[1:], now)
-
-    def _after_load(self, adapters: Controller, may_split: bool, now: float) -> None:
-        legs = self._reserved
-        self.load_waits = (*self.load_waits[:-1], (self.load_waits[-1][0], now))
-        if all(leg.endpoint.healthy and adapters.has(leg.endpoint, self.request) for leg in legs):
-            self._reserved = ()
-            self._depart(legs[0], legs[1:], now)
-            return
-        self._drop_open_legs(now)
-        if len(self.load_waits) >= MAX_LOAD_WAITS:
-            message = f'No server could load the adapter "{self.request.catalog_name}" in time.'
-            self._refuse(Refusal(503, "adapter_unavailable", message), now)
-        elif self.leg:
-            self._retry_with_adapter(now, may_split)
-        else:
-            self._attempt(now)
-
-    def _retry_with_adapter(self, now: float, may_split: bool = True) -> None:
-        """It keeps its version, since a server may have begun the answer."""
-        if others := self._attempts.untried(now):
-            self._retry(others, now, may_split)
-        else:
+    def _retry(self, others: Sequence[Endpoint], now: float, may_split: bool = True) -> None:
+        """`others` is empty only for a request whose servers have lost its adapter."""
+        if not others:
             message = "The model server failed, and no other could load the adapter."
             self._refuse(Refusal(502, "backend_failed", message), now)
-
-    def _schedule(
-        self, candidates: Sequence[Endpoint], now: float, may_split: bool
-    ) -> tuple[Cycle, Sequence[Endpoint]]:
-        dispatcher = self._dispatcher
-        cycle = Cycle(self.request, candidates, now, dispatcher.rng)
-        cycle.may_split = may_split and self.request.generates and not self.request.split_obstacle
-        cycle.must_split = not dispatcher.handoff.local_fallback
-        cycle.first = not (self._hold or self.leg)
-        try:
-            return cycle, dispatcher.scheduler.schedule(cycle)
-        except Refusal:
-            self.refused_cycle = cycle
-            raise
-
-    def _send_next(self, now: float) -> None:
-        """The next stage, once the one before has ended."""
-        unsent = self._unsent
-        if not unsent:
             return
-        if any(leg.outcome is None and leg not in unsent for leg in self._helpers):
-            return
-        stage = unsent[0].stage
-        together = stage == "prefill" and self._dispatcher.handoff.concurrent
-        due = [leg for leg in unsent if together or leg.stage == stage]
-        self._unsent, front = unsent[len(due) :], self._front
-        for leg in due:
-            leg.flight, leg.heard_at = self, now
-            front.send(leg)
-
-    def _replace_helper(self, failed: Leg, now: float) -> None:
-        """Plan again without it: with another helper while retries last, and then with none."""
-        attempts = self._attempts
-        again = failed.outcome is not Outcome.REJECTED and attempts.has_retries_left
-        attempts.tried += (failed.endpoint,)
-        others = attempts.untried(now)
-        if others and (again or self._dispatcher.handoff.local_fallback):
-            self._retry(others, now, may_split=again)
-        else:
-            self._refuse(_helper_failure(failed.stage), now)
-
-    def _move_on(self, leg: Leg, now: float) -> bool:
-        """Ends a leg that has a fault and sends the request elsewhere, if it may."""
-        fault = leg.fault or Fault.BROKEN
-        if others := self._alternatives(leg, fault, now):
-            self._dispatcher.ledger.finished(leg, now, _outcome_of(fault, leg))
-            self._retry(others, now)
-        return bool(others)
-
-    def _alternatives(self, leg: Leg, fault: Fault, now: float) -> Sequence[Endpoint]:
-        others, cycle = self._attempts.others_for(leg, fault, now), leg.cycle
-        if len(cycle.results) > 1 or self._helpers:
-            return others
-        return [e for e in cycle.results[leg.profile].picks if e in others] or others
-
-    def _retry(self, others: Sequence[Endpoint], now: float, may_split: bool = True) -> None:
         self._drop_open_legs(now)
         try:
             self._place(others, now, may_split)
@@ -480,7 +398,7 @@ class RequestLifecycle:
         reserved, self._reserved = self._reserved, ()
         for each in reserved:
             self._dispatcher.ledger.finished(each, now, Outcome.UNSENT)
-        unsent, self._unsent = self._unsent, ()
+        unsent, self._split = self._split.unsent if self._split else (), None
         for leg in (*self._helpers, self.leg):
             if leg and leg.outcome is None:
                 left = leg not in unsent and self._front.drop(leg)
@@ -493,6 +411,24 @@ class RequestLifecycle:
         front = self._front
         self._end(now)
         front.refuse(refusal)
+
+    def _move(self, phase: Phase) -> None:
+        if phase not in MOVES[self.phase]:
+            raise IllegalMove(self.phase, phase)
+        self.phase = phase
+
+    def _end(self, now: float) -> None:
+        self._move(OVER)
+        self.ended_at = now
+        if flow_control := self._dispatcher.admission.last_flow_control:
+            flow_control.ended(self.request, self.leg, now)
+        if adapters := self._dispatcher.adapters:
+            adapters.release(self.request)
+        if self._attempts.unsettled:
+            self._attempts.ended_unanswered(now)
+        self.can_resume = self.on_wait = None
+        # The front points back here, and the request log keeps lifecycles for a long time.
+        del self._front
 
 
 def refusal_for(fault: Fault) -> Refusal:
@@ -517,7 +453,3 @@ def _outcome_of(fault: Fault, leg: Leg) -> Outcome:
 
 def _outcome(status: int) -> Outcome:
     return Outcome.DONE if status < 400 else Outcome.REJECTED
-
-
-def _helper_failure(stage: str) -> Refusal:
-    return Refusal(502, "backend_failed", f"The {stage} server failed, and nothing can stand in.")

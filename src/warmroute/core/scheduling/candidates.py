@@ -1,13 +1,45 @@
 """Narrows a request's servers to those on which it can run at all."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from functools import lru_cache
 from hashlib import sha256
 
+from warmroute.core.adapters import Controller
 from warmroute.core.api.records import Endpoint
 from warmroute.core.api.request import Refusal, Request, model_not_found, model_unavailable
 from warmroute.core.fleet.fleet import Fleet
 from warmroute.core.fleet.pools import stages
+
+
+def narrow(
+    fleet: Fleet, adapters: Controller | None, request: Request, outgrown_tokens: float, now: float
+) -> Sequence[Endpoint]:
+    """The healthy servers for the request, never empty. Raises Refusal.
+
+    `outgrown_tokens` is the largest context limit that an engine has found too short for it.
+    """
+    found = fleet.candidates(request.model)
+    if request.subset is not None:
+        found = _in_subset(request.subset, found)
+    found = honouring(fleet, request, found)
+    for narrower in request.narrowers:
+        if len(kept := narrower(found)) < len(found):
+            found = kept
+    if request.catalog_name and adapters:
+        found = adapters.eligible(request, found, now)
+    if request.stored_path and (server := holder(fleet, request)):
+        return only(server, found)
+    if request.split_obstacle and not request.decoders_prefill:
+        found = whole(request, found)
+    limits = fleet.context_limits
+    return limits.narrow(request, found, outgrown_tokens) if limits.uneven else found
+
+
+def _in_subset(subset: Container[str], candidates: Sequence[Endpoint]) -> Sequence[Endpoint]:
+    if allowed := [e for e in candidates if e.address in subset or e.host.strip("[]") in subset]:
+        return allowed
+    message = "No healthy server is in the gateway's subset."
+    raise Refusal(503, "no_endpoints", message, "rejected-no-endpoints")
 
 
 def honouring(fleet: Fleet, request: Request, candidates: Sequence[Endpoint]) -> Sequence[Endpoint]:

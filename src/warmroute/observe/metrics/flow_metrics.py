@@ -14,7 +14,7 @@ from warmroute.core import Request
 from warmroute.core.api.flow_plugins import Ticket
 from warmroute.core.api.request import DEFAULT_TENANT
 from warmroute.core.lifecycle.dispatcher import Dispatcher
-from warmroute.core.lifecycle.phases import AT_GATE, HELD, LOADING
+from warmroute.core.lifecycle.phases import WAITING
 from warmroute.observe.metrics.plugin_metrics import OLDER_PREFIX, PREFIX, gauge
 from warmroute.observe.metrics.request_metrics import LABELS, SECONDS, RequestMetrics, is_label
 from warmroute.observe.metrics.series import (
@@ -40,8 +40,7 @@ MAX_REMEMBERED_MODELS = 100
 
 _FLOW = ("fairness_id", "priority")
 _USUAL_FLOW = (DEFAULT_TENANT, "0")
-_WAITING = (AT_GATE, HELD, LOADING)
-# llm-d's words for the ways to leave the gate.
+# llm-d's words for the ways to leave flow control.
 _OUTCOMES = {
     "dispatched": "Dispatched",
     "cancelled": "EvictedContextCancelled",
@@ -61,12 +60,12 @@ _ZEROS = bytes(array("d", [0]) * GAUGES.size)
 
 WAITS, ARRIVALS = Layout(), Layout()
 _NAME = PREFIX + "flow_control_request_%s_duration_seconds"
-_WAITED = Histogram(WAITS, _NAME % "queue", SECONDS, "Time at the gate.")
-_ENQUEUED = Histogram(ARRIVALS, _NAME % "enqueue", STEP_SECONDS, "Time to join the gate's queue.")
+_WAITED = Histogram(WAITS, _NAME % "queue", SECONDS, "Time in flow control's queue.")
+_ENQUEUED = Histogram(ARRIVALS, _NAME % "enqueue", STEP_SECONDS, "Time to join the queue.")
 
 
 class FlowMetrics:
-    """It is the gate's `Watcher` too."""
+    """It is flow control's `Watcher` too."""
 
     clock = staticmethod(perf_counter)
 
@@ -99,9 +98,10 @@ class FlowMetrics:
         }
 
     def families(self) -> Iterator[Metric]:
-        if gate := self._dispatcher.gate:
+        if flow_control := self._dispatcher.admission.flow_control:
             now, meaning = monotonic(), "Of the ceiling on saturation, what lower priorities get."
-            shares = [([name], each.throttle.share_at(now)) for name, each in gate.queues.items()]
+            queues = flow_control.queues.items()
+            shares = [([name], each.throttle.share_at(now)) for name, each in queues]
             yield gauge("warmroute_low_priority_share", meaning, ["model_name"], shares)
             name = PREFIX + "flow_control_dispatch_cycle_duration_seconds"
             yield self._cycles.family(name, "Time to decide whether a request leaves, and which.")
@@ -124,7 +124,7 @@ class FlowMetrics:
             for flight in stats.open:
                 counts = flows.setdefault(self._flow(flight.request), [0, 0, 0])
                 counts[0] += 1
-                if flight.phase in _WAITING:
+                if flight.phase is WAITING:
                     counts[1] += 1
                     counts[2] += flight.request.size
             if _USUAL_FLOW not in flows:

@@ -1,0 +1,151 @@
+"""Every wait of a request in the router, whatever its reason.
+
+A request waits in one of two places: in flow control's queues, which are ordered by priority and
+tenant, or on the timers, until its `Hold` falls due or is woken. Either way it is counted,
+recorded and cancelled here.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Protocol
+
+from warmroute.core.admission.flow_control import FlowControl
+from warmroute.core.admission.queues import FlowRules
+from warmroute.core.admission.timers import Timers
+from warmroute.core.api.flow_plugins import Detector
+from warmroute.core.api.hold import FLOW_CONTROL, Hold
+from warmroute.core.api.request import Refusal, Request
+from warmroute.core.fleet.fleet import Fleet
+
+# For each pool: a bound on the work of placing held requests again. Past it, requests go to their
+# pick at once.
+MAX_HELD = 2048
+# A request's record keeps the latest. The router's own reasons come to less than half of this.
+MAX_RECORDED_WAITS = 64
+
+
+@dataclass(slots=True)
+class Wait:
+    reason: str
+    began_at: float
+    # When it ends unless something ends it sooner. Flow control's is later while no server is up.
+    deadline: float
+    ended_at: float | None = None
+
+
+class Waiter(Protocol):
+    """A request's lifecycle."""
+
+    request: Request
+    waits: tuple[Wait, ...]
+    on_wait: Callable[[Wait], None] | None
+
+
+class Resume(Protocol):
+    def __call__(self, now: float, refusal: Refusal | None = None) -> None:
+        """The wait is over. With a refusal, the request may not go on."""
+
+
+class Admission:
+    def __init__(self, fleet: Fleet) -> None:
+        self.timers = Timers()
+        # None while it is switched off.
+        self.flow_control: FlowControl | None = None
+        # It outlives being switched off, for the requests that have entered it.
+        self.last_flow_control: FlowControl | None = None
+        self._fleet = fleet
+        # Each request that waits now, and how to take it out of the place where it does.
+        self._open: dict[Request, tuple[Wait, Callable[[], None]]] = {}
+        # Those on the timers, by pool.
+        self._held: Counter[str] = Counter()
+
+    def use(self, rules: FlowRules | None, detector: Detector | None) -> None:
+        """For requests from now on. Flow control that is switched off still lets its own go."""
+        if not (rules and detector):
+            self.flow_control = None
+            return
+        if self.last_flow_control:
+            self.last_flow_control.use(rules, detector)
+        else:
+            self.last_flow_control = FlowControl(rules, detector, self._fleet, self.timers)
+        self.flow_control = self.last_flow_control
+
+    @property
+    def waiting(self) -> int:
+        return len(self._open)
+
+    def waiting_by_group(self) -> Counter[str]:
+        return Counter(request.group for request in self._open)
+
+    def has_room(self, group: str) -> bool:
+        return not self.timers.closed and self._held[group] < MAX_HELD
+
+    def may_hold(self, request: Request, hold: Hold, now: float) -> bool:
+        return self.has_room(request.group) and now < hold.until < math.inf and not hold.waiting
+
+    def queue(self, waiter: Waiter, resume: Resume, now: float) -> None:
+        """Until flow control lets it go. If that is at once, it has not waited."""
+        request, flow_control = waiter.request, self.flow_control
+        if flow_control is None or not request.runs_model:
+            resume(now)
+        elif flow_control.enter(request, partial(self._let_go, request, resume), now):
+            wait = Wait(FLOW_CONTROL, now, now + flow_control.rules.band(request.priority).ttl)
+            self._begin(waiter, wait, partial(flow_control.leave, request))
+
+    def hold(self, waiter: Waiter, hold: Hold, resume: Resume, now: float) -> None:
+        """A wait with no server reserved.
+
+        Flow control gives the request's room to the next one meanwhile. So afterwards it goes
+        through flow control again, in its old place, or it would pass the ceiling on saturation
+        and the higher priorities that have come since.
+        """
+
+        def queue_again(now: float) -> None:
+            if self.timers.closed:  # A router that is stopping sends those that it has admitted.
+                resume(now)
+            else:
+                self.queue(waiter, resume, now)
+
+        if self.last_flow_control:
+            self.last_flow_control.stepped_aside(waiter.request, now)
+        self.wait(waiter, hold, queue_again, now)
+
+    def wait(self, waiter: Waiter, hold: Hold, resume: Callable[[float], None], now: float) -> None:
+        """Until `hold` falls due or is woken. It is never refused."""
+        request, group = waiter.request, waiter.request.group
+
+        def leave() -> None:
+            self.timers.remove(hold)
+            self._held[group] -= 1
+
+        def due(now: float) -> None:
+            self.cancel(request, now)
+            resume(now)
+
+        self._held[group] += 1
+        self.timers.add(hold, due)
+        self._begin(waiter, Wait(hold.reason, now, max(hold.until, now)), leave)
+
+    def cancel(self, request: Request, now: float) -> None:
+        if opened := self._open.pop(request, None):
+            wait, leave = opened
+            wait.ended_at = now
+            leave()
+
+    def _begin(self, waiter: Waiter, wait: Wait, leave: Callable[[], None]) -> None:
+        self._open[waiter.request] = wait, leave
+        waiter.waits = (*waiter.waits, wait)[-MAX_RECORDED_WAITS:]
+        if waiter.on_wait:
+            waiter.on_wait(wait)
+
+    def _let_go(
+        self, request: Request, resume: Resume, now: float, refusal: Refusal | None
+    ) -> None:
+        if opened := self._open.pop(request, None):
+            opened[0].ended_at = now
+        resume(now, refusal)

@@ -1,0 +1,47 @@
+"""Chooses the servers for one attempt, and reserves them before anything is sent."""
+
+from collections.abc import Sequence
+
+from warmroute.core.api.records import Cycle, Endpoint, Leg
+from warmroute.core.api.request import Refusal, Request
+from warmroute.core.lifecycle.dispatcher import Dispatcher
+from warmroute.core.scheduling.split_plan import helper_legs
+
+
+def choose(
+    dispatcher: Dispatcher,
+    request: Request,
+    candidates: Sequence[Endpoint],
+    now: float,
+    *,
+    first: bool,
+    may_split: bool,
+    may_load_elsewhere: bool,
+) -> tuple[Cycle, Endpoint | Refusal]:
+    """The decision, and the server that it picked to answer or why there is none."""
+    health, scheduler = dispatcher.fleet.health, dispatcher.scheduler
+    offered = health.narrow(candidates, now) if health.wary_of else candidates
+    if request.catalog_name and (adapters := dispatcher.adapters):
+        offered = adapters.offer(request, offered, may_load_elsewhere, scheduler.has_dropped)
+    while True:
+        cycle = Cycle(request, offered, now, dispatcher.rng)
+        cycle.may_split = may_split and request.generates and not request.split_obstacle
+        cycle.must_split = not dispatcher.handoff.local_fallback
+        cycle.first = first
+        try:
+            return cycle, scheduler.schedule(cycle)[0]
+        except Refusal as refusal:
+            if offered is candidates or refusal.code != "no_eligible_endpoint":
+                return cycle, refusal
+        # The config's filters accept only servers that would have been passed by.
+        offered = candidates
+
+
+def reserve(dispatcher: Dispatcher, cycle: Cycle, pick: Endpoint) -> Sequence[Leg]:
+    """The attempt's legs, decode first. The next decision already sees their load."""
+    leg = Leg(cycle, cycle.primary, pick)
+    helpers = helper_legs(leg) if cycle.prefill or cycle.encoders else ()
+    dispatcher.ledger.sent(leg)
+    for helper in reversed(helpers):
+        dispatcher.ledger.sent(helper)
+    return (leg, *helpers)
