@@ -189,9 +189,9 @@ async def test_a_client_that_leaves_the_gate_is_never_sent(lab, start):
     dispatcher, calls = router.runtime.dispatcher, []
     for number in range(3):
         calls.append(asyncio.create_task(router.post(PROMPT | {"n": number})))
-        await until(lambda: dispatcher.waiting + len(server.requests) == len(calls))
+        await until(lambda: dispatcher.admission.waiting + len(server.requests) == len(calls))
     calls[1].cancel()
-    await until(lambda: dispatcher.waiting == 1)
+    await until(lambda: dispatcher.admission.waiting == 1)
     server.script = answers(reply())
     calls[0].cancel()
     assert (await calls[2]).status == 200

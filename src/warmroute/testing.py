@@ -133,10 +133,10 @@ class Router:
 
     def advance(self, seconds: float) -> None:
         """Move time on, placing held requests as they fall due."""
-        end, queue = self.now + seconds, self.dispatcher.queue
-        while queue.next_at <= end:
-            self.now = max(self.now, queue.next_at)
-            queue.release(self.now)
+        end, timers = self.now + seconds, self.dispatcher.admission.timers
+        while timers.next_at <= end:
+            self.now = max(self.now, timers.next_at)
+            timers.release(self.now)
         self.now = end
 
     def send(self, what: Request | str = "") -> Call:

@@ -167,10 +167,10 @@ async def test_a_half_closed_request_keeps_its_place_in_the_queue_until_a_reset(
         flowControl={"saturationDetector": {"pluginRef": "concurrency-detector"}},
     )
     picker = await lab.picker(server := await lab.scripted(), envoy=False, config=text)
-    gate = picker.runtime.dispatcher.gate
+    flow_control = picker.runtime.dispatcher.admission.flow_control
     await picked(await ask_as_nginx(lab, picker, PROMPT | {"max_tokens": 40}))
     leaving, staying = [await ask_as_nginx(lab, picker, PROMPT) for _ in range(2)]
-    await until(lambda: len(gate.waiting) == 2)
+    await until(lambda: len(flow_control.waiting) == 2)
     leaving.cancel()
     assert [await picked(staying)] == addresses([server])
     assert await picker.metric(ERRORS) == 1

@@ -71,7 +71,7 @@ class Mocks:
 
     def advance(self, seconds):
         router, end = self.router, self.router.now + seconds
-        while (at := min(self._next_at(), router.dispatcher.queue.next_at)) <= end:
+        while (at := min(self._next_at(), router.dispatcher.admission.timers.next_at)) <= end:
             router.advance(max(at - router.now, 0))
             self._start_sent()
             if self._next_at() <= at:

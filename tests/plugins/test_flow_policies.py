@@ -69,7 +69,7 @@ def test_a_request_waits_in_the_flow_of_its_agent_session(headers, fields, want)
     router = gated(("agent-identity", {"additionalSessionHeaders": ["X-Mine"]}))
     router.send()
     router.send(request(headers=headers, **fields))
-    assert [*router.dispatcher.gate.bands[0].flows] == [want]
+    assert [*router.dispatcher.admission.flow_control.bands[0].flows] == [want]
 
 
 @pytest.mark.parametrize(

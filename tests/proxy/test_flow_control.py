@@ -40,11 +40,11 @@ def gated(**section):
 async def test_priorities_bounds_and_leaving_over_http(lab, objectives):
     server = await lab.scripted(hang)
     router = await lab.router(server, config=gated(maxRequests=2), objectives_file=objectives)
-    gate, calls = router.runtime.dispatcher.gate, {}
+    flow_control, calls = router.runtime.dispatcher.admission.flow_control, {}
     for name in ("busy", "batch", "usual", "gold"):
         headers = {"x-gateway-inference-objective": name}
         calls[name] = asyncio.create_task(router.post(PROMPT | {"user": name}, headers=headers))
-        await until(lambda: gate.outcomes.total() + len(gate.waiting) == len(calls))
+        await until(lambda: flow_control.outcomes.total() + len(flow_control.waiting) == len(calls))
     shed = await calls["batch"]
     assert (shed.status, shed.headers[REASON]) == (429, "rejected-saturated")
     assert shed.headers["retry-after"] == "1"
@@ -53,7 +53,7 @@ async def test_priorities_bounds_and_leaving_over_http(lab, objectives):
     calls["busy"].cancel()
     await until(lambda: len(server.requests) == 2)
     calls["usual"].cancel()
-    await until(lambda: not gate.waiting)
+    await until(lambda: not flow_control.waiting)
     calls["gold"].cancel()
     await router.settled()
     assert [request.json["user"] for request in server.requests] == ["busy", "gold"]
@@ -64,7 +64,7 @@ async def test_a_request_waits_for_the_pool_to_scale_up(lab, tmp_path):
     text = config(featureGates=["flowControl"])
     router = await lab.router(config=text, endpoints_file=listing)
     call = asyncio.create_task(router.post())
-    await until(lambda: router.runtime.dispatcher.waiting)
+    await until(lambda: router.runtime.dispatcher.admission.waiting)
     assert (await router.get("/readyz", admin=True)).status == 200
     (server,) = await lab.vllm()
     listing.write_text(json.dumps({"endpoints": [{"address": "127.0.0.1", "port": server.port}]}))

@@ -36,7 +36,7 @@ async def test_a_client_that_leaves_while_held_is_never_sent(lab):
     await until(lambda: router.runtime.dispatcher.admission.waiting)
     writer.close()
     await until(lambda: not router.runtime.dispatcher.admission.waiting)
-    router.runtime.dispatcher.queue.close(0)
+    router.runtime.dispatcher.admission.timers.close(0)
     assert router.in_flight == [0]
     await router.settled()
 

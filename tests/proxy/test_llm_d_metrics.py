@@ -71,7 +71,7 @@ async def test_load_and_waits_are_counted_by_flow(lab):
     }
     for writer in writers[1:3]:
         writer.close()
-    await until(lambda: not router.runtime.dispatcher.waiting)
+    await until(lambda: not router.runtime.dispatcher.admission.waiting)
     waits = P + "flow_control_request_queue_duration_seconds_count"
     assert await by(router, waits, "fairness_id", "outcome") == {
         "a Dispatched": 1,

@@ -56,7 +56,7 @@ def simulate(injected, requests, rate, preset="default", servers=4, **clients):
     simulation.records = simulation.run(items, rate)
     simulation.lost = [r for r in simulation.records if r.finished_at is None]
     assert audit.answers == requests - len(simulation.lost) and not audit.wrong
-    assert not (simulation.jobs or simulation.parked or simulation.dispatcher.waiting)
+    assert not (simulation.jobs or simulation.parked or simulation.dispatcher.admission.waiting)
     for endpoint, engine in simulation.engines.items():
         assert not (endpoint.in_flight or endpoint.legs or engine.waiting)
     assert not any(ejection.mistaken for ejection in simulation.ejections)

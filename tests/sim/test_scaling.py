@@ -55,10 +55,11 @@ def test_speeds_that_the_policy_distrusts_are_not_offered():
 
 def test_thresholds_shrink_a_fleet_only_after_their_window():
     rule, sizes = Thresholds(window_seconds=60), []
-    fleet = SimpleNamespace(size=4, engines=[], dispatcher=SimpleNamespace(waiting=4))
+    admission = SimpleNamespace(waiting=4)
+    fleet = SimpleNamespace(size=4, engines=[], dispatcher=SimpleNamespace(admission=admission))
     for fleet.now in (0, 30, 60):
         sizes.append(rule(fleet))
-        fleet.dispatcher.waiting = 1
+        admission.waiting = 1
     assert sizes == [4, 4, 1]
 
 

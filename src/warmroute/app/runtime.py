@@ -106,9 +106,9 @@ class Runtime:
         self._links: WorkerLinks | None = None
         self._fixed = endpoints
         self._started = ExitStack()
-        self._fit_gate()
+        self._fit_flow_control()
         self.telemetry.follow_config()
-        dispatcher.queue.on_earlier = QueueTimer(dispatcher.queue).set
+        dispatcher.admission.timers.on_earlier = QueueTimer(dispatcher.admission.timers).set
 
     def start(self) -> None:
         """Raises ConfigError for a bad file, OSError for a bad certificate, and ValueError."""
@@ -144,15 +144,15 @@ class Runtime:
         self.config, self.handler.read_apis = config, config.apis
         self.dispatcher.use(config.scheduler)
         self.pools.use(config)
-        self._fit_gate()
+        self._fit_flow_control()
         self.telemetry.follow_config()
         if self._peers:
             self._peers.sharing.follow_config()
 
-    def _fit_gate(self) -> None:
-        if gate := self.dispatcher.gate:
+    def _fit_flow_control(self) -> None:
+        if flow_control := self.dispatcher.admission.flow_control:
             # Or low priorities could fill the buffer, and high ones be refused unread.
-            gate.max_bytes = self.settings.max_buffered_bytes // 2
+            flow_control.max_bytes = self.settings.max_buffered_bytes // 2
 
     def _start_keys(self) -> None:
         if keys := self.handler.keys:
@@ -165,7 +165,10 @@ class Runtime:
     def _set_teams(self, teams: Teams) -> None:
         self.dispatcher.team_limits.use(teams.listed, monotonic())
         self.status.team_names = [team.name for team in teams.listed]
-        if any(team.priority > 0 for team in teams.listed) and not self.dispatcher.gate:
+        if (
+            any(team.priority > 0 for team in teams.listed)
+            and not self.dispatcher.admission.flow_control
+        ):
             log.warning("priorities above 0 have no effect without the flowControl feature gate")
 
     def _start_outputs(self) -> None:
@@ -193,7 +196,7 @@ class Runtime:
     def _set_objectives(self, objectives: Objectives) -> None:
         before, self.dispatcher.objectives = self.dispatcher.objectives, objectives
         raised = objectives != before and any(p > 0 for p in objectives.priorities.values())
-        if raised and not self.dispatcher.gate:
+        if raised and not self.dispatcher.admission.flow_control:
             log.warning("priorities above 0 have no effect without the flowControl feature gate")
         if self._leader:
             self._leader.tell_objectives()
@@ -280,7 +283,10 @@ class Runtime:
             try:
                 learned = trusted_costs(dispatcher.scheduler.plugins)
                 dispatcher.demand.tick(
-                    monotonic(), dispatcher.waiting, learned, dispatcher.waiting_by_group()
+                    monotonic(),
+                    dispatcher.admission.waiting,
+                    learned,
+                    dispatcher.admission.waiting_by_group(),
                 )
             except Exception:
                 log.exception("working out the desired replicas failed")

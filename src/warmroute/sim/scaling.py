@@ -80,7 +80,11 @@ class Thresholds:
         self._stepped_at = {1: -inf, -1: -inf}
 
     def __call__(self, simulation: ScalingSimulation) -> int:
-        size, waiting, now = simulation.size, simulation.dispatcher.waiting, simulation.now
+        size, waiting, now = (
+            simulation.size,
+            simulation.dispatcher.admission.waiting,
+            simulation.now,
+        )
         running = sum(each.in_flight for each in simulation.engines)
         wanted = max(_as_hpa(running / self._running, size), _as_hpa(waiting / self._queued, size))
         wanted = self._window.allowed(wanted, size, now)
@@ -141,7 +145,7 @@ class ScalingSimulation(Simulation):
     def _weigh(self) -> None:
         dispatcher = self.dispatcher
         learned = trusted_costs(dispatcher.scheduler.plugins)
-        dispatcher.demand.tick(self.now, dispatcher.waiting, learned)
+        dispatcher.demand.tick(self.now, dispatcher.admission.waiting, learned)
         self.server_seconds += (self.size + len(self._draining)) * demand.TICK_SECONDS
         for endpoint in self._draining:
             if not endpoint.in_flight:

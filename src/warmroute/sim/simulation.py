@@ -121,12 +121,12 @@ class Simulation(World):
         return bool(self.jobs or self.dispatcher.admission.waiting or self._turns.waiting)
 
     def _next_at(self) -> float:
-        held = self.dispatcher.queue.next_at
+        held = self.dispatcher.admission.timers.next_at
         return min(held, self._timers[0][0]) if self._timers else held
 
     def _advance(self, until: float) -> None:
         """Up to a moment at which the router decides, with all that it would know by then."""
-        queue, timers = self.dispatcher.queue, self._timers
+        queue, timers = self.dispatcher.admission.timers, self._timers
         while True:
             at = max(min(until, self._next_at()), self.now)
             # Of the scrapes since the last decision, only the latest can matter.

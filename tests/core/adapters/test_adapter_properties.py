@@ -149,7 +149,7 @@ def test_requests_keep_their_weights_and_the_fleet_comes_to_rest(seed):
             holders = [world.routers[0].server(name) for name in world.routers[0].holders(each)]
             assert sum(server.healthy for server in holders) == each.min_copies
     for router in world.routers:
-        assert router.dispatcher.waiting == 0
+        assert router.dispatcher.admission.waiting == 0
         for status in router.adapters.status(router.now):
             assert status.safe_to_delete == (status.name not in world.catalog)
             read = {path for engine in world.engines.values() for path in engine.paths.values()}

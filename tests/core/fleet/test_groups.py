@@ -47,7 +47,7 @@ def test_each_model_has_the_whole_of_a_limit(bound):
 
 def test_when_memory_runs_out_the_largest_queue_pays():
     router = fleet()
-    router.dispatcher.gate.max_bytes = 50
+    router.dispatcher.admission.flow_control.max_bytes = 50
     flood, other = send(router, "a", 6, size=10, priority=1), send(router, "b", 2, size=10)
     assert other[1].held
     assert refusal(flood[-1]) == (429, "rejected-saturated")
@@ -82,7 +82,7 @@ def test_all_names_of_the_same_servers_share_one_queue(name):
     router.fleet.add(endpoint("a1", models=["base", "another name"], adapters=["adapter"]))
     busy, low = send(router, "base", 2)
     (high,) = send(router, name, priority=1)
-    assert list(router.dispatcher.waiting_by_group().values()) == [2]
+    assert list(router.dispatcher.admission.waiting_by_group().values()) == [2]
     busy.finish()
     router.advance(0.01)
     assert (high.held, low.held) == (False, True)
@@ -98,7 +98,7 @@ def test_made_up_names_share_one_queue():
     router = fleet()
     for number in range(100):
         send(router, f"made-up-{number}")
-    assert set(router.dispatcher.gate.queues) == {""}
+    assert set(router.dispatcher.admission.flow_control.queues) == {""}
     assert set(router.fleet.pools.by_name) == {"a", "b"}
 
 
@@ -132,7 +132,9 @@ def test_a_flood_asks_for_more_servers_of_its_own_model_only():
         steady.finish()
         (steady,) = send(router, "b")
         router.advance(1)
-        dispatcher.demand.tick(router.now, dispatcher.waiting, {}, dispatcher.waiting_by_group())
+        dispatcher.demand.tick(
+            router.now, dispatcher.admission.waiting, {}, dispatcher.admission.waiting_by_group()
+        )
     assert dispatcher.demand.desired() == {("a", "both"): 2, ("b", "both"): 1}
 
 
@@ -211,7 +213,7 @@ STEPS = st.tuples(
 @given(st.lists(STEPS, max_size=50))
 def test_every_request_ends_once_however_the_groups_change(steps):
     router, calls = fleet(maxRequests=4, defaultRequestTTL="50ms"), []
-    gate = router.dispatcher.gate
+    flow_control = router.dispatcher.admission.flow_control
     for action, name, number in steps:
         if action == "send":
             calls += send(router, name, priority=number % 2, size=number)
@@ -226,7 +228,9 @@ def test_every_request_ends_once_however_the_groups_change(steps):
         for call in calls if action == "finish" else ():
             if call.legs and call.legs[0].outcome is None:
                 call.finish()
-        assert router.dispatcher.waiting_by_group().total() == sum(call.held for call in calls)
+        assert router.dispatcher.admission.waiting_by_group().total() == sum(
+            call.held for call in calls
+        )
     router.advance(0.2)
     assert all(len(call.legs) + bool(call.refusal) == 1 for call in calls)
-    assert not any(each.size or each.requests for each in gate.queues.values())
+    assert not any(each.size or each.requests for each in flow_control.queues.values())

@@ -1,6 +1,6 @@
 """Keeps lower priorities from making a higher one late inside the servers.
 
-Going first at the gate is not enough. A request still waits for the prompts that its engine has
+Going first in the queue is not enough. A request still waits for the prompts that its engine has
 already, and then shares each step with all the others there. How many of those a server can bear
 depends on their lengths. So while the servers are too slow for the highest priority's targets, the
 lower ones get less of them.
@@ -19,7 +19,7 @@ LEAST_SHARE = 0.2
 # The other numbers were chosen on `make bench-overload`. An answer is slow from this share of the
 # target, which gives warning before any is missed.
 SLOW_FROM = 0.9
-# The brake settles where this share of answers is slow.
+# The throttle settles where this share of answers is slow.
 SLOW_SHARE = 0.05
 # A change shows only after about as many answers as are open. If all of those are slow, the share
 # falls by about e to this power.

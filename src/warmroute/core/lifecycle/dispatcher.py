@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from random import Random
 from typing import NamedTuple
 
@@ -63,9 +62,6 @@ class Dispatcher:
     @property
     def waiting(self) -> int:
         return self.admission.waiting
-
-    def waiting_by_group(self) -> Counter[str]:
-        return self.admission.waiting_by_group()
 
     def saturation(self, now: float, group: str = "") -> float:
         """Of one group of servers, or else of the whole fleet."""

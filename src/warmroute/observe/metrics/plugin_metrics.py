@@ -42,9 +42,9 @@ def by_key(counts: Mapping[str, int], *first: str) -> Rows:
 
 def own(dispatcher: Dispatcher) -> Iterator[Metric]:
     """Those in which workers differ."""
-    if gate := dispatcher.gate:
+    if flow_control := dispatcher.admission.flow_control:
         name = PREFIX + "flow_control_requests"
-        yield counter(name, "How waits ended.", ["outcome"], by_key(gate.outcomes))
+        yield counter(name, "How waits ended.", ["outcome"], by_key(flow_control.outcomes))
     yield from _from_plugins(dispatcher, differs_by_worker=True)
 
 

@@ -100,8 +100,8 @@ class Telemetry:
 
     def follow_config(self) -> None:
         self.scheduling.watch(self._dispatcher.scheduler)
-        if gate := self._dispatcher.gate:
-            gate.watcher = self._flows
+        if flow_control := self._dispatcher.admission.flow_control:
+            flow_control.watcher = self._flows
 
     def decided(self, leg: Leg, stats: ModelStats, now: float) -> None:
         cycle = leg.cycle
