@@ -17,7 +17,11 @@ def test_each_target_port_is_an_endpoint():
     }
     assert found[0].labels == {"app": "vllm", "kubernetes.io/hostname": "node"}
     narrowed = pod({"annotations": {"llm-d.ai/active-ports": "1, 8001"}})
-    assert [e.name for e in endpoints_of(narrowed, [8000, 8001])] == ["p-rank-1"]
+    assert [(e.name, e.rank) for e in endpoints_of(narrowed, [8000, 8001])] == [("p-rank-1", 1)]
+
+
+def test_a_pod_s_only_port_stands_for_all_its_ranks():
+    assert [e.rank for e in endpoints_of(pod(), [8000])] == [None]
 
 
 UNFIT = {

@@ -10,6 +10,7 @@ from msgspec.msgpack import encode
 
 from tests.harness import config, reply, until
 from tests.processes import free_port
+from warmroute.config.endpoints import from_text
 from warmroute.wire.kv_events import END_OF_REPLAY
 
 PRECISE = "precise-prefix-cache-producer"
@@ -133,6 +134,16 @@ async def test_a_server_cannot_send_the_router_to_another_host(lab):
     said = {"0": {"endpoint": f"tcp://127.0.0.2:{engine.ports[0]}"}}
     server.pages["/kv_event_sources"] = reply(body=json.dumps(said).encode())
     await lab.router(server, config=precise())
+    assert await asyncio.wait_for(engine.socket.recv(), 10) == b"\x01"
+
+
+@pytest.mark.parametrize(("entry", "offset"), [("name: a, rank: 1", 1), ("name: a-rank-1", 0)])
+async def test_the_port_is_offset_by_the_rank_and_never_by_the_name(lab, entry, offset):
+    engine, server = Engine(lab), await lab.scripted()
+    ports = {"socketPort": engine.ports[0] - offset}
+    router = await lab.router(config=precise(podDiscoveryConfig=ports))
+    text = f"endpoints: [{{{entry}, address: 127.0.0.1, port: {server.port}}}]"
+    router.runtime.set_endpoints(from_text(text, "f")[0])
     assert await asyncio.wait_for(engine.socket.recv(), 10) == b"\x01"
 
 

@@ -119,10 +119,9 @@ class Subscriber:
     async def _locate(self, link: _Link) -> None:
         """Ports come from the config, or else from the server. The host is always its own."""
         endpoint, given = link.feed.endpoint, self._config.pod_discovery_config
-        named = re.search(r"-rank-(\d{1,4})$", endpoint.name)
-        rank, ranks = int(named[1]) if named else 0, await self._published(link)
+        rank, ranks = endpoint.rank or 0, await self._published(link)
         said = ranks.get(rank) or next(iter(ranks.values()), _Published())
-        if len(ranks) > 1 and not named:
+        if len(ranks) > 1 and endpoint.rank is None:
             log.warning("%s: its cache is estimated, as it has several ranks", endpoint.name)
             return
 

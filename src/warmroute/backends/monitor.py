@@ -1,4 +1,7 @@
-"""Keeps what is known about one server fresh: its health, its models and its metrics."""
+"""Keeps what is known about one server fresh: its health, its models and its metrics.
+
+It is checked and scraped once, however many ranks it has. Each rank is told of the result.
+"""
 
 import asyncio
 import logging
@@ -13,7 +16,7 @@ from typing import Any, Protocol
 from warmroute.backends.pages import Scrape
 from warmroute.config.settings import Settings
 from warmroute.core import Endpoint, Metrics
-from warmroute.core.api.records import State
+from warmroute.core.api.records import Server, State
 from warmroute.core.fleet.health import TICK_SECONDS
 from warmroute.net.client import Failure, FetchError, Origin, fetch
 from warmroute.wire import engine_metrics, models
@@ -64,7 +67,7 @@ class Findings(Protocol):
 class Monitor:
     def __init__(
         self,
-        endpoint: Endpoint,
+        server: Server,
         origin: Origin,
         scrape: Scrape | None,
         listing: Scrape,
@@ -74,7 +77,9 @@ class Monitor:
         errors: ReadErrors,
     ) -> None:
         """`heard_at` gives the time of the server's last sign of work, in any worker."""
-        self.endpoint = endpoint
+        self._server = server
+        # All ranks have the same engine and models, and restart together.
+        self._first = server.endpoints[0]
         self._metrics_page, self._listing = scrape, listing
         self._errors = errors
         # For an engine whose metrics are not at /metrics.
@@ -113,7 +118,7 @@ class Monitor:
     def hurry(self) -> None:
         """Call it at every tick while the server is quiet, to have it scraped often."""
         self._hurry_until = monotonic() + 2 * TICK_SECONDS
-        if self._may_wake and self.endpoint.metrics.engine:
+        if self._may_wake and self._first.metrics.engine:
             self._woken.set()
 
     def relist(self) -> None:
@@ -125,14 +130,14 @@ class Monitor:
             try:
                 await step()
             except Exception:
-                log.exception("checking %s failed", self.endpoint.name)
+                log.exception("checking %s failed", self._server.name)
                 await asyncio.sleep(1.0)
 
     # Health
 
     @property
     def _dialect(self) -> Dialect:
-        return dialect_at(self.endpoint)
+        return dialect_at(self._first)
 
     async def _check(self) -> None:
         began_at = monotonic()
@@ -162,8 +167,7 @@ class Monitor:
         return (await fetch(self._origin, b"/health", self._lines, timeout))[0]
 
     async def _timed_out(self, began_at: float) -> None:
-        endpoint = self.endpoint
-        if self._lively_at >= began_at or await self._heard_at(endpoint) >= began_at:
+        if self._lively_at >= began_at or await self._last_heard_at() >= began_at:
             self._say("health", "its health check timed out, but it shows other signs of life")
             await self._passed()
             return
@@ -171,25 +175,30 @@ class Monitor:
         waits = int((monotonic() - began_at) / self._settings.health_timeout)
         self._failed_checks += max(0, waits - 1) if self._dialect.health_seconds else 0
         self._failed(Failure.SILENT.value)
-        if endpoint.models is None:  # It may be an engine whose checks need longer.
+        if self._first.models is None:  # It may be an engine whose checks need longer.
             await self._list_models()
+
+    async def _last_heard_at(self) -> float:
+        return max([await self._heard_at(endpoint) for endpoint in self._server.endpoints])
 
     async def _passed(self) -> None:
         self._failed_checks = 0
         self._checks += 1
         every = max(1, round(self._listing.interval / self._settings.health_interval))
-        if not self.endpoint.healthy or self._checks % every == 0:
+        if not self._server.healthy or self._checks % every == 0:
             await self._list_models()
         if self._metrics_page and (paused := await self._ask_paused()) != self._paused:
             self._paused = paused
             await self._scrape(self._metrics_page)
-        self._fleet.passed_check(self.endpoint, monotonic())
+        for endpoint in self._server.endpoints:
+            self._fleet.passed_check(endpoint, monotonic())
 
     def _failed(self, trouble: str, gone: bool = False) -> None:
         self._failed_checks += 1
-        unproven = self.endpoint.health.state in (State.UNCHECKED, State.DOWN)
+        unproven = self._first.health.state in (State.UNCHECKED, State.DOWN)
         if gone or unproven or self._failed_checks >= FAILED_CHECKS_TO_EJECT:
-            self._fleet.eject(self.endpoint, trouble, cache_lost=gone)
+            for endpoint in self._server.endpoints:
+                self._fleet.eject(endpoint, trouble, cache_lost=gone)
 
     async def _ask_paused(self) -> bool:
         """The last answer stands while the server gives none."""
@@ -206,11 +215,11 @@ class Monitor:
     async def _optional(self, path: bytes) -> tuple[int, bytes] | None:
         """Status and body, or None if the server lacks the route. Raises FetchError."""
         resets, retry_at = self._missing.get(path, (0, 0.0))
-        if resets == self.endpoint.resets and monotonic() < retry_at:
+        if resets == self._first.resets and monotonic() < retry_at:
             return None
         status, body = await fetch(self._origin, path, self._lines, self._settings.health_timeout)
         if 300 <= status < 500:
-            self._missing[path] = self.endpoint.resets, monotonic() + MISSING_ROUTE_SECONDS
+            self._missing[path] = self._first.resets, monotonic() + MISSING_ROUTE_SECONDS
             return None
         return status, body
 
@@ -222,16 +231,17 @@ class Monitor:
 
     async def _try_without_key(self) -> None:
         """Once for each start of the server. The backend key may be only for adapter loads."""
-        if self._tried_keyless != self.endpoint.resets or not self.endpoint.healthy:
+        if self._tried_keyless != self._first.resets or not self._server.healthy:
             with suppress(FetchError):
                 status, _ = await replace(self._listing).read(b"", self._settings.health_timeout)
                 self._note_keyless(status)
 
     def _note_keyless(self, status: int) -> None:
         if status < 500:
-            self._tried_keyless = self.endpoint.resets
-            if (needs_key := status in _KEY_REFUSED) != self.endpoint.needs_key:
-                self._fleet.set_needs_key(self.endpoint, needs_key)
+            self._tried_keyless = self._first.resets
+            if (needs_key := status in _KEY_REFUSED) != self._first.needs_key:
+                for endpoint in self._server.endpoints:
+                    self._fleet.set_needs_key(endpoint, needs_key)
 
     async def _list_models(self) -> None:
         if self._settings.backend_key and not self._settings.requires_keys:
@@ -243,7 +253,8 @@ class Monitor:
         elif (listed := models.read(body)) is None:
             self._errors.extracts[ReadErrors.MODELS] += 1
         else:
-            self._fleet.set_models(self.endpoint, listed)
+            for endpoint in self._server.endpoints:
+                self._fleet.set_models(endpoint, listed)
 
     # Load
 
@@ -252,7 +263,7 @@ class Monitor:
         pause = await self._scrape(scrape)
         self._may_wake = pause > QUIET_SCRAPE_SECONDS
         self._woken.clear()
-        idle = not self.endpoint.in_flight and self.endpoint.scraped_at is not None
+        idle = not self._server.in_flight and self._first.scraped_at is not None
         # An idle server in short naps, so that work which arrives meanwhile is scraped on time.
         naps = max(1, int(pause / scrape.interval)) if idle else 1
         for _ in range(naps):
@@ -260,7 +271,7 @@ class Monitor:
             await self._woken.wait()
             timer.cancel()
             self._woken.clear()
-            if self.endpoint.in_flight:
+            if self._server.in_flight:
                 break
 
     async def _scrape(self, scrape: Scrape) -> float:
@@ -268,33 +279,36 @@ class Monitor:
         # One at a time: pages taken out of order would show a counter that fell, as in a restart.
         async with self._scraping:
             page = await self._read_metrics(scrape)
-        endpoint, before = self.endpoint, self.endpoint.metrics
+        server, engine = self._server, self._first.metrics.engine
         if page is None:
             self._errors.polls[ReadErrors.METRICS] += 1
-            never_worked = endpoint.healthy and not before.engine
+            never_worked = server.healthy and not engine
             return MISSING_PAGE_SECONDS if never_worked else IDLE_SCRAPE_SECONDS
-        metrics = engine_metrics.read(page, before.engine)
-        if not metrics.engine:
+        found = {e: engine_metrics.read(_part_of(page, e), engine) for e in server.endpoints}
+        first = found[self._first]
+        if not first.engine:
             self._errors.extracts[ReadErrors.METRICS] += 1
             self._say("metrics", "its metrics are not those of a known engine")
-            return IDLE_SCRAPE_SECONDS if before.engine else MISSING_PAGE_SECONDS
-        missing = [n for n in ("waiting", "running", "kv_usage") if getattr(metrics, n) is None]
+            return IDLE_SCRAPE_SECONDS if engine else MISSING_PAGE_SECONDS
+        missing = [n for n in ("waiting", "running", "kv_usage") if getattr(first, n) is None]
         self._say("metrics", f"its metrics lack {' and '.join(missing)}" if missing else "")
-        metrics.asleep = metrics.asleep or self._paused
-        now, pause, busy = monotonic(), scrape.interval, metrics.running or metrics.waiting
-        if not busy or metrics.shows_work_since(before) or _read_more(before, metrics):
+        now, pause = monotonic(), scrape.interval
+        busy = any(metrics.running or metrics.waiting for metrics in found.values())
+        if not busy or any(_moved(e.metrics, metrics) for e, metrics in found.items()):
             self._lively_at = now
         if now < self._hurry_until:
             pause = min(pause, QUIET_SCRAPE_SECONDS)
-        elif not (busy or endpoint.in_flight):
+        elif not (busy or server.in_flight):
             staleness = self._settings.metrics_staleness_threshold
             pause = max(pause, min(IDLE_SCRAPE_SECONDS, staleness / 2))
-        self._fleet.observe(endpoint, metrics, now, now + pause)
+        for endpoint, metrics in found.items():
+            metrics.asleep = metrics.asleep or self._paused
+            self._fleet.observe(endpoint, metrics, now, now + pause)
         return pause
 
     async def _read_metrics(self, scrape: Scrape) -> bytes | None:
         """From the engine's own path, if it has one and the config names none."""
-        endpoint = self.endpoint
+        endpoint = self._first
         if scrape.path != b"/metrics":
             return await self._read(scrape)
         if endpoint.models is None and not endpoint.metrics.engine:
@@ -315,7 +329,7 @@ class Monitor:
         try:
             status, body = await page.read(self._lines, self._settings.health_timeout)
         except FetchError as error:
-            if self.endpoint.healthy:
+            if self._server.healthy:
                 self._say(path, f"reading {path} failed: it {error}")
             return None
         if page is self._listing and not self._settings.backend_key:
@@ -331,10 +345,18 @@ class Monitor:
     def _say(self, topic: str, trouble: str) -> None:
         """Log a trouble when it begins, not at every scrape."""
         if trouble and self._said.get(topic) != trouble:
-            log.warning("%s: %s", self.endpoint.name, trouble)
+            log.warning("%s: %s", self._server.name, trouble)
         self._said[topic] = trouble
 
 
-def _read_more(old: Metrics, new: Metrics) -> bool:
-    """For engines that do not count tokens as they make them."""
+def _part_of(page: bytes, endpoint: Endpoint) -> bytes:
+    if endpoint.rank is None or len(endpoint.server.endpoints) == 1:
+        return page
+    return engine_metrics.of_rank(page, endpoint.rank)
+
+
+def _moved(old: Metrics, new: Metrics) -> bool:
+    if new.shows_work_since(old):
+        return True
+    # For engines that do not count tokens as they make them.
     return old.work_done is not None and new.work_done is not None and new.work_done > old.work_done

@@ -10,6 +10,7 @@ from warmroute.backends.pages import Scrape
 from warmroute.config import Config
 from warmroute.config.settings import Settings
 from warmroute.core import Endpoint
+from warmroute.core.api.records import Server, servers_of
 from warmroute.core.fleet.fleet import Fleet
 from warmroute.net.client import Failure, Origin
 from warmroute.net.outbox import Outbox
@@ -20,11 +21,16 @@ async def _heard_here(endpoint: Endpoint) -> float:
     return endpoint.health.heard_at
 
 
+def _layout(server: Server) -> list[tuple[str, int | None]]:
+    return [(endpoint.url, endpoint.rank) for endpoint in server.endpoints]
+
+
 class Pools:
     def __init__(self, config: Config, settings: Settings, fleet: Fleet, outbox: Outbox) -> None:
+        # The ranks of a server share one.
         self.origins: dict[Endpoint, Origin] = {}
-        # Gets what checks and scrapes find. None if another worker does the watching.
         self.read_errors = ReadErrors()
+        # Gets what checks and scrapes find. None if another worker does the watching.
         self.findings: Findings | None = fleet
         # With several workers, it is replaced by one that asks them all.
         self.heard_at: Callable[[Endpoint], Awaitable[float]] = _heard_here
@@ -32,9 +38,9 @@ class Pools:
         self.on_remove: list[Callable[[Endpoint], None]] = []
         self._config, self._settings, self._fleet = config, settings, fleet
         self.outbox = outbox
-        self._monitors: dict[Endpoint, Monitor] = {}
+        self._monitors: dict[Server, Monitor] = {}
         # Every pool that leads to each server, by URL or by the page that it is for.
-        self._pools: dict[Endpoint, dict[str, Origin]] = {}
+        self._pools: dict[Server, dict[str, Origin]] = {}
         self._contexts: dict[Page, ssl.SSLContext] = {}
 
     def check_certificates(self, config: Config) -> None:
@@ -52,44 +58,48 @@ class Pools:
             (c.metrics_source, c.models_source, c.scrape_seconds) for c in (old, config)
         )
         for endpoint, origin in self.origins.items():
-            if origin.tls is not (tls := self._request_tls(endpoint)):
+            if origin.tls is not (tls := self._request_tls(endpoint.url)):
                 origin.tls = tls
                 origin.close_idle(math.inf)
         if before != after and self.findings:
-            for endpoint, monitor in self._monitors.items():
+            for server, monitor in self._monitors.items():
                 monitor.stop()
-                self._monitors[endpoint] = self._monitor(endpoint, self.findings)
+                self._monitors[server] = self._monitor(server, self.findings)
 
     def set(self, endpoints: Sequence[Endpoint]) -> None:
-        """Servers whose name and address are unchanged keep their state."""
-        wanted = {endpoint.id: endpoint for endpoint in endpoints}
-        for current in list(self._fleet.endpoints.values()):
-            if (new := wanted.get(current.id)) and new.url == current.url:
-                self._fleet.set_labels(current, wanted.pop(current.id).labels)
+        """Servers whose name, address and ranks are unchanged keep their state."""
+        wanted = servers_of(endpoints)
+        for current in servers_of(self.origins).values():
+            if (new := wanted.get(current.id)) and _layout(new) == _layout(current):
+                for old, same in zip(current.endpoints, new.endpoints, strict=True):
+                    self._fleet.set_labels(old, same.labels)
+                del wanted[current.id]
             else:
-                self._fleet.remove(current)
+                for endpoint in current.endpoints:
+                    self._fleet.remove(endpoint)
                 self._disconnect(current)
         for new in wanted.values():
             # A source may offer the same object again after it has left.
-            self._add(new.anew() if new.resets else new)
+            self._add(new.anew() if new.endpoints[0].resets else new)
 
     def stop(self) -> None:
-        for endpoint in list(self.origins):
-            self._disconnect(endpoint)
-        for endpoint in list(self._pools):
-            self._close(endpoint)
+        for server in servers_of(self.origins).values():
+            self._disconnect(server)
+        for server in list(self._pools):
+            self._close(server)
 
     def hurry(self, endpoint: Endpoint) -> None:
-        if monitor := self._monitors.get(endpoint):
+        if monitor := self._monitors.get(endpoint.server):
             monitor.hurry()
 
     def relist(self, endpoint: Endpoint) -> None:
-        if monitor := self._monitors.get(endpoint):
+        if monitor := self._monitors.get(endpoint.server):
             monitor.relist()
 
     def close_idle(self, before: float) -> None:
-        for endpoint in [e for e in self._pools if e not in self.origins and not e.in_flight]:
-            self._close(endpoint)
+        for server in list(self._pools):
+            if server.endpoints[0] not in self.origins and not server.in_flight:
+                self._close(server)
         for pools in self._pools.values():
             for origin in pools.values():
                 origin.close_idle(before)
@@ -97,7 +107,8 @@ class Pools:
     def report(self, endpoint: Endpoint, failure: Failure) -> None:
         """A request's connection failed. If nothing listens there, no health check is needed."""
         if failure is Failure.REFUSED:
-            self._fleet.eject(endpoint, failure.value, cache_lost=True)
+            for each in endpoint.server.endpoints:
+                self._fleet.eject(each, failure.value, cache_lost=True)
 
     def origin(self, url: str, page: Page | None = None) -> Origin:
         tls = self._tls(page or Page()) if url.startswith("https:") else None
@@ -105,65 +116,68 @@ class Pools:
 
     def origin_on_port(self, endpoint: Endpoint, port: int) -> Origin:
         """Another port of the endpoint's host."""
-        url, pools = urlsplit(endpoint.url), self._pools[endpoint]
+        url, pools = urlsplit(endpoint.url), self._pools[endpoint.server]
         other = url._replace(netloc=f"{endpoint.host}:{port}").geturl()
         if other not in pools:
             pools[other] = self.origin(other)
         return pools[other]
 
-    def _add(self, endpoint: Endpoint) -> None:
-        origin = self.origins[endpoint] = self.origin(endpoint.url)
-        origin.tls = self._request_tls(endpoint)
-        self._pools[endpoint] = {endpoint.url: origin}
-        self._fleet.add(endpoint)
+    def _add(self, server: Server) -> None:
+        origin = self.origin(server.url)
+        origin.tls = self._request_tls(server.url)
+        self._pools[server] = {server.url: origin}
         if self.findings:
-            self._monitors[endpoint] = self._monitor(endpoint, self.findings)
-        for listener in self.on_add:
-            listener(endpoint, origin)
+            self._monitors[server] = self._monitor(server, self.findings)
+        for endpoint in server.endpoints:
+            self.origins[endpoint] = origin
+            self._fleet.add(endpoint)
+            for listener in self.on_add:
+                listener(endpoint, origin)
 
-    def _monitor(self, endpoint: Endpoint, findings: Findings) -> Monitor:
+    def _monitor(self, server: Server, findings: Findings) -> Monitor:
         config, settings, scrape = self._config, self._settings, None
         if source := config.metrics_source:
             interval = settings.refresh_metrics_interval or min(
                 config.scrape_seconds, settings.metrics_staleness_threshold / 2
             )
-            scrape = self._page(endpoint, source, source.path, interval)
+            scrape = self._page(server, source, source.path, interval)
         models = config.models_source
         interval = models.interval or 2 * settings.health_interval
-        listing = self._page(endpoint, models, models.path, interval)
-        origin = self._pools[endpoint][endpoint.url]
+        listing = self._page(server, models, models.path, interval)
+        origin = self._pools[server][server.url]
         return Monitor(
-            endpoint, origin, scrape, listing, findings, settings, self.heard_at, self.read_errors
+            server, origin, scrape, listing, findings, settings, self.heard_at, self.read_errors
         )
 
-    def _disconnect(self, endpoint: Endpoint) -> None:
+    def _disconnect(self, server: Server) -> None:
         """It is watched until its last request ends, or a hang would go unnoticed."""
-        del self.origins[endpoint]
-        if not endpoint.in_flight:
-            self._close(endpoint)
-        for listener in self.on_remove:
-            listener(endpoint)
+        if not server.in_flight:
+            self._close(server)
+        for endpoint in server.endpoints:
+            del self.origins[endpoint]
+            for listener in self.on_remove:
+                listener(endpoint)
 
-    def _close(self, endpoint: Endpoint) -> None:
-        if monitor := self._monitors.pop(endpoint, None):
+    def _close(self, server: Server) -> None:
+        if monitor := self._monitors.pop(server, None):
             monitor.stop()
-        for origin in self._pools.pop(endpoint).values():
+        for origin in self._pools.pop(server).values():
             origin.close()
 
-    def _page(self, endpoint: Endpoint, page: Page, path: str, interval: float) -> Scrape:
-        url, origin = urlsplit(endpoint.url), self._pools[endpoint][endpoint.url]
-        scheme = page.scheme or url.scheme
-        base_url = f"{scheme}://{endpoint.host}:{page.port or url.port}{url.path}"
+    def _page(self, server: Server, page: Page, path: str, interval: float) -> Scrape:
+        url, pools = urlsplit(server.url), self._pools[server]
+        scheme, origin = page.scheme or url.scheme, pools[server.url]
+        base_url = f"{scheme}://{server.endpoints[0].host}:{page.port or url.port}{url.path}"
         if "https" in (scheme, url.scheme) or page.port:
             origin = self.origin(base_url, page)
-            if replaced := self._pools[endpoint].get(key := type(page).__qualname__):
+            if replaced := pools.get(key := type(page).__qualname__):
                 replaced.close()
-            self._pools[endpoint][key] = origin
+            pools[key] = origin
         return Scrape(origin, base_url, path.encode(), interval)
 
-    def _request_tls(self, endpoint: Endpoint) -> ssl.SSLContext | None:
+    def _request_tls(self, base_url: str) -> ssl.SSLContext | None:
         """A pod's address has no scheme, but a port with TLS for metrics has it for all."""
-        url, source = urlsplit(endpoint.url), self._config.metrics_source
+        url, source = urlsplit(base_url), self._config.metrics_source
         if url.scheme == "https":
             return self._tls(Page())
         if source and source.scheme == "https" and source.port in (None, url.port):

@@ -23,6 +23,7 @@ from warmroute.cluster.messages import (
 from warmroute.cluster.workers import WorkerLinks
 from warmroute.config.adapters import Catalog
 from warmroute.core import Endpoint, Metrics
+from warmroute.core.api.records import servers_of
 from warmroute.core.fleet.drains import Drains
 from warmroute.core.fleet.fleet import Fleet
 from warmroute.core.fleet.readiness import Readiness
@@ -95,7 +96,8 @@ class Leader:
         links.on_news.append(self._hear)
 
     def tell_endpoints(self, to: int | None = None) -> None:
-        self._links.tell(EndpointsFound([e.anew() for e in self._fleet.endpoints.values()]), to)
+        servers = servers_of(self._fleet.endpoints.values()).values()
+        self._links.tell(EndpointsFound([e for each in servers for e in each.anew().endpoints]), to)
 
     def tell_objectives(self, to: int | None = None) -> None:
         self._links.tell(ObjectivesFound(self._dispatcher.objectives), to)

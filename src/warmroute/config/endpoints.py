@@ -21,6 +21,7 @@ class _Entry(Parameters):
     port: int = Field(ge=1, le=65535)
     scheme: Literal["http", "https"] = "http"
     labels: dict[str, Any] = Field(default_factory=dict)
+    rank: int | None = Field(None, ge=0, le=9999)
 
 
 class _File(Parameters):
@@ -99,6 +100,7 @@ def _endpoint(entry: _Entry) -> Endpoint:
     endpoint = at(host, entry.port, entry.scheme)
     endpoint.name, endpoint.namespace = entry.name or endpoint.name, entry.namespace
     endpoint.labels = {key: _label(key, value) for key, value in entry.labels.items()}
+    endpoint.rank = entry.rank
     return endpoint
 
 

@@ -2,7 +2,7 @@
 
 import json
 import logging
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from warmroute.config import endpoints, objectives
@@ -47,7 +47,7 @@ def selection_of(pool: Object) -> Selection:
     return Selection(",".join(f"{key}={value}" for key, value in labels.items()), tuple(ports))
 
 
-def endpoints_of(pod: Object, ports: Iterable[int]) -> list[Endpoint]:
+def endpoints_of(pod: Object, ports: Sequence[int]) -> list[Endpoint]:
     """None unless it is ready, has an address, and is not terminating."""
     meta, spec, status = (pod.get(key) or {} for key in ("metadata", "spec", "status"))
     states = {each.get("type"): each.get("status") for each in status.get("conditions") or ()}
@@ -61,6 +61,8 @@ def endpoints_of(pod: Object, ports: Iterable[int]) -> list[Endpoint]:
         if active is None or str(port) in map(str.strip, active.split(",")):
             found.append(endpoint := endpoints.at(status["podIP"], port))
             endpoint.name, endpoint.namespace = f"{meta['name']}-rank-{rank}", meta["namespace"]
+            # A pod's only port may have any number of ranks behind it.
+            endpoint.rank = rank if len(ports) > 1 else None
             endpoint.labels = ({_HOST_LABEL: host} if host else {}) | (meta.get("labels") or {})
     return found
 

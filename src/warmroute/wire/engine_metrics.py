@@ -1,6 +1,6 @@
 """Turns a server's metrics page into `Metrics`, by the names in its engine's dialect.
 
-With several engines behind one port, counts are summed and KV usage is that of the fullest.
+If a page has several data-parallel ranks, counts are summed and KV usage is that of the fullest.
 """
 
 import re
@@ -33,6 +33,11 @@ def read(page: bytes, likely_engine: str = "") -> Metrics:
             if waiting or running:
                 return _read(page, dialect.name, names, waiting, running)
     return Metrics()
+
+
+def of_rank(page: bytes, rank: int) -> bytes:
+    """Without the series of the other data-parallel ranks, by vLLM's label or SGLang's."""
+    return re.sub(rb'(?m)^.*[{,](?:engine|dp_rank)="(?!%d")\d+".*$' % rank, b"", page)
 
 
 def is_records(page: bytes) -> bool:

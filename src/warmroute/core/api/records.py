@@ -6,7 +6,7 @@ The three point at each other, so they share a file.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
 from random import Random
@@ -84,7 +84,10 @@ class _NoPool:
 
 @dataclass(slots=True, eq=False)
 class Endpoint:
-    """Compared by identity: a server that leaves and rejoins under one name is a new endpoint."""
+    """What a request is routed to: a server, or one of its data-parallel ranks.
+
+    Compared by identity: a server that leaves and rejoins under one name is a new endpoint.
+    """
 
     name: str
     url: str = ""
@@ -116,10 +119,16 @@ class Endpoint:
     # order, and the servers that it is counted with.
     base_models: tuple[str, ...] = ()
     pool: Pool = field(default_factory=_NoPool, repr=False)
+    # Its data-parallel rank. None if it stands for all the ranks behind its URL.
+    rank: int | None = None
+    server: Server = field(init=False, repr=False)
+
+    def __post_init__(self) -> None:
+        self.server = Server([self])
 
     def anew(self) -> Endpoint:
-        """The same server, with nothing known about it."""
-        return Endpoint(self.name, self.url, self.labels, self.namespace)
+        """A copy of which nothing is known yet."""
+        return Endpoint(self.name, self.url, self.labels, self.namespace, rank=self.rank)
 
     @property
     def id(self) -> str:
@@ -134,6 +143,48 @@ class Endpoint:
     def address(self) -> str:
         """host:port"""
         return self.url.partition("://")[2].partition("/")[0]
+
+
+class Server:
+    """The engine behind one URL. It is connected to, checked, scraped and drained as a whole.
+
+    Its endpoints are its ranks, each with a load and a cache of its own. Most servers have one.
+    """
+
+    __slots__ = ("_name", "endpoints")
+
+    def __init__(self, endpoints: Sequence[Endpoint], name: str = "") -> None:
+        """Without a name, it goes by its first endpoint's."""
+        self.endpoints, self._name = endpoints, name
+        for endpoint in endpoints:
+            endpoint.server = self
+
+    def anew(self) -> Server:
+        return Server([endpoint.anew() for endpoint in self.endpoints], self._name)
+
+    @property
+    def name(self) -> str:
+        return self._name or self.endpoints[0].name
+
+    @property
+    def id(self) -> str:
+        return f"{self.endpoints[0].namespace}/{self.name}"
+
+    @property
+    def url(self) -> str:
+        return self.endpoints[0].url
+
+    @property
+    def healthy(self) -> bool:
+        return any(endpoint.healthy for endpoint in self.endpoints)
+
+    @property
+    def in_flight(self) -> int:
+        return sum(endpoint.in_flight for endpoint in self.endpoints)
+
+
+def servers_of(endpoints: Iterable[Endpoint]) -> dict[str, Server]:
+    return {endpoint.server.id: endpoint.server for endpoint in endpoints}
 
 
 class Explains(Protocol):

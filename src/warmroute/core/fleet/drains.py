@@ -1,4 +1,4 @@
-"""Which servers an operator has drained.
+"""Which servers an operator has drained, each with all its ranks.
 
 An order is kept by the server's id, so it outlives the server's restart and its absence from the
 list. Routers exchange all their orders, and for each server the newest wins.
@@ -26,15 +26,15 @@ class Drains:
         self.on_change: list[Callable[[], None]] = []
         self._fleet = fleet
 
-    def has(self, endpoint_id: str) -> bool:
-        order = self.orders.get(endpoint_id)
+    def has(self, server_id: str) -> bool:
+        order = self.orders.get(server_id)
         return order is not None and order.drained
 
-    def order(self, endpoint_id: str, drained: bool, wall_seconds: float) -> None:
+    def order(self, server_id: str, drained: bool, wall_seconds: float) -> None:
         # Later than the order that it replaces, even if our clock is behind that one's.
-        last = self.orders.get(endpoint_id, Order(0, False))
+        last = self.orders.get(server_id, Order(0, False))
         given_at_ms = max(int(wall_seconds * 1000), last.given_at_ms + 1)
-        self.merge({endpoint_id: Order(given_at_ms, drained)})
+        self.merge({server_id: Order(given_at_ms, drained)})
 
     def merge(self, orders: Mapping[str, Order]) -> None:
         before = self.orders
@@ -44,7 +44,8 @@ class Drains:
         # Past the cap, those that were undone go first, and then the oldest.
         ranked = sorted((before | newer).items(), key=lambda x: (x[1].drained, x[1], x[0]))
         self.orders = dict(ranked[-MAX_ORDERS:])
-        for key, endpoint in list(self._fleet.endpoints.items()):
+        for endpoint in list(self._fleet.endpoints.values()):
+            key = endpoint.server.id
             if self.orders.get(key) != before.get(key):
                 self._fleet.drain(endpoint, self.has(key))
         if self.orders != before:
@@ -52,5 +53,5 @@ class Drains:
                 listener()
 
     def joined(self, endpoint: Endpoint) -> None:
-        if self.has(endpoint.id):
+        if self.has(endpoint.server.id):
             self._fleet.drain(endpoint, True)
