@@ -12,7 +12,7 @@ from tests.cli.test_workers import cached
 from tests.real.cluster import valkey
 from tests.real.traffic import failures, next_servers, steady
 
-KEY, RELEASE_WITHOUT_KEYS = "0123456789abcdef" * 4, "0860ffb"
+KEY, PREVIOUS_RELEASE = "0123456789abcdef" * 4, "07f10de"
 
 
 @pytest.fixture
@@ -49,8 +49,8 @@ def test_a_new_replica_warms_up_and_then_each_sees_the_other_s_placements(stack)
 
 
 def test_sharing_never_pauses_in_an_upgrade_and_ends_encrypted(stack):
-    with release.environments(RELEASE_WITHOUT_KEYS) as versions:
-        older = replica(stack, 0, keys="", env=versions[RELEASE_WITHOUT_KEYS])
+    with release.environments(PREVIOUS_RELEASE) as versions:
+        older = replica(stack, 0, keys="", env=versions[PREVIOUS_RELEASE])
         assert not cached(older.url, 0)
         for step, keys in enumerate((f"none\n{KEY}", f"{KEY}\nnone", KEY), 1):
             older.wait_until(lambda older=older: not older.metric("warmroute_peers"))

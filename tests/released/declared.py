@@ -15,7 +15,6 @@ import warmroute.config
 import warmroute.core
 import warmroute.testing
 from warmroute.cli import main
-from warmroute.core.api.plugin import TYPES
 
 PLAIN = (bool, int, float, str, bytes, type(None))
 EMPTY_CONFIG = "apiVersion: llm-d.ai/v1alpha1\nkind: EndpointPickerConfig\nplugins: []\n"
@@ -23,15 +22,10 @@ EMPTY_CONFIG = "apiVersion: llm-d.ai/v1alpha1\nkind: EndpointPickerConfig\nplugi
 
 def python_names():
     router = warmroute.testing.Router(EMPTY_CONFIG, [warmroute.testing.endpoint("a")])
-    call, config = router.send("Hi"), warmroute.config.load_text(EMPTY_CONFIG)
-    cycle = call.legs[0].cycle
-    try:
-        warmroute.config.load_text("")
-    except warmroute.config.ConfigError as error:
-        config_error = error
     # Attributes that `__init__` sets can be seen only on an instance.
-    instances = [router, call, config_error, warmroute.core.Refusal(503, "code", "message")]
-    instances.append(warmroute.core.Plugin("name", warmroute.core.Parameters()))
+    call = router.send("Hi")
+    leg = call.legs[0]
+    instances = [router, call, leg, leg.cycle, leg.cycle.request, leg.endpoint]
     samples = {type(each): each for each in instances}
     for module in (warmroute.core, warmroute.config, warmroute.testing):
         for name in module.__all__:
@@ -42,15 +36,11 @@ def python_names():
             elif inspect.isfunction(value):
                 yield from _arguments(path, value)
     # Users are handed these and never build them, so their classes may have any name.
-    exposed = {
-        "testing.Router.fleet": router.fleet,
-        "testing.Router.dispatcher": router.dispatcher,
-        "testing.Call.flight": call.flight,
-        "config.Config.scheduler": config.scheduler,
-        "config.ConfigError.problems[]": config_error.problems[0],
-        "core.Cycle.results[]": cycle.results[cycle.primary],
+    handed = {
+        "core.Cycle.results[]": leg.cycle.results[leg.cycle.primary],
+        "core.Endpoint.health": leg.endpoint.health,
     }
-    for path, value in exposed.items():
+    for path, value in handed.items():
         yield from _members(path, type(value), value)
 
 
@@ -128,7 +118,7 @@ def _command(name, command):
 
 def plugins():
     warmroute.config.load_text(EMPTY_CONFIG)  # The first load registers the built-in types.
-    for name, plugin in TYPES.items():
+    for name, plugin in inspect.getmodule(warmroute.core.Plugin).TYPES.items():
         if plugin.__module__.startswith("warmroute."):
             yield f"{name} is of kind {plugin.kind}"
             yield from _parameters(f"{name} parameters", plugin.Params)

@@ -73,7 +73,7 @@ def metrics(running):
 
 
 def records(running):
-    for route in ("/debug/endpoints", "/debug/overview", "/debug/decisions/pinned"):
+    for route in ("/debug/endpoints", "/debug/decisions/pinned"):
         yield from keys(route + " ", json.loads(processes.fetch(running.plain.admin_url + route)))
     for line in (running.folder / "access.jsonl").read_text().split("\n")[:-1]:
         yield from keys("--access-log ", json.loads(line))

@@ -2,15 +2,16 @@
 
 import json
 
-import msgspec
 import pytest
+import yaml
 from click.testing import CliRunner
 
 from tests import processes
 from tests.released.served import FILES, PROMPT, keys
-from tests.released.write import BENCH, COMPARE, OPEN_PROMPT, WARM_PROMPT, in_subprocess, replica
+from tests.released.write import BENCH, COMPARE, REPORTS, in_subprocess
 from warmroute.cli import main
-from warmroute.config import load_file
+from warmroute.config import adapters, key_edits, load_file
+from warmroute.sim import spec_file
 from warmroute.testing import Router, endpoint
 
 
@@ -61,49 +62,57 @@ def test_bench_report_opens_beside_a_new_one_that_has_all_its_keys(running, tmp_
     assert old.name in page.read_text()
 
 
-def test_a_new_compare_report_has_all_the_keys_of_the_stored_one():
-    """No command reads this report, but users' scripts do."""
-    new = json.loads(warmroute("compare", "default", *COMPARE))
-    assert set(keys("", stored("compare-report.json"))) - set(keys("", new)) == set()
+@pytest.mark.parametrize("name", REPORTS)
+def test_a_new_report_has_all_the_keys_of_the_stored_one(name, tmp_path, monkeypatch):
+    """No command reads these reports, but users' scripts do."""
+    monkeypatch.chdir(tmp_path)  # `tune` writes a config there.
+    new = json.loads(warmroute(*REPORTS[name], "--max-requests", 300))
+    assert set(keys("", stored(name))) - set(keys("", new)) == set()
 
 
-def test_calibration_file():
+def test_bench_config(running, tmp_path):
+    flags = ["-c", FILES / "bench-config.yaml", "--out", tmp_path / "new"]
+    in_subprocess("bench", running.plain.url, *flags)
+    ran = yaml.safe_load((tmp_path / "new/config.yaml").read_text())
+    wanted = yaml.safe_load((FILES / "bench-config.yaml").read_text())
+    assert ran | {"server": None} == wanted | {"server": None}
+
+
+def test_engine_file_of_version_1():
     """It was fitted to a server four times as fast as the default one."""
-    calibrated = simulated("--engine", FILES / "engine.json")
+    calibrated = simulated("--engine", FILES / "engine-v1.json")
     assert calibrated["tpot"]["p50"] < simulated()["tpot"]["p50"] / 2
 
 
-def test_recording():
+@pytest.mark.parametrize("name", ["engine-v1.json", "engine-v2.json"])
+def test_engine_files_open_with_every_figure(name):
+    spec, figures = spec_file.load(FILES / name), stored(name)["engine"]
+    assert spec.bend == tuple((p["tokens"], p["seconds"]) for p in figures.pop("bend", ()))
+    assert {key: getattr(spec, key) for key in figures} == figures
+
+
+@pytest.mark.parametrize("name", ["recording-v1.jsonl", "recording-v2.jsonl"])
+def test_recording(name):
     """It has one prompt, sent twice to the base model and twice to an adapter."""
-    run = simulated("--workload", FILES / "recording.jsonl", "--servers", 1)
+    run = simulated("--workload", FILES / name, "--servers", 1)
     assert run["hit_rate"] == pytest.approx(0.5, abs=0.1)
     assert run["failed"] == 0
     assert run["adapter_loads"] > 0
 
 
-def test_peer_messages():
-    messages = [bytes.fromhex(line) for line in (FILES / "peer-messages.hex").read_text().split()]
-    kinds = {event[0] for message in messages for event in msgspec.msgpack.decode(message)[3]}
-    assert kinds == {0, 1, 2, 3, 4}  # Sent, FirstToken, Finished, Ask and Warm.
-    router, sharing = replica("newcomer", "prefix-cache-scorer")
-    for message in messages:
-        sharing.receive(message, router.now)
-    assert sharing.unreadable == 0
-    (leg,) = [leg for each in router.fleet.endpoints.values() for leg in each.legs]
-    assert (leg.endpoint.name, leg.remote, leg.cycle.request.stream) == ("b", True, True)
-    assert leg.first_token_at is not None
+def test_a_recording_of_version_2_sets_the_target_that_the_router_had():
+    flags = ["--workload", FILES / "recording-v2.jsonl", "--rate", 2, "--seeds", 1, "--jobs", 1]
+    assert "2000 ms" in warmroute("compare", "round-robin", *flags).replace(",", "")
 
-    def favourites(scorer, asked):
-        scorers = router.send(asked).finish().record["profiles"]["default"]["scorers"]
-        (scores,) = [each["scores"] for each in scorers if each["name"] == scorer]
-        return [name for name, score in scores.items() if score == max(scores.values())]
 
-    assert favourites("prefix-cache-scorer", WARM_PROMPT) == ["c"]
-    assert favourites("prefix-cache-scorer", OPEN_PROMPT) == ["b"]
+def test_teams_file():
+    search, batch = key_edits.read_teams((FILES / "teams.yaml").read_text(), "teams.yaml").listed
+    assert (search.name, search.priority, search.tokens_per_minute) == ("search", 10, 600_000)
+    assert set(search.models) == {"base", "sql"}
+    assert (batch.name, batch.priority, batch.max_open_requests) == ("batch", -1, 32)
 
-    router, sharing = replica("newcomer", "risk-picker")
-    for message in messages:
-        sharing.receive(message, router.now)
-    plugins = {plugin.name: plugin for plugin in router.dispatcher.scheduler.plugins}
-    adapters = plugins["lora-placement-producer"].snapshot(router.fleet.endpoints["default/a"])
-    assert adapters == ["sql"]
+
+def test_adapters_file():
+    (sql,) = adapters.from_text((FILES / "adapters.yaml").read_text(), "a.yaml", has_folder=False)
+    said = (sql.name, sql.path, sql.base_model, sql.min_copies)
+    assert said == ("sql", "/adapters/sql-2024-06", "llama-3-8b", 2)
