@@ -1,12 +1,18 @@
 """The fleet alone decides which servers are interchangeable, and every part agrees with it."""
 
+import re
+from pathlib import Path
+
 import pytest
 
+import warmroute
 from warmroute.config.loader import preset_text
 from warmroute.core.fleet.pools import peers_of
 from warmroute.observe.status.history import History
 from warmroute.observe.status.snapshot import survey
 from warmroute.testing import Router, endpoint, request
+
+SOURCE = Path(warmroute.__file__).parent
 
 
 def use(router, model):
@@ -67,3 +73,22 @@ def test_a_server_changes_pool_with_its_list():
     router.fleet.set_models(server, {"qwen": {}, "sql": {"parent": "qwen"}})
     use(router, "sql")
     assert (server.base_models, learned_pools(router)) == (("qwen",), {"qwen": 1})
+
+
+@pytest.mark.parametrize(
+    ("reading", "also"),
+    [
+        (r'(get\(|\[)"parent"', ()),
+        # llm-d's filters go by its exact list of roles.
+        (r'(get\(|labels\[)(ROLE_LABEL|"llm-d.ai/role")', ("plugins/filters/role.py",)),
+    ],
+)
+def test_only_the_fleet_reads_parents_and_roles(reading, also):
+    readers = {
+        path.relative_to(SOURCE).as_posix()
+        for path in SOURCE.rglob("*.py")
+        if re.search(reading, path.read_text())
+    }
+    assert any(path.startswith("core/fleet/") for path in readers)
+    allowed = ("core/fleet/", "loadgen/", "mock/", *also)
+    assert [path for path in readers if not path.startswith(allowed)] == []

@@ -48,8 +48,8 @@ class FlowControl:
         self.max_bytes = math.inf
         self.outcomes: Counter[str] = Counter()
         self.watcher: Watcher | None = None
-        self._fleet, self._groups = fleet, fleet.groups
-        self._groups_version = fleet.groups.version
+        self._fleet, self._pools = fleet, fleet.pools
+        self._pools_version = fleet.pools.version
         self._timers = timers
         self._numbers = count()
         # The rank and number of each open request, which it keeps if it has to queue again.
@@ -74,7 +74,7 @@ class FlowControl:
         `resume` is called exactly once, unless after `leave`.
         """
         began = self._clock()
-        self._follow_groups()
+        self._follow_pools()
         rules, queue = self.rules.band(request.priority), self._queue_of(request.group)
         if not (returning := request in self._places):
             rank = rules.ordering.rank(request, now + rules.ttl)
@@ -128,16 +128,16 @@ class FlowControl:
         if len((flow := queue.add(ticket, rules)).tickets) == 1:
             rules.fairness.joined(flow)
 
-    def _follow_groups(self) -> None:
+    def _follow_pools(self) -> None:
         """Moves those whose group has changed. One whose model has gone waits for it to return."""
-        groups = self._groups
-        if self._groups_version == groups.version:
+        pools = self._pools
+        if self._pools_version == pools.version:
             return
-        self._groups_version = groups.version
+        self._pools_version = pools.version
         grown = set()
         for request, ticket in self.waiting.items():
             self._fleet.resolve(request)
-            name = groups.of(request).name
+            name = pools.of(request).name
             if name != request.group and (request.base_model or not request.group):
                 old, new = self.queues[request.group], self._queue_of(name)
                 old.remove(ticket)
@@ -149,11 +149,11 @@ class FlowControl:
         self.queues = {
             name: queue
             for name, queue in self.queues.items()
-            if queue.bands or not name or name in groups.by_name
+            if queue.bands or not name or name in pools.by_name
         }
 
     def _tick(self, now: float) -> None:
-        self._follow_groups()
+        self._follow_pools()
         released = False
         # Groups may have servers in common, whose room goes to the highest priority.
         busy = [queue for queue in self.queues.values() if queue.bands]
@@ -186,7 +186,7 @@ class FlowControl:
         return True
 
     def _next_to_leave(self, queue: GroupQueue, now: float) -> Ticket | None:
-        if not (servers := self._groups.healthy(queue.group)):
+        if not (servers := self._pools.healthy(queue.group)):
             queue.empty_at = now
             return None
         if not queue.bands:
@@ -202,7 +202,7 @@ class FlowControl:
     def _expire(self, queue: GroupQueue, now: float) -> None:
         """Time spent waiting for a first server does not count against the usual TTL."""
         for band in list(queue.bands.values()):
-            if not self._groups.healthy(queue.group):
+            if not self._pools.healthy(queue.group):
                 ttl = self.rules.no_endpoint_ttl
             elif now - queue.empty_at < (ttl := band.rules.ttl):
                 continue
@@ -231,7 +231,7 @@ class FlowControl:
             drop(max(self.queues.values(), key=lambda each: each.size).first_to_drop(by_size=True))
 
     def _turn_away(self, ticket: Ticket, now: float, reason: str, message: str) -> None:
-        if self._groups.healthy(ticket.request.group):
+        if self._pools.healthy(ticket.request.group):
             self._refuse(ticket, now, 429, reason, f"The model servers are saturated. {message}")
         else:
             message = f"No server of this model is healthy. {message}"

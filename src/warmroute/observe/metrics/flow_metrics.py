@@ -133,9 +133,7 @@ class FlowMetrics:
                 cells = bytes(array("d", [running, *queue, *queue]))
                 yield Row(stats.labels + self._flow_labels(flow), cells, {})
         for server in self._dispatcher.fleet.healthy:
-            for name, entry in (server.models or {}).items():
-                if entry.get("parent"):  # Adapters come last, and may be thousands.
-                    break
+            for name in server.base_models:
                 _admitted(name, self._base_models, MAX_REMEMBERED_MODELS)
         for name in self._base_models or [""]:
             if not self._models.has((name, name)):
