@@ -54,8 +54,8 @@ async def test_a_decision_has_predicted_and_actual_figures_and_no_text(lab, star
         < found["cached_tokens"]
     )
     assert found["predicted_ttft_ms"] > 0 < found["ttft_ms"]
-    overview = (await router.get("/debug/overview", admin=True)).json
-    assert overview["requests"] == 2 and "launch" not in json.dumps([found, overview])
+    listed = (await router.get("/debug/requests", admin=True)).json
+    assert len(listed["requests"]) == 2 and "launch" not in json.dumps([found, listed])
 
 
 async def test_explain_shows_filters_scorers_and_retries(lab):
@@ -223,7 +223,7 @@ async def test_tls_on_the_serving_port(lab, tmp_path):
 
 async def test_debug_routes_need_a_token_beyond_loopback(lab):
     async def statuses(router, **options):
-        paths = ("/", "/debug/endpoints", "/debug/overview", "/metrics")
+        paths = ("/", "/debug/endpoints", "/debug/status", "/metrics")
         return [(await router.session.get(router.admin_url + p, **options)).status for p in paths]
 
     server = await lab.scripted()

@@ -74,9 +74,6 @@ async def start(views: Views, readiness: Readiness, settings: Settings) -> web.A
             return _refuse(404, "The catalog has no adapter of that name.")
         return _json({"version": 1, "adapters": rows})
 
-    async def overview(_: web.Request) -> web.Response:
-        return _json(await views.overview())
-
     async def status(_: web.Request) -> web.Response:
         return _json(views.everything())
 
@@ -115,7 +112,6 @@ async def start(views: Views, readiness: Readiness, settings: Settings) -> web.A
     routes = dict(zip(_OPEN, (metrics, healthz, readyz), strict=True)) | dict.fromkeys(_PAGES, page)
     app.add_routes(web.get(path, handler) for path, handler in routes.items())
     app.router.add_get("/debug/endpoints", endpoints)
-    app.router.add_get("/debug/overview", overview)
     app.router.add_get("/debug/status", status)
     app.router.add_get("/debug/troubles", troubles)
     app.router.add_get("/debug/requests", requests)

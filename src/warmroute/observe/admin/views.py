@@ -17,17 +17,10 @@ from warmroute.observe.requests.request_log import Facts, RequestLog, Search
 from warmroute.observe.status.activity import Activity, Report
 from warmroute.observe.status.status import Status
 
-RECENT = 12
-
 
 @dataclass(frozen=True)
 class AskMetrics:
     """For the metrics in which workers differ."""
-
-
-@dataclass(frozen=True)
-class AskActivity:
-    """For a worker's part of the overview."""
 
 
 @dataclass(frozen=True)
@@ -53,7 +46,7 @@ class AskAdapters:
     name: str
 
 
-Question = AskAdapters | AskMetrics | AskActivity | AskReport | AskDecision | AskHeard | Search
+Question = AskAdapters | AskMetrics | AskReport | AskDecision | AskHeard | Search
 
 
 class Views:
@@ -92,20 +85,6 @@ class Views:
     def everything(self) -> Facts:
         return self.status.everything(self.adapters.rows("") if self.adapters else ())
 
-    async def overview(self) -> Facts:
-        workers = (await self._ask_all(AskActivity())).values()
-        queues: dict[str, int] = {}
-        for name, size in (pair for each in workers for pair in each["queues"].items()):
-            queues[name] = queues.get(name, 0) + size
-        recent = [row for each in workers for row in each["recent"]]
-        return {
-            "requests": sum(each["requests"] for each in workers),
-            "queues": queues,
-            "endpoints": self.endpoints(),
-            "history": list(self._history.points),
-            "recent": sorted(recent, key=lambda row: -row["time"])[:RECENT],
-        }
-
     async def adapter_rows(self, name: str) -> list[Facts]:
         return merged((await self._ask_all(AskAdapters(name))).values())
 
@@ -124,8 +103,6 @@ class Views:
                 return own
             case AskAdapters(name):
                 return self.adapters.rows(name) if self.adapters else []
-            case AskActivity():
-                return self._overview()
             case AskReport():
                 return self._report()
             case Search():
@@ -150,16 +127,6 @@ class Views:
         report.adapter_troubles = self.adapters.troubles() if self.adapters else {}
         report.store_connected = is_connected() if is_connected else None
         return report
-
-    def _overview(self) -> Facts:
-        dispatcher = self._dispatcher
-        bands = dispatcher.gate.bands if dispatcher.gate else {}
-        queues = {f"priority {priority}": len(band.tickets) for priority, band in bands.items()}
-        return {
-            "requests": self._telemetry.requests,
-            "queues": {"held by the policy": dispatcher.waiting - sum(queues.values())} | queues,
-            "recent": self._request_log.recent(RECENT),
-        }
 
     def _endpoint(self, endpoint: Endpoint) -> dict[str, Any]:
         metrics, scraped_at = endpoint.metrics, endpoint.scraped_at
