@@ -8,7 +8,6 @@ import pytest
 from tests.harness import answers, hang, reply, until
 from tests.proxy.test_stored_responses import ASK, key, teams  # noqa: F401
 from tests.storing_engine import RESPONSES, VIDEOS, storing
-from warmroute.core.lifecycle.tokens import tokens_of
 
 BACKGROUND = ASK | {"background": True}
 JOBS = {
@@ -74,8 +73,8 @@ async def test_a_team_cannot_start_work_that_its_limits_would_not_see(lab, teams
 async def test_a_background_response_is_counted_as_the_tokens_that_it_may_use(lab, teams):  # noqa: F811
     router = await lab.router(*await storing(lab), teams_file=teams(a={}))
     ended = []
-    router.runtime.request_log.on_end.append(lambda flight, *_: ended.append(flight))
+    router.runtime.request_log.on_end.append(ended.append)
     await router.post(BACKGROUND | {"max_output_tokens": 30_000}, RESPONSES, key("a"))
     await until(lambda: ended)
-    used = tokens_of(ended[0])
+    used = ended[0].tokens()
     assert (used.output, used.estimated) == (30_000, True)

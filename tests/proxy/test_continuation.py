@@ -11,6 +11,7 @@ import warmroute
 from tests.harness import STREAM_HEAD, chunk, post, reply, until
 from tests.proxy.test_disaggregation import ALWAYS
 from tests.wire.reciter import QUESTION, Reciter, heard
+from warmroute.core import Parameters, Plugin
 from warmroute.sim.faults import MIDWAY, InjectedFault
 
 ROUTE = "/v1/chat/completions"
@@ -114,6 +115,38 @@ async def test_the_client_does_not_hear_a_cut(lab, failure):
     assert heard((await router.post(CHAT, ROUTE)).body) == WHOLE
     await router.settled()
     assert len(router.asked) == 2
+
+
+async def test_a_continued_stream_has_one_ttft_and_its_finished_legs_stay_as_they_were(lab):
+    router = await start(lab, after(3), after(5))
+    as_finished = {}
+
+    class Witness(Plugin):
+        def on_finish(self, leg):
+            as_finished[leg] = leg.first_token_at, leg.finished_at, leg.usage
+
+    router.runtime.dispatcher.ledger.listen(Witness("witness", Parameters()))
+    await router.post(CHAT, ROUTE)
+    assert await outcomes(router) == ["continued", "continued"]
+    first, _, last = as_finished
+    assert last.first_token_at > first.finished_at
+    for leg, facts in as_finished.items():
+        assert (leg.first_token_at, leg.finished_at, leg.usage) == facts
+
+    ttft = first.first_token_at - first.cycle.request.arrived_at
+    (logged,) = router.runtime.request_log.recent(1)
+    await router.runtime.views.take_reports()
+    shown = router.runtime.views.everything()["now"]["ttft_ms"]["p50"]
+    assert logged["ttft_ms"] == shown == round(ttft * 1000, 1)
+    assert await router.metric("llm_d_epp_request_ttft_seconds_sum") == pytest.approx(ttft)
+
+
+async def test_a_stream_that_the_router_completes_counts_as_answered(lab):
+    router = await start(lab, cut(lambda stream: stream.removesuffix(DONE)), ttft_target_ms=60_000)
+    await router.post(CHAT, ROUTE)
+    assert await outcomes(router) == ["completed"]
+    assert await router.metric("llm_d_epp_request_ttft_seconds_count") == 1
+    assert await router.metric("warmroute_targets_total", outcome="met") == 1
 
 
 async def test_a_completion_is_continued_twice_and_logged_as_one_answer(lab):

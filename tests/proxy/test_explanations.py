@@ -1,40 +1,42 @@
 """The sentences that open an explanation."""
 
-from types import SimpleNamespace
-
 import pytest
 
 from tests.adapter_files import write
 from tests.harness import PROMPT, config
-from warmroute.core import Request
+from warmroute.core import Cycle, Endpoint, Leg, Request
+from warmroute.core.admission.admission import Wait
+from warmroute.core.api.hold import ADAPTER_LOAD
+from warmroute.core.lifecycle.result import RequestResult
 from warmroute.observe.requests import explanation
-from warmroute.observe.timeline import spent_ms
 
 
-def flight(sent=(), first_token_at=None, loads=(), ended_at=20.0, stream=True):
+def result(sent=(), first_token_at=None, loads=(), ended_at=20.0, stream=True):
     """It arrived at 10 s."""
-    attempts = [[SimpleNamespace(sent_at=at, first_token_at=None)] for at in sent]
+    request = Request(stream=stream, arrived_at=10.0)
+    attempts = [[Leg(Cycle(request, (), at, None), "", Endpoint("a"))] for at in sent]
     for (leg,) in attempts:
         if first_token_at and leg.sent_at == max(at for at in sent if at < first_token_at):
             leg.first_token_at = first_token_at
-    request = Request(stream=stream, arrived_at=10.0)
-    return SimpleNamespace(request=request, attempts=attempts, load_waits=loads, ended_at=ended_at)
+    waits = [Wait(ADAPTER_LOAD, began_at, 99.0, until) for began_at, until in loads]
+    is_open = ended_at is None
+    return RequestResult(request, ended_at or 30.0, is_open, attempts=attempts, waits=waits)
 
 
 TIMES = {
-    "held": (flight([12], 13), {"router": 2, "prefill": 1, "decode": 7}),
-    "refused after a wait": (flight(), {"router": 10}),
-    "retried": (flight([10, 14], 15), {"retries": 4, "prefill": 1, "decode": 5}),
-    "loaded": (flight([10], 14, [(10, 13)]), {"adapter": 3, "prefill": 1, "decode": 6}),
-    "still loading": (flight([], None, [(11, None)], None), {"router": 1, "adapter": 19}),
-    "continued elsewhere": (flight([10, 15], 11), {"prefill": 1, "decode": 9}),
-    "not streamed": (flight([11], stream=False), {"router": 1, "server": 9}),
+    "held": (result([12], 13), {"router": 2, "prefill": 1, "decode": 7}),
+    "refused after a wait": (result(), {"router": 10}),
+    "retried": (result([10, 14], 15), {"retries": 4, "prefill": 1, "decode": 5}),
+    "loaded": (result([10], 14, [(10, 13)]), {"adapter": 3, "prefill": 1, "decode": 6}),
+    "still loading": (result([], None, [(11, None)], None), {"router": 1, "adapter": 19}),
+    "continued elsewhere": (result([10, 15], 11), {"prefill": 1, "decode": 9}),
+    "not streamed": (result([11], stream=False), {"router": 1, "server": 9}),
 }
 
 
 @pytest.mark.parametrize(("given", "seconds"), TIMES.values(), ids=TIMES)
 def test_the_stages_add_up_to_the_whole_time(given, seconds):
-    assert spent_ms(given, 30.0) == {stage: 1000 * each for stage, each in seconds.items()}
+    assert given.spent_ms() == {stage: 1000 * each for stage, each in seconds.items()}
 
 
 MISSES = {

@@ -4,7 +4,6 @@ import pytest
 
 from tests.harness import PROMPT, answers, config, hang, post, reply, until
 from warmroute.core import Refusal, Usage
-from warmroute.observe.targets import verdict
 from warmroute.testing import Router, endpoint, request
 
 # A first token within 1 s, and 0.1 s for each of the ten that follow. Numbers are seconds.
@@ -40,7 +39,7 @@ def test_a_request_is_judged_by_what_can_be_known(stream, steps, want):
             call.flight.error = "client_closed"
         else:
             router.advance(step)
-    assert verdict(call.flight, router.now) == want
+    assert call.flight.result(router.now).verdict == want
 
 
 def test_only_a_refusal_that_is_not_for_overload_blames_the_client():

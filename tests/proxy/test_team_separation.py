@@ -87,9 +87,7 @@ async def test_the_router_s_indexes_use_the_salt_that_the_engine_gets(lab, teams
     server = await lab.scripted()
     router = await lab.router(server, teams_file=teams(), config=config)
     salts = []
-    router.runtime.request_log.on_start.append(
-        lambda flight: salts.append(flight.request.cache_salt)
-    )
+    router.runtime.request_log.on_start.append(lambda request: salts.append(request.cache_salt))
     for own in (None, "", "a/b@" * 99, "\ud800"):
         got = (await sent(router, server, "a", PROMPT | {"cache_salt": own})).json["cache_salt"]
         assert got == salts[-1] and got.isalnum() and len(got) <= 128  # As vLLM demands.

@@ -100,7 +100,7 @@ async def listing(lab, owner="vllm", script=None, **parents):
 
 def started(router):
     requests = []
-    router.runtime.request_log.on_start.append(lambda flight: requests.append(flight.request))
+    router.runtime.request_log.on_start.append(requests.append)
     return requests
 
 

@@ -7,7 +7,7 @@ from warmroute.core.admission.team_limits import TeamLimits, Ticket
 from warmroute.core.api.team import Team
 from warmroute.core.fleet.context_limits import BYTES_PER_TOKEN
 from warmroute.core.lifecycle.lifecycle import RequestLifecycle
-from warmroute.core.lifecycle.tokens import estimate_prompt, tokens_of
+from warmroute.core.lifecycle.result import RequestResult, estimate_prompt
 
 
 def check_countable(team: Team, request: Request) -> None:
@@ -23,11 +23,11 @@ def check_countable(team: Team, request: Request) -> None:
 class Charges:
     def __init__(self, limits: TeamLimits) -> None:
         self._limits = limits
-        self._open: dict[RequestLifecycle, Ticket] = {}
+        self._open: dict[Request, tuple[RequestLifecycle, Ticket]] = {}
 
-    def admit(self, flight: RequestLifecycle, now: float) -> None:
+    def admit(self, lifecycle: RequestLifecycle, now: float) -> None:
         """Raises Refusal."""
-        request = flight.request
+        request = lifecycle.request
         prompt = estimate_prompt(request)
         output = request.max_output_tokens if request.generates else 0
         if request.generates and not request.prompts:  # The config leaves its body unread.
@@ -35,16 +35,16 @@ class Charges:
         elif output:
             output *= len(request.prompts)
         if ticket := self._limits.admit(request.team, prompt, output, now):
-            self._open[flight] = ticket
+            self._open[request] = lifecycle, ticket
 
     def follow_streams(self, now: float) -> None:
         """From a timer, which spares every chunk the work."""
-        for flight, ticket in self._open.items():
-            if flight.leg:
-                self._limits.streamed(ticket, flight.leg.progress.events, now)
+        for lifecycle, ticket in self._open.values():
+            if lifecycle.leg:
+                self._limits.streamed(ticket, lifecycle.leg.progress.events, now)
 
-    def settle(self, flight: RequestLifecycle) -> None:
-        if ticket := self._open.pop(flight, None):
-            used = tokens_of(flight)
+    def settle(self, result: RequestResult) -> None:
+        if admitted := self._open.pop(result.request, None):
+            (_, ticket), used = admitted, result.tokens()
             exact = used.prompt > 0 and not used.estimated
             self._limits.settle(ticket, used.prompt, used.output, monotonic(), exact)

@@ -61,7 +61,7 @@ class RequestHandler:
         self._permissions = Permissions(shared.dispatcher)
         self._shared, self._dispatcher, self._readiness = shared, shared.dispatcher, readiness
         shared.dispatcher.fleet.honours = weights.honours
-        self.refusals = EarlyRefusals(shared.dispatcher, shared.request_log, shared.telemetry.usage)
+        self.refusals = EarlyRefusals(shared.request_log, shared.telemetry.usage)
         self._backend_key = settings.backend_key
         self.engine_key = None if self.keys else EngineKey(settings, shared.dispatcher.fleet)
         self._depth, self._max_values = settings.max_json_depth, settings.max_json_values

@@ -3,7 +3,7 @@
 import msgspec
 
 from warmroute.core import Leg
-from warmroute.core.lifecycle.tokens import estimate_prompt
+from warmroute.core.lifecycle.result import estimate_prompt
 from warmroute.front.budget import HeldBody
 from warmroute.wire import hidden_usage, weights
 from warmroute.wire.apis import Api

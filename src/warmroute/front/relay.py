@@ -14,7 +14,6 @@ from warmroute.core.api.faults import Fault
 from warmroute.core.fleet.health import TRIAL_EVENTS
 from warmroute.core.lifecycle.lifecycle import Front, RequestLifecycle, refusal_for
 from warmroute.core.lifecycle.phases import REPLYING
-from warmroute.core.lifecycle.tokens import Tokens, tokens_of
 from warmroute.front import outgoing
 from warmroute.front.budget import HeldBody
 from warmroute.front.first_chunk import FirstChunkBuffer
@@ -125,11 +124,6 @@ class Relay:
     def held_back(self) -> bytes:
         """What the client is still owed of a stream that has failed."""
         return self._usage_stripper.held if self._usage_stripper else b""
-
-    @property
-    def tokens(self) -> Tokens:
-        """What the request used, once it has ended."""
-        return tokens_of(self.flight)
 
     def start(self, front: Front, preparing: asyncio.Task[None] | None) -> None:
         """Places the request in this turn, or after `preparing`, which may be tokenising it."""
@@ -567,8 +561,8 @@ class Relay:
         self._shared.turn.accounting.add(self._account)
 
     def _account(self) -> None:
-        error = self.flight.error
-        verdict = self._shared.request_log.ended(self.flight, error)
-        if error and (self.flight.refused_cycle or error in _NOWHERE_TO_GO):
+        result = self.flight.result(monotonic())
+        self._shared.request_log.ended(self.flight, result)
+        if result.error and (result.refused_cycle or result.error in _NOWHERE_TO_GO):
             self._shared.telemetry.scheduling.failed(self._stats)
-        self._stats.ended(self.flight, self._began_at, self.relayed_bytes, error, verdict)
+        self._stats.ended(self.flight, result, self.relayed_bytes)

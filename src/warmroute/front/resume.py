@@ -161,7 +161,7 @@ class Resumption:
     def completed_by(self, end: bytes) -> None:
         """The router wrote the last events itself, so no leg has reported their counts."""
         self.count("completed")
-        self._flight.sent_leg.usage = read_usage(end)
+        self._flight.whole_usage = read_usage(end)
 
     def rule_out(self, obstacle: CannotContinue) -> None:
         self._obstacle = self._obstacle or obstacle.with_traceback(None)
@@ -184,14 +184,13 @@ class Resumption:
         self._flight.continuations += (outcome,)
 
     def end(self, last_leg: Leg) -> None:
-        """The policy has learnt from the last leg by now. In the record it is the whole answer."""
+        """The last leg's server took the text so far for prompt, so its counts are corrected."""
         if self.cut:
             self.count("client_closed")
         self.kept.release()
         if seam := self._seam:
-            last_leg.first_token_at = self.first_leg.first_token_at
             _, output, cached = last_leg.usage
-            last_leg.usage = Usage(
+            self._flight.whole_usage = Usage(
                 seam.prompt_tokens,
                 None if output is None else seam.output_tokens + output,
                 None if cached is None else min(cached, seam.prompt_tokens),

@@ -85,7 +85,6 @@ class Call:
         fault = world.fault_for_request(leg.endpoint) if world.faults else None
         world.jobs[leg] = job = Job((self, leg, fault), adapter, blocks, prompt, output)
         if leg.stage == "decode":
-            self.record.endpoint = leg.endpoint.name
             style = world.text_rng.random()
             if world.clients.stream:
                 leg.progress = Stream(job, engine.spec.tokens_per_event, style)
@@ -123,12 +122,12 @@ class Call:
         if refusal.code == "plugin_failed":
             raise refusal
         self.record.refusal = refusal.reason or refusal.code
-        self._may_have_ended()
+        self._end()
 
     # What the servers do
 
     def first_token(self, leg: Leg, job: CallJob) -> None:
-        if self.record.first_token_at is None:
+        if self.record.first_token_at is None and not self._relayed:
             if not job.prefilled:
                 self.record.cached_tokens = job.cached_tokens
             if leg.stage == "decode":
@@ -166,10 +165,9 @@ class Call:
             self._show(leg)
         else:
             self.flight.respond(200, world.now)
-        self.record.finished_at = world.now
         is_given = world.clients.usage or not world.clients.stream
         self.flight.finish(200, world.now, usage if is_given else NO_USAGE)
-        self._may_have_ended()
+        self._end()
 
     def fail(self, leg: Leg, fault: Fault) -> None:
         if leg not in self.world.jobs:
@@ -205,7 +203,7 @@ class Call:
             flight.helped(leg, Outcome.REJECTED, now)
         elif flight.respond(status, now) is not None:
             flight.finish(status, now)
-            self._may_have_ended()
+            self._end()
 
     # What the client gets
 
@@ -224,8 +222,6 @@ class Call:
         if self._shown is leg:
             return
         self._shown, flight, now = leg, self.flight, self.world.now
-        if self.record.first_token_at is None:
-            self.record.first_token_at = now
         flight.can_resume = _always
         flight.respond(200, now)
         flight.first_token(now)
@@ -234,7 +230,16 @@ class Call:
         if not self.flight.over:
             self.record.refusal = "client_timeout"
             self.flight.cancel(self.world.now)
-            self._may_have_ended()
+            self._end()
+
+    def _end(self) -> None:
+        """The record already has what only the engine knows, such as a whole reply's TTFT."""
+        result, record = self.flight.result(self.world.now), self.record
+        record.endpoint = result.leg.endpoint.name if result.leg else ""
+        record.finished_at = result.until if result.answered else None
+        if result.request.stream:
+            record.first_token_at = result.first_token_at
+        self._may_have_ended()
 
     def _may_have_ended(self) -> None:
         """The flight may be in the middle of a step, so it is asked afterwards."""

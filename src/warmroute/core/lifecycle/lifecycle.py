@@ -32,6 +32,7 @@ from warmroute.core.lifecycle.phases import (
     IllegalMove,
     Phase,
 )
+from warmroute.core.lifecycle.result import RequestResult
 from warmroute.core.lifecycle.split import SplitLegs, helper_failure
 
 # Enough for each server of a split request, and for several that turn out unable to load.
@@ -76,6 +77,7 @@ class RequestLifecycle:
         "refused_for_client",
         "request",
         "waits",
+        "whole_usage",
     )
 
     def __init__(self, dispatcher: Dispatcher, request: Request, front: Front) -> None:
@@ -91,6 +93,8 @@ class RequestLifecycle:
         self.ended_at: float | None = None
         # How each cut in its stream came out, also in the front end's words.
         self.continuations: tuple[str, ...] = ()
+        # The counts of a stream that was cut, which no one leg has.
+        self.whole_usage: Usage | None = None
         # Its waits in the router, oldest first. `Admission` writes them.
         self.waits: tuple[Wait, ...] = ()
         # A front end sets this to hear of each wait as it begins.
@@ -125,6 +129,22 @@ class RequestLifecycle:
     @property
     def load_waits(self) -> list[tuple[float, float | None]]:
         return [(w.began_at, w.ended_at) for w in self.waits if w.reason == ADAPTER_LOAD]
+
+    def result(self, now: float) -> RequestResult:
+        """How it went. `now` matters only while it is open."""
+        ended_at = self.ended_at
+        return RequestResult(
+            self.request,
+            now if ended_at is None else ended_at,
+            ended_at is None,
+            self.error,
+            self.refused_for_client,
+            self.attempts,
+            self.refused_cycle,
+            self.waits,
+            self.continuations,
+            self.whole_usage,
+        )
 
     def start(self, now: float, arrived_at: float | None = None) -> None:
         """`arrived_at` is earlier than `now` if the prompt was tokenised first."""

@@ -7,10 +7,9 @@ from time import monotonic
 from prometheus_client.metrics_core import CounterMetricFamily, Metric
 
 from warmroute.config.adapters import Catalog
-from warmroute.core import Outcome
 from warmroute.core.adapters import AdapterStatus, Controller, Result, VersionStatus
 from warmroute.core.fleet.models import unversioned_name
-from warmroute.core.lifecycle.lifecycle import RequestLifecycle
+from warmroute.core.lifecycle.result import RequestResult
 from warmroute.observe.metrics.plugin_metrics import counter
 from warmroute.observe.requests.request_log import Facts, version_of
 
@@ -25,10 +24,10 @@ class AdapterReport:
         # By engine-side name.
         self._answers: Counter[str] = Counter()
 
-    def count(self, flight: RequestLifecycle) -> None:
+    def count(self, result: RequestResult) -> None:
         """For each request that has ended."""
-        request, answers = flight.request, self._answers
-        if request.catalog_name and flight.leg and flight.leg.outcome is Outcome.DONE:
+        request, answers = result.request, self._answers
+        if request.catalog_name and result.answered:
             answers[request.model] = answers.pop(request.model, 0) + 1
             if len(answers) > MAX_VERSIONS:
                 del answers[next(iter(answers))]

@@ -7,9 +7,9 @@ To add a family, declare it on `LAYOUT` and add to it in `ModelStats`. To add a 
 from collections.abc import Iterator
 from time import monotonic
 
-from warmroute.core import Outcome
 from warmroute.core.lifecycle.dispatcher import Dispatcher
 from warmroute.core.lifecycle.lifecycle import RequestLifecycle
+from warmroute.core.lifecycle.result import RequestResult
 from warmroute.observe.metrics.plugin_metrics import PREFIX
 from warmroute.observe.metrics.series import (
     OTHER,
@@ -21,7 +21,6 @@ from warmroute.observe.metrics.series import (
     Split,
     Tally,
 )
-from warmroute.observe.targets import Verdict, verdict
 
 LABELS = ("model_name", "target_model_name")
 # Room for 2,000 adapters, each under its own name and an alias. A series prints about 20 KB.
@@ -74,41 +73,32 @@ class ModelStats(Series):
         # Those of them that have been counted as misses.
         self.overdue: set[RequestLifecycle] = set()
 
-    def began(self, flight: RequestLifecycle) -> None:
+    def began(self, lifecycle: RequestLifecycle) -> None:
         self.requests += 1
-        self.open.add(flight)
+        self.open.add(lifecycle)
         _REQUESTS.add(self, 1)
-        _REQUEST_BYTES.add(self, flight.request.size)
+        _REQUEST_BYTES.add(self, lifecycle.request.size)
 
     def count_overdue(self, now: float) -> None:
         """Or a frozen fleet would miss nothing for as long as its clients wait."""
-        for flight in self.open - self.overdue:
-            if verdict(flight, now):
-                self.overdue.add(flight)
+        for lifecycle in self.open - self.overdue:
+            if lifecycle.result(now).verdict == "missed":
+                self.overdue.add(lifecycle)
                 _TARGETS.add(self, "missed")
 
-    def ended(
-        self,
-        flight: RequestLifecycle,
-        began_at: float,
-        size: int,
-        error: str,
-        outcome: Verdict | None,
-    ) -> None:
-        self.open.discard(flight)
-        if flight in self.overdue:
-            self.overdue.remove(flight)
-        elif outcome:
-            _TARGETS.add(self, outcome)
-        leg = flight.leg
-        if error:
-            _ERRORS.add(self, error)
-        if leg is None or leg.outcome is not Outcome.DONE or leg.finished_at is None:
+    def ended(self, lifecycle: RequestLifecycle, result: RequestResult, reply_bytes: int) -> None:
+        self.open.discard(lifecycle)
+        if lifecycle in self.overdue:
+            self.overdue.remove(lifecycle)
+        elif result.verdict:
+            _TARGETS.add(self, result.verdict)
+        if result.error:
+            _ERRORS.add(self, result.error)
+        if not result.answered or (seconds := result.duration_seconds) is None:
             return
-        seconds = leg.finished_at - began_at
         _DURATION.add(self, seconds)
-        _RESPONSE_BYTES.add(self, size)
-        prompt, output, cached = leg.usage
+        _RESPONSE_BYTES.add(self, reply_bytes)
+        prompt, output, cached = result.usage
         if prompt is not None:
             _INPUT.add(self, prompt)
         if cached is not None:
@@ -116,10 +106,10 @@ class ModelStats(Series):
         if output:
             _OUTPUT.add(self, output)
             _NTPOT.add(self, seconds / output)
-        if leg.first_token_at is not None:
-            _TTFT.add(self, leg.first_token_at - began_at)
-            if (tokens := leg.output_tokens) > 1:
-                _TPOT.add(self, (leg.finished_at - leg.first_token_at) / (tokens - 1))
+        if result.ttft_seconds is not None:
+            _TTFT.add(self, result.ttft_seconds)
+        if result.tpot_seconds is not None:
+            _TPOT.add(self, result.tpot_seconds)
 
 
 def is_label(text: str) -> bool:

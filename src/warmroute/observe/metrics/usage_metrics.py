@@ -5,8 +5,7 @@ from collections.abc import Iterator
 
 from prometheus_client.metrics_core import Metric
 
-from warmroute.core.lifecycle.lifecycle import RequestLifecycle
-from warmroute.core.lifecycle.tokens import NO_TOKENS, tokens_of
+from warmroute.core.lifecycle.result import NO_TOKENS, RequestResult
 from warmroute.observe.metrics.plugin_metrics import counter
 from warmroute.observe.metrics.request_metrics import is_label
 from warmroute.observe.metrics.series import OTHER
@@ -24,9 +23,9 @@ class UsageMetrics:
         # One count for each of `_KINDS`, by team, model and whether they are estimates.
         self._tokens: dict[tuple[str, str, bool], list[int]] = {}
 
-    def ended(self, flight: RequestLifecycle) -> None:
-        request, tokens = flight.request, tokens_of(flight)
-        self.requests[request.team, flight.error or "done"] += 1
+    def ended(self, result: RequestResult) -> None:
+        request, tokens = result.request, result.tokens()
+        self.requests[request.team, result.error or "done"] += 1
         if tokens == NO_TOKENS:
             return
         model = request.client_model or request.catalog_name or request.model

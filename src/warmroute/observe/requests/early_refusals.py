@@ -8,12 +8,9 @@ import secrets
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from time import monotonic
-from typing import cast
 
 from warmroute.core import Refusal, Request
-from warmroute.core.lifecycle.dispatcher import Dispatcher
-from warmroute.core.lifecycle.lifecycle import Front, RequestLifecycle
-from warmroute.observe.grades import Grade
+from warmroute.core.lifecycle.result import Grade, RequestResult
 from warmroute.observe.metrics.usage_metrics import UsageMetrics
 from warmroute.observe.requests.request_log import Facts, RequestLog, log_entry
 
@@ -21,8 +18,6 @@ from warmroute.observe.requests.request_log import Facts, RequestLog, log_entry
 # which the traffic of a single busy server exceeds.
 LINES_PER_SECOND, BURST_LINES = 10.0, 100.0
 MAX_TEXT_BYTES = 256
-# Stands for the front end of a flight that ends before it starts.
-_NO_FRONT = cast(Front, None)
 
 
 @dataclass(slots=True)
@@ -34,12 +29,10 @@ class _Allowance:
 
 
 class EarlyRefusals:
-    def __init__(
-        self, dispatcher: Dispatcher, request_log: RequestLog, usage: UsageMetrics
-    ) -> None:
+    def __init__(self, request_log: RequestLog, usage: UsageMetrics) -> None:
         # Set if there is an access log.
         self.write: Callable[[Facts], None] | None = None
-        self._dispatcher, self._request_log, self._usage = dispatcher, request_log, usage
+        self._request_log, self._usage = request_log, usage
         self._allowances: dict[tuple[str, str], _Allowance] = {}
 
     def add(self, refusal: Refusal, target: bytes, given: Mapping[bytes, bytes], team: str) -> str:
@@ -63,13 +56,13 @@ class EarlyRefusals:
             return request_id
         request = Request(request_id)
         request.arrived_at, request.team, request.runs_model = now, team, False
-        flight = RequestLifecycle(self._dispatcher, request, _NO_FRONT)
-        flight.cancel(now)
-        flight.error, flight.refused_for_client = refusal.code, refusal.blames_client
-        self._request_log.refused(flight)
+        result = RequestResult(
+            request, now, error=refusal.code, refused_for_client=refusal.blames_client
+        )
+        self._request_log.refused(result)
         if self.write:
             more = {"status": refusal.status, "path": _text(path), "skipped": allowance.skipped}
-            self.write(log_entry(flight) | more)
+            self.write(log_entry(result) | more)
         allowance.lines -= 1
         allowance.skipped = 0
         return request_id

@@ -16,11 +16,11 @@ from typing import Any
 import msgspec
 
 from warmroute.config.settings import Recording
-from warmroute.core import Media
+from warmroute.core import Media, Request
 from warmroute.core.api import hashing
 from warmroute.core.fleet.pools import role_of
 from warmroute.core.lifecycle.dispatcher import Dispatcher
-from warmroute.core.lifecycle.lifecycle import RequestLifecycle
+from warmroute.core.lifecycle.result import RequestResult
 from warmroute.core.prediction.speeds import learned_speeds
 from warmroute.core.prediction.timing import SEQUENCE_TOKENS
 from warmroute.observe.line_file import LineFile
@@ -57,14 +57,14 @@ class Recorder:
     def __init__(self, recording: Recording, dispatcher: Dispatcher) -> None:
         self.file = LineFile(recording.descriptor, "recording", recording.max_bytes)
         self._recording = recording
-        self._open: dict[RequestLifecycle, dict[str, Any]] = {}
+        self._open: dict[Request, dict[str, Any]] = {}
         self._last_answer = 1
         self._dispatcher = dispatcher
         self._targets: deque[tuple[float, float]] = deque(maxlen=TARGET_REQUESTS)
         self._setup_at = monotonic()
 
-    def started(self, flight: RequestLifecycle) -> None:
-        request, key = flight.request, self._recording.key
+    def started(self, request: Request) -> None:
+        key = self._recording.key
         data = b"".join(
             (part.digest * MEDIA_TOKENS)[: MEDIA_TOKENS * 4] if isinstance(part, Media) else part
             for prompt in request.prompts
@@ -75,22 +75,22 @@ class Recorder:
         root = hashing.root(request.model, request.cache_salt)
         chain = hashing.chain(data, root, BLOCK_TOKENS * 4, len(data))
         keyed = (blake2b(block.to_bytes(8), key=key, digest_size=6).digest() for block in chain)
-        self._open[flight] = {
+        self._open[request] = {
             "timestamp": round((monotonic() - self._recording.began_at) * 1000, 3),
             "input_length": -(-len(data) // 4),
             "hash_ids": [*map(int.from_bytes, keyed)],
         }
 
-    def ended(self, flight: RequestLifecycle) -> None:
+    def ended(self, result: RequestResult) -> None:
         """A request that the router refused was demand too, and gets the last answer's length."""
-        row, leg = self._open.pop(flight, None), flight.leg
-        answer = leg and leg.output_tokens
-        if row and not flight.error.startswith("4"):
-            self._last_answer = answer or self._last_answer
-            row |= {"adapter": flight.request.catalog_name or flight.request.adapter}
+        request = result.request
+        row = self._open.pop(request, None)
+        if row and not result.error.startswith("4"):
+            self._last_answer = result.output_tokens or self._last_answer
+            row |= {"adapter": request.catalog_name or request.adapter}
             row["output_length"] = self._last_answer
             self.file.write(row)
-            self._targets.append((flight.request.ttft_target, flight.request.tpot_target))
+            self._targets.append((request.ttft_target, request.tpot_target))
             if monotonic() - self._setup_at >= SETUP_SECONDS:
                 self._write_setup()
 

@@ -7,23 +7,21 @@ from dataclasses import dataclass
 from heapq import nlargest
 from itertools import chain, islice
 from time import monotonic, time
-from typing import Any
+from typing import Any, TypeVar
 
-from warmroute.core import Cycle, Leg, Producer
+from warmroute.core import Cycle, Leg, Producer, Request
 from warmroute.core.lifecycle.lifecycle import RequestLifecycle
-from warmroute.core.lifecycle.tokens import tokens_of
-from warmroute.observe.grades import Grade, grade
+from warmroute.core.lifecycle.result import Grade, RequestResult, Verdict
 from warmroute.observe.guard import guarded
-from warmroute.observe.targets import Verdict
-from warmroute.observe.timeline import spent_ms
 
 log = logging.getLogger(__name__)
 
+_T = TypeVar("_T")
 Facts = dict[str, Any]
 # A base model, a team, how the request went, and the error that ended it.
 Kind = tuple[str, str, Grade, Verdict | None, str]
 
-# As a share of the journal's size: the requests kept that were refused before routing.
+# As a share of the log's size: the requests kept that were refused before routing.
 REFUSED_SHARE = 0.1
 # The grades that each filter shows.
 SHOWN: dict[str, tuple[Grade, ...]] = {
@@ -47,61 +45,58 @@ class Search:
     # The name that it was sent with, or its base model's.
     model: str = ""
 
-    def matches(self, flight: RequestLifecycle, now: float) -> bool:
-        request, legs = flight.request, chain.from_iterable(flight.attempts)
+    def matches(self, result: RequestResult) -> bool:
+        request, legs = result.request, chain.from_iterable(result.attempts)
         models = ("", request.model, request.client_model, request.catalog_name, request.base_model)
         return (
             self.id in request.id
             and self.team in ("", request.team)
             and self.model in models
             and (not self.server or any(leg.endpoint.name == self.server for leg in legs))
-            and (not self.show or grade(flight, now)[0] in SHOWN[self.show])
+            and (not self.show or result.grade in SHOWN[self.show])
         )
 
 
 class RequestLog:
     def __init__(self, size: int) -> None:
         """It keeps the open requests, the last `size` that ended, and as many of each bad grade."""
-        self.on_start: list[Callable[[RequestLifecycle], None]] = []
-        self.on_end: list[Callable[[RequestLifecycle], None]] = []
+        self.on_start: list[Callable[[Request], None]] = []
+        self.on_end: list[Callable[[RequestResult], None]] = []
         self.open: dict[RequestLifecycle, None] = {}
         # The requests that have ended since its reader last cleared it.
         self.counts = defaultdict[Kind, int](int)
-        self._ring: deque[RequestLifecycle] = deque(maxlen=size)
+        self._ring: deque[RequestResult] = deque(maxlen=size)
         # Apart, so that a flood of bad keys pushes out nothing else.
         bad: tuple[Grade, ...] = ("failed", "slow", "abandoned", "rejected")
-        self._kept = {each: deque[RequestLifecycle](maxlen=size) for each in bad}
-        self._refused: deque[RequestLifecycle] = deque(maxlen=max(1, int(size * REFUSED_SHARE)))
+        self._kept = {each: deque[RequestResult](maxlen=size) for each in bad}
+        self._refused: deque[RequestResult] = deque(maxlen=max(1, int(size * REFUSED_SHARE)))
 
-    def refused(self, flight: RequestLifecycle) -> None:
+    def refused(self, result: RequestResult) -> None:
         """It was refused before routing. Its caller adds it to `counts`."""
-        self._refused.append(flight)
+        self._refused.append(result)
 
-    def started(self, flight: RequestLifecycle) -> None:
-        self.open[flight] = None
+    def started(self, lifecycle: RequestLifecycle) -> None:
+        self.open[lifecycle] = None
         if self.on_start:
-            _tell(self.on_start, flight)
+            _tell(self.on_start, lifecycle.request)
 
-    def ended(self, flight: RequestLifecycle, error: str) -> Verdict | None:
-        """Gives its verdict, so that the metrics need not work that out again."""
-        flight.error = error
-        self.open.pop(flight, None)
-        request, (how, verdict) = flight.request, grade(flight, 0.0)
-        self.counts[request.base_model, request.team, how, verdict, error] += 1
-        if how != "rejected":
-            self._ring.append(flight)
-        if how in self._kept:
-            self._kept[how].append(flight)
-        _tell(self.on_end, flight)
+    def ended(self, lifecycle: RequestLifecycle, result: RequestResult) -> None:
+        self.open.pop(lifecycle, None)
+        request, grade = result.request, result.grade
+        self.counts[request.base_model, request.team, grade, result.verdict, result.error] += 1
+        if grade != "rejected":
+            self._ring.append(result)
+        if grade in self._kept:
+            self._kept[grade].append(result)
+        _tell(self.on_end, result)
         # What is kept must be small, whatever the client sent.
         request.forget_prompt()
         request.headers, request.cache_salt = {}, ""
         request.model, request.client_model = request.model[:200], request.client_model[:200]
-        return verdict
 
     def find(self, request_id: str) -> Facts | None:
         """The latest of that id, since clients may repeat one."""
-        found = self._latest(1, lambda flight: flight.request.id == request_id, self._shelves(""))
+        found = self._latest(1, lambda result: result.request.id == request_id, self._shelves(""))
         return explain(found[0]) if found else None
 
     def recent(self, count: int) -> list[Facts]:
@@ -109,32 +104,28 @@ class RequestLog:
 
     def search(self, search: Search) -> list[Facts]:
         """Newest first."""
-        now, shelves = monotonic(), self._shelves(search.show)
-        found = self._latest(search.limit, lambda flight: search.matches(flight, now), shelves)
-        return [summary(flight) | _judged(flight, now) for flight in found]
+        found = self._latest(search.limit, search.matches, self._shelves(search.show))
+        return [summary(result) | _judged(result) for result in found]
 
-    def _shelves(self, show: str) -> list[Iterable[RequestLifecycle]]:
+    def _shelves(self, show: str) -> list[Iterable[RequestResult]]:
         """Where such requests can be, each newest first."""
         kept = [each for how, each in self._kept.items() if not show or how in SHOWN[show]]
-        ended = kept if show else [self._ring, *kept]
-        return [reversed(self.open), reversed(self._refused), *map(reversed, ended)]
+        ended, now = kept if show else [self._ring, *kept], monotonic()
+        so_far = (lifecycle.result(now) for lifecycle in reversed(self.open))
+        return [so_far, reversed(self._refused), *map(reversed, ended)]
 
     @staticmethod
     def _latest(
-        count: int,
-        matches: Callable[[RequestLifecycle], bool],
-        shelves: list[Iterable[RequestLifecycle]],
-    ) -> list[RequestLifecycle]:
-        found = {flight for shelf in shelves for flight in islice(filter(matches, shelf), count)}
-        return nlargest(count, found, key=lambda flight: flight.request.arrived_at or monotonic())
+        count: int, matches: Callable[[RequestResult], bool], shelves: list[Iterable[RequestResult]]
+    ) -> list[RequestResult]:
+        found = {result for shelf in shelves for result in islice(filter(matches, shelf), count)}
+        return nlargest(count, found, key=lambda result: result.request.arrived_at)
 
 
-def _tell(
-    listeners: Sequence[Callable[[RequestLifecycle], None]], flight: RequestLifecycle
-) -> None:
+def _tell(listeners: Sequence[Callable[[_T], None]], news: _T) -> None:
     for listener in listeners:
         try:
-            listener(flight)
+            listener(news)
         except Exception:
             # A fault in keeping records must not cost the client its reply.
             log.exception("recording a request failed")
@@ -145,66 +136,63 @@ def version_of(engine_name: str) -> str:
     return engine_name.rpartition("--wr")[2]
 
 
-def summary(flight: RequestLifecycle) -> Facts:
+def summary(result: RequestResult) -> Facts:
     """It has no prompt text, no header and no tenant."""
-    request, leg = flight.request, flight.leg
-    start = request.arrived_at or monotonic()
+    request, leg = result.request, result.leg
     facts: Facts = {
         "id": request.id,
-        "time": time() - (monotonic() - start),
+        "time": time() - (monotonic() - request.arrived_at),
         "model": request.model[:200],
         "client_model": request.client_model[:200] or None,
         "team": request.team or None,
         "priority": request.priority,
-        "outcome": flight.error or ("done" if flight.over else "open" if leg else "waiting"),
-        "retries": max(0, len(flight.attempts) - 1),
+        "outcome": result.error or ("done" if not result.is_open else "open" if leg else "waiting"),
+        "retries": max(0, len(result.attempts) - 1),
         "endpoint": leg.endpoint.name if leg else None,
     }
     if name := request.catalog_name:
         asked = facts["client_model"] if request.client_model != name else None
         facts |= {"model": name, "client_model": asked, "version": version_of(request.model)}
-    if flight.continuations:
-        facts["continuations"] = list(flight.continuations)
-    tokens = tokens_of(flight)
-    first_at, last_at = (leg.first_token_at, leg.finished_at) if leg else (None, None)
-    steps = (leg.output_tokens if leg else 0) - 1
+    if result.continuations:
+        facts["continuations"] = list(result.continuations)
+    tokens = result.tokens()
     return facts | {
-        "held_ms": _ms(start, flight.attempts[0][0].sent_at if flight.attempts else None),
-        "ttft_ms": _ms(start, first_at),
-        "tpot_ms": _ms(first_at, last_at, steps) if steps > 0 else None,
-        "duration_ms": _ms(start, last_at),
-        "prompt_tokens": tokens.prompt if flight.over else None,
-        "output_tokens": tokens.output if flight.over else None,
-        "cached_tokens": tokens.cached or (leg.usage.cached_tokens if leg else None),
+        "held_ms": milliseconds(result.held_seconds),
+        "ttft_ms": milliseconds(result.ttft_seconds),
+        "tpot_ms": milliseconds(result.tpot_seconds),
+        "duration_ms": milliseconds(result.duration_seconds),
+        "prompt_tokens": None if result.is_open else tokens.prompt,
+        "output_tokens": None if result.is_open else tokens.output,
+        "cached_tokens": tokens.cached or result.usage.cached_tokens,
         "tokens_estimated": tokens.estimated,
     }
 
 
-def log_entry(flight: RequestLifecycle) -> Facts:
+def log_entry(result: RequestResult) -> Facts:
     """The summary, which is flat so that a span can hold it, and each failed leg's fault."""
     faults = [
         {"endpoint": leg.endpoint.name, "stage": leg.stage, "fault": leg.fault.label}
-        for legs in flight.attempts
+        for legs in result.attempts
         for leg in legs
         if leg.fault
     ]
-    return summary(flight) | {"faults": faults}
+    return summary(result) | {"faults": faults}
 
 
-def explain(flight: RequestLifecycle) -> Facts:
-    facts, start = log_entry(flight), flight.request.arrived_at
-    request, now = flight.request, monotonic()
-    facts |= _judged(flight, now) | {
+def explain(result: RequestResult) -> Facts:
+    facts, start = log_entry(result), result.request.arrived_at
+    request = result.request
+    facts |= _judged(result) | {
         "adapter": request.catalog_name or request.adapter[:200] or None,
         "ttft_target_ms": request.ttft_target * 1000 or None,
         "tpot_target_ms": request.tpot_target * 1000 or None,
-        "spent_ms": spent_ms(flight, now),
+        "spent_ms": result.spent_ms(),
     }
     facts["predicted_ttft_ms"] = facts["predicted_cached_tokens"] = None
-    facts["attempts"] = [_attempt(legs[0].cycle, legs, start) for legs in flight.attempts]
-    if refused := flight.refused_cycle:
+    facts["attempts"] = [_attempt(legs[0].cycle, legs, start) for legs in result.attempts]
+    if refused := result.refused_cycle:
         facts["attempts"].append(_attempt(refused, (), start))
-    if leg := flight.leg:
+    if leg := result.leg:
         cycle, reader = leg.cycle, leg.cycle.prefill or leg.endpoint
         name = " > ".join(dict.fromkeys((reader.name, leg.endpoint.name)))
         reasons = cycle.results[leg.profile].picker.explain(cycle).get(name, {})
@@ -214,10 +202,9 @@ def explain(flight: RequestLifecycle) -> Facts:
     return facts
 
 
-def _judged(flight: RequestLifecycle, now: float) -> Facts:
-    how, verdict = grade(flight, now)
-    elapsed = _ms(flight.request.arrived_at or None, flight.ended_at or now)
-    return {"grade": how, "verdict": verdict, "elapsed_ms": elapsed}
+def _judged(result: RequestResult) -> Facts:
+    elapsed = milliseconds(result.until - result.request.arrived_at)
+    return {"grade": result.grade, "verdict": result.verdict, "elapsed_ms": elapsed}
 
 
 def _cached(cycle: Cycle) -> dict[str, int]:
@@ -258,10 +245,10 @@ def _leg(leg: Leg, start: float) -> Facts:
         "endpoint": leg.endpoint.name,
         "outcome": leg.outcome.value if leg.outcome else "open",
         "fault": leg.fault.label if leg.fault else None,
-        "picked_ms": _ms(start, leg.sent_at),
-        "ended_ms": _ms(start, leg.finished_at),
+        "picked_ms": milliseconds(leg.sent_at - start),
+        "ended_ms": None if leg.finished_at is None else milliseconds(leg.finished_at - start),
     }
 
 
-def _ms(start: float | None, end: float | None, over: int = 1) -> float | None:
-    return None if start is None or end is None else round((end - start) * 1000 / over, 1)
+def milliseconds(seconds: float | None) -> float | None:
+    return None if seconds is None else round(seconds * 1000, 1)

@@ -17,7 +17,7 @@ import msgspec
 
 from warmroute.config.tracing import Tracing
 from warmroute.core import Leg, Parameters, Plugin, Request
-from warmroute.core.lifecycle.lifecycle import RequestLifecycle
+from warmroute.core.lifecycle.result import RequestResult
 from warmroute.net.client import FetchError, Origin, fetch
 from warmroute.observe.requests.request_log import summary
 from warmroute.wire import headers
@@ -55,30 +55,30 @@ class Spans(Plugin):
         self._task.cancel()
         self._origin.close()
 
-    def started(self, flight: RequestLifecycle) -> None:
-        parent = _PARENT.match(flight.request.header("traceparent"))
+    def started(self, request: Request) -> None:
+        parent = _PARENT.match(request.header("traceparent"))
         trace = parent[1] if parent else secrets.token_hex(16)
         if parent and self._tracing.follows_parent:
             is_sampled = bool(int(parent[3], 16) & 1)
         else:  # By the id's random part, so that replicas agree.
             is_sampled = int(trace[-14:], 16) < self._tracing.sampled_share * 16**14
-        self._open[flight.request] = _Trace(trace, parent[2] if parent else "", is_sampled)
+        self._open[request] = _Trace(trace, parent[2] if parent else "", is_sampled)
 
     def on_send(self, leg: Leg) -> None:
         if trace := self._open.get(leg.cycle.request):
             leg.traceparent = f"00-{trace.id}-{secrets.token_hex(8)}-{trace.is_sampled:02x}"
 
-    def ended(self, flight: RequestLifecycle) -> None:
-        trace, parent, is_sampled = self._open.pop(flight.request)
+    def ended(self, result: RequestResult) -> None:
+        trace, parent, is_sampled = self._open.pop(result.request)
         if not is_sampled:
             return
-        facts = summary(flight)
+        facts = summary(result)
         start = facts.pop("time")
-        facts["continuations"] = ",".join(flight.continuations) or None
+        facts["continuations"] = ",".join(result.continuations) or None
         whole = _span(trace, parent, "warmroute.request", _SERVER, facts)
         self._waiting.append(whole | _times(start, start + (facts["duration_ms"] or 0) / 1000))
-        offset = start - flight.request.arrived_at
-        for leg in (leg for legs in flight.attempts for leg in legs):
+        offset = start - result.request.arrived_at
+        for leg in (leg for legs in result.attempts for leg in legs):
             said = {"endpoint": leg.endpoint.name, "outcome": leg.outcome and leg.outcome.value}
             span = _span(trace, whole["spanId"], f"warmroute.{leg.stage}", _CLIENT, said)
             span["spanId"] = leg.traceparent.split("-")[2]

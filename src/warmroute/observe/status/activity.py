@@ -5,11 +5,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from warmroute.core import Outcome
 from warmroute.core.lifecycle.dispatcher import Dispatcher
-from warmroute.core.lifecycle.lifecycle import RequestLifecycle
-from warmroute.observe.grades import grade
-from warmroute.observe.requests.request_log import Kind, RequestLog, summary
+from warmroute.core.lifecycle.result import RequestResult
+from warmroute.observe.requests.request_log import Kind, RequestLog, milliseconds
 
 # Requests in a report whose latency is read. Counts cover them all.
 SAMPLE = 100
@@ -51,7 +49,7 @@ class Report:
 class Activity:
     def __init__(self, request_log: RequestLog, dispatcher: Dispatcher) -> None:
         self._request_log, self._dispatcher = request_log, dispatcher
-        self._sample: deque[RequestLifecycle] = deque(maxlen=SAMPLE)
+        self._sample: deque[RequestResult] = deque(maxlen=SAMPLE)
         request_log.on_end.append(self._sample.append)
 
     def take(self, now: float) -> Report:
@@ -61,19 +59,23 @@ class Activity:
         report.timings = [timing for each in self._sample if (timing := _timing(each))]
         request_log.counts.clear()
         self._sample.clear()
-        for flight in request_log.open:
-            how, verdict = grade(flight, now)
-            if how == "stuck":
-                request, server = flight.request, flight.leg.endpoint.id if flight.leg else ""
-                report.stuck[Stuck(request.base_model, request.team, server, bool(verdict))] += 1
+        for lifecycle in request_log.open:
+            result = lifecycle.result(now)
+            if result.grade == "stuck":
+                request, server = result.request, result.leg.endpoint.id if result.leg else ""
+                has_target = result.verdict is not None
+                report.stuck[Stuck(request.base_model, request.team, server, has_target)] += 1
         return report
 
 
-def _timing(flight: RequestLifecycle) -> Timing | None:
-    if (leg := flight.leg) is None:
+def _timing(result: RequestResult) -> Timing | None:
+    if (leg := result.leg) is None:
         return None
-    row, prefiller = summary(flight), leg.cycle.prefill or leg.endpoint
-    cached = row["cached_tokens"] if leg.outcome is Outcome.DONE else None
     return Timing(
-        leg.endpoint.id, prefiller.id, row["ttft_ms"], row["tpot_ms"], row["prompt_tokens"], cached
+        leg.endpoint.id,
+        (leg.cycle.prefill or leg.endpoint).id,
+        milliseconds(result.ttft_seconds),
+        milliseconds(result.tpot_seconds),
+        result.tokens().prompt,
+        result.usage.cached_tokens if result.answered else None,
     )
