@@ -35,7 +35,7 @@ class Fleet:
         # The base model of each adapter in the catalog. None without a catalog.
         self._catalog: Mapping[str, str] | None = None
         self._leaving: list[Endpoint] = []
-        self.pools = self.groups = ModelPools()
+        self.pools = ModelPools()
         self.health = Health(self.endpoints, self._reindex)
 
     def add(self, endpoint: Endpoint) -> None:

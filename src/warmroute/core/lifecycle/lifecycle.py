@@ -154,7 +154,7 @@ class RequestLifecycle:
         request.arrived_at = now if arrived_at is None else arrived_at
         dispatcher.fleet.resolve(request)
         dispatcher.scheduler.announce(request)
-        group = dispatcher.fleet.groups.of(request)
+        group = dispatcher.fleet.pools.of(request)
         request.group = group.name
         group.retry_budget.earn()
         dispatcher.demand.arrived(request)
