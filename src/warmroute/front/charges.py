@@ -3,7 +3,7 @@
 from time import monotonic
 
 from warmroute.core import Refusal, Request
-from warmroute.core.admission.team_limits import TeamLimits, Ticket
+from warmroute.core.admission.team_limits import Reservation, TeamLimits
 from warmroute.core.api.team import Team
 from warmroute.core.fleet.context_limits import BYTES_PER_TOKEN
 from warmroute.core.lifecycle.lifecycle import RequestLifecycle
@@ -23,7 +23,7 @@ def check_countable(team: Team, request: Request) -> None:
 class Charges:
     def __init__(self, limits: TeamLimits) -> None:
         self._limits = limits
-        self._open: dict[Request, tuple[RequestLifecycle, Ticket]] = {}
+        self._open: dict[Request, tuple[RequestLifecycle, Reservation]] = {}
 
     def admit(self, lifecycle: RequestLifecycle, now: float) -> None:
         """Raises Refusal."""
@@ -34,17 +34,17 @@ class Charges:
             prompt = request.size // BYTES_PER_TOKEN
         elif output:
             output *= len(request.prompts)
-        if ticket := self._limits.admit(request.team, prompt, output, now):
-            self._open[request] = lifecycle, ticket
+        if reservation := self._limits.admit(request.team, prompt, output, now):
+            self._open[request] = lifecycle, reservation
 
     def follow_streams(self, now: float) -> None:
         """From a timer, which spares every chunk the work."""
-        for lifecycle, ticket in self._open.values():
+        for lifecycle, reservation in self._open.values():
             if lifecycle.leg:
-                self._limits.streamed(ticket, lifecycle.leg.progress.events, now)
+                self._limits.streamed(reservation, lifecycle.leg.progress.events, now)
 
     def settle(self, result: RequestResult) -> None:
         if admitted := self._open.pop(result.request, None):
-            (_, ticket), used = admitted, result.tokens()
+            (_, reservation), used = admitted, result.tokens()
             exact = used.prompt > 0 and not used.estimated
-            self._limits.settle(ticket, used.prompt, used.output, monotonic(), exact)
+            self._limits.settle(reservation, used.prompt, used.output, monotonic(), exact)

@@ -55,19 +55,19 @@ def served_a_minute(replicas, shape, linked=True, minutes=4):
     def ask(now, one):
         prompt, limit, output = shape(rng)
         try:  # Four bytes a token is a third too low for these prompts.
-            ticket = one.limits.admit("a", prompt * 0.67, limit, now)
+            reservation = one.limits.admit("a", prompt * 0.67, limit, now)
         except Refusal:
             return
         served[int(now // 60)] += prompt
-        at(now + 0.5, answer, one, ticket, prompt, output, 0)
+        at(now + 0.5, answer, one, reservation, prompt, output, 0)
 
-    def answer(now, one, ticket, prompt, output, sent):
+    def answer(now, one, reservation, prompt, output, sent):
         served[int(now // 60)] += (more := min(25, output - sent))
         if sent + more == output:
-            one.limits.settle(ticket, prompt, output, now, exact=True)
+            one.limits.settle(reservation, prompt, output, now, exact=True)
         else:
-            one.limits.streamed(ticket, sent + more, now)
-            at(now + 0.5, answer, one, ticket, prompt, output, sent + more)
+            one.limits.streamed(reservation, sent + more, now)
+            at(now + 0.5, answer, one, reservation, prompt, output, sent + more)
 
     def deliver(now, message):
         for each in replicas:
@@ -136,11 +136,11 @@ def test_a_request_that_used_nothing_is_given_back():
 
 def test_a_stream_is_charged_while_it_runs_and_not_again_at_its_end():
     one, two = limits(), limits()
-    ticket = one.admit("a", 0, 100, 0)
-    one.streamed(ticket, 15_000, 0)
+    reservation = one.admit("a", 0, 100, 0)
+    one.streamed(reservation, 15_000, 0)
     assert wait_for(one, 0) == 10
-    two.streamed(ticket := two.admit("a", 0, 100, 0), 15_000, 0)
-    two.settle(ticket, 0, 15_000, 0, exact=True)
+    two.streamed(reservation := two.admit("a", 0, 100, 0), 15_000, 0)
+    two.settle(reservation, 0, 15_000, 0, exact=True)
     assert wait_for(two, 0) == 10
 
 
@@ -150,10 +150,10 @@ def test_a_client_that_waits_as_told_is_admitted_whatever_open_requests_turn_out
     estimate, used, share
 ):
     one = limits()
-    ticket = one.admit("a", estimate, 0, 0)
+    reservation = one.admit("a", estimate, 0, 0)
     wait = wait_for(one, 0)
     assert (wait - 1) * 1000 < estimate - 5000 <= wait * 1000
-    one.settle(ticket, estimate, used, wait * share, exact=False)
+    one.settle(reservation, estimate, used, wait * share, exact=False)
     assert wait_for(one, wait + 1e-6) == 0
 
 
@@ -185,10 +185,10 @@ def test_a_debt_survives_a_reload_and_is_paid_at_the_new_rate():
 
 def test_open_requests_count_over_replicas_until_they_end_or_their_replica_dies():
     one, two = (replica(name, tokens_per_minute=0, max_open_requests=2) for name in "12")
-    ticket, _ = (one.limits.admit("a", 1, 1, 0) for _ in range(2))
+    reservation, _ = (one.limits.admit("a", 1, 1, 0) for _ in range(2))
     exchange(one, two)
     assert wait_for(two.limits, 0) == 1
-    one.limits.settle(ticket, 1, 1, 0, exact=True)
+    one.limits.settle(reservation, 1, 1, 0, exact=True)
     exchange(one, two)
     assert [wait_for(two.limits, 0) for _ in range(2)] == [0, 1]
     two.sharing.expire(two.now + 4)

@@ -106,7 +106,7 @@ class _Account:
 
 
 @dataclass(slots=True, eq=False)
-class Ticket:
+class Reservation:
     """An admitted request, until `TeamLimits.settle`."""
 
     account: _Account
@@ -136,7 +136,7 @@ class TeamLimits:
 
     def admit(
         self, name: str, prompt_tokens: float, max_output_tokens: int | None, now: float
-    ) -> Ticket | None:
+    ) -> Reservation | None:
         """None if the team has no limit. Raises Refusal.
 
         `max_output_tokens` is 0 if the request generates nothing, and None if it sets no limit.
@@ -158,24 +158,31 @@ class TeamLimits:
         account.open_here += 1
         account.start(prompt + output, now)
         self._news_of(account).admitted += prompt + output
-        return Ticket(account, prompt_tokens, stated, prompt, output)
+        return Reservation(account, prompt_tokens, stated, prompt, output)
 
-    def streamed(self, ticket: Ticket, output_tokens: int, now: float) -> None:
+    def streamed(self, reservation: Reservation, output_tokens: int, now: float) -> None:
         """Charges for what an open stream has produced beyond its estimate."""
-        if output_tokens > ticket.output:
-            self._correct(ticket.account, output_tokens - ticket.output, now)
-            ticket.output = output_tokens
+        if output_tokens > reservation.output:
+            self._correct(reservation.account, output_tokens - reservation.output, now)
+            reservation.output = output_tokens
 
     def settle(
-        self, ticket: Ticket, prompt_tokens: float, output_tokens: float, now: float, exact: bool
+        self,
+        reservation: Reservation,
+        prompt_tokens: float,
+        output_tokens: float,
+        now: float,
+        exact: bool,
     ) -> None:
         """Call it once. Later estimates learn from the counts if they are `exact`."""
-        account = ticket.account
+        account = reservation.account
         account.open_here -= 1
-        self._correct(account, prompt_tokens + output_tokens - ticket.prompt - ticket.output, now)
+        self._correct(
+            account, prompt_tokens + output_tokens - reservation.prompt - reservation.output, now
+        )
         if exact:
-            account.prompt_ratio.learn(prompt_tokens, ticket.suggested_prompt)
-            account.output_ratio.learn(output_tokens, ticket.suggested_output)
+            account.prompt_ratio.learn(prompt_tokens, reservation.suggested_prompt)
+            account.output_ratio.learn(output_tokens, reservation.suggested_output)
 
     # Between peers
 
