@@ -5,7 +5,7 @@ from typing import NamedTuple
 from warmroute.core.api.records import Endpoint
 
 
-class PrefixMatch(NamedTuple):
+class CacheMatch(NamedTuple):
     # Leading blocks of the prompt that each endpoint holds. Endpoints with none are absent.
     blocks: dict[Endpoint, int]
     total_blocks: int

@@ -4,7 +4,7 @@ from itertools import islice
 
 import msgspec
 
-from warmroute.core.api.cache_match import PrefixMatch
+from warmroute.core.api.cache_match import CacheMatch
 from warmroute.core.api.records import Endpoint
 from warmroute.core.prediction.adapter_slots import Placement
 from warmroute.core.prediction.load import ModelGroup, ServerLoad
@@ -55,7 +55,7 @@ class Estimator:
         self,
         group: ModelGroup,
         prompt: int,
-        match: PrefixMatch,
+        match: CacheMatch,
         adapter: str,
         placements: dict[Endpoint, Placement],
     ) -> None:

@@ -7,7 +7,7 @@ from pydantic import Field, model_validator
 
 from warmroute.core import Cycle, Endpoint, Leg, Outcome, Parameters, PluginMetric, Wiring
 from warmroute.core.api import hashing
-from warmroute.core.api.cache_match import PrefixMatch
+from warmroute.core.api.cache_match import CacheMatch
 from warmroute.plugins.prefix.prefix_index import PrefixIndex
 from warmroute.plugins.prefix.source import BY_SERVER, PrefixSource, index_size
 from warmroute.plugins.prefix.tokens import BYTES_PER_TOKEN, TokenEstimate
@@ -70,7 +70,7 @@ class ApproxPrefixCache(PrefixSource, type="approx-prefix-cache-producer"):
             self.index, self.accuracy = old.index, old.accuracy
             self.corrections = old.corrections if self.params.auto_tune else {}
 
-    def produce(self, cycle: Cycle) -> PrefixMatch:
+    def produce(self, cycle: Cycle) -> CacheMatch:
         chains, size = self._chains(cycle), self.block_tokens
         if cycle.request.token_ids:  # Our blocks are bytes of text; readers count real tokens.
             tokens = self._tokens.tokens(cycle.request)
@@ -79,11 +79,11 @@ class ApproxPrefixCache(PrefixSource, type="approx-prefix-cache-producer"):
             chain = chains[0]
             matched = self.index.match(chain)
             deepest = chain[max(matched.values()) - 1] if matched else 0
-            return PrefixMatch(matched, len(chain), size, deepest)
+            return CacheMatch(matched, len(chain), size, deepest)
         blocks: Counter[Endpoint] = Counter()
         for chain in chains:
             blocks.update(self.index.match(chain))
-        return PrefixMatch(blocks, sum(map(len, chains)), size)
+        return CacheMatch(blocks, sum(map(len, chains)), size)
 
     def on_send(self, leg: Leg) -> None:
         cycle, endpoint = leg.cycle, leg.endpoint

@@ -10,7 +10,7 @@ from pydantic import Field, model_validator
 
 from warmroute.core import Cycle, Endpoint, Hold, Leg, Parameters, Request, Wiring
 from warmroute.core.api import hashing
-from warmroute.core.api.cache_match import PrefixMatch
+from warmroute.core.api.cache_match import CacheMatch
 from warmroute.plugins.prefix.source import PrefixSource
 from warmroute.plugins.prefix.tokens import BYTES_PER_TOKEN, TokenEstimate
 
@@ -68,19 +68,19 @@ class BurstPrefixCache(PrefixSource, type="burst-prefix-cache-producer"):
         # By model, since each has servers of its own.
         self._open: dict[str, _Batch] = {}
 
-    def produce(self, cycle: Cycle) -> PrefixMatch:
+    def produce(self, cycle: Cycle) -> CacheMatch:
         request, size = cycle.request, self.params.block_size_tokens
         batch: _Batch | None = request.derived.get(self) or self._join(cycle)
         if batch is None or request not in batch.chains:
-            return PrefixMatch({}, 0, size)
+            return CacheMatch({}, 0, size)
         blocks = len(batch.chains[request])
         if cycle.now < batch.closes_at:
             cycle.hold = Hold(batch.closes_at)
-            return PrefixMatch({}, blocks, size)
+            return CacheMatch({}, blocks, size)
         if batch.homes is None:
             batch.homes = _assign(batch.chains, cycle.candidates, self.params)
         home = batch.homes.get(request)
-        return PrefixMatch({home: blocks} if home else {}, blocks, size)
+        return CacheMatch({home: blocks} if home else {}, blocks, size)
 
     def on_send(self, leg: Leg) -> None:
         if batch := leg.cycle.request.derived.get(self):

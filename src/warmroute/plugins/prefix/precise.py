@@ -6,7 +6,7 @@ from typing import NamedTuple, Self
 
 from warmroute.core import Cycle, Endpoint, Leg, Outcome, PluginMetric, Wiring
 from warmroute.core.api import hashing
-from warmroute.core.api.cache_match import PrefixMatch
+from warmroute.core.api.cache_match import CacheMatch
 from warmroute.plugins.prefix.approx import ApproxPrefixCache
 from warmroute.plugins.prefix.known_caches import KnownCaches
 from warmroute.plugins.prefix.precise_params import PreciseParams
@@ -56,7 +56,7 @@ class PrecisePrefixCache(PrefixSource, type="precise-prefix-cache-producer"):
     def inherit(self, old: Self) -> None:
         self.caches, self.fallbacks, self.accuracy = old.caches, old.fallbacks, old.accuracy
 
-    def produce(self, cycle: Cycle) -> PrefixMatch:
+    def produce(self, cycle: Cycle) -> CacheMatch:
         request, servers = cycle.request, self.caches.servers
         if not request.token_ids or not (sizes := self._block_sizes()):
             return self._estimate.of(cycle)
@@ -76,7 +76,7 @@ class PrecisePrefixCache(PrefixSource, type="precise-prefix-cache-producer"):
             held[endpoint] = max(held[endpoint], min(blocks, total))
             worth[endpoint] = max(worth[endpoint], min(blocks, total))
         cycle.data[self, _Detail] = _Detail(+held, unsure)
-        return PrefixMatch(+worth, total, unit, deepest)
+        return CacheMatch(+worth, total, unit, deepest)
 
     def held(self, cycle: Cycle) -> dict[Endpoint, int]:
         match, detail = self.of(cycle), cycle.data.get((self, _Detail))

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pydantic import Field
 
 from warmroute.core import Cycle, Endpoint, Parameters, PluginMetric, Producer, Wiring
-from warmroute.core.api.cache_match import PrefixMatch
+from warmroute.core.api.cache_match import CacheMatch
 
 DEFAULT_NAME = "approx-prefix-cache-producer"
 BY_SERVER = ("model_server_endpoint",)
@@ -32,7 +32,7 @@ class Accuracy:
     error: int = 0
 
 
-class PrefixSource(Producer[PrefixMatch]):
+class PrefixSource(Producer[CacheMatch]):
     def __init__(self, name: str, params: Parameters) -> None:
         super().__init__(name, params)
         self.accuracy: dict[Endpoint, Accuracy] = {}

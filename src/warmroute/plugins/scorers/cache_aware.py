@@ -3,7 +3,7 @@ from collections.abc import Sequence
 from pydantic import Field
 
 from warmroute.core import Cycle, Endpoint, Scorer, Wiring
-from warmroute.core.api.cache_match import PrefixMatch
+from warmroute.core.api.cache_match import CacheMatch
 from warmroute.core.api.parameters import search
 from warmroute.plugins import load
 from warmroute.plugins.prefix.source import ReadsPrefix
@@ -40,7 +40,7 @@ class CacheAware(Scorer, type="cache-aware-scorer"):
 
 
 def cache_aware_scores(
-    params: CacheAware.Params, match: PrefixMatch, endpoints: Sequence[Endpoint]
+    params: CacheAware.Params, match: CacheMatch, endpoints: Sequence[Endpoint]
 ) -> list[float]:
     counts: list[float] = [e.in_flight for e in endpoints]
     most, least = max(counts), min(counts)
