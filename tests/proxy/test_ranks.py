@@ -54,9 +54,11 @@ async def test_two_ranks_have_one_health_check_and_two_loads(lab):
 
 async def test_ranks_are_drained_and_go_down_together(lab):
     engine, router, ranks = await two_ranks(lab)
-    router.runtime.drains.order("default/gpu", True, 1.0)
+    draining = router.runtime.views.draining
+    said = draining.order("gpu", drained=True)
+    assert (said["in_engine"], len(said["warnings"]), draining.absent()) == (8, 1, [])
     assert [rank.health.state for rank in ranks] == [State.DRAINING] * 2
-    router.runtime.drains.order("default/gpu", False, 2.0)
+    draining.order("gpu", drained=False)
     assert all(rank.healthy for rank in ranks)
     engine.stop()
     await until(lambda: all(rank.health.state is State.DOWN for rank in ranks))

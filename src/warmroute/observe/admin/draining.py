@@ -4,6 +4,7 @@ from collections.abc import Callable
 from time import time
 
 from warmroute.core import Endpoint, Refusal
+from warmroute.core.api.records import servers_of
 from warmroute.core.fleet.drains import Drains
 from warmroute.core.fleet.fleet import Fleet
 from warmroute.core.fleet.pools import BOTH, role_of, uncovered
@@ -22,16 +23,14 @@ class Draining:
 
     def absent(self) -> list[str]:
         """Drained servers that are not listed now, and will still be drained if they return."""
-        drains = self._drains
-        return [
-            key for key in drains.orders if drains.has(key) and key not in self._fleet.endpoints
-        ]
+        drains, listed = self._drains, servers_of(self._fleet.endpoints.values())
+        return [key for key in drains.orders if drains.has(key) and key not in listed]
 
     def order(self, name: str, drained: bool) -> Facts:
         """Raises Refusal."""
         key = self._find(name)
-        endpoint, warnings = self._fleet.endpoints.get(key), []
-        if drained and endpoint and endpoint.healthy and (lost := self._only_home_of(endpoint)):
+        server, warnings = servers_of(self._fleet.healthy).get(key), []
+        if drained and server and (lost := self._only_home_of(server.endpoints[0])):
             warnings.append(f"it is the last server in service for {', '.join(lost)}")
         if self.store_connected and not self.store_connected():
             warnings.append("the store is unreachable, so other replicas will hear of this late")
@@ -41,7 +40,7 @@ class Draining:
     def progress(self, name: str) -> Facts:
         """Raises Refusal."""
         key = self._find(name)
-        found = [each for each in self._known() if each.id == key]
+        found = [each for each in self._known() if each.server.id == key]
         counts = [n for e in found for n in (e.metrics.running, e.metrics.waiting) if n is not None]
         order, peers = self._drains.orders.get(key), self.sharing.peers if self.sharing else {}
         return {
@@ -58,7 +57,7 @@ class Draining:
         return [*self._fleet.endpoints.values(), *self._fleet.leaving]
 
     def _find(self, name: str) -> str:
-        listed = [each.id for each in self._known()]
+        listed = list(servers_of(self._known()))
         if name in listed or name in self._drains.orders:
             return name
         for keys in (listed, self._drains.orders):
@@ -68,7 +67,7 @@ class Draining:
             if found:
                 message = f'Several servers are named "{name}". Say which: {", ".join(found)}.'
                 raise Refusal(409, "ambiguous_server", message)
-        names = [each.name for each in self._known()]
+        names = [each.name for each in servers_of(self._known()).values()]
         shown = ", ".join(names[:_NAMES_SHOWN]) or "none"
         more = ", and more in /debug/endpoints" * (len(names) > _NAMES_SHOWN)
         message = f'No server is named "{name}". The router has {shown}{more}.'
@@ -76,8 +75,6 @@ class Draining:
 
     def _only_home_of(self, endpoint: Endpoint) -> list[str]:
         """Its models and adapters for which no other server could run one of its stages."""
-        lost, role = (
-            uncovered(endpoint, endpoint.models or (), self._fleet.healthy),
-            role_of(endpoint),
-        )
+        others = [each for each in self._fleet.healthy if each.server is not endpoint.server]
+        lost, role = uncovered(endpoint, endpoint.models or (), others), role_of(endpoint)
         return [(name or "any model") + f" (as {role})" * (role != BOTH) for name in lost]
