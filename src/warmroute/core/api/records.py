@@ -16,6 +16,7 @@ from warmroute.core.api.faults import Fault
 from warmroute.core.api.health_state import HealthState
 from warmroute.core.api.health_state import State as State
 from warmroute.core.api.hold import Hold
+from warmroute.core.api.kv_state import KvState
 from warmroute.core.api.request import Request
 
 NOT_CHECKED = "not checked yet"
@@ -98,6 +99,7 @@ class Endpoint:
     # Why it is out of service.
     trouble: str = NOT_CHECKED
     metrics: Metrics = field(default_factory=Metrics)
+    kv: KvState = field(default_factory=KvState, init=False, repr=False)
     scraped_at: float | None = None
     # When the next scrape should have come. Idle servers are scraped less often.
     scrape_due_at: float = math.inf

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from warmroute.core.api.kv_state import KvState
 from warmroute.core.api.plugin import Plugin
 from warmroute.core.api.records import NO_USAGE, Endpoint, Hooks, Leg, Outcome, Usage
 
@@ -61,11 +62,14 @@ class Ledger:
         _call(leg._hooks.on_finish, leg)
 
     def scraped(self, endpoint: Endpoint) -> None:
+        endpoint.kv.scraped(endpoint.metrics.cache_tokens, endpoint.metrics.kv_usage)
         _call(self._hooks.on_metrics, endpoint)
 
     def endpoint_reset(self, endpoint: Endpoint) -> None:
         _call(self._hooks.on_endpoint_reset, endpoint)
         endpoint.state.clear()
+        # A new one, so that requests from before release nothing in it.
+        endpoint.kv = KvState()
         endpoint.resets += 1
 
 

@@ -79,7 +79,7 @@ class Estimator:
         step = (speeds.step + speeds.context_token * prompt) * pace.rounded_decode
         step += speeds.context_token * server.context * pace.decode
         wait = server.wait(now + speeds.latency, now) if server.pending else 0.0
-        if prompt > server.free_tokens:
+        if prompt > server.kv.free_tokens:
             wait = max(wait, server.memory_wait(prompt))
         batches = new * timing.steps_per_prefill_token
         ttft = speeds.latency + wait + prefill + step * (STEPS_TO_FIRST_TOKEN + batches)

@@ -16,8 +16,6 @@ from warmroute.core.prediction.traffic import Recent, Traffic
 
 # A prefill that is overdue is expected to take this share of its delay again. A guess.
 OVERDUE_SHARE = 0.25
-# The share of KV memory that running answers are about to grow into. A guess.
-MEMORY_HEADROOM_SHARE = 0.05
 # Without a TPOT target, streams are held to the TPOT that this share of recent ones got, so the
 # policy works on their slow tail whatever the hardware.
 IMPLIED_TPOT_SHARE = 0.9
@@ -134,8 +132,8 @@ class ServerLoad:
         "context",
         "endpoint",
         "free_at",
-        "free_tokens",
         "group",
+        "kv",
         "models",
         "pace",
         "pending",
@@ -148,7 +146,7 @@ class ServerLoad:
     )
 
     def __init__(self, endpoint: Endpoint, group: ModelGroup) -> None:
-        self.endpoint, self.group = endpoint, group
+        self.endpoint, self.kv, self.group = endpoint, endpoint.kv, group
         # The list of models that `group` was chosen by.
         self.pace = Slowdown()
         self.placed: dict[PlacedRequest, None] = {}
@@ -160,8 +158,6 @@ class ServerLoad:
         self.prefilling_since = 0.0
         # The tokens that a step reads: prompts and answers so far, other routers' included.
         self.context = 0.0
-        # KV memory that a new prompt could take at once.
-        self.free_tokens = inf
         # Predicted, of all requests ever sent.
         self.prefill_seconds = self.sample_at = 0.0
         # In copies into a slot. A read from disk counts as the copies that would take as long.
@@ -233,11 +229,7 @@ class ServerLoad:
             self._generated_total += counter - before
             self._scraped_stream_seconds = self._stream_seconds
         self._counter = counter
-        self.free_tokens = inf
-        if metrics.cache_tokens and metrics.kv_usage is not None:
-            free_share = 1 - MEMORY_HEADROOM_SHARE - metrics.kv_usage
-            queued = (metrics.waiting or 0) * self._prompts / (len(self.placed) or 1)
-            self.free_tokens = free_share * metrics.cache_tokens - queued
+        self.kv.reserve((metrics.waiting or 0) * self._prompts / (len(self.placed) or 1))
 
     def wait(self, at: float, now: float) -> float:
         """Seconds for which a prompt that reaches the engine `at` waits for earlier ones."""
@@ -252,10 +244,10 @@ class ServerLoad:
         return 0.0
 
     def memory_wait(self, tokens: int) -> float:
-        """Seconds until enough requests have ended to make room, when `free_tokens` is too few."""
+        """Seconds until enough requests have ended to make room, when too little is free."""
         group = self.group
         stay_seconds = group.traffic.answer_tokens * group.traffic.tpots.mean
-        share = (tokens - self.free_tokens) / (self.endpoint.metrics.cache_tokens or inf)
+        share = (tokens - self.kv.free_tokens) / (self.kv.capacity_tokens or inf)
         return stay_seconds * share if self.endpoint.in_flight else 0.0
 
     def has_on_disk(self, adapter: str) -> bool:
@@ -294,7 +286,7 @@ class ServerLoad:
     def _take(self, tokens: int) -> None:
         self._prompts += tokens
         self.context += tokens
-        self.free_tokens -= tokens
+        self.kv.reserve(tokens)
 
     def _count_answers(self, now: float) -> None:
         """From the streams' ages, which takes no loop over them."""

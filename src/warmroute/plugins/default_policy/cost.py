@@ -218,7 +218,7 @@ class Costs:
             price = fixed + prefill * pace.rounded_prefill + per_second * step
             if endpoint is not home and not (filling and server in filling):
                 price += miss
-            if prompt > server.free_tokens:
+            if prompt > server.kv.free_tokens:
                 price += per_delay * max(server.wait(arrives_at, now), server.memory_wait(prompt))
             elif server.pending:
                 price += per_delay * server.wait(arrives_at, now)

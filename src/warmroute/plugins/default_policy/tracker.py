@@ -107,7 +107,7 @@ class Tracker(Producer[dict[Endpoint, ServerLoad]], LearnsSpeeds, type="speed-pr
         placed.tells = request.stream or leg.stage != "decode"
         checked = group.timing.samples >= SAMPLES_TO_TRUST and not cycle.prefill
         # A wait for a slot or for memory ends when answers do, which no timing model can tell.
-        unknowable = estimate.blocked or prompt > server.free_tokens
+        unknowable = estimate.blocked or prompt > server.kv.free_tokens
         placed.predicted_ttft = estimate.ttft if checked and not unknowable else 0.0
         placed.harm = harm if request.tpot_target else 0.0
         self._learner.sent(placed, estimate, now)
