@@ -26,12 +26,12 @@ def test_copies_are_counted_in_each_tier():
     for _ in range(2):
         index.store("a", Stored([1, 2], None, pack([7, 8]), 1))
     index.remove("a", Removed([1, 2]))
-    assert index.match(keys(7, 8, 9)) == ({"a": 2}, {"a": 2})
+    assert index.match(keys(7, 8, 9)) == ({"a": 2}, {"gpu": {"a": 2}})
     index.store("a", Stored([2], None, b"", 0, "cpu"))
     index.remove("a", Removed([2]))
-    assert index.match(keys(7, 8, 9)) == ({"a": 2}, {"a": pytest.approx(1.8)})
+    assert index.match(keys(7, 8, 9)) == ({"a": 2}, {"gpu": {"a": 1}, "cpu": {"a": 1}})
     index.remove("a", Removed([1]))
-    assert index.match(keys(7, 8, 9)) == ({}, {})
+    assert index.match(keys(7, 8, 9)) == ({}, {"gpu": {}, "cpu": {}})
 
 
 def test_a_block_after_an_unknown_parent_or_an_image_matches_no_text():
@@ -72,7 +72,8 @@ def test_it_agrees_with_a_plain_count_of_copies(steps):
             for h in "abc"
         }
         want = {h: list(takewhile(bool, worth)) for h, worth in best.items() if worth[0]}
-        runs, weighted = index.match(keys(*prompt, 0))
+        runs, tiers = index.match(keys(*prompt, 0))
+        weighted = {h: sum(WEIGHTS.get(t, 1) * tiers[t].get(h, 0) for t in tiers) for h in runs}
         assert runs == {h: len(run) for h, run in want.items()}
         assert weighted == pytest.approx({h: sum(run) for h, run in want.items()})
         assert index.blocks == copies.total()

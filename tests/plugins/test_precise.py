@@ -63,7 +63,24 @@ def test_a_cpu_hit_is_worth_less_and_block_sizes_may_differ():
     rig.store("a", size=16, tier="cpu")
     rig.store("b", tokens=192)
     assert rig.scores() == [12 / 16, 12 / 16]
-    assert rig.index.held(rig.send().legs[0].cycle) == {rig.servers["a"]: 16, rig.servers["b"]: 12}
+    match = rig.index.of(rig.send().legs[0].cycle)
+    assert match.held_blocks == {rig.servers["a"]: 16, rig.servers["b"]: 12}
+
+
+def test_a_decision_record_shows_matched_tokens_for_each_tier():
+    rig = Rig()
+    rig.store("a", tier="cpu")
+    rig.store("a", tokens=64)
+    rig.store("b", tokens=128)
+    by_tier = rig.send().record["cached_tokens_by_tier"]
+    assert by_tier == {"gpu": {"a": 64, "b": 128}, "cpu": {"a": 192}}
+
+
+def test_tokens_that_no_event_has_placed_are_recorded_as_estimated():
+    rig = Rig(whole="b")
+    rig.router.dispatcher.fleet.drain(rig.servers["b"])
+    rig.send().finish()
+    assert rig.send().record["cached_tokens_by_tier"] == {"estimated": {"a": 256}}
 
 
 def test_a_clear_forgets_that_server_alone():

@@ -229,6 +229,7 @@ class Cycle:
     """One attempt to place one request, and the record that it leaves."""
 
     __slots__ = (
+        "cached_by_tier",
         "candidates",
         "data",
         "encoders",
@@ -257,6 +258,8 @@ class Cycle:
         self.rng = rng
         # Scratch space, keyed by plugin.
         self.data: dict[object, Any] = {}
+        # The `tiers` of a `CacheMatch`, for the record.
+        self.cached_by_tier: Mapping[str, Mapping[Endpoint, int]] | None = None
         self.results: dict[str, ProfileResult] = {}
         self.primary = ""
         # False after a hold or a failure.
@@ -283,6 +286,10 @@ class Cycle:
             "model": self.request.model,
             "waited_ms": (self.now - self.request.arrived_at) * 1000,
             "candidates": [e.name for e in self.candidates],
+            "cached_tokens_by_tier": {
+                tier: {e.name: matched[e] for e in self.candidates if e in matched}
+                for tier, matched in (self.cached_by_tier or {}).items()
+            },
             "profiles": {name: result.record(self) for name, result in self.results.items()},
             "primary": self.primary,
             "prefill": self.prefill.name if self.prefill else None,

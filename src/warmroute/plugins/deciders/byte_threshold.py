@@ -24,7 +24,7 @@ class ByteThreshold(Decider, type="byte-threshold-pd-decider"):
         self._tokens = wiring.plugin(TokenEstimate)
 
     def splits(self, cycle: Cycle, decoders: Sequence[Endpoint]) -> bool:
-        blocks, _, size, _ = self._prefix.of(cycle)
+        blocks, _, size, *_ = self._prefix.of(cycle)
         prompt = self._tokens.of(cycle).total * BYTES_PER_TOKEN
         matched = max((blocks.get(e, 0) for e in decoders), default=0) * size * BYTES_PER_TOKEN
         cached = max(min(matched, prompt) - self.params.hash_block_size, 0)

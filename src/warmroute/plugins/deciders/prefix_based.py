@@ -36,6 +36,7 @@ class PrefixBased(Decider, type="prefix-based-pd-decider"):
         prompt = self._tokens.of(cycle).total
         if prompt < self.params.prompt_tokens:
             return False
-        blocks, size = self._prefix.held(cycle), self._prefix.of(cycle).block_tokens
+        match = self._prefix.of(cycle)
+        blocks, size = match.held_blocks, match.block_tokens
         cached = max((blocks.get(e, 0) for e in decoders), default=0) * size
         return 0 < self.params.non_cached_tokens <= prompt - cached

@@ -52,7 +52,7 @@ class PrefixCacheAffinity(Filter, type="prefix-cache-affinity-filter"):
         params = self.params
         if params.affinity_threshold <= 0 or cycle.rng.random() < params.exploration_probability:
             return endpoints
-        blocks, total, _, _ = self._prefix.of(cycle)
+        blocks, total, *_ = self._prefix.of(cycle)
         sticky = [
             e for e in endpoints if e in blocks and blocks[e] / total >= params.affinity_threshold
         ]

@@ -76,7 +76,7 @@ class LatencyScorer(Scorer, type="latency-scorer"):
         params = self.params
         for_queue, for_prefix = params.composite_queue_weight, params.composite_prefix_weight
         for_kv = params.composite_kv_weight or float(not (for_queue or for_prefix))
-        blocks, total_blocks, _, _ = self._prefix.of(cycle)
+        blocks, total_blocks, *_ = self._prefix.of(cycle)
         queues = load.waiting(endpoints)
         longest = max(queues) or 1.0
         return [

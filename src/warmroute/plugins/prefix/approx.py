@@ -153,7 +153,7 @@ class ApproxPrefixCache(PrefixSource, type="approx-prefix-cache-producer"):
         endpoint, sent = leg.endpoint, leg.cycle.data.get((self, leg.endpoint))
         if not (sent and sent[1] and prompt):
             return
-        blocks, total, size, _ = self.of(leg.cycle)
+        blocks, total, size, _, _ = self.of(leg.cycle)
         held = blocks.get(endpoint, 0)
         predicted = min(held * size * prompt // sent[1], prompt)
         if not leg.remote:

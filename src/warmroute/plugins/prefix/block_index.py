@@ -74,7 +74,7 @@ class _Shelf:
 class BlockIndex(Generic[H]):
     def __init__(self, weights: Mapping[str, float]) -> None:
         self.blocks = 0
-        self._weights = weights
+        self.weights = weights
         # For each tier, best first: key -> a bit for each holder.
         self._tiers: dict[str, dict[int, int]] = {}
         self._bits: dict[H, int] = {}
@@ -118,14 +118,16 @@ class BlockIndex(Generic[H]):
                 self.blocks -= len(keys)
                 _clear(self._tiers[tier], keys, bit)
 
-    def match(self, keys: Sequence[int]) -> tuple[dict[H, int], dict[H, float]]:
-        """Each holder's unbroken run from the first block, and that run weighted by tier.
+    def match(self, keys: Sequence[int]) -> tuple[dict[H, int], dict[str, dict[H, int]]]:
+        """Each holder's unbroken run from the first block, and its blocks by their best tier.
 
         Python steps follow the places where the set of holders changes, not the blocks.
         """
-        weights = [self._weights.get(tier, 1.0) for tier in self._tiers]
         runs: dict[H, int] = {}
-        discounts: dict[H, float] = {}
+        by_tier: dict[str, dict[H, int]] = {tier: {} for tier in self._tiers}
+        if not by_tier:
+            return runs, by_tier
+        best, *slower = by_tier.values()
         alive, depth = -1, 0
         lookups = [map(masks.get, keys, repeat(0)) for masks in self._tiers.values()]
         for masks, stretch in groupby(zip(*lookups, strict=True)):
@@ -138,13 +140,18 @@ class BlockIndex(Generic[H]):
                 break
             length, rest = len(list(stretch)), alive & ~masks[0]
             depth += length
-            for mask, weight in zip(masks[1:], weights[1:], strict=True):
+            for mask, blocks in zip(masks[1:], slower, strict=True):
                 for holder in self._named(rest & mask):
-                    discounts[holder] = discounts.get(holder, 0) + (weights[0] - weight) * length
+                    blocks[holder] = blocks.get(holder, 0) + length
                 rest &= ~mask
         if depth:
             runs.update(dict.fromkeys(self._named(alive), depth))
-        return runs, {h: run * weights[0] - discounts.get(h, 0) for h, run in runs.items()}
+        best.update(runs)
+        for blocks in slower:
+            for holder, count in blocks.items():
+                if left := best.pop(holder) - count:
+                    best[holder] = left
+        return runs, by_tier
 
     def match_in(self, tier: str, keys: Sequence[int]) -> dict[H, int]:
         """Each holder's unbroken run from the first block, within one tier."""
@@ -192,7 +199,7 @@ class BlockIndex(Generic[H]):
             if len(self._tiers) >= MAX_TIERS:
                 return False
             tiers = {**self._tiers, tier: {}}
-            best_first = sorted(tiers, key=lambda name: -self._weights.get(name, 1.0))
+            best_first = sorted(tiers, key=lambda name: -self.weights.get(name, 1.0))
             self._tiers = {name: tiers[name] for name in best_first}
         if holder not in self._bits:
             used = sum(self._holders)

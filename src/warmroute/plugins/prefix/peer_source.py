@@ -40,7 +40,7 @@ class PeerSource(Plugin, type="p2p-source-producer"):
         queues = dict(zip(cycle.candidates, load.waiting(cycle.candidates), strict=True))
         peers = [e for e in peers if offered[e] >= enough]
         (source,) = cycle.rng.choices(peers, [1 / (1 + max(queues[e], 0)) for e in peers])
-        lead = offered[source] - self._prefix.held(cycle).get(computing, 0)
+        lead = offered[source] - self._prefix.of(cycle).held_blocks.get(computing, 0)
         if lead * self._prefix.of(cycle).block_tokens >= self.params.min_cached_token_delta:
             cycle.kv_source = source
 

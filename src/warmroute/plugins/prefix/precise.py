@@ -1,12 +1,12 @@
 import logging
-from collections import Counter, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Iterator, Sequence
 from math import gcd
-from typing import NamedTuple, Self
+from typing import Self
 
 from warmroute.core import Cycle, Endpoint, Leg, Outcome, PluginMetric, Wiring
 from warmroute.core.api import hashing
-from warmroute.core.api.cache_match import CacheMatch
+from warmroute.core.api.cache_match import ESTIMATED, CacheMatch, weighted_blocks
 from warmroute.plugins.prefix.approx import ApproxPrefixCache
 from warmroute.plugins.prefix.known_caches import KnownCaches
 from warmroute.plugins.prefix.precise_params import PreciseParams
@@ -18,12 +18,6 @@ log = logging.getLogger(__name__)
 
 MAX_SPECULATIVE = 4096
 _LOGGED_COUNTS = frozenset(10**n for n in range(12))
-
-
-class _Detail(NamedTuple):
-    held: dict[Endpoint, int]
-    # Those for which the estimate stood in.
-    estimated: frozenset[Endpoint]
 
 
 class PrecisePrefixCache(PrefixSource, type="precise-prefix-cache-producer"):
@@ -62,25 +56,26 @@ class PrecisePrefixCache(PrefixSource, type="precise-prefix-cache-producer"):
             return self._estimate.of(cycle)
         unit = gcd(*sizes)
         total = sum(len(ids) // 4 // unit for ids in request.token_ids)
-        held: Counter[Endpoint] = Counter()
-        worth: Counter[Endpoint] = Counter()
+        tiers: dict[str, Counter[Endpoint]] = defaultdict(Counter)
         deepest = 0
         for size in sizes:
             for chain in self._chains(cycle, size):
-                runs, weighted = self.caches.index.match(chain)
-                held.update({e: run * size // unit for e, run in runs.items()})
-                worth.update({e: int(run * size / unit + 1e-9) for e, run in weighted.items()})
+                runs, by_tier = self.caches.index.match(chain)
+                for tier, matched in by_tier.items():
+                    tiers[tier].update({e: blocks * size for e, blocks in matched.items()})
                 deepest = chain[max(runs.values()) - 1] if runs else deepest
         unsure = frozenset(e for e in cycle.candidates if e not in servers or not servers[e].whole)
         for endpoint, blocks in self._guesses(cycle, unsure, unit):
-            held[endpoint] = max(held[endpoint], min(blocks, total))
-            worth[endpoint] = max(worth[endpoint], min(blocks, total))
-        cycle.data[self, _Detail] = _Detail(+held, unsure)
-        return CacheMatch(+worth, total, unit, deepest)
-
-    def held(self, cycle: Cycle) -> dict[Endpoint, int]:
-        match, detail = self.of(cycle), cycle.data.get((self, _Detail))
-        return detail.held if detail else match.blocks
+            guess, known = min(blocks, total) * unit, sum(each[endpoint] for each in tiers.values())
+            # A server that was sent the prompt has also brought it back from its slower tiers.
+            if guess >= known and guess > tiers["gpu"][endpoint]:
+                for each in tiers.values():
+                    del each[endpoint]
+                tiers[ESTIMATED][endpoint] = guess
+        cycle.data[self, "unsure"] = unsure
+        cycle.cached_by_tier = tiers = {tier: each for tier, each in tiers.items() if each}
+        weighted = weighted_blocks(tiers, self.caches.index.weights, unit)
+        return CacheMatch(weighted, total, unit, deepest, tiers)
 
     def offloaded(self, cycle: Cycle) -> dict[Endpoint, int]:
         """Only what events have shown in CPU memory: a guess would start transfers that fail."""
@@ -96,14 +91,14 @@ class PrecisePrefixCache(PrefixSource, type="precise-prefix-cache-producer"):
         cycle, request = leg.cycle, leg.cycle.request
         if not request.runs_model or leg.stage == "encode":
             return
-        match, detail = self.of(cycle), cycle.data.get((self, _Detail))
-        if not detail or leg.endpoint in detail.estimated:
+        match = self.of(cycle)
+        if match.tiers is None or leg.endpoint in cycle.data[self, "unsure"]:
             missing = "events" if request.token_ids else "tokens"
             self.fallbacks[missing] += 1
             if (count := self.fallbacks[missing]) in _LOGGED_COUNTS:
                 message = "%s: %d request(s) placed on the estimate for want of %s, the last on %s"
                 log.warning(message, self.name, count, missing, leg.endpoint.name)
-        if detail and self.params.speculative_indexing:
+        if match.tiers is not None and self.params.speculative_indexing:
             self._credited.append(leg)
             for chain in self._chains(cycle, match.block_tokens):
                 self._speculative.add(leg, chain, match.total_blocks)
@@ -112,11 +107,11 @@ class PrecisePrefixCache(PrefixSource, type="precise-prefix-cache-producer"):
         cycle, (prompt, _, delivered) = leg.cycle, leg.usage
         if leg.outcome in (Outcome.UNSENT, Outcome.REJECTED):
             self._speculative.drop(leg)
-        detail, known = cycle.data.get((self, _Detail)), self.caches.servers.get(leg.endpoint)
-        if not (detail and known and prompt and leg.prefills) or delivered is None:
+        unsure, known = cycle.data.get((self, "unsure")), self.caches.servers.get(leg.endpoint)
+        if unsure is None or delivered is None or not (known and prompt and leg.prefills):
             return
-        if leg.endpoint not in detail.estimated:
-            predicted = detail.held.get(leg.endpoint, 0) * self.of(cycle).block_tokens
+        if leg.endpoint not in unsure:
+            predicted = self.cached_tokens(cycle).get(leg.endpoint, 0)
             # An engine always computes the last token, and so the block that holds it.
             size = known.block_tokens or 1
             self.compare(leg.endpoint, min(predicted, (prompt - 1) // size * size), delivered)
@@ -166,7 +161,7 @@ class PrecisePrefixCache(PrefixSource, type="precise-prefix-cache-producer"):
     ) -> Iterator[tuple[Endpoint, int]]:
         """Blocks that are probably there, though no event has said so."""
         if unsure:
-            blocks, _, size, _ = self._estimate.of(cycle)
+            blocks, _, size, *_ = self._estimate.of(cycle)
             yield from ((e, n * size // unit) for e, n in blocks.items() if e in unsure)
         credited, before = self._credited, cycle.now - self.params.speculative_ttl
         while credited and (credited[0].sent_at <= before or len(credited) > MAX_SPECULATIVE):

@@ -37,17 +37,13 @@ class PrefixSource(Producer[CacheMatch]):
         super().__init__(name, params)
         self.accuracy: dict[Endpoint, Accuracy] = {}
 
-    def held(self, cycle: Cycle) -> dict[Endpoint, int]:
-        """Like the match's `blocks`, but with no discount for slower tiers."""
+    def offloaded(self, cycle: Cycle) -> dict[Endpoint, int]:
+        """The leading blocks that a peer can pull. Without tiers, all are taken to be."""
         return self.of(cycle).blocks
 
-    def offloaded(self, cycle: Cycle) -> dict[Endpoint, int]:
-        """Like `held`, for the blocks that a peer can pull. Without tiers, all are taken to be."""
-        return self.held(cycle)
-
     def cached_tokens(self, cycle: Cycle) -> dict[Endpoint, int]:
-        size = self.of(cycle).block_tokens
-        return {endpoint: blocks * size for endpoint, blocks in self.held(cycle).items()}
+        match = self.of(cycle)
+        return {e: blocks * match.block_tokens for e, blocks in match.held_blocks.items()}
 
     def metrics(self, endpoints: Sequence[Endpoint]) -> Iterator[PluginMetric]:
         for field, (name, meaning) in _ACCURACY.items():

@@ -53,7 +53,7 @@ class InFlightLoad(Producer[dict[Endpoint, int]], type="inflight-load-producer")
         source = self._plugins.get(self.params.prefix_match_info_producer_name or DEFAULT_NAME)
         if not isinstance(source, PrefixSource):
             return [prompt + output] * len(endpoints)
-        blocks, total, size, _ = source.of(cycle)
+        blocks, total, size, *_ = source.of(cycle)
         cold = max(prompt, total * size) + output
         return [cold - blocks.get(e, 0) * size for e in endpoints]
 

@@ -45,7 +45,7 @@ def cache_aware_scores(
     counts: list[float] = [e.in_flight for e in endpoints]
     most, least = max(counts), min(counts)
     uneven = most > max(least + params.balance_abs_threshold, least * params.balance_rel_threshold)
-    blocks, total, _, _ = match
+    blocks, total, *_ = match
     hits = [blocks.get(e, 0) for e in endpoints]
     if uneven or max(hits) <= params.cache_threshold * total:
         return load.lowest_is_best(counts)

@@ -35,7 +35,7 @@ class PrefixCache(Scorer, type="prefix-cache-scorer"):
         self._prefix = self.params.prefix_source(wiring)
 
     def score(self, cycle: Cycle, endpoints: Sequence[Endpoint]) -> list[float]:
-        blocks, total, size, _ = self._prefix.of(cycle)
+        blocks, total, size, *_ = self._prefix.of(cycle)
         if not blocks:
             return [0.0] * len(endpoints)
         if self.params.relative:
