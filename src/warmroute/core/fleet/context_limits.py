@@ -11,28 +11,20 @@ from warmroute.core.fleet.pools import stages
 BYTES_PER_TOKEN = 4
 
 
+def listed_limits(endpoint: Endpoint) -> dict[str, int]:
+    """Its `max_model_len` by base model. Under "" is its largest."""
+    limits = {
+        name: limit
+        for name in endpoint.base_models
+        if type(limit := (endpoint.models or {})[name].get("max_model_len")) is int and limit > 0
+    }
+    return limits and limits | {"": max(limits.values())}
+
+
 class ContextLimits:
     def __init__(self) -> None:
-        # Each server's `max_model_len` by base model. Under "" is its largest.
-        self._listed: dict[Endpoint, dict[str, int]] = {}
         # By model, only where the servers differ. In most fleets it is empty, and costs nothing.
         self.uneven: dict[str, dict[Endpoint, int]] = {}
-
-    def read(self, endpoint: Endpoint) -> None:
-        limits = {
-            name: limit
-            for name, entry in (endpoint.models or {}).items()
-            if type(limit := entry.get("max_model_len")) is int and limit > 0
-        }
-        if limits:
-            limits[""] = max(limits.values())
-        if limits != self._listed.get(endpoint, {}):
-            self._listed[endpoint] = limits
-            self._compare()
-
-    def forget(self, endpoint: Endpoint) -> None:
-        if self._listed.pop(endpoint, None):
-            self._compare()
 
     def of(self, endpoint: Endpoint, request: Request) -> float:
         """Infinite if it is unknown, or no different from the other servers'."""
@@ -57,10 +49,10 @@ class ContextLimits:
         kept = _roomy(decoders, limits, whole) | _roomy(helpers, limits, prompt + 1)
         return [each for each in candidates if each in kept]
 
-    def _compare(self) -> None:
+    def rebuild(self, endpoints: Iterable[Endpoint]) -> None:
         by_model: dict[str, dict[Endpoint, int]] = {}
-        for endpoint, limits in self._listed.items():
-            for name, limit in limits.items():
+        for endpoint in endpoints:
+            for name, limit in listed_limits(endpoint).items():
                 by_model.setdefault(name, {})[endpoint] = limit
         self.uneven = {name: by for name, by in by_model.items() if len(set(by.values())) > 1}
 

@@ -9,7 +9,7 @@ from warmroute.core.api.faults import Fault
 from warmroute.core.api.health_state import State
 from warmroute.core.api.records import Endpoint, Metrics
 from warmroute.core.api.request import Refusal, Request, model_unavailable
-from warmroute.core.fleet.context_limits import ContextLimits
+from warmroute.core.fleet.context_limits import ContextLimits, listed_limits
 from warmroute.core.fleet.health import Health
 from warmroute.core.fleet.ledger import Ledger
 from warmroute.core.fleet.models import ModelNames, unversioned_name
@@ -43,7 +43,6 @@ class Fleet:
             self.remove(self.endpoints[endpoint.id])
         self.endpoints[endpoint.id] = endpoint
         self.health.added(endpoint)
-        self.context_limits.read(endpoint)
         self._names.read_list(endpoint)
         self._relist()
 
@@ -52,7 +51,6 @@ class Fleet:
         del self.endpoints[endpoint.id]
         self._leaving = [*self.leaving, endpoint]
         self.health.removed(endpoint)
-        self.context_limits.forget(endpoint)
         self.ledger.endpoint_reset(endpoint)
         self._names.note_leaving(endpoint, endpoint.models or ())
         self._relist()
@@ -151,10 +149,8 @@ class Fleet:
         # An adapter that was unloaded is gone on purpose. One that went with its base model is not.
         if any(self._names.is_base(name) for name in dropped):
             self._names.note_leaving(endpoint, dropped)
-        endpoint.models = models
-        if self._has(endpoint):
-            self.context_limits.read(endpoint)
-        if self._names.read_list(endpoint) or changed:
+        limits, endpoint.models = listed_limits(endpoint), models
+        if self._names.read_list(endpoint) or changed or limits != listed_limits(endpoint):
             self._relist()
 
     def set_needs_key(self, endpoint: Endpoint, needs_key: bool) -> None:
@@ -231,6 +227,7 @@ class Fleet:
     def _relist(self) -> None:
         self._listed = set().union(*(e.models or () for e in self.endpoints.values()))
         self._names.rebuild(self.endpoints.values(), self._listed)
+        self.context_limits.rebuild(self.endpoints.values())
         self.pools.regroup(self._names.adapters)
         self._reindex()
 
