@@ -69,7 +69,8 @@ def test_a_request_waits_in_the_flow_of_its_agent_session(headers, fields, want)
     router = gated(("agent-identity", {"additionalSessionHeaders": ["X-Mine"]}))
     router.send()
     router.send(request(headers=headers, **fields))
-    assert [*router.dispatcher.admission.flow_control.bands[0].flows] == [want]
+    queues = router.dispatcher.admission.flow_control.queues.values()
+    assert [flow for queue in queues if queue.bands for flow in queue.bands[0].flows] == [want]
 
 
 @pytest.mark.parametrize(

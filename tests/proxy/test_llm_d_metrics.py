@@ -32,9 +32,9 @@ async def send(router, tenant):
     """Leaves it open. Gives its connection's writer."""
     _, writer = await router.connect()
     router.writers = [*getattr(router, "writers", ()), writer]  # A collected writer closes.
-    count = router.runtime.telemetry.requests
+    count = len(router.runtime.request_log.recent(100))
     writer.write(post(lines=f"{TENANT}: {tenant}\r\n".encode()))
-    await until(lambda: router.runtime.telemetry.requests > count)
+    await until(lambda: len(router.runtime.request_log.recent(100)) > count)
     return writer
 
 

@@ -189,4 +189,5 @@ def test_every_request_ends_once_and_the_bounds_hold(steps):
         )
     router.advance(1)
     assert all(len(call.legs) + bool(call.refusal) == 1 for call in calls)
-    assert not (flow_control.bands or flow_control.size or router.dispatcher.admission.waiting)
+    assert not any(queue.bands for queue in flow_control.queues.values())
+    assert not (flow_control.size or router.dispatcher.admission.waiting)

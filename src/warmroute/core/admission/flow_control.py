@@ -11,7 +11,7 @@ from collections.abc import Callable
 from itertools import count
 from typing import Protocol
 
-from warmroute.core.admission.queues import Band, FlowRules, GroupQueue
+from warmroute.core.admission.queues import FlowRules, GroupQueue
 from warmroute.core.admission.timers import Timers
 from warmroute.core.api.flow_plugins import Detector, Ticket
 from warmroute.core.api.hold import Hold
@@ -92,14 +92,6 @@ class FlowControl:
             self.watcher.entered(request, seconds, refused)
         self._look_again(now, RELEASE_SECONDS)
         return request in self.waiting
-
-    @property
-    def bands(self) -> dict[int, Band]:
-        """What waits for all groups together. It is a copy, made for showing."""
-        merged = GroupQueue("")
-        for ticket in self.waiting.values():
-            merged.add(ticket, self.rules.band(ticket.request.priority))
-        return merged.bands
 
     def leave(self, request: Request) -> None:
         if ticket := self.waiting.get(request):

@@ -63,18 +63,16 @@ _CACHED = _histogram("request_cached_tokens", _TOKENS, "Prompt tokens that the s
 
 
 class ModelStats(Series):
-    __slots__ = ("key", "open", "overdue", "requests", "target")
+    __slots__ = ("key", "open", "overdue", "target")
 
     def __init__(self, key: tuple[str, ...]) -> None:
         super().__init__(LAYOUT, dict(zip(LABELS, key, strict=True)))
         self.key, self.target = key, key[1]
-        self.requests = 0
         self.open: set[RequestLifecycle] = set()
         # Those of them that have been counted as misses.
         self.overdue: set[RequestLifecycle] = set()
 
     def began(self, lifecycle: RequestLifecycle) -> None:
-        self.requests += 1
         self.open.add(lifecycle)
         _REQUESTS.add(self, 1)
         _REQUEST_BYTES.add(self, lifecycle.request.size)
@@ -121,10 +119,6 @@ class RequestMetrics:
         self._dispatcher = dispatcher
         self._series: dict[tuple[str, ...], ModelStats] = {}
         self._unknown = 0
-
-    @property
-    def requests(self) -> int:
-        return sum(stats.requests for stats in self._series.values())
 
     def __iter__(self) -> Iterator[ModelStats]:
         return iter(self._series.values())

@@ -91,10 +91,6 @@ class Telemetry:
         self._version = version("warmroute")
         self._process = ProcessCollector(registry=None)
 
-    @property
-    def requests(self) -> int:
-        return self._models.requests
-
     def model(self, name: str, asked: str = "") -> ModelStats:
         return self._models.of(name, asked)
 
