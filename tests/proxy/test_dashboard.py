@@ -10,7 +10,7 @@ from tests import browser
 from tests.dashboard_lab import STEP_SECONDS, background_lab
 from tests.harness import PROMPT, answers, hang, reply, until
 from warmroute.core import Endpoint
-from warmroute.observe.status import history
+from warmroute.observe.status import window
 
 STREAM = PROMPT | {"stream": True, "stream_options": {"include_usage": True}}
 # Far more than a mock needs, even on a busy machine.
@@ -22,7 +22,7 @@ DESKTOP, PHONE = {"width": 1280, "height": 900}, {"width": 360, "height": 740}
 def shared_page():
     expect.set_options(timeout=20_000)
     with pytest.MonkeyPatch.context() as patch, browser.chromium() as chromium:
-        patch.setattr(history, "STEP_SECONDS", STEP_SECONDS)
+        patch.setattr(window, "STEP_SECONDS", STEP_SECONDS)
         page = chromium.new_page(viewport=DESKTOP)
         page.clock.install()
         yield page

@@ -11,8 +11,8 @@ import pytest
 
 from tests import processes
 from tests.harness import PROMPT, post, read_message, until
-from warmroute.observe import line_file
-from warmroute.observe.line_file import LineFile
+from warmroute.observe import logs
+from warmroute.observe.logs import LineFile
 
 KEYS, KEY = frozenset([b"one"]), b"authorization: Bearer one\r\n"
 DROPPED = "warmroute_dropped_lines_total"
@@ -100,7 +100,7 @@ async def test_the_access_log_resumes_after_a_failed_write(lab, tmp_path, monkey
 
 
 def test_every_line_is_either_written_or_counted(monkeypatch):
-    monkeypatch.setattr(line_file, "MAX_WAITING", 5)
+    monkeypatch.setattr(logs, "MAX_WAITING", 5)
     reading, writing = os.pipe()
     lines = LineFile(writing, "log")
     for _ in range(100):
@@ -122,7 +122,7 @@ def test_routing_goes_on_while_nobody_reads_the_output(workers, tmp_path):
             os.write(writing, b"x" * 4096)
     os.set_blocking(writing, True)
     port, admin = processes.free_port(), processes.free_port()
-    short_queue = "from warmroute.observe import line_file; line_file.MAX_WAITING = 1"
+    short_queue = "from warmroute.observe import logs; logs.MAX_WAITING = 1"
     command = [processes.WARMROUTE[0], "-c", f"{short_queue}; import warmroute.cli as c; c.main()"]
     command += ["serve", f"--port={port}", f"--metrics-port={admin}", f"--workers={workers}"]
     command += [f"--endpoints=127.0.0.1:{processes.free_port()}", "--access-log=-"]

@@ -9,7 +9,7 @@ import signal
 import sys
 from contextlib import suppress
 
-from warmroute.observe.log_output import LogHandler
+from warmroute.observe.logs import LogHandler
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 

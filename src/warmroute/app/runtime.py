@@ -40,7 +40,7 @@ from warmroute.net.outbox import Outbox
 from warmroute.observe.admin.adapters import AdapterReport
 from warmroute.observe.admin.draining import Draining
 from warmroute.observe.admin.views import Views
-from warmroute.observe.line_file import LineFile
+from warmroute.observe.logs import LineFile
 from warmroute.observe.metrics.telemetry import Telemetry
 from warmroute.observe.requests.recorder import Recorder
 from warmroute.observe.requests.request_log import RequestLog, log_entry
@@ -298,7 +298,7 @@ class Runtime:
                 await self.views.take_reports()
             except Exception:
                 log.exception("keeping the dashboard's history failed")
-            await asyncio.sleep(self.status.history.step_seconds)
+            await asyncio.sleep(self.status.window.step_seconds)
 
     async def _tidy(self) -> None:
         stale_after = self.settings.metrics_staleness_threshold

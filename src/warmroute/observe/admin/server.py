@@ -77,8 +77,8 @@ async def start(views: Views, readiness: Readiness, settings: Settings) -> web.A
     async def status(_: web.Request) -> web.Response:
         return _json(views.everything())
 
-    async def troubles(_: web.Request) -> web.Response:
-        return _json(views.status.troubles())
+    async def alerts(_: web.Request) -> web.Response:
+        return _json(views.status.alerts())
 
     async def requests(request: web.Request) -> web.Response:
         try:
@@ -113,7 +113,7 @@ async def start(views: Views, readiness: Readiness, settings: Settings) -> web.A
     app.add_routes(web.get(path, handler) for path, handler in routes.items())
     app.router.add_get("/debug/endpoints", endpoints)
     app.router.add_get("/debug/status", status)
-    app.router.add_get("/debug/troubles", troubles)
+    app.router.add_get("/debug/troubles", alerts)
     app.router.add_get("/debug/requests", requests)
     app.router.add_get("/debug/decisions/{id:.+}", decision)
     app.router.add_get("/admin/adapters", adapters)

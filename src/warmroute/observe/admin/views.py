@@ -14,8 +14,8 @@ from warmroute.observe.admin.draining import Draining
 from warmroute.observe.guard import guarded
 from warmroute.observe.metrics.telemetry import Telemetry
 from warmroute.observe.requests.request_log import Facts, RequestLog, Search
-from warmroute.observe.status.activity import Activity, Report
 from warmroute.observe.status.status import Status
+from warmroute.observe.status.window import Report, Reporter
 
 
 @dataclass(frozen=True)
@@ -64,8 +64,8 @@ class Views:
         # With several workers: gives the others' `answer`s, by their numbers.
         self.ask_others: Callable[[Question], Awaitable[dict[int, Any]]] | None = None
         self._dispatcher, self._telemetry = dispatcher, telemetry
-        self._request_log, self._history = request_log, status.history
-        self._activity = Activity(request_log, dispatcher)
+        self._request_log, self._window = request_log, status.window
+        self._reporter = Reporter(request_log, dispatcher)
 
     async def metrics(self) -> AsyncIterator[bytes]:
         return await self._telemetry.page(await self._ask_all(AskMetrics()))
@@ -79,7 +79,7 @@ class Views:
         return sorted(rows, key=lambda row: -row["time"])[: search.limit]
 
     async def take_reports(self) -> None:
-        """The first worker calls it once in each step of the history."""
+        """The first worker calls it once in each step of the window."""
         self.status.add(list((await self._ask_all(AskReport())).values()))
 
     def everything(self) -> Facts:
@@ -123,7 +123,7 @@ class Views:
         return {0: self.answer(question), **others}
 
     def _report(self) -> Report:
-        report, is_connected = self._activity.take(monotonic()), self._telemetry.store_connected
+        report, is_connected = self._reporter.take(monotonic()), self._telemetry.store_connected
         report.adapter_troubles = self.adapters.troubles() if self.adapters else {}
         report.store_connected = is_connected() if is_connected else None
         return report
@@ -155,7 +155,7 @@ class Views:
             "waiting": metrics.waiting,
             "running": metrics.running,
             "kv_usage": metrics.kv_usage,
-            "hit_rate": self._history.hit_rate(endpoint),
+            "hit_rate": self._window.hit_rate(endpoint),
             "adapters": adapters,
             "running_adapters": sorted(metrics.running_adapters),
             "max_adapters": metrics.max_adapters or None,

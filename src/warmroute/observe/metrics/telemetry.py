@@ -19,8 +19,7 @@ from prometheus_client.registry import Collector
 from warmroute.core import Leg
 from warmroute.core.lifecycle.dispatcher import Dispatcher
 from warmroute.core.sync.state_sync import StateSync
-from warmroute.observe.line_file import LineFile
-from warmroute.observe.log_output import dropped_log_lines
+from warmroute.observe.logs import LineFile, dropped_log_lines
 from warmroute.observe.metrics import (
     fleet_metrics,
     flow_metrics,

@@ -48,7 +48,7 @@ class Explanation:
 
 
 def of(record: Facts) -> Explanation:
-    """`record` is from `journal.explain`. An older router's lacks some keys."""
+    """`record` is from `request_log.explain`. An older router's lacks some keys."""
     sentences = [_why(record), *_failed_attempts(record), *_how_it_went(record)]
     attempts = record["attempts"]
     rankings = [

@@ -23,7 +23,7 @@ from warmroute.core.lifecycle.dispatcher import Dispatcher
 from warmroute.core.lifecycle.result import RequestResult
 from warmroute.core.prediction.speeds import learned_speeds
 from warmroute.core.prediction.timing import SEQUENCE_TOKENS
-from warmroute.observe.line_file import LineFile
+from warmroute.observe.logs import LineFile
 from warmroute.workload.setup import Setup
 from warmroute.workload.traces import RECORDING, RECORDING_VERSION
 

@@ -9,8 +9,8 @@ from warmroute.core.api.health_state import State
 from warmroute.core.fleet.pools import BOTH
 from warmroute.observe import words
 from warmroute.observe.metrics.server_metrics import SLOW_BELOW
-from warmroute.observe.status.history import Tally
-from warmroute.observe.status.snapshot import Model, Server, Situation
+from warmroute.observe.status.snapshot import Model, Server, Snapshot
+from warmroute.observe.status.window import Tally
 
 # "critical" reaches clients now, "warning" needs a look, and "notice" is only good to know.
 Severity = Literal["critical", "warning", "notice"]
@@ -25,47 +25,47 @@ FAILING_SHARE = 0.05
 WARNING_ATTAINMENT, CRITICAL_ATTAINMENT = 0.95, 0.8
 # These hold for a moment whenever a router or a worker starts, or a fleet is resized.
 PATIENCE_SECONDS = {"unchecked": 10.0, "short": 10.0, "empty": 2.0, "store": 4.0, "workers": 4.0}
-# A trouble that is back within this time never ended. It is longer than the longest ejection.
+# An alert that is back within this time never ended. It is longer than the longest ejection.
 RETURN_SECONDS = 40.0
 ENDED_KEPT, ENDED_SECONDS = 50, 3600.0
-# More troubles of one kind than this are told as one.
+# More alerts of one kind than this are told as one.
 MOST_TOLD_APART = 3
 
 
 @dataclass(frozen=True)
-class Trouble:
+class Alert:
     severity: Severity
     subject: Subject
     kind: str
     names: tuple[str, ...]
     title: str
     detail: str
-    # What follows "5 servers" in the title of several such troubles. Empty if they stay apart.
+    # What follows "5 servers" in the title of several such alerts. Empty if they stay apart.
     plural: str = ""
     # In seconds since 1970.
     since: float | None = None
     until: float | None = None
 
 
-def find(situation: Situation, now: float) -> list[Trouble]:
+def find(snapshot: Snapshot, now: float) -> list[Alert]:
     """`now` is in seconds since 1970. Only a server's state comes with its `since`."""
-    window = f"in the last {situation.window_seconds:g} s"
-    found = [trouble for each in situation.servers for trouble in _of_server(each, window, now)]
-    found += [trouble for each in situation.models for trouble in _of_model(each, window)]
-    found += [t for name, each in situation.teams.items() for t in _of_team(name, each, window)]
-    for name, why in situation.adapter_troubles.items():
+    window = f"in the last {snapshot.window_seconds:g} s"
+    found = [alert for each in snapshot.servers for alert in _of_server(each, window, now)]
+    found += [alert for each in snapshot.models for alert in _of_model(each, window)]
+    found += [t for name, each in snapshot.teams.items() for t in _of_team(name, each, window)]
+    for name, why in snapshot.adapter_troubles.items():
         title, detail = f"Adapter {name} cannot be loaded", words.sentence(why)
         found.append(
-            Trouble("warning", "adapter", "unloadable", (name,), title, detail, "cannot be loaded")
+            Alert("warning", "adapter", "unloadable", (name,), title, detail, "cannot be loaded")
         )
-    return [*found, *_of_router(situation)]
+    return [*found, *_of_router(snapshot)]
 
 
-def told(troubles: Iterable[Trouble]) -> list[Trouble]:
+def told(alerts: Iterable[Alert]) -> list[Alert]:
     """The gravest and then the oldest first, with many of one kind as one."""
     alike = defaultdict(list)
-    for trouble in troubles:
-        alike[trouble.severity, trouble.subject, trouble.plural].append(trouble)
+    for alert in alerts:
+        alike[alert.severity, alert.subject, alert.plural].append(alert)
     found = []
     for (_, _, plural), same in alike.items():
         found += [_as_one(same)] if plural and len(same) > MOST_TOLD_APART else same
@@ -73,15 +73,15 @@ def told(troubles: Iterable[Trouble]) -> list[Trouble]:
 
 
 class Onsets:
-    """Remembers when each trouble began, and the ones that have ended."""
+    """Remembers when each alert began, and the ones that have ended."""
 
     def __init__(self) -> None:
         # Each as it was last seen, which is its `until`.
-        self._seen: dict[tuple[str, str, tuple[str, ...]], Trouble] = {}
-        self._ended: deque[Trouble] = deque(maxlen=ENDED_KEPT)
+        self._seen: dict[tuple[str, str, tuple[str, ...]], Alert] = {}
+        self._ended: deque[Alert] = deque(maxlen=ENDED_KEPT)
         self._updated_at = 0.0
 
-    def update(self, troubles: Sequence[Trouble], now: float) -> list[Trouble]:
+    def update(self, alerts: Sequence[Alert], now: float) -> list[Alert]:
         """Gives those that have lasted long enough to be told, each with its `since`."""
         for key, old in list(self._seen.items()):
             is_absent = old.until != self._updated_at
@@ -90,16 +90,16 @@ class Onsets:
             elif is_absent and now - (old.until or now) > RETURN_SECONDS:
                 self._ended.append(self._seen.pop(key))
         current = []
-        for trouble in troubles:
-            key = trouble.subject, trouble.kind, trouble.names
-            since = self._seen.get(key, trouble).since or now
-            self._seen[key] = seen = replace(trouble, since=since, until=now)
+        for alert in alerts:
+            key = alert.subject, alert.kind, alert.names
+            since = self._seen.get(key, alert).since or now
+            self._seen[key] = seen = replace(alert, since=since, until=now)
             if _has_lasted(seen):
                 current.append(replace(seen, until=None))
         self._updated_at = now
         return current
 
-    def ended(self) -> list[Trouble]:
+    def ended(self) -> list[Alert]:
         """Those of the last hour that were more than a notice, the latest first."""
         now = self._updated_at
         over = [each for each in self._seen.values() if each.until != now and _has_lasted(each)]
@@ -111,12 +111,12 @@ class Onsets:
         return sorted(recent, key=lambda each: -(each.until or now))[:ENDED_KEPT]
 
 
-def _has_lasted(trouble: Trouble) -> bool:
-    seconds = (trouble.until or 0.0) - (trouble.since or 0.0)
-    return trouble.kind not in PATIENCE_SECONDS or seconds >= PATIENCE_SECONDS[trouble.kind]
+def _has_lasted(alert: Alert) -> bool:
+    seconds = (alert.until or 0.0) - (alert.since or 0.0)
+    return alert.kind not in PATIENCE_SECONDS or seconds >= PATIENCE_SECONDS[alert.kind]
 
 
-def _as_one(same: Sequence[Trouble]) -> Trouble:
+def _as_one(same: Sequence[Alert]) -> Alert:
     first = min(same, key=lambda each: each.since or 0.0)
     names = tuple(sorted((each.names[0] for each in same), key=words.natural))
     title = f"{words.count(len(names), first.subject)} {first.plural}"
@@ -124,10 +124,10 @@ def _as_one(same: Sequence[Trouble]) -> Trouble:
     return replace(first, names=names, title=title, detail=detail)
 
 
-def _of_server(server: Server, window: str, now: float) -> Iterator[Trouble]:
-    def trouble(severity: Severity, kind: str, what: str, detail: str) -> Trouble:
+def _of_server(server: Server, window: str, now: float) -> Iterator[Alert]:
+    def alert(severity: Severity, kind: str, what: str, detail: str) -> Alert:
         title = f"Server {server.name} is {what}"
-        return Trouble(severity, "server", kind, (server.name,), title, detail, f"are {what}")
+        return Alert(severity, "server", kind, (server.name,), title, detail, f"are {what}")
 
     reason, left = words.sentence(server.reason), words.count(server.in_flight, "request")
     by_state: dict[State, tuple[Severity, str, str, str]] = {
@@ -141,47 +141,45 @@ def _of_server(server: Server, window: str, now: float) -> Iterator[Trouble]:
     }
     if server.state in by_state:
         since = None if server.state_seconds is None else now - server.state_seconds
-        yield replace(trouble(*by_state[server.state]), since=since)
+        yield replace(alert(*by_state[server.state]), since=since)
     if server.state not in (State.IN_SERVICE, State.ON_TRIAL):
         return
     requests = server.answers + server.failures
     if _is_failing(server.failures, requests):
         detail = f"It failed {server.failures:,} of {words.count(requests, 'request')} {window}."
-        yield trouble("warning", "failing", "failing requests", detail)
+        yield alert("warning", "failing", "failing requests", detail)
     if server.speed is not None and server.speed < SLOW_BELOW:
         detail = f"It takes {1 / server.speed:,.1f} times as long for each token as its peers."
         if server.share is not None:
             detail += f" It got {words.percent(server.share)} of the requests {window}."
-        yield trouble("warning", "slow", "slow", detail)
+        yield alert("warning", "slow", "slow", detail)
     if server.stuck >= FEWEST_BAD_REQUESTS:
         detail = f"{words.count(server.stuck, 'open request')} on it are already late."
-        yield trouble("warning", "stuck", "keeping requests waiting", detail)
+        yield alert("warning", "stuck", "keeping requests waiting", detail)
 
 
-def _of_model(model: Model, window: str) -> Iterator[Trouble]:
-    def trouble(severity: Severity, kind: str, what: str, detail: str) -> Trouble:
+def _of_model(model: Model, window: str) -> Iterator[Alert]:
+    def alert(severity: Severity, kind: str, what: str, detail: str) -> Alert:
         title = f"Model {model.name} {what}" if model.name else f"The fleet {what}"
-        return Trouble(severity, "model", kind, (model.name,), title, detail)
+        return Alert(severity, "model", kind, (model.name,), title, detail)
 
     tally, attainment = model.tally, model.tally.attainment
     present = sum(pool.present for pool in model.pools)
     is_wanted = present or tally.failed or any(pool.desired for pool in model.pools)
     if model.name and model.pools and is_wanted and not any(pool.ready for pool in model.pools):
         detail = f"0 of {words.count(present, 'server')} in service. {_losses(tally, window)}"
-        yield trouble("critical", "no_server", "has no server", detail.strip())
+        yield alert("critical", "no_server", "has no server", detail.strip())
         return
     is_missing = tally.missed >= FEWEST_BAD_REQUESTS and (attainment or 0) < WARNING_ATTAINMENT
     if _is_failing(tally.failed, tally.ended):
-        yield trouble("critical", "failing", "is failing requests", _losses(tally, window))
+        yield alert("critical", "failing", "is failing requests", _losses(tally, window))
     elif is_missing:
         is_critical = (attainment or 0) < CRITICAL_ATTAINMENT
         detail = f"{words.percent(attainment or 0)} of its requests were on target {window}. "
         detail = (detail + _losses(tally, window)).strip()
-        yield trouble(
-            "critical" if is_critical else "warning", "late", "is missing targets", detail
-        )
+        yield alert("critical" if is_critical else "warning", "late", "is missing targets", detail)
     elif tally.stuck >= FEWEST_BAD_REQUESTS:
-        yield trouble("warning", "late", "has stuck requests", _losses(tally, window))
+        yield alert("warning", "late", "has stuck requests", _losses(tally, window))
     short = [pool for pool in model.pools if (pool.desired or 0) > pool.ready]
     if short:
         needs = [
@@ -189,41 +187,41 @@ def _of_model(model: Model, window: str) -> Iterator[Trouble]:
             for p in short
         ]
         detail = f"The demand needs {'; '.join(needs)}."
-        yield trouble("warning" if is_missing else "notice", "short", "is short of servers", detail)
+        yield alert("warning" if is_missing else "notice", "short", "is short of servers", detail)
     if tally.ended and model.policy_mode in ("mixed", "simple"):
         some = "some" if model.policy_mode == "mixed" else "all"
         detail = f"They have been wrong, so it routes {some} requests by prefix and load alone."
         title = f"The policy distrusts its predictions for {model.name or 'the fleet'}"
-        yield Trouble("notice", "model", "distrust", (model.name,), title, detail)
+        yield Alert("notice", "model", "distrust", (model.name,), title, detail)
 
 
-def _of_team(name: str, tally: Tally, window: str) -> Iterator[Trouble]:
+def _of_team(name: str, tally: Tally, window: str) -> Iterator[Alert]:
     """A status from a server is about one request's contents, so only refusals count."""
     codes = Counter({code: n for code, n in tally.rejections.items() if not code.isdigit()})
     codes.update({code: n for code, n in tally.failures.items() if code in _SHED})
     if _is_failing(refused := codes.total(), tally.ended):
         title = f"Team {name} is being refused"
         detail = f"{refused:,} of {words.count(tally.ended, 'request')} {window}{_mostly(codes)}."
-        yield Trouble("warning", "team", "refused", (name,), title, detail, "are being refused")
+        yield Alert("warning", "team", "refused", (name,), title, detail, "are being refused")
 
 
-def _of_router(situation: Situation) -> Iterator[Trouble]:
+def _of_router(snapshot: Snapshot) -> Iterator[Alert]:
     serving = (State.IN_SERVICE, State.ON_TRIAL, State.UNCHECKED)
-    if not any(server.state in serving for server in situation.servers):
-        present = words.count(len(situation.servers), "server")
+    if not any(server.state in serving for server in snapshot.servers):
+        present = words.count(len(snapshot.servers), "server")
         title, detail = "No server is in service", f"The router knows of {present}."
-        kind = "no_server" if situation.servers else "empty"
-        yield Trouble("critical", "router", kind, (), title, detail)
-    for path, (what, why) in situation.refused_files.items():
+        kind = "no_server" if snapshot.servers else "empty"
+        yield Alert("critical", "router", kind, (), title, detail)
+    for path, (what, why) in snapshot.refused_files.items():
         title = f"The {what} file was not reloaded"
         detail = f"The last good version is still in force. {why}"
-        yield Trouble("warning", "router", "file", (path,), title, detail)
-    if situation.store_lost:
+        yield Alert("warning", "router", "file", (path,), title, detail)
+    if snapshot.store_lost:
         detail = "This replica routes, and holds teams to their limits, on its own knowledge."
-        yield Trouble("warning", "router", "store", (), "The store is unreachable", detail)
-    if silent := situation.silent_workers:
+        yield Alert("warning", "router", "store", (), "The store is unreachable", detail)
+    if silent := snapshot.silent_workers:
         title = f"{words.count(silent, 'worker')} did not answer"
-        yield Trouble("warning", "router", "workers", (), title, "The figures here are too low.")
+        yield Alert("warning", "router", "workers", (), title, "The figures here are too low.")
 
 
 def _is_failing(bad: int, requests: int) -> bool:

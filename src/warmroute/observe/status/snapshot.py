@@ -10,7 +10,7 @@ from warmroute.core.api.health_state import State
 from warmroute.core.fleet.pools import BOTH, role_of
 from warmroute.core.lifecycle.dispatcher import Dispatcher
 from warmroute.core.prediction.speeds import learned_speeds
-from warmroute.observe.status.history import WINDOW_STEPS, History, Period, Tally
+from warmroute.observe.status.window import WINDOW_STEPS, Period, Tally, Window
 
 
 @dataclass
@@ -59,7 +59,7 @@ class Model:
 
 
 @dataclass
-class Situation:
+class Snapshot:
     window_seconds: float = 60.0
     servers: list[Server] = field(default_factory=list)
     models: list[Model] = field(default_factory=list)
@@ -73,11 +73,11 @@ class Situation:
 
 
 def survey(
-    dispatcher: Dispatcher, history: History, speeds: Mapping[Endpoint, float], now: float
-) -> Situation:
+    dispatcher: Dispatcher, window: Window, speeds: Mapping[Endpoint, float], now: float
+) -> Snapshot:
     """Its caller adds `refused_files` and `silent_workers`."""
-    window, fleet = history.last(WINDOW_STEPS, now), dispatcher.fleet
-    servers = _servers([*fleet.endpoints.values(), *fleet.leaving], history, window, speeds, now)
+    period, fleet = window.last(WINDOW_STEPS, now), dispatcher.fleet
+    servers = _servers([*fleet.endpoints.values(), *fleet.leaving], window, period, speeds, now)
     by_model, by_team = defaultdict[str, Tally](Tally), defaultdict[str, Tally](Tally)
     desired = dispatcher.demand.desired()
     named = {server.model for server in servers} | {name for name, _ in desired} | {""}
@@ -87,21 +87,21 @@ def survey(
         pool = fleet.pools.of(Request(base_model=name))
         return by_model[name if name in named else fleet.pools.counted_as(pool.name)]
 
-    for kind, count in window.ended.items():
+    for kind, count in period.ended.items():
         model_name, team, grade, *_ = kind
         by_team[team].add(kind, count)
         if grade != "rejected":
             of_model(model_name).add(kind, count)
-    for stuck, count in history.stuck():
+    for stuck, count in window.stuck():
         of_model(stuck.model).add_stuck(stuck, count)
         by_team[stuck.team].add_stuck(stuck, count)
     models = _models(servers, desired, by_model)
     learned = learned_speeds(dispatcher.scheduler.plugins)
     for model in models:
         model.policy_mode = learned[model.name].mode.value if model.name in learned else None
-    reports = history.reports
-    return Situation(
-        WINDOW_STEPS * history.step_seconds,
+    reports = window.reports
+    return Snapshot(
+        WINDOW_STEPS * window.step_seconds,
         servers,
         models,
         {name: tally for name, tally in by_team.items() if name},
@@ -112,17 +112,17 @@ def survey(
 
 def _servers(
     endpoints: Sequence[Endpoint],
-    history: History,
-    window: Period,
+    window: Window,
+    period: Period,
     speeds: Mapping[Endpoint, float],
     now: float,
 ) -> list[Server]:
     ttfts = defaultdict(list)
-    for timing in window.timings:
+    for timing in period.timings:
         if timing.ttft_ms is not None:
             ttfts[timing.server].append(timing.ttft_ms)
     stuck = Counter[str]()
-    for where, count in history.stuck():
+    for where, count in window.stuck():
         stuck[where.server] += count
     pools = defaultdict(list)
     for endpoint in endpoints:
@@ -134,15 +134,15 @@ def _servers(
             health.state,
             endpoint.trouble,
             now - health.since if health.since > 0 else None,
-            window.answers[key],
-            window.failures[key],
+            period.answers[key],
+            period.failures[key],
             speed=speeds.get(endpoint),
             ttft_ms=median(ttfts[key]) if ttfts[key] else None,
             in_flight=endpoint.in_flight,
             stuck=min(stuck[key], endpoint.in_flight),
             queued=metrics.waiting,
             kv_usage=metrics.kv_usage,
-            hit_rate=history.hit_rate(endpoint) if window.answers[key] else None,
+            hit_rate=window.hit_rate(endpoint) if period.answers[key] else None,
         )
         pools[server.model, server.role].append(server)
     for pool in pools.values():

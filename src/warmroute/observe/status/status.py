@@ -10,10 +10,9 @@ from warmroute.core.fleet.models import parent_of, unversioned_name
 from warmroute.core.lifecycle.dispatcher import Dispatcher
 from warmroute.observe.metrics.server_metrics import ServerMetrics
 from warmroute.observe.requests.request_log import Facts
-from warmroute.observe.status.activity import Report
-from warmroute.observe.status.alerts import Onsets, Trouble, find, told
-from warmroute.observe.status.history import NOW_STEPS, History, Tally
-from warmroute.observe.status.snapshot import Situation, survey
+from warmroute.observe.status.alerts import Alert, Onsets, find, told
+from warmroute.observe.status.snapshot import Snapshot, survey
+from warmroute.observe.status.window import NOW_STEPS, Report, Tally, Window
 from warmroute.plugins.producers.lora_placement import LoraPlacement
 
 VERSION = 1
@@ -28,7 +27,7 @@ class Status:
         workers: int,
         refused_files: Mapping[Path, tuple[str, str]],
     ) -> None:
-        self.history = History()
+        self.window = Window()
         # The names in the teams file, so that a team without traffic is listed too.
         self.team_names: Sequence[str] = ()
         self._dispatcher, self._servers, self._settings = dispatcher, servers, settings
@@ -37,43 +36,43 @@ class Status:
         self._started_at = time()
 
     def add(self, reports: Sequence[Report]) -> None:
-        """Once a step, with or without a reader, so that each trouble is dated."""
-        self.history.add(reports, self._dispatcher.fleet.endpoints, monotonic())
+        """Once a step, with or without a reader, so that each alert is dated."""
+        self.window.add(reports, self._dispatcher.fleet.endpoints, monotonic())
         self._judge()
 
-    def troubles(self) -> Facts:
-        return self._troubles(self._judge()[1])
+    def alerts(self) -> Facts:
+        return self._alerts(self._judge()[1])
 
     def everything(self, catalog: Sequence[Facts]) -> Facts:
         """`catalog` has the rows of `/admin/adapters`."""
-        (situation, current), history, settings = self._judge(), self.history, self._settings
-        teams = {name: Tally() for name in self.team_names} | situation.teams
-        return self._troubles(current) | {
+        (snapshot, current), window, settings = self._judge(), self.window, self._settings
+        teams = {name: Tally() for name in self.team_names} | snapshot.teams
+        return self._alerts(current) | {
             "started_at": self._started_at,
-            "step_seconds": history.step_seconds,
-            "now_seconds": NOW_STEPS * history.step_seconds,
-            "window_seconds": situation.window_seconds,
+            "step_seconds": window.step_seconds,
+            "now_seconds": NOW_STEPS * window.step_seconds,
+            "window_seconds": snapshot.window_seconds,
             "ttft_target_ms": settings.ttft_target_ms or None,
             "tpot_target_ms": settings.tpot_target_ms or None,
-            "now": history.figures(history.last(NOW_STEPS, monotonic())),
-            "history": list(history.points),
-            "servers": situation.servers,
+            "now": window.figures(window.last(NOW_STEPS, monotonic())),
+            "history": list(window.points),
+            "servers": snapshot.servers,
             "models": [
                 {"name": each.name, "pools": each.pools} | _counts(each.tally)
-                for each in situation.models
+                for each in snapshot.models
             ],
             "teams": [{"name": name} | _counts(tally) for name, tally in teams.items()],
-            "adapters": self._adapters(catalog, situation.adapter_troubles),
+            "adapters": self._adapters(catalog, snapshot.adapter_troubles),
         }
 
-    def _judge(self) -> tuple[Situation, list[Trouble]]:
-        situation = survey(self._dispatcher, self.history, self._servers.speeds, monotonic())
+    def _judge(self) -> tuple[Snapshot, list[Alert]]:
+        snapshot = survey(self._dispatcher, self.window, self._servers.speeds, monotonic())
         now = time()
-        situation.refused_files = {str(path): why for path, why in self._refused_files.items()}
-        situation.silent_workers = self._workers - len(self.history.reports)
-        return situation, self._onsets.update(find(situation, now), now)
+        snapshot.refused_files = {str(path): why for path, why in self._refused_files.items()}
+        snapshot.silent_workers = self._workers - len(self.window.reports)
+        return snapshot, self._onsets.update(find(snapshot, now), now)
 
-    def _troubles(self, current: Sequence[Trouble]) -> Facts:
+    def _alerts(self, current: Sequence[Alert]) -> Facts:
         ended = self._onsets.ended()
         return {"version": VERSION, "time": time(), "troubles": told(current), "ended": ended}
 

@@ -1,20 +1,44 @@
-"""The last few minutes of all workers' requests, for the dashboard. The first worker keeps it."""
+"""The last few minutes of all workers' requests, for the dashboard."""
 
 from collections import Counter, deque
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from time import time
+from typing import NamedTuple
 
 from warmroute.core import Endpoint
-from warmroute.observe.requests.request_log import Facts, Kind
-from warmroute.observe.status.activity import Report, Stuck, Timing
+from warmroute.core.lifecycle.dispatcher import Dispatcher
+from warmroute.core.lifecycle.result import RequestResult
+from warmroute.observe.requests.request_log import Facts, Kind, RequestLog, milliseconds
 from warmroute.report.stats import spread
 
 STEP_SECONDS = 2.0
-# In steps: what the charts show, what tables and troubles go by, and what counts as now.
+# In steps: what the charts show, what tables and alerts go by, and what counts as now.
 POINTS, WINDOW_STEPS, NOW_STEPS = 150, 30, 5
 # Requests that a server's hit rate covers.
 HIT_MEMORY = 50
+# Requests in a report whose latency is read. Counts cover them all.
+SAMPLE = 100
+
+
+class Timing(NamedTuple):
+    # The ids of the server that answered and of the one that computed the prompt.
+    server: str
+    prefiller: str
+    ttft_ms: float | None
+    tpot_ms: float | None
+    prompt_tokens: int | None
+    cached_tokens: int | None
+
+
+class Stuck(NamedTuple):
+    """Open requests that are already late, by where they are."""
+
+    model: str
+    team: str
+    # Its id. Empty while they wait in the router.
+    server: str
+    has_target: bool
 
 
 @dataclass
@@ -62,8 +86,68 @@ class Period:
     answers: Counter[str] = field(default_factory=Counter)
     failures: Counter[str] = field(default_factory=Counter)
 
+    def add(self, other: "Period") -> None:
+        self.seconds += other.seconds
+        self.ended.update(other.ended)
+        self.timings += other.timings
+        self.answers.update(other.answers)
+        self.failures.update(other.failures)
 
-class History:
+
+@dataclass
+class Report:
+    """What one worker has seen since it was last asked."""
+
+    period: Period
+    # The rest is as of now.
+    stuck: Counter[Stuck] = field(default_factory=Counter)
+    open: int = 0
+    waiting: int = 0
+    adapter_troubles: Mapping[str, str] = field(default_factory=dict)
+    # None without a store.
+    store_connected: bool | None = None
+
+
+class Reporter:
+    """Each worker has one."""
+
+    def __init__(self, request_log: RequestLog, dispatcher: Dispatcher) -> None:
+        self._request_log, self._dispatcher = request_log, dispatcher
+        self._sample: deque[RequestResult] = deque(maxlen=SAMPLE)
+        request_log.on_end.append(self._sample.append)
+
+    def take(self, now: float) -> Report:
+        request_log = self._request_log
+        timings = [timing for each in self._sample if (timing := _timing(each))]
+        period = Period(ended=Counter(request_log.counts), timings=timings)
+        report = Report(period, open=len(request_log.open), waiting=self._dispatcher.waiting)
+        request_log.counts.clear()
+        self._sample.clear()
+        for lifecycle in request_log.open:
+            result = lifecycle.result(now)
+            if result.grade == "stuck":
+                request, server = result.request, result.leg.endpoint.id if result.leg else ""
+                has_target = result.verdict is not None
+                report.stuck[Stuck(request.base_model, request.team, server, has_target)] += 1
+        return report
+
+
+def _timing(result: RequestResult) -> Timing | None:
+    if (leg := result.leg) is None:
+        return None
+    return Timing(
+        leg.endpoint.id,
+        (leg.cycle.prefill or leg.endpoint).id,
+        milliseconds(result.ttft_seconds),
+        milliseconds(result.tpot_seconds),
+        result.tokens().prompt,
+        result.usage.cached_tokens if result.answered else None,
+    )
+
+
+class Window:
+    """The first worker adds up all workers' reports here."""
+
     def __init__(self) -> None:
         self.step_seconds = STEP_SECONDS
         self.points: deque[Facts] = deque(maxlen=POINTS)
@@ -76,8 +160,7 @@ class History:
         """Call it every `step_seconds`."""
         step = Period(now - self._steps[-1][0] if self._steps else self.step_seconds)
         for report in reports:
-            step.ended.update(report.ended)
-            step.timings += report.timings
+            step.add(report.period)
         totals = {each: (each.health.answers, each.health.failures) for each in servers.values()}
         for server, (answers, failures) in totals.items():
             old_answers, old_failures = self._totals.get(server, (0, 0))
@@ -94,11 +177,7 @@ class History:
         whole, since = Period(), now - (steps + 0.5) * self.step_seconds
         for ended_at, step in list(self._steps)[-steps:]:
             if ended_at > since:
-                whole.seconds += step.seconds
-                whole.ended.update(step.ended)
-                whole.timings += step.timings
-                whole.answers.update(step.answers)
-                whole.failures.update(step.failures)
+                whole.add(step)
         return whole
 
     def stuck(self) -> Iterator[tuple[Stuck, int]]:
@@ -106,8 +185,11 @@ class History:
 
     def figures(self, period: Period) -> Facts:
         """Of all requests. None means that there was nothing to measure."""
-        tally = _tally(period.ended.items(), self.stuck())
-        seconds = period.seconds
+        tally, seconds = Tally(), period.seconds
+        for kind, count in period.ended.items():
+            tally.add(kind, count)
+        for stuck, count in self.stuck():
+            tally.add_stuck(stuck, count)
         return {
             "attainment": tally.attainment,
             "ttft_ms": spread([each.ttft_ms for each in period.timings]),
@@ -130,12 +212,3 @@ class History:
         keep = 1 - 1 / HIT_MEMORY
         cached, prompt = endpoint.state.get(self, (0.0, 0.0))
         endpoint.state[self] = keep * cached + cached_tokens, keep * prompt + prompt_tokens
-
-
-def _tally(ended: Iterable[tuple[Kind, int]], stuck: Iterable[tuple[Stuck, int]]) -> Tally:
-    tally = Tally()
-    for kind, count in ended:
-        tally.add(kind, count)
-    for each, count in stuck:
-        tally.add_stuck(each, count)
-    return tally

@@ -8,16 +8,16 @@ import pytest
 from tests.adapter_files import CONFIG, write
 from tests.harness import PROMPT, answers, config, hang, reply, until
 from warmroute.core.api.health_state import State
-from warmroute.observe.status import history
+from warmroute.observe.status import window
 from warmroute.observe.status.alerts import RETURN_SECONDS, Onsets, find, told
-from warmroute.observe.status.history import Tally
-from warmroute.observe.status.snapshot import Model, Pool, Server, Situation
+from warmroute.observe.status.snapshot import Model, Pool, Server, Snapshot
+from warmroute.observe.status.window import Tally
 
 WELL = Server("well", "base", answers=100, speed=1.0)
 
 
 def fleet(*servers, **more):
-    return Situation(servers=[WELL, *servers], **more)
+    return Snapshot(servers=[WELL, *servers], **more)
 
 
 def model(desired=2, ready=2, mode="predictive", **counts):
@@ -97,16 +97,16 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize(("situation", "said"), CASES.values(), ids=CASES)
-def test_trouble_is_put_into_words(situation, said):
-    found = told(find(situation, 1000.0))
+@pytest.mark.parametrize(("snapshot", "said"), CASES.values(), ids=CASES)
+def test_trouble_is_put_into_words(snapshot, said):
+    found = told(find(snapshot, 1000.0))
     assert [f"{each.severity}: {each.title}. {each.detail}" for each in found] == said
 
 
 def test_many_of_a_kind_are_one_line_and_the_gravest_comes_first():
     down = [Server(f"s{n}", state=State.DOWN, reason="gone", state_seconds=n) for n in range(5, 12)]
-    situation = fleet(*down, models=model(ready=0).models)
-    first, second = told(find(situation, 1000.0))
+    snapshot = fleet(*down, models=model(ready=0).models)
+    first, second = told(find(snapshot, 1000.0))
     assert (first.kind, second.title, second.since) == ("no_server", "7 servers are down", 989.0)
     assert second.detail.startswith("s5, s6, s7, s8 and 3 more.") and len(second.names) == 7
 
@@ -130,7 +130,7 @@ def test_a_store_that_is_lost_for_a_moment_is_never_told():
 
 @pytest.fixture
 def quick(monkeypatch):
-    monkeypatch.setattr(history, "STEP_SECONDS", 0.1)
+    monkeypatch.setattr(window, "STEP_SECONDS", 0.1)
 
 
 async def titled(router, title, key="troubles"):
