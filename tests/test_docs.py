@@ -13,7 +13,7 @@ from tests.test_alerts import GROUP, exported
 from warmroute.cli import main
 from warmroute.cli.reference import reference
 from warmroute.config import endpoints, load_text, objectives
-from warmroute.observe.metrics.server_metrics import SLOW_BELOW
+from warmroute.observe.metrics.servers import SLOW_BELOW
 
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").rglob("*.md"))]
 

@@ -10,7 +10,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from tests.harness import config
 from warmroute.config import ConfigError, load_text
 from warmroute.core import Cycle, Endpoint, Leg, Metrics, Plugin, PluginMetric, Request
-from warmroute.observe.metrics import plugin_metrics
+from warmroute.observe.metrics import plugins
 from warmroute.plugins.prefix.source import index_size
 from warmroute.testing import Router, endpoint
 
@@ -90,8 +90,8 @@ async def test_a_bad_metric_is_left_out_and_the_rest_are_shown(lab, monkeypatch,
 def test_a_metric_is_each_workers_or_common_and_plugins_can_share_a_name(monkeypatch):
     monkeypatch.setattr(Tally, "more", [index_size(3)])
     router = Router(config("test-counter", "prefix-cache-scorer"), [endpoint("a")])
-    own = {family.name for family in plugin_metrics.own(router.dispatcher)}
-    common = {family.name: family for family in plugin_metrics.common(router.dispatcher)}
+    own = {family.name for family in plugins.own(router.dispatcher)}
+    common = {family.name: family for family in plugins.common(router.dispatcher)}
     assert "acme_sent" in own - common.keys()
     assert "acme_on" in common.keys() - own
     sizes = common["llm_d_epp_prefix_indexer_size"].samples

@@ -5,7 +5,7 @@ import asyncio
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.harness import config, hang, post, reply, until
-from warmroute.observe.metrics import flow_metrics, scheduling_metrics
+from warmroute.observe.metrics import flow, scheduling
 from warmroute.observe.metrics.series import Layout, Table
 from warmroute.plugins.latency.model import Latency, LatencyModel
 
@@ -86,7 +86,7 @@ async def test_load_and_waits_are_counted_by_flow(lab):
 
 
 async def test_fairness_ids_past_the_cap_share_one_label(lab, monkeypatch):
-    monkeypatch.setattr(flow_metrics, "MAX_TENANTS", 3)
+    monkeypatch.setattr(flow, "MAX_TENANTS", 3)
     router = await lab.router(await lab.scripted(), config=GATED)
     for tenant in ('"a\\', "x" * 201, "b", "c", "d", "b"):
         await router.post(headers={TENANT: tenant})
@@ -131,7 +131,7 @@ async def test_placements_are_counted_by_server_and_failures_without_one(lab):
 
 
 async def test_plugins_are_timed_in_a_sample_of_decisions(lab, monkeypatch):
-    monkeypatch.setattr(scheduling_metrics, "SAMPLE_SECONDS", 3600)
+    monkeypatch.setattr(scheduling, "SAMPLE_SECONDS", 3600)
     plugins = config("least-queue-filter", "queue-scorer", "max-score-picker")
     router = await lab.router(await lab.scripted(), config=plugins)
     await asyncio.gather(*(router.post() for _ in range(5)))

@@ -8,7 +8,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from tests.harness import config
 from warmroute.core import Request
 from warmroute.core.lifecycle.lifecycle import RequestLifecycle
-from warmroute.observe.metrics import request_metrics, series
+from warmroute.observe.metrics import requests, series
 from warmroute.observe.metrics.telemetry import Telemetry
 from warmroute.testing import Router, endpoint
 
@@ -40,7 +40,7 @@ async def test_2000_adapters_each_have_a_series_and_made_up_names_take_none_of_t
 
 
 async def test_names_past_the_cap_share_one_series(monkeypatch):
-    monkeypatch.setattr(request_metrics, "MAX_SERIES", 2)
+    monkeypatch.setattr(requests, "MAX_SERIES", 2)
     assert await requests_by_model(used(ADAPTERS[:5])) == {"lora-0": 1, "lora-1": 1, "other": 3}
 
 

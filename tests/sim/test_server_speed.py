@@ -7,7 +7,7 @@ import pytest
 
 from warmroute.config import load_text
 from warmroute.config.loader import preset_text
-from warmroute.observe.metrics.server_metrics import ServerMetrics
+from warmroute.observe.metrics.servers import ServerMetrics
 from warmroute.sim.simulation import Clients, SimulatedServer, Simulation
 from warmroute.workload.generated import shared_prefix
 
@@ -31,7 +31,7 @@ def test_a_server_that_turns_ten_times_slower_is_logged_once_and_no_other_is(ser
     for second in range(100):
         simulation.later(second, look)
     simulation.later(20, slow_down)
-    with caplog.at_level(logging.INFO, "warmroute.observe.metrics.server_metrics"):
+    with caplog.at_level(logging.INFO, "warmroute.observe.metrics.servers"):
         simulation.run(list(islice(shared_prefix(Random(1)), 200 * servers)), 2 * servers)
     assert [message[:17] for message in caplog.messages] == ["server-0 is slow:"]
     assert metrics.speeds[slow] < 0.25

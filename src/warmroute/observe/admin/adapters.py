@@ -10,7 +10,7 @@ from warmroute.config.adapters import Catalog
 from warmroute.core.adapters import AdapterStatus, Controller, Result, VersionStatus
 from warmroute.core.fleet.models import unversioned_name
 from warmroute.core.lifecycle.result import RequestResult
-from warmroute.observe.metrics.plugin_metrics import counter
+from warmroute.observe.metrics.plugins import counter
 from warmroute.observe.requests.request_log import Facts, version_of
 
 _PREFIX = "warmroute_adapter_"

@@ -21,30 +21,30 @@ from warmroute.core.lifecycle.dispatcher import Dispatcher
 from warmroute.core.sync.state_sync import StateSync
 from warmroute.observe.logs import LineFile, dropped_log_lines
 from warmroute.observe.metrics import (
-    fleet_metrics,
-    flow_metrics,
-    plugin_metrics,
-    scheduling_metrics,
+    fleet,
+    flow,
+    plugins,
+    scheduling,
     series,
-    server_metrics,
+    servers,
 )
-from warmroute.observe.metrics.plugin_metrics import PREFIX, by_key, counter, gauge
-from warmroute.observe.metrics.request_metrics import LAYOUT, ModelStats, RequestMetrics
+from warmroute.observe.metrics.plugins import PREFIX, by_key, counter, gauge
+from warmroute.observe.metrics.requests import LAYOUT, ModelStats, RequestMetrics
 from warmroute.observe.metrics.stop_cuts import StopCuts
-from warmroute.observe.metrics.usage_metrics import UsageMetrics
+from warmroute.observe.metrics.usage import UsageMetrics
 
 # The pool label of a router that has no --pool-name.
 DEFAULT_POOL = "warmroute"
 
 _LAYOUTS = (
     LAYOUT,
-    server_metrics.LAYOUT,
-    flow_metrics.GAUGES,
-    flow_metrics.WAITS,
-    flow_metrics.ARRIVALS,
-    scheduling_metrics.ATTEMPTS,
-    scheduling_metrics.PLUGINS,
-    scheduling_metrics.PREDICTIONS,
+    servers.LAYOUT,
+    flow.GAUGES,
+    flow.WAITS,
+    flow.ARRIVALS,
+    scheduling.ATTEMPTS,
+    scheduling.PLUGINS,
+    scheduling.PREDICTIONS,
 )
 _PLANS = ("decode-only", "encode-decode", "prefill-decode", "encode-prefill-decode")
 
@@ -74,12 +74,12 @@ class Telemetry:
         self.usage = UsageMetrics()
         self.continuations: Counter[str] = Counter()
         self.tokenizations: Counter[str] = Counter()
-        self.scheduling = scheduling_metrics.SchedulingMetrics()
-        self.servers = server_metrics.ServerMetrics(dispatcher.fleet)
+        self.scheduling = scheduling.SchedulingMetrics()
+        self.servers = servers.ServerMetrics(dispatcher.fleet)
         dispatcher.ledger.listen(self.servers)
         self.stop_cuts = StopCuts()
         dispatcher.ledger.listen(self.stop_cuts)
-        self._flows = flow_metrics.FlowMetrics(dispatcher, self._models, self._pool_name)
+        self._flows = flow.FlowMetrics(dispatcher, self._models, self._pool_name)
         # By source and extractor: pages of servers that did not come, or were not understood.
         self.poll_errors: Counter[tuple[str, str]] = Counter()
         self.extract_errors: Counter[tuple[str, str]] = Counter()
@@ -105,7 +105,7 @@ class Telemetry:
         self._plans[bool(cycle.encoders) + 2 * bool(cycle.prefill)] += 1
 
     def own(self) -> WorkerMetrics:
-        found = [*self._decisions(), *plugin_metrics.own(self._dispatcher)]
+        found = [*self._decisions(), *plugins.own(self._dispatcher)]
         found += [*self._flows.families(), *self._errors()]
         found += self.usage.families()
         if rows := by_key(self.tokenizations):
@@ -131,7 +131,7 @@ class Telemetry:
             state = self.store_connected()
             found.append(GaugeMetricFamily("warmroute_store_connected", "1 or 0.", state))
         by_layout = {LAYOUT.name: self._models.rows()} | self._flows.rows() | self.scheduling.rows()
-        by_layout[server_metrics.LAYOUT.name] = self.servers.rows()
+        by_layout[servers.LAYOUT.name] = self.servers.rows()
         return WorkerMetrics([*found, *self._process.collect()], by_layout)
 
     async def page(self, workers: Mapping[int, WorkerMetrics]) -> AsyncIterator[bytes]:
@@ -139,13 +139,13 @@ class Telemetry:
 
         `workers` has what each worker's `own` gave.
         """
-        fleet = self._dispatcher.fleet
+        dispatcher, pool = self._dispatcher, self._pool_name
         families = _by_worker(workers) if self._by_worker else workers[0].families
-        families += [*fleet_metrics.pool_load(fleet, self._pool_name), *fleet_metrics.health(fleet)]
-        families += fleet_metrics.saturation(self._dispatcher, self._pool_name)
-        families += [*fleet_metrics.groups(self._dispatcher), *self.servers.families()]
-        families.append(fleet_metrics.desired_replicas(self._dispatcher))
-        families += plugin_metrics.common(self._dispatcher)
+        families += [*fleet.pool_load(dispatcher.fleet, pool), *fleet.health(dispatcher.fleet)]
+        families += fleet.saturation(dispatcher, pool)
+        families += [*fleet.groups(dispatcher), *self.servers.families()]
+        families.append(fleet.desired_replicas(dispatcher))
+        families += plugins.common(dispatcher)
         families.append(gauge(PREFIX + "info", "The release.", ["version"], [([self._version], 1)]))
         # A thousand servers make these long too, which must not stall the streams.
         start = await asyncio.to_thread(generate_latest, _Fixed(families))

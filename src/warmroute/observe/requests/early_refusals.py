@@ -11,7 +11,7 @@ from time import monotonic
 
 from warmroute.core import Refusal, Request
 from warmroute.core.lifecycle.result import Grade, RequestResult
-from warmroute.observe.metrics.usage_metrics import UsageMetrics
+from warmroute.observe.metrics.usage import UsageMetrics
 from warmroute.observe.requests.request_log import Facts, RequestLog, log_entry
 
 # For each team and cause, so that one flood hides no other. Ten lines a second are about 4 KB,

@@ -8,7 +8,7 @@ from typing import Literal
 from warmroute.core.api.health_state import State
 from warmroute.core.fleet.pools import BOTH
 from warmroute.observe import words
-from warmroute.observe.metrics.server_metrics import SLOW_BELOW
+from warmroute.observe.metrics.servers import SLOW_BELOW
 from warmroute.observe.status.snapshot import Model, Server, Snapshot
 from warmroute.observe.status.window import Tally
 

@@ -8,7 +8,7 @@ from time import monotonic, time
 from warmroute.config.settings import Settings
 from warmroute.core.fleet.models import parent_of, unversioned_name
 from warmroute.core.lifecycle.dispatcher import Dispatcher
-from warmroute.observe.metrics.server_metrics import ServerMetrics
+from warmroute.observe.metrics.servers import ServerMetrics
 from warmroute.observe.requests.request_log import Facts
 from warmroute.observe.status.alerts import Alert, Onsets, find, told
 from warmroute.observe.status.snapshot import Snapshot, survey

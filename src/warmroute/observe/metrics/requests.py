@@ -10,7 +10,7 @@ from time import monotonic
 from warmroute.core.lifecycle.dispatcher import Dispatcher
 from warmroute.core.lifecycle.lifecycle import RequestLifecycle
 from warmroute.core.lifecycle.result import RequestResult
-from warmroute.observe.metrics.plugin_metrics import PREFIX
+from warmroute.observe.metrics.plugins import PREFIX
 from warmroute.observe.metrics.series import (
     OTHER,
     Histogram,

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from prometheus_client.metrics_core import Metric
 
 from warmroute.core.lifecycle.result import NO_TOKENS, RequestResult
-from warmroute.observe.metrics.plugin_metrics import counter
-from warmroute.observe.metrics.request_metrics import is_label
+from warmroute.observe.metrics.plugins import counter
+from warmroute.observe.metrics.requests import is_label
 from warmroute.observe.metrics.series import OTHER
 
 # Room for 2,000 adapters that each have one team, with and without estimates. Past it, a team's

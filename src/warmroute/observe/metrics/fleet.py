@@ -11,7 +11,7 @@ from warmroute.core.api.records import State
 from warmroute.core.fleet.fleet import Fleet
 from warmroute.core.fleet.pools import stages
 from warmroute.core.lifecycle.dispatcher import Dispatcher
-from warmroute.observe.metrics.plugin_metrics import OLDER_PREFIX, PREFIX, counter, gauge
+from warmroute.observe.metrics.plugins import OLDER_PREFIX, PREFIX, counter, gauge
 
 
 def _by_name(fleet: Fleet) -> dict[str, list[Endpoint]]:

@@ -15,8 +15,8 @@ from warmroute.core.api.flow_plugins import Ticket
 from warmroute.core.api.request import DEFAULT_TENANT
 from warmroute.core.lifecycle.dispatcher import Dispatcher
 from warmroute.core.lifecycle.phases import WAITING
-from warmroute.observe.metrics.plugin_metrics import OLDER_PREFIX, PREFIX, gauge
-from warmroute.observe.metrics.request_metrics import LABELS, SECONDS, RequestMetrics, is_label
+from warmroute.observe.metrics.plugins import OLDER_PREFIX, PREFIX, gauge
+from warmroute.observe.metrics.requests import LABELS, SECONDS, RequestMetrics, is_label
 from warmroute.observe.metrics.series import (
     OTHER,
     STEP_SECONDS,
@@ -121,12 +121,12 @@ class FlowMetrics:
         usual = self._flow_labels(_USUAL_FLOW)
         for stats in self._models:
             flows: dict[tuple[str, str], list[int]] = {}
-            for flight in stats.open:
-                counts = flows.setdefault(self._flow(flight.request), [0, 0, 0])
+            for lifecycle in stats.open:
+                counts = flows.setdefault(self._flow(lifecycle.request), [0, 0, 0])
                 counts[0] += 1
-                if flight.phase is WAITING:
+                if lifecycle.phase is WAITING:
                     counts[1] += 1
-                    counts[2] += flight.request.size
+                    counts[2] += lifecycle.request.size
             if _USUAL_FLOW not in flows:
                 yield Row(stats.labels + usual, _ZEROS, {})
             for flow, (running, *queue) in flows.items():

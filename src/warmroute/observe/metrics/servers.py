@@ -10,8 +10,8 @@ from prometheus_client.metrics_core import Metric
 from warmroute.core import Endpoint, Leg, Outcome, Parameters, Plugin
 from warmroute.core.api.faults import Fault
 from warmroute.core.fleet.fleet import Fleet
-from warmroute.observe.metrics.plugin_metrics import gauge
-from warmroute.observe.metrics.request_metrics import SECONDS
+from warmroute.observe.metrics.plugins import gauge
+from warmroute.observe.metrics.requests import SECONDS
 from warmroute.observe.metrics.series import Histogram, Layout, Number, Row, Series
 
 log = logging.getLogger(__name__)

@@ -5,8 +5,8 @@ from time import perf_counter
 
 from warmroute.core import Leg, Plugin
 from warmroute.core.scheduling.scheduler import Scheduler
-from warmroute.observe.metrics.plugin_metrics import PREFIX
-from warmroute.observe.metrics.request_metrics import LABELS, PER_TOKEN, SECONDS, ModelStats
+from warmroute.observe.metrics.plugins import PREFIX
+from warmroute.observe.metrics.requests import LABELS, PER_TOKEN, SECONDS, ModelStats
 from warmroute.observe.metrics.series import STEP_SECONDS, Histogram, Layout, Number, Row, Table
 from warmroute.plugins.predictions import LatencySource
 
