@@ -13,7 +13,7 @@ from typing import Protocol
 
 from warmroute.core.admission.queues import FlowRules, GroupQueue
 from warmroute.core.admission.timers import Timers
-from warmroute.core.api.flow_plugins import Detector, Ticket
+from warmroute.core.api.flow_plugins import Detector, QueuedRequest
 from warmroute.core.api.hold import Hold
 from warmroute.core.api.records import Leg
 from warmroute.core.api.request import Refusal, Request
@@ -35,14 +35,14 @@ class Watcher(Protocol):
 
     def looked(self, seconds: float) -> None: ...
 
-    def left(self, ticket: Ticket, outcome: str) -> None: ...
+    def left(self, entry: QueuedRequest, outcome: str) -> None: ...
 
 
 class FlowControl:
     def __init__(self, rules: FlowRules, detector: Detector, fleet: Fleet, timers: Timers) -> None:
         # By the name of their group.
         self.queues: dict[str, GroupQueue] = {}
-        self.waiting: OrderedDict[Request, Ticket] = OrderedDict()
+        self.waiting: OrderedDict[Request, QueuedRequest] = OrderedDict()
         self.size = 0
         # For all groups together. Past it, the largest queue loses a request.
         self.max_bytes = math.inf
@@ -79,9 +79,9 @@ class FlowControl:
         if not (returning := request in self._places):
             rank = rules.ordering.rank(request, now + rules.ttl)
             self._places[request] = rank, next(self._numbers)
-        ticket = Ticket(*self._places[request], request, now, resume, returning)
-        self.waiting[request] = ticket
-        self._join(queue, ticket)
+        entry = QueuedRequest(*self._places[request], request, now, resume, returning)
+        self.waiting[request] = entry
+        self._join(queue, entry)
         self.size += request.size
         seconds, refused = self._clock() - began, False
         self._release_one(queue, now)
@@ -94,8 +94,8 @@ class FlowControl:
         return request in self.waiting
 
     def leave(self, request: Request) -> None:
-        if ticket := self.waiting.get(request):
-            self._remove(ticket, "cancelled")
+        if entry := self.waiting.get(request):
+            self._remove(entry, "cancelled")
 
     def first_token(self, request: Request) -> None:
         if queue := self.queues.get(request.group):
@@ -115,9 +115,9 @@ class FlowControl:
     def _queue_of(self, group: str) -> GroupQueue:
         return self.queues.get(group) or self.queues.setdefault(group, GroupQueue(group))
 
-    def _join(self, queue: GroupQueue, ticket: Ticket) -> None:
-        rules = self.rules.band(ticket.request.priority)
-        if len((flow := queue.add(ticket, rules)).tickets) == 1:
+    def _join(self, queue: GroupQueue, entry: QueuedRequest) -> None:
+        rules = self.rules.band(entry.request.priority)
+        if len((flow := queue.add(entry, rules)).entries) == 1:
             rules.fairness.joined(flow)
 
     def _follow_pools(self) -> None:
@@ -127,17 +127,17 @@ class FlowControl:
             return
         self._pools_version = pools.version
         grown = set()
-        for request, ticket in self.waiting.items():
+        for request, entry in self.waiting.items():
             self._fleet.resolve(request)
             name = pools.of(request).name
             if name != request.group and (request.base_model or not request.group):
                 old, new = self.queues[request.group], self._queue_of(name)
-                old.remove(ticket)
+                old.remove(entry)
                 request.group, new.empty_at = name, max(new.empty_at, old.empty_at)
-                self._join(new, ticket)
+                self._join(new, entry)
                 grown.add(new)
         for band in (band for queue in grown for band in queue.bands.values()):
-            band.tickets = dict(sorted(band.tickets.items(), key=lambda item: item[1].queued_at))
+            band.entries = dict(sorted(band.entries.items(), key=lambda item: item[1].queued_at))
         self.queues = {
             name: queue
             for name, queue in self.queues.items()
@@ -156,8 +156,8 @@ class FlowControl:
 
     def _look_again(self, now: float, seconds: float) -> None:
         if self._timers.closed:
-            for ticket in list(self.waiting.values()):
-                self._refuse(ticket, now, 503, "shutting-down", "The router is shutting down.")
+            for entry in list(self.waiting.values()):
+                self._refuse(entry, now, 503, "shutting-down", "The router is shutting down.")
         elif self.waiting and not self._timer.waiting:
             self._timer = Hold(now + seconds)
             self._timers.add(self._timer, self._tick)
@@ -167,17 +167,17 @@ class FlowControl:
 
     def _release_one(self, queue: GroupQueue, now: float) -> bool:
         began = self._clock()
-        ticket = self._next_to_leave(queue, now)
+        entry = self._next_to_leave(queue, now)
         if self.watcher:
             self.watcher.looked(self._clock() - began)
-        if ticket is None:
+        if entry is None:
             return False
-        self._remove(ticket, "dispatched")
-        queue.throttle.released(ticket.request, now)
-        ticket.resume(now, None)
+        self._remove(entry, "dispatched")
+        queue.throttle.released(entry.request, now)
+        entry.resume(now, None)
         return True
 
-    def _next_to_leave(self, queue: GroupQueue, now: float) -> Ticket | None:
+    def _next_to_leave(self, queue: GroupQueue, now: float) -> QueuedRequest | None:
         if not (servers := self._pools.healthy(queue.group)):
             queue.empty_at = now
             return None
@@ -189,7 +189,7 @@ class FlowControl:
         if saturation >= ceiling * queue.throttle.share_for(priority, len(servers), now):
             return None
         band = queue.bands[priority]
-        return band.rules.fairness.choose(band.flows).tickets[0]
+        return band.rules.fairness.choose(band.flows).entries[0]
 
     def _expire(self, queue: GroupQueue, now: float) -> None:
         """Time spent waiting for a first server does not count against the usual TTL."""
@@ -198,23 +198,23 @@ class FlowControl:
                 ttl = self.rules.no_endpoint_ttl
             elif now - queue.empty_at < (ttl := band.rules.ttl):
                 continue
-            while band.tickets:
-                ticket = next(iter(band.tickets.values()))
-                if now - ticket.queued_at < ttl:
+            while band.entries:
+                entry = next(iter(band.entries.values()))
+                if now - entry.queued_at < ttl:
                     break
-                self._turn_away(ticket, now, "ttl-expired", f"The request waited {ttl:g} seconds.")
+                self._turn_away(entry, now, "ttl-expired", f"The request waited {ttl:g} seconds.")
 
     def _make_room(self, queue: GroupQueue, newcomer: Request, now: float) -> None:
         """Within the band first, and then at the expense of the lowest priority."""
         band, rules = queue.bands[newcomer.priority], self.rules
 
-        def drop(ticket: Ticket) -> None:
-            self._turn_away(ticket, now, "saturated", "The router's queue is full.")
+        def drop(entry: QueuedRequest) -> None:
+            self._turn_away(entry, now, "saturated", "The router's queue is full.")
 
         if newcomer.size > min(band.rules.max_bytes, rules.max_bytes, self.max_bytes):
             drop(self.waiting[newcomer])
         while (by_size := band.size > band.rules.max_bytes) or (
-            len(band.tickets) > band.rules.max_requests
+            len(band.entries) > band.rules.max_requests
         ):
             drop(band.first_to_drop(by_size))
         while (by_size := queue.size > rules.max_bytes) or queue.requests > rules.max_requests:
@@ -222,24 +222,26 @@ class FlowControl:
         while self.size > self.max_bytes:
             drop(max(self.queues.values(), key=lambda each: each.size).first_to_drop(by_size=True))
 
-    def _turn_away(self, ticket: Ticket, now: float, reason: str, message: str) -> None:
-        if self._pools.healthy(ticket.request.group):
-            self._refuse(ticket, now, 429, reason, f"The model servers are saturated. {message}")
+    def _turn_away(self, entry: QueuedRequest, now: float, reason: str, message: str) -> None:
+        if self._pools.healthy(entry.request.group):
+            self._refuse(entry, now, 429, reason, f"The model servers are saturated. {message}")
         else:
             message = f"No server of this model is healthy. {message}"
-            self._refuse(ticket, now, 503, "no-endpoints", message)
+            self._refuse(entry, now, 503, "no-endpoints", message)
 
-    def _refuse(self, ticket: Ticket, now: float, status: int, reason: str, message: str) -> None:
-        if ticket.request in self.waiting:
-            self._remove(ticket, reason)
+    def _refuse(
+        self, entry: QueuedRequest, now: float, status: int, reason: str, message: str
+    ) -> None:
+        if entry.request in self.waiting:
+            self._remove(entry, reason)
             code = reason.replace("-", "_")
-            ticket.resume(now, Refusal(status, code, message, f"rejected-{reason}"))
+            entry.resume(now, Refusal(status, code, message, f"rejected-{reason}"))
 
-    def _remove(self, ticket: Ticket, outcome: str) -> None:
-        request = ticket.request
+    def _remove(self, entry: QueuedRequest, outcome: str) -> None:
+        request = entry.request
         del self.waiting[request]
-        self.queues[request.group].remove(ticket)
+        self.queues[request.group].remove(entry)
         self.size -= request.size
         self.outcomes[outcome] += 1
         if self.watcher:
-            self.watcher.left(ticket, outcome)
+            self.watcher.left(entry, outcome)

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from warmroute.core.admission.throttle import PriorityThrottle
-from warmroute.core.api.flow_plugins import Fairness, Flow, Ordering, Ticket, UsageLimit
+from warmroute.core.api.flow_plugins import Fairness, Flow, Ordering, QueuedRequest, UsageLimit
 from warmroute.core.api.request import Request
 
 
@@ -42,16 +42,16 @@ class Band:
         self.rules = rules
         self.flows: dict[str, Flow] = {}
         # Oldest first.
-        self.tickets: dict[Request, Ticket] = {}
+        self.entries: dict[Request, QueuedRequest] = {}
         self.size = 0
 
-    def first_to_drop(self, by_size: bool) -> Ticket:
+    def first_to_drop(self, by_size: bool) -> QueuedRequest:
         if not self.rules.fairness.shares_room:
-            tickets = self.tickets.values()
-            newcomers = (each for each in reversed(tickets) if not each.returning)
-            return next(newcomers, None) or next(reversed(tickets))
+            entries = self.entries.values()
+            newcomers = (each for each in reversed(entries) if not each.returning)
+            return next(newcomers, None) or next(reversed(entries))
         flows = self.flows.values()
-        return max(flows, key=lambda flow: flow.size if by_size else len(flow.tickets)).tickets[-1]
+        return max(flows, key=lambda flow: flow.size if by_size else len(flow.entries)).entries[-1]
 
 
 class GroupQueue:
@@ -64,34 +64,34 @@ class GroupQueue:
         self.empty_at = -math.inf
         self.throttle = PriorityThrottle()
 
-    def add(self, ticket: Ticket, rules: BandRules) -> Flow:
-        request = ticket.request
+    def add(self, entry: QueuedRequest, rules: BandRules) -> Flow:
+        request = entry.request
         if (band := self.bands.get(request.priority)) is None:
             band = self.bands[request.priority] = Band(rules)
         if (flow := band.flows.get(request.tenant)) is None:
             flow = band.flows[request.tenant] = Flow(request.priority, request.tenant, self.group)
-        insort(flow.tickets, ticket)
-        band.tickets[request] = ticket
+        insort(flow.entries, entry)
+        band.entries[request] = entry
         flow.size += request.size
         band.size += request.size
         self.size += request.size
         self.requests += 1
         return flow
 
-    def remove(self, ticket: Ticket) -> None:
-        request = ticket.request
+    def remove(self, entry: QueuedRequest) -> None:
+        request = entry.request
         band = self.bands[request.priority]
         flow = band.flows[request.tenant]
-        del band.tickets[request]
-        del flow.tickets[bisect_left(flow.tickets, ticket)]
+        del band.entries[request]
+        del flow.entries[bisect_left(flow.entries, entry)]
         flow.size -= request.size
         band.size -= request.size
         self.size -= request.size
         self.requests -= 1
-        if not flow.tickets:
+        if not flow.entries:
             del band.flows[request.tenant]
-        if not band.tickets:
+        if not band.entries:
             del self.bands[request.priority]
 
-    def first_to_drop(self, by_size: bool) -> Ticket:
+    def first_to_drop(self, by_size: bool) -> QueuedRequest:
         return self.bands[min(self.bands)].first_to_drop(by_size)

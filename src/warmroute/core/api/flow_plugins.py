@@ -10,8 +10,8 @@ from warmroute.core.api.records import Endpoint
 from warmroute.core.api.request import Refusal, Request
 
 
-class Ticket(NamedTuple):
-    """A waiting request. Tickets compare by rank, and then by arrival."""
+class QueuedRequest(NamedTuple):
+    """A waiting request. They compare by rank, and then by arrival."""
 
     rank: float
     number: int
@@ -26,7 +26,7 @@ class Ticket(NamedTuple):
 class Flow:
     """One tenant's waiting requests of one priority. It exists only while there are any."""
 
-    __slots__ = ("group", "priority", "size", "tenant", "tickets")
+    __slots__ = ("entries", "group", "priority", "size", "tenant")
 
     def __init__(self, priority: int, tenant: str, group: str = "") -> None:
         # The servers that they wait for, as in `Request.group`.
@@ -34,7 +34,7 @@ class Flow:
         self.priority = priority
         self.tenant = tenant
         # Sorted: the first goes next.
-        self.tickets: list[Ticket] = []
+        self.entries: list[QueuedRequest] = []
         self.size = 0
 
 

@@ -11,7 +11,7 @@ from time import monotonic, perf_counter
 from prometheus_client.metrics_core import Metric
 
 from warmroute.core import Request
-from warmroute.core.api.flow_plugins import Ticket
+from warmroute.core.api.flow_plugins import QueuedRequest
 from warmroute.core.api.request import DEFAULT_TENANT
 from warmroute.core.lifecycle.dispatcher import Dispatcher
 from warmroute.core.lifecycle.phases import WAITING
@@ -84,11 +84,11 @@ class FlowMetrics:
     def looked(self, seconds: float) -> None:
         self._cycles.add(seconds)
 
-    def left(self, ticket: Ticket, outcome: str) -> None:
-        request = ticket.request
+    def left(self, entry: QueuedRequest, outcome: str) -> None:
+        request = entry.request
         names = self._models.of(request.model, request.client_model).key
         series = self._waits.of((*names, *self._flow(request), self._pool, _OUTCOMES[outcome]))
-        _WAITED.add(series, monotonic() - ticket.queued_at)
+        _WAITED.add(series, monotonic() - entry.queued_at)
 
     def rows(self) -> dict[str, list[Row]]:
         return {

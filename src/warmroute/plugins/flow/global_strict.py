@@ -7,4 +7,4 @@ class GlobalStrict(Fairness, type="global-strict-fairness-policy"):
     """Only the ordering counts, so tenants are not isolated."""
 
     def choose(self, flows: Mapping[str, Flow]) -> Flow:
-        return min(flows.values(), key=lambda flow: flow.tickets[0])
+        return min(flows.values(), key=lambda flow: flow.entries[0])

@@ -54,7 +54,7 @@ class ProgramFairness(Fairness, type="program-aware-fairness"):
 
     def choose(self, flows: Mapping[str, Flow]) -> Flow:
         """Both terms are scaled between the flows, so any recent time will do for now."""
-        since = [flow.tickets[0].queued_at for flow in flows.values()]
+        since = [flow.entries[0].queued_at for flow in flows.values()]
         self._advance(max(since))
         served = [self._service(tenant) for tenant in flows]
         for_service, for_wait = self.params.las_weight_service, self.params.las_weight_head_wait
