@@ -52,7 +52,7 @@ async def test_a_plugin_adds_metrics_and_facts_and_a_faulty_one_is_left_out(lab,
     name = router.endpoints[0].name
     assert await router.metric("acme_sent_total", plugin_name="test-counter", server=name) == 1
     assert await router.metric("acme_on") == 1
-    (server,) = (await router.get("/debug/endpoints", admin=True)).json
+    (server,) = (await router.get("/debug/endpoints", admin=True)).json["endpoints"]
     assert server["plugins"] == {"test-counter": {"sent": 1}}
     assert caplog.text.count("no metrics today") == 1
     assert '"test-faulty" gave from describe()' in caplog.text
