@@ -12,6 +12,7 @@ from warmroute.config.document import ConfigError, Document
 from warmroute.loadgen import calibration, datasets, files, settings, tokens
 from warmroute.loadgen.draws import draw
 from warmroute.loadgen.plan import Plan
+from warmroute.loadgen.request_spec import BenchError
 from warmroute.loadgen.schema import Distribution, Stage
 from warmroute.loadgen.target import Target
 from warmroute.report.results import Gaps
@@ -136,14 +137,16 @@ def test_bad_configs(sections, message):
 
 
 CHAT, IMAGE = {"type": "chat"}, {"Multimodal": {"image": {}}}
-ONCE_IGNORED = {
+UNUSABLE_MEDIA = {
     "media without chat": ({"data": IMAGE}, "needs api.type chat"),
+    "media in a data set": ({"api": CHAT, "data": {"type": "shareGPT"} | IMAGE}, "cannot be added"),
+    "unknown media": ({"api": CHAT, "data": {"multimodal": {"imag": {}}}}, 'Did you mean "image"'),
+}
+UNUSABLE_KEYS = {
     "an adapter's media": (
         {"load": {"stages": STAGES, "traffic_split": [{"name": "a", "split": 1, "data": IMAGE}]}},
         "[0].data.multimodal: needs api.type chat",
     ),
-    "media in a data set": ({"api": CHAT, "data": {"type": "shareGPT"} | IMAGE}, "cannot be added"),
-    "unknown media": ({"api": CHAT, "data": {"multimodal": {"imag": {}}}}, 'Did you mean "image"'),
     "no schema": ({"api": {"response_format": {"name": "n"}}}, "json_schema must be given"),
     "header": ({"api": {"session_token_header_key": "a b"}}, "should match"),
     "unused replay": ({"data": {"conversation_replay": {"odd": 1}}}, 'unknown key "odd"'),
@@ -158,13 +161,19 @@ ONCE_IGNORED = {
 }
 
 
-@pytest.mark.parametrize(("sections", "message"), ONCE_IGNORED.values(), ids=ONCE_IGNORED)
-def test_a_key_that_was_once_ignored_is_left_out_with_a_warning(sections, message):
+@pytest.mark.parametrize(("sections", "message"), UNUSABLE_MEDIA.values(), ids=UNUSABLE_MEDIA)
+def test_media_that_cannot_be_used_are_left_out_with_a_warning(sections, message):
     config, document = read(**sections)
     (warning,) = map(str, document.warnings)
     assert message in warning and "Running without" in warning
-    used = [config.data, *(share.data for share in config.load.traffic_split)]
-    assert not any(data.has_media for data in used) and not config.api.response_format
+    assert not config.data.has_media
+
+
+@pytest.mark.parametrize(("sections", "message"), UNUSABLE_KEYS.values(), ids=UNUSABLE_KEYS)
+def test_other_keys_that_cannot_be_used_are_refused(sections, message):
+    with pytest.raises(ConfigError) as refused:
+        read(**sections)
+    assert message in str(refused.value)
 
 
 def test_what_has_no_effect_is_named():
@@ -196,13 +205,12 @@ def test_other_fields_and_roles_do_not_spoil_a_data_set(tmp_path, row):
     assert datasets.read(str(file))[0].messages[-1] == ("user", "q")
 
 
-def test_bounds_that_fit_no_row_of_a_local_file_are_dropped_with_a_warning(tmp_path, monkeypatch):
+def test_bounds_that_fit_no_row_of_a_local_file_are_refused(tmp_path, monkeypatch):
     monkeypatch.setattr(Target, "models", lambda _: {"base": {}})
     (file := tmp_path / "f").write_text('{"prompt": "q"}')
     config, _ = read(data={"type": "jsonl", "path": str(file), "input_distribution": 256})
-    warnings = []
-    ((_, ask),) = asks(Plan(config, tokens.Counter(), None, warnings.append), 1)
-    assert ask.messages == [("user", "q")] and "all rows are used" in warnings[0]
+    with pytest.raises(BenchError, match="is within the min and max of input_distribution"):
+        asks(Plan(config, tokens.Counter(), None, print), 1)
 
 
 @given(st.sets(st.text(max_size=200) | st.sampled_from(["a", "a_stage_0"]), max_size=5))

@@ -22,7 +22,6 @@ class DataSets:
         self._options = replace(options or reader.Options(), wants_text=True)
         self.readings: dict[str, reader.Reading] = {}
         # For the user, from those who choose among the rows.
-        self.warnings: list[str] = []
         self.needed = self._options.needed
         self._fetched: dict[hub.Published, str] = {}
 

@@ -87,8 +87,6 @@ class Plan:
         self._sources: dict[str, Source | Script | None] = {
             name: self._source(own[name], name) if name in own else shared for name in self.shares
         }
-        for warning in self._files.warnings:
-            warn(warning)
         self._sent = 0
         self._ordinals = np.zeros(len(self.shares), np.int64)
 

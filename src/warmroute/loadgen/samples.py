@@ -89,12 +89,7 @@ def _chosen(data: Data, seed: int, counter: Counter, files: DataSets) -> list[_S
     if kept := list(islice(filter(fits, samples), max(files.needed, ENOUGH_SAMPLES))):
         return kept
     bounds = " and ".join(bounded)
-    none_fits = f"no row of {files.path(data)} is within the min and max of {bounds}"
-    if data.type not in ("shareGPT", "jsonl"):
-        raise BenchError(none_fits)
-    # Earlier versions ignored the bounds for these types, and their configs must still run.
-    files.warnings.append(f"{none_fits}, so all rows are used")
-    return samples
+    raise BenchError(f"no row of {files.path(data)} is within the min and max of {bounds}")
 
 
 def _up_to_the_last_question(sample: _Sample) -> _Sample:

@@ -6,7 +6,6 @@ from typing import Any
 from warmroute.config.document import Document, Place
 from warmroute.config.endpoints import from_url
 from warmroute.config.validate import validate
-from warmroute.loadgen import older
 from warmroute.loadgen.schema import DATA_SETS, MAX_REQUESTS, TEXT_SETS, BenchConfig, Data, Load
 from warmroute.workload import split
 
@@ -64,16 +63,17 @@ def _lower(mapping: object) -> dict[str, Any]:
     return {key.lower(): v for key, v in mapping.items()} if isinstance(mapping, dict) else {}
 
 
-def _validate(root: object, document: Document) -> BenchConfig | None:
-    """It starts again without each older key that is at fault."""
+def _validate(root: dict[str, Any], document: Document) -> BenchConfig | None:
+    """If `data.multimodal` cannot be used, it warns and starts again without it."""
     errors, warnings = len(document.errors), len(document.warnings)
     if config := validate(BenchConfig, root, document, ()):
         _check(config, document)
+    data = _lower(root.get("data"))
     for fault in document.errors[errors:]:
-        if key := older.key_holding(fault.place, root):
+        if fault.place[:2] == ("data", "multimodal") and data.pop("multimodal", None) is not None:
             del document.errors[errors:], document.warnings[warnings:]
-            document.warn(fault.place, f"{fault.message}. Running without {key[-1]}.", fault.hint)
-            return _validate(older.without(root, key), document)
+            document.warn(fault.place, f"{fault.message}. Running without multimodal.", fault.hint)
+            return _validate(root | {"data": data}, document)
     return config
 
 
