@@ -1,7 +1,7 @@
 """A YAML or JSON file that remembers its line numbers and collects what is wrong with it."""
 
-import codecs
 import difflib
+import json
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -73,17 +73,6 @@ def suggest(word: str, choices: Iterable[str], listing: str = "") -> str:
     return " ".join(parts)
 
 
-def decode(raw: bytes, name: str) -> str:
-    """Text as editors save it: UTF-8, or UTF-16 with its byte order mark."""
-    utf16 = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        return raw.decode("utf-16" if utf16 else "utf-8-sig")
-    except UnicodeDecodeError as error:
-        line = raw.count(b"\n", 0, error.start) + 1
-        problem = Problem(name, line, (), "is not UTF-8 text", "Save the file as UTF-8.")
-        raise ConfigError([problem]) from None
-
-
 def read_text(path: Path, max_bytes: int = MAX_BYTES) -> str:
     try:
         with path.open("rb") as file:
@@ -94,7 +83,12 @@ def read_text(path: Path, max_bytes: int = MAX_BYTES) -> str:
     if len(raw) > max_bytes:
         message = f"is larger than the limit of {max_bytes:,} bytes"
         raise ConfigError([Problem(str(path), 0, (), message)])
-    return decode(raw, str(path))
+    try:
+        return raw.decode(json.detect_encoding(raw))
+    except UnicodeDecodeError as error:
+        line = raw.count(b"\n", 0, error.start) + 1
+        problem = Problem(str(path), line, (), "is not UTF-8 text", "Save the file as UTF-8.")
+        raise ConfigError([problem]) from None
 
 
 class Document:

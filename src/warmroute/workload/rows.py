@@ -1,6 +1,5 @@
 """The rows of a CSV, JSON Lines or JSON array file, gzipped or not, read a piece at a time."""
 
-import codecs
 import csv
 import gzip
 import io
@@ -111,8 +110,7 @@ class Text:
             line, number = self.piece(), number + 1
 
     def _open(self) -> io.TextIOWrapper:
-        is_utf16 = self._bytes.peek(2).startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        self._text = io.TextIOWrapper(self._bytes, "utf-16" if is_utf16 else "utf-8-sig")
+        self._text = io.TextIOWrapper(self._bytes, json.detect_encoding(self._bytes.peek(4)))
         return self._text
 
     def _check_limits(self) -> None:
