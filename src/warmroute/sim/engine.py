@@ -70,7 +70,7 @@ class Engine(Generic[T]):
         self.spec = spec
         self.cache = KvCache(spec.cache_tokens, spec.block_tokens)
         self.ends_at = math.inf
-        self.gain_seen = self.waiting = self.transferred_tokens = 0
+        self.gain_seen = self.waiting = 0
         self.preemptions = self.prompt_tokens = self.cached_tokens = 0
         self.running: dict[Job[T], None] = {}
         self._rng = rng
@@ -273,7 +273,6 @@ class Engine(Generic[T]):
             self.prompt_tokens += job.prompt_tokens
             self.cached_tokens += job.computed
             if job.prefilled:
-                self.transferred_tokens += job.prompt_tokens - job.computed
                 job.computed = job.prompt_tokens - 1
         self.cache.take(job.blocks, private)
         self.running[job] = None

@@ -21,7 +21,6 @@ MAX_QUARANTINED = 256
 
 class RetryBudget:
     def __init__(self) -> None:
-        self.denied = 0
         self._left = BUDGET_BURST
 
     def earn(self) -> None:
@@ -39,7 +38,6 @@ class RetryBudget:
         if others and self._left >= 1:
             self._left -= 1
             return others
-        self.denied += bool(others)
         return ()
 
 
