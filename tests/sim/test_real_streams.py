@@ -68,12 +68,6 @@ async def test_the_mock_sends_the_same_events(spec, sizes):
     assert [len(text) // 4 for text in texts if text] == sizes
 
 
-def test_bytes_only_estimate_an_answer_s_tokens():
-    _, legs = simulate([Item(n, [(n, 8)], 100) for n in range(50)], stream_interval=4)
-    each = [leg.progress.text_bytes / 100 for leg in legs]
-    assert 2.5 < min(each) < 3.5 and 4.5 < max(each) < 6
-
-
 @pytest.mark.parametrize(("stream", "counted"), [(True, None), (False, 11)])
 def test_usage_that_was_not_asked_for_comes_only_with_a_whole_reply(stream, counted):
     _, (leg,) = simulate([Item(0, [(1, 8)], 11)], Clients(stream=stream, usage=False))

@@ -87,7 +87,7 @@ class Call:
         if leg.stage == "decode":
             style = world.text_rng.random()
             if world.clients.stream:
-                leg.progress = Stream(job, engine.spec.tokens_per_event, style)
+                leg.progress = Stream(job, engine.spec.tokens_per_event)
             if engine.spec.cache_answers:
                 job.answer_blocks = blocks.follow_with(item.answer_text(style))
         if leg.endpoint.health.state is State.REMOVED:  # It died while the prefill ran.
