@@ -10,7 +10,8 @@ import click
 from warmroute.cli.common import Between, Failed, Positive, Seconds, together
 from warmroute.cli.options import inputs
 from warmroute.config.document import read_text
-from warmroute.loadgen.schema import MAX_REQUESTS, MAX_TOKENS
+from warmroute.loadgen.schema import MAX_REQUESTS
+from warmroute.loadgen.schema_base import MAX_TOKENS
 from warmroute.workload import catalog, split
 
 FILE = click.Path(exists=True, dir_okay=False)
