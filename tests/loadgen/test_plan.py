@@ -13,7 +13,8 @@ from warmroute.loadgen import calibration, datasets, files, settings, tokens
 from warmroute.loadgen.draws import draw
 from warmroute.loadgen.plan import Plan
 from warmroute.loadgen.request_spec import BenchError
-from warmroute.loadgen.schema import Distribution, Stage
+from warmroute.loadgen.schema import Stage
+from warmroute.loadgen.schema_base import Distribution
 from warmroute.loadgen.target import Target
 from warmroute.report.results import Gaps
 from warmroute.sim import spec_file

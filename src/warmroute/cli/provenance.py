@@ -9,7 +9,8 @@ from typing import Any
 import click
 from pydantic import BaseModel
 
-from warmroute.loadgen.schema import BenchConfig, Distribution
+from warmroute.loadgen.schema import BenchConfig
+from warmroute.loadgen.schema_base import Distribution
 
 # These change no figure.
 _OUTPUT_FLAGS = ("html", "force", "jobs", "as_json")

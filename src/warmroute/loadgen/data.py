@@ -12,7 +12,8 @@ from warmroute.loadgen.conversations import Script, Seat, Turn
 from warmroute.loadgen.draws import draw
 from warmroute.loadgen.media import Media, text_parts
 from warmroute.loadgen.request_spec import Message, RequestSpec, Slot, Source
-from warmroute.loadgen.schema import Data, Distribution, SharedPrefix
+from warmroute.loadgen.schema import Data, SharedPrefix
+from warmroute.loadgen.schema_base import Distribution
 from warmroute.loadgen.tokens import Counter
 from warmroute.workload.chats import DEFAULT_OUTPUT_TOKENS
 from warmroute.workload.item import Item

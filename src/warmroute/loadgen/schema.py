@@ -5,8 +5,7 @@ from typing import Annotated, Any, Literal, Self, get_args
 from pydantic import Field, JsonValue, model_validator
 
 from warmroute.core.api.parameters import ignored
-from warmroute.loadgen.schema_base import MAX_TOKENS, Amount, Section, one_of
-from warmroute.loadgen.schema_base import Distribution as Distribution
+from warmroute.loadgen.schema_base import MAX_TOKENS, Amount, Distribution, Section, one_of
 from warmroute.loadgen.schema_base import fixed as fixed
 from warmroute.loadgen.schema_media import Multimodal, VisionArena
 
