@@ -9,7 +9,8 @@ import numpy as np
 
 from warmroute.loadgen.plan import Plan
 from warmroute.loadgen.runner import Runner
-from warmroute.loadgen.schema import BenchConfig, Data, Load, Stage, fixed
+from warmroute.loadgen.schema import BenchConfig, Data, Load, Stage
+from warmroute.loadgen.schema_base import fixed
 from warmroute.loadgen.target import BenchError, Target
 from warmroute.loadgen.tokens import Counter
 from warmroute.report.lifecycle import Summarizer

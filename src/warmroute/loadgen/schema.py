@@ -5,8 +5,7 @@ from typing import Annotated, Any, Literal, Self, get_args
 from pydantic import Field, JsonValue, model_validator
 
 from warmroute.core.api.parameters import ignored
-from warmroute.loadgen.schema_base import MAX_TOKENS, Amount, Distribution, Section, one_of
-from warmroute.loadgen.schema_base import fixed as fixed
+from warmroute.loadgen.schema_base import MAX_TOKENS, Amount, Distribution, Section, fixed, one_of
 from warmroute.loadgen.schema_media import Multimodal, VisionArena
 
 MAX_REQUESTS = 20_000_000
