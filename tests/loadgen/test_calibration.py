@@ -1,7 +1,7 @@
 import pytest
 
 from warmroute.loadgen import calibration
-from warmroute.loadgen.target import BenchError
+from warmroute.loadgen.request_spec import BenchError
 
 WARM_UP, PROBE = calibration.probes(1024, 2)[:2]
 TIMING = calibration.Timing(PROBE, 32, 0.1, 0.01)

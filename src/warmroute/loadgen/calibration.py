@@ -8,10 +8,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from warmroute.loadgen.plan import Plan
+from warmroute.loadgen.request_spec import BenchError
 from warmroute.loadgen.runner import Runner
 from warmroute.loadgen.schema import BenchConfig, Data, Load, Stage
 from warmroute.loadgen.schema_base import fixed
-from warmroute.loadgen.target import BenchError, Target
+from warmroute.loadgen.target import Target
 from warmroute.loadgen.tokens import Counter
 from warmroute.report.lifecycle import Summarizer
 from warmroute.sim.spec import EngineSpec

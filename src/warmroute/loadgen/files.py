@@ -11,8 +11,8 @@ from urllib.parse import quote
 import yaml
 
 from warmroute.config.document import ConfigError, Problem, read_text
+from warmroute.loadgen.request_spec import BenchError
 from warmroute.loadgen.schema import BenchConfig
-from warmroute.loadgen.target import BenchError
 from warmroute.report import bench_diff, bench_run
 from warmroute.report.bench import FORMAT_VERSION, Report
 from warmroute.report.bench_verdict import Pair

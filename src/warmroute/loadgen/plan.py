@@ -12,9 +12,9 @@ from numpy.typing import NDArray
 from warmroute.loadgen import conversations, data
 from warmroute.loadgen.conversations import Script, Seat, User
 from warmroute.loadgen.datasets import DataSets
-from warmroute.loadgen.request_spec import RequestSpec, Slot, Source
+from warmroute.loadgen.request_spec import BenchError, RequestSpec, Slot, Source
 from warmroute.loadgen.schema import BenchConfig, Data, Stage
-from warmroute.loadgen.target import BenchError, Target, check_names, context_tokens
+from warmroute.loadgen.target import Target, check_names, context_tokens
 from warmroute.loadgen.tokens import Counter
 from warmroute.workload import split
 from warmroute.workload.catalog import Workload

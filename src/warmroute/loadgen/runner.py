@@ -13,10 +13,10 @@ from typing import cast
 
 from warmroute.loadgen.chat_worker import ChatWorker
 from warmroute.loadgen.plan import Plan, Schedule
+from warmroute.loadgen.request_spec import BenchError
 from warmroute.loadgen.schema import MAX_REQUESTS, Stage, Sweep
 from warmroute.loadgen.sweep import find_capacity, probe, saturation, stages_up_to
 from warmroute.loadgen.tally import Count, Tally, notes
-from warmroute.loadgen.target import BenchError
 from warmroute.loadgen.worker import Worker
 from warmroute.report.results import Results, Rows, StageInfo
 

@@ -9,8 +9,7 @@ import uvloop
 
 from warmroute.config.document import printable, suggest
 from warmroute.config.endpoints import from_url
-from warmroute.loadgen.request_spec import BenchError as BenchError
-from warmroute.loadgen.request_spec import RequestSpec
+from warmroute.loadgen.request_spec import BenchError, RequestSpec
 from warmroute.loadgen.schema import BenchConfig
 from warmroute.net.client import FetchError, Origin, fetch
 from warmroute.net.outbox import Outbox

@@ -17,9 +17,9 @@ from warmroute.cli.options import bench_flags, bench_inputs
 from warmroute.config.document import ConfigError, Document, printable, read_text
 from warmroute.loadgen import files, settings, tokens
 from warmroute.loadgen.plan import Plan
+from warmroute.loadgen.request_spec import BenchError
 from warmroute.loadgen.runner import PROBE, WARM_UP, OnProgress, Runner
 from warmroute.loadgen.schema import BenchConfig
-from warmroute.loadgen.target import BenchError
 from warmroute.report import bench, bench_diff, bench_run, recorded, table
 from warmroute.report.bench_verdict import Pair
 from warmroute.report.stages import Run

@@ -9,7 +9,8 @@ from warmroute.cli import common, output
 from warmroute.cli.commands.bench import read_config
 from warmroute.cli.options import bench_flags
 from warmroute.loadgen import calibration
-from warmroute.loadgen.target import BenchError, Target
+from warmroute.loadgen.request_spec import BenchError
+from warmroute.loadgen.target import Target
 from warmroute.report.table import Table
 from warmroute.sim import spec_file
 from warmroute.sim.spec import EngineSpec
