@@ -7,7 +7,8 @@ import yaml
 
 from benchmarks.robustness.conditions import experiment
 from warmroute.config.loader import preset_text
-from warmroute.sim.experiment import PRECISION, scored
+from warmroute.report.steadiness import scored
+from warmroute.sim.experiment import PRECISION
 
 LONG_PROMPT_TOKENS = 32_000
 # With this much to spare at the peer's capacity, our search takes a longer first step.

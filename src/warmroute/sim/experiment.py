@@ -11,8 +11,7 @@ from warmroute.config import load_text
 from warmroute.core.api import hashing
 from warmroute.report.capacity import ATTAINMENT, Capacity, Limits, Trial, search
 from warmroute.report.stats import Record, spread
-from warmroute.report.steadiness import Steadiness, Visit, judge
-from warmroute.report.steadiness import scored as scored
+from warmroute.report.steadiness import Steadiness, Visit, judge, scored
 from warmroute.sim.faults import InjectedFault
 from warmroute.sim.kv_cache import KvCache
 from warmroute.sim.network import Network
