@@ -10,6 +10,7 @@ from tests import browser
 from tests.dashboard_lab import STEP_SECONDS, background_lab
 from tests.harness import PROMPT, answers, hang, reply, until
 from warmroute.core import Endpoint
+from warmroute.core.api.faults import Fault
 from warmroute.observe.status import window
 
 STREAM = PROMPT | {"stream": True, "stream_options": {"include_usage": True}}
@@ -254,8 +255,10 @@ def test_shares_targets_and_failures_are_shown_and_colour_means_something(world,
     def serve():
         for server, answered in zip(router.endpoints, (20, 9), strict=True):
             for _ in range(answered):
-                router.fleet.succeeded(server)
-        router.fleet.failed(router.endpoints[1], "base", router.fleet.health.now)
+                router.fleet.health.answered(server, router.fleet.health.now)
+        router.fleet.health.blame(
+            router.endpoints[1], Fault.SERVER_ERROR, True, router.fleet.health.now
+        )
 
     world.call(serve)
     for server, share, failures in zip(router.endpoints, ("67%", "33%"), "01", strict=True):

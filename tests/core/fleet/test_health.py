@@ -130,7 +130,7 @@ def test_an_old_failure_does_not_ration_the_retries_that_a_server_gets():
 def test_at_most_half_are_ejected():
     router, servers = fleet_of("abcdefgh")
     for server in servers * 5:
-        router.fleet.failed(server, "base", router.now)
+        router.fleet.health.blame(server, Fault.SERVER_ERROR, True, router.now)
     assert len(router.fleet.healthy) == 4
 
 
@@ -146,14 +146,14 @@ def test_the_last_server_stays(others):
     router = Router([], [last, *(endpoint(name, **others) for name in "abc")])
     for _ in range(20):
         router.fleet.set_labels(last, {"reindex": str(_)})
-        router.fleet.failed(last, "base:x", router.now)
+        router.fleet.health.blame(last, Fault.SERVER_ERROR, True, router.now)
     assert last.healthy
 
 
 def test_an_ejected_server_is_recalled_when_its_peers_go():
     router, (bad, good) = fleet_of("ab")
     while bad.healthy:
-        router.fleet.failed(bad, "base", router.now)
+        router.fleet.health.blame(bad, Fault.SERVER_ERROR, True, router.now)
     router.fleet.eject(good, "refused the connection", cache_lost=True)
     assert router.send().endpoint == "a"
 
@@ -161,7 +161,7 @@ def test_an_ejected_server_is_recalled_when_its_peers_go():
 def test_a_server_returns_through_trials_one_at_a_time():
     router, (bad, _) = fleet_of("ab", policy="least-in-flight")
     while bad.healthy:
-        router.fleet.failed(bad, "base", router.now)
+        router.fleet.health.blame(bad, Fault.SERVER_ERROR, True, router.now)
     router.advance(1)
     router.fleet.passed_check(bad, router.now)
     for _ in range(3):

@@ -186,7 +186,7 @@ def test_repeat_offenders_stay_out_longer():
     router, bans = Router([], [bad, endpoint("good")]), []
     for _ in range(7):
         while bad.healthy:
-            router.fleet.failed(bad, "", router.now)
+            router.fleet.health.blame(bad, Fault.SERVER_ERROR, True, router.now)
         ejected_at = router.now
         while not bad.healthy:
             router.now += 1

@@ -5,7 +5,6 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from warmroute.core.api.faults import Fault
 from warmroute.core.api.health_state import State
 from warmroute.core.api.records import Endpoint, Metrics
 from warmroute.core.api.request import Refusal, Request, model_unavailable
@@ -197,14 +196,6 @@ class Fleet:
     def drain(self, endpoint: Endpoint, on: bool = True) -> None:
         """Give it no new requests. Its open ones run to their end."""
         self.health.drain(endpoint, on)
-
-    def succeeded(self, endpoint: Endpoint) -> None:
-        """For a request that had no flight. A flight reports its own legs."""
-        self.health.answered(endpoint, self.health.now)
-
-    def failed(self, endpoint: Endpoint, model: str, now: float) -> None:
-        """Like `succeeded`. The caller vouches that the server was at fault, whatever the model."""
-        self.health.blame(endpoint, Fault.SERVER_ERROR, True, now)
 
     @property
     def leaving(self) -> list[Endpoint]:
