@@ -185,7 +185,7 @@ class FlowControl:
             return None
         priority, rules = max(queue.bands), self.rules
         saturation = self._detector.saturation(servers, now)
-        ceiling = rules.limit.ceiling_in(queue.group, priority, saturation, rules.bands)
+        ceiling = rules.limit.ceiling(queue.group, priority, saturation, rules.bands)
         if saturation >= ceiling * queue.throttle.share_for(priority, len(servers), now):
             return None
         band = queue.bands[priority]

@@ -70,15 +70,11 @@ class Fairness(Plugin):
 class UsageLimit(Plugin):
     kind = "limit"
 
-    def ceiling(self, priority: int, saturation: float, configured: Iterable[int]) -> float:
-        """The saturation from which requests of this priority wait.
+    def ceiling(
+        self, group: str, priority: int, saturation: float, configured: Iterable[int]
+    ) -> float:
+        """The saturation from which requests of this priority wait for this group of servers.
 
         `configured` are the priorities that the config gives a band of their own.
         """
         raise NotImplementedError
-
-    def ceiling_in(
-        self, group: str, priority: int, saturation: float, configured: Iterable[int]
-    ) -> float:
-        """Override this instead of `ceiling` to keep state for each group of servers."""
-        return self.ceiling(priority, saturation, configured)

@@ -20,10 +20,7 @@ class ReflectiveCeiling(UsageLimit, type="soft-reflective-ceiling-policy"):
     def inherit(self, old: Self) -> None:
         self._turns = old._turns
 
-    def ceiling(self, priority: int, saturation: float, configured: Iterable[int]) -> float:
-        return self.ceiling_in("", priority, saturation, configured)
-
-    def ceiling_in(
+    def ceiling(
         self, group: str, priority: int, saturation: float, configured: Iterable[int]
     ) -> float:
         turns = self._turns[group]

@@ -14,5 +14,7 @@ class StaticLimit(UsageLimit, type="static-usage-limit-policy"):
 
     params: Params
 
-    def ceiling(self, priority: int, saturation: float, configured: Iterable[int]) -> float:
+    def ceiling(
+        self, group: str, priority: int, saturation: float, configured: Iterable[int]
+    ) -> float:
         return self.params.threshold
