@@ -22,7 +22,8 @@ import uvloop
 from tests import processes
 from warmroute.config import load_text
 from warmroute.report.stats import Record
-from warmroute.sim.simulation import Clients, SimulatedServer, Simulation
+from warmroute.sim.simulation import SimulatedServer, Simulation
+from warmroute.sim.world import Clients
 from warmroute.workload.generated import no_reuse
 
 # Requests a second: the default policy's capacity on this workload, from docs/benchmarks.md.

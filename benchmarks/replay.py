@@ -21,7 +21,8 @@ from warmroute.config import load_text
 from warmroute.config.loader import preset_text
 from warmroute.report.stats import Record, percentile
 from warmroute.sim import profiles
-from warmroute.sim.simulation import Clients, SimulatedServer, Simulation
+from warmroute.sim.simulation import SimulatedServer, Simulation
+from warmroute.sim.world import Clients
 from warmroute.workload.item import Item
 
 SEEDS = (1, 2, 3)

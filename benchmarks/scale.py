@@ -16,7 +16,8 @@ from warmroute.config.loader import preset_text
 from warmroute.core import Usage
 from warmroute.core.admission import timers
 from warmroute.core.scheduling.scheduler import Scheduler
-from warmroute.sim.simulation import Clients, SimulatedServer, Simulation
+from warmroute.sim.simulation import SimulatedServer, Simulation
+from warmroute.sim.world import Clients
 from warmroute.testing import Router, endpoint, request
 from warmroute.workload.catalog import BUILT_IN
 

@@ -14,8 +14,9 @@ from warmroute.core import Metrics, Usage
 from warmroute.core.admission.admission import Admission
 from warmroute.plugins.default_policy.tracker import Tracker
 from warmroute.report.stats import spread
-from warmroute.sim.simulation import Clients, SimulatedServer, Simulation
+from warmroute.sim.simulation import SimulatedServer, Simulation
 from warmroute.sim.spec import EngineSpec
+from warmroute.sim.world import Clients
 from warmroute.testing import Router, endpoint, request
 from warmroute.workload.catalog import BUILT_IN, adapter_names
 from warmroute.workload.item import Item

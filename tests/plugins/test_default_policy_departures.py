@@ -21,8 +21,9 @@ from warmroute.core.scheduling.scheduler import Scheduler
 from warmroute.plugins.default_policy.cost import Costs
 from warmroute.plugins.default_policy.speeds import learned_speeds
 from warmroute.report.stats import spread
-from warmroute.sim.simulation import Clients, SimulatedServer, Simulation
+from warmroute.sim.simulation import SimulatedServer, Simulation
 from warmroute.sim.spec import EngineSpec
+from warmroute.sim.world import Clients
 from warmroute.testing import Router, endpoint, request
 from warmroute.workload.catalog import BUILT_IN
 from warmroute.workload.item import Item

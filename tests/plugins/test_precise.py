@@ -7,8 +7,9 @@ from warmroute.config import load_text
 from warmroute.core import Outcome, Refusal, Usage
 from warmroute.core.api.faults import Fault
 from warmroute.core.api.kv_events import Cleared, Removed, Stored
-from warmroute.sim.simulation import Clients, SimulatedServer, Simulation
+from warmroute.sim.simulation import SimulatedServer, Simulation
 from warmroute.sim.spec import EngineSpec
+from warmroute.sim.world import Clients
 from warmroute.testing import Router, endpoint, request
 from warmroute.workload.item import Item
 

@@ -14,7 +14,8 @@ from tests.real.servers import MODEL, REAL
 from warmroute.config import load_text
 from warmroute.config.loader import preset_text
 from warmroute.sim import spec_file
-from warmroute.sim.simulation import Clients, SimulatedServer, Simulation
+from warmroute.sim.simulation import SimulatedServer, Simulation
+from warmroute.sim.world import Clients
 from warmroute.workload.item import Item
 
 KEYS = ("time_to_first_token", "time_per_output_token")

@@ -7,8 +7,9 @@ from warmroute.config import load_text
 from warmroute.config.loader import preset_text
 from warmroute.sim import faults
 from warmroute.sim.adapter_memory import AdapterMemory
-from warmroute.sim.simulation import Clients, SimulatedServer, Simulation
+from warmroute.sim.simulation import SimulatedServer, Simulation
 from warmroute.sim.spec import EngineSpec
+from warmroute.sim.world import Clients
 from warmroute.workload.catalog import BUILT_IN
 
 SPEC = EngineSpec(adapter_slots=1, host_adapters=2, adapter_load_seconds=1, adapter_read_seconds=10)

@@ -4,7 +4,8 @@ from statistics import fmean
 
 from warmroute.config import load_text
 from warmroute.config.loader import preset_text
-from warmroute.sim.simulation import Clients, SimulatedServer, Simulation
+from warmroute.sim.simulation import SimulatedServer, Simulation
+from warmroute.sim.world import Clients
 from warmroute.workload.catalog import BUILT_IN
 
 PREFIX = BUILT_IN["prefix"]

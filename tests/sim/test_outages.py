@@ -17,8 +17,9 @@ from warmroute.core import Outcome
 from warmroute.core.api.plugin import Plugin
 from warmroute.sim import faults
 from warmroute.sim.faults import Kind
-from warmroute.sim.simulation import Clients, SimulatedServer, Simulation
+from warmroute.sim.simulation import SimulatedServer, Simulation
 from warmroute.sim.spec import EngineSpec
+from warmroute.sim.world import Clients
 from warmroute.workload.catalog import BUILT_IN
 from warmroute.workload.item import Item
 

@@ -15,8 +15,9 @@ from warmroute.config.loader import preset_text
 from warmroute.core import Scorer
 from warmroute.mock.server import MockServer
 from warmroute.sim import faults
-from warmroute.sim.simulation import Clients, SimulatedServer, Simulation
+from warmroute.sim.simulation import SimulatedServer, Simulation
 from warmroute.sim.spec import EngineSpec
+from warmroute.sim.world import Clients
 from warmroute.workload import catalog
 from warmroute.workload.item import Item
 

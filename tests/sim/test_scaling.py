@@ -8,8 +8,8 @@ from warmroute.config.loader import preset_text
 from warmroute.core.autoscaling.request_costs import trusted_costs
 from warmroute.plugins.default_policy.tracker import Tracker
 from warmroute.sim.scaling import ScalingSimulation, Signal, Thresholds
-from warmroute.sim.simulation import Clients
 from warmroute.sim.spec import EngineSpec
+from warmroute.sim.world import Clients
 from warmroute.workload.catalog import BUILT_IN
 
 # About 1.3 requests a second of `uniform` fill it.

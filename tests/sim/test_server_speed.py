@@ -8,7 +8,8 @@ import pytest
 from warmroute.config import load_text
 from warmroute.config.loader import preset_text
 from warmroute.observe.metrics.servers import ServerMetrics
-from warmroute.sim.simulation import Clients, SimulatedServer, Simulation
+from warmroute.sim.simulation import SimulatedServer, Simulation
+from warmroute.sim.world import Clients
 from warmroute.workload.generated import shared_prefix
 
 

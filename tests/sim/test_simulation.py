@@ -9,8 +9,9 @@ from warmroute.config.loader import preset_names, preset_text
 from warmroute.core import Scorer
 from warmroute.sim.experiment import Experiment
 from warmroute.sim.network import labels
-from warmroute.sim.simulation import Clients, SimulatedServer, Simulation
+from warmroute.sim.simulation import SimulatedServer, Simulation
 from warmroute.sim.spec import EngineSpec
+from warmroute.sim.world import Clients
 from warmroute.workload.catalog import BUILT_IN
 from warmroute.workload.item import Item
 

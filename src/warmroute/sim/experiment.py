@@ -15,7 +15,8 @@ from warmroute.report.steadiness import Steadiness, Visit, judge, scored
 from warmroute.sim.faults import InjectedFault
 from warmroute.sim.kv_cache import KvCache
 from warmroute.sim.network import Network
-from warmroute.sim.simulation import Clients, Ejection, SimulatedServer, Simulation
+from warmroute.sim.simulation import Ejection, SimulatedServer, Simulation
+from warmroute.sim.world import Clients
 from warmroute.workload.catalog import Workload
 from warmroute.workload.item import Item
 

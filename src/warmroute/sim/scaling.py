@@ -17,8 +17,9 @@ from warmroute.core import Endpoint
 from warmroute.core.autoscaling import demand
 from warmroute.core.autoscaling.request_costs import trusted_costs
 from warmroute.sim.engine import Engine
-from warmroute.sim.simulation import Clients, SimulatedServer, Simulation
+from warmroute.sim.simulation import SimulatedServer, Simulation
 from warmroute.sim.spec import EngineSpec
+from warmroute.sim.world import Clients
 
 # Kubernetes' HPA: how often it decides, the relative change that it ignores, and how far it
 # grows a fleet at once, which is by the larger of a factor and a number.

@@ -29,8 +29,7 @@ from warmroute.sim.network import Network
 from warmroute.sim.reporting_cache import ReportingCache
 from warmroute.sim.spec import EngineSpec
 from warmroute.sim.turns import Turns
-from warmroute.sim.world import BASE_MODEL, World
-from warmroute.sim.world import Clients as Clients
+from warmroute.sim.world import BASE_MODEL, Clients, World
 from warmroute.workload.item import Item
 
 # The default of --health-interval.
