@@ -12,7 +12,6 @@ import msgspec
 from warmroute.workload import reader
 from warmroute.workload.item import Item
 from warmroute.workload.reader import RECORDING
-from warmroute.workload.reader import RECORDING_VERSION as RECORDING_VERSION
 from warmroute.workload.rows import Text
 from warmroute.workload.rows import TraceError as TraceError
 from warmroute.workload.setup import KIND, Setup

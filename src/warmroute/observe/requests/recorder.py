@@ -24,9 +24,8 @@ from warmroute.core.lifecycle.result import RequestResult
 from warmroute.core.prediction.speeds import learned_speeds
 from warmroute.core.prediction.timing import SEQUENCE_TOKENS
 from warmroute.observe.logs import LineFile
-from warmroute.workload.reader import RECORDING
+from warmroute.workload.reader import RECORDING, RECORDING_VERSION
 from warmroute.workload.setup import Setup
-from warmroute.workload.traces import RECORDING_VERSION
 
 BLOCK_TOKENS = 128
 # What an image or other media item stands for.
