@@ -11,7 +11,7 @@ from tests import processes
 from tests.harness import PROMPT, answers, ok, reply, until
 from warmroute.cli import main
 from warmroute.core import Endpoint
-from warmroute.core.api.records import State
+from warmroute.core.api.health_state import State
 
 
 def name_of(server):

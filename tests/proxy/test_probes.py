@@ -9,7 +9,7 @@ from tests.harness import FIXTURES, PROMPT, STREAM_HEAD, TOKEN, chunk, hang, pos
 from warmroute.backends import monitor
 from warmroute.backends.pages import redirect_target
 from warmroute.config.endpoints import from_urls
-from warmroute.core.api.records import State
+from warmroute.core.api.health_state import State
 from warmroute.net.client import Failure, FetchError
 from warmroute.wire import engine_metrics
 

@@ -7,7 +7,8 @@ import pytest
 
 from tests.harness import ok, reply, until
 from warmroute.core import Endpoint
-from warmroute.core.api.records import Server, State
+from warmroute.core.api.health_state import State
+from warmroute.core.api.records import Server
 from warmroute.wire import engine_metrics
 
 PAGE = b"""process_start_time_seconds 7.0

@@ -16,7 +16,8 @@ from typing import Any, Protocol
 from warmroute.backends.pages import Scrape
 from warmroute.config.settings import Settings
 from warmroute.core import Endpoint, Metrics
-from warmroute.core.api.records import Server, State
+from warmroute.core.api.health_state import State
+from warmroute.core.api.records import Server
 from warmroute.core.fleet.health import TICK_SECONDS
 from warmroute.net.client import Failure, FetchError, Origin, fetch
 from warmroute.wire import engine_metrics, models

@@ -7,7 +7,7 @@ from typing import Any
 from warmroute.config.adapters import Catalog
 from warmroute.core import Endpoint, Metrics
 from warmroute.core.admission.objectives import Objectives
-from warmroute.core.api.records import State
+from warmroute.core.api.health_state import State
 from warmroute.core.fleet.drains import Order
 
 # Id, URL, and whether it was removed: its successor may have the same id while it empties.

@@ -12,7 +12,8 @@ from functools import partial
 
 from warmroute.core import Leg, Outcome, Refusal, Request, Usage
 from warmroute.core.api.faults import Fault
-from warmroute.core.api.records import NO_USAGE, State
+from warmroute.core.api.health_state import State
+from warmroute.core.api.records import NO_USAGE
 from warmroute.core.fleet.health import TRIAL_EVENTS
 from warmroute.core.lifecycle.lifecycle import RequestLifecycle, refusal_for
 from warmroute.report.stats import Record

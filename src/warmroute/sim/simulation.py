@@ -18,8 +18,8 @@ from typing import Any
 from warmroute.config import Config
 from warmroute.core import Endpoint
 from warmroute.core.api.faults import Fault
+from warmroute.core.api.health_state import State
 from warmroute.core.api.kv_events import Event
-from warmroute.core.api.records import State
 from warmroute.core.fleet.health import TICK_SECONDS
 from warmroute.report.stats import Record
 from warmroute.sim.adapter_catalog import AdapterCatalog

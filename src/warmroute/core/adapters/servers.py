@@ -11,8 +11,9 @@ from typing import Any
 
 from warmroute.core.adapters.bases import Base, listed_bases, match, repository
 from warmroute.core.adapters.catalog import Entry, Version
+from warmroute.core.api.health_state import State
 from warmroute.core.api.hold import Hold
-from warmroute.core.api.records import Endpoint, State
+from warmroute.core.api.records import Endpoint
 
 
 class Action(StrEnum):

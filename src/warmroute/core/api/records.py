@@ -14,7 +14,6 @@ from typing import Any, NamedTuple, Protocol
 
 from warmroute.core.api.faults import Fault
 from warmroute.core.api.health_state import HealthState
-from warmroute.core.api.health_state import State as State
 from warmroute.core.api.hold import Hold
 from warmroute.core.api.kv_state import KvState
 from warmroute.core.api.request import Request

@@ -7,7 +7,7 @@ from time import monotonic
 from prometheus_client.metrics_core import Metric
 
 from warmroute.core import Endpoint
-from warmroute.core.api.records import State
+from warmroute.core.api.health_state import State
 from warmroute.core.fleet.fleet import Fleet
 from warmroute.core.fleet.pools import stages
 from warmroute.core.lifecycle.dispatcher import Dispatcher
