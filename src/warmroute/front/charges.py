@@ -4,8 +4,8 @@ from time import monotonic
 
 from warmroute.core import Refusal, Request
 from warmroute.core.admission.team_limits import Reservation, TeamLimits
+from warmroute.core.api.request import BYTES_PER_TOKEN
 from warmroute.core.api.team import Team
-from warmroute.core.fleet.context_limits import BYTES_PER_TOKEN
 from warmroute.core.lifecycle.lifecycle import RequestLifecycle
 from warmroute.core.lifecycle.result import RequestResult, estimate_prompt
 

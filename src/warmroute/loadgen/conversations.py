@@ -10,6 +10,7 @@ from itertools import count
 from random import Random
 from typing import Any, NamedTuple
 
+from warmroute.core.api.request import BYTES_PER_TOKEN
 from warmroute.loadgen.draws import draw, draw_amount
 from warmroute.loadgen.request_spec import Message, RequestSpec
 from warmroute.loadgen.schema import ConversationReplay, SharedPrefix
@@ -166,4 +167,4 @@ def single(ask: RequestSpec) -> Iterator[Turn]:
 
 def _opened(turn: Turn, system_prompt: str) -> Turn:
     opening = [("system", system_prompt)]
-    return turn._replace(opening=opening, opening_tokens=len(system_prompt) // 4)
+    return turn._replace(opening=opening, opening_tokens=len(system_prompt) // BYTES_PER_TOKEN)

@@ -7,6 +7,7 @@ from pathlib import Path
 from random import Random
 
 from warmroute.config.document import ConfigError, Problem, read_text
+from warmroute.core.api.request import BYTES_PER_TOKEN
 from warmroute.loadgen import conversations, datasets, samples
 from warmroute.loadgen.conversations import Script, Seat, Turn
 from warmroute.loadgen.draws import draw
@@ -118,7 +119,9 @@ def from_items(items: Sequence[Item], first: int, seed: int, counter: Counter) -
         item = items[slot.number - first]
         text = "".join([writer.text(name, tokens) for name, tokens in item.segments])
         session = "" if item.conversation is None else str(item.conversation)
-        return RequestSpec([("user", text)], item.output_tokens, len(text) // 4, session)
+        return RequestSpec(
+            [("user", text)], item.output_tokens, len(text) // BYTES_PER_TOKEN, session
+        )
 
     return ask
 
@@ -146,8 +149,8 @@ def _shared_prefix(spec: SharedPrefix, seed: int, writer: Writer) -> Source:
             messages.append(said("user", questions, chat, earlier))
             # Made up, so that a run repeats exactly. conversations.py waits for real ones.
             messages.append(said("assistant", outputs, chat, earlier, "answer"))
-        output = len(messages.pop()[1]) // 4
-        tokens = sum(len(text) for _, text in messages) // 4
+        output = len(messages.pop()[1]) // BYTES_PER_TOKEN
+        tokens = sum(len(text) for _, text in messages) // BYTES_PER_TOKEN
         session = f"{Random(repr((seed, chat))).getrandbits(64):x}" if len(chat) > 1 else ""
         return RequestSpec(messages, output, tokens, session)
 

@@ -5,6 +5,7 @@ from itertools import count, islice
 from random import Random
 from typing import NamedTuple
 
+from warmroute.core.api.request import BYTES_PER_TOKEN
 from warmroute.loadgen.conversations import Script, Seat, Turn
 from warmroute.loadgen.datasets import DataSets
 from warmroute.loadgen.draws import draw
@@ -30,7 +31,7 @@ def source(data: Data, seed: int, counter: Counter, files: DataSets) -> Source:
         messages, answer, verbatim = samples[slot.number % len(samples)].chat
         if data.draws_answer_lengths:
             answer = draw(data.output_distribution, seed, slot.number)
-        tokens = sum(len(text) for _, text in messages) // 4
+        tokens = sum(len(text) for _, text in messages) // BYTES_PER_TOKEN
         return RequestSpec(messages, _answer_tokens(answer, counter), tokens, verbatim=verbatim)
 
     return ask
@@ -52,9 +53,13 @@ def script(data: Data, seed: int, counter: Counter, files: DataSets) -> Script:
                 answer = chat.answer if is_limited else recorded
                 if data.draws_answer_lengths:
                     answer = draw(data.output_distribution, seed, place, number)
-                turn = Turn(("user", question), len(question) // 4, _answer_tokens(answer, counter))
+                turn = Turn(
+                    ("user", question),
+                    len(question) // BYTES_PER_TOKEN,
+                    _answer_tokens(answer, counter),
+                )
                 if number == 1:
-                    tokens = sum(len(text) for _, text in system) // 4
+                    tokens = sum(len(text) for _, text in system) // BYTES_PER_TOKEN
                     turn = turn._replace(opening=system, opening_tokens=tokens)
                 yield turn
 

@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from warmroute.backends import tokenizer
+from warmroute.core.api.request import BYTES_PER_TOKEN
 from warmroute.workload.words import WORDS
 
 
@@ -16,7 +17,7 @@ class Counter:
 
     def count(self, text: str) -> int:
         if not self.exact:
-            return -(-len(text.encode("utf-8", "replace")) // 4)
+            return -(-len(text.encode("utf-8", "replace")) // BYTES_PER_TOKEN)
         clean = text.encode("utf-8", "replace").decode()
         return len(self._tokenizer.encode(clean, add_special_tokens=False).ids)
 

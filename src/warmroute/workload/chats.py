@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from xxhash import xxh3_64_intdigest
 
+from warmroute.core.api.request import BYTES_PER_TOKEN
 from warmroute.workload.formats import BadRow, Fields, NoRequest
 from warmroute.workload.item import Item, Segment
 from warmroute.workload.rows import key
@@ -165,7 +166,7 @@ def item(found: Chat) -> Item:
     texts = [json.dumps(tools)] * bool(tools) + [text for _, text in found.messages]
     segments = [segment for text in texts for segment in _segments(text)] or [(0, 1)]
     answer = found.answer
-    output = math.ceil(len(_bytes(answer)) / 4) if isinstance(answer, str) else answer
+    output = math.ceil(len(_bytes(answer)) / BYTES_PER_TOKEN) if isinstance(answer, str) else answer
     return Item(0.0, segments, output or DEFAULT_OUTPUT_TOKENS)
 
 
@@ -178,7 +179,7 @@ def _segments(text: str) -> Iterator[Segment]:
     for start in range(0, len(data), size):
         block = data[start : start + size]
         # Forty bits, which leaves the higher ones to the laps of `arrivals`.
-        yield xxh3_64_intdigest(block) >> 24, math.ceil(len(block) / 4)
+        yield xxh3_64_intdigest(block) >> 24, math.ceil(len(block) / BYTES_PER_TOKEN)
 
 
 def arrivals(items: Sequence[Item], rng: Random) -> Iterator[Item]:

@@ -4,6 +4,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
+# Exact for token ids, and about right for English.
+BYTES_PER_TOKEN = 4
 DEFAULT_TENANT = "default-flow"
 # Stands for a field that a body lacks, where that differs from null.
 NOT_GIVEN = object()

@@ -4,11 +4,8 @@ import math
 from collections.abc import Iterable, Sequence
 
 from warmroute.core.api.records import Endpoint
-from warmroute.core.api.request import Request
+from warmroute.core.api.request import BYTES_PER_TOKEN, Request
 from warmroute.core.fleet.pools import stages
-
-# Exact for token ids, and about right for English.
-BYTES_PER_TOKEN = 4
 
 
 def listed_limits(endpoint: Endpoint) -> dict[str, int]:

@@ -11,8 +11,7 @@ from typing import Literal, NamedTuple
 from warmroute.core.admission.admission import Wait
 from warmroute.core.api.hold import ADAPTER_LOAD
 from warmroute.core.api.records import NO_USAGE, Cycle, Leg, Outcome, Usage
-from warmroute.core.api.request import Media, Request
-from warmroute.core.fleet.context_limits import BYTES_PER_TOKEN
+from warmroute.core.api.request import BYTES_PER_TOKEN, Media, Request
 
 Verdict = Literal["met", "missed"]
 # "stuck" is still open and already late. "abandoned" was late when its client left, and

@@ -3,9 +3,10 @@ from collections.abc import Sequence
 from pydantic import Field
 
 from warmroute.core import Cycle, Endpoint, Wiring
+from warmroute.core.api.request import BYTES_PER_TOKEN
 from warmroute.plugins.deciders.base import Decider
 from warmroute.plugins.prefix.source import ReadsPrefix
-from warmroute.plugins.prefix.tokens import BYTES_PER_TOKEN, TokenEstimate
+from warmroute.plugins.prefix.tokens import TokenEstimate
 
 
 class ByteThreshold(Decider, type="byte-threshold-pd-decider"):

@@ -8,9 +8,10 @@ from pydantic import Field, model_validator
 from warmroute.core import Cycle, Endpoint, Leg, Outcome, Parameters, PluginMetric, Wiring
 from warmroute.core.api import hashing
 from warmroute.core.api.cache_match import CacheMatch
+from warmroute.core.api.request import BYTES_PER_TOKEN
 from warmroute.plugins.prefix.prefix_index import PrefixIndex
 from warmroute.plugins.prefix.source import BY_SERVER, PrefixSource, index_size
-from warmroute.plugins.prefix.tokens import BYTES_PER_TOKEN, TokenEstimate
+from warmroute.plugins.prefix.tokens import TokenEstimate
 
 SMALLEST_BLOCK_TOKENS = 64
 # Hashes of one server that a new peer is sent.

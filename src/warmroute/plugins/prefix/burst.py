@@ -11,8 +11,9 @@ from pydantic import Field, model_validator
 from warmroute.core import Cycle, Endpoint, Hold, Leg, Parameters, Request, Wiring
 from warmroute.core.api import hashing
 from warmroute.core.api.cache_match import CacheMatch
+from warmroute.core.api.request import BYTES_PER_TOKEN
 from warmroute.plugins.prefix.source import PrefixSource
-from warmroute.plugins.prefix.tokens import BYTES_PER_TOKEN, TokenEstimate
+from warmroute.plugins.prefix.tokens import TokenEstimate
 
 # llm-d's limit on the blocks of a prompt, where the config gives none.
 MAX_BLOCKS = 2048

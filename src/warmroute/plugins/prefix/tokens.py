@@ -4,9 +4,8 @@ from pydantic import Field, model_validator
 
 from warmroute.core import Cycle, Duration, Leg, Media, Parameters, Producer, Request
 from warmroute.core.api.parameters import ignored
-from warmroute.core.api.request import MOST_TOKENS, Prompt
+from warmroute.core.api.request import BYTES_PER_TOKEN, MOST_TOKENS, Prompt
 
-BYTES_PER_TOKEN = 4
 # Bounds on the work that one body can cause; tokens beyond them are counted but not matched.
 MAX_PROMPTS = 64
 MAX_MEDIA_BYTES = 4 << 20
