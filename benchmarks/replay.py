@@ -19,7 +19,7 @@ import yaml
 from benchmarks.profiles import read_rows
 from warmroute.config import load_text
 from warmroute.config.loader import preset_text
-from warmroute.report.stats import Record, percentile
+from warmroute.report.stats import Record, spread
 from warmroute.sim import profiles
 from warmroute.sim.simulation import SimulatedServer, Simulation
 from warmroute.sim.world import Clients
@@ -189,7 +189,7 @@ def summary(records: Sequence[Record]) -> Stage:
     assert len(ends) == len(records), "a request was lost"
     return Stage(
         len(ends) * ANSWER_TOKENS / (max(ends) - records[0].arrived_at),
-        percentile(sorted(r.ttft or 0.0 for r in records), 90),
+        spread([r.ttft or 0.0 for r in records])["p90"],
         sum(r.cached_tokens for r in records) / sum(r.prompt_tokens for r in records),
     )
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from statistics import quantiles
 
 
 @dataclass(slots=True)
@@ -36,13 +37,8 @@ class Record:
         return ttft <= ttft_target and (self.tpot or 0.0) <= tpot_target
 
 
-def percentile(ordered: Sequence[float], percent: float) -> float:
-    """With linear interpolation. `ordered` is sorted and not empty."""
-    index, part = divmod((len(ordered) - 1) * percent / 100, 1)
-    low = ordered[int(index)]
-    return low + part * (ordered[int(index) + 1] - low) if part else low
-
-
 def spread(values: Sequence[float | None]) -> dict[str, float | None]:
-    ordered = sorted(value for value in values if value is not None)
-    return {f"p{p}": percentile(ordered, p) if ordered else None for p in (50, 90, 99)}
+    known = [value for value in values if value is not None]
+    # `quantiles` needs two values.
+    cuts = quantiles(known, n=100, method="inclusive") if len(known) > 1 else known * 99
+    return {f"p{p}": cuts[p - 1] if cuts else None for p in (50, 90, 99)}
