@@ -27,23 +27,41 @@ SERVERS, CLIENTS, CHUNKS_PER_STREAM = 8, 32, 50
 FLAGS = ("--refresh-metrics-interval", "1h", "--metrics-staleness-threshold", "2h")
 FLAGS += ("--health-interval", "1h", "--health-timeout", "10m")
 START_SECONDS = 300
+# The timers that remain are counted alone for this long, and subtracted. The slowest runs every 2 s.
+IDLE_SECONDS = 8
 
 
 class Counter:
     def __init__(self, router, folder):
         self.router, self.folder, self.per_unit = router, folder, []
+        self.dumps, self.taken_at, self.idle_per_second = 0, 0.0, 0.0
 
     async def tell(self, *command):
         command = ["callgrind_control", *command, str(self.router.pid)]
         await asyncio.to_thread(subprocess.run, command, check=True, capture_output=True)
 
+    async def take(self):
+        """The instructions and the seconds since the last call."""
+        await self.tell("--dump")
+        self.dumps += 1
+        dump, since = Path(self.folder, f"out.{self.dumps}"), self.taken_at
+        self.taken_at = dump.stat().st_mtime
+        total = int(re.search(r"^totals: (\d+)", dump.read_text(), re.MULTILINE)[1])
+        return total, self.taken_at - since
+
+    async def start(self):
+        await self.tell("--instr=on")
+        await self.take()
+        await asyncio.sleep(IDLE_SECONDS)
+        total, seconds = await self.take()
+        self.idle_per_second = total / seconds
+
     @asynccontextmanager
     async def counting(self, units):
-        await self.tell("--zero")
+        await self.take()
         yield
-        await self.tell("--dump")
-        dump = Path(self.folder, f"out.{len(self.per_unit) + 1}").read_text()
-        self.per_unit.append(int(re.search(r"^totals: (\d+)", dump, re.MULTILINE)[1]) / units)
+        total, seconds = await self.take()
+        self.per_unit.append((total - self.idle_per_second * seconds) / units)
 
 
 async def count_requests(counter, clients, size, count):
@@ -86,7 +104,7 @@ async def measure(urls, launcher, env, columns):
         router = await asyncio.to_thread(stack.enter_context, starting)
         counter = Counter(router, folder)
         clients = [await rig.connect(router.url, iter(())) for _ in range(CLIENTS)]
-        await counter.tell("--instr=on")
+        await counter.start()
         for column in columns:
             if column in SIZES:
                 await count_requests(counter, clients, *SIZES[column])
@@ -96,7 +114,7 @@ async def measure(urls, launcher, env, columns):
             client.done.cancel()
             client.transport.abort()
     instant.streams.clear()
-    return counter.per_unit
+    return [*counter.per_unit, counter.idle_per_second]
 
 
 async def compare(routers, columns):
@@ -104,7 +122,8 @@ async def compare(routers, columns):
     for port in ports:
         await asyncio.get_running_loop().create_server(instant.Server, "127.0.0.1", port)
     urls, first = [f"http://127.0.0.1:{port}" for port in ports], None
-    print(f"| Instructions | {' | '.join(columns)} |\n" + "|---" * (len(columns) + 1) + "|")
+    print(f"| Instructions | {' | '.join(columns)} | Idle, a second |")
+    print("|---" * (len(columns) + 2) + "|")
     for name, (launcher, env) in routers.items():
         counts = await measure(urls, launcher, env, columns)
         first = first or counts
