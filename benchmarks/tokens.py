@@ -35,7 +35,7 @@ DIRECT, BATCHED = "no router", "warmroute, every 50 ms"
 ROUTERS = {
     "warmroute": rig.deployed,
     BATCHED: lambda urls: rig.deployed(urls, "--relay-interval", "50ms"),
-    "without sleep": partial(rig.deployed, launcher=without.launcher("sleep")),
+    "without gathering": partial(rig.deployed, launcher=without.launcher("gathering")),
     "vllm-router": partial(rig.peer, "vllm-router", threads=1),
     "smg": partial(rig.peer, "smg", threads=1),
     "nginx": partial(rig.peer, "nginx"),

@@ -6,7 +6,7 @@ Usage: python -m benchmarks.without TRICK serve ...
 import runpy
 import sys
 
-from warmroute.front.relay import Relay
+from warmroute.front.response import Response
 from warmroute.net import loop_batch, outbox
 
 
@@ -23,15 +23,16 @@ def stages():
     loop_batch.Stage.add = at_once
 
 
-def sleep():
-    outbox.sleep = lambda seconds: None
+def gathering():
+    """A busy router writes each token at once, as a quiet one does."""
+    outbox.BUSY_SECONDS = 0
 
 
 def shortcut():
-    Relay.took_plain = lambda *_: False
+    Response.took_plain = lambda *_: False
 
 
-TRICKS = {trick.__name__: trick for trick in (stages, sleep, shortcut)}
+TRICKS = {trick.__name__: trick for trick in (stages, gathering, shortcut)}
 
 
 def launcher(trick):

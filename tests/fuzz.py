@@ -115,7 +115,7 @@ def splice(data):
         if isinstance(step, Next):
             assert body.parse(step.body, 32).keys() >= fields.keys()
             step = Splice(step.seam).feed(after)
-        for payload in transcript.payloads(step):
+        for payload in sse.payloads(step):
             assert payload == b"[DONE]" or payload.startswith(b"{")
         assert step.endswith(b"\n\n") or not step
 
@@ -165,13 +165,13 @@ def form(data):
 
 
 def verdict(data):
-    end = verdicts.whole_events_end(data)
-    assert verdicts.whole_events_end(data[:end]) == end
-    assert not verdicts.whole_events_end(data[end:])
+    end = sse.whole_events_end(data)
+    assert sse.whole_events_end(data[:end]) == end
+    assert not sse.whole_events_end(data[end:])
     for failed in (verdicts.in_events(data), verdicts.in_body(data, b"application/json")):
         if failed:
             assert 400 <= failed.status < 600
-            assert verdicts.whole_events_end(data[: failed.at]) == failed.at
+            assert sse.whole_events_end(data[: failed.at]) == failed.at
     for question in (verdicts.says_too_long, verdicts.has_finished, verdicts.ends_stream):
         question(data)
     with suppress(transcript.CannotContinue):
@@ -198,7 +198,7 @@ def usage(data):
                 assert len(asked) <= len(fields) + 1 and asked["stream"]
     usage_stripper, end = (
         hidden_usage.UsageStripper(),
-        verdicts.whole_events_end(stream[: len(stream) // 2]),
+        sse.whole_events_end(stream[: len(stream) // 2]),
     )
     relayed = usage_stripper.feed(stream[:end], False) + usage_stripper.feed(stream[end:], True)
     assert not usage_stripper.held

@@ -84,7 +84,7 @@ async def start(lab, *failures, servers=3, tokenize=None, metrics=b"vllm", **opt
 async def outcomes(router):
     """Of the only request, once it has given back all that it held."""
     await router.settled()
-    assert router.proxy.room.free == router.runtime.settings.max_continuation_bytes
+    assert router.proxy.replay_memory.free == router.runtime.settings.max_continuation_bytes
     (record,) = router.runtime.request_log.recent(2)
     found = record.get("continuations", [])
     for each in found:

@@ -15,7 +15,7 @@ from warmroute.core import Endpoint
 from warmroute.core.fleet import models
 from warmroute.core.fleet.fleet import Fleet
 from warmroute.core.fleet.ledger import Ledger
-from warmroute.front.relay import Relay
+from warmroute.front.routed import RoutedRequest
 from warmroute.wire.apis import APIS
 from warmroute.wire.engines import DIALECTS, dialect_at
 
@@ -143,13 +143,13 @@ async def test_a_gateway_s_fallbacks_read_the_adapter_s_name_as_the_pick_does(la
     servers = [await engines.start(lab, engine, adapters=["sql"]) for engine in LIST_ADAPTERS]
     both = config(("random-picker", {"maxNumOfEndpoints": 2}))
     router = await start(lab, *servers, config=both)
-    named, send = [], Relay.send
+    named, prepare = [], RoutedRequest.prepare_attempt
 
-    def spy(relay, leg):
-        named.append(relay.destinations(leg))
-        send(relay, leg)
+    def spy(routed, leg, is_continuation):
+        named.append(routed.destinations(leg))
+        prepare(routed, leg, is_continuation)
 
-    with patch.object(Relay, "send", spy):
+    with patch.object(RoutedRequest, "prepare_attempt", spy):
         assert [await ran(router, {"model": name}) for name in ("base", "sql")] == ["base", "sql"]
     assert [len(each) for each in named] == [2, 1]
 

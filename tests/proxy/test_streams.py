@@ -12,7 +12,7 @@ import trustme
 from tests.harness import PROMPT, STREAM_HEAD, TOKEN, chunk, post, read_message, reply, until
 from tests.proxy import test_continuation as cuts
 from tests.wire.reciter import heard
-from warmroute.front.relay import Relay
+from warmroute.front.response import Response
 from warmroute.net import outbox
 from warmroute.proxy.read_coalescer import ReadCoalescer
 
@@ -51,8 +51,8 @@ async def relayed(router, server, pieces, headers):
     await until(lambda: server.open_requests)
     (client,) = (c for c in router.proxy.connections if c.exchange)
     exchange, seen = client.exchange, []
-    relay, upstream = exchange._relay, exchange._upstream
-    leg, write = relay.flight.sent_leg, exchange._client._outbox
+    response, upstream = exchange._response, exchange._upstream
+    leg, write = exchange._routed.leg, exchange._client._outbox
     client._outbox = Recorder(seen)
     upstream.data_received(STREAM_HEAD + chunk(TOKEN))
     seen.clear()  # The head has the request's id.
@@ -60,9 +60,12 @@ async def relayed(router, server, pieces, headers):
         if exchange._upstream is not upstream:
             break
         upstream.data_received(chunk(piece))
-        kept = relay.resumption and (relay.resumption.is_whole, relay.resumption.kept._recent[:])
+        kept = response.resumption and (
+            response.resumption.is_whole,
+            response.resumption.kept._recent[:],
+        )
         known = leg.progress.events, leg.progress.usage, leg.fault, leg.outcome
-        seen.append((*known, relay.relayed_bytes, relay._latest, kept))
+        seen.append((*known, response.relayed_bytes, response._latest, kept))
     client._outbox = write
     writer.transport.abort()
     await router.settled()
@@ -89,18 +92,18 @@ async def test_the_short_way_changes_nothing(lab, monkeypatch, tmp_path, counts)
     log = lab.stack.enter_context((tmp_path / "log").open("w"))
     router = await lab.router(server, retries=0, access_log=log.fileno() if counts else None)
     await until(lambda: router.endpoints[0].metrics.engine)
-    short_way, taken = Relay.took_plain, []
+    short_way, taken = Response.took_plain, []
 
-    def counted(relay, data):
-        taken.append(short_way(relay, data))
+    def counted(response, data):
+        taken.append(short_way(response, data))
         return taken[-1]
 
     for seed in range(40):
         pieces = pieces_of_a_stream(Random(seed))
         headers = b"" if seed % 5 else b"x-llm-d-model-name-rewrite: other\r\n"
-        monkeypatch.setattr(Relay, "took_plain", lambda *_: False)
+        monkeypatch.setattr(Response, "took_plain", lambda *_: False)
         the_long_way = await relayed(router, server, pieces, headers)
-        monkeypatch.setattr(Relay, "took_plain", counted)
+        monkeypatch.setattr(Response, "took_plain", counted)
         assert await relayed(router, server, pieces, headers) == the_long_way, seed
     assert 100 < sum(taken) < len(taken) - 100
 
@@ -144,7 +147,7 @@ class Stream:
             await asyncio.sleep(0.003)
 
     def end_rest(self):
-        rests = self.router.proxy._rests
+        rests = self.router.proxy._coalescer
         rests._wake(rests._resting)
 
 
@@ -249,41 +252,14 @@ async def test_every_rest_ends_by_itself():
 class Wire:
     """A client's transport, on an outbox whose clock moves only when it is told to."""
 
-    def __init__(self, monkeypatch, may_nap=True):
-        self.now, self.naps, self.written = 0.0, 0, []
+    def __init__(self, monkeypatch):
+        self.now, self.written = 0.0, []
         monkeypatch.setattr(outbox, "monotonic", lambda: self.now)
-        monkeypatch.setattr(outbox, "sleep", self.nap)
-        self.outbox = outbox.Outbox(may_nap)
+        self.outbox = outbox.Outbox()
         self.write, self.writelines = self.written.append, self.written.extend
 
     def is_closing(self):
         return False
-
-    def nap(self, seconds):
-        self.naps += 1
-
-    async def naps_in(self, turns, tokens_a_turn, seconds_apart):
-        before = self.naps
-        for _ in range(turns):
-            self.now += seconds_apart
-            for _ in range(tokens_a_turn):
-                self.outbox.put_tokens(self, TOKEN)
-            await asyncio.sleep(0)
-        return self.naps - before
-
-
-async def test_only_a_busy_router_that_has_caught_up_naps(monkeypatch):
-    wire = Wire(monkeypatch)
-    assert await wire.naps_in(1000, 1, 1 / 2000) == 0
-    await wire.naps_in(100, 10, 1 / 2000)  # It becomes busy.
-    assert await wire.naps_in(100, 10, 1 / 2000) == 0
-    assert await wire.naps_in(10, 1, 1 / 2000) == 10
-    assert await wire.naps_in(10, 1, 0.2) == 0
-    assert len(wire.written) == 3020
-
-
-async def test_a_router_that_relays_tokens_together_never_naps(monkeypatch):
-    assert await Wire(monkeypatch, may_nap=False).naps_in(1000, 1, 1e-5) == 0
 
 
 async def test_tokens_leave_in_order_however_busy_the_router_is(monkeypatch):
@@ -295,4 +271,4 @@ async def test_tokens_leave_in_order_however_busy_the_router_is(monkeypatch):
         if rng.random() < 0.3:
             await asyncio.sleep(0)
     await asyncio.sleep(0)
-    assert wire.written == sent and wire.naps
+    assert wire.written == sent

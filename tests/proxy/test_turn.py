@@ -38,18 +38,16 @@ async def test_an_error_in_one_request_s_stage_ends_that_request_alone(caplog):
 
 async def test_a_client_that_leaves_between_two_stages_leaves_nothing_behind(lab, monkeypatch):
     server = await lab.scripted()
-    router, read = await lab.router(server), RequestHandler.read
+    router, read = await lab.router(server), RequestHandler.handle
     budget = router.runtime.handler.budget
     free, left = budget.free, []
 
     def read_and_leave(*arguments):
         (client,) = router.proxy.connections
-        router.runtime.pools.outbox.turn.admitting.add(
-            lambda: left.append(client.exchange.cancel())
-        )
+        router.runtime.pools.outbox.turn.placing.add(lambda: left.append(client.exchange.cancel()))
         return read(*arguments)
 
-    monkeypatch.setattr(RequestHandler, "read", read_and_leave)
+    monkeypatch.setattr(RequestHandler, "handle", read_and_leave)
     _, writer = await asyncio.open_connection("127.0.0.1", router.port)
     writer.write(REQUEST)
     await until(lambda: left)
@@ -58,7 +56,7 @@ async def test_a_client_that_leaves_between_two_stages_leaves_nothing_behind(lab
     writer.close()
 
 
-@pytest.mark.parametrize("stage", ["reading", "admitting", "placing", "finishing"])
+@pytest.mark.parametrize("stage", ["reading", "placing", "finishing"])
 async def test_draining_does_not_cut_a_request_that_is_between_stages(lab, monkeypatch, stage):
     router = await lab.router(await lab.scripted())
     waiting, add = getattr(router.runtime.pools.outbox.turn, stage), Stage.add

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from tests.wire.reciter import ANSWER, QUESTION, Reciter, encode, heard
 from warmroute.front import replay_buffer as keeping
 from warmroute.front.replay_buffer import MemoryBudget, ReplayBuffer
-from warmroute.wire import apis, continuation, transcript
+from warmroute.wire import apis, continuation, sse, transcript
 from warmroute.wire.continuation import Continuation, Tokenized
 from warmroute.wire.splice import Splice
 from warmroute.wire.transcript import CannotContinue
@@ -136,7 +136,7 @@ def test_a_limit_that_is_set_on_the_server_does_not_start_again():
 
 def test_a_continued_answer_says_so_beside_its_finish_reason():
     stream = continued(Reciter(), CHAT, first(Reciter().stream(CHAT), 3))
-    (marked,) = [e for e in transcript.payloads(stream) if b'"warmroute_continued":true' in e]
+    (marked,) = [e for e in sse.payloads(stream) if b'"warmroute_continued":true' in e]
     assert json.loads(marked)["choices"][0]["finish_reason"] == "stop"
 
 

@@ -33,7 +33,7 @@ from warmroute.core.fleet.health import TICK_SECONDS
 from warmroute.core.fleet.readiness import Readiness
 from warmroute.core.lifecycle.dispatcher import Dispatcher
 from warmroute.front.handler import RequestHandler
-from warmroute.front.shared import Shared
+from warmroute.front.routed import Shared
 from warmroute.front.stored import StoredObjects
 from warmroute.net.client import IDLE_SECONDS
 from warmroute.net.outbox import Outbox
@@ -69,9 +69,7 @@ class Runtime:
         self.fleet.health.down_silence_seconds = settings.health_timeout
         dispatcher.demand.configure(settings.server_startup_time, settings.target_utilization)
         self.readiness = Readiness(self.fleet)
-        self.pools = Pools(
-            config, settings, self.fleet, Outbox(may_nap=not settings.relay_interval)
-        )
+        self.pools = Pools(config, settings, self.fleet, Outbox())
         self.drains = Drains(self.fleet)
         self.pools.on_add.append(lambda endpoint, _: self.drains.joined(endpoint))
         self._hurry: Callable[[Endpoint], None] = self.pools.hurry

@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import Awaitable
-from time import monotonic
 
 from warmroute.core import Leg, Refusal, Request
 from warmroute.core.api.faults import Fault
@@ -15,7 +14,8 @@ from warmroute.front.first_chunk import MAX_KEPT_BYTES
 from warmroute.front.handler import RequestHandler
 from warmroute.front.keys import NO_TEAM
 from warmroute.front.outgoing import model_header
-from warmroute.front.relay import Relay
+from warmroute.front.response import DONE, Response
+from warmroute.front.routed import RoutedRequest
 from warmroute.wire import errors, headers
 from warmroute.wire.apis import INVOCATIONS, PREFLIGHT, UNKNOWN, Api
 
@@ -28,6 +28,12 @@ UNSEEN_OUTPUT_TOKENS = 256
 
 
 class Stream:
+    holds_connection = False
+
+    # From `attach` on.
+    _routed: RoutedRequest
+    _response: Response
+
     def __init__(self, call: Call, handler: RequestHandler, obeys_subsets: bool) -> None:
         self._call, self._handler, self._obeys_subsets = call, handler, obeys_subsets
         self._api: Api | None = None
@@ -39,19 +45,18 @@ class Stream:
         # Whether the gateway has said that it sends a reply's body before its headers are answered.
         self._sends_reply_unasked = False
         self._subset: frozenset[str] | None = None
-        self._has_trailers = self._handed_over = False
+        self._has_trailers = self._is_attached = self._handed_over = False
         # A gateway that sends no path, as NGINX Gateway Fabric does, takes only the destination.
         self._only_picks = False
-        self._relay: Relay | None = None
         self._verdict: Leg | Refusal | None = None
 
     async def run(self) -> None:
         try:
-            if (relay := await self._take_request()) and not self._only_picks:
-                await self._watch_reply(relay)
+            if await self._take_request() and not self._only_picks:
+                await self._watch_reply()
         except Refusal as refusal:
-            if self._relay:
-                request_id = self._relay.flight.request.id
+            if self._is_attached:
+                request_id = self._routed.request.id
             else:
                 path = self._given.get(b":path", b"")
                 request_id = self._handler.refusals.add(refusal, path, self._given, self._team.name)
@@ -61,16 +66,24 @@ class Stream:
         finally:
             self._end()
 
-    # What the relay asks for
+    def attach(self, routed: RoutedRequest) -> None:
+        self._routed, self._response, self._is_attached = routed, Response(routed), True
+        request = routed.request
+        request.subset = self._subset if self._obeys_subsets else None
+        # Without its body, a reply says no more than one that is not streamed.
+        request.stream = request.stream and self._sees_reply_body
+
+    # What the lifecycle asks for
 
     def send(self, leg: Leg) -> None:
+        self._response.begin_attempt(leg)
         self._decide(leg)
 
     def drop(self, leg: Leg) -> bool:
         return self._handed_over
 
     def refuse(self, refusal: Refusal) -> None:
-        self._decide(refusal)
+        self._decide(self._response.refused(refusal))
 
     def _decide(self, verdict: Leg | Refusal) -> None:
         self._verdict = verdict
@@ -78,20 +91,21 @@ class Stream:
 
     # The request
 
-    async def _take_request(self) -> Relay | None:
-        """Until Envoy has it back, with a destination. None if there is nothing to route."""
+    async def _take_request(self) -> bool:
+        """Until Envoy has it back, with a destination. False if there is nothing to route."""
         handler, first = self._handler, await self._read()
         if first.HasField("response_headers"):
             await self._pass_local_reply(first)
-            return None
+            return False
         self._check_modes(first)
         self._given = messages.headers_of(first.request_headers)
-        given = dict(self._given)  # The intake edits these.
+        given = dict(self._given)  # The handler edits these.
         method, path = given.get(b":method", b"POST"), given.get(b":path", b"")
         self._subset, self._only_picks = messages.subset_of(first), not path
         has_body = not first.request_headers.end_of_stream
         if self._only_picks:
-            return await self._take_pathless(given, has_body)
+            await self._take_pathless(given, has_body)
+            return True
         prefix, target = paths.split_prefix(path, self._is_open)
         api, target = handler.find_route(target)
         if method == b"OPTIONS":
@@ -102,17 +116,17 @@ class Stream:
             await self._write(
                 messages.immediate(200, handler.answer(method, target, given, self._team), {})
             )
-            return None
+            return False
         self._api = api
         if has_body:
             await self._read_body()
-        relay = self._start(handler.read(api, method, target, given, self._body, self._team))
-        target = relay.naming.target or target
+        handler.handle(api, method, target, given, self._body, self._team, self)
+        target = self._routed.naming.target or target
         put = {":path": prefix + target} if prefix + target != path else {}
-        await self._hand_over(relay, await self._pick(), given, put, has_body)
-        return relay
+        await self._hand_over(await self._pick(), given, put, has_body)
+        return True
 
-    async def _take_pathless(self, given: dict[bytes, bytes], has_body: bool) -> Relay:
+    async def _take_pathless(self, given: dict[bytes, bytes], has_body: bool) -> None:
         handler = self._handler
         if handler.keys:
             self._team = handler.check_key(b"", given)
@@ -122,34 +136,18 @@ class Stream:
         self._api = api = handler.find_route(target)[0] or UNKNOWN
         self._sees_reply_body = False
         unedited.check(self._team, given, self._body.data)
-        relay = self._start(handler.read(api, b"POST", target, given, self._body, self._team))
-        await self._hand_over(relay, await self._pick(), given, {}, has_body)
-        return relay
+        handler.handle(api, b"POST", target, given, self._body, self._team, self)
+        await self._hand_over(await self._pick(), given, {}, has_body)
 
     def _is_open(self, target: bytes) -> bool:
         return self._handler.find_route(target)[0] is not None or self._handler.answers(target)
 
-    def _start(self, relay: Relay) -> Relay:
-        self._relay = relay
-        request = relay.flight.request
-        request.subset = self._subset if self._obeys_subsets else None
-        # Without its body, a reply says no more than one that is not streamed.
-        request.stream = request.stream and self._sees_reply_body
-        relay.flight.may_rescue = False  # Envoy holds the connection to the server.
-        self._handler.start(relay, self)
-        return relay
-
     async def _hand_over(
-        self,
-        relay: Relay,
-        leg: Leg,
-        given: dict[bytes, bytes],
-        put: dict[str, bytes],
-        has_body: bool,
+        self, leg: Leg, given: dict[bytes, bytes], put: dict[str, bytes], has_body: bool
     ) -> None:
         data = self._body.data
         put |= headers.safe(headers.for_sidecar(leg) | {"x-request-id": leg.cycle.request.id})
-        if relay.api is INVOCATIONS:
+        if self._routed.api is INVOCATIONS:
             put |= headers.safe(model_header(leg))
         if leg.traceparent:
             put["traceparent"] = leg.traceparent.encode()
@@ -162,7 +160,7 @@ class Stream:
             remove |= {b"authorization", b"x-api-key"}
             if b"authorization" in given:
                 put["authorization"] = given[b"authorization"]
-        await self._write(messages.routed(_destination(relay, leg), put, remove))
+        await self._write(messages.routed(_destination(self._routed, leg), put, remove))
         if has_body:
             for piece in messages.pieces("request_body", data, not self._has_trailers):
                 await self._write(piece)
@@ -208,44 +206,48 @@ class Stream:
 
     # The reply
 
-    async def _watch_reply(self, relay: Relay) -> None:
+    async def _watch_reply(self) -> None:
         message = await self._read()
-        given, flight = messages.headers_of(message.response_headers), relay.flight
+        given, response = messages.headers_of(message.response_headers), self._response
         if served := messages.served_by(message):
-            flight.served_by(served, monotonic())
+            self._routed.served_by(served)
         status, kind = given.get(b":status", b"200"), given.get(b"content-type", b"")
         if not self._sees_reply_body:  # Then nothing can be said about a stream's events.
             kind = b""
-        added = relay.begin_reply(
+        added = response.begin(
             int(status) if status.isdigit() else 502, kind, edit=self._sees_reply_body
         )
         if isinstance(self._verdict, Refusal):  # The router's own answer replaces the server's.
             raise self._verdict
-        put = headers.safe((added or {}) | errors.id_headers(flight.request.id, relay.api))
+        put = headers.safe(
+            (added or {}) | errors.id_headers(self._routed.request.id, self._routed.api)
+        )
         is_empty = message.response_headers.end_of_stream
         opening: list[Message] = []
-        is_judged = not relay.judges_whole(kind)
+        is_judged = not response.judges_whole(kind)
         if not is_judged and self._sends_reply_unasked:
             opening = [] if is_empty else await self._read_opening()
             data = b"".join(each.response_body.body for each in opening)
-            if await self._answered_failure(relay, data, kind, put):
+            if await self._answered_failure(data, kind, put):
                 return
             is_judged = True
-        await self._write(messages.reply_headers(put, [b"content-length"] if relay.edits else ()))
+        await self._write(
+            messages.reply_headers(put, [b"content-length"] if response.edits else ())
+        )
         if is_empty:
-            relay.judge_whole(b"", kind)
-            relay.feed(b"", True)
-        while not flight.over:
+            response.judge_whole(b"", kind)
+            response.feed(b"", True)
+        while response.state is not DONE:
             message = opening.pop(0) if opening else await self._read()
             chunk, at_trailers = message.response_body, message.HasField("response_trailers")
             done = chunk.end_of_stream or at_trailers
             if not is_judged and (chunk.body or done):
                 is_judged = True
                 # If the gateway has passed the status on, it can only reset the reply.
-                if await self._answered_failure(relay, chunk.body, kind, put):
+                if await self._answered_failure(chunk.body, kind, put):
                     return
-            plain = not done and relay.took_plain(chunk.body)
-            data = chunk.body if plain else relay.feed(chunk.body, done)
+            plain = not done and response.took_plain(chunk.body)
+            data = chunk.body if plain else response.feed(chunk.body, done)[0]
             if data or not at_trailers:
                 for piece in messages.pieces("response_body", data, done and not at_trailers):
                     await self._write(piece)
@@ -253,12 +255,12 @@ class Stream:
                 await self._write(messages.trailers("response_trailers"))
 
     async def _answered_failure(
-        self, relay: Relay, data: bytes, content_type: bytes, put: dict[str, bytes]
+        self, data: bytes, content_type: bytes, put: dict[str, bytes]
     ) -> bool:
         """Puts an error in place of a whole reply that is no answer. Raises Refusal for ours."""
-        if not (failed := relay.judge_whole(data, content_type)):
+        if not (failed := self._response.judge_whole(data, content_type)):
             return False
-        relay.feed(data, True)
+        self._response.feed(data, True)
         if failed.fault is not Fault.ERROR_EVENT:
             raise refusal_for(failed.fault)
         await self._write(messages.immediate(failed.status, data, put))
@@ -294,16 +296,16 @@ class Stream:
         return self._call.write(message.SerializeToString())
 
     def _end(self) -> None:
-        relay, self._relay, self._verdict = self._relay, None, None
-        if relay and not relay.flight.over:
+        if self._is_attached and (response := self._response).state is not DONE:
             if self._only_picks and self._handed_over:
-                relay.lose_sight()
-                seconds = _likely_seconds(relay.flight.request)
-                asyncio.get_running_loop().call_later(seconds, relay.presume_ended)
-            elif relay.status and not self._sees_reply_body:
-                relay.feed(b"", True)  # The call's end is the only sign of the reply's.
+                self._routed.lose_sight()
+                seconds = _likely_seconds(self._routed.request)
+                asyncio.get_running_loop().call_later(seconds, response.presume_ended)
+            elif response.status and not self._sees_reply_body:
+                response.feed(b"", True)  # The call's end is the only sign of the reply's.
             else:
-                relay.cut_off()
+                response.cancel(maybe_by_server=True)
+        self._verdict = None  # A refusal's traceback leads back here.
         self._body.release()
 
 
@@ -315,9 +317,9 @@ def _likely_seconds(request: Request) -> float:
     return prefill + request.generates * tokens * UNSEEN_SECONDS_PER_TOKEN
 
 
-def _destination(relay: Relay, leg: Leg) -> str:
+def _destination(routed: RoutedRequest, leg: Leg) -> str:
     """With the fallbacks, if the picker gave any. A sidecar's one port serves all its ranks."""
     cycle = leg.cycle
     if cycle.primary_port:
         return f"{leg.endpoint.host}:{cycle.primary_port}"
-    return ",".join(endpoint.address for endpoint in relay.destinations(leg))
+    return ",".join(endpoint.address for endpoint in routed.destinations(leg))

@@ -1,25 +1,23 @@
 """Keeps the start of a reply from the client for as long as another server could do better."""
 
 from warmroute.core.api.faults import Fault
-from warmroute.wire import verdicts
+from warmroute.core.lifecycle.hold_back import may_show
+from warmroute.wire import sse, verdicts
 from warmroute.wire.replies import has_text
 from warmroute.wire.verdicts import Failed
 
 # Past this, a reply is relayed as it comes, and can no longer be tried again.
 MAX_KEPT_BYTES = 1 << 20
-# Tokens can come without text, as special tokens and the names of tool calls do. No API has
-# more events than this before its first token.
-MAX_OPENING_EVENTS = 6
 
 
 class FirstChunkBuffer:
     """One server's reply, until its first generated text or, if it is not streamed, its end."""
 
-    __slots__ = ("content_type", "data", "min_events", "status", "streamed")
+    __slots__ = ("content_type", "data", "on_trial", "status", "streamed")
 
-    def __init__(self, status: int, content_type: bytes, min_events: int = 0) -> None:
-        self.status, self.content_type, self.min_events = status, content_type, min_events
-        self.streamed = content_type.startswith(b"text/event-stream")
+    def __init__(self, status: int, content_type: bytes, on_trial: bool = False) -> None:
+        self.status, self.content_type, self.on_trial = status, content_type, on_trial
+        self.streamed = content_type.startswith(sse.CONTENT_TYPE)
         self.data = b""
 
     @property
@@ -33,8 +31,7 @@ class FirstChunkBuffer:
         if not self.streamed:
             return False
         events = self._whole_events()
-        count = events.count(b"data:")
-        if count >= self.min_events and (count > MAX_OPENING_EVENTS or has_text(events)):
+        if may_show(events.count(b"data:"), has_text(events), self.on_trial):
             return True
         return verdicts.in_events(events) is not None
 
@@ -50,5 +47,4 @@ class FirstChunkBuffer:
         return None
 
     def _whole_events(self) -> bytes:
-        data = self.data
-        return data if data[-2:] == b"\n\n" else data[: verdicts.whole_events_end(data)]
+        return self.data[: sse.whole_events_end(self.data)]

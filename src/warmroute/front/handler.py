@@ -1,4 +1,4 @@
-"""From an HTTP request to a started relay: what the proxy and the Envoy picker have in common."""
+"""From an HTTP request to its lifecycle: what the proxy and the Envoy picker have in common."""
 
 import asyncio
 import secrets
@@ -18,7 +18,6 @@ from warmroute.core import Refusal, Request
 from warmroute.core.api.request import model_not_found
 from warmroute.core.api.team import Team
 from warmroute.core.fleet.readiness import Readiness
-from warmroute.core.lifecycle.lifecycle import Front
 from warmroute.core.scheduling import candidates
 from warmroute.front.aliases import Aliases
 from warmroute.front.budget import Budget, HeldBody
@@ -26,11 +25,10 @@ from warmroute.front.charges import Charges, check_countable
 from warmroute.front.engine_key import EngineKey
 from warmroute.front.keys import NO_TEAM, Keys, wrong_key
 from warmroute.front.permissions import Permissions
-from warmroute.front.relay import Relay
-from warmroute.front.shared import Shared
-from warmroute.front.stored import StoredObjects
+from warmroute.front.routed import RoutedRequest, Shared, Transport
+from warmroute.front.stored import NO_NAMING, Naming, StoredObjects
 from warmroute.observe.requests.early_refusals import EarlyRefusals
-from warmroute.wire import apis, body, headers, json_size, splitting, weights
+from warmroute.wire import apis, body, errors, headers, json_size, splitting, weights
 from warmroute.wire.apis import Api
 from warmroute.wire.body import Body
 from warmroute.wire.engines import dialect_at
@@ -132,29 +130,73 @@ class RequestHandler:
             raise Refusal(503, "shutting_down", "The router is draining.")
         raise Refusal(503, "no_endpoints", "No model server is healthy.")
 
-    def read(
+    def handle(
         self,
         api: Api,
         method: bytes,
         target: bytes,
         given: dict[bytes, bytes],
         held: HeldBody,
-        team: Team = NO_TEAM,
-    ) -> Relay:
-        """Leaves in `held` the body to forward. Raises Refusal."""
-        began_at = monotonic()
+        team: Team,
+        transport: Transport,
+    ) -> None:
+        """One request's way, until its lifecycle starts. Leaves in `held` the body to forward.
+
+        Raises Refusal if it cannot be read. Any later refusal goes to `transport`, and is logged.
+        """
         if method not in api.methods and (api is not apis.UNKNOWN or method == b"HEAD"):
             raise Refusal(405, "method_not_allowed", "This route does not take that method.")
-        name = given.get(b"x-request-id")
-        usable = name and len(name) <= MAX_REQUEST_ID_BYTES
-        request = Request(name.decode("latin-1") if name and usable else next(self._ids))
-        request.route, request.headers, request.size = api.path, given, len(held.data)
+        request = self._new_request(api, given, len(held.data))
+
+        # Authenticate. `check_key` has found the team already, before the body took any memory.
         if self.engine_key and api.path in self.engine_key.unguarded:
             self.engine_key.guard(request)
         if self.engine_key and self.adapters and api is not apis.PREFLIGHT:
             self.engine_key.check(given)  # The engine would, but only after an adapter was loaded.
+
+        # Parse.
+        naming = self._parse(api, target, given, held, team, request)
+        routed = RoutedRequest(self._shared, api, request, held, naming, transport)
+
+        try:
+            # Limit.
+            if request.team and (request.runs_model or api is apis.UNKNOWN):
+                self.charges.admit(routed.lifecycle, monotonic())
+            if len(self._dispatcher.fleet.pools.by_name) > 1:
+                self._charge_pool(request, held)
+
+            # Tokenise, and look up what else a decision needs. Most requests need nothing.
+            preparing = self._prepare(api, request, held)
+        except Refusal as refusal:
+            routed.abort(refusal.with_traceback(None))
+        else:
+            # Start.
+            routed.start(preparing)
+
+    def stop_holding(self) -> None:
+        """For draining: every request that waits goes on or is refused, and no other will wait."""
+        self._dispatcher.queue.close(monotonic())
+
+    def _new_request(self, api: Api, given: dict[bytes, bytes], size: int) -> Request:
+        name = given.get(b"x-request-id")
+        usable = name and len(name) <= MAX_REQUEST_ID_BYTES
+        request = Request(name.decode("latin-1") if name and usable else next(self._ids))
+        request.route, request.headers, request.size = api.path, given, size
         request.runs_model, request.generates = api.read_prompts is not None, api.generates
         request.ttft_target, request.tpot_target = self._ttft_target, self._tpot_target
+        request.arrived_at = monotonic()
+        return request
+
+    def _parse(
+        self,
+        api: Api,
+        target: bytes,
+        given: dict[bytes, bytes],
+        held: HeldBody,
+        team: Team,
+        request: Request,
+    ) -> Naming:
+        """Fills in `request` from the headers and the body, as far as the team may set them."""
         if request.size > self._safe_bytes:
             json_size.check(held.data, self._max_values)
         rewrite_to, check = "", None
@@ -182,28 +224,28 @@ class RequestHandler:
             held.data = body.skim(held.data, api, request, self._depth, rules, check)
         if request.outlives_reply:
             check_countable(team, request)
-        relay = Relay(self._shared, api, request, held, began_at)
         if not self.stored:
             request.stored_path, request.needs_stored_id = "", False
         elif not api.is_standard:
             request.may_be_absent = True
-            relay.naming = self.stored.read(api, target, request, team)
-        return relay
+            return self.stored.read(api, target, request, team)
+        return NO_NAMING
 
-    def start(self, relay: Relay, front: Front) -> None:
-        request, task = relay.flight.request, None
-        if request.team and (request.runs_model or relay.api is apis.UNKNOWN):
-            try:
-                self.charges.admit(relay.flight, monotonic())
-            except Refusal as refusal:
-                relay.turn_away(front, refusal.with_traceback(None))
-                return
+    def _charge_pool(self, request: Request, held: HeldBody) -> None:
+        """With several models, the bodies of one may not fill the whole buffer."""
+        fleet = self._dispatcher.fleet
+        fleet.resolve(request)
+        if not held.charge_to(fleet.pools.of(request).name):
+            raise errors.buffer_full()
+
+    def _prepare(self, api: Api, request: Request, held: HeldBody) -> asyncio.Task[None] | None:
+        task = None
         if self.adapters and self.adapters.is_unfit(request.model):
             task = asyncio.create_task(self.adapters.settled(request.model))
         elif self.tokenizing and request.prompts:
             self._dispatcher.fleet.resolve(request)
-            fields = body.parse(relay.body.data, self._depth)
-            task = self.tokenizing.begin(request, relay.api, fields)
+            fields = body.parse(held.data, self._depth)
+            task = self.tokenizing.begin(request, api, fields)
         if self.adapters and self.adapters.reads_folder(request.model):
             task = asyncio.create_task(self.adapters.settled(request.model, task))
         if (
@@ -212,11 +254,7 @@ class RequestHandler:
             and not candidates.holder(self._dispatcher.fleet, request)
         ):
             task = asyncio.create_task(self.stored.find(request, task))
-        relay.start(front, task)
-
-    def stop_holding(self) -> None:
-        """For draining: every request that waits goes on or is refused, and no other will wait."""
-        self._dispatcher.queue.close(monotonic())
+        return task
 
     def _reads(self, api: Api) -> bool:
         """/invocations whatever the config, since its model has to be copied into a header."""

@@ -1,15 +1,14 @@
 """One stream's way from a cut to its continuation, and the count of how each cut came out."""
 
 import asyncio
-from collections import Counter
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
 
-from warmroute.core import Leg, Refusal, Usage
-from warmroute.core.lifecycle.lifecycle import RequestLifecycle
+from warmroute.core import Endpoint, Leg, Refusal, Usage
+from warmroute.core.api.faults import Fault
 from warmroute.front.replay_buffer import MemoryBudget, NotKept, ReplayBuffer
-from warmroute.wire import body, continuation, transcript, verdicts
-from warmroute.wire.apis import Api
+from warmroute.front.routed import RoutedRequest
+from warmroute.wire import body, continuation, sse, transcript, verdicts
 from warmroute.wire.body import Body, Fields
 from warmroute.wire.continuation import Continuation, Next, Tokenized
 from warmroute.wire.engines import dialect_of
@@ -17,9 +16,12 @@ from warmroute.wire.replies import read_usage
 from warmroute.wire.splice import Seam, Splice
 from warmroute.wire.transcript import CannotContinue, Transcript
 
-# Puts a continuation's questions to a server, given the stream's route. It gives the replies of
-# /tokenize under their names, and the server's limit on the answer's tokens if it told one.
-RequestSpec = Callable[[Continuation, str], Awaitable[tuple[Mapping[str, Tokenized], int | None]]]
+# Puts a continuation's questions to a server, given whether an earlier one answered 404, and the
+# stream's route. It gives the replies of /tokenize under their names, and the server's limit on
+# the answer's tokens if it told one.
+AskServer = Callable[
+    [Endpoint, bool, Continuation, str], Awaitable[tuple[Mapping[str, Tokenized], int | None]]
+]
 # The event with the finish reason is followed only by the usage and [DONE].
 _ENDING_BYTES = 64 << 10
 # The depth was checked when the request came in.
@@ -34,52 +36,41 @@ class Resumption:
         "_api",
         "_counts",
         "_engine_said",
-        "_flight",
         "_has_prompts",
+        "_lifecycle",
         "_obstacle",
+        "_owes_usage",
         "_seam",
         "_splice",
-        "cut",
         "first_leg",
         "is_watched",
         "kept",
-        "owes_usage",
     )
 
-    def __init__(
-        self,
-        flight: RequestLifecycle,
-        api: Api,
-        given: Body,
-        room: MemoryBudget,
-        counts: Counter[str],
-    ) -> None:
-        self.first_leg = flight.sent_leg
-        # Whether the client is waiting for another server to take the stream up.
-        self.cut = False
+    def __init__(self, routed: RoutedRequest, memory: MemoryBudget) -> None:
+        self._lifecycle = lifecycle = routed.lifecycle
+        self.first_leg = lifecycle.sent_leg
         # False if only the router asked for the usage. A whole answer then never waits for it.
-        self.owes_usage = True
-        self._flight, self._api, self._counts = flight, api, counts
+        self._owes_usage = routed.usage_stripper is None
+        self._api, self._counts = routed.api, routed.shared.telemetry.continuations
         self._engine_said = ""
-        self.kept = ReplayBuffer(room, given, flight.request.token_ids)
+        self.kept = ReplayBuffer(memory, routed.body.data, lifecycle.request.token_ids)
         # False if the config routes without reading prompts.
-        self._has_prompts = bool(flight.request.prompts)
+        self._has_prompts = bool(lifecycle.request.prompts)
         self._seam: Seam | None = None
         self._splice: Splice | None = None
         self._obstacle: CannotContinue | None = None
         # Only of a known engine can it be said that a stream without [DONE] has been cut.
         self.is_watched = dialect_of(self.first_leg.endpoint.metrics.engine).continues_streams
-        if not self.is_watched:
+        if self.is_watched:
+            lifecycle.can_resume = self.is_possible
+        else:
             self.rule_out(CannotContinue("its engine is not known to do that safely"))
-
-    @property
-    def is_ruled_out(self) -> bool:
-        return self._obstacle is not None
 
     @property
     def is_whole(self) -> bool:
         """Whether the client has been sent the end of the stream."""
-        return self.kept.latest.rstrip().endswith(b"[DONE]")
+        return sse.ends_with_done(self.kept.latest)
 
     @property
     def is_spliced(self) -> bool:
@@ -92,8 +83,9 @@ class Resumption:
         return self._splice is not None and self._splice.stopped
 
     @property
-    def needs_plan(self) -> bool:
-        return self.cut and self._seam is None
+    def is_planned(self) -> bool:
+        """Whether the request that continues it after the latest cut has been written."""
+        return self._seam is not None
 
     def pass_on(self, events: bytes) -> bytes:
         """Gives what the client is to get of whole events. Raises CannotContinue."""
@@ -106,7 +98,7 @@ class Resumption:
     def heard_error(self, events: bytes) -> None:
         """If these begin with the engine's own error, a client that gets no more is told it."""
         with suppress(CannotContinue):
-            match transcript.decode(next(transcript.payloads(events), b"")):
+            match transcript.decode(next(sse.payloads(events), b"")):
                 case {"error": {"message": str(message)}}:
                     self._engine_said = f' It said: "{message}".'
 
@@ -134,11 +126,10 @@ class Resumption:
         return None
 
     def moved_on(self) -> None:
-        """The flight has been placed again."""
-        if not self.cut:
-            self.cut, self._seam, self._splice = True, None, None
+        """After a cut, the request has been placed again."""
+        self._seam = self._splice = None
 
-    async def plan(self, ask: RequestSpec) -> Next | bytes:
+    async def plan(self, ask: AskServer) -> Next | bytes:
         """The next request, or the stream's last events. Raises CannotContinue."""
         given, fields, events = self._read()
         # Parsing a long answer takes a tenth of a second, which other streams must not wait for.
@@ -146,7 +137,9 @@ class Resumption:
         if (end := self._end_without_server(fields, sent)) is not None:
             return end
         rest = Continuation(self._api, given, fields, sent)
-        step = rest.plan(*await ask(rest, self._api.path))
+        legs = [attempt[0] for attempt in self._lifecycle.attempts]
+        one_lacked_route = any(leg.fault is Fault.NOT_FOUND for leg in legs)
+        step = rest.plan(*await ask(legs[-1].endpoint, one_lacked_route, rest, self._api.path))
         if isinstance(step, Next):
             self._seam = step.seam
         return step
@@ -161,7 +154,7 @@ class Resumption:
     def completed_by(self, end: bytes) -> None:
         """The router wrote the last events itself, so no leg has reported their counts."""
         self.count("completed")
-        self._flight.whole_usage = read_usage(end)
+        self._lifecycle.whole_usage = read_usage(end)
 
     def rule_out(self, obstacle: CannotContinue) -> None:
         self._obstacle = self._obstacle or obstacle.with_traceback(None)
@@ -179,18 +172,15 @@ class Resumption:
         return Refusal(refusal.status, refusal.code, message, refusal.reason)
 
     def count(self, outcome: str) -> None:
-        self.cut = False
         self._counts[outcome] += 1
-        self._flight.continuations += (outcome,)
+        self._lifecycle.continuations += (outcome,)
 
     def end(self, last_leg: Leg) -> None:
         """The last leg's server took the text so far for prompt, so its counts are corrected."""
-        if self.cut:
-            self.count("client_closed")
         self.kept.release()
         if seam := self._seam:
             _, output, cached = last_leg.usage
-            self._flight.whole_usage = Usage(
+            self._lifecycle.whole_usage = Usage(
                 seam.prompt_tokens,
                 None if output is None else seam.output_tokens + output,
                 None if cached is None else min(cached, seam.prompt_tokens),
@@ -198,13 +188,13 @@ class Resumption:
 
     def _recall_prompt(self, fields: Fields) -> None:
         """The request forgot its prompt when the reply began, and needs it to be placed again."""
-        request = self._flight.request
+        request = self._lifecycle.request
         if self._has_prompts and self._api.read_prompts:
             request.prompts = self._api.read_prompts(fields)
         request.token_ids = self.kept.token_ids
 
     def _end_without_server(self, fields: Fields, sent: Transcript) -> bytes | None:
-        return continuation.missing_end(fields if self.owes_usage else {}, sent)
+        return continuation.missing_end(fields if self._owes_usage else {}, sent)
 
     def _read(self) -> tuple[Body, Fields, bytes]:
         given, events = self.kept.read()

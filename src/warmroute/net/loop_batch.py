@@ -3,6 +3,8 @@
 A request runs through more code than the CPU's caches and branch predictor hold. One stage fits,
 so its second and later runs in a row are much faster than its first. Nothing waits for a batch to
 fill: a request that is alone in its turn goes through every stage at once.
+
+This saves a fifth of a request's CPU under load (docs/benchmarks.md, "Speed tricks").
 """
 
 import asyncio
@@ -42,9 +44,9 @@ class LoopBatch:
     def __init__(self) -> None:
         # In this order: what has ended gives back its load and its team's room before anything
         # new is placed, and is in the log before its client hears of it.
-        self._stages = [Stage(self) for _ in range(6)]
+        self._stages = [Stage(self) for _ in range(5)]
         self.finishing, self.accounting, self.reading = self._stages[:3]
-        self.admitting, self.placing, self.writing = self._stages[3:]
+        self.placing, self.writing = self._stages[3:]
         self.is_due = False
         self._call_soon = asyncio.get_running_loop().call_soon
 

@@ -2,35 +2,26 @@
 
 A write runs the kernel's whole TCP path, which evicts the interpreter from the CPU's caches.
 Python runs faster in one stretch than between writes.
-
-Being woken for a token costs more than relaying it. So whenever a router that is busy with tokens
-has caught up, it stops its event loop for a moment, and then finds many tokens waiting.
 """
 
 import asyncio
 import math
 from collections.abc import Sequence
-from time import monotonic, sleep
+from time import monotonic
 
 from warmroute.net.loop_batch import LoopBatch
 
 # A large write goes at once, so that backpressure is felt before more is read.
 LARGE_BYTES = 8192
-# A nap delays whatever comes during it, requests and first tokens included.
-NAP_SECONDS = 0.001
-# A router is busy from 3,000 tokens a second. With fewer, a nap gathers too few to pay for itself.
+# A router is busy from 3,000 tokens a second. With fewer, most tokens are alone in their turn.
 BUSY_TOKENS, BUSY_SECONDS = 300, 0.1
-# A turn with no more tokens than this has caught up. After a larger one the loop runs on, so that
-# work which takes several turns, such as opening a connection, does not wait for a nap in each.
-CAUGHT_UP_TOKENS = 3
 
 
 class Outbox:
-    def __init__(self, may_nap: bool = False) -> None:
+    def __init__(self) -> None:
         self._writes: list[tuple[asyncio.Transport, Sequence[bytes | bytearray]]] = []
         self.turn = LoopBatch()
-        self._may_nap = may_nap
-        self._tokens_in_turn = self._tokens_counted = 0
+        self._tokens_counted = 0
         self._counting_since = -math.inf
         self._is_busy = False
 
@@ -59,9 +50,8 @@ class Outbox:
         if len(data) > LARGE_BYTES:
             self.put(transport, data)
         elif self._is_busy or self._writes:
-            if not self._tokens_in_turn:
-                self.turn.writing.add(self._flush_tokens)
-            self._tokens_in_turn += 1
+            if not self._writes:
+                self.turn.writing.add(self.flush)
             self._writes.append((transport, (data,)))
         elif not transport.is_closing():
             transport.write(data)
@@ -72,11 +62,3 @@ class Outbox:
         for transport, pieces in writes:
             if not transport.is_closing():
                 transport.writelines(pieces)
-
-    def _flush_tokens(self) -> None:
-        tokens, self._tokens_in_turn = self._tokens_in_turn, 0
-        self.flush()
-        if self._is_busy and tokens <= CAUGHT_UP_TOKENS:
-            self._is_busy = monotonic() - self._counting_since < BUSY_SECONDS
-            if self._is_busy and self._may_nap:
-                sleep(NAP_SECONDS)

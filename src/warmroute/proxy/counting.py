@@ -5,8 +5,8 @@ import asyncio
 import msgspec
 
 from warmroute.backends.pools import Pools
+from warmroute.core import Endpoint
 from warmroute.core.api.faults import Fault
-from warmroute.core.lifecycle.lifecycle import RequestLifecycle
 from warmroute.front.resume import ServerDeclined
 from warmroute.net.client import FetchError, fetch
 from warmroute.wire.continuation import Continuation, Tokenized, limit_told
@@ -15,14 +15,14 @@ from warmroute.wire.engines import dialect_of
 
 async def tokenize(
     pools: Pools,
-    flight: RequestLifecycle,
     lines: bytes,
     timeout: float,
+    endpoint: Endpoint,
+    one_lacked_route: bool,
     rest: Continuation,
     path: str,
 ) -> tuple[dict[str, Tokenized], int | None]:
     """Raises FetchError if another server should be tried, and otherwise ServerDeclined."""
-    endpoint = flight.sent_leg.endpoint
     # A server that has only just started has no engine yet. Its replies here will tell.
     engine = endpoint.metrics.engine
     if engine and not dialect_of(engine).continues_streams:
@@ -39,7 +39,7 @@ async def tokenize(
     async def ask(question: bytes) -> Tokenized:
         status, answer = await post(b"/tokenize", question)
         # One server may be broken. If a second lacks the route too, so will the rest.
-        if status == 404 and all(legs[0].fault is not Fault.NOT_FOUND for legs in flight.attempts):
+        if status == 404 and not one_lacked_route:
             raise FetchError(Fault.NOT_FOUND)
         try:
             return msgspec.json.decode(answer, type=Tokenized)

@@ -8,16 +8,19 @@ from time import monotonic
 from warmroute.backends.pools import Pools
 from warmroute.config.settings import Settings
 from warmroute.core import Cycle, Leg, Refusal
+from warmroute.core.api.faults import Fault
 from warmroute.front.outgoing import model_header
-from warmroute.front.relay import Relay
+from warmroute.front.replay_buffer import MemoryBudget
+from warmroute.front.response import DONE, RESUMING, STREAMING, Response
 from warmroute.front.resume import Resumption
+from warmroute.front.routed import RoutedRequest
 from warmroute.net.client import Connection, Failure, FetchError
 from warmroute.proxy import counting
 from warmroute.proxy.connection import ClientConnection
 from warmroute.proxy.read_coalescer import ReadCoalescer
 from warmroute.proxy.reader import Incoming
 from warmroute.proxy.split import SplitAttempt
-from warmroute.wire import errors, headers, verdicts
+from warmroute.wire import errors, headers, sse, verdicts
 from warmroute.wire.apis import INVOCATIONS
 from warmroute.wire.body import Body
 from warmroute.wire.connectors import CONNECTORS
@@ -29,12 +32,12 @@ log = logging.getLogger(__name__)
 # Until then a stream's head is kept back, so that an error can still have its own status. Load
 # balancers commonly close a connection after 30 or 60 idle seconds.
 KEEP_ALIVE_AFTER_SECONDS = 10.0
-_COMMENT = b": keep-alive\n\n"
 
 
 class Exchange:
     __slots__ = (
         "_client",
+        "_coalescer",
         "_cycle",
         "_head_sent",
         "_heard_at_tick",
@@ -45,9 +48,9 @@ class Exchange:
         "_planning",
         "_pools",
         "_refused",
-        "_relay",
-        "_relaying",
-        "_rests",
+        "_replay_memory",
+        "_response",
+        "_routed",
         "_settings",
         "_silent_for",
         "_split",
@@ -55,30 +58,28 @@ class Exchange:
         "_upstream",
     )
 
+    holds_connection = True
+
     def __init__(
         self,
-        relay: Relay,
         client: ClientConnection,
         incoming: Incoming,
         pools: Pools,
         settings: Settings,
-        rests: ReadCoalescer | None = None,
+        replay_memory: MemoryBudget | None,
+        coalescer: ReadCoalescer | None,
     ) -> None:
-        self._relay = relay
         self._client = client
         self._incoming = incoming
         self._pools = pools
         self._settings = settings
-        self._rests = rests
-        named = errors.id_headers(relay.flight.request.id, relay.api).items()
-        self._id_line = "".join([f"{name}: {value}\r\n" for name, value in named]).encode("latin-1")
+        self._replay_memory = replay_memory
+        self._coalescer = coalescer
         self._upstream: Connection | None = None
         # Of the latest attempt.
         self._cycle: Cycle | None = None
         self._split: SplitAttempt | None = None
         self._head_sent = self._keeping_alive = False
-        # Whether the present server's reply is past its opening.
-        self._relaying = False
         self._paused = self._refused = False
         # After a cut, the legs wait here while the continuation's body is worked out.
         self._planning: asyncio.Task[None] | None = None
@@ -86,26 +87,32 @@ class Exchange:
         self._heard_at_tick = 0
         self._silent_for = 0.0
 
+    def attach(self, routed: RoutedRequest) -> None:
+        self._routed, self._response = routed, Response(routed, self._replay_memory)
+        named = errors.id_headers(routed.request.id, routed.api).items()
+        self._id_line = "".join([f"{name}: {value}\r\n" for name, value in named]).encode("latin-1")
+        self._client.exchange = self
+
     # What the client's connection reports
 
     def cancel(self) -> None:
-        self._relay.cancel()
+        self._response.cancel()
         self._hang_up()
 
     def abort(self, refusal: Refusal) -> None:
-        self._relay.abort(refusal)
+        self._routed.abort(refusal)
 
     def pause(self, paused: bool) -> None:
         self._paused = paused
         if self._upstream:
-            self._relay.flight.sent_leg.paused = paused
+            self._routed.leg.paused = paused
             self._upstream.pause(paused)
 
     def tick(self, seconds: float) -> None:
         """The bound on any silence. `core.health` ends most of them far sooner."""
-        relay, leg = self._relay, self._relay.flight.leg
+        response = self._response
         # A keep-alive comment is no progress.
-        heard = leg.progress.events if leg and relay.streamed else relay.relayed_bytes
+        heard = self._routed.leg.progress.events if response.streamed else response.relayed_bytes
         if heard != self._heard_at_tick or self._upstream is None:
             self._heard_at_tick, self._silent_for = heard, 0.0
             return
@@ -114,23 +121,24 @@ class Exchange:
             self._hang_up()
             self.on_failure(Failure.SILENT)
 
-    # What the relay asks for
+    # What the lifecycle asks for
 
     def send(self, leg: Leg) -> None:
-        cycle, resumption = leg.cycle, self._relay.resumption
-        if resumption and resumption.needs_plan:
-            self._unplanned += (leg,)
-            self._planning = self._planning or asyncio.create_task(self._plan(resumption))
-            return
+        cycle, response = leg.cycle, self._response
         if cycle is not self._cycle:
-            self._cycle, self._split, self._relaying = cycle, None, False
-            if (cycle.prefill or cycle.encoders) and not self._has_sidecars:
-                self._split = SplitAttempt(
-                    self._relay, self._incoming, self._pools, self._settings, cycle.rng
-                )
+            self._cycle, self._split = cycle, None
+            response.begin_attempt(leg)
+        if response.state is RESUMING and (rest := response.resumption) and not rest.is_planned:
+            self._unplanned += (leg,)
+            self._planning = self._planning or asyncio.create_task(self._plan(rest))
+            return
+        if (cycle.prefill or cycle.encoders) and not (self._split or self._has_sidecars):
+            self._split = SplitAttempt(
+                self._routed, self._incoming, self._pools, self._settings, cycle.rng
+            )
         split = self._split
         if split is None:
-            self._send_decode(leg, self._id_line, self._relay.body.data)
+            self._send_decode(leg, self._id_line, self._routed.body.data)
         elif leg.stage == "decode":
             split.when_ready(
                 leg, lambda: self._send_decode(leg, split.id_line, split.decode_body())
@@ -151,66 +159,62 @@ class Exchange:
         return connected
 
     def refuse(self, refusal: Refusal) -> None:
-        relay, client, self._refused = self._relay, self._client, True
-        error = relay.last_error if refusal.code.startswith("backend_") else None
-        if self._head_sent and not (relay.streamed or self._keeping_alive):
+        response, client, self._refused = self._response, self._client, True
+        refusal = response.refused(refusal)
+        error = response.last_error if refusal.code.startswith("backend_") else None
+        if self._head_sent and not (response.streamed or self._keeping_alive):
             client.close()  # Half a JSON body must not pass for a whole one.
         elif self._head_sent:
-            client.write(relay.held_back + errors.event(refusal, relay.api), True)
+            client.write(response.held_back + errors.event(refusal, self._routed.api), True)
         elif error:
             kind = b"content-type: %b\r\n" % error.content_type if error.content_type else b""
             size = len(error.data)
             client.start_reply(error.status, kind + self._id_line, size, error.data, True)
         else:
-            client.refuse(refusal, relay.api, self._id_line)
+            client.refuse(refusal, self._routed.api, self._id_line)
 
     # What the server's connection reports
 
     def on_data(self, reply: Connection, data: bytes, done: bool) -> None:
-        relay = self._relay
+        response = self._response
         if done:
             self._upstream = None
-        if not self._relaying:
+        if not done and response.took_plain(data):
+            self._client.write_more(data)
+        elif response.state is not STREAMING:
             self._open_reply(reply, data, done)
             return
-        if not done and relay.took_plain(data):
-            self._client.write_more(data)
         else:
-            self._pass_on(relay.feed(data, done), done)
-            if self._rests and verdicts.has_finished(data):
-                self._rests = None  # The last events follow at once.
-            if self._upstream is not reply or not relay.is_mid_answer:
+            self._pass_on(*response.feed(data, done))
+            if self._coalescer and verdicts.has_finished(data):
+                self._coalescer = None  # The last events follow at once.
+            if self._upstream is not reply or not response.is_mid_answer:
                 return
-        if self._rests:
-            self._rests.add(reply, len(data))
+        if self._coalescer:
+            self._coalescer.add(reply, len(data))
 
     def on_failure(self, failure: Failure) -> None:
         self._upstream = None
-        self._pools.report(self._relay.flight.sent_leg.endpoint, failure)
-        if (end := self._relay.missing_end(failure)) is None:
-            self._relay.lost(failure)
-        else:
+        self._pools.report(self._routed.leg.endpoint, failure)
+        if (end := self._response.lost(failure)) is not None:
             self._client.write(end, True)
 
-    def _pass_on(self, data: bytes, done: bool) -> None:
-        relay = self._relay
-        if relay.cut:
+    def _pass_on(self, data: bytes, cut: Fault | None) -> None:
+        if cut:
             self._client.write(data, False)
             self._hang_up()
-            self.on_failure(relay.cut)
-        elif not relay.flight.over:
-            self._client.write(data, done)
+            self.on_failure(cut)
+        elif self._response.state is not DONE:
+            self._client.write(data, False)
         elif not self._refused:
             self._hang_up()  # The router may have ended the stream before the server did.
             self._client.write(data, True)
 
     async def _plan(self, resumption: Resumption) -> None:
         """The server that is to write the rest of the answer counts its tokens first."""
-        relay, settings = self._relay, self._settings
+        response = self._response
         lines = headers.forwarded(self._incoming.headers)
-        ask = partial(
-            counting.tokenize, self._pools, relay.flight, lines, settings.response_timeout
-        )
+        ask = partial(counting.tokenize, self._pools, lines, self._settings.response_timeout)
         step: Next | bytes | FetchError | CannotContinue
         try:
             step = await resumption.plan(ask)
@@ -223,11 +227,11 @@ class Exchange:
         if isinstance(step, FetchError):
             self.on_failure(step.failure)
         elif isinstance(step, CannotContinue):
-            relay.give_up(step)
+            response.give_up(step)
         elif isinstance(step, bytes):
-            self._client.write(relay.complete(step), True)
+            self._client.write(response.complete(step), True)
         else:
-            relay.body.data = step.body
+            self._routed.body.data = step.body
             for leg in legs:
                 self.send(leg)
 
@@ -246,7 +250,7 @@ class Exchange:
             lines += headers.lines(headers.for_sidecar(leg))
             if cycle.primary_port:
                 origin = self._pools.origin_on_port(leg.endpoint, cycle.primary_port)
-        if self._relay.api is INVOCATIONS:
+        if self._routed.api is INVOCATIONS:
             lines += headers.lines(model_header(leg))
         lines = b"%b%bcontent-length: %d\r\n" % (
             headers.forwarded(incoming.headers, leg.traceparent),
@@ -254,7 +258,7 @@ class Exchange:
             len(data),
         )
         self._silent_for = 0.0
-        target = self._relay.naming.target or incoming.target
+        target = self._routed.naming.target or incoming.target
         may_repeat = not cycle.request.outlives_reply
         self._upstream = origin.send(incoming.method, target, lines, data, self, may_repeat)
 
@@ -264,50 +268,49 @@ class Exchange:
 
     def _open_reply(self, reply: Connection, data: bytes, done: bool) -> None:
         """The head waits with the reply's opening, so that a retry is still possible."""
-        relay, by_name = self._relay, dict(reply.headers)
-        leg, content_type = relay.flight.sent_leg, by_name.get(b"content-type", b"")
-        opening, added = relay.take(reply.status, content_type, data, done), None
+        response, by_name = self._response, dict(reply.headers)
+        leg, content_type = self._routed.leg, by_name.get(b"content-type", b"")
+        opening, added = response.buffer(reply.status, content_type, data, done), None
         if opening is not None:
             cached_tokens = self._split.cached_tokens if self._split else None
-            added = relay.begin_reply(reply.status, content_type, cached_tokens)
+            added = response.begin(reply.status, content_type, cached_tokens)
         if opening is None or added is None:
             if leg.outcome is not None and not done:  # The request has moved on, or ended.
                 reply.abandon()
             elif leg.outcome is None and data.startswith(b":"):
                 self._keep_alive(reply, by_name)
             return
-        self._relaying = True
-        if done and not (self._head_sent or relay.streamed):
+        if done and not (self._head_sent or response.streamed):
             # By then `reply` may be carrying another request.
             lines = self._head_lines(reply, by_name, headers.lines(added) if added else b"")
             finish = partial(self._send_whole, reply.status, lines, opening)
             self._pools.outbox.turn.finishing.add(finish, self._client.transport.abort)
             return
-        if self._rests and not done:
+        if self._coalescer and not done:
             leg.read_interval = self._settings.relay_interval
-        data = relay.feed(opening, done)
+        data, cut = response.feed(opening, done)
         if self._head_sent:
-            if not relay.streamed:  # An error status, which now can only be told as an event.
-                data = b"data: %b\n\n" % b" ".join(data.splitlines())
+            if not response.streamed:  # An error status, which now can only be told as an event.
+                data = sse.event(b" ".join(data.splitlines()))
             self.pause(self._paused)
-            self._pass_on(data, done)
+            self._pass_on(data, cut)
             return
-        if relay.cut:
+        if cut:
             self._send_head(reply, by_name, headers.lines(added), None, b"", False)
-            self._pass_on(data, False)
+            self._pass_on(data, cut)
             return
         length = len(data) if done else None
-        if not (done or relay.streamed or relay.edits) and b"content-length" in by_name:
+        if not (done or response.streamed or response.edits) and b"content-length" in by_name:
             length = int(by_name[b"content-length"])
         self._send_head(reply, by_name, headers.lines(added) if added else b"", length, data, done)
 
     def _keep_alive(self, reply: Connection, by_name: dict[bytes, bytes]) -> None:
         """The server sent a comment, so that nothing between it and the client gives up."""
         if self._head_sent:
-            self._client.write(_COMMENT, False)
-        elif monotonic() - self._relay.flight.request.arrived_at >= KEEP_ALIVE_AFTER_SECONDS:
+            self._client.write(sse.KEEP_ALIVE, False)
+        elif monotonic() - self._routed.request.arrived_at >= KEEP_ALIVE_AFTER_SECONDS:
             self._keeping_alive = True
-            self._send_head(reply, by_name, b"", None, _COMMENT, False)
+            self._send_head(reply, by_name, b"", None, sse.KEEP_ALIVE, False)
 
     def _send_head(
         self,
@@ -323,8 +326,8 @@ class Exchange:
         self._client.start_reply(reply.status, lines, length, data, done)
 
     def _send_whole(self, status: int, lines: bytes, data: bytes) -> None:
-        if not self._relay.flight.over:
-            data, self._head_sent = self._relay.feed(data, True), True
+        if self._response.state is not DONE:
+            (data, _), self._head_sent = self._response.feed(data, True), True
             self._client.start_reply(status, lines, len(data), data, True)
 
     def _head_lines(self, reply: Connection, by_name: dict[bytes, bytes], added: bytes) -> bytes:

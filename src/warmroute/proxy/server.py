@@ -4,7 +4,6 @@ import asyncio
 import logging
 import socket
 import ssl
-from functools import partial
 from time import monotonic
 from typing import Any, NamedTuple
 
@@ -13,7 +12,6 @@ from warmroute.config.settings import Settings
 from warmroute.core import Refusal
 from warmroute.core.fleet.readiness import Readiness
 from warmroute.front.handler import RequestHandler
-from warmroute.front.relay import Relay
 from warmroute.front.replay_buffer import MemoryBudget
 from warmroute.proxy.connection import ClientConnection
 from warmroute.proxy.exchange import Exchange
@@ -49,10 +47,12 @@ class Proxy:
         self.port = listener.port
         self.connections: set[ClientConnection] = set()
         continues = settings.continue_streams and self.can_continue_streams
-        self.room = MemoryBudget(settings.max_continuation_bytes) if continues else None
+        self.replay_memory = MemoryBudget(settings.max_continuation_bytes) if continues else None
         self._listener, self._handler, self._pools = listener, handler, pools
         self._readiness, self._settings = readiness, settings
-        self._rests = ReadCoalescer(settings.relay_interval) if settings.relay_interval else None
+        self._coalescer = (
+            ReadCoalescer(settings.relay_interval) if settings.relay_interval else None
+        )
 
     async def start(self) -> None:
         bound = self._listener.bound
@@ -120,31 +120,14 @@ class Proxy:
                 )
                 client.answer(200, page)
                 return
-            relay = handler.read(
-                api,
-                incoming.method,
-                incoming.target,
-                incoming.headers,
-                incoming.body,
-                incoming.team,
+            exchange = Exchange(
+                client, incoming, self._pools, self._settings, self.replay_memory, self._coalescer
             )
+            method, target, given = incoming.method, incoming.target, incoming.headers
+            handler.handle(api, method, target, given, incoming.body, incoming.team, exchange)
         except Refusal as refusal:
             incoming.body.release()
             self._refuse(client, refusal, incoming)
-            return
-        relay.room = self.room
-        client.exchange = exchange = Exchange(
-            relay, client, incoming, self._pools, self._settings, self._rests
-        )
-        self._pools.outbox.turn.admitting.add(
-            partial(self._admit, relay, exchange), client.transport.abort
-        )
-
-    def _admit(self, relay: Relay, exchange: Exchange) -> None:
-        if relay.flight.over:  # Its client has left already.
-            relay.body.release()
-        else:
-            self._handler.start(relay, exchange)
 
     def find_route(self, incoming: Incoming) -> Api | None:
         api, incoming.target = self._handler.find_route(incoming.target)

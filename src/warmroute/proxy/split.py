@@ -6,7 +6,6 @@ import asyncio
 import logging
 from collections.abc import Callable
 from random import Random
-from time import monotonic
 
 import msgspec
 
@@ -15,7 +14,7 @@ from warmroute.backends.pools import Pools
 from warmroute.config.settings import Settings
 from warmroute.core import Leg, Outcome, Usage
 from warmroute.core.api.records import NO_USAGE
-from warmroute.front.relay import Relay
+from warmroute.front.routed import RoutedRequest
 from warmroute.net.client import Failure, FetchError, Origin, fetch
 from warmroute.proxy.reader import Incoming
 from warmroute.wire import body, connectors, headers, verdicts
@@ -38,15 +37,20 @@ class _Failed(Exception):
 
 class SplitAttempt:
     def __init__(
-        self, relay: Relay, incoming: Incoming, pools: Pools, settings: Settings, rng: Random
+        self,
+        routed: RoutedRequest,
+        incoming: Incoming,
+        pools: Pools,
+        settings: Settings,
+        rng: Random,
     ) -> None:
         # What the prefill server had cached, once it has said.
         self.cached_tokens: int | None = None
         self._pools, self._settings, self._rng = pools, settings, rng
-        self._flight = relay.flight
+        self._routed = routed
         self._incoming = incoming
-        self._api = relay.api
-        self._fields = body.raw_fields(relay.body.data)
+        self._api = routed.api
+        self._fields = body.raw_fields(routed.body.data)
         self._encodes: list[Fields] | None = None
         self._encoded: Fields = {}
         self._connector: Connector | None = None
@@ -56,7 +60,7 @@ class SplitAttempt:
         self._on_prepared: Callable[[], None] | None = None
         # Engines pair the legs by this, and clients may repeat their own ids.
         self.id_line = b"x-request-id: %b-%08x\r\n" % (
-            relay.flight.request.id.encode("latin-1"),
+            routed.request.id.encode("latin-1"),
             rng.getrandbits(32),
         )
 
@@ -95,7 +99,7 @@ class SplitAttempt:
             log.exception("the %s leg failed", leg.stage)
             outcome = Outcome.BROKEN
         del self._tasks[leg]
-        self._flight.helped(leg, outcome, monotonic(), usage)
+        self._routed.helper_ended(leg, outcome, usage)
 
     async def _encode(self, leg: Leg) -> None:
         """The items are dealt to the encoders in turn."""

@@ -12,11 +12,11 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from warmroute.wire import body, splice, transcript
+from warmroute.wire import body, splice, sse, transcript
 from warmroute.wire.apis import CHAT, Api
 from warmroute.wire.body import Body, Fields
 from warmroute.wire.splice import Seam
-from warmroute.wire.transcript import DONE, CannotContinue, Transcript
+from warmroute.wire.transcript import CannotContinue, Transcript
 
 # OpenAI's, and vLLM's also for a null.
 DEFAULT_COMPLETION_TOKENS = 16
@@ -87,7 +87,7 @@ def missing_end(fields: Fields, sent: Transcript) -> bytes | None:
     if sent.has_done:
         return b""
     whole = sent.finish_reason and (sent.has_usage or not _stream_option(fields, "include_usage"))
-    return DONE if whole else None
+    return sse.DONE if whole else None
 
 
 def limit_told(error: bytes) -> int | None:

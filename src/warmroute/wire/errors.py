@@ -3,6 +3,7 @@
 import json
 
 from warmroute.core import Refusal
+from warmroute.wire import sse
 from warmroute.wire.apis import MESSAGES, Api
 
 # OpenAI's and Anthropic's libraries obey it.
@@ -29,9 +30,9 @@ def event(refusal: Refusal, api: Api) -> bytes:
     """The last event of a broken stream."""
     if api.path.startswith("/cohere/"):  # Its streams have no event for errors alone.
         end = {"type": "message-end", "delta": {"error": refusal.message, "finish_reason": "ERROR"}}
-        return b"data: %b\n\n" % json.dumps(end).encode()
+        return sse.event(json.dumps(end).encode())
     name = b"event: error\n" if api.typed_errors else b""
-    return b"%bdata: %b\n\n" % (name, body(refusal, api))
+    return name + sse.event(body(refusal, api))
 
 
 def headers(refusal: Refusal) -> dict[str, str]:

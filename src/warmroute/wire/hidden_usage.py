@@ -5,12 +5,11 @@ to the new one: vLLM's `system_fingerprint` and llama.cpp's `timings`. They are 
 """
 
 import re
-from collections.abc import Iterator
 
 import msgspec
 
 from warmroute.core.api.request import NOT_GIVEN
-from warmroute.wire import forms
+from warmroute.wire import forms, sse
 from warmroute.wire.body import Body, Fields, raw_fields
 from warmroute.wire.engines.dialect import Dialect
 
@@ -22,7 +21,6 @@ _MOVED = ("system_fingerprint", "timings")
 _FINISH = b'"finish_reason":"'
 _USAGE = re.compile(rb'"usage": ?\{')
 _NO_CHOICES = re.compile(rb'"choices": ?\[\]')
-_BLANK_LINE = re.compile(rb"\n\r?\n")
 
 
 def asking(body: Body, options: object, dialect: Dialect) -> Body | None:
@@ -80,7 +78,7 @@ class UsageStripper:
         if self._is_forced:
             return events
         kept: list[bytes] = []
-        for event in _each(self.held + events):
+        for event in sse.split(self.held + events):
             if self._is_forced or not _USAGE.search(event):
                 kept.append(event)
             elif _NO_CHOICES.search(event):
@@ -91,15 +89,6 @@ class UsageStripper:
         waits = kept and _FINISH in kept[-1] and not (done or self._is_forced)
         self.held = kept.pop() if waits else b""
         return b"".join(kept)
-
-
-def _each(events: bytes) -> Iterator[bytes]:
-    start = 0
-    for blank in _BLANK_LINE.finditer(events):
-        yield events[start : blank.end()]
-        start = blank.end()
-    if rest := events[start:]:
-        yield rest
 
 
 def _with_fields(finish: bytes, usage_event: bytes) -> bytes:

@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
-from warmroute.wire import transcript
+from warmroute.wire import sse, transcript
 from warmroute.wire.body import Fields
-from warmroute.wire.transcript import DONE, CannotContinue
+from warmroute.wire.transcript import CannotContinue
 
 # In the event with the finish reason, for clients that must know that one run made an answer.
 _MARK = {"warmroute_continued": True}
@@ -41,7 +41,7 @@ def ending(seam: Seam, finish_reason: str | None, output_tokens: int, text: str 
         events.append(seam.head | {"choices": [choice]} | _MARK)
     if seam.wants_usage:
         events.append(seam.head | {"choices": [], "usage": _counts(seam, output_tokens)})
-    return b"".join(map(transcript.encode, events)) + DONE
+    return b"".join(map(transcript.encode, events)) + sse.DONE
 
 
 def _counts(seam: Seam, output_tokens: int) -> Fields:
@@ -70,9 +70,9 @@ class Splice:
     def feed(self, events: bytes) -> bytes:
         """Takes whole events, and gives what the client is to get. Raises CannotContinue."""
         out = []
-        for data in transcript.payloads(events):
+        for data in sse.payloads(events):
             if not self.stopped:
-                out.append(DONE if data == b"[DONE]" else self._event(transcript.decode(data)))
+                out.append(sse.DONE if data == b"[DONE]" else self._event(transcript.decode(data)))
         return b"".join(out)
 
     def _event(self, event: Fields) -> bytes:

@@ -2,17 +2,15 @@
 
 import json
 import re
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from warmroute.wire import sse
 from warmroute.wire.body import Fields
 
-DONE = b"data: [DONE]\n\n"
 # Quotes inside a JSON string are escaped, so generated text cannot imitate these keys.
 _TOOL_CALL = re.compile(rb'"tool_calls": ?\[ ?\{')
 _REASONING = re.compile(rb'"reasoning(?:_content)?": ?"[^"]')
-_BLANK_LINE = re.compile(rb"\r?\n\r?\n")
 
 
 class CannotContinue(Exception):
@@ -45,7 +43,7 @@ def read(events: bytes) -> Transcript:
     head: Fields = {}
     parts: list[str] = []
     finish_reason, stop_string, has_usage, has_done = None, "", False, False
-    for data in payloads(events):
+    for data in sse.payloads(events):
         if data == b"[DONE]":
             has_done = True
             continue
@@ -61,14 +59,6 @@ def read(events: bytes) -> Transcript:
     return Transcript(head, "".join(parts), finish_reason, stop_string, has_usage, has_done)
 
 
-def payloads(events: bytes) -> Iterator[bytes]:
-    """The data of each whole event. Comments have none."""
-    for event in _BLANK_LINE.split(events)[:-1]:
-        lines = [line[5:].strip() for line in event.split(b"\n") if line.startswith(b"data:")]
-        if lines:
-            yield b"\n".join(lines)
-
-
 def decode(data: bytes) -> Fields:
     try:
         event = json.loads(data)
@@ -80,7 +70,7 @@ def decode(data: bytes) -> Fields:
 
 
 def encode(event: Fields) -> bytes:
-    return b"data: %b\n\n" % json.dumps(event, separators=(",", ":")).encode()
+    return sse.event(json.dumps(event, separators=(",", ":")).encode())
 
 
 def choice_of(event: Fields) -> Fields | None:

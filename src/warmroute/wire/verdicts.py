@@ -8,7 +8,8 @@ import re
 from typing import NamedTuple
 
 from warmroute.core.api.faults import Fault
-from warmroute.wire import envelope
+from warmroute.wire import envelope, sse
+from warmroute.wire.apis import Api
 from warmroute.wire.envelope import Envelope
 from warmroute.wire.replies import TEXT, has_text, read_usage
 
@@ -29,7 +30,6 @@ _TOO_LONG = re.compile(
     rb"maximum (?:context|model|allowed) length|model's context length|available context size"
     rb"|cannot be greater than max_model_len"
 )
-_EVENT_ENDS = (b"\n\n", b"\r\n\r\n")
 
 
 class Failed(NamedTuple):
@@ -47,6 +47,13 @@ class Failed(NamedTuple):
     def servers_fault(self) -> Fault:
         """What is held against the server, if it is blamed."""
         return Fault.BUSY if self.status in (429, 503) else self.fault
+
+
+def can_judge(api: Api, content_type: bytes) -> bool:
+    """Whether we know what an answer looks like on this route."""
+    if api.raw_reply:  # Ollama's routes give plain JSON unless they stream.
+        return api.generates and content_type.startswith(b"application/json")
+    return api.read_prompts is not None
 
 
 def may_fail(data: bytes) -> bool:
@@ -131,11 +138,6 @@ def ends_stream(data: bytes) -> bool:
     return _LAST_EVENT.search(data, _event_start(data, len(data.rstrip()))) is not None
 
 
-def whole_events_end(data: bytes) -> int:
-    """Where the last whole event ends."""
-    return max((at + len(end) for end in _EVENT_ENDS if (at := data.rfind(end)) >= 0), default=0)
-
-
 def _is_error(event: Envelope) -> bool:
     """Whether it tells of a failure in a way that the API's clients know for one."""
     if event.type == "message-end":
@@ -183,4 +185,4 @@ def _made_nothing(event: Envelope) -> bool:
 
 
 def _event_start(data: bytes, inside: int) -> int:
-    return whole_events_end(data[:inside])
+    return sse.whole_events_end(data[:inside])

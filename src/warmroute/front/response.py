@@ -1,0 +1,412 @@
+"""How far a request's reply has come. It takes the server's bytes, and gives the client's.
+
+The proxy and the Envoy picker move bytes, each in its own protocol. Everything else about a reply
+happens here: judging it, watching for the first token and the usage, editing it, and telling the
+lifecycle. Each request ends here, whether it is answered, refused or cancelled.
+"""
+
+from enum import StrEnum
+from time import monotonic
+
+from warmroute.core import Leg, Refusal
+from warmroute.core.api.faults import Fault
+from warmroute.core.lifecycle.lifecycle import refusal_for
+from warmroute.core.lifecycle.phases import REPLYING
+from warmroute.front.first_chunk import FirstChunkBuffer
+from warmroute.front.replay_buffer import MemoryBudget
+from warmroute.front.resume import Resumption, ServerDeclined
+from warmroute.front.routed import RoutedRequest
+from warmroute.wire import adapter_calls, errors, sse, verdicts
+from warmroute.wire.apis import CHAT, COMPLETIONS
+from warmroute.wire.hidden_usage import UsageStripper
+from warmroute.wire.replies import BodyWatcher, StreamWatcher, is_plain
+from warmroute.wire.reply_edits import Editor
+from warmroute.wire.transcript import CannotContinue
+from warmroute.wire.verdicts import Failed
+
+# A longer event is relayed in pieces rather than kept.
+MAX_EVENT_BYTES = 4 << 20
+
+
+class State(StrEnum):
+    # The client has seen nothing, so any failure can be retried.
+    BUFFERING = "buffering"
+    # The server's bytes go to the client, whether or not they are events.
+    STREAMING = "streaming"
+    # The stream was cut, and another server has been asked for the rest.
+    RESUMING = "resuming"
+    DONE = "done"
+
+
+# Plain names, because reading a member from its enum is slow on the request path.
+BUFFERING, STREAMING, RESUMING, DONE = State
+
+MOVES = {
+    BUFFERING: {STREAMING, DONE},
+    STREAMING: {RESUMING, DONE},
+    RESUMING: {STREAMING, DONE},
+    DONE: set[State](),
+}
+
+# What to write to the client, and a fault if the stream is to be retried after that. The transport
+# then hangs up on the server and calls `lost`.
+Output = tuple[bytes, Fault | None]
+
+
+class Response:
+    __slots__ = (
+        "_editor",
+        "_error",
+        "_finished_without_text",
+        "_half_event",
+        "_latest",
+        "_lifecycle",
+        "_opening",
+        "_replay_memory",
+        "_routed",
+        "_steady",
+        "_stripper",
+        "_watcher",
+        "edits",
+        "last_error",
+        "relayed_bytes",
+        "resumption",
+        "state",
+        "status",
+        "streamed",
+    )
+
+    _watcher: StreamWatcher | BodyWatcher
+
+    def __init__(self, routed: RoutedRequest, replay_memory: MemoryBudget | None = None) -> None:
+        """Without `replay_memory`, a stream that is cut cannot be continued."""
+        self.state = BUFFERING
+        # Of the reply that the client gets; 0 until that has begun.
+        self.status = self.relayed_bytes = 0
+        # `edits` says whether the reply's length may differ from the server's.
+        self.streamed = self.edits = False
+        self.resumption: Resumption | None = None
+        # The latest error that an engine has sent, for the client if no later server sends any.
+        self.last_error: FirstChunkBuffer | None = None
+        self._routed, self._lifecycle, self._replay_memory = routed, routed.lifecycle, replay_memory
+        self._opening: FirstChunkBuffer | None = None
+        self._editor: Editor | None = None
+        self._stripper: UsageStripper | None = None
+        self._half_event = self._latest = b""
+        # The stream's watcher, for as long as plain events need only be counted and kept.
+        self._steady: StreamWatcher | None = None
+        self._finished_without_text = False
+        self._error = ""
+
+    @property
+    def is_mid_answer(self) -> bool:
+        """Whether the client has had the first token, and every event that has been read."""
+        return self._watcher.has_text and not (self._half_event or self.held_back)
+
+    @property
+    def held_back(self) -> bytes:
+        """What the client is still owed of a stream that has failed."""
+        return self._stripper.held if self._stripper else b""
+
+    # Before the client sees a server's reply
+
+    def begin_attempt(self, first: Leg) -> None:
+        """Before the first leg of each attempt leaves."""
+        self._opening, self._steady, self._half_event = None, None, b""
+        if self.resumption and self.state is STREAMING:
+            self._move(RESUMING)
+            self.resumption.moved_on()
+        self._routed.prepare_attempt(first, self.state is RESUMING)
+
+    def buffer(self, status: int, content_type: bytes, data: bytes, done: bool) -> bytes | None:
+        """For a transport that can retry: more of a reply that `begin` has not yet seen.
+
+        Gives all that has come once it is time for `begin`. Until then it gives None, and also if
+        the request has moved on to another server.
+        """
+        lifecycle, opening = self._lifecycle, self._opening
+        if opening is None:
+            leg = lifecycle.sent_leg
+            opening = self._opening = FirstChunkBuffer(status, content_type, leg.on_trial)
+            if leg.on_trial:
+                leg.progress = opening
+        opening.data += data
+        if status < 300 and not verdicts.can_judge(self._routed.api, content_type):
+            return opening.data
+        if not opening.is_complete(done):
+            return None
+        if status >= 400:
+            self.last_error = opening if done else None
+            too_long = status == 400 and verdicts.says_too_long(opening.data)
+            if too_long and lifecycle.outgrew(monotonic()):
+                return None
+        elif failed := opening.failure(done):
+            if failed.fault is Fault.ERROR_EVENT:
+                self.last_error = opening
+                if not opening.streamed:  # No client looks for an error in a whole reply with 200.
+                    opening.status = failed.status
+            too_long = failed.status == 400 and verdicts.says_too_long(opening.data[failed.at :])
+            if too_long and lifecycle.outgrew(monotonic()):
+                return None
+            if failed.blames_server and lifecycle.retry(failed.servers_fault, monotonic()):
+                return None
+            tells_client = failed.fault is Fault.ERROR_EVENT and opening.streamed
+            if not tells_client and lifecycle.sent_leg.fault:
+                lifecycle.fault(failed.fault, refusal_for(failed.fault), monotonic())
+                return None
+        return opening.data
+
+    def begin(
+        self, status: int, content_type: bytes, cached_tokens: int | None = None, edit: bool = True
+    ) -> dict[str, str] | None:
+        """Gives the headers to add, or None if this reply is discarded for another try.
+
+        `cached_tokens` is the prefill server's count, after a split.
+        """
+        routed, opening, leg = self._routed, self._opening, self._lifecycle.sent_leg
+        streamed = content_type.startswith(sse.CONTENT_TYPE)
+        keeps = self._replay_memory if streamed and status == 200 else None
+        if keeps and self.state is BUFFERING and (routed.api is CHAT or routed.api is COMPLETIONS):
+            self.resumption = Resumption(routed, keeps)
+        error = opening.data if status == 400 and opening and routed.request.adapter else b""
+        lacks_adapter = error and adapter_calls.says_not_loaded(leg.endpoint, error)
+        added = self._lifecycle.respond(404 if lacks_adapter else status, monotonic())
+        if added is None:
+            return None
+        if resumption := self.resumption:
+            if self.state is RESUMING:
+                if status != 200 or not streamed:  # Its error may quote the prompt.
+                    self.give_up(ServerDeclined(f"the next server answered with status {status}"))
+                    return None
+                if leg.fault:
+                    self.give_up(ServerDeclined(f"the next server {leg.fault.value}"))
+                    return None
+                resumption.taken_up()
+            routed.request.forget_prompt()  # After a cut, it is read again from the kept body.
+        self._move(STREAMING)
+        routed.body.release()
+        self._opening = self.last_error = self._editor = None
+        self.status, self.streamed = status, streamed
+        leg.progress = self._watcher = StreamWatcher() if streamed else BodyWatcher()
+        renames = routed.renames()
+        # A transcription as plain text is all the model's, even if it reads as JSON.
+        is_protocol = streamed or not content_type or b"json" in content_type
+        if edit and (cached_tokens is not None or renames) and is_protocol:
+            self._editor = Editor(streamed, cached_tokens, renames)
+        self._stripper = routed.usage_stripper if streamed else None
+        self.edits = bool(self._editor or self._stripper)
+        if status >= 400 and routed.job_may_be_running:
+            added |= errors.DO_NOT_RETRY
+        if routed.shared.name_endpoint:
+            added["x-warmroute-endpoint"] = leg.endpoint.name
+        return added
+
+    # While it streams
+
+    def took_plain(self, data: bytes) -> bool:
+        """A shorter way than `feed` for most of a stream. If True, the client is to get `data`.
+
+        If False, nothing has happened, and `data` is for `feed`.
+        """
+        watcher = self._steady
+        if watcher is None or not is_plain(data):
+            return False
+        watcher.events += data.count(b"data:")
+        if resumption := self.resumption:
+            resumption.kept.add(data)
+        self.relayed_bytes += len(data)
+        self._latest = data
+        return True
+
+    def feed(self, data: bytes, done: bool) -> Output:
+        """Takes more of the server's reply.
+
+        The request ends before the client hears the last piece, so that the client's next request
+        finds this one gone. It may also end without `done`, if the server reports a failure.
+        """
+        if self.streamed:
+            if self._half_event or data[-2:] != b"\n\n":
+                data = self._whole_events(data, done)
+            had_text = self._watcher.has_text
+            failed = verdicts.in_events(data, had_text)
+            owes_text = not (had_text or self._finished_without_text or self._error)
+            if not failed and owes_text and self._routed.api.generates and self.status < 300:
+                failed = verdicts.ends_empty(data, done)
+            if failed:
+                return self._failed_in_stream(data, failed, done)
+        return self._pass_on(data, done)
+
+    def judges_whole(self, content_type: bytes) -> bool:
+        """Whether the reply that has begun is an answer only if its whole body says so."""
+        is_whole = not self.streamed and self.status < 300
+        return is_whole and verdicts.can_judge(self._routed.api, content_type)
+
+    def judge_whole(self, data: bytes, content_type: bytes) -> Failed | None:
+        """For a transport that cannot retry: the start of a reply that is not streamed."""
+        failed = verdicts.in_body(data, content_type) if self.judges_whole(content_type) else None
+        if failed:
+            self._note(failed)
+        return failed
+
+    # When the server fails
+
+    def lost(self, fault: Fault) -> bytes | None:
+        """The connection to the server has failed. The request is retried, continued or refused.
+
+        If instead the answer is whole already, this ends it and gives what the client lacks.
+        """
+        lifecycle, resumption = self._lifecycle, self.resumption
+        if resumption and lifecycle.phase is REPLYING:
+            if (end := resumption.missing_end()) is not None:
+                resumption.count("completed")
+                lifecycle.retry(fault, monotonic())
+                end = self._to_client(end, True)
+                self._finish()
+                return end
+            if (
+                not self._error
+                and resumption.is_possible()
+                and lifecycle.resume(fault, monotonic())
+            ):
+                return None
+        lifecycle.fault(fault, refusal_for(fault), monotonic())
+        return None
+
+    def complete(self, end: bytes) -> bytes:
+        """A cut stream turns out to lack only these last events. Gives what the client gets."""
+        assert self.resumption is not None
+        self._lifecycle.cancel(monotonic())
+        self.resumption.completed_by(end)
+        end = self._to_client(end, True)
+        self._end("")
+        return end
+
+    def give_up(self, obstacle: CannotContinue) -> None:
+        """A stream that was to go on elsewhere cannot after all."""
+        assert self.resumption is not None
+        self.resumption.rule_out(obstacle)
+        self._routed.abort(refusal_for(self.resumption.first_leg.fault or Fault.BROKEN))
+
+    # Ends without an answer
+
+    def refused(self, refusal: Refusal) -> Refusal:
+        """A transport's `refuse` calls this first. Gives what to tell the client."""
+        if self.resumption and (self.state is RESUMING or refusal.code.startswith("backend_")):
+            refusal = self.resumption.gave_up(refusal)
+        refusal.is_final = refusal.is_final or self._routed.job_may_be_running
+        self._lifecycle.refused_for_client = refusal.blames_client
+        self._end(refusal.code)
+        return refusal
+
+    def cancel(self, maybe_by_server: bool = False) -> None:
+        """The client has gone. It does nothing if the request has ended.
+
+        A gateway does not say who hung up. Clients leave every server alike, so such ends tell
+        against one that has far more of them.
+        """
+        lifecycle = self._lifecycle
+        if lifecycle.phase is REPLYING:
+            # OpenAI's client hangs up at the last event, without waiting for the reply's end.
+            if verdicts.ends_stream(self._latest):
+                self._finish()
+                return
+            if maybe_by_server and not self._error:
+                lifecycle.ended_early(monotonic())
+        lifecycle.cancel(monotonic())
+        if self.resumption and self.state is RESUMING:
+            self.resumption.count("client_closed")
+        self._end(self._error or "client_closed")
+
+    def presume_ended(self) -> None:
+        """For a reply that nobody reports. It is no error, and nothing is learned."""
+        self._lifecycle.cancel(monotonic())
+        self._end("")
+
+    def _whole_events(self, data: bytes, done: bool) -> bytes:
+        """Clients parse each event as JSON, so half of one must never reach them."""
+        data = self._half_event + data
+        too_long = len(data) > MAX_EVENT_BYTES
+        if resumption := self.resumption:
+            if too_long:
+                resumption.rule_out(CannotContinue("one of its events is too long"))
+            done = done and (not resumption.is_watched or sse.ends_with_done(data))
+        end = len(data) if done or too_long else sse.whole_events_end(data)
+        self._half_event = data[end:]
+        return data[:end]
+
+    def _failed_in_stream(self, data: bytes, failed: Failed, done: bool) -> Output:
+        """The client gets the engine's own error, or ours for an abort, which looks like an end."""
+        resumption, api = self.resumption, self._routed.api
+        # A leg that already has a fault failed in its opening, and could not be tried again.
+        is_news = not (self._error or self._lifecycle.sent_leg.fault)
+        if resumption and resumption.is_watched and is_news and failed.blames_server:
+            resumption.heard_error(data[failed.at :])
+            return self._pass_on(data[: failed.at], False, failed.servers_fault)
+        self._note(failed)
+        if failed.fault is not Fault.ERROR_EVENT and api.generates:
+            data = data[: failed.at] + errors.event(refusal_for(failed.fault), api)
+        return self._pass_on(data, done)
+
+    def _note(self, failed: Failed) -> None:
+        """A failure that the client is going to see, in a reply whose status was 200."""
+        if self._error:
+            return
+        if failed.blames_server:
+            self._error = "backend_failed"
+            self._lifecycle.retry(failed.servers_fault, monotonic())
+        else:
+            self._error, self.status = str(failed.status), failed.status
+
+    def _pass_on(self, data: bytes, done: bool, cut: Fault | None = None) -> Output:
+        if self._editor:
+            data = self._editor.feed(data, done)
+        watcher = self._watcher
+        had_text = watcher.has_text
+        watcher.feed(data)
+        if watcher.has_text is not had_text:
+            self._lifecycle.first_token(monotonic())
+        if not watcher.has_text and self.streamed and verdicts.has_finished(data):
+            self._finished_without_text = True
+        if resumption := self.resumption:
+            try:
+                data = resumption.pass_on(data)
+            except CannotContinue as obstacle:
+                self.give_up(obstacle)
+                return b"", None
+            if done and not (self._error or resumption.is_whole) and resumption.is_watched:
+                cut, done = Fault.BROKEN, False
+            done = done or resumption.stopped_early
+        self._latest = data = self._to_client(data, done)
+        if done:
+            self._finish()
+            return data, None
+        if type(watcher) is StreamWatcher:
+            is_spliced = resumption and resumption.is_spliced
+            changes = self._editor or self._half_event or self.held_back or is_spliced or cut
+            has_begun = watcher.is_steady and self.relayed_bytes
+            self._steady = watcher if has_begun and not changes else None
+        return data, cut
+
+    def _to_client(self, data: bytes, done: bool) -> bytes:
+        if self._stripper:
+            data = self._stripper.feed(data, done)
+        self.relayed_bytes += len(data)
+        return data
+
+    def _finish(self) -> None:
+        self._lifecycle.finish(self.status, monotonic(), self._watcher.usage)
+        self._end(str(self.status) if self.status >= 400 else self._error)
+
+    def _end(self, error: str) -> None:
+        if self.state is DONE:
+            return
+        self._move(DONE)
+        if self.resumption:
+            self.resumption.end(self._lifecycle.sent_leg)
+        self.resumption = self._steady = None
+        self._routed.end(error, self.relayed_bytes)
+
+    def _move(self, state: State) -> None:
+        if state not in MOVES[self.state]:
+            raise RuntimeError(f"a response cannot go from {self.state} to {state}")
+        self.state = state
