@@ -27,7 +27,7 @@ SERVERS, CLIENTS, CHUNKS_PER_STREAM = 8, 32, 50
 FLAGS = ("--refresh-metrics-interval", "1h", "--metrics-staleness-threshold", "2h")
 FLAGS += ("--health-interval", "1h", "--health-timeout", "10m")
 START_SECONDS = 300
-# The timers that remain are counted alone for this long, and subtracted. The slowest runs every 2 s.
+# The remaining timers are counted alone for this long, and subtracted. The slowest runs every 2 s.
 IDLE_SECONDS = 8
 
 
