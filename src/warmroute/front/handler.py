@@ -175,7 +175,7 @@ class RequestHandler:
 
     def stop_holding(self) -> None:
         """For draining: every request that waits goes on or is refused, and no other will wait."""
-        self._dispatcher.queue.close(monotonic())
+        self._dispatcher.admission.timers.close(monotonic())
 
     def _new_request(self, api: Api, given: dict[bytes, bytes], size: int) -> Request:
         name = given.get(b"x-request-id")

@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 from warmroute.core.adapters import Controller
 from warmroute.core.admission.admission import Admission
-from warmroute.core.admission.flow_control import FlowControl
 from warmroute.core.admission.objectives import Objectives
 from warmroute.core.admission.team_limits import TeamLimits
 from warmroute.core.autoscaling.demand import Demand
@@ -39,7 +38,6 @@ class Dispatcher:
         self.ledger = Ledger()
         self.fleet = Fleet(self.ledger)
         self.admission = Admission(self.fleet)
-        self.queue = self.admission.timers
         self.demand = Demand(self.fleet)
         self.quarantine = Quarantine()
         self.name_search = NameSearch()
@@ -54,14 +52,6 @@ class Dispatcher:
         self.scheduler = scheduler
         self.ledger.use(scheduler.plugins)
         self.admission.use(scheduler.flow_rules, scheduler.detector)
-
-    @property
-    def gate(self) -> FlowControl | None:
-        return self.admission.flow_control
-
-    @property
-    def waiting(self) -> int:
-        return self.admission.waiting
 
     def saturation(self, now: float, group: str = "") -> float:
         """Of one group of servers, or else of the whole fleet."""

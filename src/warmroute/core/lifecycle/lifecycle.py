@@ -15,7 +15,6 @@ from typing import Protocol
 from warmroute.core.adapters import Controller
 from warmroute.core.admission.admission import Wait
 from warmroute.core.api.faults import Fault
-from warmroute.core.api.hold import ADAPTER_LOAD
 from warmroute.core.api.records import NO_USAGE, Cycle, Endpoint, Leg, Outcome, Usage
 from warmroute.core.api.request import Refusal, Request, model_not_found, model_unavailable
 from warmroute.core.fleet.health import LAST_RESORT_SECONDS
@@ -125,10 +124,6 @@ class RequestLifecycle:
         if self.leg is None:
             raise IllegalMove(self.phase, REPLYING)
         return self.leg
-
-    @property
-    def load_waits(self) -> list[tuple[float, float | None]]:
-        return [(w.began_at, w.ended_at) for w in self.waits if w.reason == ADAPTER_LOAD]
 
     def result(self, now: float) -> RequestResult:
         """How it went. `now` matters only while it is open."""

@@ -120,7 +120,9 @@ class Reporter:
         request_log = self._request_log
         timings = [timing for each in self._sample if (timing := _timing(each))]
         period = Period(ended=Counter(request_log.counts), timings=timings)
-        report = Report(period, open=len(request_log.open), waiting=self._dispatcher.waiting)
+        report = Report(
+            period, open=len(request_log.open), waiting=self._dispatcher.admission.waiting
+        )
         request_log.counts.clear()
         self._sample.clear()
         for lifecycle in request_log.open:
