@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from tests.wire.reciter import ANSWER, QUESTION, Reciter, encode, heard
 from warmroute.front import replay_buffer as keeping
-from warmroute.front.replay_buffer import MemoryBudget, ReplayBuffer
+from warmroute.front.resume import MemoryBudget, ReplayBuffer
 from warmroute.wire import apis, continuation, sse, transcript
 from warmroute.wire.continuation import Continuation, Tokenized
 from warmroute.wire.splice import Splice

@@ -10,11 +10,9 @@ from warmroute.extproc import messages, paths, unedited
 from warmroute.extproc.grpc import Call, Gone
 from warmroute.extproc.messages import Message
 from warmroute.front.budget import HeldBody
-from warmroute.front.first_chunk import MAX_KEPT_BYTES
 from warmroute.front.handler import RequestHandler
 from warmroute.front.keys import NO_TEAM
-from warmroute.front.outgoing import model_header
-from warmroute.front.response import DONE, Response
+from warmroute.front.response import DONE, MAX_KEPT_BYTES, Response
 from warmroute.front.routed import RoutedRequest
 from warmroute.wire import errors, headers
 from warmroute.wire.apis import INVOCATIONS, PREFLIGHT, UNKNOWN, Api
@@ -148,7 +146,7 @@ class Stream:
         data = self._body.data
         put |= headers.safe(headers.for_sidecar(leg) | {"x-request-id": leg.cycle.request.id})
         if self._routed.api is INVOCATIONS:
-            put |= headers.safe(model_header(leg))
+            put |= headers.safe(self._routed.model_header(leg))
         if leg.traceparent:
             put["traceparent"] = leg.traceparent.encode()
         if has_body:

@@ -10,22 +10,23 @@ from time import monotonic
 
 from warmroute.core import Leg, Refusal
 from warmroute.core.api.faults import Fault
+from warmroute.core.lifecycle.hold_back import may_show
 from warmroute.core.lifecycle.lifecycle import refusal_for
 from warmroute.core.lifecycle.phases import REPLYING
-from warmroute.front.first_chunk import FirstChunkBuffer
-from warmroute.front.replay_buffer import MemoryBudget
-from warmroute.front.resume import Resumption, ServerDeclined
+from warmroute.front.resume import MemoryBudget, Resumption, ServerDeclined
 from warmroute.front.routed import RoutedRequest
 from warmroute.wire import adapter_calls, errors, sse, verdicts
 from warmroute.wire.apis import CHAT, COMPLETIONS
 from warmroute.wire.hidden_usage import UsageStripper
-from warmroute.wire.replies import BodyWatcher, StreamWatcher, is_plain
+from warmroute.wire.replies import BodyWatcher, StreamWatcher, has_text, is_plain
 from warmroute.wire.reply_edits import Editor
 from warmroute.wire.transcript import CannotContinue
 from warmroute.wire.verdicts import Failed
 
 # A longer event is relayed in pieces rather than kept.
 MAX_EVENT_BYTES = 4 << 20
+# Past this, a reply is relayed as it comes, and can no longer be tried again.
+MAX_KEPT_BYTES = 1 << 20
 
 
 class State(StrEnum):
@@ -51,6 +52,46 @@ MOVES = {
 # What to write to the client, and a fault if the stream is to be retried after that. The transport
 # then hangs up on the server and calls `lost`.
 Output = tuple[bytes, Fault | None]
+
+
+class FirstChunkBuffer:
+    """One server's reply, until its first generated text or, if it is not streamed, its end."""
+
+    __slots__ = ("content_type", "data", "on_trial", "status", "streamed")
+
+    def __init__(self, status: int, content_type: bytes, on_trial: bool = False) -> None:
+        self.status, self.content_type, self.on_trial = status, content_type, on_trial
+        self.streamed = content_type.startswith(sse.CONTENT_TYPE)
+        self.data = b""
+
+    @property
+    def events(self) -> int:
+        return self.data.count(b"data:")
+
+    def is_complete(self, done: bool) -> bool:
+        """Whether enough has come to judge it by."""
+        if done or len(self.data) > MAX_KEPT_BYTES:
+            return True
+        if not self.streamed:
+            return False
+        events = self._whole_events()
+        if may_show(events.count(b"data:"), has_text(events), self.on_trial):
+            return True
+        return verdicts.in_events(events) is not None
+
+    def failure(self, done: bool) -> Failed | None:
+        """For a complete one with status 200."""
+        if not self.streamed:
+            return verdicts.in_body(self.data, self.content_type) if done else None
+        events = self.data if done else self._whole_events()
+        if failed := verdicts.in_events(events):
+            return failed
+        if done and not (has_text(self._whole_events()) or verdicts.has_finished(events)):
+            return Failed(Fault.EMPTY, len(events))
+        return None
+
+    def _whole_events(self) -> bytes:
+        return self.data[: sse.whole_events_end(self.data)]
 
 
 class Response:

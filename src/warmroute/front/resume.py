@@ -1,12 +1,12 @@
 """One stream's way from a cut to its continuation, and the count of how each cut came out."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Mapping
+import zlib
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import suppress
 
 from warmroute.core import Endpoint, Leg, Refusal, Usage
 from warmroute.core.api.faults import Fault
-from warmroute.front.replay_buffer import MemoryBudget, NotKept, ReplayBuffer
 from warmroute.front.routed import RoutedRequest
 from warmroute.wire import body, continuation, sse, transcript, verdicts
 from warmroute.wire.body import Body, Fields
@@ -27,6 +27,94 @@ _ENDING_BYTES = 64 << 10
 # The depth was checked when the request came in.
 _ANY_DEPTH = 1 << 20
 _NO_SERVER = "no other server could take it"
+# Events are packed in blocks of this size. They repeat all but a few bytes of each other, so a
+# block shrinks many times over even at zlib's fastest level.
+BLOCK_BYTES = 32 << 10
+# Before packing. At the 250 bytes that vLLM sends for a token, it is over 250,000 tokens.
+MAX_STREAM_BYTES = 64 << 20
+
+
+class NotKept(CannotContinue):
+    """The router has let go of the stream."""
+
+
+class MemoryBudget:
+    """What all kept streams share, apart from the budget for bodies that await a reply.
+
+    When it runs out, streams lose the chance to be continued, and no request is refused.
+    """
+
+    __slots__ = ("free",)
+
+    def __init__(self, total_bytes: int) -> None:
+        self.free = total_bytes
+
+
+class ReplayBuffer:
+    """One request's body and token ids, and the events that its client has been sent, unparsed."""
+
+    __slots__ = (
+        "_blocks",
+        "_body",
+        "_charged",
+        "_lost",
+        "_memory",
+        "_recent",
+        "_size",
+        "_space",
+        "latest",
+        "token_ids",
+    )
+
+    def __init__(self, memory: MemoryBudget, body: Body, token_ids: Sequence[bytes] = ()) -> None:
+        self._memory, self._body = memory, body
+        self.token_ids = token_ids
+        self._blocks: list[bytes] = []
+        self._recent: list[bytes] = []
+        # What is left of the block that `_recent` fills. It is paid for in advance.
+        self._space = BLOCK_BYTES
+        self._size = self._charged = 0
+        # Why nothing is kept any more.
+        self._lost = ""
+        # What was added last, even if nothing else is kept.
+        self.latest = b""
+        self._charge(len(body) + sum(map(len, token_ids)) + BLOCK_BYTES)
+
+    def add(self, events: bytes) -> None:
+        self.latest = events
+        self._recent.append(events)
+        self._space -= len(events)
+        if self._space < 0:
+            self._pack()
+
+    def read(self) -> tuple[Body, bytes]:
+        """The body and the events. Raises NotKept."""
+        if self._lost:
+            raise NotKept(self._lost)
+        return self._body, b"".join([*map(zlib.decompress, self._blocks), *self._recent])
+
+    def release(self, why: str = "it has ended") -> None:
+        """Safe to call twice."""
+        self._lost = self._lost or why
+        self._memory.free += self._charged
+        self._body, self._blocks, self._recent, self._charged = b"", [], [], 0
+        self.token_ids = ()
+
+    def _pack(self) -> None:
+        recent, self._recent = self._recent, []
+        self._size += BLOCK_BYTES - self._space
+        self._space = BLOCK_BYTES
+        if self._size > MAX_STREAM_BYTES:
+            self.release("the answer is too long to keep")
+        if not self._lost:
+            self._blocks.append(zlib.compress(b"".join(recent), 1))
+            self._charge(len(self._blocks[-1]))
+
+    def _charge(self, size: int) -> None:
+        self._memory.free -= size
+        self._charged += size
+        if self._memory.free < 0:
+            self.release("the router had no room to keep it (--max-continuation-bytes)")
 
 
 class Resumption:

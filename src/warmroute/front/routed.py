@@ -6,18 +6,23 @@ from functools import partial
 from time import monotonic
 from typing import NamedTuple, Protocol
 
+import msgspec
+
 from warmroute.core import Endpoint, Leg, Outcome, Refusal, Request, Usage
 from warmroute.core.lifecycle.dispatcher import Dispatcher
 from warmroute.core.lifecycle.lifecycle import Front, RequestLifecycle
-from warmroute.front import outgoing
+from warmroute.core.lifecycle.result import estimate_prompt
 from warmroute.front.budget import HeldBody
 from warmroute.front.stored import NO_NAMING, Naming, with_new_id
 from warmroute.net.loop_batch import LoopBatch
 from warmroute.observe.metrics.telemetry import Telemetry
 from warmroute.observe.requests.request_log import RequestLog
-from warmroute.wire import weights
+from warmroute.wire import hidden_usage, weights
 from warmroute.wire.apis import Api
+from warmroute.wire.body import raw_fields, with_model
 from warmroute.wire.engines import dialect_at
+from warmroute.wire.engines.dialect import Selection
+from warmroute.wire.headers import SAGEMAKER_ADAPTER
 from warmroute.wire.hidden_usage import UsageStripper
 from warmroute.wire.reply_edits import Renames, replacing
 
@@ -120,11 +125,11 @@ class RoutedRequest:
         if self._is_retry:
             telemetry.retries += 1
         elif self.shared.counts_tokens:
-            self.usage_stripper = outgoing.ask_for_tokens(first, self.api, self.body)
+            self._ask_for_tokens(first)
         self._is_retry = True
         telemetry.decided(first, self._stats, monotonic())
         if (request.adapter or request.adapter_field) and not is_continuation:
-            self._model_sent = outgoing.name_adapter(self.leg, self.body, self._model_sent)
+            self._name_adapter(self.leg)
         if request.needs_stored_id:
             # A gateway holds the connection, so it alone knows whether a fallback will answer.
             is_sure = self.lifecycle.may_rescue or len(self.destinations(self.leg)) == 1
@@ -140,6 +145,12 @@ class RoutedRequest:
         if request.adapter or request.adapter_field:
             picks = [e for e in picks if dialect_at(e) is dialect_at(leg.endpoint)]
         return [e for e in picks if e is leg.endpoint or not adapters or adapters.has(e, request)]
+
+    def model_header(self, leg: Leg) -> dict[str, str]:
+        """For /invocations, where vLLM reads no `model` in the body."""
+        model = weights.model_for(leg.endpoint, Selection.SAGEMAKER_HEADER, self.request)
+        model = model or weights.written_model(self.request)
+        return {SAGEMAKER_ADAPTER.decode(): model} if weights.fits_header(model) else {}
 
     def renames(self) -> Renames:
         """The reply's fields that the client is to see otherwise than the server writes them."""
@@ -182,6 +193,39 @@ class RoutedRequest:
         if result.error and (result.refused_cycle or result.error in _NOWHERE_TO_GO):
             self.shared.telemetry.scheduling.failed(self._stats)
         self._stats.ended(self.lifecycle, result, relayed_bytes)
+
+    def _ask_for_tokens(self, leg: Leg) -> None:
+        request, body = self.request, self.body
+        request.prompt_estimate = estimate_prompt(request)
+        if not (request.stream and self.api.usage_on_request):
+            return
+        if self.api.takes_form:
+            asking = hidden_usage.asking_in_form(body.data)
+        else:
+            dialect = dialect_at(leg.endpoint)
+            asking = hidden_usage.asking(body.data, request.stream_options, dialect)
+        if asking is not None:
+            body.data, self.usage_stripper = asking, UsageStripper()
+
+    def _name_adapter(self, leg: Leg) -> None:
+        """An earlier attempt may have named it for another engine.
+
+        The other legs of a split, and a continued stream, take their bodies from this one.
+        """
+        request, body = self.request, self.body
+        selection = weights.selection_at(leg.endpoint, request.route)
+        model = weights.model_for(leg.endpoint, selection, request)
+        if model != self._model_sent:
+            body.data = with_model(body.data, model or weights.written_model(request))
+            self._model_sent = model
+        if path := weights.lora_path_for(selection, request):
+            fields = raw_fields(body.data)
+            if selection is Selection.VERTEX_PARAMETERS:
+                parameters = raw_fields(fields.get("parameters", b""))
+                fields["parameters"] = parameters | {"lora_path": path}
+            else:
+                fields["lora_path"] = path
+            body.data = msgspec.json.encode(fields)
 
     def _model_names(self) -> tuple[str, str]:
         """As the server was sent it, and as the client wrote it. Empty unless it was changed."""

@@ -9,10 +9,8 @@ from warmroute.backends.pools import Pools
 from warmroute.config.settings import Settings
 from warmroute.core import Cycle, Leg, Refusal
 from warmroute.core.api.faults import Fault
-from warmroute.front.outgoing import model_header
-from warmroute.front.replay_buffer import MemoryBudget
 from warmroute.front.response import DONE, RESUMING, STREAMING, Response
-from warmroute.front.resume import Resumption
+from warmroute.front.resume import MemoryBudget, Resumption
 from warmroute.front.routed import RoutedRequest
 from warmroute.net.client import Connection, Failure, FetchError
 from warmroute.proxy import counting
@@ -251,7 +249,7 @@ class Exchange:
             if cycle.primary_port:
                 origin = self._pools.origin_on_port(leg.endpoint, cycle.primary_port)
         if self._routed.api is INVOCATIONS:
-            lines += headers.lines(model_header(leg))
+            lines += headers.lines(self._routed.model_header(leg))
         lines = b"%b%bcontent-length: %d\r\n" % (
             headers.forwarded(incoming.headers, leg.traceparent),
             lines,

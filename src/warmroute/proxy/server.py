@@ -12,7 +12,7 @@ from warmroute.config.settings import Settings
 from warmroute.core import Refusal
 from warmroute.core.fleet.readiness import Readiness
 from warmroute.front.handler import RequestHandler
-from warmroute.front.replay_buffer import MemoryBudget
+from warmroute.front.resume import MemoryBudget
 from warmroute.proxy.connection import ClientConnection
 from warmroute.proxy.exchange import Exchange
 from warmroute.proxy.read_coalescer import ReadCoalescer
