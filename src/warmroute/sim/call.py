@@ -14,7 +14,7 @@ from warmroute.core import Leg, Outcome, Refusal, Request, Usage
 from warmroute.core.api.faults import Fault
 from warmroute.core.api.health_state import State
 from warmroute.core.api.records import NO_USAGE
-from warmroute.core.fleet.health import TRIAL_EVENTS
+from warmroute.core.lifecycle.hold_back import may_show
 from warmroute.core.lifecycle.lifecycle import RequestLifecycle, refusal_for
 from warmroute.report.stats import Record
 from warmroute.sim.engine import Job
@@ -138,22 +138,16 @@ class Call:
         if not self.world.clients.stream:
             if job.owner[2] is None or job.owner[2].kind not in MIDWAY:
                 self.record.first_token_at = self.world.now
-        elif leg.on_trial:
-            self._hold_back(leg, job)
         else:
-            self._show(leg)
+            self._show_when_due(leg, job)
 
     def last_token(self, leg: Leg, job: CallJob) -> None:
         world, fault = self.world, job.owner[2]
         if leg not in world.jobs:  # Another job of the same step has led to its being dropped.
             return
         if fault and fault.kind in MIDWAY:
-            if (
-                world.clients.stream
-                and leg.stage == "decode"
-                and leg.progress.events >= TRIAL_EVENTS
-            ):
-                self._show(leg)
+            if world.clients.stream and leg.stage == "decode":
+                self._show_when_due(leg, job)
             if fault.kind in _SEEN_AS:
                 self.fail(leg, _SEEN_AS[fault.kind])
             return
@@ -208,16 +202,16 @@ class Call:
 
     # What the client gets
 
-    def _hold_back(self, leg: Leg, job: CallJob) -> None:
-        """Looks again after each of the engine's steps, until the trial has enough events."""
+    def _show_when_due(self, leg: Leg, job: CallJob) -> None:
+        """Looks again after each of the engine's steps, for as long as the reply is held back."""
         world = self.world
         if leg not in world.jobs:
             return
-        if leg.progress.events >= TRIAL_EVENTS:
+        if may_show(leg.progress.events, True, leg.on_trial):
             self._show(leg)
         elif job.tokens < job.output_tokens:
             seconds = job.engine.next_step_at(world.now) - world.now
-            world.later(max(seconds, 1e-6), partial(self._hold_back, leg, job))
+            world.later(max(seconds, 1e-6), partial(self._show_when_due, leg, job))
 
     def _show(self, leg: Leg) -> None:
         if self._shown is leg:
