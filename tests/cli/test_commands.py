@@ -13,6 +13,7 @@ from click.testing import CliRunner
 from tests import processes
 from tests.harness import HEAD, PROMPT
 from warmroute.app import lifecycle
+from warmroute.backends.watched_file import WatchedFiles
 from warmroute.cli import COMMANDS, main
 from warmroute.config.loader import preset_text
 from warmroute.front.keys import Keys
@@ -49,7 +50,7 @@ def test_check_reads_a_config_from_a_pipe(piped):
 
 def test_keys_from_a_pipe_let_their_holders_in(piped, monkeypatch):
     async def admitted(settings):
-        (keys := Keys(settings)).start()
+        (keys := Keys(settings)).start(WatchedFiles())
         keys.stop()
         return [bool(keys.team_of(key)) for key in (b"right", b"wrong")]
 

@@ -7,7 +7,7 @@ import pytest
 
 from tests.harness import until
 from warmroute.backends import watched_file
-from warmroute.backends.watched_file import WatchedFile
+from warmroute.backends.watched_file import WatchedFiles
 from warmroute.config import ConfigError, cuts
 from warmroute.config.loader import preset_text
 from warmroute.config.settings import Settings
@@ -40,6 +40,7 @@ LONG = 25  # Looks, which is past the doubt.
 class Watched:
     def __init__(self, path, monkeypatch):
         self.path, self.keys, self._looks = path, None, 0
+        self.files = WatchedFiles()
         read = watched_file.read_text
 
         def counted(*args):
@@ -56,7 +57,7 @@ class Watched:
     def start(self, setting, text):
         self.path.write_text(text)
         self.keys = Keys(Settings(**{setting: self.path}))
-        self.keys.start()
+        self.keys.start(self.files)
 
     async def write(self, text, looks=6, rename=False):
         """Six looks are 3 s in a router."""
@@ -111,16 +112,16 @@ async def test_nor_does_a_cut_of_an_edited_file(file, setting):
 async def test_a_cut_in_mid_line_never_applies(file, setting):
     file.start(setting, FILES[setting])
     await file.write(FILES[setting].partition(OLD)[0] + OLD[:-2], LONG)
-    assert file.admitted() == EVERYONE and file.path in WatchedFile.refused
+    assert file.admitted() == EVERYONE and file.path in file.files.refused
 
 
 async def test_the_last_team_loses_a_limit_only_in_a_file_that_marks_its_end(file):
     file.start("teams_file", TEAMS)
     await file.write(shorter := TEAMS.removesuffix("  maxOpenRequests: 32\n"), LONG)
     assert file.team(LAST).max_open_requests == 32
-    assert '"..."' in WatchedFile.refused[file.path][1]
+    assert '"..."' in file.files.refused[file.path][1]
     await file.write(shorter + "...\n", looks=2)
-    assert not file.team(LAST).max_open_requests and file.path not in WatchedFile.refused
+    assert not file.team(LAST).max_open_requests and file.path not in file.files.refused
 
 
 async def test_a_file_that_marked_its_end_is_cut_without_the_mark(file):
@@ -133,7 +134,7 @@ async def test_a_file_that_marked_its_end_is_cut_without_the_mark(file):
 async def test_deleting_the_last_key_applies_later_or_by_a_rename(file, looks, rename):
     file.start("api_key_file", KEYS)
     await file.write(KEYS.replace(f"{LAST}\n", ""), looks, rename)
-    assert file.admitted() == EVERYONE - {LAST} and file.path not in WatchedFile.refused
+    assert file.admitted() == EVERYONE - {LAST} and file.path not in file.files.refused
 
 
 @pytest.mark.parametrize("setting", FILES)
@@ -162,7 +163,7 @@ BROKEN = {
 async def test_a_key_stops_working_though_its_removal_broke_the_file(file, setting, text, removed):
     file.start(setting, FILES[setting])
     await file.write(text, looks=2)
-    assert file.admitted() == EVERYONE - {removed} and file.path in WatchedFile.refused
+    assert file.admitted() == EVERYONE - {removed} and file.path in file.files.refused
     await file.write("")
     assert file.admitted() == EVERYONE - {removed}
     await file.write(FILES[setting])
@@ -193,7 +194,7 @@ async def test_a_cut_endpoints_file_keeps_its_servers_and_shows_in_the_metrics(l
     (path := tmp_path / "endpoints.yaml").write_text(text := "endpoints:\n" + "".join(entries))
     router = await lab.router(endpoints_file=path)
     path.write_text(text[:-2])
-    await until(lambda: path in WatchedFile.refused)
+    await until(lambda: path in router.runtime.files.refused)
     assert {each.url for each in router.endpoints} == {server.url for server in servers}
     page = (await router.get("/metrics", admin=True)).body
     assert b'warmroute_file_refused{file="endpoints"} 1' in page

@@ -4,7 +4,7 @@ import logging
 from collections import Counter
 from collections.abc import Callable
 
-from warmroute.backends.watched_file import WatchedFile
+from warmroute.backends.watched_file import WatchedFile, WatchedFiles
 from warmroute.config import Config, ConfigError, load_text
 from warmroute.config.document import Problem, read_text
 from warmroute.config.settings import Settings
@@ -17,6 +17,7 @@ class Reloading:
         self,
         config: Config,
         settings: Settings,
+        files: WatchedFiles,
         check: Callable[[Config], None],
         use: Callable[[Config], None],
     ) -> None:
@@ -26,8 +27,7 @@ class Reloading:
         self._check, self._use = check, use
         self._file: WatchedFile[str] | None = None
         if self._path:
-            limit = settings.max_config_bytes
-            self._file = WatchedFile(self._path, limit, lambda text, _: text, config.text)
+            self._file = WatchedFile(files, self._path, lambda text, _: text, config.text)
 
     async def watch(self) -> None:
         if self._file:

@@ -16,7 +16,7 @@ from warmroute.backends.discovery import Discovery
 from warmroute.backends.pools import Pools
 from warmroute.backends.stored_search import StoredSearch
 from warmroute.backends.tokenizing import Tokenizing
-from warmroute.backends.watched_file import WatchedFile
+from warmroute.backends.watched_file import WatchedFiles
 from warmroute.cluster.fleet_sync import CatalogSync, Follower, Leader, hand_on_drains
 from warmroute.cluster.peers import Peers
 from warmroute.cluster.workers import WorkerInfo, WorkerLinks
@@ -73,18 +73,21 @@ class Runtime:
         self.drains = Drains(self.fleet)
         self.pools.on_add.append(lambda endpoint, _: self.drains.joined(endpoint))
         self._hurry: Callable[[Endpoint], None] = self.pools.hurry
-        self.reloading = Reloading(config, settings, self.pools.check_certificates, self._use)
+        self.files = WatchedFiles(settings.max_config_bytes, worker.folder if worker else None)
+        self.reloading = Reloading(
+            config, settings, self.files, self.pools.check_certificates, self._use
+        )
 
         pool_name = settings.pool.name if settings.pool else ""
         self.telemetry = Telemetry(dispatcher, pool_name, by_worker=worker is not None)
         self.telemetry.poll_errors = self.pools.read_errors.polls
         self.telemetry.extract_errors = self.pools.read_errors.extracts
         self.telemetry.reloads = self.reloading.outcomes
-        self.telemetry.refused_files = WatchedFile.refused
+        self.telemetry.refused_files = self.files.refused
         self.request_log = RequestLog(settings.decisions)
         workers = len(worker.paths) if worker else 1
         self.status = Status(
-            dispatcher, self.telemetry.servers, settings, workers, WatchedFile.refused
+            dispatcher, self.telemetry.servers, settings, workers, self.files.refused
         )
         draining = Draining(self.fleet, self.drains)
         self.views = Views(dispatcher, self.telemetry, self.request_log, self.status, draining)
@@ -119,7 +122,9 @@ class Runtime:
         self._start_outputs()
         self._started.callback(asyncio.create_task(self.reloading.watch()).cancel)
         if self.leads:
-            discovery = Discovery(self.settings, self.set_endpoints, self._set_objectives)
+            discovery = Discovery(
+                self.settings, self.files, self.set_endpoints, self._set_objectives
+            )
             self._started.callback(discovery.stop)
             discovery.start(self.config, self._fixed)
             self._started.callback(asyncio.create_task(self._keep_history()).cancel)
@@ -156,7 +161,7 @@ class Runtime:
         if keys := self.handler.keys:
             keys.on_teams = self._set_teams
             self._started.callback(keys.stop)
-            keys.start()
+            keys.start(self.files)
         if self.settings.teams_file:
             self.request_log.on_end.append(self.handler.charges.settle)
 
@@ -244,7 +249,7 @@ class Runtime:
         if self.leads:
             watch = CatalogWatch(settings, use)
             self._started.callback(watch.stop)
-            watch.start()
+            watch.start(self.files)
 
     def _start_cache_knowledge(self) -> None:
         needs, pools = self.config.needs, self.pools

@@ -11,12 +11,10 @@ import tempfile
 import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from pathlib import Path
 from typing import NoReturn
 
 from warmroute.app.errors import StartError, cannot_listen
 from warmroute.app.heartbeat import Worker
-from warmroute.backends.watched_file import WatchedFile
 from warmroute.config import ConfigError
 
 log = logging.getLogger(__name__)
@@ -54,7 +52,6 @@ def supervise(
             )
             for number, path in enumerate(paths)
         ]
-        WatchedFile.copies = Path(folder)
         sys.exit(_Supervisor(workers, work).run())
 
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from warmroute.backends.adapter_folder import SETTLING, AdapterFolder, Scan, base_model_at
 from warmroute.backends.adapter_snapshots import Snapshots
-from warmroute.backends.watched_file import WatchedFile
+from warmroute.backends.watched_file import WatchedFile, WatchedFiles
 from warmroute.config.adapters import MAX_ADAPTERS, Catalog, Listed, from_text
 from warmroute.config.settings import Settings
 from warmroute.core.adapters import Entry
@@ -37,12 +37,12 @@ class CatalogWatch:
         self._spoiled: list[str] = []
         self._tasks: list[asyncio.Task[None]] = []
 
-    def start(self) -> None:
+    def start(self, files: WatchedFiles) -> None:
         """Gives the first catalog before it returns. Raises ConfigError for a bad file."""
         settings = self._settings
         interval = settings.health_interval / 2
         if path := settings.adapters_file:
-            file = WatchedFile(path, settings.max_config_bytes, self._parse)
+            file = WatchedFile(files, path, self._parse)
             self._listed = file.read()
             self._tasks.append(asyncio.create_task(file.watch(interval, "adapters", self._relist)))
         if settings.adapters_dir:

@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
-from warmroute.backends.watched_file import WatchedFile
+from warmroute.backends.watched_file import WatchedFile, WatchedFiles
 from warmroute.config import Config, ConfigError, endpoints, objectives
 from warmroute.config.settings import Settings
 from warmroute.core import Endpoint
@@ -23,11 +23,12 @@ class Discovery:
     def __init__(
         self,
         settings: Settings,
+        files: WatchedFiles,
         on_endpoints: Callable[[Sequence[Endpoint]], None],
         on_objectives: Callable[[Objectives], None],
     ) -> None:
         """`on_endpoints` is first called when every source has answered."""
-        self._settings = settings
+        self._settings, self._files = settings, files
         self._on_endpoints, self._on_objectives = on_endpoints, on_objectives
         self._endpoints: dict[str, Sequence[Endpoint] | None] = {}
         # The file's come first.
@@ -73,7 +74,7 @@ class Discovery:
         apply: Callable[[T], None],
         watch: bool = True,
     ) -> None:
-        file = WatchedFile(path, self._settings.max_config_bytes, parse)
+        file = WatchedFile(self._files, path, parse)
         apply(file.read())
         if watch:
             watching = file.watch(self._settings.health_interval / 2, what, apply)

@@ -9,14 +9,14 @@ import logging
 import os
 import tempfile
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from hashlib import sha256
 from pathlib import Path
-from typing import ClassVar, Generic, TypeVar
+from typing import Generic, TypeVar
 
 from warmroute.config import ConfigError, cuts
 from warmroute.config.cuts import Ending
-from warmroute.config.document import Problem, read_text
+from warmroute.config.document import MAX_BYTES, Problem, read_text
 
 log = logging.getLogger(__name__)
 
@@ -38,18 +38,24 @@ class Guard(Generic[T]):
     check_doubted: Callable[[T], None] = lambda _: None
 
 
-class WatchedFile(Generic[T]):
-    # Where workers keep the last good texts. The supervisor sets it before it starts them.
-    copies: ClassVar[Path | None] = None
-    # The watched files of this process that are not in force as they stand: what and why.
-    refused: ClassVar[dict[Path, tuple[str, str]]] = {}
+@dataclass(frozen=True)
+class WatchedFiles:
+    """What all the watched files of a router have in common."""
 
+    max_bytes: int = MAX_BYTES
+    # Where workers keep the last good texts.
+    copies: Path | None = None
+    # The files that are not in force as they stand: what and why.
+    refused: dict[Path, tuple[str, str]] = field(default_factory=dict)
+
+
+class WatchedFile(Generic[T]):
     def __init__(
-        self, path: Path, max_bytes: int, parse: Callable[[str, str], T], applied: str = ""
+        self, files: WatchedFiles, path: Path, parse: Callable[[str, str], T], applied: str = ""
     ) -> None:
         """`parse` takes the text and the file's name, and raises ConfigError."""
         self._path = path
-        self._max_bytes = max_bytes
+        self._max_bytes, self._copies, self._refused = files.max_bytes, files.copies, files.refused
         self._parser = parse
         # The last text that was acted on, whether it was taken or refused.
         self._tried = self._in_use = applied
@@ -75,19 +81,19 @@ class WatchedFile(Generic[T]):
         try:
             await self._follow(interval, what, apply, guard)
         finally:
-            self.refused.pop(self._path, None)
+            self._refused.pop(self._path, None)
 
     def keep(self, text: str) -> None:
         """Notes that `text` is in use. `read` and `watch` do so by themselves."""
         self._tried = self._in_use = text
         self._doubted = None
-        if not self.copies:
+        if not self._copies:
             return
         try:
-            descriptor, draft = tempfile.mkstemp(dir=self.copies)
+            descriptor, draft = tempfile.mkstemp(dir=self._copies)
             with open(descriptor, "wb") as file:
                 file.write(text.encode())
-            os.replace(draft, self.copies / self._copy_name)
+            os.replace(draft, self._copies / self._copy_name)
         except OSError as error:
             log.warning("cannot keep a copy of %s for new workers: %s", self._path, error.strerror)
 
@@ -109,11 +115,11 @@ class WatchedFile(Generic[T]):
                 if is_new or (looks == DOUBT_LOOKS and text == self._doubted):
                     await self._take(text, replaced, not is_new, apply, guard)
                 if text == self._in_use:
-                    self.refused.pop(self._path, None)
+                    self._refused.pop(self._path, None)
             except ConfigError as error:
-                if self.refused.get(self._path) != (what, str(error)):
+                if self._refused.get(self._path) != (what, str(error)):
                     log.error("keeping the current %s: %s", what, error)
-                self.refused[self._path] = what, str(error)
+                self._refused[self._path] = what, str(error)
 
     async def _take(
         self,
@@ -168,7 +174,7 @@ class WatchedFile(Generic[T]):
 
     def _last_good(self) -> str | None:
         try:
-            return (self.copies / self._copy_name).read_bytes().decode() if self.copies else None
+            return (self._copies / self._copy_name).read_bytes().decode() if self._copies else None
         except FileNotFoundError:
             return None
 

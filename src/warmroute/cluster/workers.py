@@ -7,6 +7,7 @@ import socket
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from warmroute.cluster.messages import Answered, Asked, Message, News
@@ -28,6 +29,10 @@ class WorkerInfo:
     inbox: socket.socket
     # For clients, if the front end can take a socket.
     clients: socket.socket | None
+
+    @property
+    def folder(self) -> Path:
+        return Path(self.paths[0]).parent
 
     @property
     def leads(self) -> bool:

@@ -6,7 +6,7 @@ import logging
 from collections.abc import Callable
 from dataclasses import replace
 
-from warmroute.backends.watched_file import Guard, WatchedFile
+from warmroute.backends.watched_file import Guard, WatchedFile, WatchedFiles
 from warmroute.config import key_edits
 from warmroute.config.settings import Settings
 from warmroute.config.teams import Teams, digest, is_teams_file
@@ -39,18 +39,18 @@ class Keys:
     def digests_of(self, team: str) -> list[bytes]:
         return [key for key, each in self._by_key.items() if each.name == team]
 
-    def start(self) -> None:
+    def start(self, files: WatchedFiles) -> None:
         """Reads the files, and follows them. Raises ConfigError."""
         settings = self._settings
         if path := settings.api_key_file:
-            plain = WatchedFile(path, settings.max_config_bytes, key_edits.read_keys)
+            plain = WatchedFile(files, path, key_edits.read_keys)
             self._use_plain(plain.read())
             watch = plain.watch(
                 WATCH_SECONDS, "API keys", self._use_plain, Guard(self._revoke_plain)
             )
             self._tasks.append(asyncio.create_task(watch))
         if path := settings.teams_file:
-            listed = WatchedFile(path, settings.max_config_bytes, key_edits.read_teams)
+            listed = WatchedFile(files, path, key_edits.read_teams)
             self._use_teams(listed.read())
             guard = Guard(self._revoke_of_teams, self._check_last_team)
             watch = listed.watch(WATCH_SECONDS, "teams", self._use_teams, guard)
