@@ -15,7 +15,8 @@ import msgspec
 with atheris.instrument_imports(include=["warmroute"]):
     from tests import odd_peer
     from tests.extproc.wire import Wire, echo, frame
-    from warmroute.cluster.cipher import Cipher
+    from warmroute.workload.rows import TraceError
+from warmroute.cluster.cipher import Cipher
     from warmroute.config import ConfigError, adapters, document, teams
     from warmroute.core import Refusal, Request
     from warmroute.core.api.request import NOT_GIVEN
@@ -136,7 +137,7 @@ def events(data):
 
 
 def trace(data):
-    with suppress(traces.TraceError):
+    with suppress(TraceError):
         traces.setup(Text.of(data))
         reading = read(Text.of(data), Options())
         if reading.chats:

@@ -19,6 +19,7 @@ from warmroute.cli.options import serving
 from warmroute.config.loader import preset_text
 from warmroute.observe.requests.recorder import new_recording
 from warmroute.workload import traces
+from warmroute.workload.rows import TraceError
 
 SECRET = {
     "prompt": "The launch code. " * 300,
@@ -120,9 +121,9 @@ async def test_a_recording_has_no_text_is_bounded_and_survives_a_crash(lab, tmp_
     one, adapter, again = traces.parse(texts[0] + '{"timestamp": 12')[:3]
     assert (one.prompt_tokens, one.output_tokens, adapter.adapter) == (1275, 2, "x")
     assert one.segments == again.segments != adapter.segments
-    with pytest.raises(traces.TraceError, match="is not a JSON object"):
+    with pytest.raises(TraceError, match="is not a JSON object"):
         traces.parse(texts[0] + '{"timestamp": 12,}')  # Whole, so its damage is not a crash's.
-    with pytest.raises(traces.TraceError, match="from a newer warmroute"):
+    with pytest.raises(TraceError, match="from a newer warmroute"):
         traces.parse(texts[0].replace('"version":2', '"version":3'))
 
 

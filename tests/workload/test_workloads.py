@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 from warmroute.workload import catalog, split, traces
 from warmroute.workload.item import Item
+from warmroute.workload.rows import TraceError
 
 MOONCAKE = """\
 {"timestamp": 0, "input_length": 600, "output_length": 5, "hash_ids": [7, 8]}
@@ -62,7 +63,7 @@ BAD = {
 
 @pytest.mark.parametrize(("text", "line", "message"), BAD.values(), ids=BAD)
 def test_bad_traces(text, line, message):
-    with pytest.raises(traces.TraceError, match=message) as raised:
+    with pytest.raises(TraceError, match=message) as raised:
         traces.parse(text)
     assert raised.value.line == line
 
@@ -71,7 +72,7 @@ def test_bad_traces(text, line, message):
 def test_a_damaged_trace_parses_or_is_refused(text, at, noise):
     try:
         assert len(traces.parse(text[:at] + noise + text[at + 1 :])) == 2
-    except traces.TraceError as error:
+    except TraceError as error:
         assert str(error)
 
 

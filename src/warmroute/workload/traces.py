@@ -12,8 +12,7 @@ import msgspec
 from warmroute.workload import reader
 from warmroute.workload.item import Item
 from warmroute.workload.reader import RECORDING
-from warmroute.workload.rows import Text
-from warmroute.workload.rows import TraceError as TraceError
+from warmroute.workload.rows import Text, TraceError
 from warmroute.workload.setup import KIND, Setup
 
 # Up to this size, a file is read whole where all of it matters. Recordings stop here by default.

@@ -9,6 +9,7 @@ from warmroute.cli.options import inputs
 from warmroute.sim import recorded
 from warmroute.sim.spec import EngineSpec
 from warmroute.workload import catalog, reader, traces
+from warmroute.workload.rows import TraceError
 from warmroute.workload.setup import Setup
 
 
@@ -52,5 +53,5 @@ def _setup(workload: str) -> Setup | None:
     try:
         with reader.opened(Path(workload)) as text:
             return traces.setup(text)
-    except traces.TraceError as error:
+    except TraceError as error:
         raise inputs.failure(workload, error) from None
