@@ -28,7 +28,7 @@ async def exported(lab):
     """The names on the page of a router that has met with a little of everything."""
     router = await lab.router(*await lab.vllm(2), ttft_target_ms=60_000)
     telemetry = router.runtime.telemetry
-    telemetry.reloads["refused"], telemetry.store_connected = 1, lambda: True
+    telemetry.sources.reloads["refused"], telemetry.sources.store_connected = 1, lambda: True
     telemetry.refused_files = {"teams.yaml": ("teams", "is empty")}
     await router.post(PROMPT | {"model": "unknown"})
     stream = {"max_tokens": 4, "stream": True, "stream_options": {"include_usage": True}}

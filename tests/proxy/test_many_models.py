@@ -9,7 +9,7 @@ from tests.harness import config
 from warmroute.core import Request
 from warmroute.core.lifecycle.lifecycle import RequestLifecycle
 from warmroute.observe.metrics import requests, series
-from warmroute.observe.metrics.telemetry import Telemetry
+from warmroute.observe.metrics.telemetry import Sources, Telemetry
 from warmroute.testing import Router, endpoint
 
 ADAPTERS = [f"lora-{number}" for number in range(2000)]
@@ -17,7 +17,8 @@ ADAPTERS = [f"lora-{number}" for number in range(2000)]
 
 def used(names, listed=ADAPTERS, by_worker=False):
     router = Router(config("queue-scorer"), [endpoint("a", adapters=listed)])
-    telemetry = Telemetry(router.dispatcher, "", by_worker)
+    sources = Sources(reloads={}, refused_files={}, poll_errors={}, extract_errors={})
+    telemetry = Telemetry(router.dispatcher, "", by_worker, sources)
     for name in names:
         telemetry.model(name).began(RequestLifecycle(router.dispatcher, Request(size=100), None))
     return telemetry

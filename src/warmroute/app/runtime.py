@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from random import Random
 from time import monotonic
+from typing import TYPE_CHECKING
 
 from warmroute.app.queue_timer import QueueTimer
 from warmroute.app.reloading import Reloading
@@ -33,6 +34,7 @@ from warmroute.core.fleet.health import TICK_SECONDS
 from warmroute.core.fleet.readiness import Readiness
 from warmroute.core.lifecycle.dispatcher import Dispatcher
 from warmroute.front.handler import RequestHandler
+from warmroute.front.keys import Keys
 from warmroute.front.routed import Shared
 from warmroute.front.stored import StoredObjects
 from warmroute.net.client import IDLE_SECONDS
@@ -41,12 +43,15 @@ from warmroute.observe.admin.adapters import AdapterReport
 from warmroute.observe.admin.draining import Draining
 from warmroute.observe.admin.views import Views
 from warmroute.observe.logs import LineFile
-from warmroute.observe.metrics.telemetry import Telemetry
+from warmroute.observe.metrics.telemetry import Sources, Telemetry
 from warmroute.observe.requests.recorder import Recorder
 from warmroute.observe.requests.request_log import RequestLog, log_entry
 from warmroute.observe.requests.spans import Spans
 from warmroute.observe.status.status import Status
 from warmroute.wire.connectors import CONNECTORS
+
+if TYPE_CHECKING:
+    from warmroute.cluster.redis import Store
 
 log = logging.getLogger(__name__)
 
@@ -79,17 +84,25 @@ class Runtime:
         )
 
         pool_name = settings.pool.name if settings.pool else ""
-        self.telemetry = Telemetry(dispatcher, pool_name, by_worker=worker is not None)
-        self.telemetry.poll_errors = self.pools.read_errors.polls
-        self.telemetry.extract_errors = self.pools.read_errors.extracts
-        self.telemetry.reloads = self.reloading.outcomes
-        self.telemetry.refused_files = self.files.refused
+        self._peers = Peers(dispatcher, self.drains) if worker or settings.store else None
+        self._store: Store | None = None
+        sharing = self._peers.sharing if self._peers else None
+        store_connected = self._is_store_connected if settings.store else None
+        sources = Sources(
+            reloads=self.reloading.outcomes,
+            refused_files=self.files.refused,
+            poll_errors=self.pools.read_errors.polls,
+            extract_errors=self.pools.read_errors.extracts,
+            sharing=sharing,
+            store_connected=store_connected,
+        )
+        self.telemetry = Telemetry(dispatcher, pool_name, worker is not None, sources)
         self.request_log = RequestLog(settings.decisions)
         workers = len(worker.paths) if worker else 1
         self.status = Status(
             dispatcher, self.telemetry.servers, settings, workers, self.files.refused
         )
-        draining = Draining(self.fleet, self.drains)
+        draining = Draining(self.fleet, self.drains, sharing, store_connected)
         self.views = Views(dispatcher, self.telemetry, self.request_log, self.status, draining)
 
         counts = settings.counts_tokens
@@ -99,10 +112,10 @@ class Runtime:
         shared = Shared(
             dispatcher, self.request_log, self.telemetry, turn, settings.name_endpoint, counts
         )
-        self.handler = RequestHandler(settings, shared, self.readiness, config.apis)
+        keys = Keys(settings, self._set_teams) if settings.requires_keys else None
         search = StoredSearch(dispatcher, self.pools.origins, settings.health_timeout)
-        self.handler.stored = StoredObjects(search, self.handler.keys, settings.backend_key)
-        self._peers: Peers | None = None
+        stored = StoredObjects(search, keys, settings.backend_key)
+        self.handler = RequestHandler(settings, shared, self.readiness, config.apis, keys, stored)
         self._leader: Leader | None = None
         self._links: WorkerLinks | None = None
         self._fixed = endpoints
@@ -159,7 +172,6 @@ class Runtime:
 
     def _start_keys(self) -> None:
         if keys := self.handler.keys:
-            keys.on_teams = self._set_teams
             self._started.callback(keys.stop)
             keys.start(self.files)
         if self.settings.teams_file:
@@ -206,10 +218,8 @@ class Runtime:
 
     def _start_sharing(self) -> None:
         settings, worker = self.settings, self.worker
-        if not (worker or settings.store):
+        if not (peers := self._peers):
             return
-        self._peers = peers = Peers(self.dispatcher, self.drains)
-        self.telemetry.sharing = self.views.draining.sharing = peers.sharing
         if worker:
             peers.link_workers(self._link_workers(worker))
         if settings.store:
@@ -217,10 +227,12 @@ class Runtime:
 
             group = worker.group if worker else secrets.token_bytes(8)
             store = Store(settings.store, settings.store_channel, peers, group, settings.store_keys)
-            self.telemetry.store_connected = lambda: store.connected
-            self.views.draining.store_connected = self.telemetry.store_connected
+            self._store = store
             self._started.callback(store.stop)
         self._started.callback(peers.stop)
+
+    def _is_store_connected(self) -> bool:
+        return self._store is not None and self._store.connected
 
     def _link_workers(self, worker: WorkerInfo) -> WorkerLinks:
         self._links = links = WorkerLinks(worker, self.views.answer)

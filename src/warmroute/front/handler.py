@@ -41,7 +41,13 @@ _ONE_MODEL = b"/v1/models/"
 
 class RequestHandler:
     def __init__(
-        self, settings: Settings, shared: Shared, readiness: Readiness, read_apis: frozenset[str]
+        self,
+        settings: Settings,
+        shared: Shared,
+        readiness: Readiness,
+        read_apis: frozenset[str],
+        keys: Keys | None,
+        stored: StoredObjects,
     ) -> None:
         self.routes = apis.table(settings.allow_route)
         self.budget = Budget(settings.max_buffered_bytes, settings.max_body_bytes)
@@ -52,9 +58,9 @@ class RequestHandler:
         # Set if there is a catalog of adapters.
         self.adapters: Adapters | None = None
         # None in a sidecar, whose gateway has already chosen the server.
-        self.stored: StoredObjects | None = None
+        self.stored: StoredObjects | None = stored
         # None if clients need no key.
-        self.keys = Keys(settings) if settings.requires_keys else None
+        self.keys = keys
         self.charges = Charges(shared.dispatcher.team_limits)
         self._permissions = Permissions(shared.dispatcher)
         self._shared, self._dispatcher, self._readiness = shared, shared.dispatcher, readiness

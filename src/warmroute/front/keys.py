@@ -26,8 +26,10 @@ NO_TEAM = Team("")
 class Keys:
     """It exists only if keys are required, so having none at the moment lets nobody in."""
 
-    def __init__(self, settings: Settings) -> None:
-        self.on_teams: Callable[[Teams], None] = lambda _: None
+    def __init__(
+        self, settings: Settings, on_teams: Callable[[Teams], None] = lambda _: None
+    ) -> None:
+        self._on_teams = on_teams
         self._settings = settings
         self._plain, self._teams = settings.api_keys, Teams()
         self._tasks: list[asyncio.Task[None]] = []
@@ -72,7 +74,7 @@ class Keys:
         log.info("teams in use: %d; their keys: %d", len(found.listed), len(found.by_key))
         self._teams = found
         self._index()
-        self.on_teams(found)
+        self._on_teams(found)
 
     def _check_last_team(self, found: Teams) -> None:
         key_edits.check_last_team(self._teams, found, str(self._settings.teams_file))

@@ -16,9 +16,14 @@ _NAMES_SHOWN = 8
 
 
 class Draining:
-    def __init__(self, fleet: Fleet, drains: Drains) -> None:
-        self.sharing: StateSync | None = None
-        self.store_connected: Callable[[], bool] | None = None
+    def __init__(
+        self,
+        fleet: Fleet,
+        drains: Drains,
+        sharing: StateSync | None,
+        store_connected: Callable[[], bool] | None,
+    ) -> None:
+        self.sharing, self.store_connected = sharing, store_connected
         self._fleet, self._drains = fleet, drains
 
     def absent(self) -> list[str]:

@@ -123,7 +123,10 @@ class Views:
         return {0: self.answer(question), **others}
 
     def _report(self) -> Report:
-        report, is_connected = self._reporter.take(monotonic()), self._telemetry.store_connected
+        report, is_connected = (
+            self._reporter.take(monotonic()),
+            self._telemetry.sources.store_connected,
+        )
         report.adapter_troubles = self.adapters.troubles() if self.adapters else {}
         report.store_connected = is_connected() if is_connected else None
         return report

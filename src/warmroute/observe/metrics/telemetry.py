@@ -3,6 +3,7 @@
 import asyncio
 from collections import Counter
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping
+from dataclasses import dataclass
 from importlib.metadata import version
 from itertools import chain
 from pathlib import Path
@@ -57,13 +58,27 @@ class WorkerMetrics(NamedTuple):
     rows: dict[str, list[series.Row]]
 
 
+@dataclass(kw_only=True)
+class Sources:
+    """What other parts of the router keep up to date, and the metrics only read."""
+
+    reloads: Counter[str]
+    # Watched files that are not in force as they stand: what each holds, and why not.
+    refused_files: Mapping[Path, tuple[str, str]]
+    # By source and extractor: pages of servers that did not come, or were not understood.
+    poll_errors: Counter[tuple[str, str]]
+    extract_errors: Counter[tuple[str, str]]
+    sharing: StateSync | None = None
+    store_connected: Callable[[], bool] | None = None
+
+
 class Telemetry:
-    def __init__(self, dispatcher: Dispatcher, pool_name: str, by_worker: bool) -> None:
+    def __init__(
+        self, dispatcher: Dispatcher, pool_name: str, by_worker: bool, sources: Sources
+    ) -> None:
+        self.sources = sources
         self._pool_name = pool_name or DEFAULT_POOL
         self._by_worker = by_worker
-        self.reloads: Counter[str] = Counter()
-        # Watched files that are not in force as they stand: what each holds, and why not.
-        self.refused_files: Mapping[Path, tuple[str, str]] = {}
         self.decision_seconds = series.Timings(series.STEP_SECONDS)
         self.retries = 0
         # The files that lines are written to, by name.
@@ -80,13 +95,8 @@ class Telemetry:
         self.stop_cuts = StopCuts()
         dispatcher.ledger.listen(self.stop_cuts)
         self._flows = flow.FlowMetrics(dispatcher, self._models, self._pool_name)
-        # By source and extractor: pages of servers that did not come, or were not understood.
-        self.poll_errors: Counter[tuple[str, str]] = Counter()
-        self.extract_errors: Counter[tuple[str, str]] = Counter()
         # A gateway's calls, by gRPC's name for how they ended.
         self.streams: Counter[str] = Counter()
-        self.sharing: StateSync | None = None
-        self.store_connected: Callable[[], bool] | None = None
         self._version = version("warmroute")
         self._process = ProcessCollector(registry=None)
 
@@ -114,9 +124,9 @@ class Telemetry:
         if rows := by_key(self.continuations):
             meaning = "Streams that were cut, by what became of them."
             found.append(counter("warmroute_continuations", meaning, ["outcome"], rows))
-        if rows := by_key(self.reloads):
+        if rows := by_key(self.sources.reloads):
             found.append(counter("warmroute_reloads", "Changes of config.", ["outcome"], rows))
-        if rows := by_key({what: 1 for what, _ in self.refused_files.values()}):
+        if rows := by_key({what: 1 for what, _ in self.sources.refused_files.values()}):
             meaning = "1 while a watched file is not in force as it stands."
             found.append(gauge("warmroute_file_refused", meaning, ["file"], rows))
         meaning = "Attempts that a server cut as it stopped."
@@ -124,11 +134,11 @@ class Telemetry:
         lost = {name: file.dropped for name, file in self.outputs.items()}
         rows = by_key(lost | {"log": dropped_log_lines()})
         found.append(counter("warmroute_dropped_lines", "Lines that were lost.", ["output"], rows))
-        if self.sharing:
-            peers = len(self.sharing.peers)
+        if self.sources.sharing:
+            peers = len(self.sources.sharing.peers)
             found.append(GaugeMetricFamily("warmroute_peers", "Other workers and replicas.", peers))
-        if self.store_connected:
-            state = self.store_connected()
+        if self.sources.store_connected:
+            state = self.sources.store_connected()
             found.append(GaugeMetricFamily("warmroute_store_connected", "1 or 0.", state))
         by_layout = {LAYOUT.name: self._models.rows()} | self._flows.rows() | self.scheduling.rows()
         by_layout[servers.LAYOUT.name] = self.servers.rows()
@@ -168,9 +178,9 @@ class Telemetry:
 
     def _errors(self) -> Iterator[Metric]:
         name, labels = PREFIX + "datalayer_%s_errors", ["source_type", "extractor_type"]
-        polls = [([source], count) for (source, _), count in self.poll_errors.items()]
+        polls = [([source], count) for (source, _), count in self.sources.poll_errors.items()]
         yield counter(name % "poll", "Pages that a server did not give.", labels[:1], polls)
-        extracts = self.extract_errors.items()
+        extracts = self.sources.extract_errors.items()
         yield counter(name % "extract", "Pages that were not understood.", labels, extracts)
         if rows := by_key(self.streams):
             yield counter(PREFIX + "extproc_streams", "A gateway's calls.", ["code"], rows)
