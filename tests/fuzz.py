@@ -15,8 +15,7 @@ import msgspec
 with atheris.instrument_imports(include=["warmroute"]):
     from tests import odd_peer
     from tests.extproc.wire import Wire, echo, frame
-    from warmroute.workload.rows import TraceError
-from warmroute.cluster.cipher import Cipher
+    from warmroute.cluster.cipher import Cipher
     from warmroute.config import ConfigError, adapters, document, teams
     from warmroute.core import Refusal, Request
     from warmroute.core.api.request import NOT_GIVEN
@@ -45,7 +44,7 @@ from warmroute.cluster.cipher import Cipher
     from warmroute.wire.splice import Splice
     from warmroute.workload import catalog, traces
     from warmroute.workload.reader import Options, read
-    from warmroute.workload.rows import Text
+    from warmroute.workload.rows import Text, TraceError
 
 FIXTURES = Path(__file__).parent / "fixtures"
 LOOP = asyncio.new_event_loop()
