@@ -29,7 +29,7 @@ async def exported(lab):
     router = await lab.router(*await lab.vllm(2), ttft_target_ms=60_000)
     telemetry = router.runtime.telemetry
     telemetry.sources.reloads["refused"], telemetry.sources.store_connected = 1, lambda: True
-    telemetry.refused_files = {"teams.yaml": ("teams", "is empty")}
+    telemetry.sources.refused_files = {"teams.yaml": ("teams", "is empty")}
     await router.post(PROMPT | {"model": "unknown"})
     stream = {"max_tokens": 4, "stream": True, "stream_options": {"include_usage": True}}
     for server in router.endpoints:  # Each answers enough to have a speed.
