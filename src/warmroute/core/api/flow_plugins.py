@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import ClassVar, NamedTuple
 
 from warmroute.core.api.plugin import Plugin
@@ -23,19 +24,17 @@ class QueuedRequest(NamedTuple):
     returning: bool = False
 
 
+@dataclass(slots=True, eq=False, repr=False)
 class Flow:
     """One tenant's waiting requests of one priority. It exists only while there are any."""
 
-    __slots__ = ("entries", "group", "priority", "size", "tenant")
-
-    def __init__(self, priority: int, tenant: str, group: str = "") -> None:
-        # The servers that they wait for, as in `Request.group`.
-        self.group = group
-        self.priority = priority
-        self.tenant = tenant
-        # Sorted: the first goes next.
-        self.entries: list[QueuedRequest] = []
-        self.size = 0
+    priority: int
+    tenant: str
+    # The servers that they wait for, as in `Request.group`.
+    group: str = ""
+    # Sorted: the first goes next.
+    entries: list[QueuedRequest] = field(default_factory=list)
+    size: int = 0
 
 
 class Detector(Plugin):

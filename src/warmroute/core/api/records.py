@@ -194,18 +194,16 @@ class Explains(Protocol):
     def explain(self, cycle: Cycle) -> Mapping[str, Mapping[str, object]]: ...
 
 
+@dataclass(slots=True, eq=False, repr=False)
 class ProfileResult:
     """Keeps the lists that plugins returned anyway, so an unread record costs next to nothing."""
 
-    __slots__ = ("filtered", "picker", "picks", "scored", "survivors", "totals")
-
-    def __init__(self, picker: Explains) -> None:
-        self.picker = picker
-        self.filtered: list[tuple[str, Sequence[Endpoint], Sequence[Endpoint]]] = []
-        self.survivors: Sequence[Endpoint] = ()
-        self.scored: list[tuple[str, float, Sequence[float]]] = []
-        self.totals: Sequence[float] = ()
-        self.picks: Sequence[Endpoint] = ()
+    picker: Explains
+    filtered: list[tuple[str, Sequence[Endpoint], Sequence[Endpoint]]] = field(default_factory=list)
+    survivors: Sequence[Endpoint] = ()
+    scored: list[tuple[str, float, Sequence[float]]] = field(default_factory=list)
+    totals: Sequence[float] = ()
+    picks: Sequence[Endpoint] = ()
 
     def record(self, cycle: Cycle) -> dict[str, Any]:
         names = [e.name for e in self.survivors]
@@ -224,59 +222,37 @@ class ProfileResult:
         }
 
 
+@dataclass(slots=True, eq=False, repr=False)
 class Cycle:
     """One attempt to place one request, and the record that it leaves."""
 
-    __slots__ = (
-        "cached_by_tier",
-        "candidates",
-        "data",
-        "encoders",
-        "first",
-        "hold",
-        "kv_source",
-        "may_split",
-        "must_split",
-        "now",
-        "peer",
-        "prefill",
-        "primary",
-        "primary_port",
-        "request",
-        "results",
-        "rng",
-    )
-
-    def __init__(
-        self, request: Request, candidates: Sequence[Endpoint], now: float, rng: Random
-    ) -> None:
-        self.request = request
-        # Every healthy endpoint that serves the model, before any filter.
-        self.candidates = candidates
-        self.now = now
-        self.rng = rng
-        # Scratch space, keyed by plugin.
-        self.data: dict[object, Any] = {}
-        # The `tiers` of a `CacheMatch`, for the record.
-        self.cached_by_tier: Mapping[str, Mapping[Endpoint, int]] | None = None
-        self.results: dict[str, ProfileResult] = {}
-        self.primary = ""
-        # False after a hold or a failure.
-        self.first = True
-        self.hold: Hold | None = None
-        # Servers that work on the prompt before the primary pick answers.
-        self.prefill: Endpoint | None = None
-        self.encoders: Sequence[Endpoint] = ()
-        # False if those would be ignored: the request generates nothing, or helpers have failed.
-        self.may_split = True
-        # True if a decode server cannot compute a prompt by itself.
-        self.must_split = False
-        # The pick of the stage chosen before this one, for plugins that go by distance.
-        self.peer: Endpoint | None = None
-        # With sidecars: the port on the pick's host that takes requests for all its ranks.
-        self.primary_port = 0
-        # With sidecars: a server from which to pull the cached start of the prompt.
-        self.kv_source: Endpoint | None = None
+    request: Request
+    # Every healthy endpoint that serves the model, before any filter.
+    candidates: Sequence[Endpoint]
+    now: float
+    rng: Random
+    # Scratch space, keyed by plugin.
+    data: dict[object, Any] = field(default_factory=dict)
+    # The `tiers` of a `CacheMatch`, for the record.
+    cached_by_tier: Mapping[str, Mapping[Endpoint, int]] | None = None
+    results: dict[str, ProfileResult] = field(default_factory=dict)
+    primary: str = ""
+    # False after a hold or a failure.
+    first: bool = True
+    hold: Hold | None = None
+    # Servers that work on the prompt before the primary pick answers.
+    prefill: Endpoint | None = None
+    encoders: Sequence[Endpoint] = ()
+    # False if those would be ignored: the request generates nothing, or helpers have failed.
+    may_split: bool = True
+    # True if a decode server cannot compute a prompt by itself.
+    must_split: bool = False
+    # The pick of the stage chosen before this one, for plugins that go by distance.
+    peer: Endpoint | None = None
+    # With sidecars: the port on the pick's host that takes requests for all its ranks.
+    primary_port: int = 0
+    # With sidecars: a server from which to pull the cached start of the prompt.
+    kv_source: Endpoint | None = None
 
     def record(self) -> dict[str, Any]:
         """What every filter dropped and every scorer gave, fit for JSON. It has no prompt text."""

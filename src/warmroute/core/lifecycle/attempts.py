@@ -5,6 +5,7 @@ servers'. If it fails on several and none answers, the request is the likelier c
 """
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 from warmroute.core.api.faults import Fault
 from warmroute.core.api.records import Endpoint, Leg, Outcome
@@ -19,33 +20,22 @@ from warmroute.core.scheduling import candidates
 MAX_ASKED_FOR_ROUTE = 16
 
 
+@dataclass(slots=True, eq=False, repr=False)
 class Attempts:
-    __slots__ = (
-        "_asked_in_vain",
-        "_crashes",
-        "_dispatcher",
-        "_excused",
-        "_outgrown",
-        "_request",
-        "_seen",
-        "tried",
-        "unsettled",
-    )
-
-    def __init__(self, dispatcher: Dispatcher, request: Request) -> None:
-        self.tried: tuple[Endpoint, ...] = ()
-        # Faults whose blame is still open.
-        self.unsettled: tuple[tuple[Endpoint, Fault], ...] = ()
-        self._dispatcher, self._request = dispatcher, request
-        self._seen: tuple[Leg, ...] = ()
-        # The latest leg whose 400 or 404 was nobody's fault.
-        self._excused: Leg | None = None
-        # Those that did not find a model that no server lists. They use up no retries.
-        self._asked_in_vain: tuple[Endpoint, ...] = ()
-        # The largest context limit that an engine has found too short.
-        self._outgrown = 0.0
-        # Sound servers that broke off before a first token, each with its restarts until then.
-        self._crashes: tuple[tuple[Endpoint, int], ...] = ()
+    _dispatcher: Dispatcher
+    _request: Request
+    tried: tuple[Endpoint, ...] = ()
+    # Faults whose blame is still open.
+    unsettled: tuple[tuple[Endpoint, Fault], ...] = ()
+    _seen: tuple[Leg, ...] = ()
+    # The latest leg whose 400 or 404 was nobody's fault.
+    _excused: Leg | None = None
+    # Those that did not find a model that no server lists. They use up no retries.
+    _asked_in_vain: tuple[Endpoint, ...] = ()
+    # The largest context limit that an engine has found too short.
+    _outgrown: float = 0.0
+    # Sound servers that broke off before a first token, each with its restarts until then.
+    _crashes: tuple[tuple[Endpoint, int], ...] = ()
 
     @property
     def has_retries_left(self) -> bool:

@@ -12,23 +12,20 @@ from __future__ import annotations
 from array import array
 from collections import OrderedDict
 from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
 from typing import Generic, TypeVar
 
 H = TypeVar("H", bound=Hashable)
 
 
+@dataclass(slots=True, eq=False, repr=False)
 class _Node(Generic[H]):
-    __slots__ = ("end", "hashes", "holders", "parent")
-
-    def __init__(
-        self, hashes: array[int], parent: _Node[H] | None, end: int, holders: dict[H, int]
-    ) -> None:
-        self.hashes = hashes
-        self.parent = parent
-        # Blocks from the start of the prompt to the end of this node.
-        self.end = end
-        # The stamp of each holder's latest write through this node.
-        self.holders = holders
+    hashes: array[int]
+    parent: _Node[H] | None
+    # Blocks from the start of the prompt to the end of this node.
+    end: int
+    # The stamp of each holder's latest write through this node.
+    holders: dict[H, int]
 
 
 class _Shelf(Generic[H]):
