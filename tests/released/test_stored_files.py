@@ -8,7 +8,7 @@ from click.testing import CliRunner
 
 from tests import processes
 from tests.released.served import FILES, PROMPT, keys
-from tests.released.write import BENCH, COMPARE, REPORTS, in_subprocess
+from tests.released.write import COMPARE, REPORTS, in_subprocess
 from warmroute.cli import main
 from warmroute.config import adapters, key_edits, load_file
 from warmroute.sim import spec_file
@@ -54,8 +54,12 @@ def test_objectives_file(running):
     assert (record["priority"], record["client_model"], record["model"]) == (7, "alias", "sql")
 
 
-def test_bench_report_opens_beside_a_new_one_that_has_all_its_keys(running, tmp_path):
-    in_subprocess("bench", running.plain.url, *BENCH, "--out", tmp_path / "new")
+def test_a_bench_config_runs_and_its_report_opens_beside_the_stored_one(running, tmp_path):
+    config = FILES / "bench-config.yaml"
+    in_subprocess("bench", running.plain.url, "-c", config, "--out", tmp_path / "new")
+    ran = yaml.safe_load((tmp_path / "new/config.yaml").read_text())
+    assert ran | {"server": None} == yaml.safe_load(config.read_text()) | {"server": None}
+
     old, new, page = FILES / "bench-report.json", tmp_path / "new/report.json", tmp_path / "page"
     assert set(keys("", stored(old))) - set(keys("", stored(new))) == set()
     warmroute("bench", "--diff", old, new, "--html", page)
@@ -68,14 +72,6 @@ def test_a_new_report_has_all_the_keys_of_the_stored_one(name, tmp_path, monkeyp
     monkeypatch.chdir(tmp_path)  # `tune` writes a config there.
     new = json.loads(warmroute(*REPORTS[name], "--max-requests", 300))
     assert set(keys("", stored(name))) - set(keys("", new)) == set()
-
-
-def test_bench_config(running, tmp_path):
-    flags = ["-c", FILES / "bench-config.yaml", "--out", tmp_path / "new"]
-    in_subprocess("bench", running.plain.url, *flags)
-    ran = yaml.safe_load((tmp_path / "new/config.yaml").read_text())
-    wanted = yaml.safe_load((FILES / "bench-config.yaml").read_text())
-    assert ran | {"server": None} == wanted | {"server": None}
 
 
 def test_engine_file_of_version_1():
