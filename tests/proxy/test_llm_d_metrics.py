@@ -43,7 +43,7 @@ async def test_an_empty_pool_shows_its_models_queue_so_that_it_can_be_scaled_fro
     router = await lab.router(server, config=GATED)
     labels = ("target_model_name", "inference_pool")
     assert await by(router, P + "flow_control_queue_size", *labels) == {"base warmroute": 0}
-    router.runtime.pools.stop()
+    router.runtime.connections.stop()
     router.fleet.remove(router.endpoints[0])
     assert await by(router, P + "flow_control_queue_size", *labels) == {"base warmroute": 0}
     await send(router, "default-flow")
@@ -161,7 +161,7 @@ async def test_pages_that_fail_are_counted_apart_from_those_not_understood(lab):
     server = await lab.scripted()
     server.pages["/metrics"] = reply(body=b"<html>")
     router = await lab.router(server)
-    await until(lambda: router.runtime.pools.read_errors.extracts.total())
+    await until(lambda: router.runtime.connections.read_errors.extracts.total())
     polls = await by(router, P + "datalayer_poll_errors_total", "source_type")
     extracts = await by(router, P + "datalayer_extract_errors_total", "extractor_type")
     assert polls["models-data-source"] > 0 == polls["metrics-data-source"]

@@ -199,7 +199,7 @@ async def test_a_quiet_server_is_scraped_without_waiting_for_its_interval(lab):
     server.pages["/metrics"] = page(1)
     router = await lab.router(server, refresh_metrics_interval=3600)
     await until(lambda: router.endpoints[0].scraped_at)
-    router.runtime.pools.hurry(router.endpoints[0])
+    router.runtime.connections.hurry(router.endpoints[0])
     await until(lambda: asked(server, "/metrics") >= 3)
 
 
@@ -211,7 +211,7 @@ async def test_work_that_only_another_worker_hears_is_a_sign_of_life(lab):
         return {1: monotonic()}
 
     views = router.runtime.views
-    views.ask_others, router.runtime.pools.heard_at = second_worker, views.heard_at
+    views.ask_others, router.runtime.connections.heard_at = second_worker, views.heard_at
     server.pages["/health"] = NO_ANSWER
     router.runtime.set_endpoints(from_urls([server.url]))
     await checks(server, 5)

@@ -44,7 +44,9 @@ async def test_a_client_that_leaves_between_two_stages_leaves_nothing_behind(lab
 
     def read_and_leave(*arguments):
         (client,) = router.proxy.connections
-        router.runtime.pools.outbox.turn.placing.add(lambda: left.append(client.exchange.cancel()))
+        router.runtime.connections.outbox.turn.placing.add(
+            lambda: left.append(client.exchange.cancel())
+        )
         return read(*arguments)
 
     monkeypatch.setattr(RequestHandler, "handle", read_and_leave)
@@ -59,7 +61,7 @@ async def test_a_client_that_leaves_between_two_stages_leaves_nothing_behind(lab
 @pytest.mark.parametrize("stage", ["reading", "placing", "finishing"])
 async def test_draining_does_not_cut_a_request_that_is_between_stages(lab, monkeypatch, stage):
     router = await lab.router(await lab.scripted())
-    waiting, add = getattr(router.runtime.pools.outbox.turn, stage), Stage.add
+    waiting, add = getattr(router.runtime.connections.outbox.turn, stage), Stage.add
 
     def add_and_drain(self, *work):
         add(self, *work)

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 def proxy(runtime: Runtime, tls: ssl.SSLContext | None = None) -> Proxy:
     settings = runtime.settings
     listener = Listener(settings.port, tls, runtime.worker.clients if runtime.worker else None)
-    return Proxy(listener, runtime.handler, runtime.pools, runtime.readiness, settings)
+    return Proxy(listener, runtime.handler, runtime.connections, runtime.readiness, settings)
 
 
 def sidecars(
@@ -23,7 +23,7 @@ def sidecars(
 ) -> list[Sidecar]:
     """One for each data-parallel rank."""
     picker.fleet = runtime.fleet
-    parts = runtime.handler, runtime.pools, runtime.readiness, runtime.settings
+    parts = runtime.handler, runtime.connections, runtime.readiness, runtime.settings
     return [Sidecar(Listener(port, tls), *parts) for port in ports]
 
 

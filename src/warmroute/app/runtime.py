@@ -13,8 +13,8 @@ from warmroute.app.queue_timer import QueueTimer
 from warmroute.app.reloading import Reloading
 from warmroute.backends.adapter_catalog import CatalogWatch
 from warmroute.backends.adapters import Adapters
+from warmroute.backends.connections import Connections
 from warmroute.backends.discovery import Discovery
-from warmroute.backends.pools import Pools
 from warmroute.backends.stored_search import StoredSearch
 from warmroute.backends.tokenizing import Tokenizing
 from warmroute.backends.watched_file import WatchedFiles
@@ -74,13 +74,13 @@ class Runtime:
         self.fleet.health.down_silence_seconds = settings.health_timeout
         dispatcher.demand.configure(settings.server_startup_time, settings.target_utilization)
         self.readiness = Readiness(self.fleet)
-        self.pools = Pools(config, settings, self.fleet, Outbox())
+        self.connections = Connections(config, settings, self.fleet, Outbox())
         self.drains = Drains(self.fleet)
-        self.pools.on_add.append(lambda endpoint, _: self.drains.joined(endpoint))
-        self._hurry: Callable[[Endpoint], None] = self.pools.hurry
+        self.connections.on_add.append(lambda endpoint, _: self.drains.joined(endpoint))
+        self._hurry: Callable[[Endpoint], None] = self.connections.hurry
         self.files = WatchedFiles(settings.max_config_bytes, worker.folder if worker else None)
         self.reloading = Reloading(
-            config, settings, self.files, self.pools.check_certificates, self._use
+            config, settings, self.files, self.connections.check_certificates, self._use
         )
 
         pool_name = settings.pool.name if settings.pool else ""
@@ -91,8 +91,8 @@ class Runtime:
         sources = Sources(
             reloads=self.reloading.outcomes,
             refused_files=self.files.refused,
-            poll_errors=self.pools.read_errors.polls,
-            extract_errors=self.pools.read_errors.extracts,
+            poll_errors=self.connections.read_errors.polls,
+            extract_errors=self.connections.read_errors.extracts,
             sharing=sharing,
             store_connected=store_connected,
         )
@@ -108,12 +108,12 @@ class Runtime:
         counts = settings.counts_tokens
         if counts:
             self.request_log.on_end.append(self.telemetry.usage.ended)
-        turn = self.pools.outbox.turn
+        turn = self.connections.outbox.turn
         shared = Shared(
             dispatcher, self.request_log, self.telemetry, turn, settings.name_endpoint, counts
         )
         keys = Keys(settings, self._set_teams) if settings.requires_keys else None
-        search = StoredSearch(dispatcher, self.pools.origins, settings.health_timeout)
+        search = StoredSearch(dispatcher, self.connections.origins, settings.health_timeout)
         stored = StoredObjects(search, keys, settings.backend_key)
         self.handler = RequestHandler(settings, shared, self.readiness, config.apis, keys, stored)
         self._leader: Leader | None = None
@@ -126,9 +126,9 @@ class Runtime:
 
     def start(self) -> None:
         """Raises ConfigError for a bad file, OSError for a bad certificate, and ValueError."""
-        self.pools.check_certificates(self.config)
+        self.connections.check_certificates(self.config)
         self._start_cache_knowledge()
-        self._started.callback(self.pools.stop)
+        self._started.callback(self.connections.stop)
         self._start_keys()
         self._start_sharing()
         self._start_adapters()
@@ -149,7 +149,7 @@ class Runtime:
         self._started.close()
 
     def set_endpoints(self, endpoints: Sequence[Endpoint]) -> None:
-        self.pools.set(endpoints)
+        self.connections.set(endpoints)
         self.readiness.synced = True
         if self._leader:
             self._leader.tell_endpoints()
@@ -159,7 +159,7 @@ class Runtime:
     def _use(self, config: Config) -> None:
         self.config, self.handler.read_apis = config, config.apis
         self.dispatcher.use(config.scheduler)
-        self.pools.use(config)
+        self.connections.use(config)
         self._fit_flow_control()
         self.telemetry.follow_config()
         if self._peers:
@@ -202,7 +202,7 @@ class Runtime:
             request_log.on_end.append(recorder.ended)
             self._started.callback(recorder.close)
         if settings.otlp_endpoint:
-            spans = Spans(self.pools.origin(settings.otlp_endpoint), settings.tracing)
+            spans = Spans(self.connections.origin(settings.otlp_endpoint), settings.tracing)
             self.dispatcher.ledger.listen(spans)
             request_log.on_start.append(spans.started)
             request_log.on_end.append(spans.ended)
@@ -237,48 +237,48 @@ class Runtime:
     def _link_workers(self, worker: WorkerInfo) -> WorkerLinks:
         self._links = links = WorkerLinks(worker, self.views.answer)
         self._started.callback(links.stop)
-        self.views.ask_others, self.pools.heard_at = links.ask, self.views.heard_at
+        self.views.ask_others, self.connections.heard_at = links.ask, self.views.heard_at
         hand_on_drains(links, self.drains)
         if worker.leads:
-            self._leader = Leader(links, self.dispatcher, self.readiness, self.pools.hurry)
+            self._leader = Leader(links, self.dispatcher, self.readiness, self.connections.hurry)
         else:
             self._hurry = Follower(links, self.dispatcher, self.set_endpoints).hurry
-        self.pools.findings = self._leader
+        self.connections.findings = self._leader
         return links
 
     def _start_adapters(self) -> None:
         settings = self.settings
         if not (settings.adapters_dir or settings.adapters_file):
             return
-        self.handler.adapters = adapters = Adapters(self.dispatcher, self.pools, settings)
+        self.handler.adapters = adapters = Adapters(self.dispatcher, self.connections, settings)
         self._started.callback(adapters.stop)
         self.views.adapters = report = AdapterReport(adapters.controller, lambda: adapters.catalog)
         self.request_log.on_end.append(report.count)
         use = adapters.use
         if self._links:
-            sync = CatalogSync(self._links, self.fleet, adapters.use, self.pools.relist)
-            use, adapters.relist = sync.use, self.pools.relist if self.leads else sync.relist
+            sync = CatalogSync(self._links, self.fleet, adapters.use, self.connections.relist)
+            use, adapters.relist = sync.use, self.connections.relist if self.leads else sync.relist
         if self.leads:
             watch = CatalogWatch(settings, use)
             self._started.callback(watch.stop)
             watch.start(self.files)
 
     def _start_cache_knowledge(self) -> None:
-        needs, pools = self.config.needs, self.pools
+        needs, connections = self.config.needs, self.connections
         for producer in needs.kv_events:
             from warmroute.backends.kv_subscriber import Subscriber  # pyzmq is optional.
 
             subscriber = Subscriber(producer, self.settings)
-            pools.on_add.append(subscriber.add)
-            pools.on_remove.append(subscriber.remove)
+            connections.on_add.append(subscriber.add)
+            connections.on_remove.append(subscriber.remove)
             self._started.callback(subscriber.stop)
         if params := needs.tokenizer:
-            origin = pools.origin(from_url(params.engine.url).url) if params.engine else None
+            origin = connections.origin(from_url(params.engine.url).url) if params.engine else None
             lines = self.settings.backend_lines
-            tokenizing = Tokenizing(params, origin, self.fleet, pools.origins, lines)
+            tokenizing = Tokenizing(params, origin, self.fleet, connections.origins, lines)
             self.handler.tokenizing = tokenizing
             self.telemetry.tokenizations = tokenizing.outcomes
-            pools.on_remove.append(tokenizing.forget)
+            connections.on_remove.append(tokenizing.forget)
             self._started.callback(tokenizing.stop)
 
     async def _watch_for_silence(self) -> None:
@@ -326,6 +326,6 @@ class Runtime:
             if self.leads:
                 self.telemetry.servers.log_changes()
             self.fleet.expire_metrics(now - stale_after)
-            self.pools.close_idle(now - IDLE_SECONDS)
+            self.connections.close_idle(now - IDLE_SECONDS)
             if (tokenizing := self.handler.tokenizing) and tokenizing.origin:
                 tokenizing.origin.close_idle(now - IDLE_SECONDS)

@@ -11,7 +11,7 @@ from time import monotonic
 from warmroute.backends import adapter_snapshots
 from warmroute.backends.adapter_folder import holds
 from warmroute.backends.adapter_snapshots import Changed, Snapshots, is_snapshot
-from warmroute.backends.pools import Pools
+from warmroute.backends.connections import Connections
 from warmroute.config.adapters import MAX_ADAPTERS, Catalog
 from warmroute.config.settings import Settings
 from warmroute.core import Endpoint, Refusal, Request
@@ -36,13 +36,15 @@ REMOVE_AGAIN_SECONDS = 2.0
 
 
 class Adapters:
-    def __init__(self, dispatcher: Dispatcher, pools: Pools, settings: Settings) -> None:
+    def __init__(
+        self, dispatcher: Dispatcher, connections: Connections, settings: Settings
+    ) -> None:
         self.controller = Controller(dispatcher.fleet, dispatcher.admission, self._send)
         dispatcher.adapters = self.controller
         self.catalog = Catalog()
         # Has a server's list of models read. With several workers, it asks the one that does so.
-        self.relist: Callable[[Endpoint], None] = pools.relist
-        self._fleet, self._pools = dispatcher.fleet, pools
+        self.relist: Callable[[Endpoint], None] = connections.relist
+        self._fleet, self._connections = dispatcher.fleet, connections
         self._lines = settings.backend_lines + b"content-type: application/json\r\n"
         # The folder's adapters, by name.
         self._folders: dict[str, Entry] = {}
@@ -265,7 +267,7 @@ class Adapters:
     async def _call(
         self, action: Action, endpoint: Endpoint, name: str, path: str = ""
     ) -> tuple[Result, str]:
-        routes, origin = dialect_at(endpoint).adapters, self._pools.origins.get(endpoint)
+        routes, origin = dialect_at(endpoint).adapters, self._connections.origins.get(endpoint)
         if origin is None:
             return Result.UNREACHABLE, "it has left"
         if routes is None and endpoint.models is None:
@@ -276,7 +278,7 @@ class Adapters:
         try:
             status, answer = await fetch(origin, route, self._lines, COMMAND_TIMEOUT_SECONDS, body)
         except FetchError as error:
-            self._pools.report(endpoint, error.failure)
+            self._connections.report(endpoint, error.failure)
             return Result.UNREACHABLE, f"it {error}"
         return adapter_calls.judge(routes, action, status, answer)
 

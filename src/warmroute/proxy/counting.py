@@ -4,7 +4,7 @@ import asyncio
 
 import msgspec
 
-from warmroute.backends.pools import Pools
+from warmroute.backends.connections import Connections
 from warmroute.core import Endpoint
 from warmroute.core.api.faults import Fault
 from warmroute.front.resume import ServerDeclined
@@ -14,7 +14,7 @@ from warmroute.wire.engines import dialect_of
 
 
 async def tokenize(
-    pools: Pools,
+    connections: Connections,
     lines: bytes,
     timeout: float,
     endpoint: Endpoint,
@@ -27,7 +27,7 @@ async def tokenize(
     engine = endpoint.metrics.engine
     if engine and not dialect_of(engine).continues_streams:
         raise ServerDeclined("the next server's engine is not known to do that safely")
-    if (origin := pools.origins.get(endpoint)) is None:
+    if (origin := connections.origins.get(endpoint)) is None:
         raise FetchError(Fault.UNREACHABLE)
 
     async def post(target: bytes, question: bytes) -> tuple[int, bytes]:

@@ -5,7 +5,7 @@ import logging
 from functools import partial
 from time import monotonic
 
-from warmroute.backends.pools import Pools
+from warmroute.backends.connections import Connections
 from warmroute.config.settings import Settings
 from warmroute.core import Cycle, Leg, Refusal
 from warmroute.core.api.faults import Fault
@@ -36,6 +36,7 @@ class Exchange:
     __slots__ = (
         "_client",
         "_coalescer",
+        "_connections",
         "_cycle",
         "_head_sent",
         "_heard_at_tick",
@@ -44,7 +45,6 @@ class Exchange:
         "_keeping_alive",
         "_paused",
         "_planning",
-        "_pools",
         "_refused",
         "_replay_memory",
         "_response",
@@ -62,14 +62,14 @@ class Exchange:
         self,
         client: ClientConnection,
         incoming: Incoming,
-        pools: Pools,
+        connections: Connections,
         settings: Settings,
         replay_memory: MemoryBudget | None,
         coalescer: ReadCoalescer | None,
     ) -> None:
         self._client = client
         self._incoming = incoming
-        self._pools = pools
+        self._connections = connections
         self._settings = settings
         self._replay_memory = replay_memory
         self._coalescer = coalescer
@@ -132,7 +132,7 @@ class Exchange:
             return
         if (cycle.prefill or cycle.encoders) and not (self._split or self._has_sidecars):
             self._split = SplitAttempt(
-                self._routed, self._incoming, self._pools, self._settings, cycle.rng
+                self._routed, self._incoming, self._connections, self._settings, cycle.rng
             )
         split = self._split
         if split is None:
@@ -193,7 +193,7 @@ class Exchange:
 
     def on_failure(self, failure: Failure) -> None:
         self._upstream = None
-        self._pools.report(self._routed.leg.endpoint, failure)
+        self._connections.report(self._routed.leg.endpoint, failure)
         if (end := self._response.lost(failure)) is not None:
             self._client.write(end, True)
 
@@ -212,7 +212,7 @@ class Exchange:
         """The server that is to write the rest of the answer counts its tokens first."""
         response = self._response
         lines = headers.forwarded(self._incoming.headers)
-        ask = partial(counting.tokenize, self._pools, lines, self._settings.response_timeout)
+        ask = partial(counting.tokenize, self._connections, lines, self._settings.response_timeout)
         step: Next | bytes | FetchError | CannotContinue
         try:
             step = await resumption.plan(ask)
@@ -239,7 +239,7 @@ class Exchange:
 
     def _send_decode(self, leg: Leg, lines: bytes, data: Body) -> None:
         incoming, cycle = self._incoming, leg.cycle
-        origin = self._pools.origins.get(leg.endpoint)
+        origin = self._connections.origins.get(leg.endpoint)
         if origin is None:  # It left while its helpers worked.
             asyncio.get_running_loop().call_soon(self._fail_if_open, leg)
             return
@@ -247,7 +247,7 @@ class Exchange:
         if (helped or cycle.primary_port) and self._has_sidecars:
             lines += headers.lines(headers.for_sidecar(leg))
             if cycle.primary_port:
-                origin = self._pools.origin_on_port(leg.endpoint, cycle.primary_port)
+                origin = self._connections.origin_on_port(leg.endpoint, cycle.primary_port)
         if self._routed.api is INVOCATIONS:
             lines += headers.lines(self._routed.model_header(leg))
         lines = b"%b%bcontent-length: %d\r\n" % (
@@ -282,7 +282,7 @@ class Exchange:
             # By then `reply` may be carrying another request.
             lines = self._head_lines(reply, by_name, headers.lines(added) if added else b"")
             finish = partial(self._send_whole, reply.status, lines, opening)
-            self._pools.outbox.turn.finishing.add(finish, self._client.transport.abort)
+            self._connections.outbox.turn.finishing.add(finish, self._client.transport.abort)
             return
         if self._coalescer and not done:
             leg.read_interval = self._settings.relay_interval

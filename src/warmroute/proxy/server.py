@@ -7,7 +7,7 @@ import ssl
 from time import monotonic
 from typing import Any, NamedTuple
 
-from warmroute.backends.pools import Pools
+from warmroute.backends.connections import Connections
 from warmroute.config.settings import Settings
 from warmroute.core import Refusal
 from warmroute.core.fleet.readiness import Readiness
@@ -40,7 +40,7 @@ class Proxy:
         self,
         listener: Listener,
         handler: RequestHandler,
-        pools: Pools,
+        connections: Connections,
         readiness: Readiness,
         settings: Settings,
     ) -> None:
@@ -48,7 +48,7 @@ class Proxy:
         self.connections: set[ClientConnection] = set()
         continues = settings.continue_streams and self.can_continue_streams
         self.replay_memory = MemoryBudget(settings.max_continuation_bytes) if continues else None
-        self._listener, self._handler, self._pools = listener, handler, pools
+        self._listener, self._handler, self._backends = listener, handler, connections
         self._readiness, self._settings = readiness, settings
         self._coalescer = (
             ReadCoalescer(settings.relay_interval) if settings.relay_interval else None
@@ -121,7 +121,12 @@ class Proxy:
                 client.answer(200, page)
                 return
             exchange = Exchange(
-                client, incoming, self._pools, self._settings, self.replay_memory, self._coalescer
+                client,
+                incoming,
+                self._backends,
+                self._settings,
+                self.replay_memory,
+                self._coalescer,
             )
             method, target, given = incoming.method, incoming.target, incoming.headers
             handler.handle(api, method, target, given, incoming.body, incoming.team, exchange)
@@ -147,7 +152,7 @@ class Proxy:
             Reader(most, self._handler.budget, self.needs_body, self._note_refusal),
             self.handle,
             self.connections,
-            self._pools.outbox,
+            self._backends.outbox,
             self._readiness,
         )
 

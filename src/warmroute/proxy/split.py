@@ -10,7 +10,7 @@ from random import Random
 import msgspec
 
 from warmroute.backends import server_info
-from warmroute.backends.pools import Pools
+from warmroute.backends.connections import Connections
 from warmroute.config.settings import Settings
 from warmroute.core import Leg, Outcome, Usage
 from warmroute.core.api.records import NO_USAGE
@@ -40,13 +40,13 @@ class SplitAttempt:
         self,
         routed: RoutedRequest,
         incoming: Incoming,
-        pools: Pools,
+        connections: Connections,
         settings: Settings,
         rng: Random,
     ) -> None:
         # What the prefill server had cached, once it has said.
         self.cached_tokens: int | None = None
-        self._pools, self._settings, self._rng = pools, settings, rng
+        self._connections, self._settings, self._rng = connections, settings, rng
         self._routed = routed
         self._incoming = incoming
         self._api = routed.api
@@ -155,7 +155,7 @@ class SplitAttempt:
         state = leg.endpoint.state
         if Prefiller not in state:
             url = f"http://{leg.endpoint.host}:{port}"
-            origin = self._pools.origin(url)
+            origin = self._connections.origin(url)
             try:
                 _, answer = await fetch(origin, b"/query", b"", self._settings.health_timeout)
                 state[Prefiller] = connectors.mooncake_engines(answer)
@@ -175,7 +175,7 @@ class SplitAttempt:
                 self._origin(leg), self._incoming.target, lines, timeout, data
             )
         except FetchError as error:
-            self._pools.report(leg.endpoint, error.failure)
+            self._connections.report(leg.endpoint, error.failure)
             leg.fault = error.failure
             raise _Failed(Outcome.BROKEN if error.failure.sent else Outcome.UNSENT) from None
         if status >= 300:
@@ -187,9 +187,9 @@ class SplitAttempt:
         return answer
 
     def _origin(self, leg: Leg) -> Origin:
-        if leg.endpoint not in self._pools.origins:  # It left while an earlier stage ran.
+        if leg.endpoint not in self._connections.origins:  # It left while an earlier stage ran.
             raise _Failed(Outcome.UNSENT)
-        return self._pools.origins[leg.endpoint]
+        return self._connections.origins[leg.endpoint]
 
     def _with_encodings(self) -> Fields:
         return (

@@ -25,7 +25,7 @@ def _layout(server: Server) -> list[tuple[str, int | None]]:
     return [(endpoint.url, endpoint.rank) for endpoint in server.endpoints]
 
 
-class Pools:
+class Connections:
     def __init__(self, config: Config, settings: Settings, fleet: Fleet, outbox: Outbox) -> None:
         # The ranks of a server share one.
         self.origins: dict[Endpoint, Origin] = {}
@@ -39,8 +39,8 @@ class Pools:
         self._config, self._settings, self._fleet = config, settings, fleet
         self.outbox = outbox
         self._monitors: dict[Server, Monitor] = {}
-        # Every pool that leads to each server, by URL or by the page that it is for.
-        self._pools: dict[Server, dict[str, Origin]] = {}
+        # Every origin that leads to each server, by URL or by the page that it is for.
+        self._all_origins: dict[Server, dict[str, Origin]] = {}
         self._contexts: dict[Page, ssl.SSLContext] = {}
 
     def check_certificates(self, config: Config) -> None:
@@ -85,7 +85,7 @@ class Pools:
     def stop(self) -> None:
         for server in servers_of(self.origins).values():
             self._disconnect(server)
-        for server in list(self._pools):
+        for server in list(self._all_origins):
             self._close(server)
 
     def hurry(self, endpoint: Endpoint) -> None:
@@ -97,11 +97,11 @@ class Pools:
             monitor.relist()
 
     def close_idle(self, before: float) -> None:
-        for server in list(self._pools):
+        for server in list(self._all_origins):
             if server.endpoints[0] not in self.origins and not server.in_flight:
                 self._close(server)
-        for pools in self._pools.values():
-            for origin in pools.values():
+        for origins in self._all_origins.values():
+            for origin in origins.values():
                 origin.close_idle(before)
 
     def report(self, endpoint: Endpoint, failure: Failure) -> None:
@@ -116,16 +116,16 @@ class Pools:
 
     def origin_on_port(self, endpoint: Endpoint, port: int) -> Origin:
         """Another port of the endpoint's host."""
-        url, pools = urlsplit(endpoint.url), self._pools[endpoint.server]
+        url, origins = urlsplit(endpoint.url), self._all_origins[endpoint.server]
         other = url._replace(netloc=f"{endpoint.host}:{port}").geturl()
-        if other not in pools:
-            pools[other] = self.origin(other)
-        return pools[other]
+        if other not in origins:
+            origins[other] = self.origin(other)
+        return origins[other]
 
     def _add(self, server: Server) -> None:
         origin = self.origin(server.url)
         origin.tls = self._request_tls(server.url)
-        self._pools[server] = {server.url: origin}
+        self._all_origins[server] = {server.url: origin}
         if self.findings:
             self._monitors[server] = self._monitor(server, self.findings)
         for endpoint in server.endpoints:
@@ -144,7 +144,7 @@ class Pools:
         models = config.models_source
         interval = models.interval or 2 * settings.health_interval
         listing = self._page(server, models, models.path, interval)
-        origin = self._pools[server][server.url]
+        origin = self._all_origins[server][server.url]
         return Monitor(
             server, origin, scrape, listing, findings, settings, self.heard_at, self.read_errors
         )
@@ -161,18 +161,18 @@ class Pools:
     def _close(self, server: Server) -> None:
         if monitor := self._monitors.pop(server, None):
             monitor.stop()
-        for origin in self._pools.pop(server).values():
+        for origin in self._all_origins.pop(server).values():
             origin.close()
 
     def _page(self, server: Server, page: Page, path: str, interval: float) -> Scrape:
-        url, pools = urlsplit(server.url), self._pools[server]
-        scheme, origin = page.scheme or url.scheme, pools[server.url]
+        url, origins = urlsplit(server.url), self._all_origins[server]
+        scheme, origin = page.scheme or url.scheme, origins[server.url]
         base_url = f"{scheme}://{server.endpoints[0].host}:{page.port or url.port}{url.path}"
         if "https" in (scheme, url.scheme) or page.port:
             origin = self.origin(base_url, page)
-            if replaced := pools.get(key := type(page).__qualname__):
+            if replaced := origins.get(key := type(page).__qualname__):
                 replaced.close()
-            pools[key] = origin
+            origins[key] = origin
         return Scrape(origin, base_url, path.encode(), interval)
 
     def _request_tls(self, base_url: str) -> ssl.SSLContext | None:
