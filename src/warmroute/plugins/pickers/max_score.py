@@ -1,16 +1,11 @@
 from collections.abc import Sequence
 
-from warmroute.core import Cycle, Endpoint, Picker
-from warmroute.plugins.pickers.params import PickerParams
+from warmroute.core import Cycle, Endpoint
+from warmroute.plugins.pickers.base import PicksSeveral
 
 
-class MaxScore(Picker, type="max-score-picker"):
+class MaxScore(PicksSeveral, type="max-score-picker"):
     """The highest total; ties are broken at random."""
-
-    class Params(PickerParams):
-        pass
-
-    params: Params
 
     def pick(
         self, cycle: Cycle, endpoints: Sequence[Endpoint], totals: Sequence[float]

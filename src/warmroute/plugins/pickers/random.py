@@ -1,16 +1,11 @@
 from collections.abc import Sequence
 
-from warmroute.core import Cycle, Endpoint, Picker
-from warmroute.plugins.pickers.params import PickerParams
+from warmroute.core import Cycle, Endpoint
+from warmroute.plugins.pickers.base import PicksSeveral
 
 
-class Random(Picker, type="random-picker"):
+class Random(PicksSeveral, type="random-picker"):
     """Any server, whatever its total."""
-
-    class Params(PickerParams):
-        pass
-
-    params: Params
 
     def pick(
         self, cycle: Cycle, endpoints: Sequence[Endpoint], totals: Sequence[float]

@@ -1,16 +1,11 @@
 from collections.abc import Sequence
 
-from warmroute.core import Cycle, Endpoint, Picker
-from warmroute.plugins.pickers.params import PickerParams
+from warmroute.core import Cycle, Endpoint
+from warmroute.plugins.pickers.base import PicksSeveral
 
 
-class WeightedRandom(Picker, type="weighted-random-picker"):
+class WeightedRandom(PicksSeveral, type="weighted-random-picker"):
     """A server's chance is in proportion to its total. Totals of 0 or less come last."""
-
-    class Params(PickerParams):
-        pass
-
-    params: Params
 
     def pick(
         self, cycle: Cycle, endpoints: Sequence[Endpoint], totals: Sequence[float]
