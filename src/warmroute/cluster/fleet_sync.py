@@ -1,22 +1,17 @@
 """Keeps every worker's fleet the same as the leader's, which alone watches the servers."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVarTuple
 
 from warmroute.cluster.messages import (
     CatalogFound,
     DrainOrders,
-    Ejected,
     EndpointsFound,
     Finding,
     FoundQuiet,
-    KeyNeeded,
     ModelsChanged,
-    ModelsListed,
     News,
     ObjectivesFound,
-    PassedCheck,
-    Scraped,
     ServerKey,
     key_of,
 )
@@ -28,6 +23,8 @@ from warmroute.core.fleet.drains import Drains
 from warmroute.core.fleet.fleet import Fleet
 from warmroute.core.fleet.readiness import Readiness
 from warmroute.core.lifecycle.dispatcher import Dispatcher
+
+Arguments = TypeVarTuple("Arguments")
 
 
 def hand_on_drains(links: WorkerLinks, drains: Drains) -> None:
@@ -103,22 +100,22 @@ class Leader:
         self._links.tell(ObjectivesFound(self._dispatcher.objectives), to)
 
     def passed_check(self, endpoint: Endpoint, now: float) -> None:
-        self._everywhere(endpoint, PassedCheck(key_of(endpoint), now))
+        self._everywhere(endpoint, _finding(Fleet.passed_check, endpoint, now))
 
     def eject(self, endpoint: Endpoint, trouble: str, cache_lost: bool = False) -> None:
-        self._everywhere(endpoint, Ejected(key_of(endpoint), trouble, cache_lost))
+        self._everywhere(endpoint, _finding(Fleet.eject, endpoint, trouble, cache_lost))
 
     def set_models(self, endpoint: Endpoint, models: Mapping[str, Mapping[str, Any]]) -> None:
-        self._everywhere(endpoint, ModelsListed(key_of(endpoint), models))
+        self._everywhere(endpoint, _finding(Fleet.set_models, endpoint, models))
 
     def set_needs_key(self, endpoint: Endpoint, needs_key: bool) -> None:
-        self._everywhere(endpoint, KeyNeeded(key_of(endpoint), needs_key))
+        self._everywhere(endpoint, _finding(Fleet.set_needs_key, endpoint, needs_key))
 
     def observe(self, endpoint: Endpoint, metrics: Metrics, now: float, due_at: float) -> None:
-        self._everywhere(endpoint, Scraped(key_of(endpoint), metrics, now, due_at))
+        self._everywhere(endpoint, _finding(Fleet.observe, endpoint, metrics, now, due_at))
 
     def _everywhere(self, endpoint: Endpoint, finding: Finding) -> None:
-        _apply(finding, endpoint, self._fleet)
+        finding.method(self._fleet, endpoint, *finding.arguments)
         self._links.tell(finding)
 
     def _hear(self, news: News) -> None:
@@ -132,17 +129,17 @@ class Leader:
             self.tell_endpoints(number)
         for e in self._fleet.endpoints.values():
             if e.models is not None:
-                self._links.tell(ModelsListed(key_of(e), e.models), number)
+                self._links.tell(_finding(Fleet.set_models, e, e.models), number)
             if e.needs_key is not None:
-                self._links.tell(KeyNeeded(key_of(e), e.needs_key), number)
+                self._links.tell(_finding(Fleet.set_needs_key, e, e.needs_key), number)
             if e.scraped_at is not None:
                 self._links.tell(
-                    Scraped(key_of(e), e.metrics, e.scraped_at, e.scrape_due_at), number
+                    _finding(Fleet.observe, e, e.metrics, e.scraped_at, e.scrape_due_at), number
                 )
             if e.health.down_because:
-                self._links.tell(Ejected(key_of(e), e.health.down_because, False), number)
+                self._links.tell(_finding(Fleet.eject, e, e.health.down_because, False), number)
             elif e.health.checked and not e.health.ejected_because:
-                self._links.tell(PassedCheck(key_of(e), e.ready_at), number)
+                self._links.tell(_finding(Fleet.passed_check, e, e.ready_at), number)
 
 
 class Follower:
@@ -165,7 +162,7 @@ class Follower:
         elif isinstance(news, ObjectivesFound):
             self._dispatcher.objectives = news.objectives
         elif isinstance(news, Finding) and (endpoint := _find(news.server, fleet)):
-            _apply(news, endpoint, fleet)
+            news.method(fleet, endpoint, *news.arguments)
 
 
 def _find(server: ServerKey, fleet: Fleet) -> Endpoint | None:
@@ -173,15 +170,9 @@ def _find(server: ServerKey, fleet: Fleet) -> Endpoint | None:
     return next((each for each in possible if each and key_of(each) == server), None)
 
 
-def _apply(finding: Finding, endpoint: Endpoint, fleet: Fleet) -> None:
-    match finding:
-        case PassedCheck():
-            fleet.passed_check(endpoint, finding.at)
-        case Ejected():
-            fleet.eject(endpoint, finding.trouble, finding.cache_lost)
-        case ModelsListed():
-            fleet.set_models(endpoint, finding.models)
-        case KeyNeeded():
-            fleet.set_needs_key(endpoint, finding.needs_key)
-        case Scraped():
-            fleet.observe(endpoint, finding.metrics, finding.at, finding.next_due_at)
+def _finding(
+    method: Callable[[Fleet, Endpoint, *Arguments], None],
+    endpoint: Endpoint,
+    *arguments: *Arguments,
+) -> Finding:
+    return Finding(key_of(endpoint), method, arguments)

@@ -1,11 +1,10 @@
 """What the workers of one machine tell each other. They run one release, so none has a version."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from warmroute.config.adapters import Catalog
-from warmroute.core import Endpoint, Metrics
+from warmroute.core import Endpoint
 from warmroute.core.admission.objectives import Objectives
 from warmroute.core.api.health_state import State
 from warmroute.core.fleet.drains import Order
@@ -62,36 +61,13 @@ class FoundQuiet:
 
 
 @dataclass(frozen=True)
-class PassedCheck:
+class Finding:
+    """What the leader has learned about one server, as a call for each worker's fleet."""
+
     server: ServerKey
-    at: float
-
-
-@dataclass(frozen=True)
-class Ejected:
-    server: ServerKey
-    trouble: str
-    cache_lost: bool
-
-
-@dataclass(frozen=True)
-class ModelsListed:
-    server: ServerKey
-    models: Mapping[str, Mapping[str, Any]]
-
-
-@dataclass(frozen=True)
-class KeyNeeded:
-    server: ServerKey
-    needs_key: bool
-
-
-@dataclass(frozen=True)
-class Scraped:
-    server: ServerKey
-    metrics: Metrics
-    at: float
-    next_due_at: float
+    # A method of `Fleet`, which is pickled by its name, and what follows the endpoint in the call.
+    method: Callable[..., None]
+    arguments: tuple[object, ...]
 
 
 @dataclass(frozen=True)
@@ -106,8 +82,6 @@ class Answered:
     answer: object
 
 
-# What the leader has learned about one server.
-Finding = PassedCheck | Ejected | ModelsListed | KeyNeeded | Scraped
 News = (
     LedgerEvents
     | EndpointsFound
