@@ -285,7 +285,7 @@ class Runtime:
         while True:
             try:
                 self.fleet.tick(monotonic())
-                for endpoint in (*self.fleet.endpoints.values(), *self.fleet.leaving):
+                for endpoint in self.fleet.known:
                     if endpoint.health.quiet:
                         self._hurry(endpoint)
             except Exception:

@@ -242,7 +242,7 @@ class Controller:
     def _measure_demand(self, now: float) -> None:
         """From the ledger's open legs, because those include the requests of peers."""
         versions, seen = self._catalog.versions, Counter[Version]()
-        for endpoint in (*self._fleet.endpoints.values(), *self._fleet.leaving):
+        for endpoint in self._fleet.known:
             for leg in endpoint.legs:
                 if version := versions.get(leg.cycle.request.adapter):
                     seen[version] += leg.stage == "decode"

@@ -203,6 +203,11 @@ class Fleet:
         self._leaving = [endpoint for endpoint in self._leaving if endpoint.legs]
         return self._leaving
 
+    @property
+    def known(self) -> list[Endpoint]:
+        """The listed endpoints, and then those that are leaving."""
+        return [*self.endpoints.values(), *self.leaving]
+
     def tick(self, now: float) -> None:
         """Call it every `health.TICK_SECONDS`."""
         self.health.tick(now, self.leaving)

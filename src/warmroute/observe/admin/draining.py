@@ -45,7 +45,7 @@ class Draining:
     def progress(self, name: str) -> Facts:
         """Raises Refusal."""
         key = self._find(name)
-        found = [each for each in self._known() if each.server.id == key]
+        found = [each for each in self._fleet.known if each.server.id == key]
         counts = [n for e in found for n in (e.metrics.running, e.metrics.waiting) if n is not None]
         order, peers = self._drains.orders.get(key), self.sharing.peers if self.sharing else {}
         return {
@@ -58,11 +58,8 @@ class Draining:
             "store_connected": self.store_connected() if self.store_connected else None,
         }
 
-    def _known(self) -> list[Endpoint]:
-        return [*self._fleet.endpoints.values(), *self._fleet.leaving]
-
     def _find(self, name: str) -> str:
-        listed = list(servers_of(self._known()))
+        listed = list(servers_of(self._fleet.known))
         if name in listed or name in self._drains.orders:
             return name
         for keys in (listed, self._drains.orders):
@@ -72,7 +69,7 @@ class Draining:
             if found:
                 message = f'Several servers are named "{name}". Say which: {", ".join(found)}.'
                 raise Refusal(409, "ambiguous_server", message)
-        names = [each.name for each in servers_of(self._known()).values()]
+        names = [each.name for each in servers_of(self._fleet.known).values()]
         shown = ", ".join(names[:_NAMES_SHOWN]) or "none"
         more = ", and more in /debug/endpoints" * (len(names) > _NAMES_SHOWN)
         message = f'No server is named "{name}". The router has {shown}{more}.'

@@ -93,7 +93,7 @@ class Views:
         return max(times.values())
 
     def endpoints(self) -> list[Facts]:
-        return [self._endpoint(each) for each in self._servers()]
+        return [self._endpoint(each) for each in self._dispatcher.fleet.known]
 
     def answer(self, question: Question) -> object:
         match question:
@@ -110,12 +110,9 @@ class Views:
             case AskDecision(request_id):
                 return self._request_log.find(request_id)
             case AskHeard(endpoint_id):
-                times = (each.health.heard_at for each in self._servers() if each.id == endpoint_id)
+                known = self._dispatcher.fleet.known
+                times = (each.health.heard_at for each in known if each.id == endpoint_id)
                 return max(times, default=-math.inf)
-
-    def _servers(self) -> list[Endpoint]:
-        fleet = self._dispatcher.fleet
-        return [*fleet.endpoints.values(), *fleet.leaving]
 
     async def _ask_all(self, question: Question) -> dict[int, Any]:
         """Only the first worker serves views, so this one is number 0."""

@@ -17,7 +17,7 @@ from warmroute.observe.metrics.plugins import OLDER_PREFIX, PREFIX, counter, gau
 def _by_name(fleet: Fleet) -> dict[str, list[Endpoint]]:
     """A removed server may share its name with its successor, and a series must not repeat."""
     named = defaultdict(list)
-    for endpoint in (*fleet.endpoints.values(), *fleet.leaving):
+    for endpoint in fleet.known:
         named[endpoint.name].append(endpoint)
     return named
 

@@ -87,7 +87,7 @@ class ServerMetrics(Plugin):
                 by_pool.setdefault(endpoint.pool.name, {})[endpoint] = seconds
         for timed in by_pool.values():
             self.speeds |= _relative_speeds(timed)
-        names = {endpoint.name for endpoint in (*fleet.endpoints.values(), *fleet.leaving)}
+        names = {endpoint.name for endpoint in fleet.known}
         self._series = {name: each for name, each in self._series.items() if name in names}
 
     def log_changes(self) -> None:

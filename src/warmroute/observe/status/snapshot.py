@@ -77,7 +77,7 @@ def survey(
 ) -> Snapshot:
     """Its caller adds `refused_files` and `silent_workers`."""
     period, fleet = window.last(WINDOW_STEPS, now), dispatcher.fleet
-    servers = _servers([*fleet.endpoints.values(), *fleet.leaving], window, period, speeds, now)
+    servers = _servers(fleet.known, window, period, speeds, now)
     by_model, by_team = defaultdict[str, Tally](Tally), defaultdict[str, Tally](Tally)
     desired = dispatcher.demand.desired()
     named = {server.model for server in servers} | {name for name, _ in desired} | {""}
