@@ -6,14 +6,17 @@ from random import Random
 import pytest
 
 from tests.plugins.test_default_policy import on_target, simulate
+from warmroute.config.loader import preset_text
 from warmroute.core.prediction.adapter_reads import (
     RECENCY_BANDS_ADAPTERS,
     UNKNOWN,
     DiskReads,
     RecentAdapters,
 )
+from warmroute.plugins.default_policy.tracker import Tracker
 from warmroute.sim.simulation import SimulatedServer
 from warmroute.sim.spec import EngineSpec
+from warmroute.testing import Router, endpoint, request
 from warmroute.workload.catalog import BUILT_IN, adapter_names
 from warmroute.workload.split import zipf
 
@@ -43,6 +46,32 @@ def test_it_learns_host_memory_and_waits_for_the_server_that_has_the_adapter(mon
 def test_no_read_is_priced_where_every_adapter_is_in_host_memory():
     _, reads = run(host_adapters=0)
     assert reads.seconds == 0
+
+
+def two_servers_with_slow_reads(running):
+    """Only `home` has the adapter x in host memory. `running` are the adapters at work there."""
+    home, other = (endpoint(name, adapters="xy", max_adapters=1) for name in ("home", "other"))
+    router = Router(preset_text("default"), [home])
+    router.send(request("Hi", "x")).finish()
+    for adapter in running:
+        router.send(request("Hi", adapter))
+    router.fleet.add(other)
+    tracker = next(p for p in router.dispatcher.scheduler.plugins if isinstance(p, Tracker))
+    tracker.server(home).group.reads.seconds = 1.0
+    return router
+
+
+@pytest.mark.parametrize(("running", "chosen"), [("y", "home"), ("yyy", "other")])
+def test_no_request_waits_for_a_slot_that_may_never_be_free_to_save_a_read(running, chosen):
+    assert two_servers_with_slow_reads(running).send(request("Hi", "x")).endpoint == chosen
+
+
+def test_the_price_of_a_read_does_not_keep_a_popular_adapter_on_one_server():
+    def price_elsewhere(running):
+        record = two_servers_with_slow_reads(running).send(request("Hi", "x")).record
+        return record["profiles"]["default"]["reasons"]["other"]["price_misses"]
+
+    assert price_elsewhere("x" * 8) < price_elsewhere("x" * 7) - 5
 
 
 def test_odd_timings_are_not_reads_and_reads_that_end_are_forgotten():

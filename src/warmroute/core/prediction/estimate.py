@@ -10,17 +10,12 @@ from warmroute.core.prediction.adapter_slots import Placement
 from warmroute.core.prediction.load import ModelGroup, ServerLoad
 from warmroute.core.prediction.timing import STEPS_TO_FIRST_TOKEN
 
-# A server with this many free slots has time for a read, which then costs at most so much: more
-# than another server's last slot, and less than a wait for one.
-SPARE_SLOTS, MOST_SPARE_READ_MISSES = 2, 3.5
 # A slot with this many requests in it may never become free, so it is not worth waiting for to
 # save a read. A guess.
 LASTING_SLOT_REQUESTS = 3
 # An adapter with this many requests running on one server is popular: it may spread by load alone,
 # since many will share the read. Any engine batches fewer with ease.
 POPULAR_ADAPTER_REQUESTS = 8
-# For costing only, until the server has reported its own number. It is vLLM's usual setting.
-GUESSED_SLOTS = 4
 
 
 class Estimate(msgspec.Struct, gc=False):
@@ -120,9 +115,3 @@ class Estimator:
         if self.adapter in placement.active:
             return False, placement.waits(self.adapter, slots)
         return self.adapter not in placement.loaded, 0 < slots <= len(placement.active)
-
-
-def has_spare_slots(endpoint: Endpoint, placement: Placement | None) -> bool:
-    """Whether the server has time for a read from disk."""
-    slots = endpoint.metrics.max_adapters or GUESSED_SLOTS
-    return not placement or len(placement.active) <= max(slots - SPARE_SLOTS, 0)

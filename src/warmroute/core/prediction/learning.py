@@ -10,9 +10,6 @@ from warmroute.core.prediction.timing import (
     BATCH_TOKENS_RANGE,
     FIT_BATCH_SAMPLES,
     FIT_MEMORY_SAMPLES,
-    FORGIVE_SECONDS,
-    MOST_STREAMS_WATCHED,
-    SHORTEST_WATCHED_PREFILL_TOKENS,
     STEPS_TO_FIRST_TOKEN,
     Work,
 )
@@ -20,6 +17,10 @@ from warmroute.core.prediction.traffic import COARSE_EVENT_TOKENS
 
 # Added to a TTFT and its prediction before they are compared. Smaller errors change no choice.
 TTFT_TOLERANCE_STEPS = 4
+# A server that has had no work for this long is no longer trusted to differ. A guess.
+FORGIVE_SECONDS = 30.0
+# The batch size is learned from prefills of at least this size, by watching so many streams.
+SHORTEST_WATCHED_PREFILL_TOKENS, MOST_STREAMS_WATCHED = 2048, 8
 # A stream whose client left after this many times its expected duration had stalled. A guess.
 STALLED_FACTOR = 4
 # Every request is timed until the fit's memory is full, and a new server's first ones are too.

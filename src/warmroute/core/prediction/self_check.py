@@ -5,9 +5,6 @@ from math import log
 
 from warmroute.core.prediction.traffic import TRAFFIC_MEMORY_REQUESTS
 
-# A request is made late for the sake of others only while fewer than this share are on target.
-# Above it, there is too little to gain for the longer tail.
-ATTAINMENT_TO_SACRIFICE = 0.93
 # With fewer on target than this, the targets are out of reach and holding only delays.
 ATTAINMENT_TO_HOLD = 0.3
 # Predictions are not judged before the model has this many timings.
@@ -58,11 +55,6 @@ class SelfCheck:
     @property
     def allows_holding(self) -> bool:
         return not self.simple_share and self.attainment > ATTAINMENT_TO_HOLD
-
-    @property
-    def pressed(self) -> bool:
-        """Whether so many miss their targets that one request may be made late for others."""
-        return self.attainment < ATTAINMENT_TO_SACRIFICE
 
     @property
     def harm_confirmed_share(self) -> float:

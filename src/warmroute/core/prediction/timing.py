@@ -41,14 +41,13 @@ PACE_PRIOR_SAMPLES = 3
 SAMPLE_RATIO_RANGE = (0.4, 1.6)
 # No server counts as faster than this share of the usual time. GPU generations differ by less.
 FASTEST_PACE = 0.2
-# A server that has had no work for this long is no longer trusted to differ: its pace is raised
-# to this power now and then. Guesses.
-FORGIVE_SECONDS, FORGIVE_EXPONENT = 30.0, 0.8
+# A server that is no longer trusted to differ has its pace raised to this power. A guess.
+FORGIVE_EXPONENT = 0.8
 # Prompt tokens that an engine takes in one step: vLLM's default for a large GPU. The guess counts
 # as this many batches, and what is learned stays within the range that engines are run with.
 FIRST_BATCH_TOKENS, PRIOR_BATCHES, BATCH_TOKENS_RANGE = 8192, 2, (256, 16384)
-# It is learned from this many recent prefills of at least this size, by watching so many streams.
-BATCH_MEMORY_PREFILLS, SHORTEST_WATCHED_PREFILL_TOKENS, MOST_STREAMS_WATCHED = 100, 2048, 8
+# It is learned from this many recent prefills.
+BATCH_MEMORY_PREFILLS = 100
 # A model that is frozen for a test learns from this many samples first.
 SAMPLES_BEFORE_FREEZING = 300
 

@@ -8,13 +8,7 @@ from collections.abc import Sequence
 from math import inf
 
 from warmroute.core import Endpoint, Request
-from warmroute.core.prediction.estimate import (
-    GUESSED_SLOTS,
-    MOST_SPARE_READ_MISSES,
-    Estimate,
-    Estimator,
-    has_spare_slots,
-)
+from warmroute.core.prediction.estimate import Estimate, Estimator
 from warmroute.core.prediction.load import ServerLoad
 from warmroute.core.prediction.timing import STEPS_TO_FIRST_TOKEN
 from warmroute.plugins.default_policy.weights import Weights
@@ -26,23 +20,16 @@ DELAY_UNIT_TPOTS = 10
 STALL_SCALE = 1 / 0.3
 # A TTFT predicted within this share of its target is safe. Searched.
 ON_TIME_SHARE = 0.95
-# While many miss, `tail` starts no sooner than this many TTFT targets, even with holding off.
-# Searched.
-TAIL_FROM_TARGETS = 2.0
 # The discount for popular prefixes is steep, because copying middling ones evicts the rest.
 SPREAD_EXPONENT = 4
 # Using a later copy of a prefix costs this share of making one, so copies contract when load
-# falls. A guess that leaves capacity unchanged, like the next two.
+# falls. A guess.
 LATER_COPY_SHARE = 0.25
-# An adapter's slot, shared among the requests in it.
-SHARED_SLOT_MISSES = 1.0
-# It keeps an idle adapter where it is, even if loading one has seemed to take no time.
-ADAPTER_LOAD_MISSES = 0.5
 # A read from disk that another server would not need is costed as avoidable prefill is, up to
 # this. It outweighs `blocked`, so the request waits for a slot where its adapter is in memory.
 MOST_READ_MISSES = 10.0
-# On a full server: for each request of the adapter that is nearest to leaving, up to a limit.
-SLOT_WAIT_MISSES, SLOT_WAIT_REQUESTS = 0.2, 10
+# For costing only, until the server has reported its own number. It is vLLM's usual setting.
+GUESSED_SLOTS = 4
 
 
 class Costs:
@@ -147,27 +134,23 @@ class Costs:
             self.adapter_homes.append(endpoint)
         placement, slots = estimator.placements.get(endpoint), endpoint.metrics.max_adapters
         active = placement.active if placement else {}
-        if sharing := active.get(estimator.adapter):
-            cost = SHARED_SLOT_MISSES / (1 + sharing)
-        elif blocked:
-            # Best where few adapters queue already, and one is about to finish.
-            soonest = min(*active.values(), SLOT_WAIT_REQUESTS)
-            cost = weights.slot + len(active) - slots + soonest * SLOT_WAIT_MISSES
+        if blocked and estimator.adapter not in active:
+            # Best where few adapters queue already.
+            cost = weights.slot + len(active) - slots
         elif loads:
             # Cheaper while there are others to spare, so that a hot adapter spreads in time.
             cost = weights.slot * min((len(active) + 1) / (slots or GUESSED_SLOTS), 1.0)
         else:  # One that is still loaded pushes nothing out, however busy its neighbours are.
-            cost = SHARED_SLOT_MISSES
+            cost = 0.0
         if self.worth_waiting_for and loads and server.has_on_disk(estimator.adapter):
-            cost += self.avoidable_read(has_spare_slots(endpoint, placement))
-        return cost + blocked * weights.blocked + loads * ADAPTER_LOAD_MISSES, loads
+            cost += self.avoidable_read()
+        return cost + blocked * weights.blocked, loads
 
-    def avoidable_read(self, has_time: bool) -> float:
+    def avoidable_read(self) -> float:
         """A read from disk stalls its server, so each slot there is held for that much longer."""
-        most = MOST_SPARE_READ_MISSES if has_time else MOST_READ_MISSES
         group = self.estimator.group
         mean_work = group.traffic.mean_work_seconds(self._speeds)
-        return min(self.weights.miss * group.reads.seconds / mean_work, most)
+        return min(self.weights.miss * group.reads.seconds / mean_work, MOST_READ_MISSES)
 
     # The terms of the risk, besides harm
 
@@ -178,15 +161,13 @@ class Costs:
         if targets <= ON_TIME_SHARE:
             return 0.0
         late = 0.0 if estimate.blocked else (targets - ON_TIME_SHARE) / (1 - ON_TIME_SHARE)
-        # Lateness is cheap only while it may be traded for the targets of others.
-        pressed = self.estimator.group.check.pressed
-        tail = targets - (max(weights.longest_hold, TAIL_FROM_TARGETS) if pressed else 1.0)
-        return weights.late * min(late, 1.0) + weights.tail * max(tail, 0.0)
+        return weights.late * min(late, 1.0) + weights.tail * max(targets - 1, 0.0)
 
     def prices(self, servers: Sequence[ServerLoad], now: float) -> list[float]:
         """The sum of `terms` for each, without making its estimate.
 
-        This loop is most of a decision's cost. A test holds it equal to the plain way.
+        This loop is most of a decision's cost, and docs/benchmarks.md shows what it saves. A test
+        holds it equal to the plain way.
         """
         estimator, per_delay, home, filling = (
             self.estimator,

@@ -11,9 +11,8 @@ from warmroute.plugins.default_policy.harm import expected_harm
 
 # Held requests that one event looks at.
 MOST_WAITERS_CHECKED = 4
-# Harm above the first is worth waiting for while there is time; above the second, even after.
-# Searched.
-HARM_WORTH_A_WAIT_MISSES, HARM_WORTH_A_MISS_MISSES = 0.03, 0.45
+# Harm above this is worth waiting for while there is time. Searched.
+HARM_WORTH_A_WAIT_MISSES = 0.03
 # A request that is held while it has time leaves when its TTFT would be this share of its target.
 LEAVE_BY_SHARE = 0.8
 # A late request stops giving way once the wait is this many TTFT targets, so that no server runs
@@ -41,8 +40,7 @@ class _SlotWaiter(NamedTuple):
     target: float
     # The last moment at which it can leave and be on time.
     due_at: float
-    candidates: frozenset[Endpoint]
-    # Those of them whose last free slot it would take. It passes up the rest, to save a read.
+    # The servers whose free slot it would take. It may pass up the rest, to save a read.
     homes: frozenset[Endpoint]
 
     def claim(self, now: float) -> float:
@@ -51,12 +49,6 @@ class _SlotWaiter(NamedTuple):
             return 1.0 + URGENT_CLAIM * max(1 - (self.due_at - now) / self.target, 0.0)
         lateness = (now - self.due_at) / (ON_TIME_SHARE * self.target)
         return LATE_CLAIM + lateness**LATE_CLAIM_EXPONENT
-
-
-class _HarmWaiter(NamedTuple):
-    costs: Costs
-    # It would go once it could do no more harm than this, in misses.
-    bearable: float
 
 
 def give_way(cycle: Cycle, costs: Costs, best: Estimate) -> None:
@@ -80,7 +72,7 @@ class Holding:
         # Those that wait for an adapter slot.
         self.by_adapter: dict[str, list[_SlotWaiter]] = {}
         # Those that wait for streams to get out of harm's way, under each server that could do.
-        self.by_server: dict[Endpoint, dict[Hold, _HarmWaiter]] = {}
+        self.by_server: dict[Endpoint, dict[Hold, Costs]] = {}
 
     def consider(
         self, cycle: Cycle, costs: Costs, best: Estimate, harm: float, rivals: list[Endpoint]
@@ -90,36 +82,33 @@ class Holding:
         target = request.ttft_target
         ttft = now - request.arrived_at + best.ttft
         patience = costs.weights.longest_hold * target - ttft
-        bearable, look_again = HARM_WORTH_A_WAIT_MISSES, LOOK_AGAIN_TARGETS * target
+        look_again = LOOK_AGAIN_TARGETS * target
         if not best.blocked:
-            if harm <= bearable or not check.harm_is_real:
+            if harm <= HARM_WORTH_A_WAIT_MISSES or not check.harm_is_real:
                 return
             look_again = max(look_again, LOOK_AGAIN_WAITS * (now - request.arrived_at))
-            if not (check.pressed and (harm > HARM_WORTH_A_MISS_MISSES or ttft > target)):
-                # Its own target is worth more than the harm, so it leaves just in time.
-                patience = min(patience, LEAVE_BY_SHARE * target - ttft)
+            # No request is made late to spare the streams of others, so it leaves just in time.
+            patience = min(patience, LEAVE_BY_SHARE * target - ttft)
         if patience < SHORTEST_HOLD_TARGETS * target:
             return
         cycle.hold = hold = Hold(now + min(patience, look_again))
         if best.blocked:
             due_at = request.arrived_at + target - best.ttft
-            candidates = homes = frozenset(cycle.candidates)
-            if costs.avoidable_read(has_time=False) > costs.weights.blocked:
-                homes = (
-                    candidates.intersection(s.endpoint for s in costs.worth_waiting_for)
-                    or candidates
-                )
-            waiter = _SlotWaiter(hold, target, due_at, candidates, homes)
+            homes = frozenset(cycle.candidates)
+            if costs.avoidable_read() > costs.weights.blocked:
+                homes = homes.intersection(s.endpoint for s in costs.worth_waiting_for) or homes
+            waiter = _SlotWaiter(hold, target, due_at, homes)
             self.by_adapter[request.adapter] = [*self._slot_waiters(request.adapter), waiter]
         else:
             for server in rivals:
-                self._harm_waiters(server)[hold] = _HarmWaiter(costs, bearable)
+                self._harm_waiters(server)[hold] = costs
 
     def streams_changed(self, server: ServerLoad, now: float) -> None:
         """Wakes one request that could now go there."""
         waiters = self._harm_waiters(server.endpoint)
-        for hold, (costs, bearable) in islice(waiters.items(), MOST_WAITERS_CHECKED):
-            if not server.placed or expected_harm(costs.estimator.on(server, now), now) <= bearable:
+        for hold, costs in islice(waiters.items(), MOST_WAITERS_CHECKED):
+            harm = expected_harm(costs.estimator.on(server, now), now) if server.placed else 0.0
+            if harm <= HARM_WORTH_A_WAIT_MISSES:
                 hold.wake()
                 del waiters[hold]
                 break
@@ -131,16 +120,15 @@ class Holding:
         for waiter in self.by_adapter.pop(adapter, ()):
             waiter.hold.wake()
 
-    def slot_freed(self, endpoint: Endpoint, has_time: bool, now: float) -> None:
+    def slot_freed(self, endpoint: Endpoint, now: float) -> None:
         """It goes to the adapter whose requests most need it to be on time. Those that are
-        late count for more as they age, or they would starve. `has_time` says that the
-        server has slots to spare, so that a read from disk is no reason to pass it up."""
+        late count for more as they age, or they would starve."""
         best, chosen = 0.0, ""
         for adapter in list(self.by_adapter):
             waiters = self._slot_waiters(adapter)
             if not waiters:
                 del self.by_adapter[adapter]
-            elif endpoint in (waiters[0].candidates if has_time else waiters[0].homes):
+            elif endpoint in waiters[0].homes:
                 claims = [waiter.claim(now) for waiter in waiters]
                 value = max(claims) + CROWD_CLAIM_SHARE * (sum(claims) - max(claims))
                 if value > best:
@@ -150,7 +138,7 @@ class Holding:
     def _slot_waiters(self, adapter: str) -> list[_SlotWaiter]:
         return [waiter for waiter in self.by_adapter.get(adapter, ()) if waiter.hold.waiting]
 
-    def _harm_waiters(self, server: Endpoint) -> dict[Hold, _HarmWaiter]:
+    def _harm_waiters(self, server: Endpoint) -> dict[Hold, Costs]:
         known = self.by_server.get(server, {})
         waiters = self.by_server[server] = {h: each for h, each in known.items() if h.waiting}
         return waiters

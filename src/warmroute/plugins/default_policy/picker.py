@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from warmroute.core import Cycle, Endpoint, Leg, Picker, Wiring
 from warmroute.core.fleet.pools import stages
-from warmroute.core.prediction.estimate import Estimate, has_spare_slots
+from warmroute.core.prediction.estimate import Estimate
 from warmroute.core.prediction.load import ModelGroup, ServerLoad
 from warmroute.core.prediction.timing import SCALE_SAMPLES
 from warmroute.plugins.default_policy.cost import Costs
@@ -178,7 +178,7 @@ class Risk(Picker, type="risk-picker"):
         if holding.by_adapter and (placement := self._tracker.placements.get(leg.endpoint)):
             has_room = len(placement.active) < leg.endpoint.metrics.max_adapters
             if has_room and leg.cycle.request.adapter not in placement.active:
-                holding.slot_freed(leg.endpoint, has_spare_slots(leg.endpoint, placement), now)
+                holding.slot_freed(leg.endpoint, now)
 
     def on_metrics(self, endpoint: Endpoint) -> None:
         if endpoint in self._holding.by_server and endpoint.scraped_at is not None:
