@@ -133,3 +133,13 @@ def test_cached_tokens_are_corrected_wherever_the_reply_is_cut(name, cuts):
     watcher.feed(relayed)
     assert watcher.usage == (*CAPTURES[name][:2], 3)
     assert re.sub(rb"\d", b"", relayed) == re.sub(rb"\d", b"", data)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize(
+    "text", ['{"prompt":"}"}', '{"prompt":"a"}\n', '{ "a":1}', "{}", '{"cache_salt":"theirs"}']
+)
+def test_a_field_that_a_check_sets_is_in_the_body_once(text, encoding):
+    data, salt = bytearray(text.encode(encoding)), {"cache_salt": "ours"}
+    sent = body.read(data, apis.COMPLETIONS, Request(), 8, check=lambda _: dict(salt))
+    assert json.loads(sent, object_pairs_hook=list) == list((json.loads(text) | salt).items())

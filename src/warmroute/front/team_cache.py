@@ -5,14 +5,14 @@ has sent. A request carries its team's salt, and goes only to servers that will 
 """
 
 from collections.abc import Sequence
-from functools import partial
+from functools import cache, partial
 
 from warmroute.core import Endpoint, Refusal, Request
 from warmroute.core.api.team import Team
 from warmroute.wire import apis, prompts, team_fields
 from warmroute.wire.apis import Api
 from warmroute.wire.body import Fields
-from warmroute.wire.engines import GENERIC, dialect_at
+from warmroute.wire.engines import DIALECTS, GENERIC, dialect_at
 from warmroute.wire.engines.vllm import VLLM
 
 
@@ -45,10 +45,20 @@ def _handled_as(api: Api, fields: Fields) -> str:
 
 
 def _salting(path: str, servers: Sequence[Endpoint]) -> Sequence[Endpoint]:
-    found = [e for e in servers if _takes_salt(e, path) or e.metrics.caches_prefixes is False]
+    known = _salting_engines(path)  # It settles most servers without a call for each.
+    found = [
+        e
+        for e in servers
+        if e.metrics.engine in known or _takes_salt(e, path) or e.metrics.caches_prefixes is False
+    ]
     if not found:
         raise would_be_shared(f"This model's engine takes no cache salt on {path}")
     return found
+
+
+@cache
+def _salting_engines(path: str) -> frozenset[str]:
+    return frozenset(name for name, dialect in DIALECTS.items() if path in dialect.salted_routes)
 
 
 def _takes_salt(server: Endpoint, path: str) -> bool:

@@ -117,7 +117,12 @@ def _cleaned(body: Body, fields: Fields, api: Api, check: Check) -> Body:
     peer_fields.refuse_nested(fields, api)
     if not peer_fields.NAMES.isdisjoint(fields):
         changes |= dict.fromkeys(peer_fields.NAMES, REMOVED)
-    return edited(body, changes) if changes else body
+    if not changes:
+        return body
+    if fields.keys().isdisjoint(changes) and body[:2] == b'{"' and body[-1:] == b"}":
+        # Such as a team's salt. Adding it at the end spares reading a long prompt a second time.
+        return b"".join((memoryview(body)[:-1], b",", msgspec.json.encode(changes)[1:]))
+    return edited(body, changes)
 
 
 def _parse_if_json(body: Body, max_depth: int) -> Fields:

@@ -16,7 +16,7 @@ NOT_FOR_TEAMS = frozenset(
 )
 # Sessions of SGLang and of SageMaker's library, which anyone who has the id can use or close.
 _REFUSED = frozenset({"session_params", "requestType"})
-_PROMPT_FIELDS = ("messages", "input", "content_parts")
+_PROMPT_FIELDS = frozenset({"messages", "input", "content_parts"})
 
 
 def edits(fields: Fields, api: Api, team: Team, request: Request, salted: bool) -> Fields:
@@ -70,8 +70,8 @@ def _scoped_media(fields: Fields, team: Team) -> Fields:
     Another team could use the image by that name, or store a different one under it.
     """
     changes: Fields = {}
-    for name in _PROMPT_FIELDS:
-        for part in _named_media(fields.get(name)):
+    for name in _PROMPT_FIELDS.intersection(fields):
+        for part in _named_media(fields[name]):
             part["uuid"] = _within(team, part["uuid"])
             changes[name] = fields[name]
     match fields.get("features"):
