@@ -19,7 +19,7 @@ from typing import NamedTuple
 
 import uvloop
 
-from benchmarks import instant, rig, without
+from benchmarks import instant, rig
 from tests import processes
 from tests.harness import STREAM_HEAD, chunk
 from warmroute.mock.replies import Completion
@@ -35,7 +35,6 @@ DIRECT, BATCHED = "no router", "warmroute, every 50 ms"
 ROUTERS = {
     "warmroute": rig.deployed,
     BATCHED: lambda urls: rig.deployed(urls, "--relay-interval", "50ms"),
-    "without gathering": partial(rig.deployed, launcher=without.launcher("gathering")),
     "vllm-router": partial(rig.peer, "vllm-router", threads=1),
     "smg": partial(rig.peer, "smg", threads=1),
     "nginx": partial(rig.peer, "nginx"),

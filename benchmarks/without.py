@@ -7,7 +7,7 @@ import runpy
 import sys
 
 from warmroute.front.response import Response
-from warmroute.net import loop_batch, outbox
+from warmroute.net import loop_batch
 
 
 def stages():
@@ -23,16 +23,11 @@ def stages():
     loop_batch.Stage.add = at_once
 
 
-def gathering():
-    """A busy router writes each token at once, as a quiet one does."""
-    outbox.BUSY_SECONDS = 0
-
-
 def shortcut():
     Response.took_plain = lambda *_: False
 
 
-TRICKS = {trick.__name__: trick for trick in (stages, gathering, shortcut)}
+TRICKS = {trick.__name__: trick for trick in (stages, shortcut)}
 
 
 def launcher(trick):

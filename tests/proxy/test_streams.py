@@ -250,11 +250,10 @@ async def test_every_rest_ends_by_itself():
 
 
 class Wire:
-    """A client's transport, on an outbox whose clock moves only when it is told to."""
+    """A client's transport, which records what its outbox writes."""
 
-    def __init__(self, monkeypatch):
-        self.now, self.written = 0.0, []
-        monkeypatch.setattr(outbox, "monotonic", lambda: self.now)
+    def __init__(self):
+        self.written = []
         self.outbox = outbox.Outbox()
         self.write, self.writelines = self.written.append, self.written.extend
 
@@ -262,11 +261,10 @@ class Wire:
         return False
 
 
-async def test_tokens_leave_in_order_however_busy_the_router_is(monkeypatch):
-    wire, rng = Wire(monkeypatch), Random(0)
+async def test_tokens_leave_in_order_among_other_writes():
+    wire, rng = Wire(), Random(0)
     sent = [b"%d" % n * rng.choice([1] * 50 + [9000]) for n in range(5000)]
-    for number, data in enumerate(sent):
-        wire.now += 1e-5 if number // 700 % 2 else 1e-3
+    for data in sent:
         (wire.outbox.put if rng.random() < 0.1 else wire.outbox.put_tokens)(wire, data)
         if rng.random() < 0.3:
             await asyncio.sleep(0)

@@ -247,7 +247,8 @@ class Response:
     def took_plain(self, data: bytes) -> bool:
         """A shorter way than `feed` for most of a stream. If True, the client is to get `data`.
 
-        If False, nothing has happened, and `data` is for `feed`.
+        If False, nothing has happened, and `data` is for `feed`. It nearly halves a chunk's
+        instructions (docs/benchmarks.md, "Speed tricks").
         """
         watcher = self._steady
         if watcher is None or not is_plain(data):
