@@ -9,7 +9,7 @@ TIMINGS ?= ../shared/data/timings
 .PHONY: bench-profiles bench-replay
 # A folder with traces/ and more-traces/. docs/benchmarks.md lists their files.
 DATA ?= ../shared/data
-# Conditions of bench-robustness. Empty is all.
+# Conditions of bench-robustness, or rules of bench-ablation. Empty is all.
 ONLY ?=
 # A commit whose router bench-overhead measures too, in the same run.
 AGAINST ?=
@@ -40,6 +40,13 @@ bench-replay: .venv/dev
 bench-robustness: .venv/dev
 	$(BIN)/python -m benchmarks.robustness $(DATA) ours report $(if $(ONLY),--only $(ONLY)) \
 		--results build/robustness-$(shell git describe --always --dirty).jsonl
+
+.PHONY: bench-ablation bench-shortcuts
+bench-ablation: .venv/dev
+	$(BIN)/python -m benchmarks.ablation $(DATA) $(if $(ONLY),--only $(ONLY))
+
+bench-shortcuts: .venv/dev
+	$(BIN)/python -m benchmarks.shortcuts
 
 bench-adapters: .venv/dev
 	$(BIN)/python -m benchmarks.adapters
