@@ -99,7 +99,7 @@ def test_a_page_explains_each_field_of_its_record(name, record):
     assert explained == [field.name for field in dataclasses.fields(record)]
 
 
-def test_the_architecture_page_has_the_legal_moves():
-    rows = re.findall(r"^\| `([A-Z_]+)` \|.*\|(.*)\|$", page("architecture"), re.MULTILINE)
+def test_the_design_notes_have_the_legal_moves():
+    rows = re.findall(r"^\| `([A-Z_]+)` \|.*\|(.*)\|$", page("design-notes"), re.MULTILINE)
     shown = {phase: set(re.findall(r"\w+", moves)) for phase, moves in rows}
     assert shown == {phase.name: {to.name for to in moves} for phase, moves in MOVES.items()}

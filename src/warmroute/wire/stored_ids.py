@@ -31,7 +31,7 @@ _SAFE_ID = re.compile(ID.decode(), re.ASCII)
 class StoredId(NamedTuple):
     # What the engine calls it.
     engine_id: str
-    # `reach.tag` of the server that has it. Empty if the servers must be asked.
+    # `candidates.tag` of the server that has it. Empty if the servers must be asked.
     server: str = ""
     # The model as the client named it, if the engine was given another name.
     model: str = ""

@@ -69,7 +69,7 @@ class Request:
     catalog_name: str = ""
     # The stored response that it continues or asks about, such as /v1/responses/resp_1.
     stored_path: str = ""
-    # `reach.tag` of the server that has it, if that is known.
+    # `candidates.tag` of the server that has it, if that is known.
     stored_on: str = ""
     # Whether the router is to choose the id under which its server stores the reply.
     needs_stored_id: bool = False
