@@ -109,7 +109,7 @@ schedulingProfiles:
   plugins: [{{pluginRef: active-request-scorer, weight: 30}}, {{pluginRef: lora-affinity-scorer}}]
 """)
     flags = ["--adapters", 8, "--zipf", 0, "--trials", 4, "-o", tmp_path / "tuned.yaml", "--json"]
-    flags += ["--tpot-target-ms", 10]
+    flags += ["--tpot-target-ms", 10, "--max-requests", 4800]
     report = json.loads(run("tune", given, *SMALL, *flags).output)
     assert report["check_seeds"] == [2] and report["after"][0] > 1.2 * report["before"][0]
     assert not load_file(tmp_path / "tuned.yaml").warnings

@@ -65,7 +65,9 @@ def test_servers_die_and_join():
 
 
 def test_capacity_is_where_attainment_crosses_90_percent():
-    experiment = Experiment(BUILT_IN["uniform"], [SimulatedServer()] * 2, 1200, 0)
+    experiment = Experiment(
+        BUILT_IN["uniform"], [SimulatedServer()] * 2, 1200, 0, most_requests=5000
+    )
     config = preset_text("least-in-flight")
     found, _ = experiment.capacity(config, guess=5)
     capacity, experiment = found.rate, replace(experiment, requests=int(found.length))
