@@ -89,7 +89,7 @@ def test_the_readme_links_to_every_page():
 
 def test_the_architecture_page_names_every_package():
     page = (ROOT / "docs/develop/architecture.md").read_text()
-    named = set(re.findall(r"^(\w+) [ *] ", page.split("```")[1], re.MULTILINE))
+    named = set(re.findall(r"^(\w+) [ *]", page.split("```")[1], re.MULTILINE))
     packages = {path.parent.name for path in (ROOT / "src/warmroute").glob("*/__init__.py")}
     modules = {path.stem for path in (ROOT / "src/warmroute").glob("[!_]*.py")}
     assert named == packages | modules
