@@ -36,6 +36,7 @@ HEARTBEAT_SECONDS, SILENCE_SECONDS = 0.5, 3.0
 MAX_PEERS, MAX_LEGS_A_PEER = 1024, 100_000
 # A message with more events than this comes from a busy peer. Only this share of its plain
 # requests then goes through all hooks, which is enough for the plugins to learn from.
+# docs/benchmarks.md shows what `follow` saves on the rest, and `skim` on brief requests.
 BUSY_EVENTS, REPLAYED_SHARE = 12, 1 / 16
 # Reading a member of an enum takes as long as a call.
 _DONE = Outcome.DONE
