@@ -19,12 +19,12 @@ from typing import NamedTuple
 
 import click
 
+from benchmarks.scaling_fleet import DECIDE_SECONDS, ScalingSimulation, Signal, Thresholds
 from warmroute.cli.options.scenario import load_workload
 from warmroute.config import load_text
 from warmroute.config.loader import preset_text
 from warmroute.sim import profiles
 from warmroute.sim.planner.bounds import Bounds
-from warmroute.sim.scaling import DECIDE_SECONDS, ScalingSimulation, Signal, Thresholds
 from warmroute.sim.world import Clients
 
 STARTUP_SECONDS = 120

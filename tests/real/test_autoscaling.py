@@ -5,11 +5,11 @@ import asyncio
 import pytest
 import yaml
 
+from benchmarks.scaling_fleet import CHART_WINDOW_SECONDS
 from tests import processes
 from tests.harness import PROMPT, config
 from tests.real.cluster import render
 from tests.real.prometheus import prometheus
-from warmroute.sim.scaling import CHART_WINDOW_SECONDS
 
 # What a ServiceMonitor adds to the series of the release that `render` makes.
 LABELS = {"namespace": "default", "service": "router"}

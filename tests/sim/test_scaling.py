@@ -3,11 +3,11 @@ from types import SimpleNamespace
 
 import pytest
 
+from benchmarks.scaling_fleet import ScalingSimulation, Signal, Thresholds
 from warmroute.config import load_text
 from warmroute.config.loader import preset_text
 from warmroute.core.autoscaling.request_costs import trusted_costs
 from warmroute.plugins.default_policy.tracker import Tracker
-from warmroute.sim.scaling import ScalingSimulation, Signal, Thresholds
 from warmroute.sim.spec import EngineSpec
 from warmroute.sim.world import Clients
 from warmroute.workload.catalog import BUILT_IN
