@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from warmroute.core.api.records import Cycle, Endpoint, Leg
 from warmroute.core.api.request import Refusal, Request
 from warmroute.core.lifecycle.dispatcher import Dispatcher
-from warmroute.core.scheduling.split_plan import helper_legs
 
 
 def choose(
@@ -40,8 +39,29 @@ def choose(
 def reserve(dispatcher: Dispatcher, cycle: Cycle, pick: Endpoint) -> Sequence[Leg]:
     """The attempt's legs, decode first. The next decision already sees their load."""
     leg = Leg(cycle, cycle.primary, pick)
-    helpers = helper_legs(leg) if cycle.prefill or cycle.encoders else ()
+    helpers = _helper_legs(leg) if cycle.prefill or cycle.encoders else ()
     dispatcher.ledger.sent(leg)
     for helper in reversed(helpers):
         dispatcher.ledger.sent(helper)
     return (leg, *helpers)
+
+
+def _helper_legs(leg: Leg) -> list[Leg]:
+    """The encode and prefill legs that the plan calls for, in the order of execution. A server
+    does not hand work to itself."""
+    cycle = leg.cycle
+    if not cycle.may_split or cycle.prefill is leg.endpoint:
+        cycle.prefill = None
+    reader = cycle.prefill or leg.endpoint
+    cycle.encoders = [e for e in cycle.encoders if e is not reader and cycle.may_split]
+    stages = [("encode", e) for e in cycle.encoders]
+    if cycle.prefill:
+        stages.append(("prefill", cycle.prefill))
+    return [Leg(cycle, _profile_of(cycle, e), e, stage) for stage, e in stages]
+
+
+def _profile_of(cycle: Cycle, helper: Endpoint) -> str:
+    others = (
+        name for name, r in cycle.results.items() if name != cycle.primary and helper in r.picks
+    )
+    return next(others, "")

@@ -6,13 +6,13 @@ from typing import Self
 from pydantic import Field
 
 from warmroute.core import Cycle, Endpoint, Leg, Outcome, PluginMetric, Producer, Wiring
+from warmroute.core.api.request import MOST_TOKENS
 from warmroute.core.prediction.estimate import Estimate, Estimator
 from warmroute.core.prediction.learning import Learner
 from warmroute.core.prediction.load import ModelGroup, PlacedRequest, ServerLoad
 from warmroute.core.prediction.self_check import SAMPLES_TO_TRUST, Mode
 from warmroute.core.prediction.speeds import LearnsSpeeds
 from warmroute.core.prediction.timing import SCALE_SAMPLES, TimingModel
-from warmroute.plugins.default_policy.told import PeerEstimate, checked_estimate
 from warmroute.plugins.prefix.source import ReadsBestPrefix
 from warmroute.plugins.prefix.tokens import TokenEstimate
 from warmroute.plugins.producers.lora_placement import LoraPlacement
@@ -20,6 +20,11 @@ from warmroute.plugins.producers.topology import Topology
 
 # What a stream that began late still counts for, since it is someone's answer. A guess.
 LATE_STREAM_MISSES = 0.1
+# Far beyond any real request. It only keeps a peer's NaN or infinity out of running totals.
+_MOST_SECONDS = 1e9
+
+# What a process tells its peers of a placed request: `prompt`, `new`, `prefill`, `queue_seconds`.
+PeerEstimate = tuple[int, int, float, float]
 
 
 class Tracker(Producer[dict[Endpoint, ServerLoad]], LearnsSpeeds, type="speed-producer"):
@@ -245,3 +250,12 @@ class Tracker(Producer[dict[Endpoint, ServerLoad]], LearnsSpeeds, type="speed-pr
     def _leave(self, server: ServerLoad) -> None:
         del server.group.servers[server]
         server.group.newcomers.pop(server, None)
+
+
+def checked_estimate(told: PeerEstimate) -> PeerEstimate:
+    """Raises ValueError or TypeError."""
+    prompt, new, prefill, queue_seconds = told
+    has_tokens = type(prompt) is int and 0 <= new <= prompt < MOST_TOKENS
+    if not (has_tokens and 0.0 <= prefill <= queue_seconds < _MOST_SECONDS):
+        raise ValueError
+    return told
