@@ -55,18 +55,6 @@ def header_block(fields: Mapping[str, str]) -> bytes:
 
 
 class Stream:
-    __slots__ = (
-        "_connection",
-        "_ending",
-        "backlog",
-        "client_done",
-        "closed",
-        "listener",
-        "number",
-        "room",
-        "unread",
-    )
-
     listener: Listener
 
     def __init__(self, connection: Connection, number: int, room: int) -> None:

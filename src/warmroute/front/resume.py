@@ -53,19 +53,6 @@ class MemoryBudget:
 class ReplayBuffer:
     """One request's body and token ids, and the events that its client has been sent, unparsed."""
 
-    __slots__ = (
-        "_blocks",
-        "_body",
-        "_charged",
-        "_lost",
-        "_memory",
-        "_recent",
-        "_size",
-        "_space",
-        "latest",
-        "token_ids",
-    )
-
     def __init__(self, memory: MemoryBudget, body: Body, token_ids: Sequence[bytes] = ()) -> None:
         self._memory, self._body = memory, body
         self.token_ids = token_ids
@@ -119,21 +106,6 @@ class ReplayBuffer:
 
 class Resumption:
     """From the first text that a client is sent, until its request ends."""
-
-    __slots__ = (
-        "_api",
-        "_counts",
-        "_engine_said",
-        "_has_prompts",
-        "_lifecycle",
-        "_obstacle",
-        "_owes_usage",
-        "_seam",
-        "_splice",
-        "first_leg",
-        "is_watched",
-        "kept",
-    )
 
     def __init__(self, routed: RoutedRequest, memory: MemoryBudget) -> None:
         self._lifecycle = lifecycle = routed.lifecycle

@@ -32,28 +32,6 @@ _MESSAGE = re.compile(rb'"(?:message|error|detail)": ?"((?:[^"\\]|\\.){0,200})')
 
 
 class Call:
-    __slots__ = (
-        "_ask",
-        "_context_tokens",
-        "_counter",
-        "_done",
-        "_error",
-        "_forced",
-        "_has_choices",
-        "_keeps",
-        "_kept",
-        "_last_pieces",
-        "_rest",
-        "_room",
-        "_streamed",
-        "_textless",
-        "_textless_end",
-        "connection",
-        "reply_headers",
-        "row",
-        "times",
-    )
-
     connection: Connection
     reply_headers: dict[bytes, bytes]
 

@@ -92,28 +92,6 @@ class Origin:
 
 
 class Connection(asyncio.Protocol):
-    __slots__ = (
-        "_descriptor",
-        "_done",
-        "_gathered",
-        "_keep_alive",
-        "_opening",
-        "_origin",
-        "_parser",
-        "_parts",
-        "_paused",
-        "_reading",
-        "_receiver",
-        "_resend",
-        "_resting",
-        "_unparsed",
-        "headers",
-        "idle_since",
-        "on_body",
-        "status",
-        "transport",
-    )
-
     def __init__(self, origin: Origin) -> None:
         self.status = 0
         self.headers: list[tuple[bytes, bytes]] = []

@@ -26,22 +26,6 @@ T = TypeVar("T")
 class Job(Generic[T]):
     """A request inside an engine. `blocks` names its whole prompt blocks; "" is no adapter."""
 
-    __slots__ = (
-        "adapter",
-        "answer_blocks",
-        "blocks",
-        "cached_tokens",
-        "computed",
-        "engine",
-        "made",
-        "order",
-        "origin",
-        "output_tokens",
-        "owner",
-        "prefilled",
-        "prompt_tokens",
-    )
-
     def __init__(
         self, owner: T, adapter: str, blocks: Sequence[int], prompt_tokens: int, output_tokens: int
     ) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from math import inf
 from operator import sub
 from typing import NamedTuple
@@ -56,29 +57,9 @@ class Totals(NamedTuple):
     stream_seconds: float
 
 
+@dataclass(slots=True, init=False, eq=False, repr=False)
 class PlacedRequest:
     """One request on a server."""
-
-    __slots__ = (
-        "first_token_at",
-        "harm",
-        "leg",
-        "lengths",
-        "load_sample",
-        "new",
-        "overlap",
-        "positions",
-        "predicted_ttft",
-        "prefill",
-        "prompt",
-        "queue_seconds",
-        "server",
-        "stalled_before",
-        "tells",
-        "totals",
-        "watched",
-        "worth",
-    )
 
     leg: Leg
     server: ServerLoad
@@ -112,42 +93,8 @@ class PlacedRequest:
 
 
 class ServerLoad:
-    __slots__ = (
-        "_counter",
-        "_foreign_requests",
-        "_foreign_tokens",
-        "_generated_total",
-        "_grown_tokens",
-        "_pending_prompts",
-        "_pending_seconds",
-        "_positions_done",
-        "_prompts",
-        "_scraped_stream_seconds",
-        "_starts",
-        "_stream_seconds",
-        "_token_seconds",
-        "_tokens_done",
-        "_updated_at",
-        "adapter_loads",
-        "context",
-        "endpoint",
-        "free_at",
-        "group",
-        "kv",
-        "models",
-        "pace",
-        "pending",
-        "pending_prefill",
-        "placed",
-        "prefill_seconds",
-        "prefilling_since",
-        "recent_adapters",
-        "sample_at",
-    )
-
     def __init__(self, endpoint: Endpoint, group: ModelGroup) -> None:
         self.endpoint, self.kv, self.group = endpoint, endpoint.kv, group
-        # The list of models that `group` was chosen by.
         self.pace = Slowdown()
         self.placed: dict[PlacedRequest, None] = {}
         # Those that have yet to make a token, in the order in which they will.

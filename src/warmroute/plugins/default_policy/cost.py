@@ -35,26 +35,6 @@ GUESSED_SLOTS = 4
 class Costs:
     """For one decision. The `per_` rates are misses for each second."""
 
-    __slots__ = (
-        "_away",
-        "_home",
-        "_least",
-        "_per_avoidable",
-        "_speeds",
-        "adapter_homes",
-        "best_blocks",
-        "estimator",
-        "filling",
-        "harmless_seconds",
-        "per_delay",
-        "per_harm",
-        "per_step",
-        "per_transfer",
-        "request",
-        "weights",
-        "worth_waiting_for",
-    )
-
     def __init__(
         self,
         request: Request,

@@ -42,19 +42,6 @@ class _Roles(NamedTuple):
 class _Choice:
     """The placements that one decision looked at. It is kept for `explain`."""
 
-    __slots__ = (
-        "best",
-        "costs",
-        "error",
-        "harm",
-        "mode",
-        "prices",
-        "servers",
-        "simple",
-        "total",
-        "weighed",
-    )
-
     best: Estimate
 
     def __init__(self, costs: Costs) -> None:
