@@ -11,8 +11,6 @@ MOST_TIMES_FREE = 3
 
 
 class Budget:
-    __slots__ = ("by_group", "free", "max_body_bytes")
-
     def __init__(self, total_bytes: int, max_body_bytes: int) -> None:
         self.free = total_bytes
         self.by_group: Counter[str] = Counter()

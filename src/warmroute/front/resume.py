@@ -44,8 +44,6 @@ class MemoryBudget:
     When it runs out, streams lose the chance to be continued, and no request is refused.
     """
 
-    __slots__ = ("free",)
-
     def __init__(self, total_bytes: int) -> None:
         self.free = total_bytes
 

@@ -17,8 +17,6 @@ Work = Callable[[], None]
 
 
 class Stage:
-    __slots__ = ("_turn", "waiting")
-
     def __init__(self, turn: "LoopBatch") -> None:
         self._turn = turn
         self.waiting: list[tuple[Work, Work | None]] = []

@@ -43,8 +43,6 @@ class Use(msgspec.Struct, array_like=True, gc=False):
 class _Ratio:
     """Of the tokens that requests turned out to use, to those that their bodies suggested."""
 
-    __slots__ = ("_suggested", "_used", "value")
-
     def __init__(self) -> None:
         self.value = 1.0
         self._used = self._suggested = 0.0

@@ -9,8 +9,6 @@ HEADROOM_SHARE = 0.05
 class KvState:
     """The last scrape, and what has been reserved since. Memory of unknown size is never full."""
 
-    __slots__ = ("capacity_tokens", "free_tokens", "reserved_tokens", "used_tokens")
-
     def __init__(self) -> None:
         self.scraped(0, None)
 

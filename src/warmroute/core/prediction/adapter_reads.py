@@ -25,8 +25,6 @@ UNKNOWN = len(_BAND_SIZES)
 class RecentAdapters:
     """One server's adapters, in bands of recency. Band 0 has the latest."""
 
-    __slots__ = ("_band_of", "_bands")
-
     def __init__(self) -> None:
         self._band_of: dict[str, int] = {}
         # Each is least recently used first.

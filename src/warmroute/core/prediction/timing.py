@@ -87,8 +87,6 @@ class Slowdown:
     GPU kinds differ more in compute than in memory bandwidth, so there are two factors.
     """
 
-    __slots__ = ("decode", "floor", "prefill", "rounded_decode", "rounded_prefill", "samples")
-
     def __init__(self) -> None:
         self.samples = 0
         # Until it has given a whole answer, nothing that it does quickly counts as speed.

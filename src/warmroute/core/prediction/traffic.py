@@ -25,8 +25,6 @@ SINGLE_EVENT_TOKENS, COARSE_EVENT_TOKENS = 1.25, 6.0
 class Recent:
     """The latest values of something, in order of size."""
 
-    __slots__ = ("_recent", "mean", "ordered")
-
     def __init__(self, first_guesses: Sequence[float] = ()) -> None:
         self.ordered = sorted(first_guesses)
         self._recent = deque(first_guesses)

@@ -42,8 +42,6 @@ SLOW_BELOW, RECOVERED_FROM = 0.25, 0.5
 class _Answers:
     """It is kept in `Endpoint.state`, so a restart clears it."""
 
-    __slots__ = ("is_slow", "last_at", "seconds_per_token")
-
     def __init__(self) -> None:
         self.seconds_per_token: deque[float] = deque(maxlen=ANSWERS_KEPT)
         self.last_at = 0.0
