@@ -148,3 +148,14 @@ def test_an_image_counts_by_its_size(data, tokens):
     url = "data:image/x;base64," + base64.b64encode(data).decode()
     estimate = router.dispatcher.scheduler.plugins[0]
     assert estimate.tokens(parsed("chat", {"messages": [user(image(url))]})).total == 1 + tokens
+
+
+@pytest.mark.parametrize(("context", "matched"), [(262_144, 200_000), (None, 131_072)])
+def test_a_prompt_is_matched_as_far_as_the_servers_context_goes(context, matched):
+    server = endpoint("a", cache_tokens=1_000_000)
+    server.models = {"base": {"id": "base", "max_model_len": context}}
+    router, prompt = Router([{"type": "prefix-cache-scorer"}], [server]), "word" * 200_000
+    router.send(prompt).finish()
+    cycle = router.send(prompt).legs[0].cycle
+    (index,) = (p for p in router.dispatcher.scheduler.plugins if p.type.startswith("approx"))
+    assert index.cached_tokens(cycle) == {server: matched}

@@ -18,7 +18,7 @@ from warmroute.core.admission.flow_control import FlowControl
 from warmroute.core.admission.queues import FlowRules
 from warmroute.core.admission.timers import Timers
 from warmroute.core.api.flow_plugins import Detector
-from warmroute.core.api.hold import FLOW_CONTROL, Hold
+from warmroute.core.api.hold import FLOW_CONTROL, PAUSED, Hold
 from warmroute.core.api.request import Refusal, Request
 from warmroute.core.fleet.fleet import Fleet
 
@@ -120,6 +120,8 @@ class Admission:
         request, group = waiter.request, waiter.request.group
 
         def leave() -> None:
+            if hold.waiting and hold.on_hang_up:
+                hold.on_hang_up(wait.ended_at or now)
             self.timers.remove(hold)
             self._held[group] -= 1
 
@@ -129,7 +131,12 @@ class Admission:
 
         self._held[group] += 1
         self.timers.add(hold, due)
-        self._begin(waiter, Wait(hold.reason, now, max(hold.until, now)), leave)
+        wait = Wait(hold.reason, now, max(hold.until, now))
+        last = waiter.waits[-1] if waiter.waits else None
+        if last and last.reason == wait.reason == PAUSED and last.ended_at == now:
+            # It has only looked for room, which a long pause does hundreds of times.
+            wait.began_at, waiter.waits = last.began_at, waiter.waits[:-1]
+        self._begin(waiter, wait, leave)
 
     def cancel(self, request: Request, now: float) -> None:
         if opened := self._open.pop(request, None):

@@ -8,6 +8,8 @@ from typing import Protocol
 
 # The router's own reasons for a wait. A plugin may give any other.
 FLOW_CONTROL, POLICY, ADAPTER_LOAD = "flow_control", "policy", "adapter_load"
+# The default policy's, for a turn that waits for room in a cache.
+PAUSED = "paused"
 
 
 class Alarm(Protocol):
@@ -21,11 +23,13 @@ class Hold:
     `reason` is a word for the records, such as "paused".
     """
 
-    __slots__ = ("_alarm", "_resume", "reason", "until")
+    __slots__ = ("_alarm", "_resume", "on_hang_up", "reason", "until")
 
     def __init__(self, until: float, reason: str = POLICY) -> None:
         self.until = until
         self.reason = reason
+        # Called with the time, if the client leaves during the wait.
+        self.on_hang_up: Callable[[float], None] | None = None
         self._alarm: Alarm | None = None
         self._resume: Callable[[float], None] | None = None
 

@@ -11,6 +11,8 @@ DEFAULT_TENANT = "default-flow"
 NOT_GIVEN = object()
 # Far beyond any real count. It keeps a faulty peer's numbers from overflowing running totals.
 MOST_TOKENS = 1 << 40
+# Coding agents give up after 300 s of silence. This leaves a minute for the prefill.
+DEFAULT_MAX_PAUSE_SECONDS = 240.0
 # As for a tenant that a client names. Session ids are far shorter.
 MAX_SESSION_CHARS = 256
 # In `Request.session`, between a session's name and that of one of its sub-agents.
@@ -103,6 +105,10 @@ class Request:
     # The conversation or agent that it continues; empty if that is not known. A team's begin with
     # the team's name, so that no other team can name them.
     session: str = ""
+    # The longest that it may wait for room in a cache; 0 for never.
+    max_pause_seconds: float = DEFAULT_MAX_PAUSE_SECONDS
+    # Those that its session had cached, and that its server must compute again. An estimate.
+    recomputed_tokens: int = 0
 
     @property
     def root_session(self) -> str:

@@ -12,6 +12,8 @@ from warmroute.core.api.records import Endpoint, Leg
 from warmroute.core.prediction.adapter_reads import DiskReads, RecentAdapters
 from warmroute.core.prediction.crowding import Crowding
 from warmroute.core.prediction.self_check import SelfCheck
+from warmroute.core.prediction.session_cache import SessionCache
+from warmroute.core.prediction.session_traffic import SessionTraffic
 from warmroute.core.prediction.timing import SEQUENCE_TOKENS, Slowdown, TimingModel, Work
 from warmroute.core.prediction.traffic import Recent, Traffic
 
@@ -24,6 +26,8 @@ IMPLIED_TPOT_SHARE = 0.9
 IMPLIED_TPOT_STEPS = 4
 # The generation counter gives a stream's tokens if scrapes cover this share of its time.
 SCRAPED_SHARE = 0.5
+# For a server that does not report its cache: more than most have, yet a bound on what is kept.
+UNKNOWN_CACHE_TOKENS = 8_000_000
 
 
 class ModelGroup:
@@ -32,6 +36,7 @@ class ModelGroup:
     def __init__(self, timing: TimingModel) -> None:
         self.timing, self.traffic, self.check = timing, Traffic(), SelfCheck()
         self.reads, self.crowding = DiskReads(), Crowding()
+        self.sessions = SessionTraffic()
         self.servers: dict[ServerLoad, None] = {}
         # Those that joined after the rest were at work, for as long as they count as new.
         self.newcomers: dict[ServerLoad, None] = {}
@@ -110,14 +115,25 @@ class ServerLoad:
         # In copies into a slot. A read from disk counts as the copies that would take as long.
         self.adapter_loads = 0.0
         self.recent_adapters = RecentAdapters()
+        # Shorter prompts are no sessions, but they push sessions out of the cache.
+        self.sessions, self.least_session_tokens = SessionCache(), 0
         self._prompts = self._grown_tokens = self._foreign_tokens = self._foreign_requests = 0.0
         self._pending_seconds = self._pending_prompts = self._starts = self._updated_at = 0.0
         self._tokens_done = self._positions_done = self._token_seconds = 0.0
         self._stream_seconds = self._scraped_stream_seconds = self._generated_total = 0.0
         self._counter: float | None = None
 
+    @property
+    def session_capacity(self) -> float:
+        """In estimated tokens. Without a known size, nobody is paused for its sake."""
+        return self.group.sessions.capacity(
+            self.endpoint.metrics.cache_tokens or UNKNOWN_CACHE_TOKENS
+        )
+
     def add(self, placed: PlacedRequest, now: float, reaches_engine_at: float) -> None:
         self._advance(now)
+        if placed.prompt < self.least_session_tokens:
+            self.sessions.short_tokens += placed.new + self.group.traffic.answer_tokens
         if not self.pending:
             self.prefilling_since = now
         self.placed[placed] = self.pending[placed] = None

@@ -4,6 +4,8 @@ picker   the plugin: estimate, cost, choose, hold
 weights  what each term weighs
 cost     what an estimate is worth, one function a term; `harm` and `pairs` are parts of it
 holding  when a request waits in the router, and what wakes it
+pausing  where a session's turn may go, and whether it must wait for room
+sessions the plugin that recognises sessions, and follows them through the caches
 simple   prefix-and-load routing, for when the predictions are wrong
 tracker  the plugin that switches prediction on, and tells it of each request
 

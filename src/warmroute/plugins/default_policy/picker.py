@@ -13,6 +13,8 @@ from warmroute.plugins.default_policy.cost import Costs
 from warmroute.plugins.default_policy.harm import expected_harm
 from warmroute.plugins.default_policy.holding import Holding, give_way
 from warmroute.plugins.default_policy.pairs import best_pairs
+from warmroute.plugins.default_policy.pausing import Pausing
+from warmroute.plugins.default_policy.sessions import Sessions
 from warmroute.plugins.default_policy.simple import simple_prices
 from warmroute.plugins.default_policy.tracker import Tracker
 from warmroute.plugins.default_policy.weights import Weights
@@ -37,6 +39,23 @@ class _Roles(NamedTuple):
     decoder_list: list[ServerLoad]
     prefillers: list[ServerLoad]
     encoders: list[Endpoint]
+    # The decoders that may also compute the prompt.
+    whole: list[ServerLoad]
+
+    def hosts(self, cycle: Cycle) -> list[ServerLoad]:
+        """The servers that could compute the prompt."""
+        if not (self.prefillers and cycle.may_split):
+            return self.whole
+        return (
+            self.prefillers
+            if cycle.must_split
+            else list(dict.fromkeys(self.prefillers + self.whole))
+        )
+
+    def with_hosts(self, hosts: Sequence[ServerLoad]) -> "_Roles":
+        prefillers = [each for each in self.prefillers if each in hosts]
+        whole = [each for each in hosts if each.endpoint in self.decoders]
+        return self._replace(prefillers=prefillers, whole=whole)
 
 
 class _Choice:
@@ -71,7 +90,8 @@ class Risk(Picker, type="risk-picker"):
 
     def setup(self, wiring: Wiring) -> None:
         self._tracker = wiring.plugin(Tracker)
-        self._holding = Holding()
+        self._sessions = wiring.plugin(Sessions)
+        self._holding, self._pausing = Holding(), Pausing()
         # With several profiles, it is for their handler to split requests.
         self._splits = len(wiring.profiles) == 1
         self._roles: dict[int, _Roles] = {}
@@ -89,15 +109,20 @@ class Risk(Picker, type="risk-picker"):
         costs = Costs(request, estimator, self.params, len(endpoints), filling, cycle.first)
         choice = cycle.data[self] = _Choice(costs)
         scores = dict(zip(endpoints, totals, strict=True)) if any(totals) else {}
-        check = group.check
+        check, may_skip = group.check, not (scores or filling)
+        if turn := request.derived.get(self._sessions):
+            anywhere = roles.hosts(cycle)
+            if (hosts := self._pausing.hosts(cycle, turn, estimator, anywhere)) is not anywhere:
+                roles, may_skip = roles.with_hosts(hosts), False
         if check.simple_share and cycle.rng.random() < check.simple_share:
             self._choose_simply(cycle, choice, roles, scores)
         else:
-            may_skip = len(endpoints) > MOST_SERVERS_ALWAYS_COSTED and not (scores or filling)
+            may_skip = len(endpoints) > MOST_SERVERS_ALWAYS_COSTED and may_skip
             self._choose(cycle, choice, roles, scores, may_skip)
         best = choice.best
         if (
             request.ttft_target
+            and not cycle.hold
             and (choice.harm or best.blocked or best.wait)
             and group.timing.samples >= SCALE_SAMPLES
             and check.allows_holding
@@ -183,12 +208,13 @@ class Risk(Picker, type="risk-picker"):
         scores: Mapping[Endpoint, float],
         may_skip: bool,
     ) -> None:
-        costs, servers = choice.costs, roles.decoder_list
+        costs, servers = choice.costs, roles.whole
         pairs: Sequence[tuple[float, Estimate]] = ()
         if roles.prefillers and cycle.may_split:
             transfer = self._tracker.transfer_seconds_per_token
-            pairs = best_pairs(cycle, costs, roles.prefillers, servers, transfer)
+            pairs = best_pairs(cycle, costs, roles.prefillers, roles.decoder_list, transfer)
             servers = [] if pairs and cycle.must_split else servers
+            servers = servers if pairs or servers else roles.decoder_list
         elif may_skip and not (servers := self._shortlist(cycle, choice, roles)):
             return
         prices = costs.prices(servers, cycle.now)
@@ -261,10 +287,12 @@ class Risk(Picker, type="risk-picker"):
             choice.servers, choice.prices = servers, prices
             return min(zip(prices, servers, strict=True), key=lambda p: (p[0], cycle.rng.random()))
 
-        price, decoder = cheapest(roles.decoder_list)
+        price, decoder = cheapest(roles.whole or roles.decoder_list)
         best = costs.estimator.on(decoder, cycle.now)
         prefillers = [each for each in roles.prefillers if each is not decoder]
-        worth_splitting = cycle.must_split or best.new_tokens >= SIMPLE_SPLIT_TOKENS
+        worth_splitting = (
+            cycle.must_split or not roles.whole or best.new_tokens >= SIMPLE_SPLIT_TOKENS
+        )
         if prefillers and cycle.may_split and worth_splitting:
             price, prefiller = cheapest(prefillers)
             best = costs.estimator.on(prefiller, cycle.now)
@@ -291,6 +319,7 @@ class Risk(Picker, type="risk-picker"):
             list(answering.values()),
             [server(e) for e in having("prefill")] if helping else [],
             [e for e in endpoints if stages(e) == {"encode"}] if helping else [],
+            list(answering.values()),
         )
         return roles
 

@@ -9,6 +9,7 @@ from warmroute.core import Cycle, Endpoint, Leg, Outcome, Parameters, PluginMetr
 from warmroute.core.api import hashing
 from warmroute.core.api.cache_match import CacheMatch
 from warmroute.core.api.request import BYTES_PER_TOKEN
+from warmroute.core.fleet.context_limits import listed_limits
 from warmroute.plugins.prefix.prefix_index import PrefixIndex
 from warmroute.plugins.prefix.source import BY_SERVER, PrefixSource, index_size
 from warmroute.plugins.prefix.tokens import TokenEstimate
@@ -23,6 +24,8 @@ OLD = 0.8
 STEP, LONG_STEP = 1.02, 1.2
 # The least and the most of that correction, where the server reports its cache and where not.
 KNOWN_RANGE, UNKNOWN_RANGE = (0.25, 2.0), (0.001, 4.0)
+# The estimate of a prompt's tokens may be this many times the real count, as for indented code.
+MOST_ESTIMATE_FACTOR = 2
 _RAN_NOTHING = (Outcome.UNSENT, Outcome.REJECTED)
 
 
@@ -38,7 +41,10 @@ class ApproxPrefixCache(PrefixSource, type="approx-prefix-cache-producer"):
         )
         block_size_tokens: int = Field(16, description="Tokens a block; raised to at least 64.")
         max_prefix_tokens_to_match: int = Field(
-            131_072, ge=0, description="Only this much of a prompt is matched."
+            131_072,
+            ge=0,
+            description="Only this much of a prompt is matched. Unless it is given, the servers'"
+            " context is, if that is longer.",
         )
         max_prefix_blocks_to_match: int = Field(
             2048, ge=0, description="The limit when the one in tokens is 0; 0 for none."
@@ -72,7 +78,7 @@ class ApproxPrefixCache(PrefixSource, type="approx-prefix-cache-producer"):
             self.corrections = old.corrections if self.params.auto_tune else {}
 
     def produce(self, cycle: Cycle) -> CacheMatch:
-        chains, size = self._chains(cycle), self.block_tokens
+        chains, size = self.chains(cycle), self.block_tokens
         if cycle.request.token_ids:  # Our blocks are bytes of text; readers count real tokens.
             tokens = self._tokens.tokens(cycle.request)
             size = max(1, round(size * tokens.total / max(tokens.estimated, 1)))
@@ -92,7 +98,7 @@ class ApproxPrefixCache(PrefixSource, type="approx-prefix-cache-producer"):
             return
         self.of(cycle)  # Later hooks must see the match from before this write.
         capacity = self.capacity(endpoint)
-        writes = [self.index.add(endpoint, chain, capacity) for chain in self._chains(cycle)]
+        writes = [self.index.add(endpoint, chain, capacity) for chain in self.chains(cycle)]
         cycle.data[self, endpoint] = writes, self._tokens.tokens(cycle.request).total
 
     def on_finish(self, leg: Leg) -> None:
@@ -109,7 +115,7 @@ class ApproxPrefixCache(PrefixSource, type="approx-prefix-cache-producer"):
         self.corrections.pop(endpoint, None)
 
     def share(self, leg: Leg) -> list[bytes]:
-        return [array("Q", chain).tobytes() for chain in self._chains(leg.cycle)]
+        return [array("Q", chain).tobytes() for chain in self.chains(leg.cycle)]
 
     def adopt(self, leg: Leg, data: list[bytes]) -> None:
         leg.cycle.request.derived[self] = [array("Q", chain) for chain in data]
@@ -182,14 +188,20 @@ class ApproxPrefixCache(PrefixSource, type="approx-prefix-cache-producer"):
         least, most = KNOWN_RANGE if endpoint.metrics.cache_tokens else UNKNOWN_RANGE
         self.corrections[endpoint] = min(max(factor, least), most)
 
-    def _chains(self, cycle: Cycle) -> Sequence[Sequence[int]]:
+    def chains(self, cycle: Cycle) -> Sequence[Sequence[int]]:
         request = cycle.request
         chains: Sequence[Sequence[int]] | None = request.derived.get(self)
         if chains is None:
             root = hashing.root(request.adapter or request.model, request.cache_salt)
             size = self.block_tokens * BYTES_PER_TOKEN
             chains = request.derived[self] = [
-                hashing.chain(prompt, root, size, self._limit)
+                hashing.chain(prompt, root, size, self._most_blocks(cycle, len(prompt) // size))
                 for prompt in self._tokens.tokens(request).prompts
             ]
         return chains
+
+    def _most_blocks(self, cycle: Cycle, blocks: int) -> int:
+        if blocks < self._limit or "max_prefix_tokens_to_match" in self.params.model_fields_set:
+            return self._limit
+        context = max(listed_limits(each).get("", 0) for each in cycle.candidates)
+        return max(self._limit, MOST_ESTIMATE_FACTOR * context // self.block_tokens)

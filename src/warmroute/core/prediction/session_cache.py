@@ -1,0 +1,157 @@
+"""Which sessions are in one server's KV cache, and whose turn it is to be evicted.
+
+An engine evicts the blocks that have been unused for longest, from the end of their prompt
+backwards. This follows the same rule, a session at a time. The prefix indexes know what is cached,
+but not for whom, nor since when it has been idle.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from warmroute.core.api.hold import Hold
+from warmroute.core.prediction.pauses import Spell
+
+
+@dataclass(slots=True, eq=False)
+class Session:
+    """Turns whose prompts continue each other. A sub-agent, a fork and a compacted context are
+    sessions of their own here, whatever their clients call them: each has its own cache."""
+
+    name: str
+    # The start of its prompt that other sessions have too, such as tools and a system prompt: a
+    # hash of the first block, and the tokens.
+    family: int
+    shared_tokens: int
+    # Its latest prompt, and that with its answer.
+    prompt_tokens: int = 0
+    tokens: int = 0
+    # The hashes by which its next turn is recognised.
+    keys: tuple[int, ...] = ()
+    # A key must lie beyond this many tokens, which some other prompt had before it.
+    inherited_tokens: int = 0
+    context: Context | None = None
+    spell: Spell | None = None
+    # While a turn of it waits in the router.
+    hold: Hold | None = None
+    # Whether it was given room. A small one runs without asking for any.
+    admitted: bool = False
+
+    @property
+    def paused(self) -> bool:
+        return self.hold is not None and self.hold.waiting
+
+    @property
+    def running(self) -> bool:
+        return self.context is not None and self.context.idle_since is None
+
+    @property
+    def own_tokens(self) -> int:
+        return max(self.tokens - self.shared_tokens, 0)
+
+
+@dataclass(slots=True, eq=False)
+class Context:
+    """A session's own tokens in one cache."""
+
+    cache: SessionCache
+    # None for tokens that nobody is expected back for, such as those of short requests.
+    session: Session | None
+    # Those that have not been evicted.
+    tokens: float
+    family: int = 0
+    shared_tokens: int = 0
+    # None while a turn runs.
+    idle_since: float | None = None
+
+
+@dataclass(eq=False)
+class SessionCache:
+    running_tokens: float = 0.0
+    # Computed for short requests, and not yet counted in `idle`.
+    short_tokens: float = 0.0
+    # Next to be evicted first.
+    idle: dict[Context, None] = field(default_factory=dict)
+    _idle_tokens: float = 0.0
+    # For each family of prompts: how many contexts share how many tokens.
+    _families: dict[int, Counter[int]] = field(default_factory=dict)
+    _shared_tokens: int = 0
+
+    @property
+    def tokens(self) -> float:
+        return self.running_tokens + self._idle_tokens + self._shared_tokens + self.short_tokens
+
+    def shared(self, family: int) -> int:
+        return max(self._families.get(family, ()), default=0)
+
+    def kept(self, session: Session) -> float:
+        """The tokens from the start of its prompt that it would find here."""
+        context = session.context
+        own = context.tokens if context and context.cache is self else 0.0
+        return min(self.shared(session.family), session.shared_tokens) + own
+
+    def start(self, session: Session, capacity: float) -> Context:
+        """A turn of `session.tokens` has been sent here."""
+        if old := session.context:
+            old.session = None
+            if old.cache is self and old in self.idle:
+                self._remove(old)
+        context = Context(self, session, session.own_tokens, session.family, session.shared_tokens)
+        session.context = context
+        self.running_tokens += context.tokens
+        self._count_family(context, 1)
+        self.evict(capacity)
+        return context
+
+    def finish(self, context: Context, tokens: float, now: float) -> None:
+        """It leaves this many in the cache."""
+        self._count_short_requests(now)
+        self.running_tokens -= context.tokens
+        context.tokens, context.idle_since = tokens, now
+        self._idle_tokens += tokens
+        self.idle[context] = None
+
+    def evict(self, capacity: float) -> None:
+        while self.idle and (excess := self.tokens - capacity) >= 1:
+            oldest = next(iter(self.idle))
+            if excess >= oldest.tokens:
+                self._remove(oldest)
+            else:
+                oldest.tokens -= excess
+                self._idle_tokens -= excess
+        if not self.idle:
+            self.short_tokens = min(self.short_tokens, capacity)
+
+    def victims(self, tokens: float, spared: Session) -> Iterator[tuple[Context, float]]:
+        """Who would lose how many, if this many had to be evicted."""
+        for context in self.idle:
+            if tokens <= 0:
+                return
+            if context.session is not spared:
+                yield context, min(context.tokens, tokens)
+                tokens -= context.tokens
+
+    def _count_short_requests(self, now: float) -> None:
+        if tokens := self.short_tokens:
+            self.idle[Context(self, None, tokens, idle_since=now)] = None
+            self._idle_tokens += tokens
+            self.short_tokens = 0.0
+
+    def _remove(self, context: Context) -> None:
+        del self.idle[context]
+        self._idle_tokens -= context.tokens
+        context.tokens = 0.0
+        self._count_family(context, -1)
+
+    def _count_family(self, context: Context, change: int) -> None:
+        if not context.shared_tokens:
+            return
+        family, before = context.family, self.shared(context.family)
+        self._families[family] = self._families.get(family, Counter()) + Counter(
+            {context.shared_tokens: change}
+        )
+        if not self._families[family]:
+            del self._families[family]
+        self._shared_tokens += self.shared(family) - before

@@ -1,0 +1,211 @@
+"""Recognises each turn's session by its prompt, and follows the sessions through the caches."""
+
+from collections import Counter, OrderedDict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Self
+
+from xxhash import xxh3_64_intdigest
+
+from warmroute.core import Cycle, Endpoint, Leg, Outcome, PluginMetric, Producer, Wiring
+from warmroute.core.admission.session_line import PausedTurn
+from warmroute.core.api import hashing
+from warmroute.core.api.request import MOST_TOKENS
+from warmroute.core.prediction.load import ServerLoad
+from warmroute.core.prediction.session_cache import Context, Session
+from warmroute.plugins.default_policy.tracker import Tracker
+from warmroute.plugins.prefix.approx import ApproxPrefixCache
+
+# A shorter prompt is no session: computing it again takes less than a wait would. In a small cache,
+# the limit is this share of the cache.
+LEAST_TOKENS, LEAST_CACHE_SHARE = 8192, 0.02
+# Those that have been idle for longest are forgotten. About 10 MB.
+MOST_KEYS = 20_000
+# A session is known by the block this far from its prompt's end. The last is partial, and clients
+# move their cache markers in the one before.
+_KEY_FROM_END_BLOCKS = 3
+# For configs whose prefix index hashes real tokens.
+_BLOCK_BYTES = 512
+_RAN_NOTHING = (Outcome.UNSENT, Outcome.REJECTED)
+
+# What a peer needs of a turn: the key by which it was recognised, its own keys, its session's name,
+# family and shared tokens, its prompt's tokens, and whether it was admitted.
+Shared = tuple[int, tuple[int, ...], str, int, int, int, bool]
+
+
+@dataclass(slots=True, eq=False)
+class Turn:
+    session: Session
+    # With the history that the server has stored for it, if any.
+    prompt_tokens: int
+    # The key by which it was recognised; 0 for a session's first turn.
+    found_by: int
+    keys: tuple[int, ...]
+    paused: PausedTurn | None = None
+
+
+class Sessions(Producer[Turn | None], type="session-producer"):
+    """Know each long prompt's session, and which sessions each server still has cached.
+
+    A turn continues the session whose last prompt it begins with, so clients need send no ids.
+    """
+
+    sees_peers = skims_peers = True
+
+    def setup(self, wiring: Wiring) -> None:
+        self.tracker = wiring.plugin(Tracker)
+        self._by_key: OrderedDict[int, Session] = OrderedDict()
+        self._least_tokens = LEAST_TOKENS
+        # By pool.
+        self._recomputed_tokens: Counter[str] = Counter()
+
+    def inherit(self, old: Self) -> None:
+        if old.tracker.servers is self.tracker.servers:
+            self._by_key, self._recomputed_tokens = old._by_key, old._recomputed_tokens
+
+    def produce(self, cycle: Cycle) -> Turn | None:
+        return self.of(cycle)
+
+    def of(self, cycle: Cycle) -> Turn | None:
+        # Kept on the request, since a paused turn has many cycles.
+        turn: Turn | None = cycle.request.derived.get(self)
+        return turn
+
+    def on_admit(self, cycle: Cycle) -> None:
+        request = cycle.request
+        prompt = self.tracker.tokens.tokens(request).total
+        is_long = prompt >= self._least_tokens or request.stored_path
+        if is_long and request.generates and len(request.prompts) == 1:
+            turn = request.derived[self] = self._recognise(cycle, prompt)
+            request.session = request.session or turn.session.name
+
+    def on_send(self, leg: Leg) -> None:
+        turn = leg.cycle.request.derived.get(self)
+        if turn is None or not leg.prefills:
+            return
+        server, session = self.tracker.server(leg.endpoint), turn.session
+        traffic = server.group.sessions
+        if turn.found_by:
+            traffic.growth.add(max(turn.prompt_tokens - session.tokens, 1))
+            before = min(session.prompt_tokens, turn.prompt_tokens)
+            lost = int(max(before - server.sessions.kept(session), 0))
+            if not leg.remote:
+                leg.cycle.request.recomputed_tokens = lost
+                self._recomputed_tokens[leg.endpoint.pool.name] += lost
+        traffic.prompts.add(turn.prompt_tokens)
+        session.prompt_tokens = turn.prompt_tokens
+        session.tokens = turn.prompt_tokens + int(traffic.answers.mean)
+        self._file_under(session, turn.keys)
+        context = server.sessions.start(session, server.session_capacity)
+        leg.cycle.data[self, leg] = server, session, context
+
+    def on_finish(self, leg: Leg) -> None:
+        sent: tuple[ServerLoad, Session, Context] | None = leg.cycle.data.pop((self, leg), None)
+        if sent is None or leg.finished_at is None:
+            return
+        (server, session, context), now = sent, leg.finished_at
+        traffic, is_latest = server.group.sessions, context is session.context
+        if leg.outcome is Outcome.DONE and is_latest:
+            session.tokens = session.prompt_tokens + leg.output_tokens
+            session.spell = traffic.pauses.began(now)
+            traffic.answers.add(max(leg.output_tokens, 1))
+            if counted := leg.usage.prompt_tokens:
+                traffic.token_ratios.add(counted / session.prompt_tokens)
+            traffic.refresh(server.group.timing.speeds, leg.endpoint.metrics.cache_tokens, now)
+        left = session.own_tokens if is_latest else context.tokens
+        server.sessions.finish(context, 0 if leg.outcome in _RAN_NOTHING else left, now)
+
+    def on_metrics(self, endpoint: Endpoint) -> None:
+        if cache_tokens := endpoint.metrics.cache_tokens:
+            least = max(int(LEAST_CACHE_SHARE * cache_tokens), 1)
+            self._least_tokens = min(self._least_tokens, least)
+        self.tracker.server(endpoint).least_session_tokens = self._least_tokens
+
+    def share(self, leg: Leg) -> Shared | None:
+        if (turn := self.of(leg.cycle)) is None:
+            return None
+        session = turn.session
+        facts = session.family, session.shared_tokens, turn.prompt_tokens, session.admitted
+        return turn.found_by, turn.keys, session.name, *facts
+
+    def adopt(self, leg: Leg, data: Shared | None) -> None:
+        if data is None:
+            return
+        found_by, keys, name, family, shared_tokens, prompt, admitted = data
+        if not (0 <= shared_tokens < MOST_TOKENS and 0 < prompt < MOST_TOKENS):
+            raise ValueError
+        request, session = leg.cycle.request, self._by_key.get(found_by)
+        if session is None:
+            session, found_by = Session(str(name), int(family), int(shared_tokens)), 0
+            if shared_tokens:
+                self.tracker.server(leg.endpoint).group.sessions.shared.add(shared_tokens)
+        _came_back(session, request.arrived_at)
+        session.admitted = admitted
+        request.derived[self] = Turn(session, int(prompt), found_by, tuple(map(int, keys[:2])))
+
+    def follow(self, leg: Leg, data: Shared | None) -> None:
+        if data is not None:
+            self.adopt(leg, data)
+            self.on_send(leg)
+
+    def metrics(self, endpoints: Sequence[Endpoint]) -> Iterator[PluginMetric]:
+        yield PluginMetric(
+            "warmroute_session_recomputed_tokens",
+            "counter",
+            "Prompt tokens that sessions had cached, and that had to be computed again.",
+            {(pool,): tokens for pool, tokens in self._recomputed_tokens.items()},
+            ("model_name",),
+        )
+
+    def _recognise(self, cycle: Cycle, prompt: int) -> Turn:
+        request, by_key = cycle.request, self._by_key
+        # No team can continue another's session, even if they share their cache.
+        team = xxh3_64_intdigest(request.team.encode()) if request.team else 0
+        name_key = xxh3_64_intdigest(request.session.encode()) if request.session else 0
+        if request.stored_path:  # Its prompt has only what is new.
+            if session := by_key.get(name_key):
+                _came_back(session, request.arrived_at)
+                return Turn(session, session.tokens + prompt, name_key, (name_key,))
+            keys = (name_key,) if name_key else ()
+            return Turn(Session(request.session or request.id, 0, 0), prompt, 0, keys)
+        chain = self._chain(cycle)
+        hashes = map(team.__xor__, reversed(chain)) if team else reversed(chain)
+        found_by = next(filter(by_key.__contains__, hashes), 0)
+        session = by_key.get(found_by)
+        if session is None or session.running or session.paused or prompt < session.prompt_tokens:
+            session, found_by = self._new_session(cycle, chain[0]), 0
+        _came_back(session, request.arrived_at)
+        place = len(chain) - _KEY_FROM_END_BLOCKS
+        is_own = place * prompt >= session.inherited_tokens * len(chain)
+        keys = (chain[place] ^ team,) if is_own else ()
+        return Turn(session, prompt, found_by, (*keys, name_key) if name_key else keys)
+
+    def _new_session(self, cycle: Cycle, family: int) -> Session:
+        request, match = cycle.request, self.tracker.prefix.of(cycle)
+        inherited = max(match.blocks.values(), default=0) * match.block_tokens
+        traffic = self.tracker.server(cycle.candidates[0]).group.sessions
+        shared = traffic.shared_part(match.deepest, inherited)
+        return Session(request.session or request.id, family, shared, inherited_tokens=inherited)
+
+    def _chain(self, cycle: Cycle) -> Sequence[int]:
+        if isinstance(index := self.tracker.prefix, ApproxPrefixCache):
+            return index.chains(cycle)[0]
+        request = cycle.request
+        root = hashing.root(request.adapter or request.model, request.cache_salt)
+        text = self.tracker.tokens.tokens(request).prompts[0]
+        return hashing.chain(text, root, _BLOCK_BYTES, len(text))
+
+    def _file_under(self, session: Session, keys: tuple[int, ...]) -> None:
+        by_key = self._by_key
+        for key in session.keys:
+            if by_key.get(key) is session:
+                del by_key[key]
+        session.keys = keys
+        by_key.update(dict.fromkeys(keys, session))
+        while len(by_key) > MOST_KEYS:
+            by_key.popitem(last=False)
+
+
+def _came_back(session: Session, at: float) -> None:
+    if spell := session.spell:
+        spell.ended_at, session.spell = max(at, spell.began_at), None
