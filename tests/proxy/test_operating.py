@@ -121,10 +121,11 @@ async def test_a_recording_has_no_text_is_bounded_and_survives_a_crash(lab, tmp_
     one, adapter, again = traces.parse(texts[0] + '{"timestamp": 12')[:3]
     assert (one.prompt_tokens, one.output_tokens, adapter.adapter) == (1275, 2, "x")
     assert one.segments == again.segments != adapter.segments
+    assert 0 < one.duration < again.at
     with pytest.raises(TraceError, match="is not a JSON object"):
         traces.parse(texts[0] + '{"timestamp": 12,}')  # Whole, so its damage is not a crash's.
     with pytest.raises(TraceError, match="from a newer warmroute"):
-        traces.parse(texts[0].replace('"version":2', '"version":3'))
+        traces.parse(texts[0].replace('"version":3', '"version":4'))
 
 
 async def reloadable(lab, tmp_path, *servers):

@@ -14,6 +14,8 @@ from warmroute.report.table import Bad, Table, milliseconds
 
 # Five times the chance variation of a Poisson stream over the default 3,000 requests.
 RATE_TOLERANCE = 0.1
+# So that some twenty misses decide whether a run of agents passes.
+LEAST_TURNS = 200
 _PASS_LINE = "The dashed line is the 90% that a rate needs to pass."
 
 
@@ -21,12 +23,18 @@ def table(report: Report) -> Table:
     policies, searched = verdict.ranked(report), verdict.searched(report)
     runs = [run for policy in policies for run in policy["runs"]]
     cells: dict[str, Callable[[Policy], str]] = {"policy": lambda policy: policy["name"]}
+    has_agents = words.has_agents(report)
     if searched:
-        cells["capacity /s"] = lambda policy: capacity_cell(policy["capacity"])
+        column = "agents" if has_agents else "capacity /s"
+        cells[column] = lambda policy: capacity_cell(policy["capacity"])
+    elif has_agents:
+        cells["turns /s"] = _turns
     else:
         cells["on target %"] = _on_target
     if len(policies) > 1:
         cells["difference"] = lambda policy: _difference(report, policies[0], policy)
+    if has_agents:
+        cells["turns /s"] = _turns
     cells |= {
         "on target %": _on_target,
         "TTFT p50/p90/p99 ms": lambda policy: _percentiles(policy, "ttft"),
@@ -36,11 +44,18 @@ def table(report: Report) -> Table:
     }
     if any(run["split_share"] for run in runs):
         cells["split"] = lambda policy: f"{mean(_each(policy, 'split_share')):.0%}"
-    caption = (
-        f"{report['requests']:,} requests, {words.count(len(report['seeds']), 'seed')}."
-        f" Ceiling: {words.number(report['ceiling'])}/s."
+    seeds = words.count(len(report["seeds"]), "seed")
+    if has_agents:
+        cells |= _agent_cells(runs)
+        if not any(run["adapter_loads"] for run in runs):
+            del cells["adapter loads"]
+        caption = f"{runs[0]['seconds']:,.0f} simulated seconds, {seeds}."
+    else:
+        caption = f"{report['requests']:,} requests, {seeds}."
+        caption += f" Ceiling: {words.number(report['ceiling'])}/s."
+    caption += (
         f" {'Other than capacity, figures' if searched else 'Figures'}"
-        f" are at {words.number(report['rate'], 6)}/s."
+        f" are at {words.short_load(report, report['rate'], 6)}."
     )
     if report.get("faults") or report.get("client_timeout"):
         caption += f" Faults: {'; '.join(report['faults']) or 'none'}."
@@ -50,6 +65,23 @@ def table(report: Report) -> Table:
         )
     rows = [[cell(policy) for cell in cells.values()] for policy in policies]
     return Table("By policy", list(cells), rows, caption)
+
+
+def _agent_cells(runs: Sequence[dict[str, Any]]) -> dict[str, Callable[[Policy], str]]:
+    cells: dict[str, Callable[[Policy], str]] = {
+        "TTFT mean/max s": lambda policy: (
+            f"{mean(_each(policy, 'mean_ttft')):,.1f} / {max(_each(policy, 'longest_ttft')):,.0f}"
+        )
+    }
+    if any(run["timeouts"] for run in runs):
+        cells["gave up"] = lambda policy: _with_range(_each(policy, "timeouts"), "{:,.0f}".format)
+    if all(run["chat_attainment"] is not None for run in runs):
+        cells["chats on target %"] = lambda p: f"{100 * mean(_each(p, 'chat_attainment')):.1f}"
+    return cells
+
+
+def _turns(policy: Policy) -> str:
+    return _with_range(_each(policy, "throughput"), words.number)
 
 
 def capacity_cell(by_seed: Sequence[float | None]) -> str:
@@ -64,13 +96,16 @@ def caveats(report: Report) -> Iterator[str]:
         name, point = policy["name"], verdict.lightest(policy)
         notes = zip(policy["capacity_requests"], policy["capacity_notes"], strict=True)
         if 0 in (policy["capacity"] or ()):
-            at, why = words.number(point["rate"]), verdict.why_missed(report, point)
-            yield f"no rate is light enough for {name}: at {at}/s, {why}"
+            at, why = words.short_load(report, point["rate"]), verdict.why_missed(report, point)
+            yield f"no rate is light enough for {name}: at {at}, {why}"
         else:
             for requests, note in [each for each in notes if each[1]][:1]:
                 yield f"no capacity was found for {name}: with {requests:,} requests, {note}"
-    if not verdict.searched(report):
-        runs = [run for policy in report["policies"] for run in policy["runs"]]
+    runs = [run for policy in report["policies"] for run in policy["runs"]]
+    if words.has_agents(report):
+        if (turns := min(run["turns"] for run in runs)) < LEAST_TURNS:
+            yield f"a run scored only {words.count(turns, 'turn')}. Raise --duration."
+    elif not verdict.searched(report):
         passed = (
             Steadiness(**run["steadiness"]) for run in runs if run["attainment"] >= ATTAINMENT
         )
@@ -97,8 +132,16 @@ def html(report: Report, made: Mapping[str, str]) -> str:
         shown.html(),
         page.charts(*(_search_charts(report) if searched else _rate_charts(report))),
         page.settings(settings),
-        page.terms((terms.SEARCH if searched else {}) | terms.COMPARE | columns),
+        page.terms(_terms(report) | columns),
     )
+
+
+def _terms(report: Report) -> dict[str, str]:
+    if words.has_agents(report):
+        return {
+            name: text for name, text in terms.COMPARE.items() if name != "Ceiling"
+        } | terms.AGENTS
+    return (terms.SEARCH if verdict.searched(report) else {}) | terms.COMPARE
 
 
 def _search_charts(report: Report) -> Iterator[str]:
@@ -120,22 +163,26 @@ def _search_charts(report: Report) -> Iterator[str]:
         yield from _rate_charts(report)
         return
     caption = "The dashed line is the ceiling." * bool(report["ceiling"])
-    yield chart.bars("Capacity", "/s", capacities, report["ceiling"], caption)
-    rate, target = "requests a second", 1000 * report["ttft_target"]
+    unit, by = (" agents", "agents") if words.has_agents(report) else ("/s", "rate")
+    yield chart.bars("Capacity", unit, capacities, report["ceiling"], caption)
+    rate, target = report.get("load_unit", words.REQUESTS_A_SECOND), 1000 * report["ttft_target"]
     on_target = lines(lambda point: 100 * point["attainment"])
     caption = f"The first seed only. {_PASS_LINE}"
-    yield chart.lines("On target by rate", rate, "%", on_target, 100 * ATTAINMENT, caption)
+    yield chart.lines(f"On target by {by}", rate, "%", on_target, 100 * ATTAINMENT, caption)
     longest = 5 * target
     caption = (
         f"The first seed only, cut off at {words.number(longest)} ms."
         " The dashed line is the TTFT target."
     )
     tails = lines(lambda point: min(1000 * (point["ttft"]["p99"] or longest), longest))
-    yield chart.lines("p99 TTFT by rate", rate, "ms", tails, target, caption)
+    yield chart.lines(f"p99 TTFT by {by}", rate, "ms", tails, target, caption)
 
 
 def _rate_charts(report: Report) -> Iterator[str]:
-    policies, at = verdict.ranked(report), f"At {words.a_second(report['rate'])}."
+    policies, at = verdict.ranked(report), f"At {words.load(report, report['rate'])}."
+    if words.has_agents(report):
+        turns = {policy["name"]: mean(_each(policy, "throughput")) for policy in policies}
+        yield chart.bars("Turns a second", "/s", turns, caption=at)
     shares = {policy["name"]: 100 * mean(_each(policy, "attainment")) for policy in policies}
     yield chart.bars("On target", "%", shares, 100 * ATTAINMENT, f"{at} {_PASS_LINE}")
     for time in ("ttft", "tpot"):
@@ -156,7 +203,8 @@ def _mistaken_ejections(report: Report) -> Iterator[str]:
             rate, first = found[0]
             yield (
                 f"under {policy['name']}, servers with no fault were ejected {len(found)} times."
-                f" The first was {first['server']}, at {words.number(rate)}/s: {first['reason']}"
+                f" The first was {first['server']}, at {words.short_load(report, rate)}:"
+                f" {first['reason']}"
             )
 
 
@@ -174,7 +222,7 @@ def _difference(report: Report, best: Policy, policy: Policy) -> str:
     if policy is best or not verdict.merit(best) or verdict.merit(policy) is None:
         return "-"
     lead = verdict.lead(report, best, policy)
-    if verdict.searched(report):
+    if verdict.searched(report) or words.has_agents(report):
         size = words.change(verdict.merit(best), verdict.merit(policy))
     else:
         size = f"{words.signed(-lead.gap)} points"

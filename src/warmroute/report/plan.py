@@ -25,8 +25,8 @@ def table(report: Report) -> Table | None:
             rows.append(_row(name or fleet["policy"], fleet, fleet["run"] or fleet["next_cheaper"]))
     title = "Fleets"
     caption = (
-        f"Simulated: {report['workload']} at {words.number(report['rate'], 4)}/s, with one seed."
-        f" Targets: {_targets(report)}. Counts are without spares."
+        f"Simulated: {report['workload']} at {words.short_load(report, report['rate'], 4)},"
+        f" with one seed. Targets: {_targets(report)}. Counts are without spares."
     )
     columns = ["fleet", "engine", "servers", "prefill", "batch", "slots", "simulated", "passes"]
     columns += ["on target %", "p90 TTFT ms", "p90 TPOT ms"]
@@ -42,7 +42,7 @@ def html(report: Report, made: Mapping[str, str]) -> str:
     for fleet in (*report["curve"], *report["other_policies"]):
         if fleet[key]:
             lines.setdefault(fleet["policy"], []).append((fleet["rate"], fleet[key]))
-    rows = table(report)
+    rows, load_unit = table(report), report.get("load_unit", words.REQUESTS_A_SECOND)
     settings = {"Targets": _targets(report), **made}
     settings |= recorded.flags(report) | recorded.files(report)
     return page.page(
@@ -50,9 +50,9 @@ def html(report: Report, made: Mapping[str, str]) -> str:
         sentences(report),
         page.warnings(recorded.notes_on_files(report)),
         rows.html() if rows else "",
-        chart.lines("Cost against load, with spares", "requests a second", unit, lines),
+        chart.lines("Cost against load, with spares", load_unit, unit, lines),
         page.settings(settings),
-        page.terms(terms.PLAN),
+        page.terms(terms.PLAN | (terms.AGENTS if words.has_agents(report) else {})),
     )
 
 
@@ -76,6 +76,11 @@ def _of_plan(report: Report) -> Iterator[str]:
     yield f"{_load(report)} needs {need} ({', '.join(parts)})."
     slots = f" and {words.count(plan['adapter_slots'], 'adapter slot')}" * report["has_adapters"]
     yield f"Each server has a batch of {plan['batch_tokens']:,} tokens{slots}."
+    if words.has_agents(report):
+        yield (
+            f"A turn waits {run['mean_ttft']:,.1f} s on average for its first token, and at most"
+            f" {run['longest_ttft']:,.0f} s. {run['hit_rate']:.0%} of prompt tokens are cached."
+        )
     if cheaper:
         fewer = words.count(cheaper["servers"], "server") + " in service" * bool(plan["spares"])
         yield f"The limit is {plan['limit']}. With {fewer}, {_achieved(cheaper)}."
@@ -90,10 +95,10 @@ def _of_plan(report: Report) -> Iterator[str]:
         else:
             yield f"{rival['policy']} fails even with {rival['next_cheaper']['servers']} servers."
     if _about(run):
-        yield (
-            f"This is scaled from a simulation of {run['simulated_servers']} servers."
-            " Raise --max-requests to simulate more of the fleet."
-        )
+        advice = "Raise --max-requests to simulate more of the fleet."
+        if words.has_agents(report):
+            advice = "To check it, run compare with --sessions and --servers."
+        yield f"This is scaled from a simulation of {run['simulated_servers']} servers. {advice}"
 
 
 def _of_no_plan(report: Report) -> Iterator[str]:
@@ -107,6 +112,8 @@ def _of_no_plan(report: Report) -> Iterator[str]:
 
 
 def _load(report: Report) -> str:
+    if words.has_agents(report):
+        return f"Serving {words.load(report, report['rate'])} (workload {report['workload']})"
     rate, mean = words.number(report["rate"], 4), words.number(report["mean_rate"], 4)
     peak = f" (the peak; the mean is {mean})" if rate != mean else ""
     return f"{report['workload']} at {rate} requests a second{peak}"

@@ -15,10 +15,12 @@ Policy = dict[str, Any]
 
 # The capacity search stops when it has the rate to within this share.
 SEARCH_STEP = 0.04
+# Seeds may happen to agree. A run of 3,000 turns varies by about this share.
+LEAST_TURNS_LEAD = 0.02
 
 
 class Lead(NamedTuple):
-    """In requests a second after a search, and otherwise in points of the share on target."""
+    """In capacity after a search. Otherwise in agents' turns a second, or in points on target."""
 
     gap: float
     # None with one seed.
@@ -59,6 +61,8 @@ def lead(report: Report, best: Policy, other: Policy) -> Lead:
         return Lead(mean(gaps), None)
     if searched(report):
         least = SEARCH_STEP * (merit(other) or 0)
+    elif words.has_agents(report):
+        least = LEAST_TURNS_LEAD * (merit(other) or 0)
     else:
         scored = int(report["requests"] * (SCORED[1] - SCORED[0])) * len(gaps)
         least = math.hypot(*(noise.least_margin(merit(p) or 0, scored) for p in (best, other)))
@@ -75,8 +79,10 @@ def conclusion(report: Report) -> list[str]:
         found = ["No policy can be ranked: no search found a capacity. The warnings say why."]
     elif not merit(known[0]):
         found = list(_of_no_hope(report, known[0]))
+    elif searched(report):
+        found = list(_of_capacity(report, known))
     else:
-        found = list(_of_capacity(report, known) if searched(report) else _of_rate(report, known))
+        found = list((_of_agents if words.has_agents(report) else _of_rate)(report, known))
     if known and (others := [p["name"] for p in report["policies"] if merit(p) is None]):
         found.append(f"Not ranked, as no capacity was found: {words.listed(others)}.")
     servers = words.count(report["servers"], "server")
@@ -108,12 +114,14 @@ def lightest(policy: Policy) -> dict[str, Any]:
 
 
 def _by_seed(policy: Policy) -> list[Any]:
-    return policy["capacity"] or [100 * run["attainment"] for run in policy["runs"]]
+    # In a closed loop, a policy could put more on target just by finishing fewer turns.
+    runs = (r["throughput"] if "turns" in r else 100 * r["attainment"] for r in policy["runs"])
+    return policy["capacity"] or list(runs)
 
 
 def _of_no_hope(report: Report, best: Policy) -> Iterator[str]:
     point = lightest(best)
-    at, why = words.a_second(point["rate"]), why_missed(report, point)
+    at, why = words.load(report, point["rate"]), why_missed(report, point)
     if searched(report):
         yield f"No policy meets the targets at any rate: even on a nearly idle fleet, {why}."
         if not point["failed"]:
@@ -124,13 +132,14 @@ def _of_no_hope(report: Report, best: Policy) -> Iterator[str]:
 
 def _of_capacity(report: Report, policies: list[Policy]) -> Iterator[str]:
     best, high = policies[0], merit(policies[0]) or 0
+    unit = " agents" if words.has_agents(report) else "/s"
     if len(policies) == 1:
-        yield f"{best['name']} has a capacity of {words.a_second(high)}."
-        yield _noise_of_one(best, "/s")
+        yield f"{best['name']} has a capacity of {words.load(report, high)}."
+        yield _noise_of_one(best, unit)
         return
     second, low = policies[1]["name"], merit(policies[1]) or 0
     if words.number(low) == words.number(high):
-        yield f"{best['name']} and {second} tie, with a capacity of {words.a_second(high)}."
+        yield f"{best['name']} and {second} tie, with a capacity of {words.load(report, high)}."
         return
     against = (
         f"{words.more_than(high, low)} the {words.number(low)} of {second}"
@@ -138,8 +147,28 @@ def _of_capacity(report: Report, policies: list[Policy]) -> Iterator[str]:
         else f"while {second} meets the targets at no rate"
     )
     verdict = _standing(report, policies)
-    yield f"{best['name']} {verdict}: its capacity is {words.a_second(high)}, {against}."
-    yield from _noise_of_lead(report, policies, "/s")
+    yield f"{best['name']} {verdict}: its capacity is {words.load(report, high)}, {against}."
+    yield from _noise_of_lead(report, policies, unit)
+
+
+def _of_agents(report: Report, policies: list[Policy]) -> Iterator[str]:
+    best, high = policies[0], merit(policies[0]) or 0
+    at, done = f"With {words.load(report, report['rate'])}", f"{words.number(high)} turns a second"
+    tied = [p["name"] for p in policies if words.number(merit(p) or 0) == words.number(high)]
+    if len(policies) == 1:
+        yield f"{at}, {best['name']} finishes {done}."
+        yield _noise_of_one(best, "/s")
+    elif len(tied) > 1:
+        yield f"{at}, {words.listed(tied)} tie, with {done}."
+    else:
+        second, low = policies[1]["name"], merit(policies[1])
+        against = f"while {second} finishes none"
+        if low:
+            against = f"{words.more_than(high, low)} the {words.number(low)} of {second}"
+        yield f"{at}, {best['name']} {_standing(report, policies)}: it finishes {done}, {against}."
+        yield from _noise_of_lead(report, policies, "/s")
+    if (share := mean(run["attainment"] for run in best["runs"])) < ATTAINMENT:
+        yield f"Only {share:.0%} of its turns are on target."
 
 
 def _of_rate(report: Report, policies: list[Policy]) -> Iterator[str]:

@@ -20,6 +20,16 @@ class Record:
     split: bool = False
     # Why the router turned it away.
     refusal: str = ""
+    # In a closed loop: when it ended, answered or not. None if the run ended first.
+    ended_at: float | None = None
+
+    @property
+    def has_failed(self) -> bool:
+        return self.ended_at is not None and self.finished_at is None
+
+    def waited(self, now: float) -> float:
+        """For its first token, or until it failed, or so far."""
+        return (self.first_token_at or self.ended_at or now) - self.arrived_at
 
     @property
     def ttft(self) -> float | None:

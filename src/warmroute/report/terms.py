@@ -42,8 +42,15 @@ SEARCH = {
     "Capacity": _CAPACITY["Capacity"] + " The search finds it to within about 4%, so a smaller"
     " difference counts as noise.",
 }
+AGENTS = {
+    "Agents": "Sessions at work at once. Each sends its next turn after the answer to its last and"
+    " a pause. Capacity is the most agents with 90% of turns on target, to within about 4%.",
+    "Turns": "Agents' requests. A turn that failed, or still waited when the run ended, counts"
+    " with its wait until then as its TTFT.",
+}
 # By the column that needs them.
 COMPARE_COLUMNS = {
+    "gave up": "Turns whose client hung up, as agents do after 300 s without a token.",
     "difference": "How far a policy is behind the one in the first row.",
     "split": "The share of requests whose prefill ran on another server.",
     "lost": "Requests that got no whole answer.",

@@ -5,6 +5,8 @@ from collections.abc import Iterable, Mapping
 
 # A split between hundreds of adapters would bury the other settings.
 MOST_LISTED = 12
+# What a report's rates and capacities count: its `load_unit`.
+REQUESTS_A_SECOND, AGENTS = "requests a second", "agents"
 TARGET_NAMES = {
     "ttft": "TTFT",
     "tpot": "TPOT",
@@ -30,6 +32,20 @@ def count(amount: int, noun: str) -> str:
 def a_second(rate: float) -> str:
     shown = number(rate)
     return f"{shown} request{'s' * (shown != '1')} a second"
+
+
+def has_agents(report: Mapping[str, object]) -> bool:
+    return report.get("load_unit") == AGENTS
+
+
+def load(report: Mapping[str, object], rate: float) -> str:
+    if not has_agents(report):
+        return a_second(rate)
+    return f"{number(rate)} agent{'s' * (rate != 1)}"
+
+
+def short_load(report: Mapping[str, object], rate: float, digits: int = 3) -> str:
+    return load(report, rate) if has_agents(report) else f"{number(rate, digits)}/s"
 
 
 def listed(names: Iterable[str]) -> str:

@@ -29,6 +29,8 @@ from warmroute.workload.item import Item
 QUICK_FAILURE_SECONDS = 0.001
 # The default of --response-timeout.
 RESPONSE_TIMEOUT_SECONDS = 600.0
+# A record's `refusal` if its client hung up.
+CLIENT_TIMEOUT = "client_timeout"
 
 _STATUSES = {Kind.TOO_MANY: 429, Kind.NOT_FOUND: 404, Kind.INTERNAL: 500, Kind.FULL: 503}
 _HELPER_FAULTS = {404: Fault.NOT_FOUND, 429: Fault.BUSY, 503: Fault.BUSY}
@@ -48,7 +50,7 @@ _SEEN_AS = {
 class Call:
     __slots__ = ("_relayed", "_shown", "flight", "item", "on_end", "record", "text", "world")
 
-    def __init__(self, world: World, item: Item) -> None:
+    def __init__(self, world: World, item: Item, session: str = "") -> None:
         self.world, self.item, self.text = world, item, item.text()
         self.record = Record(world.now, len(self.text) // 4, item.output_tokens, item.adapter)
         # The leg whose tokens the client is getting, and how many it got from earlier legs.
@@ -67,6 +69,8 @@ class Call:
             priority=item.priority,
             tenant=item.tenant,
             token_ids=[self.text] if world.precise else (),
+            session=session,
+            max_pause_seconds=clients.max_pause,
         )
         self.flight = RequestLifecycle(world.dispatcher, request, self)
         if clients.timeout < math.inf:
@@ -91,6 +95,8 @@ class Call:
                 leg.progress = Stream(job, engine.spec.tokens_per_event)
             if engine.spec.cache_answers:
                 job.answer_blocks = blocks.follow_with(item.answer_text(style))
+        if not world.precise:
+            blocks.forget_text()
         if leg.endpoint.health.state is State.REMOVED:  # It died while the prefill ran.
             world.later(0, partial(self.fail, leg, Fault.REFUSED))
         elif fault and not self._runs_despite(fault, leg, job):
@@ -220,10 +226,15 @@ class Call:
         flight.can_resume = _always
         flight.respond(200, now)
         flight.first_token(now)
+        self.record.first_token_at = self.record.first_token_at or now
+
+    def give_up_if_silent(self) -> None:
+        if self._shown is None and not self._relayed:
+            self._give_up()
 
     def _give_up(self) -> None:
         if not self.flight.over:
-            self.record.refusal = "client_timeout"
+            self.record.refusal = CLIENT_TIMEOUT
             self.flight.cancel(self.world.now)
             self._end()
 
@@ -234,6 +245,10 @@ class Call:
         record.finished_at = result.until if result.answered else None
         if result.request.stream:
             record.first_token_at = result.first_token_at
+        # Only the garbage collector frees a call, and late. With agents' prompts of 400 KB left
+        # until then, 1,400 turns took 775 MB.
+        self.text = b""
+        result.request.forget_prompt()
         self._may_have_ended()
 
     def _may_have_ended(self) -> None:

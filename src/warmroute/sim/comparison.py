@@ -118,7 +118,7 @@ class Comparison:
             if every and all(each.rate == 0 for each in every):
                 # Figures of an idle fleet show how far out of reach the targets are.
                 typical = [IDLE_SHARE * typical[0]]
-            rate = self.rate or float(f"{typical[len(typical) // 2]:.3g}")
+            rate = self.rate or self.base.load_near(typical[len(typical) // 2])
             pending = {
                 name: [pool.submit(run_at, config, seed, requests, rate) for seed in self.seeds]
                 for name, config in self.policies.items()
@@ -157,6 +157,7 @@ class Comparison:
             "version": FORMAT_VERSION,
             "simulated": True,
             "workload": workload.name,
+            "load_unit": base.load_unit,
             "servers": len(base.servers),
             "seeds": list(self.seeds),
             "ttft_target": workload.ttft_target,

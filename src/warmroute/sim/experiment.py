@@ -6,9 +6,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from operator import attrgetter
+from typing import ClassVar
 
 from warmroute.config import load_text
 from warmroute.core.api import hashing
+from warmroute.core.api.request import DEFAULT_MAX_PAUSE_SECONDS
+from warmroute.report import words
 from warmroute.report.capacity import ATTAINMENT, Capacity, Limits, Trial, search
 from warmroute.report.stats import Record, spread
 from warmroute.report.steadiness import Steadiness, Visit, judge, scored
@@ -103,8 +106,16 @@ class Experiment:
     client_timeout: float = math.inf
     usage: bool = True
     wait_for_answers: bool = False
+    max_pause: float = DEFAULT_MAX_PAUSE_SECONDS
     # A search lengthens its runs until they are steady, but not past this.
     most_requests: int = MOST_REQUESTS
+
+    # What its rates and capacities count.
+    load_unit: ClassVar[str] = words.REQUESTS_A_SECOND
+
+    def load_near(self, rate: float) -> float:
+        """One that is easy to read and to give again."""
+        return float(f"{rate:.3g}")
 
     @cached_property
     def items(self) -> list[Item]:
@@ -173,12 +184,17 @@ class Experiment:
         return found, sorted(points, key=attrgetter("rate"))
 
     def _simulation(self, config_text: str, rate: float) -> Simulation:
-        workload, length = self.workload, self.items[-1].at / rate
+        return self.simulation(config_text, self.items[-1].at / rate)
+
+    def simulation(self, config_text: str, length: float) -> Simulation:
+        """For a run of `length` seconds."""
+        workload = self.workload
         clients = Clients(
             stream=self.stream,
             timeout=self.client_timeout,
             usage=self.usage,
             wait_for_answers=self.wait_for_answers,
+            max_pause=self.max_pause,
         )
         if self.tell_targets:
             clients = replace(

@@ -15,13 +15,21 @@ class Blocks(list[int]):
         size = block_tokens * 4
         root = hashing.root(adapter, cache_salt)
         super().__init__(hashing.chain(text, root, size, len(text) // size))
-        self.text, self.adapter, self.cache_salt = text, adapter, cache_salt
+        self.adapter, self.cache_salt = adapter, cache_salt
+        self._prompt, self._answer = text, b""
         self._size, self._end = size, self[-1] if self else root
+
+    @property
+    def text(self) -> bytes:
+        return self._prompt + self._answer
+
+    def forget_text(self) -> None:
+        self._prompt = self._answer = b""
 
     def follow_with(self, answer: bytes) -> list[int]:
         """Adds the answer to the text, and gives the hashes of the blocks that it completes."""
-        self.text += answer
-        rest = self.text[len(self) * self._size :]
+        self._answer = answer
+        rest = self._prompt[len(self) * self._size :] + answer
         return hashing.chain(rest, self._end, self._size, len(rest) // self._size)
 
 

@@ -74,7 +74,7 @@ class Simulation(World):
         self._start_empty = any(server.starts_empty for server in servers)
         self.catalog: AdapterCatalog | None = None
         self._scraped = -1.0
-        self._ticking, self._checked_at = False, 0.0
+        self._ticking, self._ticks_until, self._checked_at = False, 0.0, 0.0
         self._ejected_at: dict[Endpoint, float] = {}
         self._had_fault: set[Endpoint] = set()
         self._alive: list[Engine[Any]] = []
@@ -106,6 +106,14 @@ class Simulation(World):
             self._advance(min([self._next_at(), *(engine.ends_at for engine in self._alive)]))
         self._note_ejections()
         return [self._turns.records[place] for place in range(len(items))]
+
+    def run_until(self, end: float, adapters: Iterable[str] = ()) -> None:
+        """For clients that send through `later`. Requests under way at the end stay so."""
+        self._register(adapters)
+        self._ticks_until = end
+        self.later(TICK_SECONDS, self._tick)
+        self._advance(end)
+        self._note_ejections()
 
     def _register(self, adapters: Iterable[str]) -> None:
         if self._start_empty:
@@ -201,7 +209,7 @@ class Simulation(World):
             self._note_ejections()
             if self.now >= self._checked_at + HEALTH_CHECK_SECONDS:
                 self._check_health()
-        self._ticking = self._busy() or not all_in_service
+        self._ticking = self._busy() or not all_in_service or self.now < self._ticks_until
         if self._ticking:
             self.later(TICK_SECONDS, self._tick)
 

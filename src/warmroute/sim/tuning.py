@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from typing import Any
@@ -14,7 +14,7 @@ from warmroute.config.document import Document
 from warmroute.config.validate import fields
 from warmroute.core import Scorer
 from warmroute.report.capacity import ATTAINMENT
-from warmroute.sim.comparison import attempt_at, find_capacities, find_capacity, workers
+from warmroute.sim.comparison import attempt_at, find_capacities, find_capacity, run_at, workers
 from warmroute.sim.experiment import Experiment, Point
 
 WEIGHTS = (0.1, 30.0)
@@ -45,7 +45,7 @@ class Tuned:
     # False if the winner did no better on the unseen seeds; `config` is then the input.
     improved: bool
     values: dict[str, tuple[float, float]]
-    # Capacities on the unseen seeds. None was not established, and `notes` say why.
+    # Capacities or turns a second, on the unseen seeds. For a None, `notes` say why.
     before: list[float | None]
     after: list[float | None]
     notes: list[str]
@@ -114,9 +114,13 @@ class Search:
     space: Space
     trials: int
     check_seeds: Sequence[int]
+    # With it, the search is for the most turns a second from this many agents.
+    sessions: int | None = None
 
     def run(self, jobs: int | None, on_trial: Callable[[], None]) -> Tuned:
         with workers(self.base, jobs) as pool:
+            if self.sessions:
+                return self._for_turns(pool, self.sessions, on_trial)
             seed, requests = self.base.seed, self.base.requests
             given = pool.submit(find_capacity, self.text, seed, requests, None).result().capacity
             if not given.rate:
@@ -130,11 +134,54 @@ class Search:
             [each.capacity.rate for each in side] for side in zip(*checks, strict=True)
         )
         notes = [each.capacity.note for pair in checks for each in pair if each.capacity.note]
+        return self._tuned(values, before, after, notes, requests)
+
+    def _tuned(
+        self,
+        values: Sequence[float],
+        before: list[float | None],
+        after: list[float | None],
+        notes: list[str],
+        requests: int,
+    ) -> Tuned:
         established = None not in (*before, *after)
         improved = established and sum(filter(None, after)) > sum(filter(None, before))
         changes = {k.name: (k.start, v) for k, v in zip(self.space.knobs, values, strict=True)}
-        config = tuned if improved else self.text
+        config = self.space.text(values) if improved else self.text
         return Tuned(config, improved, changes, before, after, notes, requests)
+
+    def _for_turns(
+        self, pool: ProcessPoolExecutor, sessions: int, on_trial: Callable[[], None]
+    ) -> Tuned:
+        def turns(runs: Iterable[tuple[str, int]]) -> list[float]:
+            futures = [pool.submit(run_at, text, seed, requests, sessions) for text, seed in runs]
+            return [future.result().throughput for future in futures]
+
+        seed, requests = self.base.seed, self.base.requests
+        best, (most,) = [knob.start for knob in self.space.knobs], turns([(self.text, seed)])
+        for study, trials, drawn in self._batches():
+            found = turns((self.space.text(values), seed) for values in drawn)
+            for trial, values, each in zip(trials, drawn, found, strict=True):
+                study.tell(trial, each)
+                if each > most:
+                    best, most = values, each
+                on_trial()
+        before, after = (
+            turns((text, seed) for seed in self.check_seeds)
+            for text in (self.text, self.space.text(best))
+        )
+        return self._tuned(best, [*before], [*after], [], requests)
+
+    def _batches(self) -> Iterator[tuple[Any, list[Any], list[list[float]]]]:
+        """The study, some of its trials, and the values that each of them drew."""
+        import optuna
+
+        optuna.logging.set_verbosity(optuna.logging.ERROR)
+        sampler = optuna.samplers.TPESampler(seed=self.base.seed, n_startup_trials=2 * BATCH)
+        study = optuna.create_study(direction="maximize", sampler=sampler)
+        for done in range(0, self.trials, BATCH):
+            trials = [study.ask() for _ in range(min(BATCH, self.trials - done))]
+            yield study, trials, [[_draw(t, knob) for knob in self.space.knobs] for t in trials]
 
     def _search(
         self,
@@ -145,16 +192,8 @@ class Search:
     ) -> tuple[list[float], float]:
         """One run a trial, just above the best capacity so far. Only a trial that holds that
         rate is worth a full search for its own capacity."""
-        import optuna
-
-        optuna.logging.set_verbosity(optuna.logging.ERROR)
-        sampler = optuna.samplers.TPESampler(seed=self.base.seed, n_startup_trials=2 * BATCH)
-        study = optuna.create_study(direction="maximize", sampler=sampler)
-        knobs, seed = self.space.knobs, self.base.seed
-        best = [knob.start for knob in knobs]
-        for done in range(0, self.trials, BATCH):
-            trials = [study.ask() for _ in range(min(BATCH, self.trials - done))]
-            drawn = [[_draw(trial, knob) for knob in knobs] for trial in trials]
+        best, seed = [knob.start for knob in self.space.knobs], self.base.seed
+        for study, trials, drawn in self._batches():
             texts, rate = [self.space.text(values) for values in drawn], capacity * 1.01
             attempts = [pool.submit(attempt_at, text, seed, requests, rate) for text in texts]
             points = [attempt.result() for attempt in attempts]

@@ -13,6 +13,7 @@ from typing import Any
 
 from warmroute.config import Config
 from warmroute.core import Endpoint, Leg
+from warmroute.core.api.request import DEFAULT_MAX_PAUSE_SECONDS
 from warmroute.core.lifecycle.dispatcher import Dispatcher
 from warmroute.sim.engine import Engine, Job
 from warmroute.sim.faults import InjectedFault, Kind
@@ -36,6 +37,8 @@ class Clients:
     wait_for_answers: bool = False
     # They give each answer's true length as `max_tokens`, as load generators do.
     state_lengths: bool = False
+    # The router's --max-pause.
+    max_pause: float = DEFAULT_MAX_PAUSE_SECONDS
 
 
 class World:

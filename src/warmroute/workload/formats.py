@@ -94,7 +94,10 @@ class Requests:
         self._count += 1
         # A request with no tokens still takes one.
         segments = self._segments(line, max(1, prompt), fields.get("hashids"))
-        return Item(at, segments, max(1, output), adapter, self._conversation(fields))
+        given = fields.get("durationms") if form is RECORDED else None
+        duration = _number(given or 0, "duration_ms", _MAX_SECONDS) / 1000
+        conversation = self._conversation(fields)
+        return Item(at, segments, max(1, output), adapter, conversation, duration=duration)
 
     def doubt_of_time_unit(self) -> tuple[str, bool]:
         """Why the times may not be Mooncake's milliseconds, and whether that is too likely.

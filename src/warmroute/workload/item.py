@@ -24,6 +24,8 @@ class Item(NamedTuple):
     answer: int | None = None
     # Its base model, in a simulated fleet that has several.
     base_model: str = ""
+    # In a recording: the seconds until its answer ended.
+    duration: float = 0.0
 
     @property
     def prompt_tokens(self) -> int:

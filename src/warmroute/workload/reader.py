@@ -16,7 +16,7 @@ from warmroute.workload.item import Item
 from warmroute.workload.rows import GZIP_MAGIC, Row, Text, TraceError, rows
 from warmroute.workload.setup import KIND
 
-RECORDING, RECORDING_VERSION = "warmroute-trace", 2
+RECORDING, RECORDING_VERSION = "warmroute-trace", 3
 # Beyond what a run needs, reading goes on until one of these is reached, so that seeds have
 # different parts to choose from. Each costs about two seconds and under 200 MB.
 SAMPLE_REQUESTS, SAMPLE_BLOCKS, SAMPLE_CHARACTERS = 100_000, 1_000_000, 64 << 20

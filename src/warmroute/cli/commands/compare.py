@@ -57,18 +57,22 @@ def command(
     """Compare routing policies on simulated servers.
 
     POLICIES are presets or config files; "all" stands for every preset that suits the fleet.
-    Capacity is the highest rate at which 90% of requests meet both targets.
+    Capacity is the highest rate at which 90% of requests meet both targets. For a workload of
+    agents, it is the most agents; with --sessions, the policies are ranked by turns a second.
     """
     fitting = [name for name in preset_names() if name.startswith("pd-") == bool(given["prefill"])]
     usual = ["default", *fitting] if given["prefill"] else USUAL
     names = [n for p in policies or usual for n in (["default", *fitting] if p == "all" else [p])]
     texts = {name: scenario.policy_text(name) for name in names}
     base = replace(scenario.experiment(given), most_requests=max_requests)
-    if rate and tail:
-        raise click.UsageError("--tail limits the search for capacity, which --rate skips.")
+    scenario.refuse_rate(base, rate)
+    if tail and (flag := "--rate" if rate else given["sessions"] and "--sessions"):
+        raise click.UsageError(f"--tail limits the search for capacity, which {flag} skips.")
     if html:
         output.check_writable(html, force)
-    job = Comparison(base, texts, range(base.seed, base.seed + seeds), rate, tail)
+    job = Comparison(
+        base, texts, range(base.seed, base.seed + seeds), rate or given["sessions"], tail
+    )
     with output.progress("simulating", job.steps) as step:
         report = job.run(jobs, step)
     report |= inputs.described(base.workload) | {"flags": provenance.flags()}

@@ -10,11 +10,14 @@ from warmroute.cli import common, output, provenance
 from warmroute.cli.options import inputs, recording, scenario, scenario_flags
 from warmroute.config.document import printable
 from warmroute.report import plan
+from warmroute.sim.agent_experiment import AgentExperiment
 from warmroute.sim.experiment import LEAST_REQUESTS, Experiment
+from warmroute.sim.planner import agents
 from warmroute.sim.planner.choice import Question, answer
 from warmroute.sim.planner.summary import summary
 from warmroute.sim.planner.traffic import levelled
 from warmroute.sim.planner.trial import Design
+from warmroute.workload.catalog import Workload
 
 RIVALS = ("round-robin", "llm-d")
 # About ten seconds a run, and five for a scale model, which keeps a plan near a minute.
@@ -106,16 +109,19 @@ def command(
     if no fleet meets the targets.
     """
     base, designs = _designs(policy, prices, given)
-    trace = base.workload.trace
-    if not (rate or trace):
-        raise click.UsageError(f'--rate is needed: "{base.workload.name}" has no rate of its own.')
-    if peak_seconds and not trace:
-        common.show_warnings(["--peak-seconds has no effect without a trace; see --burst"])
-    if trace and not (base.workload.reading or {}).get("whole_file", True):
-        part = f"the first {trace[-1].at / 3600:.3g} hours of the trace"
-        common.show_warnings([f"this plan is for {part}, and a later peak may be higher"])
-    mean_rate = rate or (len(trace) - 1) / trace[-1].at
-    workload, peak_factor = levelled(base.workload, peak_seconds or 300)
+    scenario.refuse_rate(base, rate)
+    if not isinstance(base, AgentExperiment):
+        search, mean_rate = answer, _mean_rate(base.workload, rate, peak_seconds)
+        workload, peak_factor = levelled(base.workload, peak_seconds or 300)
+    elif given["sessions"]:
+        search, mean_rate, workload, peak_factor = (
+            agents.answer,
+            given["sessions"],
+            base.workload,
+            1,
+        )
+    else:
+        raise click.UsageError("--sessions is needed: for how many agents?")
     if html:
         output.check_writable(html, force)
     question = Question(
@@ -130,7 +136,7 @@ def command(
         curve=html is not None,
     )
     with output.progress("planning", question.steps) as step:
-        report = summary(question, answer(question, jobs, step), mean_rate)
+        report = summary(question, search(question, jobs, step), mean_rate)
     report |= inputs.described(base.workload) | {"flags": provenance.flags()}
     try:
         _show(report, as_json)
@@ -139,6 +145,18 @@ def command(
             output.write(html, plan.html(report, {"Policy": policy} | provenance.made()))
     if not report["plan"]:
         raise SystemExit(1)
+
+
+def _mean_rate(workload: Workload, rate: float | None, peak_seconds: float | None) -> float:
+    trace = workload.trace
+    if not (rate or trace):
+        raise click.UsageError(f'--rate is needed: "{workload.name}" has no rate of its own.')
+    if peak_seconds and not trace:
+        common.show_warnings(["--peak-seconds has no effect without a trace; see --burst"])
+    if trace and not (workload.reading or {}).get("whole_file", True):
+        part = f"the first {trace[-1].at / 3600:.3g} hours of the trace"
+        common.show_warnings([f"this plan is for {part}, and a later peak may be higher"])
+    return rate or (len(trace) - 1) / trace[-1].at
 
 
 def _show(report: dict[str, Any], as_json: bool) -> None:

@@ -8,6 +8,7 @@ import click
 from warmroute.cli import common, output
 from warmroute.cli.commands.compare import max_requests_option
 from warmroute.cli.options import inputs, scenario, scenario_flags
+from warmroute.report import words
 from warmroute.report.comparison import capacity_cell
 from warmroute.report.table import Table
 from warmroute.sim.tuning import NoCapacity, Search, Space
@@ -44,7 +45,8 @@ def command(
     """Search a config's weights and parameters for the highest simulated capacity.
 
     POLICY is a preset or a config file. The winner is checked on seeds that the search did not
-    see; if it does no better there, the input is written out unchanged.
+    see; if it does no better there, the input is written out unchanged. With --sessions, the
+    search is for the most turns a second.
     """
     common.require("optuna", "tune")
     text = scenario.policy_text(policy)
@@ -56,17 +58,20 @@ def command(
     unseen = range(base.seed + 1, base.seed + 1 + seeds)
     with output.progress("searching", trials) as step:
         try:
-            tuned = Search(base, text, space, trials, unseen).run(jobs, step)
+            tuned = Search(base, text, space, trials, unseen, given["sessions"]).run(jobs, step)
         except NoCapacity as error:
             raise common.Failed(f"no capacity was found for {policy}: {error}") from None
     common.show_warnings(f"no capacity was found on an unseen seed: {note}" for note in tuned.notes)
     output.write(file, tuned.config)
+    unit = "turns a second" if given["sessions"] else base.load_unit
     if as_json:
         head = {"version": FORMAT_VERSION, "simulated": True, "check_seeds": list(unseen)}
+        head["unit"] = unit
         click.echo(json.dumps(head | asdict(tuned) | inputs.described(base.workload), indent=1))
         return
     rows = [[name, f"{old:g}", f"{new:g}"] for name, (old, new) in tuned.values.items()]
-    rows.append(["capacity /s, unseen seeds", *map(capacity_cell, (tuned.before, tuned.after))])
+    figure = "capacity /s" if unit == words.REQUESTS_A_SECOND else unit
+    rows.append([f"{figure}, unseen seeds", *map(capacity_cell, (tuned.before, tuned.after))])
     Table(f"Simulated: {policy} on {base.workload.name}", ["", "given", "best found"], rows).show()
     verdict = "the best found" if tuned.improved else "the input, since the search did not beat it"
     click.echo(f"Wrote {verdict} to {file}")

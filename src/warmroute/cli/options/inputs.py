@@ -8,6 +8,7 @@ from typing import Any
 import click
 
 from warmroute.cli.common import Failed, show_warnings, together
+from warmroute.cli.options import agent_inputs
 from warmroute.config.document import printable, suggest
 from warmroute.workload import catalog, chats, formats, reader, traces
 from warmroute.workload.catalog import Workload
@@ -44,7 +45,7 @@ def workload(name: str, how: reader.Options, wants_whole: bool = False) -> Workl
         show_warnings(idle_flags(how, None))
         return catalog.BUILT_IN[name]
     if not (path := Path(name)).exists():
-        hint = suggest(name, catalog.BUILT_IN, "Built in")
+        hint = suggest(name, [*catalog.BUILT_IN, agent_inputs.BUILT_IN], "Built in")
         raise Failed(f'"{name}" is neither a workload nor a file. {hint}')
     try:
         with reader.opened(path) as text:

@@ -5,7 +5,7 @@ from pathlib import Path
 import click
 
 from warmroute.cli.common import show_warnings
-from warmroute.cli.options import inputs
+from warmroute.cli.options import agent_inputs, inputs
 from warmroute.sim import recorded
 from warmroute.sim.spec import EngineSpec
 from warmroute.workload import catalog, reader, traces
@@ -49,6 +49,8 @@ def engine_name(workload: str) -> str:
 def _setup(workload: str) -> Setup | None:
     # A pipe can be read only once, and that is for its requests.
     if workload in catalog.BUILT_IN or not Path(workload).is_file():
+        return None
+    if agent_inputs.names_agents(workload):
         return None
     try:
         with reader.opened(Path(workload)) as text:

@@ -1,22 +1,26 @@
 """Makes a simulated experiment from the values of `scenario_flags`."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import click
+from click.core import ParameterSource
 
 from warmroute.cli.common import (
     Failed,
     show_warnings,
 )
-from warmroute.cli.options import inputs, recording
+from warmroute.cli.options import agent_inputs, inputs, recording
+from warmroute.cli.options.scenario_flags import CONTEXT_TOKENS
 from warmroute.config import load_text
 from warmroute.config.document import printable, read_text, suggest
 from warmroute.config.loader import preset_names, preset_text
 from warmroute.sim import faults, profiles, spec_file
+from warmroute.sim.agent_experiment import AgentExperiment
 from warmroute.sim.experiment import Experiment
 from warmroute.sim.faults import InjectedFault
 from warmroute.sim.network import Network, labels
@@ -37,11 +41,17 @@ _ENGINE_FLAGS = (
     "cache_answers",
     "late_gauges",
 )
+_ONLY_FOR_AGENTS = ("cut_pauses", "context_tokens", "duration", "no_session_ids", "chat_rate")
+_NOT_FOR_AGENTS = ("burst", "shift_every", "wait_for_answers", "max_requests", "peak_seconds")
 
 
 def experiment(given: dict[str, Any], wants_whole_trace: bool = False) -> Experiment:
     how = inputs.reader_options(given, given["requests"])
-    workload = inputs.workload(given["workload"], how, wants_whole_trace)
+    if names_agents := agent_inputs.names_agents(given["workload"]):
+        show_warnings(inputs.idle_flags(how, None))
+        workload = catalog.from_trace(Path(given["workload"]).name or given["workload"], ())
+    else:
+        workload = inputs.workload(given["workload"], how, wants_whole_trace)
     workload = replace(workload, burst=given["burst"])
     for kind in ("ttft", "tpot"):
         if milliseconds := given[f"{kind}_target_ms"]:
@@ -55,12 +65,15 @@ def experiment(given: dict[str, Any], wants_whole_trace: bool = False) -> Experi
         raise Failed("--fault: here, from and until are shares of the run, between 0 and 1")
     if given["no_usage"] and given["no_stream"]:
         show_warnings(["--no-usage has no effect with --no-stream: a whole reply has its usage"])
-    if given["wait_for_answers"] and workload.trace:
-        workload = replace(workload, trace=catalog.with_conversations(workload.trace))
-    if given["wait_for_answers"] and not workload.has_conversations():
-        show_warnings([f"--wait-for-answers has no effect: {workload.name} has no conversations"])
+    if names_agents or given["sessions"]:
+        show_warnings(f"{flag} has no effect with agents" for flag in _given(_NOT_FOR_AGENTS))
+        make = _agent_experiment(given, workload, servers)
+    else:
+        show_warnings(f"{flag} has no effect without agents" for flag in _given(_ONLY_FOR_AGENTS))
+        make = Experiment
+        workload = _with_conversations(workload) if given["wait_for_answers"] else workload
     token_bytes = servers[0].spec.kv_token_bytes
-    return Experiment(
+    return make(
         workload,
         servers,
         given["requests"],
@@ -72,7 +85,49 @@ def experiment(given: dict[str, Any], wants_whole_trace: bool = False) -> Experi
         client_timeout=given["client_timeout"] or math.inf,
         usage=not given["no_usage"],
         wait_for_answers=given["wait_for_answers"],
+        max_pause=given["max_pause"],
     )
+
+
+def refuse_rate(base: Experiment, rate: float | None) -> None:
+    if rate and isinstance(base, AgentExperiment):
+        raise click.UsageError("Agents set their own pace: give --sessions, and no --rate.")
+
+
+def _agent_experiment(
+    given: dict[str, Any], workload: Workload, servers: Sequence[SimulatedServer]
+) -> Callable[..., Experiment]:
+    name = given["workload"]
+    if agent_inputs.names_agents(name):
+        agents = agent_inputs.load(name)
+    else:
+        agents = agent_inputs.of_trace(name, workload.trace)
+    # An engine keeps room for one more step.
+    room = min(s.spec.cache_tokens - math.ceil(s.spec.tokens_per_step) for s in servers)
+    most_tokens = min(given["context_tokens"] or CONTEXT_TOKENS, room)
+    return partial(
+        AgentExperiment,
+        agents=agent_inputs.fitted(name, agents, most_tokens, given["cut_pauses"]),
+        seconds=given["duration"],
+        sends_ids=not given["no_session_ids"],
+        chats_per_second=given["chat_rate"] or 0.0,
+    )
+
+
+def _with_conversations(workload: Workload) -> Workload:
+    if workload.trace:
+        workload = replace(workload, trace=catalog.with_conversations(workload.trace))
+    if not workload.has_conversations():
+        show_warnings([f"--wait-for-answers has no effect: {workload.name} has no conversations"])
+    return workload
+
+
+def _given(names: Sequence[str]) -> list[str]:
+    """Those of the flags that are on the command line."""
+    if not (context := click.get_current_context(silent=True)):
+        return []
+    given = (n for n in names if context.get_parameter_source(n) is ParameterSource.COMMANDLINE)
+    return [f"--{name.replace('_', '-')}" for name in given]
 
 
 def load_workload(name: str) -> Workload:

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import click
+from click.core import ParameterSource
 
 from warmroute.cli.common import (
     Between,
@@ -12,11 +13,15 @@ from warmroute.cli.common import (
     Seconds,
     together,
 )
-from warmroute.cli.options import inputs, recording
+from warmroute.cli.options import agent_inputs, inputs, recording
+from warmroute.core.api.request import DEFAULT_MAX_PAUSE_SECONDS
 from warmroute.sim import faults, profiles, spec_file
+from warmroute.sim.agent_experiment import MOST_SESSIONS
 from warmroute.workload import catalog
 
 MAX_ADAPTERS = 10_000
+# That of most open models.
+CONTEXT_TOKENS = 131_072
 _FRACTION = Between(0, 1, min_open=True, max_open=True)
 
 
@@ -128,17 +133,60 @@ layout_options = together(
     ),
 )
 
+
+def _take_workload(ctx: click.Context, option: click.Parameter, workload: str) -> str:
+    is_unset = ctx.get_parameter_source("workload") is ParameterSource.DEFAULT
+    if is_unset and ctx.params.get("sessions"):
+        return agent_inputs.BUILT_IN
+    return recording.take_defaults(ctx, option, workload)
+
+
+_agent_options = together(
+    click.option(
+        "--sessions",
+        type=click.IntRange(1, MOST_SESSIONS),
+        is_eager=True,
+        help="Keep this many agents at work, each sending a turn when its last is answered."
+        f" The workload is then {agent_inputs.BUILT_IN}, unless you give one.",
+    ),
+    click.option(
+        "--max-pause",
+        type=Seconds(allow_zero=True),
+        default=DEFAULT_MAX_PAUSE_SECONDS,
+        help="The longest that the router pauses a session's turn, as in `serve`.",
+    ),
+    agent_inputs.cut_option,
+    click.option(
+        "--context-tokens",
+        type=click.IntRange(2),
+        help=f"Leave out agents' turns that are longer than this.  [default: {CONTEXT_TOKENS}]",
+    ),
+    click.option(
+        "--duration",
+        type=Seconds(),
+        help="Simulated time of a run of agents.  [default: 1h, or more to reach --requests]",
+    ),
+    click.option("--no-session-ids", is_flag=True, help="Agents do not name their sessions."),
+    click.option(
+        "--chat-rate",
+        type=Between(0, 10_000, min_open=True),
+        help="Short chats a second, beside the agents.  [default: none]",
+    ),
+)
+
 traffic_options = together(
     click.option(
         "--workload",
         default="lora",
         is_eager=True,
-        callback=recording.take_defaults,
+        callback=_take_workload,
         metavar="NAME|FILE",
-        help=f"{', '.join(catalog.BUILT_IN)}, or a file: a trace, a data set or a recording."
+        help=f"{', '.join(catalog.BUILT_IN)}, {agent_inputs.BUILT_IN}, or a file: a trace, a data"
+        " set, a recording, or a folder or archive of agents' sessions."
         " A recording brings its own targets, fleet and engine, which other flags override.",
     ),
     inputs.options,
+    _agent_options,
     click.option(
         "--split",
         "shares",

@@ -76,7 +76,7 @@ class Recorder:
         chain = hashing.chain(data, root, BLOCK_TOKENS * 4, len(data))
         keyed = (blake2b(block.to_bytes(8), key=key, digest_size=6).digest() for block in chain)
         self._open[request] = {
-            "timestamp": round((monotonic() - self._recording.began_at) * 1000, 3),
+            "timestamp": round(self._milliseconds(), 3),
             "input_length": -(-len(data) // 4),
             "hash_ids": [*map(int.from_bytes, keyed)],
         }
@@ -89,6 +89,7 @@ class Recorder:
             self._last_answer = result.output_tokens or self._last_answer
             row |= {"adapter": request.catalog_name or request.adapter}
             row["output_length"] = self._last_answer
+            row["duration_ms"] = round(self._milliseconds() - row["timestamp"], 3)
             self.file.write(row)
             self._targets.append((request.ttft_target, request.tpot_target))
             if monotonic() - self._setup_at >= SETUP_SECONDS:
@@ -98,6 +99,9 @@ class Recorder:
         if self._targets:
             self._write_setup()
         self.file.close()
+
+    def _milliseconds(self) -> float:
+        return (monotonic() - self._recording.began_at) * 1000
 
     def _write_setup(self) -> None:
         self._setup_at = monotonic()

@@ -67,6 +67,20 @@ class Question:
             return math.inf
         return (sized.passed.servers + self.spares_of(sized.design)) * (sized.design.price or 1)
 
+    def most_to_beat(self, best: Sized | None, design: Design) -> int | None:
+        """The largest fleet that is cheaper than the best by more than the search's resolution.
+
+        A design with fewer slots need only match the best.
+        """
+        if not (best and best.passed):
+            return None
+        cost, spares = self.cost(best), self.spares_of(design)
+        if _has_fewer_slots(design, best.design):
+            return best.passed.servers
+        if design.engine == best.design.engine:
+            return next_cheaper(best.passed.servers) + self.spares_of(best.design) - spares
+        return math.ceil(cost / (design.price or 1) - 1e-9) - 1 - spares
+
 
 @dataclass
 class Answer:
@@ -97,7 +111,9 @@ class _Search:
             else:
                 hopeful.append((bounds.fewest_servers(question.rate), design))
         for fewest, design in sorted(hopeful, key=lambda each: each[0] * (each[1].price or 1)):
-            if (most := self._most(design)) is not None and most < fewest:
+            if (
+                most := question.most_to_beat(self.answer.best, design)
+            ) is not None and most < fewest:
                 reason = f"it needs at least {fewest} servers, which would cost no less"
                 self.answer.ruled_out[design.engine] = reason
                 continue
@@ -131,14 +147,14 @@ class _Search:
             taken = (slots - own.adapter_slots) * ADAPTER_BYTES // own.kv_token_bytes
             if slots >= own.adapter_slots and taken < own.cache_tokens / 2:
                 left = own.cache_tokens - taken
-                choices.append(_with(design, adapter_slots=slots, cache_tokens=left))
+                choices.append(design.with_spec(adapter_slots=slots, cache_tokens=left))
         return choices
 
     def _other_batches(self, design: Design) -> Iterator[Design]:
         spec = design.server.spec
         for tokens in BATCH_TOKENS if self.question.choose_batch else ():
             if spec.max_sequences <= tokens != spec.batch_tokens:
-                yield _with(design, batch_tokens=tokens)
+                yield design.with_spec(batch_tokens=tokens)
 
     def _with_split(self, design: Design) -> Iterator[Design]:
         if self.question.split is None:
@@ -164,25 +180,11 @@ class _Search:
     def _trials(self, design: Design) -> Trials:
         return Trials(self.question.base, design, self.question.rate)
 
-    def _most(self, design: Design) -> int | None:
-        """The largest fleet that is cheaper than the best by more than the search's resolution.
-
-        A design with fewer slots need only match the best.
-        """
-        if not ((best := self.answer.best) and best.passed):
-            return None
-        cost, spares = self.question.cost(best), self.question.spares_of(design)
-        if _has_fewer_slots(design, best.design):
-            return best.passed.servers
-        if design.engine == best.design.engine:
-            return next_cheaper(best.passed.servers) + self.question.spares_of(best.design) - spares
-        return math.ceil(cost / (design.price or 1) - 1e-9) - 1 - spares
-
     def _challenge(self, designs: Sequence[Design]) -> Design | None:
         """The one that became the best, if any did."""
         question, futures, winner = self.question, [], None
         for design in designs:
-            most = self._most(design)
+            most = question.most_to_beat(self.answer.best, design)
             if most is None or self._could_do(design, most):
                 futures.append(self.pool.submit(_size, design, question.rate, None, most))
         for future in futures:
@@ -231,8 +233,3 @@ class _Search:
 def _has_fewer_slots(design: Design, best: Design) -> bool:
     fewer = design.server.spec.adapter_slots < best.server.spec.adapter_slots
     return fewer and design.engine == best.engine
-
-
-def _with(design: Design, **changes: int) -> Design:
-    spec = replace(design.server.spec, **changes)  # type: ignore[arg-type]
-    return replace(design, server=replace(design.server, spec=spec))

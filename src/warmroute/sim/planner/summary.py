@@ -3,11 +3,13 @@
 from typing import Any
 
 from warmroute.sim import recorded
+from warmroute.sim.agent_experiment import AgentPoint
 from warmroute.sim.planner.choice import Answer, Question
 from warmroute.sim.planner.sizing import Sized
 from warmroute.sim.planner.trial import Outcome
 
 FORMAT_VERSION = 1
+_AGENT_FIGURES = ("hit_rate", "mean_ttft", "longest_ttft", "timeouts")
 
 
 def summary(question: Question, answer: Answer, mean_rate: float) -> dict[str, Any]:
@@ -21,6 +23,7 @@ def summary(question: Question, answer: Answer, mean_rate: float) -> dict[str, A
         "workload": workload.name,
         "has_adapters": any(workload.adapters) or any(item.adapter for item in workload.trace),
         "seed": question.base.seed,
+        "load_unit": question.base.load_unit,
         "mean_rate": mean_rate,
         "rate": question.rate,
         "ttft_target": workload.ttft_target,
@@ -70,4 +73,4 @@ def _run(sized: Sized, outcome: Outcome) -> dict[str, Any]:
         "ttft": point and point.ttft,
         "tpot": point and point.tpot,
         "doubt": outcome.doubt,
-    }
+    } | {name: getattr(point, name) for name in _AGENT_FIGURES if isinstance(point, AgentPoint)}

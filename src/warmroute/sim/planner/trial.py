@@ -51,6 +51,10 @@ class Design:
     def least_servers(self) -> int:
         return 2 if self.prefill_share else 1
 
+    def with_spec(self, **changes: int) -> "Design":
+        spec = replace(self.server.spec, **changes)  # type: ignore[arg-type]
+        return replace(self, server=replace(self.server, spec=spec))
+
     def prefill_servers(self, servers: int) -> int:
         if not self.prefill_share:
             return 0
@@ -190,6 +194,7 @@ class Trials:
             client_timeout=base.client_timeout,
             usage=base.usage,
             wait_for_answers=base.wait_for_answers,
+            max_pause=base.max_pause,
         )
 
     def _limit(self, run: _Watched, rate: float) -> str:
