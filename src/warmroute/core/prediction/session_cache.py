@@ -70,6 +70,8 @@ class Context:
 @dataclass(eq=False)
 class SessionCache:
     running_tokens: float = 0.0
+    # The shared tokens of the running sessions, counted for each of them.
+    _running_shared_tokens: int = 0
     # Computed for short requests, and not yet counted in `idle`.
     short_tokens: float = 0.0
     # Next to be evicted first.
@@ -82,6 +84,11 @@ class SessionCache:
     @property
     def tokens(self) -> float:
         return self.running_tokens + self._idle_tokens + self._shared_tokens + self.short_tokens
+
+    @property
+    def repeated_tokens(self) -> int:
+        """Those that the running prompts have in common, beyond the one copy that is kept."""
+        return max(self._running_shared_tokens - self._shared_tokens, 0)
 
     def shared(self, family: int) -> int:
         return max(self._families.get(family, ()), default=0)
@@ -101,6 +108,7 @@ class SessionCache:
         context = Context(self, session, session.own_tokens, session.family, session.shared_tokens)
         session.context = context
         self.running_tokens += context.tokens
+        self._running_shared_tokens += context.shared_tokens
         self._count_family(context, 1)
         self.evict(capacity)
         return context
@@ -109,6 +117,7 @@ class SessionCache:
         """It leaves this many in the cache."""
         self._count_short_requests(now)
         self.running_tokens -= context.tokens
+        self._running_shared_tokens -= context.shared_tokens
         context.tokens, context.idle_since = tokens, now
         self._idle_tokens += tokens
         self.idle[context] = None

@@ -26,6 +26,8 @@ class SessionTraffic:
         self._first_prefixes: deque[int] = deque(maxlen=_REMEMBERED_PREFIXES)
         # The engine's tokens for each that the router estimates from a prompt's size.
         self.token_ratios = Recent()
+        # Set by a reply that had no count of tokens, so that a scrape is to give that ratio.
+        self.lacks_ratio = False
         self.worth_keeping = False
         # From one turn of a busy session to its next.
         self.cycle_seconds = 0.0

@@ -111,6 +111,7 @@ class Sessions(Producer[Turn | None], type="session-producer"):
             traffic.answers.add(max(leg.output_tokens, 1))
             if counted := leg.usage.prompt_tokens:
                 traffic.token_ratios.add(counted / session.prompt_tokens)
+            traffic.lacks_ratio = not counted
             traffic.refresh(server.group.timing.speeds, leg.endpoint.metrics.cache_tokens, now)
         left = session.own_tokens if is_latest else context.tokens
         server.sessions.finish(context, 0 if leg.outcome in _RAN_NOTHING else left, now)
@@ -119,7 +120,10 @@ class Sessions(Producer[Turn | None], type="session-producer"):
         if cache_tokens := endpoint.metrics.cache_tokens:
             least = max(int(LEAST_CACHE_SHARE * cache_tokens), 1)
             self._least_tokens = min(self._least_tokens, least)
-        self.tracker.server(endpoint).least_session_tokens = self._least_tokens
+        server = self.tracker.server(endpoint)
+        server.least_session_tokens = self._least_tokens
+        if server.group.sessions.lacks_ratio:
+            _learn_token_ratio(server)
 
     def share(self, leg: Leg) -> Shared | None:
         if (turn := self.of(leg.cycle)) is None:
@@ -209,3 +213,13 @@ class Sessions(Producer[Turn | None], type="session-producer"):
 def _came_back(session: Session, at: float) -> None:
     if spell := session.spell:
         spell.ended_at, session.spell = max(at, spell.began_at), None
+
+
+def _learn_token_ratio(server: ServerLoad) -> None:
+    """From the memory in use, while the engine runs just what the router knows of."""
+    metrics, traffic, cache = server.endpoint.metrics, server.group.sessions, server.sessions
+    is_steady = not (server.pending or metrics.waiting) and metrics.running == len(server.placed)
+    estimated = server.context - cache.repeated_tokens
+    if is_steady and server.endpoint.kv.used_tokens and 0 < estimated / 2 < cache.running_tokens:
+        traffic.token_ratios.add(server.endpoint.kv.used_tokens / estimated)
+        traffic.lacks_ratio = False
