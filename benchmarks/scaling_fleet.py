@@ -146,7 +146,8 @@ class ScalingSimulation(Simulation):
     def _weigh(self) -> None:
         dispatcher = self.dispatcher
         learned = trusted_costs(dispatcher.scheduler.plugins)
-        dispatcher.demand.tick(self.now, dispatcher.admission.waiting, learned)
+        waiting, paused = dispatcher.admission.waiting, dispatcher.admission.paused_by_group()
+        dispatcher.demand.tick(self.now, waiting, learned, paused_by_group=paused)
         self.server_seconds += (self.size + len(self._draining)) * demand.TICK_SECONDS
         for endpoint in self._draining:
             if not endpoint.in_flight:

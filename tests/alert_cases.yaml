@@ -30,6 +30,10 @@ tests:
   - {series: 'warmroute_reloads_total{outcome="loaded"}', values: 0+1x60}
   - {series: 'warmroute_reloads_total{outcome="refused"}', values: 1x60}
   - {series: 'warmroute_store_connected', values: 1x60}
+  - {series: 'warmroute_paused_sessions{model_name="a"}', values: 0x55 9x1 0x3}
+  - {series: 'warmroute_session_turns_total{model_name="a", cache="kept"}', values: 0+80x60}
+  - {series: 'warmroute_session_turns_total{model_name="a", cache="lost"}', values: 0+20x60}
+  - {series: 'warmroute_session_turns_total{model_name="quiet", cache="lost"}', values: 0+1x60}
   promql_expr_test:
   - expr: &firing count by (alertname, model_name, model_server_endpoint) (ALERTS{alertstate="firing"})
     eval_time: 60m
@@ -121,6 +125,20 @@ tests:
   promql_expr_test:
   - {expr: *firing, eval_time: 2m, exp_samples: []}
   - {expr: *firing, eval_time: 15m, exp_samples: [{labels: '{alertname="WarmrouteFileRefused"}', value: 1}]}
+
+- name: two workers take turns at pausing one model's sessions, and another's lose their caches
+  interval: 1m
+  input_series:
+  - {series: 'warmroute_paused_sessions{model_name="a", worker="0"}', values: 2x10 0x10}
+  - {series: 'warmroute_paused_sessions{model_name="a", worker="1"}', values: 0x10 2x10}
+  - {series: 'warmroute_session_turns_total{model_name="b", cache="kept"}', values: 0+10x20}
+  - {series: 'warmroute_session_turns_total{model_name="b", cache="lost"}', values: 0+30x20}
+  promql_expr_test:
+  - expr: *firing
+    eval_time: 18m
+    exp_samples:
+    - {labels: '{alertname="WarmrouteSessionsDoNotFit", model_name="a"}', value: 1}
+    - {labels: '{alertname="WarmrouteSessionsDoNotFit", model_name="b"}', value: 1}
 
 - name: the store is lost
   interval: 1m

@@ -48,6 +48,20 @@ groups:
       summary: "There is demand for the model {{ $labels.model_name }}, and no healthy server."
       runbook: docs/guides/troubleshooting.md#a-model-has-no-healthy-server
 
+  - alert: WarmrouteSessionsDoNotFit
+    # Each worker counts its own paused turns. With room for all, one or two turns in ten still lose
+    # their cache, after long pauses.
+    expr: |
+      sum by (namespace, job, model_name) (avg_over_time(warmroute_paused_sessions[5m])) >= 1
+      or sum by (namespace, job, model_name) (increase(warmroute_session_turns_total{cache="lost"}[5m])) >= 10
+        and sum by (namespace, job, model_name) (rate(warmroute_session_turns_total{cache="lost"}[5m]))
+          / sum by (namespace, job, model_name) (rate(warmroute_session_turns_total[5m])) > 1 / 3
+    for: 10m
+    labels: {severity: warning}
+    annotations:
+      summary: "The sessions of {{ $labels.model_name }} do not fit in its servers' caches, so turns are paused or computed again."
+      runbook: docs/guides/troubleshooting.md#sessions-do-not-fit-in-the-caches
+
   - alert: WarmrouteServerOutOfService
     # One that keeps failing its trials goes back and forth between these states.
     expr: |

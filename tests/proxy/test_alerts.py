@@ -10,7 +10,7 @@ from tests.harness import PROMPT, answers, config, hang, reply, until
 from warmroute.core.api.health_state import State
 from warmroute.observe.status import window
 from warmroute.observe.status.alerts import RETURN_SECONDS, Onsets, find, told
-from warmroute.observe.status.snapshot import Model, Pool, Server, Snapshot
+from warmroute.observe.status.snapshot import Model, Pool, Server, Sessions, Snapshot
 from warmroute.observe.status.window import Tally
 
 WELL = Server("well", "base", answers=100, speed=1.0)
@@ -25,7 +25,20 @@ def model(desired=2, ready=2, mode="predictive", **counts):
     return fleet(models=[Model("base", pools, Tally(**counts), mode)])
 
 
+def agents(*counts, stuck=0):
+    return fleet(models=[Model("base", tally=Tally(stuck=stuck), sessions=Sessions(*counts))])
+
+
 CASES = {
+    "a few sessions lose their cache": (agents(20, 0, 50, 10, 600_000), []),
+    "paused turns are not stuck": (
+        agents(20, 12, 50, 5, 300_000, stuck=12),
+        [
+            "warning: Model base has more sessions than its caches hold. 20 warm and 12 paused."
+            " 5 of 50 turns lost their cache in the last 60 s, and 300,000 tokens were computed"
+            " again."
+        ],
+    ),
     "all is well": (model(ended=100, met=100), []),
     "two misses wake nobody": (model(ended=4, met=2, missed=2, failed=2), []),
     "a somewhat slower GPU": (fleet(Server("a", speed=0.5)), []),

@@ -98,6 +98,7 @@ class Runtime:
         )
         self.telemetry = Telemetry(dispatcher, pool_name, worker is not None, sources)
         self.request_log = RequestLog(settings.decisions)
+        self.request_log.on_end.append(self.telemetry.sessions.ended)
         workers = len(worker.paths) if worker else 1
         self.status = Status(
             dispatcher, self.telemetry.servers, settings, workers, self.files.refused
@@ -302,6 +303,7 @@ class Runtime:
                     dispatcher.admission.waiting,
                     learned,
                     dispatcher.admission.waiting_by_group(),
+                    dispatcher.admission.paused_by_group(),
                 )
             except Exception:
                 log.exception("working out the desired replicas failed")

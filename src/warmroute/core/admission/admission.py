@@ -82,6 +82,10 @@ class Admission:
     def waiting_by_group(self) -> Counter[str]:
         return Counter(request.group for request in self._open)
 
+    def paused_by_group(self) -> Counter[str]:
+        waits = self._open.items()
+        return Counter(request.group for request, (wait, _) in waits if wait.reason == PAUSED)
+
     def has_room(self, group: str) -> bool:
         return not self.timers.closed and self._held[group] < MAX_HELD
 

@@ -32,6 +32,18 @@ class Media(NamedTuple):
 Prompt = Sequence[bytes | Media]
 
 
+class History(NamedTuple):
+    """What a turn repeats of its session's last. It is kept to tell what a lost cache cost."""
+
+    # The name of the server that had it, which may be this turn's too.
+    server: str
+    # By the router's estimate, and as that server counted them; 0 if it did not say.
+    tokens: int
+    counted_tokens: int
+    # The time for computing all of them again.
+    prefill_seconds: float
+
+
 @dataclass(slots=True, eq=False)
 class Request:
     id: str = ""
@@ -109,6 +121,8 @@ class Request:
     max_pause_seconds: float = DEFAULT_MAX_PAUSE_SECONDS
     # Those that its session had cached, and that its server must compute again. An estimate.
     recomputed_tokens: int = 0
+    # Set when it is sent, if it continues a session that the default policy follows.
+    history: History | None = None
 
     @property
     def root_session(self) -> str:

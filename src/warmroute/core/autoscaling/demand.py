@@ -17,8 +17,9 @@ import msgspec
 
 from warmroute.core.api.records import Endpoint
 from warmroute.core.api.request import Refusal, Request
-from warmroute.core.autoscaling import sizing
+from warmroute.core.autoscaling import closed_loop, sizing
 from warmroute.core.autoscaling.arrivals import Arrivals, Count, Mean
+from warmroute.core.autoscaling.closed_loop import Agents, Census
 from warmroute.core.autoscaling.sizing import Aim, RequestCost
 from warmroute.core.fleet.fleet import Fleet
 from warmroute.core.fleet.pools import role_of, stages
@@ -63,6 +64,7 @@ class Learned(NamedTuple):
     cost: RequestCost
     # By server name: how many times longer than the median it takes to decode, and to prefill.
     paces: Mapping[str, tuple[float, float]]
+    agents: Agents | None = None
 
 
 class Report(msgspec.Struct, array_like=True):
@@ -76,6 +78,8 @@ class Report(msgspec.Struct, array_like=True):
     desired: list[tuple[str, str, int]]
     # Those of `waiting` whose group of servers is known.
     waiting_by_group: dict[str, int] = {}
+    # Those of them that wait for room in a cache.
+    paused_by_group: dict[str, int] = {}
 
 
 @dataclass
@@ -107,6 +111,7 @@ class _Model:
     learned: Learned | None = None
     # An empty step, as last learned while nothing queued. 0 is unknown.
     calm_step_seconds: float = 0.0
+    census: Census | None = None
 
     def learn(self, learned: Learned | None, seconds: float) -> None:
         if learned:
@@ -115,6 +120,16 @@ class _Model:
                 mean.add(value, seconds)
             learned = learned._replace(cost=RequestCost(*(each.value for each in self.cost_means)))
         self.learned = learned
+
+    def count_agents(self, paused: int, seconds: float, startup_seconds: float) -> None:
+        if not (agents := self.learned and self.learned.agents):
+            self.census = None
+        elif self.census:
+            self.census.tick(agents, paused, seconds)
+        else:
+            self.census = Census(
+                agents.turns_sent, SHORT_MEMORY * startup_seconds, LONG_MEMORY * startup_seconds
+            )
 
     def _believed(self, step_seconds: float) -> float:
         """Under overload every step is long, so its fixed part is lost in the error of the rest."""
@@ -186,6 +201,7 @@ class Demand:
         waiting: int,
         learned: Mapping[str, Learned],
         waiting_by_group: Mapping[str, int] | None = None,
+        paused_by_group: Mapping[str, int] | None = None,
     ) -> None:
         """Call it every `TICK_SECONDS`, with the number of requests that wait in this router."""
         self._find_pools(now)
@@ -200,12 +216,17 @@ class Demand:
         by_group = sum(
             (Counter(each.waiting_by_group) for each in self._peers.values()), Counter(own_groups)
         )
+        own_paused = dict(paused_by_group or {})
+        paused = sum(
+            (Counter(each.paused_by_group) for each in self._peers.values()), Counter(own_paused)
+        )
         unplaced = max(all_waiting - sum(by_group[name] for name in self._models if name), 0)
         all_rates = sum(each.rate.value for each in flows.values())
         self._own = {}
         for name, model in self._models.items():
             if any(pool.ready for pool in model.pools.values()):
                 model.learn(learned.get(name), seconds)
+            model.count_agents(paused[name], seconds, self._startup)
             # Of those that wait for no known model, each is given its share of the arrivals.
             share = model.arrivals.rate.value / all_rates if all_rates else 0.0
             in_routers = (by_group[name] if name else 0) + unplaced * share
@@ -222,7 +243,8 @@ class Demand:
             elif not self._models and now - self._began_at >= HOLD * self._startup:
                 self._own["", ""] = 0
         told = {name: count for name, count in counts.items() if count.arrived or count.refused}
-        self.report = Report(told, waiting, [(*key, n) for key, n in self._own.items()], own_groups)
+        desired = [(*key, count) for key, count in self._own.items()]
+        self.report = Report(told, waiting, desired, own_groups, own_paused)
 
     # Which pools there are
 
@@ -268,6 +290,8 @@ class Demand:
         is_idle = now - model.arrivals.last_at > HOLD * self._startup
         if is_idle and not any(each.in_flight for each in pool.ready) and pool.queued.value < 0.5:
             needed = after_removal = 0.0
+        elif model.census and not model.census.is_ready:
+            needed = after_removal = max(pool.desired, 1)
         elif model.learned and pool.stages & {"prefill", "decode"}:
             needed = self._by_speeds(model, model.learned, pool, 0.0)
             lost_share = RECOMPUTED_SHARE * _step(pool.desired) / max(pool.desired, 1)
@@ -291,26 +315,42 @@ class Demand:
     ) -> float:
         """`lost_share` of the cache hits are taken to be misses."""
         rate = model.arrivals.forecast(self._ahead_seconds)
-        rate += min(pool.queued.value / self._startup, MOST_CATCH_UP_SHARE * rate)
         decodes = "decode" in pool.stages
         # Roles that do the same work, such as "decode" and "both", keep their proportions.
         alike = [each for each in model.pools.values() if _work_of(each) == _work_of(pool)]
-        rate *= max(len(pool.ready), 1) / sum(max(len(each.ready), 1) for each in alike)
-
+        share = max(len(pool.ready), 1) / sum(max(len(each.ready), 1) for each in alike)
         paces = [learned.paces.get(each.name, (1.0, 1.0)) for each in pool.ready] or [(1.0, 1.0)]
         decode_pace, prefill_pace = (1 / fmean(1 / each[i] for each in paces) for i in (0, 1))
-        cost = learned.cost
-        prefill = (cost.prefill_seconds + lost_share * cost.cached_seconds) * prefill_pace
         is_split = any(_work_of(each) == "prefill" for each in model.pools.values())
-        cost = cost._replace(
-            prefill_seconds=0.0 if decodes and is_split else prefill,
-            decode_seconds=cost.decode_seconds * decode_pace,
-            step_seconds=cost.step_seconds * decode_pace,
-        )
+        prefills = not (decodes and is_split)
         aim = Aim(*model.arrivals.targets(), self._utilization)
-        if decodes:
-            return sizing.for_decode(rate, cost, aim, pool.cache_tokens)
-        return sizing.for_prefill(rate, cost, aim)
+
+        def here(cost: RequestCost, lost_share: float) -> RequestCost:
+            prefill = (cost.prefill_seconds + lost_share * cost.cached_seconds) * prefill_pace
+            return cost._replace(
+                prefill_seconds=prefill if prefills else 0.0,
+                decode_seconds=cost.decode_seconds * decode_pace,
+                step_seconds=learned.cost.step_seconds * decode_pace,
+            )
+
+        def for_rate(rate: float, cost: RequestCost) -> float:
+            if decodes:
+                return sizing.for_decode(rate * share, cost, aim, pool.cache_tokens)
+            return sizing.for_prefill(rate * share, cost, aim)
+
+        # Sessions keep their cache on the servers that compute their prompts.
+        if (agents := learned.agents) and (census := model.census) and prefills:
+            # A session that moves is computed again only once, so that loss is left out.
+            agents = agents._replace(turn_cost=here(agents.turn_cost, 0.0))
+            its_aim = aim if decodes else aim._replace(tpot=0.0)
+            count = census.count(agents.pause_seconds) * share
+            needed = closed_loop.servers_for(count, agents, its_aim, pool.cache_tokens)
+            if agents.other_cost:
+                other_rate = max(rate - census.turn_rate, 0.0)
+                needed += for_rate(other_rate, here(agents.other_cost, lost_share))
+            return needed
+        rate += min(pool.queued.value / self._startup, MOST_CATCH_UP_SHARE * rate)
+        return for_rate(rate, here(learned.cost, lost_share))
 
     def _by_queues(self, arrivals: Arrivals, pool: _RolePool) -> float:
         """Grow in proportion to what waits or is refused. Without either, never grow."""

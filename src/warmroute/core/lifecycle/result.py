@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 from warmroute.core.admission.admission import Wait
-from warmroute.core.api.hold import ADAPTER_LOAD
+from warmroute.core.api.hold import ADAPTER_LOAD, PAUSED
 from warmroute.core.api.records import NO_USAGE, Cycle, Leg, Outcome, Usage
 from warmroute.core.api.request import BYTES_PER_TOKEN, Media, Request
 
@@ -25,6 +25,11 @@ LATE_WITHOUT_TARGET_SECONDS = 5.0
 MEDIA_TOKENS = 225
 # A guess, for a whole answer of which the router could read nothing.
 UNSEEN_OUTPUT_TOKENS = 256
+# Engines cache whole blocks, and chat templates change a prompt's end. So a turn has not lost its
+# cache if it computes fewer tokens again than both this number and this share of its history.
+ROUNDING_TOKENS, ROUNDING_SHARE = 1024, 0.1
+# The waits that are stages of their own.
+_WAIT_STAGES = {PAUSED: "paused", ADAPTER_LOAD: "adapter"}
 _MAY_HAVE_RUN = (Outcome.DONE, Outcome.BROKEN, Outcome.CANCELLED)
 # Statuses below 500 with which a server admits that it could not cope.
 _OVERLOADED = ("408", "429")
@@ -40,6 +45,16 @@ class Tokens(NamedTuple):
 
 
 NO_TOKENS = Tokens()
+
+
+class Recomputed(NamedTuple):
+    """What a turn's server computed again, although its session had once had it cached."""
+
+    tokens: int
+    # Always an estimate.
+    seconds: float
+    # Whether `tokens` is one too.
+    estimated: bool
 
 
 class RequestResult:
@@ -124,6 +139,23 @@ class RequestResult:
             output = self._guess_output(leg)
         return Tokens(prompt, output, cached or 0, estimated=True)
 
+    def recomputed(self) -> Recomputed | None:
+        """None unless it continues a session, and a server took it."""
+        history, leg = self.request.history, self.leg
+        if not (history and leg and (self.is_open or leg.outcome in _MAY_HAVE_RUN)):
+            return None
+        # A decode server counts what it was handed as cached.
+        cached = next((e.usage.cached_tokens for e in self.attempts[-1] if e.prefills), None)
+        if cached is None:
+            had, lost = history.tokens, self.request.recomputed_tokens
+        else:
+            had = history.counted_tokens or history.tokens
+            lost = min(had, self.usage.prompt_tokens or had) - cached
+        if lost <= min(ROUNDING_TOKENS, ROUNDING_SHARE * had):
+            lost = 0
+        estimated = cached is None or not history.counted_tokens
+        return Recomputed(lost, history.prefill_seconds * lost / max(had, 1), estimated)
+
     def spent_ms(self) -> dict[str, float]:
         """Where its time went, by stage, in order. The stages add up to its whole time.
 
@@ -141,17 +173,36 @@ class RequestResult:
             stages["decode"] = first_token_at or end, end
         else:
             stages["server"] = last_sent_at, end
-        loads = [(w.began_at, w.ended_at or end) for w in self.waits if w.reason == ADAPTER_LOAD]
-        seconds = {"router": 0.0, "adapter": sum(ended - began for began, ended in loads)}
+        waits = [(w, w.ended_at or end) for w in self.waits if w.reason in _WAIT_STAGES]
+        seconds = dict.fromkeys(("router", *_WAIT_STAGES.values()), 0.0)
+        for wait, to in waits:
+            seconds[_WAIT_STAGES[wait.reason]] += to - wait.began_at
         for name, (began, ended) in stages.items():
-            loading = sum(max(min(ended, to) - max(began, since), 0.0) for since, to in loads)
-            seconds[name] = ended - began - loading
+            apart = sum(max(min(ended, to) - max(began, w.began_at), 0.0) for w, to in waits)
+            seconds[name] = ended - began - apart
         return {name: ms for name, each in seconds.items() if (ms := round(each * 1000, 1)) > 0}
 
     @property
     def held_seconds(self) -> float | None:
         """Its wait in the router, if it was ever sent."""
         return self.attempts[0][0].sent_at - self.request.arrived_at if self.attempts else None
+
+    @property
+    def paused_seconds(self) -> float:
+        """Its wait for room in a cache, which is a part of its wait in the router."""
+        pauses = (wait for wait in self.waits if wait.reason == PAUSED)
+        return sum((wait.ended_at or self.until) - wait.began_at for wait in pauses)
+
+    @property
+    def is_late_on_server(self) -> bool:
+        """Whether it is stuck, and not only by having been paused before it was sent."""
+        if self.grade != "stuck" or self.leg is None:
+            return False
+        if not self.paused_seconds:
+            return True
+        patience = self.request.ttft_target or LATE_WITHOUT_TARGET_SECONDS
+        is_silent = self.request.stream and self.first_token_at is None
+        return is_silent and self.until - self.leg.sent_at > patience
 
     def _measure(self, leg: Leg, whole_usage: Usage | None) -> None:
         self.usage = usage = whole_usage or leg.usage

@@ -134,6 +134,8 @@ class ServerLoad:
         self._advance(now)
         if placed.prompt < self.least_session_tokens:
             self.sessions.short_tokens += placed.new + self.group.traffic.answer_tokens
+            if self.group.sessions.pauses.lengths:
+                self.group.sessions.others.add(placed.prompt, placed.new, placed.lengths.mean)
         if not self.pending:
             self.prefilling_since = now
         self.placed[placed] = self.pending[placed] = None

@@ -14,6 +14,9 @@ from dataclasses import dataclass, field
 from warmroute.core.api.hold import Hold
 from warmroute.core.prediction.pauses import Spell
 
+# A session still counts as warm if it has lost no more than this share of its own tokens. Searched.
+WARM_LOSS_SHARE = 0.2
+
 
 @dataclass(slots=True, eq=False)
 class Session:
@@ -28,6 +31,9 @@ class Session:
     # Its latest prompt, and that with its answer.
     prompt_tokens: int = 0
     tokens: int = 0
+    # The server of its latest turn, and that turn's prompt as the server counted it, or 0.
+    server: str = ""
+    counted_tokens: int = 0
     # The hashes by which its next turn is recognised.
     keys: tuple[int, ...] = ()
     # A key must lie beyond this many tokens, which some other prompt had before it.
@@ -46,6 +52,11 @@ class Session:
     @property
     def running(self) -> bool:
         return self.context is not None and self.context.idle_since is None
+
+    @property
+    def is_warm(self) -> bool:
+        kept = self.context.tokens if self.context else 0.0
+        return kept >= (1 - WARM_LOSS_SHARE) * self.own_tokens
 
     @property
     def own_tokens(self) -> int:
@@ -69,6 +80,7 @@ class Context:
 
 @dataclass(eq=False)
 class SessionCache:
+    running_turns: int = 0
     running_tokens: float = 0.0
     # The shared tokens of the running sessions, counted for each of them.
     _running_shared_tokens: int = 0
@@ -107,6 +119,7 @@ class SessionCache:
                 self._remove(old)
         context = Context(self, session, session.own_tokens, session.family, session.shared_tokens)
         session.context = context
+        self.running_turns += 1
         self.running_tokens += context.tokens
         self._running_shared_tokens += context.shared_tokens
         self._count_family(context, 1)
@@ -116,6 +129,7 @@ class SessionCache:
     def finish(self, context: Context, tokens: float, now: float) -> None:
         """It leaves this many in the cache."""
         self._count_short_requests(now)
+        self.running_turns -= 1
         self.running_tokens -= context.tokens
         self._running_shared_tokens -= context.shared_tokens
         context.tokens, context.idle_since = tokens, now

@@ -5,7 +5,7 @@ from math import sqrt
 
 from warmroute.core.prediction.pauses import Pauses
 from warmroute.core.prediction.timing import Speeds
-from warmroute.core.prediction.traffic import Recent
+from warmroute.core.prediction.traffic import TRAFFIC_MEMORY_REQUESTS, Recent
 
 # Sessions are looked after if that is predicted to raise a full fleet's turns a second by the first
 # factor, and until it falls below the second. Agents come to 1.3 and more, and chats to about 1.
@@ -14,6 +14,20 @@ GAIN_TO_BEGIN, GAIN_TO_END = 1.12, 1.05
 _KEPT_SHARES = (0.5, 0.75, 0.95)
 # Enough for the system prompts of all the kinds of agent that use one model.
 _REMEMBERED_PREFIXES = 256
+
+
+class OtherRequests:
+    """Means of recent ones, in tokens."""
+
+    def __init__(self) -> None:
+        self.prompt = self.new = self.answer = 1.0
+        self.count = 0
+
+    def add(self, prompt: int, new: int, answer: float) -> None:
+        self.count = count = min(self.count + 1, TRAFFIC_MEMORY_REQUESTS)
+        self.prompt += (prompt - self.prompt) / count
+        self.new += (new - self.new) / count
+        self.answer += (answer - self.answer) / count
 
 
 class SessionTraffic:
@@ -29,6 +43,9 @@ class SessionTraffic:
         # Set by a reply that had no count of tokens, so that a scrape is to give that ratio.
         self.lacks_ratio = False
         self.worth_keeping = False
+        self.turns_sent = 0
+        # Of the requests that are too short to be sessions, while sessions come back.
+        self.others = OtherRequests()
         # From one turn of a busy session to its next.
         self.cycle_seconds = 0.0
 

@@ -43,9 +43,14 @@ def learned_speeds(plugins: Iterable[Plugin], any_load: bool = False) -> dict[st
 
     `any_load` corrects the speeds for loads unlike the present one. It takes a few ms a model.
     """
+    return {model: _copy(group, any_load) for model, group in model_groups(plugins).items()}
+
+
+def model_groups(plugins: Iterable[Plugin]) -> dict[str, ModelGroup]:
+    """Those that have servers. They are no copies."""
     tracker = next((plugin for plugin in plugins if isinstance(plugin, LearnsSpeeds)), None)
     groups = tracker.groups if tracker else {}
-    return {model: _copy(group, any_load) for model, group in groups.items() if group.servers}
+    return {model: group for model, group in groups.items() if group.servers}
 
 
 def _copy(group: ModelGroup, any_load: bool) -> LearnedSpeeds:

@@ -31,6 +31,7 @@ from warmroute.observe.metrics import (
 )
 from warmroute.observe.metrics.plugins import PREFIX, by_key, counter, gauge
 from warmroute.observe.metrics.requests import LAYOUT, ModelStats, RequestMetrics
+from warmroute.observe.metrics.sessions import SessionMetrics
 from warmroute.observe.metrics.stop_cuts import StopCuts
 from warmroute.observe.metrics.usage import UsageMetrics
 
@@ -87,6 +88,7 @@ class Telemetry:
         self._dispatcher = dispatcher
         self._models = RequestMetrics(dispatcher)
         self.usage = UsageMetrics()
+        self.sessions = SessionMetrics(dispatcher)
         self.continuations: Counter[str] = Counter()
         self.tokenizations: Counter[str] = Counter()
         self.scheduling = scheduling.SchedulingMetrics()
@@ -117,7 +119,7 @@ class Telemetry:
     def own(self) -> WorkerMetrics:
         found = [*self._decisions(), *plugins.own(self._dispatcher)]
         found += [*self._flows.families(), *self._errors()]
-        found += self.usage.families()
+        found += [*self.usage.families(), *self.sessions.own()]
         if rows := by_key(self.tokenizations):
             meaning = "How prompts got their tokens, or why not."
             found.append(counter("warmroute_tokenizations", meaning, ["outcome"], rows))
@@ -154,7 +156,7 @@ class Telemetry:
         families += [*fleet.pool_load(dispatcher.fleet, pool), *fleet.health(dispatcher.fleet)]
         families += fleet.saturation(dispatcher, pool)
         families += [*fleet.groups(dispatcher), *self.servers.families()]
-        families.append(fleet.desired_replicas(dispatcher))
+        families += [fleet.desired_replicas(dispatcher), self.sessions.common()]
         families += plugins.common(dispatcher)
         families.append(gauge(PREFIX + "info", "The release.", ["version"], [([self._version], 1)]))
         # A thousand servers make these long too, which must not stall the streams.

@@ -11,6 +11,7 @@ from warmroute.observe.requests.request_log import Facts
 
 STAGES = {
     "router": "waiting in the router",
+    "paused": "paused for room in a cache",
     "adapter": "waiting for the adapter to load",
     "retries": "on attempts that failed",
     "prefill": "in the server's queue and prefill",
@@ -49,7 +50,12 @@ class Explanation:
 
 def of(record: Facts) -> Explanation:
     """`record` is from `request_log.explain`. An older router's lacks some keys."""
-    sentences = [_why(record), *_failed_attempts(record), *_how_it_went(record)]
+    sentences = [
+        _why(record),
+        *_its_session(record),
+        *_failed_attempts(record),
+        *_how_it_went(record),
+    ]
     attempts = record["attempts"]
     rankings = [
         _ranking(_title(number, len(attempts), name, len(attempt["profiles"])), profile)
@@ -71,7 +77,8 @@ def _why(record: Facts) -> str:
     if profile["picks"][:1] != [server]:
         return f"{server} answered because the gateway fell back to it from {profile['picks'][0]}."
     prefilled = f", with {attempt['prefill']} for the prefill," if attempt["prefill"] else ""
-    return f"{server}{prefilled} won because {_reason(profile, record.get('adapter'))}."
+    reason = _reason_by_session(record, profile, attempt["prefill"] or server)
+    return f"{server}{prefilled} won because {reason or _reason(profile, record.get('adapter'))}."
 
 
 def _why_nowhere(record: Facts) -> str:
@@ -82,6 +89,25 @@ def _why_nowhere(record: Facts) -> str:
             if names := _filters_that_dropped(profile):
                 return f"It reached no server, because {names} ruled them out."
     return "It reached no server."
+
+
+def _reason_by_session(record: Facts, profile: Facts, prefiller: str) -> str:
+    """Empty if its session had no part in the choice."""
+    (_, winner), *others = _best_first(profile)
+    rivals = [facts for _, facts in others if "dropped by" not in facts]
+    if not rivals or "price_misses" not in winner:
+        return ""
+    cached = winner.get("cached_tokens", 0)
+    most_elsewhere = max(facts.get("cached_tokens", 0) for facts in rivals)
+    is_home = record.get("session_endpoint") == prefiller
+    if is_home and cached > most_elsewhere:
+        counts = f"{cached:,} tokens of the prompt, against at most {most_elsewhere:,} elsewhere"
+        return f"it had the session's cache: {counts}"
+    if winner.get("by_session"):
+        return "the session's cache cost the least there, given each server's room and load"
+    if record.get("session_endpoint") and cached == most_elsewhere:
+        return "no server had more of the session cached, and none cost less"
+    return ""
 
 
 def _reason(profile: Facts, adapter: str | None) -> str:
@@ -134,6 +160,20 @@ def _filters_that_dropped(profile: Facts) -> str:
 
 
 # How it went
+
+
+def _its_session(record: Facts) -> Iterator[str]:
+    if session := record.get("session"):
+        yield f'It belongs to the session "{session}".'
+    if paused := record.get("paused_ms"):
+        verb = "has been" if record["outcome"] == "waiting" else "was"
+        yield f"It {verb} paused for {words.duration(paused)}, to wait for room in a cache."
+    if tokens := record.get("recomputed_tokens"):
+        count = f"{'an estimated ' * record['recomputed_estimated']}{tokens:,} tokens"
+        yield (
+            f"It lost the cache that it had on {record['session_endpoint']}: {count} were computed"
+            f" again, which takes about {words.duration(record['recomputed_ms'])}."
+        )
 
 
 def _failed_attempts(record: Facts) -> Iterator[str]:

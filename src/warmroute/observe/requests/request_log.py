@@ -137,7 +137,7 @@ def version_of(engine_name: str) -> str:
 
 
 def summary(result: RequestResult) -> Facts:
-    """It has no prompt text, no header and no tenant."""
+    """It has no prompt text and no tenant, and of the headers only the session's name."""
     request, leg = result.request, result.leg
     facts: Facts = {
         "id": request.id,
@@ -145,6 +145,7 @@ def summary(result: RequestResult) -> Facts:
         "model": request.model[:200],
         "client_model": request.client_model[:200] or None,
         "team": request.team or None,
+        "session": request.session or None,
         "priority": request.priority,
         "outcome": result.error or ("done" if not result.is_open else "open" if leg else "waiting"),
         "retries": max(0, len(result.attempts) - 1),
@@ -155,6 +156,12 @@ def summary(result: RequestResult) -> Facts:
         facts |= {"model": name, "client_model": asked, "version": version_of(request.model)}
     if result.continuations:
         facts["continuations"] = list(result.continuations)
+    if result.waits and (paused := result.paused_seconds):
+        facts["paused_ms"] = milliseconds(paused)
+    if recomputed := result.recomputed():
+        facts["recomputed_tokens"] = recomputed.tokens
+        facts["recomputed_estimated"] = recomputed.estimated
+        facts["recomputed_ms"] = milliseconds(recomputed.seconds)
     tokens = result.tokens()
     return facts | {
         "held_ms": milliseconds(result.held_seconds),
@@ -187,6 +194,7 @@ def explain(result: RequestResult) -> Facts:
         "ttft_target_ms": request.ttft_target * 1000 or None,
         "tpot_target_ms": request.tpot_target * 1000 or None,
         "spent_ms": result.spent_ms(),
+        "session_endpoint": request.history.server if request.history else None,
     }
     facts["predicted_ttft_ms"] = facts["predicted_cached_tokens"] = None
     facts["attempts"] = [_attempt(legs[0].cycle, legs, start) for legs in result.attempts]

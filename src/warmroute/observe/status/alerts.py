@@ -9,7 +9,7 @@ from warmroute.core.api.health_state import State
 from warmroute.core.fleet.pools import BOTH
 from warmroute.observe import words
 from warmroute.observe.metrics.servers import SLOW_BELOW
-from warmroute.observe.status.snapshot import Model, Server, Snapshot
+from warmroute.observe.status.snapshot import Model, Server, Sessions, Snapshot
 from warmroute.observe.status.window import Tally
 
 # "critical" reaches clients now, "warning" needs a look, and "notice" is only good to know.
@@ -23,8 +23,17 @@ _SHED = ("saturated", "ttl_expired")
 FEWEST_BAD_REQUESTS = 3
 FAILING_SHARE = 0.05
 WARNING_ATTAINMENT, CRITICAL_ATTAINMENT = 0.95, 0.8
+# With room for all, a turn loses its cache only after a long pause: one or two in ten do.
+COLD_TURNS_SHARE = 1 / 3
 # These hold for a moment whenever a router or a worker starts, or a fleet is resized.
-PATIENCE_SECONDS = {"unchecked": 10.0, "short": 10.0, "empty": 2.0, "store": 4.0, "workers": 4.0}
+PATIENCE_SECONDS = {
+    "unchecked": 10.0,
+    "short": 10.0,
+    "sessions": 10.0,
+    "empty": 2.0,
+    "store": 4.0,
+    "workers": 4.0,
+}
 # An alert that is back within this time never ended. It is longer than the longest ejection.
 RETURN_SECONDS = 40.0
 ENDED_KEPT, ENDED_SECONDS = 50, 3600.0
@@ -178,8 +187,10 @@ def _of_model(model: Model, window: str) -> Iterator[Alert]:
         detail = f"{words.percent(attainment or 0)} of its requests were on target {window}. "
         detail = (detail + _losses(tally, window)).strip()
         yield alert("critical" if is_critical else "warning", "late", "is missing targets", detail)
-    elif tally.stuck >= FEWEST_BAD_REQUESTS:
+    elif tally.stuck - model.sessions.paused >= FEWEST_BAD_REQUESTS:
         yield alert("warning", "late", "has stuck requests", _losses(tally, window))
+    if detail := _crowding(model.sessions, window):
+        yield alert("warning", "sessions", "has more sessions than its caches hold", detail)
     short = [pool for pool in model.pools if (pool.desired or 0) > pool.ready]
     if short:
         needs = [
@@ -193,6 +204,19 @@ def _of_model(model: Model, window: str) -> Iterator[Alert]:
         detail = f"They have been wrong, so it routes {some} requests by prefix and load alone."
         title = f"The policy distrusts its predictions for {model.name or 'the fleet'}"
         yield Alert("notice", "model", "distrust", (model.name,), title, detail)
+
+
+def _crowding(sessions: Sessions, window: str) -> str:
+    """Empty if the sessions fit."""
+    cold, turns = sessions.cold_turns, words.count(sessions.turns, "turn")
+    loses_caches = cold >= FEWEST_BAD_REQUESTS and cold > COLD_TURNS_SHARE * sessions.turns
+    if not (sessions.paused or loses_caches):
+        return ""
+    said = f"{sessions.warm:,} warm and {sessions.paused:,} paused."
+    if cold:
+        tokens = f"{sessions.recomputed_tokens:,} tokens were computed again"
+        said += f" {cold:,} of {turns} lost their cache {window}, and {tokens}."
+    return said
 
 
 def _of_team(name: str, tally: Tally, window: str) -> Iterator[Alert]:

@@ -9,6 +9,7 @@ from warmroute.core import Endpoint, Request
 from warmroute.core.api.health_state import State
 from warmroute.core.fleet.pools import BOTH, role_of
 from warmroute.core.lifecycle.dispatcher import Dispatcher
+from warmroute.core.prediction.session_census import warm_sessions
 from warmroute.core.prediction.speeds import learned_speeds
 from warmroute.observe.status.window import WINDOW_STEPS, Period, Tally, Window
 
@@ -49,6 +50,18 @@ class Pool:
 
 
 @dataclass
+class Sessions:
+    """The first two are as of now, and the rest of the window."""
+
+    warm: int = 0
+    paused: int = 0
+    # Those that continued a session, and those of them that had lost its cache.
+    turns: int = 0
+    cold_turns: int = 0
+    recomputed_tokens: int = 0
+
+
+@dataclass
 class Model:
     # Empty for servers that list none, and for requests that name none that is known.
     name: str
@@ -56,6 +69,7 @@ class Model:
     tally: Tally = field(default_factory=Tally)
     # The default policy's, if that is in use.
     policy_mode: str | None = None
+    sessions: Sessions = field(default_factory=Sessions)
 
 
 @dataclass
@@ -97,8 +111,16 @@ def survey(
         by_team[stuck.team].add_stuck(stuck, count)
     models = _models(servers, desired, by_model)
     learned = learned_speeds(dispatcher.scheduler.plugins)
+    warm = warm_sessions(dispatcher.scheduler.plugins, now)
     for model in models:
         model.policy_mode = learned[model.name].mode.value if model.name in learned else None
+        model.sessions = Sessions(
+            warm.get(model.name, 0),
+            sum(report.paused[model.name] for report in window.reports),
+            period.turns[model.name],
+            period.cold_turns[model.name],
+            period.recomputed_tokens[model.name],
+        )
     reports = window.reports
     return Snapshot(
         WINDOW_STEPS * window.step_seconds,
@@ -120,7 +142,7 @@ def _servers(
     ttfts = defaultdict(list)
     for timing in period.timings:
         if timing.ttft_ms is not None:
-            ttfts[timing.server].append(timing.ttft_ms)
+            ttfts[timing.server].append(timing.ttft_ms - timing.paused_ms)
     stuck = Counter[str]()
     for where, count in window.stuck():
         stuck[where.server] += count

@@ -58,7 +58,8 @@ class Status:
             "history": list(window.points),
             "servers": snapshot.servers,
             "models": [
-                {"name": each.name, "pools": each.pools} | _counts(each.tally)
+                {"name": each.name, "pools": each.pools, "sessions": each.sessions}
+                | _counts(each.tally)
                 for each in snapshot.models
             ],
             "teams": [{"name": name} | _counts(tally) for name, tally in teams.items()],

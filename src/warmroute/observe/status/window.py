@@ -29,6 +29,8 @@ class Timing(NamedTuple):
     tpot_ms: float | None
     prompt_tokens: int | None
     cached_tokens: int | None
+    # The part of its TTFT that is no server's doing.
+    paused_ms: float = 0.0
 
 
 class Stuck(NamedTuple):
@@ -36,7 +38,7 @@ class Stuck(NamedTuple):
 
     model: str
     team: str
-    # Its id. Empty while they wait in the router.
+    # Its id. Empty while they wait in the router, or if they are late only by a pause.
     server: str
     has_target: bool
 
@@ -85,6 +87,10 @@ class Period:
     # By server id.
     answers: Counter[str] = field(default_factory=Counter)
     failures: Counter[str] = field(default_factory=Counter)
+    # By pool: turns that continued a session, those that had lost its cache, and their tokens.
+    turns: Counter[str] = field(default_factory=Counter)
+    cold_turns: Counter[str] = field(default_factory=Counter)
+    recomputed_tokens: Counter[str] = field(default_factory=Counter)
 
     def add(self, other: "Period") -> None:
         self.seconds += other.seconds
@@ -92,6 +98,9 @@ class Period:
         self.timings += other.timings
         self.answers.update(other.answers)
         self.failures.update(other.failures)
+        self.turns.update(other.turns)
+        self.cold_turns.update(other.cold_turns)
+        self.recomputed_tokens.update(other.recomputed_tokens)
 
 
 @dataclass
@@ -103,6 +112,8 @@ class Report:
     stuck: Counter[Stuck] = field(default_factory=Counter)
     open: int = 0
     waiting: int = 0
+    # By pool.
+    paused: Counter[str] = field(default_factory=Counter)
     adapter_troubles: Mapping[str, str] = field(default_factory=dict)
     # None without a store.
     store_connected: bool | None = None
@@ -114,24 +125,34 @@ class Reporter:
     def __init__(self, request_log: RequestLog, dispatcher: Dispatcher) -> None:
         self._request_log, self._dispatcher = request_log, dispatcher
         self._sample: deque[RequestResult] = deque(maxlen=SAMPLE)
-        request_log.on_end.append(self._sample.append)
+        self._period = Period()
+        request_log.on_end.append(self._ended)
 
     def take(self, now: float) -> Report:
-        request_log = self._request_log
-        timings = [timing for each in self._sample if (timing := _timing(each))]
-        period = Period(ended=Counter(request_log.counts), timings=timings)
-        report = Report(
-            period, open=len(request_log.open), waiting=self._dispatcher.admission.waiting
-        )
+        request_log, admission = self._request_log, self._dispatcher.admission
+        period, self._period = self._period, Period()
+        period.ended = Counter(request_log.counts)
+        period.timings = [timing for each in self._sample if (timing := _timing(each))]
+        report = Report(period, open=len(request_log.open), waiting=admission.waiting)
+        report.paused = admission.paused_by_group()
         request_log.counts.clear()
         self._sample.clear()
         for lifecycle in request_log.open:
             result = lifecycle.result(now)
             if result.grade == "stuck":
-                request, server = result.request, result.leg.endpoint.id if result.leg else ""
+                request, leg = result.request, result.leg
+                server = leg.endpoint.id if leg and result.is_late_on_server else ""
                 has_target = result.verdict is not None
                 report.stuck[Stuck(request.base_model, request.team, server, has_target)] += 1
         return report
+
+    def _ended(self, result: RequestResult) -> None:
+        self._sample.append(result)
+        if result.request.history and (recomputed := result.recomputed()):
+            period, pool = self._period, result.request.group
+            period.turns[pool] += 1
+            period.cold_turns[pool] += recomputed.tokens > 0
+            period.recomputed_tokens[pool] += recomputed.tokens
 
 
 def _timing(result: RequestResult) -> Timing | None:
@@ -144,6 +165,7 @@ def _timing(result: RequestResult) -> Timing | None:
         milliseconds(result.tpot_seconds),
         result.tokens().prompt,
         result.usage.cached_tokens if result.answered else None,
+        result.paused_seconds * 1000,
     )
 
 

@@ -16,10 +16,9 @@ from warmroute.core.api.hold import PAUSED
 from warmroute.core.fleet.pools import role_of
 from warmroute.core.prediction.estimate import Estimator
 from warmroute.core.prediction.load import ServerLoad
+from warmroute.core.prediction.session_cache import WARM_LOSS_SHARE
 from warmroute.plugins.default_policy.sessions import Turn
 
-# A turn still counts as warm if it has lost no more than this share of its own tokens. Searched.
-WARM_LOSS_SHARE = 0.2
 # A session under this share of the usual size, such as a chat or a young sub-agent, never waits.
 SMALL_SESSION_SHARE = 0.25
 # Turns whose time is running out are spaced so that their prefills take at most this share of the

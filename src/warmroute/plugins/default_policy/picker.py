@@ -71,6 +71,8 @@ class _Choice:
         # With its price, the adapter's part of that, its harm and its lateness, in misses.
         self.weighed: list[tuple[Estimate, float, float, float, float]] = []
         self.total, self.harm, self.simple = inf, 0.0, False
+        # Whether its session's cache, or the room for it, narrowed the choice.
+        self.by_session = False
 
 
 class Risk(Picker, type="risk-picker"):
@@ -114,6 +116,7 @@ class Risk(Picker, type="risk-picker"):
             anywhere = roles.hosts(cycle)
             if (hosts := self._pausing.hosts(cycle, turn, estimator, anywhere)) is not anywhere:
                 roles, may_skip = roles.with_hosts(hosts), False
+                choice.by_session = True
         if check.simple_share and cycle.rng.random() < check.simple_share:
             self._choose_simply(cycle, choice, roles, scores)
         else:
@@ -173,6 +176,8 @@ class Risk(Picker, type="risk-picker"):
             if estimate is choice.best:
                 row["mode"], row["prediction_error"] = choice.mode.value, choice.error
                 row["chosen_by"] = "prefix and load" if choice.simple else "cost"
+                if choice.by_session:
+                    row["by_session"] = True
         return reasons
 
     def has_dropped(self, endpoint: Endpoint, adapter: str) -> bool:

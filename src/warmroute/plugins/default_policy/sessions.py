@@ -1,16 +1,16 @@
 """Recognises each turn's session by its prompt, and follows the sessions through the caches."""
 
-from collections import Counter, OrderedDict
-from collections.abc import Iterator, Sequence
+from collections import OrderedDict
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
 
 from xxhash import xxh3_64_intdigest
 
-from warmroute.core import Cycle, Endpoint, Leg, Outcome, PluginMetric, Producer, Wiring
+from warmroute.core import Cycle, Endpoint, Leg, Outcome, Producer, Wiring
 from warmroute.core.admission.session_line import PausedTurn
 from warmroute.core.api import hashing
-from warmroute.core.api.request import MOST_TOKENS
+from warmroute.core.api.request import MOST_TOKENS, History
 from warmroute.core.prediction.load import ServerLoad
 from warmroute.core.prediction.session_cache import Context, Session
 from warmroute.plugins.default_policy.tracker import Tracker
@@ -56,12 +56,10 @@ class Sessions(Producer[Turn | None], type="session-producer"):
         self.tracker = wiring.plugin(Tracker)
         self._by_key: OrderedDict[int, Session] = OrderedDict()
         self._least_tokens = LEAST_TOKENS
-        # By pool.
-        self._recomputed_tokens: Counter[str] = Counter()
 
     def inherit(self, old: Self) -> None:
         if old.tracker.servers is self.tracker.servers:
-            self._by_key, self._recomputed_tokens = old._by_key, old._recomputed_tokens
+            self._by_key = old._by_key
 
     def produce(self, cycle: Cycle) -> Turn | None:
         return self.of(cycle)
@@ -91,8 +89,14 @@ class Sessions(Producer[Turn | None], type="session-producer"):
             lost = int(max(before - server.sessions.kept(session), 0))
             if not leg.remote:
                 leg.cycle.request.recomputed_tokens = lost
-                self._recomputed_tokens[leg.endpoint.pool.name] += lost
+                seconds = (
+                    server.group.timing.speeds.prefill_seconds(0, before) * server.pace.prefill
+                )
+                history = History(session.server, before, session.counted_tokens, seconds)
+                leg.cycle.request.history = history
         traffic.prompts.add(turn.prompt_tokens)
+        traffic.turns_sent += 1
+        session.server, session.counted_tokens = leg.endpoint.name, 0
         session.prompt_tokens = turn.prompt_tokens
         session.tokens = turn.prompt_tokens + int(traffic.answers.mean)
         self._file_under(session, turn.keys)
@@ -110,6 +114,7 @@ class Sessions(Producer[Turn | None], type="session-producer"):
             session.spell = traffic.pauses.began(now)
             traffic.answers.add(max(leg.output_tokens, 1))
             if counted := leg.usage.prompt_tokens:
+                session.counted_tokens = counted
                 traffic.token_ratios.add(counted / session.prompt_tokens)
             traffic.lacks_ratio = not counted
             traffic.refresh(server.group.timing.speeds, leg.endpoint.metrics.cache_tokens, now)
@@ -151,15 +156,6 @@ class Sessions(Producer[Turn | None], type="session-producer"):
         if data is not None:
             self.adopt(leg, data)
             self.on_send(leg)
-
-    def metrics(self, endpoints: Sequence[Endpoint]) -> Iterator[PluginMetric]:
-        yield PluginMetric(
-            "warmroute_session_recomputed_tokens",
-            "counter",
-            "Prompt tokens that sessions had cached, and that had to be computed again.",
-            {(pool,): tokens for pool, tokens in self._recomputed_tokens.items()},
-            ("model_name",),
-        )
 
     def _recognise(self, cycle: Cycle, prompt: int) -> Turn:
         request, by_key = cycle.request, self._by_key

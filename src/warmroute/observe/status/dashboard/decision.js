@@ -8,7 +8,7 @@ import { ask } from "./router.js";
 import { aside, note, table } from "./table.js";
 
 const STAGES = {
-  router: "Waiting in the router", adapter: "Adapter load", retries: "Failed attempts",
+  router: "Waiting in the router", paused: "Paused for room", adapter: "Adapter load", retries: "Failed attempts",
   prefill: "Queue and prefill", decode: "Decode", server: "On the server",
 };
 const FIRST_CANDIDATES = 8;
@@ -52,10 +52,13 @@ function facts(found) {
     Arrived: clock(found.time),
     Model: found.model || NONE,
     Team: found.team,
+    Session: found.session,
     TTFT: [milliseconds(found.ttft_ms), versus("target", found.ttft_target_ms, milliseconds), versus("predicted", found.predicted_ttft_ms, milliseconds)],
     TPOT: [milliseconds(found.tpot_ms), versus("target", found.tpot_target_ms, milliseconds)],
     "Tokens in, out": `${number(found.prompt_tokens)}, ${number(found.output_tokens)}`,
     "Cached tokens": [number(found.cached_tokens), versus("predicted", found.predicted_cached_tokens, number)],
+    "Computed again": found.recomputed_tokens > 0 && [
+      number(found.recomputed_tokens), found.recomputed_estimated && aside("estimated"), versus("about", found.recomputed_ms, milliseconds)],
   };
   return make("dl", {}, Object.entries(rows).map(([name, value]) =>
     value && make("div", {}, make("dt", {}, name), make("dd", {}, value))));

@@ -38,7 +38,7 @@ export function models(status) {
   const name = (model) => (model.name ? nameLink(model.name, { model: model.name }) : toned("not known", "quiet"));
   const columns = [
     { title: "Model", value: (model) => model.name, cell: name },
-    { title: "Servers", cell: (model) => (model.pools.length ? model.pools.map(pool) : NONE) },
+    { title: "Servers", cell: (model) => [model.pools.length ? model.pools.map(pool) : NONE, sessions(model.sessions)] },
     ...OUTCOMES,
   ];
   if (!status.models.length) return [note("No server has listed a model.")];
@@ -51,6 +51,12 @@ function pool({ role, desired, ready, present }) {
     role !== "both" && `${role}: `,
     toned(`${number(ready)} of ${number(present)} in service`, tone), " ",
     toned(desired == null ? "" : `${number(desired)} desired`, "quiet"));
+}
+
+function sessions({ warm, paused, recomputed_tokens: recomputed }) {
+  return warm + paused + recomputed > 0 && make("div", { class: "pool sessions" },
+    `${count(warm, "session")} warm, `, toned(`${number(paused)} paused`, paused ? "warning" : null), " ",
+    toned(`${count(recomputed, "token")} computed again`, "quiet"));
 }
 
 export function teams(status) {

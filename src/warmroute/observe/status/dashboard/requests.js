@@ -20,10 +20,15 @@ let drawn = 0;
 
 export const outcome = (request) => badge(request.grade, TONES[request.grade]);
 
+function turn(request) {
+  const notes = [request.paused_ms && `paused ${milliseconds(request.paused_ms)}`, request.recomputed_tokens && "lost its cache"];
+  return notes.some(Boolean) && aside(notes.filter(Boolean).join(", "));
+}
+
 const COLUMNS = [
   { title: "Request", cell: (r) => make("a", { class: "name id", href: linkTo({ request: r.id }), title: r.id }, r.id) },
   { title: "Time", cell: (r) => clock(r.time) },
-  { title: "Outcome", cell: (r) => [outcome(r), ["failed", "rejected"].includes(r.grade) && aside(words(r.outcome))] },
+  { title: "Outcome", cell: (r) => [outcome(r), ["failed", "rejected"].includes(r.grade) && aside(words(r.outcome)), turn(r)] },
   { title: "Model", cell: (r) => make("span", { class: "id", title: r.model }, r.model || NONE) },
   { title: "Team", cell: (r) => r.team ?? NONE },
   { title: "Server", cell: (r) => [r.endpoint ?? NONE, r.retries > 0 && aside(`try ${r.retries + 1}`)] },
