@@ -8,7 +8,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.harness import PROMPT, STREAM_HEAD, TOKEN, answers, chunk, post, reply, until
-from warmroute.proxy import exchange
 from warmroute.wire import verdicts
 
 DONE = b"data: [DONE]\n\n"
@@ -71,15 +70,16 @@ async def test_the_last_error_of_an_engine_outlives_a_later_broken_connection(la
     assert (response.status, response.json) == (500, {"error": "mine"})
 
 
-async def test_comments_keep_a_long_wait_alive_and_it_can_still_be_retried(lab, monkeypatch):
+async def test_comments_keep_a_long_wait_alive_and_it_can_still_be_retried(lab):
     async def queued(request, reader, writer):
         writer.write(STREAM_HEAD + chunk(b": ping\n\n"))
         await heard.wait()
         writer.close()
 
-    monkeypatch.setattr(exchange, "KEEP_ALIVE_AFTER_SECONDS", 0)
     heard, good = asyncio.Event(), await lab.scripted(stream(TOKEN, DONE))
-    router = await lab.router(await lab.scripted(queued), good, config="round-robin")
+    router = await lab.router(
+        await lab.scripted(queued), good, config="round-robin", keep_alive_interval=0.05
+    )
     reader, writer = await router.connect()
     writer.write(post(STREAM))
     await asyncio.wait_for(reader.readuntil(b": keep-alive"), 10)

@@ -7,6 +7,7 @@ from pathlib import Path
 from warmroute.config.document import MAX_BYTES
 from warmroute.config.pool import Pool
 from warmroute.config.tracing import Tracing
+from warmroute.core.api.request import DEFAULT_MAX_PAUSE_SECONDS
 from warmroute.core.autoscaling.demand import STARTUP_SECONDS, UTILIZATION
 
 
@@ -59,6 +60,9 @@ class Settings:
     continue_streams: bool = True
     # Seconds between the reads of a stream, after its first token. 0 reads as soon as data comes.
     relay_interval: float = 0.0
+    # Load balancers commonly close a connection after 30 or 60 idle seconds. 0 sends none.
+    keep_alive_interval: float = 10.0
+    max_pause: float = DEFAULT_MAX_PAUSE_SECONDS
     connector: str = "nixlv2"
     bootstrap_port: int = 8998
     ttft_target_ms: float | None = None

@@ -74,6 +74,12 @@ class Call:
         if stream.closed:
             raise Gone
 
+    def write_if_idle(self, message: bytes) -> None:
+        """For other tasks than the call's own. It is dropped unless that one waits to read."""
+        is_waiting = self._waker is not None and not self._waker.done()
+        if is_waiting and not (self.readable or self._stream.backlog):
+            self._stream.send(_PREFIX.pack(0, len(message)) + message)
+
     def change(self) -> asyncio.Future[None]:
         """Done at the call's next event, or at `wake`."""
         self._waker = asyncio.get_running_loop().create_future()

@@ -13,6 +13,7 @@ from warmroute.core.fleet.readiness import Readiness
 from warmroute.extproc import grpc, messages, self_signed
 from warmroute.extproc.stream import Stream
 from warmroute.front.handler import RequestHandler
+from warmroute.front.keep_alive import tick_seconds
 from warmroute.net import tls
 
 SERVICE = "envoy.service.ext_proc.v3.ExternalProcessor"
@@ -52,6 +53,8 @@ class ExtProcServer:
         self.streams = Counter({"OK": 0, "Canceled": 0, "Internal": 0})
         self._options = options
         self._servers: list[grpc.GrpcServer] = []
+        self._open_streams: set[Stream] = set()
+        self._ticker: asyncio.Task[None] | None = None
 
     async def start(self) -> None:
         """Raises OSError if it cannot listen, and ValueError for a bad certificate."""
@@ -72,6 +75,8 @@ class ExtProcServer:
             self.port = self.health_port  # For the message.
             await self.stop()
             raise
+        if interval := self._settings.keep_alive_interval:
+            self._ticker = asyncio.create_task(self._keep_streams_alive(interval))
 
     async def drain(self, delay: float) -> None:
         """Fail readiness, accept for `delay` more while gateways notice, then finish up."""
@@ -81,8 +86,17 @@ class ExtProcServer:
         await self._servers[0].drain(self._settings.drain_timeout)
 
     async def stop(self) -> None:
+        if self._ticker:
+            self._ticker.cancel()
         for server in self._servers:
             await server.stop()
+
+    async def _keep_streams_alive(self, interval: float) -> None:
+        seconds = tick_seconds(interval)
+        while True:
+            await asyncio.sleep(seconds)
+            for stream in self._open_streams:
+                stream.keep_alive(interval, seconds)
 
     async def _listen(
         self, server: grpc.GrpcServer, port: int, context: ssl.SSLContext | None
@@ -94,14 +108,16 @@ class ExtProcServer:
     async def _process(self, call: grpc.Call) -> None:
         obeys_subsets = not self._options.disable_endpoint_subset_filter
         code = grpc.OK
+        self._open_streams.add(stream := Stream(call, self._handler, obeys_subsets))
         try:
-            await Stream(call, self._handler, obeys_subsets).run()
+            await stream.run()
         except grpc.Gone:
             pass
         except Exception as error:
             code = error.args[0] if isinstance(error, grpc.Status) else grpc.INTERNAL
             raise
         finally:
+            self._open_streams.remove(stream)
             self.streams["Canceled" if call.closed and not code else grpc.CODE_NAMES[code]] += 1
 
     async def _check(self, call: grpc.Call) -> None:

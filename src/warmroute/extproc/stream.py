@@ -11,10 +11,11 @@ from warmroute.extproc.grpc import Call, Gone
 from warmroute.extproc.messages import Message
 from warmroute.front.budget import HeldBody
 from warmroute.front.handler import RequestHandler
+from warmroute.front.keep_alive import KeepAliveTimer
 from warmroute.front.keys import NO_TEAM
 from warmroute.front.response import DONE, MAX_KEPT_BYTES, Response
 from warmroute.front.routed import RoutedRequest
-from warmroute.wire import errors, headers
+from warmroute.wire import errors, headers, keep_alives
 from warmroute.wire.apis import INVOCATIONS, PREFLIGHT, UNKNOWN, Api
 
 # Without accept-encoding the reply comes uncompressed, so its usage can be read.
@@ -47,6 +48,7 @@ class Stream:
         # A gateway that sends no path, as NGINX Gateway Fabric does, takes only the destination.
         self._only_picks = False
         self._verdict: Leg | Refusal | None = None
+        self._keep_alive_timer: KeepAliveTimer | None = None
 
     async def run(self) -> None:
         try:
@@ -70,6 +72,19 @@ class Stream:
         request.subset = self._subset if self._obeys_subsets else None
         # Without its body, a reply says no more than one that is not streamed.
         request.stream = request.stream and self._sees_reply_body
+
+    def keep_alive(self, interval: float, tick_seconds: float) -> None:
+        """Envoy takes a piece of a reply from us only once it has sent us one of the server's."""
+        if not (self._is_attached and self._response.relayed_bytes):
+            return
+        routed, response = self._routed, self._response
+        timer = self._keep_alive_timer = self._keep_alive_timer or KeepAliveTimer(
+            response, interval, routed.request.arrived_at
+        )
+        if timer.is_due(tick_seconds) and response.is_between_events:
+            life = keep_alives.for_client(routed.api, self._given)
+            (piece,) = messages.pieces("response_body", life, False)
+            self._call.write_if_idle(piece.SerializeToString())
 
     # What the lifecycle asks for
 
@@ -229,9 +244,8 @@ class Stream:
             if await self._answered_failure(data, kind, put):
                 return
             is_judged = True
-        await self._write(
-            messages.reply_headers(put, [b"content-length"] if response.edits else ())
-        )
+        may_resize = response.edits or response.streamed  # A stream may get keep-alives.
+        await self._write(messages.reply_headers(put, [b"content-length"] if may_resize else ()))
         if is_empty:
             response.judge_whole(b"", kind)
             response.feed(b"", True)

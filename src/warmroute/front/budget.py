@@ -12,9 +12,14 @@ MOST_TIMES_FREE = 3
 
 class Budget:
     def __init__(self, total_bytes: int, max_body_bytes: int) -> None:
-        self.free = total_bytes
+        self.free = self.total_bytes = total_bytes
         self.by_group: Counter[str] = Counter()
         self.max_body_bytes = max_body_bytes
+
+    @property
+    def has_room_to_pause(self) -> bool:
+        """Asked as each body arrives, it keeps paused ones to half of the total."""
+        return 2 * self.free >= self.total_bytes
 
 
 class HeldBody:

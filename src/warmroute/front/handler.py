@@ -23,12 +23,13 @@ from warmroute.front.aliases import Aliases
 from warmroute.front.budget import Budget, HeldBody
 from warmroute.front.charges import Charges, check_countable
 from warmroute.front.engine_key import EngineKey
+from warmroute.front.keep_alive import longest_silent_pause
 from warmroute.front.keys import NO_TEAM, Keys, wrong_key
 from warmroute.front.permissions import Permissions
 from warmroute.front.routed import RoutedRequest, Shared, Transport
 from warmroute.front.stored import NO_NAMING, Naming, StoredObjects
 from warmroute.observe.requests.early_refusals import EarlyRefusals
-from warmroute.wire import apis, body, errors, headers, json_size, splitting, weights
+from warmroute.wire import apis, body, errors, headers, json_size, keep_alives, splitting, weights
 from warmroute.wire.apis import Api
 from warmroute.wire.body import Body
 from warmroute.wire.engines import dialect_at
@@ -73,6 +74,7 @@ class RequestHandler:
         self._safe_bytes = self._max_values // json_size.MOST_PER_BYTE
         self._ttft_target = (settings.ttft_target_ms or 0) / 1000
         self._tpot_target = (settings.tpot_target_ms or 0) / 1000
+        self._max_pause, self._keeps_alive = settings.max_pause, settings.keep_alive_interval > 0
         # As unique as a UUID for each request, at a fraction of the cost.
         self._ids = map((secrets.token_hex(10) + "{:012x}").format, count())
 
@@ -170,6 +172,7 @@ class RequestHandler:
                 self.charges.admit(routed.lifecycle, monotonic())
             if len(self._dispatcher.fleet.pools.by_name) > 1:
                 self._charge_pool(request, held)
+            request.max_pause_seconds = self._longest_pause(request, transport)
 
             # Tokenise, and look up what else a decision needs. Most requests need nothing.
             preparing = self._prepare(api, request, held)
@@ -243,6 +246,17 @@ class RequestHandler:
         fleet.resolve(request)
         if not held.charge_to(fleet.pools.of(request).name):
             raise errors.buffer_full()
+
+    def _longest_pause(self, request: Request, transport: Transport) -> float:
+        if not self.budget.has_room_to_pause:
+            return 0.0
+        if (
+            self._keeps_alive
+            and transport.holds_connection
+            and keep_alives.may_open_stream(request)
+        ):
+            return self._max_pause
+        return min(self._max_pause, longest_silent_pause(request))
 
     def _prepare(self, api: Api, request: Request, held: HeldBody) -> asyncio.Task[None] | None:
         task = None

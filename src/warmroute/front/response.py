@@ -149,6 +149,25 @@ class Response:
         """What the client is still owed of a stream that has failed."""
         return self._stripper.held if self._stripper else b""
 
+    @property
+    def events_relayed(self) -> int:
+        """By the latest server. Its comments do not count, since some clients do not see them."""
+        return self._watcher.events if self.streamed else 0
+
+    @property
+    def is_between_events(self) -> bool:
+        """Whether the client's stream has begun and not ended, and an event may be put into it."""
+        latest = self._latest
+        is_open = self.streamed and self.state is not DONE and not verdicts.ends_stream(latest)
+        return is_open and sse.whole_events_end(latest) == len(latest)
+
+    def early_headers(self) -> dict[str, str]:
+        """To add to a head that goes out before `begin`. A retry may yet change the server."""
+        leg = self._lifecycle.leg
+        if leg is None or leg.outcome is not None:
+            return {}
+        return self._routed.shared.dispatcher.ledger.responded(leg) | self._endpoint_header(leg)
+
     # Before the client sees a server's reply
 
     def begin_attempt(self, first: Leg) -> None:
@@ -238,9 +257,7 @@ class Response:
         self.edits = bool(self._editor or self._stripper)
         if status >= 400 and routed.job_may_be_running:
             added |= errors.DO_NOT_RETRY
-        if routed.shared.name_endpoint:
-            added["x-warmroute-endpoint"] = leg.endpoint.name
-        return added
+        return added | self._endpoint_header(leg)
 
     # While it streams
 
@@ -364,6 +381,11 @@ class Response:
         self._lifecycle.cancel(monotonic())
         self._end("")
 
+    def _endpoint_header(self, leg: Leg) -> dict[str, str]:
+        return (
+            {"x-warmroute-endpoint": leg.endpoint.name} if self._routed.shared.name_endpoint else {}
+        )
+
     def _whole_events(self, data: bytes, done: bool) -> bytes:
         """Clients parse each event as JSON, so half of one must never reach them."""
         data = self._half_event + data
@@ -418,7 +440,8 @@ class Response:
             if done and not (self._error or resumption.is_whole) and resumption.is_watched:
                 cut, done = Fault.BROKEN, False
             done = done or resumption.stopped_early
-        self._latest = data = self._to_client(data, done)
+        data = self._to_client(data, done)
+        self._latest = data or self._latest
         if done:
             self._finish()
             return data, None

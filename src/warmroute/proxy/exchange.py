@@ -3,13 +3,13 @@
 import asyncio
 import logging
 from functools import partial
-from time import monotonic
 
 from warmroute.backends.connections import Connections
 from warmroute.config.settings import Settings
 from warmroute.core import Cycle, Leg, Refusal
 from warmroute.core.api.faults import Fault
-from warmroute.front.response import DONE, RESUMING, STREAMING, Response
+from warmroute.front.keep_alive import KeepAliveTimer
+from warmroute.front.response import BUFFERING, DONE, RESUMING, STREAMING, Response
 from warmroute.front.resume import MemoryBudget, Resumption
 from warmroute.front.routed import RoutedRequest
 from warmroute.net.client import Connection, Failure, FetchError
@@ -18,7 +18,7 @@ from warmroute.proxy.connection import ClientConnection
 from warmroute.proxy.read_coalescer import ReadCoalescer
 from warmroute.proxy.reader import Incoming
 from warmroute.proxy.split import SplitAttempt
-from warmroute.wire import errors, headers, sse, verdicts
+from warmroute.wire import errors, headers, keep_alives, sse, verdicts
 from warmroute.wire.apis import INVOCATIONS
 from warmroute.wire.body import Body
 from warmroute.wire.connectors import CONNECTORS
@@ -26,10 +26,6 @@ from warmroute.wire.continuation import Next
 from warmroute.wire.transcript import CannotContinue
 
 log = logging.getLogger(__name__)
-
-# Until then a stream's head is kept back, so that an error can still have its own status. Load
-# balancers commonly close a connection after 30 or 60 idle seconds.
-KEEP_ALIVE_AFTER_SECONDS = 10.0
 
 
 class Exchange:
@@ -42,6 +38,8 @@ class Exchange:
         "_heard_at_tick",
         "_id_line",
         "_incoming",
+        "_is_sidecar",
+        "_keep_alive_timer",
         "_keeping_alive",
         "_paused",
         "_planning",
@@ -66,6 +64,7 @@ class Exchange:
         settings: Settings,
         replay_memory: MemoryBudget | None,
         coalescer: ReadCoalescer | None,
+        is_sidecar: bool,
     ) -> None:
         self._client = client
         self._incoming = incoming
@@ -73,6 +72,8 @@ class Exchange:
         self._settings = settings
         self._replay_memory = replay_memory
         self._coalescer = coalescer
+        self._is_sidecar = is_sidecar
+        self._keep_alive_timer: KeepAliveTimer | None = None
         self._upstream: Connection | None = None
         # Of the latest attempt.
         self._cycle: Cycle | None = None
@@ -107,7 +108,16 @@ class Exchange:
             self._upstream.pause(paused)
 
     def tick(self, seconds: float) -> None:
-        """The bound on any silence. `core.health` ends most of them far sooner."""
+        if interval := self._settings.keep_alive_interval:
+            timer = self._keep_alive_timer = self._keep_alive_timer or KeepAliveTimer(
+                self._response, interval, self._routed.request.arrived_at
+            )
+            if timer.is_due(seconds):
+                self._keep_alive()
+        self._time_silence(seconds)
+
+    def _time_silence(self, seconds: float) -> None:
+        """The bound on a server's silence. `core.health` ends most of them far sooner."""
         response = self._response
         # A keep-alive comment is no progress.
         heard = self._routed.leg.progress.events if response.streamed else response.relayed_bytes
@@ -162,6 +172,10 @@ class Exchange:
         error = response.last_error if refusal.code.startswith("backend_") else None
         if self._head_sent and not (response.streamed or self._keeping_alive):
             client.close()  # Half a JSON body must not pass for a whole one.
+        elif self._head_sent and error and not response.streamed:
+            client.write(
+                error.data if error.streamed else self._as_event(error.status, error.data), True
+            )
         elif self._head_sent:
             client.write(response.held_back + errors.event(refusal, self._routed.api), True)
         elif error:
@@ -275,8 +289,6 @@ class Exchange:
         if opening is None or added is None:
             if leg.outcome is not None and not done:  # The request has moved on, or ended.
                 reply.abandon()
-            elif leg.outcome is None and data.startswith(b":"):
-                self._keep_alive(reply, by_name)
             return
         if done and not (self._head_sent or response.streamed):
             # By then `reply` may be carrying another request.
@@ -284,12 +296,14 @@ class Exchange:
             finish = partial(self._send_whole, reply.status, lines, opening)
             self._connections.outbox.turn.finishing.add(finish, self._client.transport.abort)
             return
+        if self._head_sent and not response.streamed:
+            self._hang_up()
+            self._client.write(self._as_event(reply.status, response.feed(opening, True)[0]), True)
+            return
         if self._coalescer and not done:
             leg.read_interval = self._settings.relay_interval
         data, cut = response.feed(opening, done)
         if self._head_sent:
-            if not response.streamed:  # An error status, which now can only be told as an event.
-                data = sse.event(b" ".join(data.splitlines()))
             self.pause(self._paused)
             self._pass_on(data, cut)
             return
@@ -302,13 +316,35 @@ class Exchange:
             length = int(by_name[b"content-length"])
         self._send_head(reply, by_name, headers.lines(added) if added else b"", length, data, done)
 
-    def _keep_alive(self, reply: Connection, by_name: dict[bytes, bytes]) -> None:
-        """The server sent a comment, so that nothing between it and the client gives up."""
-        if self._head_sent:
-            self._client.write(sse.KEEP_ALIVE, False)
-        elif monotonic() - self._routed.request.arrived_at >= KEEP_ALIVE_AFTER_SECONDS:
-            self._keeping_alive = True
-            self._send_head(reply, by_name, b"", None, sse.KEEP_ALIVE, False)
+    def _keep_alive(self) -> None:
+        """The first may have to open the stream, and so settles its status."""
+        response, routed, reply = self._response, self._routed, self._upstream
+        # A sidecar's client is a router, which would take an event for the engine's progress.
+        life = (
+            keep_alives.COMMENT
+            if self._is_sidecar
+            else keep_alives.for_client(routed.api, self._incoming.headers)
+        )
+        if response.state is not BUFFERING:
+            if response.is_between_events:
+                self._client.write(life, False)
+        elif self._head_sent:
+            self._client.write(life, False)
+        elif reply and _begins_stream(reply):
+            self._open_stream(self._head_lines(reply, dict(reply.headers), b""), life)
+        elif keep_alives.may_open_stream(routed.request) and not self._is_sidecar:
+            self._open_stream(headers.lines(keep_alives.HEADERS) + self._id_line, life)
+
+    def _open_stream(self, lines: bytes, life: bytes) -> None:
+        self._head_sent = self._keeping_alive = True
+        lines += headers.lines(self._response.early_headers())
+        self._client.start_reply(200, lines, None, life, False)
+
+    def _as_event(self, status: int, data: bytes) -> bytes:
+        """A reply that is no stream, for a client whose stream a keep-alive has opened."""
+        if status < 300:
+            return sse.event(b" ".join(data.splitlines()))
+        return errors.event(errors.from_engine(status, data), self._routed.api)
 
     def _send_head(
         self,
@@ -336,3 +372,8 @@ class Exchange:
         if self._upstream:
             self._upstream.abandon()
             self._upstream = None
+
+
+def _begins_stream(reply: Connection) -> bool:
+    content_type = dict(reply.headers).get(b"content-type", b"")
+    return reply.status == 200 and content_type.startswith(sse.CONTENT_TYPE)

@@ -12,6 +12,7 @@ from warmroute.config.settings import Settings
 from warmroute.core import Refusal
 from warmroute.core.fleet.readiness import Readiness
 from warmroute.front.handler import RequestHandler
+from warmroute.front.keep_alive import tick_seconds
 from warmroute.front.resume import MemoryBudget
 from warmroute.proxy.connection import ClientConnection
 from warmroute.proxy.exchange import Exchange
@@ -34,7 +35,7 @@ class Listener(NamedTuple):
 
 class Proxy:
     flag = "--port"
-    can_continue_streams = True
+    is_sidecar = False
 
     def __init__(
         self,
@@ -46,7 +47,8 @@ class Proxy:
     ) -> None:
         self.port = listener.port
         self.connections: set[ClientConnection] = set()
-        continues = settings.continue_streams and self.can_continue_streams
+        # A sidecar has only one server to decode on.
+        continues = settings.continue_streams and not self.is_sidecar
         self.replay_memory = MemoryBudget(settings.max_continuation_bytes) if continues else None
         self._listener, self._handler, self._backends = listener, handler, connections
         self._readiness, self._settings = readiness, settings
@@ -127,6 +129,7 @@ class Proxy:
                 self._settings,
                 self.replay_memory,
                 self._coalescer,
+                self.is_sidecar,
             )
             method, target, given = incoming.method, incoming.target, incoming.headers
             handler.handle(api, method, target, given, incoming.body, incoming.team, exchange)
@@ -159,7 +162,7 @@ class Proxy:
     async def _tick(self) -> None:
         settings = self._settings
         shortest = min(settings.client_timeout, settings.response_timeout, settings.health_timeout)
-        seconds = min(1.0, shortest / 3)
+        seconds = min(tick_seconds(settings.keep_alive_interval), shortest / 3)
         while True:
             await asyncio.sleep(seconds)
             for connection in list(self.connections):

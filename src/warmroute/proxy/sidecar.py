@@ -80,7 +80,7 @@ def config(picker: AsTold) -> Config:
 class Sidecar(Proxy):
     """Every route passes through to the engine, which this port stands in for."""
 
-    can_continue_streams = False  # It has only one server to decode on.
+    is_sidecar = True
 
     async def start(self) -> None:
         self._handler.stored = None

@@ -35,6 +35,23 @@ def event(refusal: Refusal, api: Api) -> bytes:
     return name + sse.event(body(refusal, api))
 
 
+def from_engine(status: int, data: bytes) -> Refusal:
+    """An engine's error reply, for a client that can now only be told in an `event`."""
+    try:
+        told = json.loads(data)
+    except (ValueError, RecursionError):
+        told = None
+    match told:
+        # OpenAI's and Anthropic's shapes, SGLang's, and FastAPI's.
+        case {"error": {"message": str(message)} | str(message)}:
+            pass
+        case {"message": str(message)} | {"detail": str(message)}:
+            pass
+        case _:
+            message = f"The model server answered with status {status}."
+    return Refusal(status, str(status), message)
+
+
 def headers(refusal: Refusal) -> dict[str, str]:
     found = {"x-llm-d-request-dropped-reason": refusal.reason} if refusal.reason else {}
     if refusal.status == 401:

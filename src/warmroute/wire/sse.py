@@ -5,7 +5,6 @@ from collections.abc import Iterator
 
 CONTENT_TYPE = b"text/event-stream"
 DONE = b"data: [DONE]\n\n"
-KEEP_ALIVE = b": keep-alive\n\n"
 _BLANK_LINE = re.compile(rb"\n\r?\n")
 _EVENT_ENDS = (b"\n\n", b"\n\r\n")
 

@@ -9,6 +9,7 @@ from warmroute.app import fronts
 from warmroute.cli import common
 from warmroute.cli.common import PORT, Failed, switch
 from warmroute.cli.options import routing, serving
+from warmroute.front.keep_alive import LONGEST_SILENCE_SECONDS
 from warmroute.net import tls
 
 _ENGINE_IS_RECOGNISED = "the engine is recognised from its metrics"
@@ -109,6 +110,11 @@ def command(**given: Any) -> None:
         for e in serving.endpoints("--endpoints", given["endpoints"])
     ):
         common.show_warnings(["Envoy takes only IP addresses as destinations; see --endpoints-dns"])
+    if given["max_pause"] > LONGEST_SILENCE_SECONDS:
+        most = f"{LONGEST_SILENCE_SECONDS:g}s"
+        common.show_warnings(
+            [f"--max-pause is cut to {most}: Envoy lets no keep-alive through a pause"]
+        )
     ports = {"--grpc-port": options.grpc_port, "--grpc-health-port": options.grpc_health_port}
     # Envoy sends the request, so only Envoy can send it again, and a sidecar runs any other legs.
     routing.run(

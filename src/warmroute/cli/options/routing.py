@@ -27,6 +27,14 @@ from warmroute.workload import traces
 
 KEYS_VARIABLE, METRICS_TOKEN_VARIABLE = "WARMROUTE_API_KEYS", "WARMROUTE_METRICS_TOKEN"
 
+
+def _not_too_often(_: click.Context, __: click.Parameter, seconds: float) -> float:
+    """The timer behind it visits every connection, several times in each interval."""
+    if 0 < seconds < 1:
+        raise click.BadParameter("It must be at least 1s, or 0 for no keep-alives.")
+    return seconds
+
+
 record_option = click.option(
     "--record",
     type=click.Path(path_type=Path),
@@ -64,6 +72,17 @@ options = common.together(
     click.option("--config-text", help="The text of a config file, in place of --config-file."),
     setting("--ttft-target-ms", Positive(), "Time to first token that requests should meet."),
     setting("--tpot-target-ms", Positive(), "Time per output token that requests should meet."),
+    setting(
+        "--max-pause",
+        Seconds(allow_zero=True),
+        "Longest that an agent's turn waits for room in the servers' caches. 0 never pauses.",
+    ),
+    setting(
+        "--keep-alive-interval",
+        Seconds(allow_zero=True),
+        "Send a silent stream a keep-alive at least this often. 0 sends none.",
+        callback=_not_too_often,
+    ),
     setting(
         "--server-startup-time",
         Seconds(allow_zero=True),
