@@ -10,8 +10,10 @@ from tests.harness import Message, reply, until
 from tests.storing_engine import RESPONSES, VIDEOS, lookups, storing
 from warmroute.core.admission.objectives import Objectives, Split
 from warmroute.extproc import messages
+from warmroute.observe.requests.request_log import RequestLog
 
 ASK = {"model": "m", "input": "Hi"}
+SHARING = {"shareCache": True}
 TWO_PICKS = """
 apiVersion: llm-d.ai/v1alpha1
 kind: EndpointPickerConfig
@@ -234,3 +236,69 @@ async def test_a_video_stays_its_team_s_across_a_restart_and_an_added_key(lab, s
         assert (await call(router, path, key("b"))).status == 404
     assert (await call(router, f"{VIDEOS}/{name}", key("b"), "DELETE")).status == 404
     assert (await call(router, f"{VIDEOS}/{name}", key("new"))).json["id"] == name
+
+
+async def test_a_chain_is_one_session_on_any_router_and_only_its_team_s(
+    lab, start, teams, monkeypatch
+):
+    async def turn(router, team, **fields):
+        return (await router.post(ASK | fields, RESPONSES, key(team))).json["id"]
+
+    sessions = []
+    monkeypatch.setattr(
+        RequestLog, "started", lambda _, life: sessions.append(life.request.session)
+    )
+    servers, options = await storing(lab, 2), {"teams_file": teams(a=SHARING, b=SHARING)}
+    first, second = await lab.router(*servers, **options), await start(*servers, **options)
+    name = await turn(first, "a")
+    for router in (second, first, second):
+        name = await turn(router, "a", previous_response_id=name)
+    await turn(second, "a")
+    await turn(second, "b", program_id=sessions[0])
+    await turn(second, "a", previous_response_id=name, program_id="mine")
+    *chain, same_prompt, other_team, named = sessions
+    assert chain == [chain[0]] * 4 and chain[0].startswith("a:chain-")
+    assert same_prompt.startswith("a:chain-") and chain[0] not in (same_prompt, other_team)
+    assert named == "a:mine"
+
+
+async def test_a_chain_keeps_its_version_where_one_server_has_both(lab):
+    async def version(**fields):
+        made = (await router.post(ASK | fields, RESPONSES)).json
+        return server.requests[-1].json["model"], made["id"]
+
+    def weigh(*weights):
+        rewrites = {"m": Split(["v1", "v2"], weights)}
+        router.runtime.dispatcher.objectives = Objectives(rewrites=rewrites)
+
+    (server,) = await storing(lab)
+    server.pages["/v1/models"] = reply(body=b'{"data":[{"id":"v1"},{"id":"v2"}]}')
+    router = await lab.router(server)
+    await until(lambda: router.endpoints[0].models)
+    weigh(1, 1)
+    chains = [await version(input=f"Task {n}") for n in range(12)]
+    versions = [each for each, _ in chains]
+    assert set(versions) == {"v1", "v2"}
+    # A client that resends its history is still known by its opening.
+    later = [{"role": "assistant", "content": "ok"}, {"role": "user", "content": "more"}]
+    for n, expected in enumerate(versions):
+        resent = [{"role": "user", "content": f"Task {n}"}, *later]
+        assert (await version(input=resent))[0] == expected
+    for weights in ((1, 1), (1, 9)):
+        weigh(*weights)
+        chains = [await version(previous_response_id=name) for _, name in chains]
+        assert [each for each, _ in chains] == versions
+    weigh(0, 1)
+    assert {(await version(previous_response_id=name))[0] for _, name in chains} == {"v2"}
+
+
+async def test_a_client_that_resends_its_history_is_one_session_too(lab, monkeypatch):
+    requests = []
+    monkeypatch.setattr(RequestLog, "started", lambda _, life: requests.append(life.request))
+    router, history = await lab.router(*await storing(lab)), []
+    for turn in range(3):
+        history.append({"role": "user", "content": f"Part {turn}. " * 6000})
+        assert (await router.post(ASK | {"input": history}, RESPONSES)).status == 200
+        history.append({"role": "assistant", "content": "ok"})
+    (name,) = {request.session for request in requests}
+    assert name.startswith("chain-")

@@ -7,7 +7,7 @@ from typing import Any
 from warmroute.core import Request
 from warmroute.core.lifecycle.dispatcher import Dispatcher
 from warmroute.core.scheduling import candidates
-from warmroute.wire import conversations
+from warmroute.wire import conversations, stored_ids
 from warmroute.wire.body import Body
 
 log = logging.getLogger(__name__)
@@ -31,9 +31,15 @@ class Aliases:
         split = split.among(self._check) or split.among(bool) or split
         if request.stored_path and (holder := candidates.holder(self._dispatcher.fleet, request)):
             split = split.among((holder.models or {}).__contains__) or split
+        if version := request.chain_version:
+            split = split.among(lambda name: stored_ids.version_of(name) == version) or split
         if len(split.models) == 1:
-            return split.models[0]
-        return split.pick(conversations.key(request, data, self._depth))
+            model = split.models[0]
+        else:
+            model = split.pick(conversations.key(request, data, self._depth))
+        if request.needs_stored_id:
+            request.chain_version = stored_ids.version_of(model)
+        return model
 
     def models(self) -> list[Mapping[str, Any]]:
         """The fleet's models, and then each alias, described as its heaviest listed target is."""

@@ -13,7 +13,7 @@ from warmroute.core import Endpoint, Request
 from warmroute.core.api.team import Team
 from warmroute.core.scheduling import candidates
 from warmroute.front.keys import Keys
-from warmroute.wire import apis, stored, stored_ids
+from warmroute.wire import apis, sessions, stored, stored_ids
 from warmroute.wire.apis import RESPONSES, Api
 from warmroute.wire.body import Body, edited
 from warmroute.wire.reply_edits import Renames, replacing
@@ -46,7 +46,7 @@ def with_new_id(body: Body, request: Request, server: Endpoint | None, asked: st
         candidates.tag(server.id) if server else "",
         secrets.token_bytes(stored_ids.NONCE_BYTES),
     )
-    name = stored_ids.for_response(request.team, nonce, tag, asked)
+    name = stored_ids.for_response(request, nonce, tag, asked)
     return edited(body, {"request_id": name})
 
 
@@ -58,6 +58,8 @@ class StoredObjects:
         """Call it once the body has been read. Raises Refusal."""
         if api.stores and api is not RESPONSES:
             return Naming(video_secret=self._secret(team.key_digest if team.name else b""))
+        if request.needs_stored_id and not request.chain:
+            _open_chain(request)
         if "{id}" not in api.path:
             return NO_NAMING
         collection, _, name = apis.stored_at(api, target).rpartition("/")
@@ -79,6 +81,13 @@ class StoredObjects:
     def _secret(self, key_digest: bytes) -> bytes:
         """No team knows the backend key. With one, even the engine's id is of no use to them."""
         return key_digest + self._backend_key if key_digest else b""
+
+
+def _open_chain(request: Request) -> None:
+    """After any rewrite, which must go by the prompt, in case the client resends its history."""
+    request.chain = secrets.token_bytes(stored_ids.CHAIN_BYTES)
+    if not request.session:
+        request.session, request.session_is_provisional = sessions.of_chain(request), True
 
 
 def _naming(api: Api, target: bytes, name: str, found: StoredId) -> Naming:

@@ -32,12 +32,21 @@ def named(request: Request, fields: Mapping[str, Any]) -> str:
         name = _first_field(fields)
     else:
         return ""
-    team = f"{request.team}:" if request.team else ""
+    team = _team_prefix(request)
     # Headers that an engine reads have been given the team's name already.
     if not (name := name.removeprefix(team)[:MAX_SESSION_CHARS]):
         return ""
     agent = _first_header(request, _AGENT_HEADERS)[:MAX_SESSION_CHARS]
     return team + (f"{name}{SUB_AGENT_MARK}{agent}" if agent and agent != name else name)
+
+
+def of_chain(request: Request) -> str:
+    """For a turn of a `previous_response_id` chain whose client names no session."""
+    return f"{_team_prefix(request)}chain-{request.chain.hex()}"
+
+
+def _team_prefix(request: Request) -> str:
+    return f"{request.team}:" if request.team else ""
 
 
 def _first_header(request: Request, names: tuple[bytes, ...]) -> str:

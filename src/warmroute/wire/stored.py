@@ -1,7 +1,7 @@
 """What a request's body says about stored responses, and about work that outlives its reply."""
 
 from warmroute.core import Refusal, Request
-from warmroute.wire import stored_ids
+from warmroute.wire import sessions, stored_ids
 from warmroute.wire.apis import RESPONSES, SGLANG_GENERATE, Api
 from warmroute.wire.prompts import Fields
 from warmroute.wire.stored_ids import StoredId
@@ -24,6 +24,9 @@ def note(fields: Fields, api: Api, request: Request) -> None:
     if name and (request.team or api.path.startswith(RESPONSES.path)):
         found = stored_ids.read_response(name, request.team) if stored_ids.is_safe(name) else None
         refer_to(request, RESPONSES.path, name, found)
+        if found:
+            request.chain, request.chain_version = found.chain, found.chain_version
+            request.session = request.session or sessions.of_chain(request)
 
 
 def refer_to(request: Request, collection: str, name: object, found: StoredId | None) -> None:

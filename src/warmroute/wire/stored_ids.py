@@ -2,7 +2,8 @@
 
 A response's id is chosen by the router and given to the engine. It ends in a checksum over the
 team's name. That needs no secret: a team can make up only ids that fit its own name, and no other
-team's response is stored under one of those.
+team's response is stored under one of those. It begins with the random name of its chain, which
+each turn takes over from the response that it continues.
 
 A video's id is chosen by the engine, at random. The client gets it encrypted with a secret of its
 team, so another team that learns the client's id still cannot name the video.
@@ -17,11 +18,13 @@ from collections.abc import Iterable
 from hashlib import sha256, shake_256
 from typing import NamedTuple
 
+from warmroute.core import Request
 from warmroute.wire.apis import ID
 
 # SGLang refuses a response's id unless it starts with "resp_".
 _RESPONSE, _VIDEO = "resp_w1", "video_w1"
-NONCE_BYTES = 12
+# With these, an id just fits the 64 characters that OpenAI allows.
+CHAIN_BYTES, _VERSION_BYTES, NONCE_BYTES = 7, 2, 8
 _CHECK_BYTES = 12
 # A longer name is left out, so that the id still fits in a path.
 _MAX_MODEL_BYTES = 256
@@ -35,6 +38,9 @@ class StoredId(NamedTuple):
     server: str = ""
     # The model as the client named it, if the engine was given another name.
     model: str = ""
+    # A response's `Request.chain` and `Request.chain_version`.
+    chain: bytes = b""
+    chain_version: bytes = b""
 
 
 def is_safe(name: object) -> bool:
@@ -42,9 +48,15 @@ def is_safe(name: object) -> bool:
     return type(name) is str and _SAFE_ID.fullmatch(name) is not None
 
 
-def for_response(team: str, nonce: bytes, server: str, model: str) -> str:
-    data = nonce + _joined(server, model)
-    return _RESPONSE + _text(data + _checksum(team, data))
+def version_of(model: str) -> bytes:
+    """Enough of a hash to tell the targets of one rewrite apart."""
+    return shake_256(model.encode("utf-8", "surrogatepass")).digest(_VERSION_BYTES)
+
+
+def for_response(request: Request, nonce: bytes, server: str, model: str) -> str:
+    version = request.chain_version or bytes(_VERSION_BYTES)
+    data = request.chain + version + nonce + _joined(server, model)
+    return _RESPONSE + _text(data + _checksum(request.team, data))
 
 
 def read_response(name: str, team: str) -> StoredId | None:
@@ -53,8 +65,10 @@ def read_response(name: str, team: str) -> StoredId | None:
     data, checksum = data[:-_CHECK_BYTES], data[-_CHECK_BYTES:]
     if checksum != _checksum(team, data):
         return None
-    server, _, model = data[NONCE_BYTES:].decode(errors="replace").partition(" ")
-    return StoredId(name, server, model)
+    chain, rest = data[:CHAIN_BYTES], data[CHAIN_BYTES:]
+    version, place = rest[:_VERSION_BYTES], rest[_VERSION_BYTES + NONCE_BYTES :]
+    server, _, model = place.decode(errors="replace").partition(" ")
+    return StoredId(name, server, model, chain, version)
 
 
 def for_video(video: StoredId, secret: bytes) -> str:
@@ -71,7 +85,9 @@ def read_video(name: str, secrets: Iterable[bytes]) -> StoredId | None:
     for secret in secrets:
         plain = _masked(hidden, secret + mac)
         if hmac.compare_digest(mac, _mac(secret, plain)):
-            video = StoredId(*plain.decode(errors="replace").split(" ", 2))
+            engine_id, _, place = plain.decode(errors="replace").partition(" ")
+            server, _, model = place.partition(" ")
+            video = StoredId(engine_id, server, model)
             # A team knows its own key, so it can make up what is inside.
             return video if is_safe(video.engine_id) else None
     return None

@@ -87,6 +87,12 @@ class Request:
     stored_on: str = ""
     # Whether the router is to choose the id under which its server stores the reply.
     needs_stored_id: bool = False
+    # The chain of stored responses that it opens or continues. Their ids carry it, and also a hash
+    # of the model that a weighted rewrite chose for the chain.
+    chain: bytes = b""
+    chain_version: bytes = b""
+    # Whether `session` only names the chain that may follow, so that its prompt may know better.
+    session_is_provisional: bool = False
     # Whether its work goes on after the reply or a hang-up. It must then start only once.
     outlives_reply: bool = False
     # Whether its route or its stored response may be missing from a sound server.

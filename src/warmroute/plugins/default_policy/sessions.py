@@ -75,7 +75,8 @@ class Sessions(Producer[Turn | None], type="session-producer"):
         is_long = prompt >= self._least_tokens or request.stored_path
         if is_long and request.generates and len(request.prompts) == 1:
             turn = request.derived[self] = self._recognise(cycle, prompt)
-            request.session = request.session or turn.session.name
+            if not request.session or (request.session_is_provisional and turn.found_by):
+                request.session = turn.session.name
 
     def on_send(self, leg: Leg) -> None:
         turn = leg.cycle.request.derived.get(self)
