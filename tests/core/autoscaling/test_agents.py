@@ -35,7 +35,7 @@ def site_of_agents(name="one"):
     return site
 
 
-def run(sites, turns_per_second, running, paused=0, chats_per_second=0):
+def run(sites, turns_per_second, running, paused=0, chats_per_second=0, is_trusted=True):
     """Each site has `paused` turns of its own, and they all see the same turns sent."""
     other_cost = COST if chats_per_second else None
     for second in range(1, 6 * STARTUP):
@@ -47,7 +47,7 @@ def run(sites, turns_per_second, running, paused=0, chats_per_second=0):
             arrivals.arrived += (turns_per_second + chats_per_second) / len(sites)
             arrivals.ttft_target, arrivals.tpot_target = AIM.ttft, AIM.tpot
             waits = {"base": paused}
-            learned = {"base": Learned(COST._replace(step_seconds=0.0064), {}, agents)}
+            learned = {"base": Learned(COST._replace(step_seconds=0.0064), {}, agents, is_trusted)}
             site.demand.tick(second, paused, learned, waits, waits)
             for peer in sites:
                 if peer is not site:
@@ -66,6 +66,10 @@ def test_32_agents_need_the_same_however_they_fare_now(turns_per_second, running
 
 def test_the_turns_that_other_workers_have_paused_count():
     assert run([site_of_agents("one"), site_of_agents("two")], 1, 9, paused=8) == 7
+
+
+def test_without_trusted_speeds_it_still_keeps_the_memory_that_they_need():
+    assert run([site_of_agents()], 3, 12, is_trusted=False) == 6
 
 
 def test_short_requests_beside_them_need_servers_of_their_own():

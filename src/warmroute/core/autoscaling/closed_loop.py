@@ -57,6 +57,13 @@ class Census:
     def count(self, pause_seconds: float) -> float:
         return self._open.value + self._steady_rate.value * pause_seconds
 
+    def servers_by_memory(self, agents: Agents, cache_tokens: float) -> float:
+        """For those that run, are paused, or are idle and worth keeping. It needs no speeds."""
+        if not cache_tokens:
+            return 0.0
+        each_holds = max((cache_tokens - agents.shared_tokens) / agents.own_tokens, 1.0)
+        return self.count(min(agents.kept_seconds, agents.pause_seconds)) / each_holds
+
     def tick(self, agents: Agents, paused: int, seconds: float) -> None:
         rate = max(agents.turns_sent - self._turns_sent, 0) / seconds
         self._turns_sent = agents.turns_sent

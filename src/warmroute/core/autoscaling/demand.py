@@ -59,12 +59,14 @@ MOST_QUEUE_GROWTH = 2.0
 
 
 class Learned(NamedTuple):
-    """What a policy knows about a model, and trusts."""
+    """What a policy knows about a model."""
 
     cost: RequestCost
     # By server name: how many times longer than the median it takes to decode, and to prefill.
     paces: Mapping[str, tuple[float, float]]
     agents: Agents | None = None
+    # If not, only the number and the size of its agents are of use.
+    is_trusted: bool = True
 
 
 class Report(msgspec.Struct, array_like=True):
@@ -111,9 +113,12 @@ class _Model:
     learned: Learned | None = None
     # An empty step, as last learned while nothing queued. 0 is unknown.
     calm_step_seconds: float = 0.0
+    agents: Agents | None = None
     census: Census | None = None
 
     def learn(self, learned: Learned | None, seconds: float) -> None:
+        self.agents = learned.agents if learned else None
+        learned = learned if learned and learned.is_trusted else None
         if learned:
             cost = learned.cost._replace(step_seconds=self._believed(learned.cost.step_seconds))
             for mean, value in zip(self.cost_means, cost, strict=True):
@@ -122,7 +127,7 @@ class _Model:
         self.learned = learned
 
     def count_agents(self, paused: int, seconds: float, startup_seconds: float) -> None:
-        if not (agents := self.learned and self.learned.agents):
+        if not (agents := self.agents):
             self.census = None
         elif self.census:
             self.census.tick(agents, paused, seconds)
@@ -303,7 +308,8 @@ class Demand:
                 needed = max(needed, self._by_queues(model.arrivals, pool))
             needed = max(needed, 1.0)
         else:
-            needed = after_removal = max(self._by_queues(model.arrivals, pool), 1.0)
+            needed = max(self._by_queues(model.arrivals, pool), _by_memory(model, pool), 1.0)
+            after_removal = needed
         fewer = max(pool.desired - _step(pool.desired), ceil(needed), ceil(after_removal))
         if fewer >= pool.desired:
             pool.desired, pool.needed_at = max(pool.desired, ceil(needed)), now
@@ -316,13 +322,9 @@ class Demand:
         """`lost_share` of the cache hits are taken to be misses."""
         rate = model.arrivals.forecast(self._ahead_seconds)
         decodes = "decode" in pool.stages
-        # Roles that do the same work, such as "decode" and "both", keep their proportions.
-        alike = [each for each in model.pools.values() if _work_of(each) == _work_of(pool)]
-        share = max(len(pool.ready), 1) / sum(max(len(each.ready), 1) for each in alike)
+        share, prefills = _share_of_work(model, pool), _prefills(model, pool)
         paces = [learned.paces.get(each.name, (1.0, 1.0)) for each in pool.ready] or [(1.0, 1.0)]
         decode_pace, prefill_pace = (1 / fmean(1 / each[i] for each in paces) for i in (0, 1))
-        is_split = any(_work_of(each) == "prefill" for each in model.pools.values())
-        prefills = not (decodes and is_split)
         aim = Aim(*model.arrivals.targets(), self._utilization)
 
         def here(cost: RequestCost, lost_share: float) -> RequestCost:
@@ -339,7 +341,7 @@ class Demand:
             return sizing.for_prefill(rate * share, cost, aim)
 
         # Sessions keep their cache on the servers that compute their prompts.
-        if (agents := learned.agents) and (census := model.census) and prefills:
+        if (agents := model.agents) and (census := model.census) and prefills:
             # A session that moves is computed again only once, so that loss is left out.
             agents = agents._replace(turn_cost=here(agents.turn_cost, 0.0))
             its_aim = aim if decodes else aim._replace(tpot=0.0)
@@ -380,6 +382,25 @@ def _measure(
         each_runs = pool.running.value / len(pool.ready)
         pool.full_at = max(each_runs, pool.full_at if pool.is_full else 1.0)
     pool.is_full = is_full and bool(pool.ready)
+
+
+def _by_memory(model: _Model, pool: _RolePool) -> float:
+    """A few agents make no queue until their caches collapse, so queues alone would shrink it."""
+    if not (model.agents and model.census and _prefills(model, pool)):
+        return 0.0
+    servers = model.census.servers_by_memory(model.agents, pool.cache_tokens)
+    return servers * _share_of_work(model, pool)
+
+
+def _share_of_work(model: _Model, pool: _RolePool) -> float:
+    """Roles that do the same work, such as "decode" and "both", keep their proportions."""
+    alike = [each for each in model.pools.values() if _work_of(each) == _work_of(pool)]
+    return max(len(pool.ready), 1) / sum(max(len(each.ready), 1) for each in alike)
+
+
+def _prefills(model: _Model, pool: _RolePool) -> bool:
+    is_split = any(_work_of(each) == "prefill" for each in model.pools.values())
+    return _work_of(pool) == ("prefill" if is_split else "decode")
 
 
 def _work_of(pool: _RolePool) -> str:

@@ -24,13 +24,15 @@ WARM_SHARE = 1 - 2 * LATE_SHARE
 
 
 def trusted_costs(plugins: Sequence[Plugin]) -> dict[str, Learned]:
-    """By base model. A model is left out while the policy distrusts what it has learned."""
+    """By base model. While the policy distrusts a model's speeds, it gives at most its agents."""
     groups = model_groups(plugins)
-    return {
-        model: Learned(_cost(each), each.paces, _agents(groups[model], each))
-        for model, each in learned_speeds(plugins).items()
-        if each.samples >= SAMPLES_TO_TRUST and each.error <= LARGEST_TRUSTED_ERROR
-    }
+    found = {}
+    for model, each in learned_speeds(plugins).items():
+        agents = _agents(groups[model], each)
+        is_trusted = each.samples >= SAMPLES_TO_TRUST and each.error <= LARGEST_TRUSTED_ERROR
+        if is_trusted or agents:
+            found[model] = Learned(_cost(each), each.paces, agents, is_trusted)
+    return found
 
 
 def _agents(group: ModelGroup, learned: LearnedSpeeds) -> Agents | None:
