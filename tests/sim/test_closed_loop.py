@@ -5,7 +5,10 @@ import pytest
 from click.testing import CliRunner
 
 from warmroute.cli import main
+from warmroute.cli.commands import compare
+from warmroute.cli.options import scenario
 from warmroute.config.loader import preset_text
+from warmroute.core.lifecycle.lifecycle import RequestLifecycle
 from warmroute.sim import faults
 from warmroute.sim.agent_experiment import AgentExperiment
 from warmroute.sim.simulation import SimulatedServer
@@ -134,3 +137,12 @@ def test_tune_searches_for_turns_a_second(run, tmp_path):
 )
 def test_flags_that_do_not_fit_agents_are_refused(run, command, message):
     assert message in run(command, status=2).stderr
+
+
+@pytest.mark.parametrize(("flag", "session"), [("", "agent-1-1"), ("--no-session-ids", "")])
+def test_the_router_is_told_the_session_and_the_longest_pause(monkeypatch, flag, session):
+    flags = f"--sessions 1 --duration 1 --max-pause 30 {flag}".split()
+    base, sent = scenario.experiment(compare.command.make_context("", flags).params), []
+    monkeypatch.setattr(RequestLifecycle, "start", lambda self, now: sent.append(self.request))
+    base.run(POLICY, 1)
+    assert [(each.session, each.max_pause_seconds) for each in sent] == [(session, 30)]

@@ -66,7 +66,7 @@ def holds_sessions(path: Path) -> bool:
     """As opposed to a trace or a data set."""
     if path.is_dir() or path.name.lower().endswith(_ARCHIVES):
         return True
-    if not (path.suffix == ".json" and path.is_file()):
+    if not (path.suffix.lower() == ".json" and path.is_file()):
         return False
     try:
         with path.open("rb") as file:
@@ -108,8 +108,8 @@ def _files(path: Path) -> Iterator[tuple[str, bytes]]:
 
 def _members(path: Path) -> Iterator[tuple[str, int, IO[bytes] | None]]:
     """A tar's other members come too, with no file, as passing over them takes time."""
-    if path.is_dir() or path.suffix == ".json":
-        for each in sorted(path.rglob("*.json")) if path.is_dir() else [path]:
+    if path.is_dir() or path.suffix.lower() == ".json":
+        for each in sorted(path.rglob("*")) if path.is_dir() else [path]:
             if _is_session(each.name) and each.is_file():
                 with each.open("rb") as file:
                     yield str(each), each.stat().st_size, file
@@ -128,7 +128,7 @@ def _members(path: Path) -> Iterator[tuple[str, int, IO[bytes] | None]]:
 
 def _is_session(name: str) -> bool:
     # macOS adds a hidden twin of each file to its archives.
-    return name.endswith(".json") and not PurePosixPath(name).name.startswith(".")
+    return name.lower().endswith(".json") and not PurePosixPath(name).name.startswith(".")
 
 
 def _parse(place: str, data: bytes) -> Session:
