@@ -30,6 +30,12 @@ def test_it_beats_round_robin_on_cache_hits(demo):
     assert int(demo.hits["warmroute"]) > int(demo.hits["round-robin"]) + 20
 
 
+def test_it_shows_the_collapse_of_agents_and_its_cure(demo):
+    rows = re.findall(r"(?:cache-aware|warmroute)\W+\d+\W+\d+\W+(\d+)%", demo.output)
+    fitting, collapsed, cured = map(int, rows)
+    assert min(fitting, cured) > collapsed + 15
+
+
 def test_a_demo_that_does_not_stay_prints_no_address():
     with processes.running([*processes.WARMROUTE, "demo"]) as demo:
         assert demo.process.wait(90) == 0
