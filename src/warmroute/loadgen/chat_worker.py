@@ -6,7 +6,6 @@ import math
 from collections.abc import Iterator
 from time import monotonic
 
-from warmroute.loadgen.call import Call
 from warmroute.loadgen.conversations import User
 from warmroute.loadgen.plan import Users
 from warmroute.loadgen.tally import Count
@@ -17,7 +16,6 @@ class ChatWorker(Worker):
     async def _send_all(self, number: int, workers: int) -> None:
         users = self._schedule.users
         assert users
-        self._answers: dict[Call, asyncio.Future[None]] = {}
         firsts: list[int] = users.firsts[number::workers].tolist()
         await _sleep_until(self._start)
         async with asyncio.TaskGroup() as tasks:
@@ -51,20 +49,14 @@ class ChatWorker(Worker):
 
     async def _take_turn(self, user: User, planned: float) -> float:
         """Gives the time at which the user is ready for the next."""
-        call = self._send(user.adapter, user.ask(), planned, user.token, keeps_answer=True)
+        call = await self._exchange(user.adapter, user.ask(), planned, user.token)
         self._tally[Count.TRIMMED] += user.was_trimmed
-        self._answers[call] = answered = asyncio.get_running_loop().create_future()
-        await answered
         if call.row.cause:
             self._tally[Count.FAILED_TURN] += 1
         else:
             user.hear(call.answer(), int(call.row.output_tokens))
             user.token = self._plan.target.session_token(call.reply_headers) or user.token
         return call.row.end + user.think_seconds()
-
-    def _go_on(self, call: Call) -> None:
-        if not (answered := self._answers.pop(call)).done():
-            answered.set_result(None)
 
 
 async def _sleep_until(moment: float) -> None:

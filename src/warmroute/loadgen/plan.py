@@ -4,7 +4,7 @@ import collections
 import secrets
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,10 +13,11 @@ from warmroute.loadgen import conversations, data
 from warmroute.loadgen.conversations import Script, Seat, User
 from warmroute.loadgen.datasets import DataSets
 from warmroute.loadgen.request_spec import BenchError, RequestSpec, Slot, Source
-from warmroute.loadgen.schema import BenchConfig, Data, Stage
+from warmroute.loadgen.schema import MAX_STAGES, BenchConfig, Data, Stage
 from warmroute.loadgen.target import Target, check_names, context_tokens
 from warmroute.loadgen.tokens import Counter
 from warmroute.workload import split
+from warmroute.workload.agents import Agents, Session
 from warmroute.workload.catalog import Workload
 from warmroute.workload.item import Item
 from warmroute.workload.words import Writer
@@ -46,9 +47,24 @@ class Users:
             yield index
 
 
+class Crowd(NamedTuple):
+    """What a stage's agents do, and for how long."""
+
+    replays: Iterator[Session]
+    # For turns that name no adapter.
+    base_model: str
+    warmup_seconds: float
+    seconds: float
+
+    def window(self, start: float) -> tuple[float, float]:
+        """When the measured part of a stage that starts then begins and ends."""
+        return start + self.warmup_seconds, start + self.warmup_seconds + self.seconds
+
+
 @dataclass(frozen=True)
 class Schedule:
     stage: int
+    # 0 if the stage ends at a time.
     count: int
     # Seconds from the stage's start; None in a closed loop.
     times: NDArray[np.float64] | None
@@ -57,6 +73,8 @@ class Schedule:
     ask: Callable[[int], tuple[str, RequestSpec]]
     # With real conversations, these make the requests in place of `ask`.
     users: Users | None = None
+    # And so do agents.
+    crowd: Crowd | None = None
 
 
 class Plan:
@@ -78,20 +96,26 @@ class Plan:
         self.shares, self._warn = self._shares(workload, listed, warn), warn
         self.contexts = {name: context_tokens(name, listed or {}) for name in self.shares}
         self._workload = workload and replace(workload, adapters=self.shares)
+        # Of a recording that keeps its adapters, the model for the requests that have none.
+        self._recorded_base: str | None = None
         if workload and self._keeps_adapters(workload):
             base = min(self.shares.keys() - {item.adapter for item in workload.trace}, default="")
             named = [item._replace(adapter=item.adapter or base) for item in workload.trace]
-            self._workload = replace(workload, trace=named)
-        shared = None if workload else self._source(config.data)
+            self._workload, self._recorded_base = replace(workload, trace=named), base
+        shared = None if workload or load.type == "sessions" else self._source(config.data)
         own = {s.name: s.data for s in load.lora_traffic_split or load.traffic_split if s.data}
         self._sources: dict[str, Source | Script | None] = {
             name: self._source(own[name], name) if name in own else shared for name in self.shares
         }
+        # For a sessions load. They are set once `contexts` says which of their turns fit.
+        self.agents: Agents | None = None
         self._sent = 0
         self._ordinals = np.zeros(len(self.shares), np.int64)
 
     def schedule(self, number: int, stage: Stage, closed: bool = False) -> Schedule:
         """`closed` makes it a closed loop, whatever the load's type."""
+        if self.agents:
+            return self._of_agents(number, stage, self.agents)
         count, names, first = stage.count, list(self.shares), self._sent
         self._sent += count
         rng = np.random.default_rng([self.seed, first])
@@ -126,6 +150,14 @@ class Plan:
         if len(users.firsts) < min(concurrency, count):
             self._warn(f"{len(users.firsts)} users cannot keep {concurrency} clients busy")
         return replace(schedule, users=users)
+
+    def _of_agents(self, number: int, stage: Stage, agents: Agents) -> Schedule:
+        assert stage.sessions and stage.duration
+        shares = self.shares if self._recorded_base is None else None
+        # Each stage has sessions of its own, which no server has cached.
+        replays = agents.replays(self.seed * MAX_STAGES + number, shares)
+        crowd = Crowd(replays, self._recorded_base or "", self.config.load.warmup, stage.duration)
+        return Schedule(number, 0, None, stage.sessions, None, _no_request, crowd=crowd)
 
     def _source(self, given: Data, owner: str = "") -> Source | Script:
         make = data.script if self.config.load.waits_for_answers(given) else data.source
@@ -236,3 +268,7 @@ class Plan:
         else:
             warn("the server has no /v1/models, so model names were not checked")
         return shares
+
+
+def _no_request(index: int) -> tuple[str, RequestSpec]:
+    raise IndexError(index)

@@ -11,6 +11,7 @@ from contextlib import suppress
 from multiprocessing.connection import Connection, wait
 from typing import cast
 
+from warmroute.loadgen.agent_worker import AgentWorker
 from warmroute.loadgen.chat_worker import ChatWorker
 from warmroute.loadgen.plan import Plan, Schedule
 from warmroute.loadgen.request_spec import BenchError
@@ -25,7 +26,7 @@ WARM_UP, PROBE = -1, -2
 # One process keeps well ahead of this many stream events a second, or of a request for each ten.
 EVENTS_PER_WORKER, EVENTS_PER_REQUEST = 20_000, 10
 
-# The stage's number, requests ended, of those failed, and the stage's total.
+# The stage's number, requests ended, of those failed, and the stage's total if it has one.
 OnProgress = Callable[[int, int, int, int], None]
 
 
@@ -79,7 +80,8 @@ class Runner:
         self.results.stopped_by = "interrupted"
 
     def _warm_up(self, first: Stage) -> None:
-        if seconds := self._load.warmup:
+        # Agents warm up within each stage, since it is their own sessions that must be cached.
+        if (seconds := self._load.warmup) and not self._plan.agents:
             # A closed loop has no rate, so it warms up with one request a second from each client.
             count = math.ceil(seconds * (first.concurrency_level or first.rate or 1))
             stage = first.model_copy(update={"num_requests": min(count, MAX_REQUESTS)})
@@ -122,10 +124,13 @@ class Runner:
         # Forked, so that workers start at once and share the schedule and any dataset.
         context, count = multiprocessing.get_context("fork"), self._workers(schedule)
         start = time.monotonic() + 0.05 + 0.02 * count
+        kind = AgentWorker if schedule.crowd else ChatWorker if schedule.users else Worker
+        if schedule.crowd:
+            into.windows[schedule.stage] = schedule.crowd.window(start)
         pipes, processes = [], []
         for number in range(count):
             ours, theirs = context.Pipe()
-            worker = (ChatWorker if schedule.users else Worker)(self._plan, schedule, start, theirs)
+            worker = kind(self._plan, schedule, start, theirs)
             processes.append(context.Process(target=worker.work, args=(number, count), daemon=True))
             processes[-1].start()
             theirs.close()
@@ -136,6 +141,8 @@ class Runner:
             for process in processes:
                 process.kill()
                 process.join()
+        if window := into.windows.get(schedule.stage):  # It may have been cut short.
+            into.windows[schedule.stage] = window[0], min(window[1], time.monotonic())
         if self.results.stopped_by:
             raise _Stopped
 
@@ -177,7 +184,7 @@ class Runner:
             answers = [users.open(i).ask().output_tokens for i in users.firsts[:20].tolist()]
         else:
             answers = [schedule.ask(i)[1].output_tokens for i in range(min(schedule.count, 20))]
-        tokens = sum(answers) / len(answers) if self._plan.target.streaming else 0
+        tokens = sum(answers) / len(answers) if answers and self._plan.target.streaming else 0
         # In a closed loop, take each client for a fast stream.
         events = (schedule.rate or 0) * (tokens + EVENTS_PER_REQUEST) + schedule.concurrency * 100
         return min(math.ceil(events / EVENTS_PER_WORKER), len(os.sched_getaffinity(0)), most)

@@ -9,6 +9,7 @@ from warmroute.loadgen.schema_base import MAX_TOKENS, Amount, Distribution, Sect
 from warmroute.loadgen.schema_media import Multimodal, VisionArena
 
 MAX_REQUESTS = 20_000_000
+MAX_STAGES = 1000
 
 
 class Trace(Section):
@@ -141,6 +142,7 @@ class Stage(Section):
     duration: float | None = Field(None, gt=0, le=10_000_000)
     num_requests: int | None = Field(None, ge=1, le=MAX_REQUESTS)
     concurrency_level: int | None = Field(None, ge=1, le=100_000)
+    sessions: int | None = Field(None, ge=1, le=100_000)  # ours
 
     @property
     def count(self) -> int:
@@ -158,15 +160,13 @@ class Sweep(Section):
     saturation_percentile: float = Field(95, ge=0, le=100)
 
 
-LOAD_TYPES = ("constant", "poisson", "concurrent", "trace_replay")
+# The last is ours.
+LoadType = Literal["constant", "poisson", "concurrent", "trace_replay", "sessions"]
 
 
 class Load(Section):
-    type: Annotated[
-        Literal["constant", "poisson", "concurrent", "trace_replay"],
-        one_of(LOAD_TYPES, ("trace_session_replay",)),
-    ] = "constant"
-    stages: list[Stage] = Field(default_factory=list, max_length=1000)
+    type: Annotated[LoadType, one_of(get_args(LoadType), ("trace_session_replay",))] = "constant"
+    stages: list[Stage] = Field(default_factory=list, max_length=MAX_STAGES)
     interval: float = Field(1, ge=0, le=100_000)
     num_workers: int | None = Field(None, ge=0, le=256)
     request_timeout: float = Field(600, gt=0)
@@ -185,6 +185,7 @@ class Load(Section):
     real_answers: bool = False
     think_time: Amount | None = None
     users: int | None = Field(None, ge=1, le=1_000_000)
+    cut_pauses: float | None = Field(None, gt=0)
 
     def waits_for_answers(self, data: Data) -> bool:
         return data.type == "conversation_replay" or (self.real_answers and data.has_conversations)

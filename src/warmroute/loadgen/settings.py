@@ -83,7 +83,11 @@ def _check(config: BenchConfig, document: Document) -> None:
         from_url(config.server.base_url)
     except ValueError as error:
         document.error(("server", "base_url"), str(error))
-    _check_stages(load, bool(replays_trace(config)), document)
+    if load.type == "sessions":
+        _check_sessions(config, document)
+    else:
+        _check_stages(load, bool(replays_trace(config)), document)
+        _check_conversations(config, document)
     _check_split(load, bool(replays_trace(config)), document)
     _check_data(config.data, ("data",), document)
     if load.trace and config.data.trace and load.trace.file != config.data.trace.file:
@@ -93,8 +97,7 @@ def _check(config: BenchConfig, document: Document) -> None:
         document.error(("report", "goodput"), f"a {min(timed)} target needs api.streaming")
     _check_sweep(load, bool(constraints), document)
     _check_media(config, document)
-    _check_conversations(config, document)
-    if load.sweep and load.type in ("concurrent", "trace_replay"):
+    if load.sweep and load.type in ("concurrent", "trace_replay", "sessions"):
         document.error(("load", "sweep"), f"varies a rate, which a {load.type} load does not have")
     for name, value in (*config.api.headers.items(), ("api_key", config.server.api_key)):
         if not (name + value).isascii() or not (name + value).isprintable() or ":" in name:
@@ -153,7 +156,28 @@ def _check_conversations(config: BenchConfig, document: Document) -> None:
             document.warn(place, "has no effect without real conversations (--real-answers)")
 
 
+def _check_sessions(config: BenchConfig, document: Document) -> None:
+    load, no_effect = config.load, "has no effect on a sessions load"
+    if not replays_trace(config):
+        document.error(("data",), "a sessions load needs a workload", "Use --workload agent.")
+    if config.api.type != "chat":
+        document.error(("api", "type"), "must be chat, for agents")
+    if not load.stages:
+        document.error(("load",), "has no stages", "Add one, such as {sessions: 8, duration: 600}.")
+    for index, stage in enumerate(load.stages):
+        if not (stage.sessions and stage.duration):
+            document.error(("load", "stages", index), "needs sessions and duration")
+        for key in sorted(stage.model_fields_set - {"sessions", "duration"}):
+            document.warn(("load", "stages", index, key), no_effect)
+    for key in sorted(load.model_fields_set & {"arrivals", "think_time", "users"}):
+        document.warn(("load", key), no_effect)
+    if config.api.session_token_header_key:
+        document.warn(("api", "session_token_header_key"), no_effect)
+
+
 def _check_stages(load: Load, has_trace: bool, document: Document) -> None:
+    if load.cut_pauses:
+        document.warn(("load", "cut_pauses"), "has no effect without agents (--sessions)")
     if load.type == "trace_replay":
         if not has_trace:
             document.error(("load",), "trace_replay needs load.trace")
@@ -171,7 +195,9 @@ def _check_stages(load: Load, has_trace: bool, document: Document) -> None:
             document.error(
                 place, f"makes {stage.count:,} requests; the range is 1 to {MAX_REQUESTS:,}"
             )
-        for key in ("rate", "duration") if closed else ("concurrency_level",):
+        for key in (
+            ("rate", "duration", "sessions") if closed else ("concurrency_level", "sessions")
+        ):
             if getattr(stage, key):
                 document.warn((*place, key), f"has no effect on a {load.type} load")
 

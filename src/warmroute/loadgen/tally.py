@@ -11,6 +11,8 @@ class Count(Enum):
     HELD = auto()
     TRIMMED = auto()
     FAILED_TURN = auto()
+    # By an agent, after its last retry.
+    ABANDONED_SESSION = auto()
 
 
 class Tally(Counter[Count]):
@@ -26,6 +28,8 @@ def notes(stages: Mapping[int, Tally]) -> Iterator[str]:
         )
     if count := total[Count.FAILED_TURN]:
         yield f"{count:,} turns got no whole answer. Their conversations went on without them."
+    if count := total[Count.ABANDONED_SESSION]:
+        yield f"{count:,} sessions were given up, as every retry of a turn failed."
     if count := total[Count.TRIMMED]:
         yield f"{count:,} turns had their history or system prompt cut to fit the context."
     for number, tally in stages.items():

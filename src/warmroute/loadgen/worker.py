@@ -28,12 +28,14 @@ SENDS_IN_A_ROW = 16
 class Worker:
     def __init__(self, plan: Plan, schedule: Schedule, start: float, pipe: Pipe) -> None:
         self._plan, self._schedule, self._start, self._pipe = plan, schedule, start, pipe
+        self._measured_from = -math.inf
         self._open: dict[Call, None] = {}  # oldest first
         self._rows: list[Row] = []
         self._new_gaps: dict[tuple[str, str], list[float]] = defaultdict(list)
         self._gaps: dict[tuple[str, str], Gaps] = defaultdict(Gaps)
         self._indexes: Iterator[int] = iter(())
         self._tally = Tally()
+        self._awaited: dict[Call, asyncio.Future[None]] = {}
 
     def work(self, number: int, workers: int) -> None:
         """Sends lists of rows, then a tally and the gaps between tokens. Any message stops it."""
@@ -97,8 +99,25 @@ class Worker:
         origin.outbox.flush()
         return call
 
+    async def _exchange(
+        self, adapter: str, ask: RequestSpec, planned: float, token: str = ""
+    ) -> Call:
+        """Sends it, and waits until it has ended."""
+        call = self._send(adapter, ask, planned, token, keeps_answer=True)
+        self._awaited[call] = ended = asyncio.get_running_loop().create_future()
+        await ended
+        return call
+
     def _ended(self, call: Call) -> None:
         del self._open[call], call.connection
+        if call.row.end >= self._measured_from:
+            self._record(call)
+        if (ended := self._awaited.pop(call, None)) is None:
+            self._go_on(call)
+        elif not ended.done():
+            ended.set_result(None)
+
+    def _record(self, call: Call) -> None:
         row, times = call.row, call.times
         if row.cause == TOO_LONG:
             self._tally[Count.TOO_LONG] += 1
@@ -109,7 +128,6 @@ class Worker:
             gaps += map(sub, times[1:], times)
             # Tokens that shared an event with another came no time after it.
             gaps += [0.0] * min(int(row.output_tokens) - len(times), 100_000)
-        self._go_on(call)
 
     def _go_on(self, call: Call) -> None:
         if self._schedule.times is None:

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from warmroute.report import noise, words
+from warmroute.report import noise, turns, words
 from warmroute.report.lifecycle import Summarizer, Summary, good, measures
 from warmroute.report.results import BY_EVENTS, BY_TOKENIZER, Results, Rows
 
@@ -38,11 +38,19 @@ def build(results: Results, percents: Sequence[float], limits: Mapping[Any, floa
         "timeline": _timeline(results),
         "slices": [_slices(results.table(), stage, limits) for stage in stages],
     }
+    if results.windows:
+        report["turns"] = [_turns(results, stage) for stage in stages]
     return report | {"notes": list(_notes(report, results))}
 
 
 def _count(summary: Summary | None) -> int:
     return summary["load_summary"]["count"] if summary else 0
+
+
+def _turns(results: Results, stage: int) -> turns.Turns | None:
+    rows = results.table()
+    rows = rows[rows["stage"] == stage]
+    return turns.summarize(rows, results.windows[stage]) if len(rows) else None
 
 
 def _slices(rows: Rows, stage: int, limits: Mapping[Any, float]) -> dict[str, list[Any]] | None:
@@ -82,10 +90,11 @@ def _notes(report: Report, results: Results) -> Iterator[str]:
     for number, stage in enumerate(report["stages"]):
         if stage and (late := stage["load_summary"]["schedule_delay"]["p99"]) > LATE_SECONDS:
             load = stage["load_summary"]
+            sent = words.number(load["achieved_rate"] or 0, 4)
+            if load["requested_rate"]:
+                sent += f" of {words.number(load['requested_rate'], 4)}"
             yield (
-                f"THE CLIENT WAS THE LIMIT in stage {number}: "
-                f"it sent {words.number(load['achieved_rate'] or 0, 4)}"
-                f" of {words.number(load['requested_rate'] or 0, 4)} requests a second,"
+                f"THE CLIENT WAS THE LIMIT in stage {number}: it sent {sent} requests a second,"
                 f" {late * 1000:,.0f} ms late at"
                 " P99. The *_from_schedule figures include that. Add --workers, or cores."
             )

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 
-from warmroute.report import chart, noise, page, terms, words
+from warmroute.report import chart, noise, page, terms, turns, words
 from warmroute.report.stages import PASS_PERCENT, TIMES, Group, Run, Stage
 from warmroute.report.table import Bad, Table, milliseconds
 
@@ -16,6 +16,8 @@ PASS_LINE = "The dashed line is the 90% that a load needs to pass."
 def conclusion(run: Run) -> list[str]:
     stage = run.main_stage
     found = list(_of_sweep(run) if run.is_sweep else _of_stages(run))
+    if stage.turns:
+        found.insert(0, turns.sentence(stage.load, stage.turns))
     if stage.on_target is not None and stage.on_target < PASS_PERCENT:
         found.append(f"At {stage.load}, {why_missed(run, stage)}.")
     if len(stage.adapters) > 1:
@@ -38,6 +40,8 @@ def why_missed(run: Run, stage: Stage) -> str:
 
 def tables(run: Run) -> Iterator[Table]:
     report, stage, staged = run.report, run.main_stage, len(run.stages) > 1
+    if of_agents := [(f"{s.number}: {s.load}", s.turns) for s in run.stages if s.turns]:
+        yield turns.table(of_agents)
     if staged:
         rows = [
             [f"{s.number}: {s.load}", words.number(s.sent_rate) if s.sent_rate else "-", *_cells(s)]
@@ -69,7 +73,7 @@ def html(run: Run) -> str:
 
 
 def load_axis(stage: Stage) -> str:
-    return "requests a second" if stage.rate else "clients"
+    return "requests a second" if stage.rate else f"{stage.sender}s"
 
 
 def _of_sweep(run: Run) -> Iterator[str]:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from warmroute.report import words
+from warmroute.report import turns, words
 from warmroute.report.bench_run import TOO_SHORT, why_missed
 from warmroute.report.stages import ALIKE, PASS_PERCENT, Run, Stage
 from warmroute.report.table import milliseconds
@@ -160,11 +160,13 @@ class Pair:
     def _lead(self, one: Stage, other: Stage) -> _Lead:
         """By the first of these that differs beyond noise: on target, failures, and latency.
 
-        If none does, by the first that differs at all.
+        For agents, turns a second come first. If none does, by the first that differs at all.
         """
         leads = [_share_lead(one, other, "answered"), _latency_lead(one, other)]
         if self.same_targets and self.first.targets:
             leads.insert(0, _share_lead(one, other, "on_target"))
+        if one.turns and other.turns:
+            leads.insert(0, _turns_lead(one.turns, other.turns))
         differing = [lead for lead in leads if lead.gap] or leads[-1:]
         found = next((lead for lead in differing if lead.is_clear), differing[0])
         if found.gap * differing[0].gap < 0:
@@ -210,6 +212,15 @@ def _share_lead(one: Stage, other: Stage, name: str) -> _Lead:
     if name == "on_target" and high < PASS_PERCENT:
         said += ", though neither reached 90%"
     return _Lead(shares[0] - shares[1], margin, said, f"{margin or 0:.1f} points")
+
+
+def _turns_lead(one: turns.Turns, other: turns.Turns) -> _Lead:
+    first, second = one["per_second"], other["per_second"]
+    margin = _combined(turns.margin(one), turns.margin(other))
+    low, high = map(words.number, sorted((first, second)))
+    said = f"its agents finished {high} turns a second against {low}"
+    gap = 0 if low == high else first - second
+    return _Lead(gap, margin, said, f"{words.number(margin or 0, 2)} turns a second")
 
 
 def _latency_lead(one: Stage, other: Stage) -> _Lead:

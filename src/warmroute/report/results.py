@@ -90,6 +90,8 @@ class Gaps:
 class Results:
     def __init__(self) -> None:
         self.stages: list[StageInfo] = []
+        # Of each stage of agents: when its measured part began and ended.
+        self.windows: dict[int, tuple[float, float]] = {}
         self.adapters: dict[str, int] = {}
         self.backends: dict[str, int] = {"": 0}
         self.causes: dict[str, int] = {"": 0}

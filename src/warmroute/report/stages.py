@@ -11,6 +11,7 @@ from warmroute.report.capacity import ATTAINMENT
 from warmroute.report.chart import Line
 from warmroute.report.lifecycle import Summary
 from warmroute.report.table import Bad
+from warmroute.report.turns import Turns
 
 PASS_PERCENT = 100 * ATTAINMENT
 TIMES = {
@@ -76,6 +77,8 @@ class Stage(Group):
     # None if the stage was too short, or the report is older than they are.
     slices: dict[str, list[Any]] | None
     adapters: dict[str, Group]
+    # None unless its clients were agents.
+    turns: Turns | None = None
 
     @property
     def rate(self) -> float:
@@ -98,7 +101,11 @@ class Stage(Group):
 
     @property
     def load_in_words(self) -> str:
-        return words.a_second(self.rate) if self.rate else words.count(int(self.size), "client")
+        return words.a_second(self.rate) if self.rate else words.count(int(self.size), self.sender)
+
+    @property
+    def sender(self) -> str:
+        return "agent" if self.turns else "client"
 
     @property
     def strayed(self) -> bool:
@@ -179,4 +186,5 @@ class Run:
         for number, summary in enumerate(self.report["stages"]):
             if summary:
                 own = {name: Group(each[number]) for name, each in adapters.items() if each[number]}
-                yield Stage(summary, number, slices[number] if slices else None, own)
+                turns = self.report["turns"][number] if "turns" in self.report else None
+                yield Stage(summary, number, slices[number] if slices else None, own, turns)

@@ -9,13 +9,14 @@ from warmroute.report.stats import Record
 from warmroute.sim.call import Call
 from warmroute.sim.simulation import Simulation
 from warmroute.workload import generated
-from warmroute.workload.agents import PATIENCE_SECONDS, RETRIES, Session
+from warmroute.workload.agents import (
+    FIRST_RETRY_SECONDS,
+    PATIENCE_SECONDS,
+    RAMP_SECONDS,
+    RETRIES,
+    Session,
+)
 from warmroute.workload.item import Item
-
-# People do not start their agents in the same second.
-RAMP_SECONDS = 60.0
-# Before a failed turn is sent again. It doubles each time, as in OpenAI's and Anthropic's clients.
-FIRST_RETRY_SECONDS = 0.5
 
 
 @dataclass(frozen=True)

@@ -19,6 +19,10 @@ _REPLAY_SHIFT = 40
 PATIENCE_SECONDS = 300.0
 # Codex and OpenHands then try this many more times.
 RETRIES = 5
+# Before a failed turn is sent again. It doubles each time, as in OpenAI's and Anthropic's clients.
+FIRST_RETRY_SECONDS = 0.5
+# People do not start their agents in the same second.
+RAMP_SECONDS = 60.0
 
 
 class Turn(NamedTuple):

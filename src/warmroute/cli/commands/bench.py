@@ -108,8 +108,9 @@ def _counter(config: BenchConfig, strict: bool) -> tokens.Counter:
 
 
 def _run(config: BenchConfig, counter: tokens.Counter, force: bool) -> bench.Report:
-    config, stages, workload, data_sets, read = bench_inputs.load(config)
+    config, stages, workload, data_sets, read, agents = bench_inputs.load(config)
     plan = Plan(config, counter, workload, lambda warning: show_warnings([warning]), data_sets)
+    plan.agents = agents and bench_inputs.fitted(agents, plan)
     storage = config.storage.local_storage
     folder = Path(storage.path.replace("{timestamp}", time.strftime("%Y%m%d-%H%M%S")))
     files.claim(folder, storage.report_file_prefix, force)
@@ -148,8 +149,9 @@ def _progress() -> Iterator[OnProgress]:
 
         def show(stage: int, ended: int, failed: int, total: int) -> None:
             name = {WARM_UP: "warm-up", PROBE: "probe"}.get(stage, f"stage {stage}")
-            words = f"{name}: {ended:,} of {total:,} ended, {failed:,} failed"
-            bar.update(task, description=words, completed=ended, total=total, refresh=True)
+            of_total = f" of {total:,}" if total else ""
+            words = f"{name}: {ended:,}{of_total} ended, {failed:,} failed"
+            bar.update(task, description=words, completed=ended, total=total or None, refresh=True)
 
         yield show
 

@@ -8,13 +8,15 @@ from typing import Any
 import click
 
 from warmroute.cli.common import Between, Failed, Positive, Seconds, together
-from warmroute.cli.options import inputs
+from warmroute.cli.options import agent_inputs, inputs
 from warmroute.config.document import read_text
 from warmroute.loadgen.schema import MAX_REQUESTS
 from warmroute.loadgen.schema_base import MAX_TOKENS
 from warmroute.workload import catalog, split
 
 FILE = click.Path(exists=True, dir_okay=False)
+# Long enough for agents' caches to fill, and for a paused turn to get its answer.
+SESSIONS_SECONDS = 600
 TOKENS = click.IntRange(1, MAX_TOKENS)
 
 server_options = together(
@@ -44,7 +46,9 @@ options = together(
         metavar="N...",
         help="Requests a second. Each value is one stage of the test.",
     ),
-    click.option("--duration", type=Seconds(), help="Length of each stage.  [default: 30s]"),
+    click.option(
+        "--duration", type=Seconds(), help="Length of each stage.  [default: 30s; 10m for agents]"
+    ),
     click.option(
         "--requests",
         type=click.IntRange(1, MAX_REQUESTS),
@@ -56,6 +60,19 @@ options = together(
         multiple=True,
         metavar="N...",
         help="Number of clients that each wait for their reply, in place of --rate.",
+    ),
+    click.option(
+        "--sessions",
+        type=click.IntRange(1, 100_000),
+        multiple=True,
+        metavar="N...",
+        help="Number of agents at work, in place of --rate. Their sessions come from --workload.",
+    ),
+    agent_inputs.cut_option,
+    click.option(
+        "--session-header",
+        metavar="NAME",
+        help="Send the id of each chat or agent's session in this header, such as x-session-id.",
     ),
     click.option(
         "--arrivals",
@@ -102,7 +119,8 @@ options = together(
     click.option(
         "--workload",
         metavar="NAME|FILE",
-        help=f"Or from {', '.join(catalog.BUILT_IN)}, or a file: a trace or a data set.",
+        help=f"Or from {', '.join(catalog.BUILT_IN)}, or a file: a trace or a data set."
+        f" With --sessions: {agent_inputs.BUILT_IN}, session files or a recording.",
     ),
     inputs.options,
     click.option(
@@ -161,6 +179,8 @@ _KEYS = {
     "real_answers": "load.real_answers",
     "think_time": "load.think_time",
     "users": "load.users",
+    "cut_pauses": "load.cut_pauses",
+    "session_header": "api.session_id_header_key",
     "timeout": "load.request_timeout",
     "workers": "load.num_workers",
     "seed": "load.base_seed",
@@ -188,7 +208,11 @@ def keys(given: Mapping[str, Any], has_file: bool) -> dict[str, Any]:
     for kind in ("ttft", "tpot"):
         if milliseconds := given[f"{kind}_target_ms"]:
             found[f"report.goodput.constraints.{kind}"] = milliseconds / 1000
-    if given["workload"] and not given["data"] and inputs.is_data_set(given["workload"]):
+    if given["sessions"]:
+        found = {"api.type": "chat"} | found
+        if not (given["workload"] or has_file):
+            given = {**given, "workload": agent_inputs.BUILT_IN}
+    elif given["workload"] and not given["data"] and inputs.is_data_set(given["workload"]):
         given = {**given, "data": given["workload"], "workload": None}
     reading = {f"data.{name}": given[name] for name in inputs.FLAGS if given[name]}
     return found | _data(given, has_file) | reading | _load(given, has_file)
@@ -244,6 +268,13 @@ def _load(given: Mapping[str, Any], has_file: bool) -> dict[str, Any]:
     rates, levels, requests, duration = (
         given[n] for n in ("rate", "concurrency", "requests", "duration")
     )
+    if given["sessions"]:
+        if rates or levels or requests or given["sweep"]:
+            raise click.UsageError("--sessions goes with --duration, not with another load.")
+        stages = [
+            {"sessions": n, "duration": duration or SESSIONS_SECONDS} for n in given["sessions"]
+        ]
+        return {"load.type": "sessions", "load.stages": stages, "load.sweep": None}
     if levels and (rates or duration or given["sweep"] or given["arrivals"]):
         raise click.UsageError("--concurrency goes with --requests, not with a rate or a duration.")
     if requests and (duration or given["sweep"]):

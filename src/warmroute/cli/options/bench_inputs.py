@@ -4,11 +4,14 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from warmroute.cli.common import Failed, show_warnings
-from warmroute.cli.options import inputs
+from warmroute.cli.options import agent_inputs, inputs
 from warmroute.loadgen import settings
+from warmroute.loadgen.conversations import SPARE_TOKENS
 from warmroute.loadgen.datasets import DataSets
+from warmroute.loadgen.plan import Plan
 from warmroute.loadgen.schema import BenchConfig, Stage
-from warmroute.workload import reader
+from warmroute.workload import formats, reader
+from warmroute.workload.agents import Agents
 from warmroute.workload.catalog import Workload
 
 
@@ -19,6 +22,7 @@ class Loaded(NamedTuple):
     data_sets: DataSets
     # The summary of each file's reading, by its name.
     read: dict[str, Any]
+    agents: Agents | None = None
 
 
 def load(config: BenchConfig) -> Loaded:
@@ -27,7 +31,13 @@ def load(config: BenchConfig) -> Loaded:
     how = inputs.reader_options(dict(config.data), needed)
     if not (name := settings.replays_trace(config)):
         return _with_data_sets(config, how)
-    workload = inputs.workload(name, how, wants_whole=is_replay)
+    has_agents = config.load.type == "sessions"
+    if agent_inputs.names_agents(name):
+        if not has_agents:
+            raise Failed(f'"{name}" holds sessions. Say how many run at once: --sessions N')
+        show_warnings(inputs.idle_flags(how, None))
+        return Loaded(config, stages, None, DataSets(), {}, agent_inputs.load(name))
+    workload = inputs.workload(name, how, wants_whole=is_replay or has_agents)
     if is_replay:
         if not (trace := workload.trace):
             raise Failed(f'trace_replay needs a trace, and "{name}" has no times of its own')
@@ -35,7 +45,15 @@ def load(config: BenchConfig) -> Loaded:
         stages = [Stage.model_construct(rate=rate, num_requests=len(trace))]
         workload = replace(workload, random_start=False)
     read = {name: workload.reading} if workload.reading else {}
-    return Loaded(config, stages, workload, DataSets(), read)
+    agents = agent_inputs.of_trace(name, workload.trace) if has_agents else None
+    return Loaded(config, stages, workload, DataSets(), read, agents)
+
+
+def fitted(agents: Agents, plan: Plan) -> Agents:
+    """To the shortest context that the server lists."""
+    context = min(filter(None, plan.contexts.values()), default=formats.MAX_TOKENS)
+    name, cut_seconds = settings.replays_trace(plan.config), plan.config.load.cut_pauses
+    return agent_inputs.fitted(name, agents, context - SPARE_TOKENS, cut_seconds)
 
 
 def _with_data_sets(config: BenchConfig, how: reader.Options) -> Loaded:
