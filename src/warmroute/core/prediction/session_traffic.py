@@ -10,6 +10,9 @@ from warmroute.core.prediction.traffic import TRAFFIC_MEMORY_REQUESTS, Recent
 # Sessions are looked after if that is predicted to raise a full fleet's turns a second by the first
 # factor, and until it falls below the second. Agents come to 1.3 and more, and chats to about 1.
 GAIN_TO_BEGIN, GAIN_TO_END = 1.12, 1.05
+# If more than this share of the latest turns came before the answer to the one before, the clients
+# keep to a timetable, and pausing a turn would only let the next ones pile up. Forks are far rarer.
+MOST_EARLY_SHARE, _EARLY_MEMORY_TURNS = 0.1, 100
 # The shares of returning sessions for which the gain of keeping them is worked out.
 _KEPT_SHARES = (0.5, 0.75, 0.95)
 # Enough for the system prompts of all the kinds of agent that use one model.
@@ -42,6 +45,7 @@ class SessionTraffic:
         self.token_ratios = Recent()
         # Set by a reply that had no count of tokens, so that a scrape is to give that ratio.
         self.lacks_ratio = False
+        self._early_share = 0.0
         self.worth_keeping = False
         self.turns_sent = 0
         # Of the requests that are too short to be sessions, while sessions come back.
@@ -52,6 +56,9 @@ class SessionTraffic:
     @property
     def shared_tokens(self) -> int:
         return int(self.shared.quantile(0.5))
+
+    def continued(self, is_early: bool) -> None:
+        self._early_share += (is_early - self._early_share) / _EARLY_MEMORY_TURNS
 
     def shared_part(self, prefix: int, tokens: int) -> int:
         """Of the prefix that a new session found cached. It may be a fork's copy of its parent."""
@@ -81,7 +88,7 @@ class SessionTraffic:
             return
         work = self.work_seconds(speeds, self.prompts.mean)
         self.cycle_seconds = pauses.usual_seconds + self.answers.mean * speeds.step + work
-        if not (pauses.lengths and cache_tokens):
+        if not (pauses.lengths and cache_tokens) or self._early_share > MOST_EARLY_SHARE:
             self.worth_keeping = False
             return
         times = (pauses.lengths[int(share * len(pauses.lengths))] for share in _KEPT_SHARES)

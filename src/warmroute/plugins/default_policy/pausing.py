@@ -13,7 +13,6 @@ from warmroute.core import Cycle, Hold, Request
 from warmroute.core.admission.session_line import Line, Patience, PausedTurn
 from warmroute.core.admission.session_room import Room, room_on
 from warmroute.core.api.hold import PAUSED
-from warmroute.core.fleet.pools import role_of
 from warmroute.core.prediction.estimate import Estimator
 from warmroute.core.prediction.load import ServerLoad
 from warmroute.core.prediction.session_cache import WARM_LOSS_SHARE
@@ -26,7 +25,7 @@ SMALL_SESSION_SHARE = 0.25
 FORCED_PREFILL_SHARE = 0.6
 # The first in line looks for room this many times in a cycle, at random, so that two routers seldom
 # take the same room. The rest are woken when they get to the front.
-LOOKS_A_CYCLE, SHORTEST_LOOK_SECONDS = 40, 0.02
+LOOKS_A_CYCLE, SHORTEST_LOOK_SECONDS = 24, 0.02
 # In a larger fleet, each look is at a random sample of this many servers.
 MOST_SERVERS_LOOKED_AT = 16
 # Servers within this many turns' work of the best are as good, and the picker chooses among them.
@@ -42,7 +41,7 @@ class Pausing:
     def hosts(
         self, cycle: Cycle, turn: Turn, estimator: Estimator, servers: Sequence[ServerLoad]
     ) -> Sequence[ServerLoad]:
-        """Those of `servers` that may compute its prompt. It sets `cycle.hold` to pause it."""
+        """Those of `servers` on which its session may live. It sets `cycle.hold` to pause it."""
         session, traffic = turn.session, estimator.group.sessions
         cache = session.context.cache if session.context else None
         home = next((each for each in servers if each.sessions is cache), None)
@@ -116,16 +115,10 @@ def _worth_a_look(
 
 
 def _best(rooms: Sequence[Room]) -> list[ServerLoad]:
-    """The best of each role, since whether to split a request is the picker's choice."""
     group = rooms[0].server.group
     work = group.sessions.work_seconds(group.timing.speeds, group.sessions.prompts.mean)
-    least: dict[str, float] = {}
-    best = []
-    for room in sorted(rooms, key=lambda each: each.cost_seconds):
-        cheapest = least.setdefault(role_of(room.server.endpoint), room.cost_seconds)
-        if room.cost_seconds <= cheapest + AS_GOOD_TURNS * work:
-            best.append(room.server)
-    return best
+    limit = min(room.cost_seconds for room in rooms) + AS_GOOD_TURNS * work
+    return [room.server for room in rooms if room.cost_seconds <= limit]
 
 
 def _is_warm(turn: Turn, home: ServerLoad) -> bool:

@@ -39,23 +39,17 @@ class _Roles(NamedTuple):
     decoder_list: list[ServerLoad]
     prefillers: list[ServerLoad]
     encoders: list[Endpoint]
-    # The decoders that may also compute the prompt.
-    whole: list[ServerLoad]
 
     def hosts(self, cycle: Cycle) -> list[ServerLoad]:
-        """The servers that could compute the prompt."""
-        if not (self.prefillers and cycle.may_split):
-            return self.whole
-        return (
-            self.prefillers
-            if cycle.must_split
-            else list(dict.fromkeys(self.prefillers + self.whole))
-        )
+        """Those on which a session can live. A decoder keeps the prompts that it is handed, and
+        computes the little that a warm turn adds, unless it cannot compute at all."""
+        on_prefillers = cycle.must_split and cycle.may_split and self.prefillers
+        return self.prefillers if on_prefillers else self.decoder_list
 
-    def with_hosts(self, hosts: Sequence[ServerLoad]) -> "_Roles":
-        prefillers = [each for each in self.prefillers if each in hosts]
-        whole = [each for each in hosts if each.endpoint in self.decoders]
-        return self._replace(prefillers=prefillers, whole=whole)
+    def with_hosts(self, cycle: Cycle, hosts: Sequence[ServerLoad]) -> "_Roles":
+        if self.hosts(cycle) is self.prefillers:
+            return self._replace(prefillers=list(hosts))
+        return self._replace(decoder_list=list(hosts))
 
 
 class _Choice:
@@ -115,7 +109,7 @@ class Risk(Picker, type="risk-picker"):
         if turn := request.derived.get(self._sessions):
             anywhere = roles.hosts(cycle)
             if (hosts := self._pausing.hosts(cycle, turn, estimator, anywhere)) is not anywhere:
-                roles, may_skip = roles.with_hosts(hosts), False
+                roles, may_skip = roles.with_hosts(cycle, hosts), False
                 choice.by_session = True
         if check.simple_share and cycle.rng.random() < check.simple_share:
             self._choose_simply(cycle, choice, roles, scores)
@@ -213,13 +207,12 @@ class Risk(Picker, type="risk-picker"):
         scores: Mapping[Endpoint, float],
         may_skip: bool,
     ) -> None:
-        costs, servers = choice.costs, roles.whole
+        costs, servers = choice.costs, roles.decoder_list
         pairs: Sequence[tuple[float, Estimate]] = ()
         if roles.prefillers and cycle.may_split:
             transfer = self._tracker.transfer_seconds_per_token
-            pairs = best_pairs(cycle, costs, roles.prefillers, roles.decoder_list, transfer)
+            pairs = best_pairs(cycle, costs, roles.prefillers, servers, transfer)
             servers = [] if pairs and cycle.must_split else servers
-            servers = servers if pairs or servers else roles.decoder_list
         elif may_skip and not (servers := self._shortlist(cycle, choice, roles)):
             return
         prices = costs.prices(servers, cycle.now)
@@ -292,12 +285,10 @@ class Risk(Picker, type="risk-picker"):
             choice.servers, choice.prices = servers, prices
             return min(zip(prices, servers, strict=True), key=lambda p: (p[0], cycle.rng.random()))
 
-        price, decoder = cheapest(roles.whole or roles.decoder_list)
+        price, decoder = cheapest(roles.decoder_list)
         best = costs.estimator.on(decoder, cycle.now)
         prefillers = [each for each in roles.prefillers if each is not decoder]
-        worth_splitting = (
-            cycle.must_split or not roles.whole or best.new_tokens >= SIMPLE_SPLIT_TOKENS
-        )
+        worth_splitting = cycle.must_split or best.new_tokens >= SIMPLE_SPLIT_TOKENS
         if prefillers and cycle.may_split and worth_splitting:
             price, prefiller = cheapest(prefillers)
             best = costs.estimator.on(prefiller, cycle.now)
@@ -324,7 +315,6 @@ class Risk(Picker, type="risk-picker"):
             list(answering.values()),
             [server(e) for e in having("prefill")] if helping else [],
             [e for e in endpoints if stages(e) == {"encode"}] if helping else [],
-            list(answering.values()),
         )
         return roles
 

@@ -13,6 +13,7 @@ from warmroute.core.api import hashing
 from warmroute.core.api.request import MOST_TOKENS, History
 from warmroute.core.prediction.load import ServerLoad
 from warmroute.core.prediction.session_cache import Context, Session
+from warmroute.core.prediction.session_traffic import SessionTraffic
 from warmroute.plugins.default_policy.tracker import Tracker
 from warmroute.plugins.prefix.approx import ApproxPrefixCache
 
@@ -80,7 +81,7 @@ class Sessions(Producer[Turn | None], type="session-producer"):
 
     def on_send(self, leg: Leg) -> None:
         turn = leg.cycle.request.derived.get(self)
-        if turn is None or not leg.prefills:
+        if turn is None or not (leg.remote or _keeps_session(leg)):
             return
         server, session = self.tracker.server(leg.endpoint), turn.session
         traffic = server.group.sessions
@@ -132,7 +133,7 @@ class Sessions(Producer[Turn | None], type="session-producer"):
             _learn_token_ratio(server)
 
     def share(self, leg: Leg) -> Shared | None:
-        if (turn := self.of(leg.cycle)) is None:
+        if (turn := self.of(leg.cycle)) is None or not _keeps_session(leg):
             return None
         session = turn.session
         facts = session.family, session.shared_tokens, turn.prompt_tokens, session.admitted
@@ -173,7 +174,10 @@ class Sessions(Producer[Turn | None], type="session-producer"):
         hashes = map(team.__xor__, reversed(chain)) if team else reversed(chain)
         found_by = next(filter(by_key.__contains__, hashes), 0)
         session = by_key.get(found_by)
-        if session is None or session.running or session.paused or prompt < session.prompt_tokens:
+        is_busy = session is not None and (session.running or session.paused)
+        if session and prompt > session.prompt_tokens:
+            self._traffic(cycle).continued(is_early=is_busy)
+        if session is None or is_busy or prompt < session.prompt_tokens:
             session, found_by = self._new_session(cycle, chain[0]), 0
         _came_back(session, request.arrived_at)
         place = len(chain) - _KEY_FROM_END_BLOCKS
@@ -184,9 +188,11 @@ class Sessions(Producer[Turn | None], type="session-producer"):
     def _new_session(self, cycle: Cycle, family: int) -> Session:
         request, match = cycle.request, self.tracker.prefix.of(cycle)
         inherited = max(match.blocks.values(), default=0) * match.block_tokens
-        traffic = self.tracker.server(cycle.candidates[0]).group.sessions
-        shared = traffic.shared_part(match.deepest, inherited)
+        shared = self._traffic(cycle).shared_part(match.deepest, inherited)
         return Session(request.session or request.id, family, shared, inherited_tokens=inherited)
+
+    def _traffic(self, cycle: Cycle) -> SessionTraffic:
+        return self.tracker.server(cycle.candidates[0]).group.sessions
 
     def _chain(self, cycle: Cycle) -> Sequence[int]:
         if isinstance(index := self.tracker.prefix, ApproxPrefixCache):
@@ -205,6 +211,11 @@ class Sessions(Producer[Turn | None], type="session-producer"):
         by_key.update(dict.fromkeys(keys, session))
         while len(by_key) > MOST_KEYS:
             by_key.popitem(last=False)
+
+
+def _keeps_session(leg: Leg) -> bool:
+    """Whether the session's next turn will look for its cache on this leg's server."""
+    return leg.prefills if leg.cycle.must_split else leg.stage == "decode"
 
 
 def _came_back(session: Session, at: float) -> None:

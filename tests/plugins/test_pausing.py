@@ -1,0 +1,144 @@
+"""The default policy on agents that are a tenth of the real size, on servers to match."""
+
+from dataclasses import dataclass, replace
+from functools import cache
+from random import Random
+from statistics import fmean
+
+import pytest
+
+from warmroute.config.loader import load_text, preset_text
+from warmroute.core import Metrics, Usage
+from warmroute.core.sync.state_sync import StateSync
+from warmroute.sim.closed_loop import ClosedLoop, Crowd
+from warmroute.sim.simulation import SimulatedServer, Simulation
+from warmroute.sim.spec import EngineSpec
+from warmroute.sim.world import Clients
+from warmroute.testing import Router, endpoint, request
+from warmroute.workload.agents import FIRST_OWN_RUN, Agents, Session, Turn
+from warmroute.workload.item import Item
+
+# Five sessions fit. A cold turn takes 5 s of prefill.
+SPEC = EngineSpec(
+    cache_tokens=44_000, block_tokens=128, prefill_token_seconds=6e-4, decode_context_seconds=4e-7
+)
+SECONDS = 600
+
+
+def agents(speed):
+    rng, sessions = Random(1), []
+    for _ in range(20):
+        history, turns = [(0, 1500), (FIRST_OWN_RUN, rng.randint(3000, 8000))], []
+        for turn in range(1, rng.randint(15, 40)):
+            turns.append(Turn(rng.uniform(5, 10) / speed, Item(0, history, rng.randint(200, 500))))
+            history = [*history, (FIRST_OWN_RUN + turn, 100)]
+        sessions.append(Session(turns))
+    return Agents(sessions)
+
+
+@dataclass
+class Run:
+    loop: ClosedLoop
+    turns: list
+
+    @property
+    def cached_share(self):
+        return sum(t.cached_tokens for t in self.turns) / sum(t.prompt_tokens for t in self.turns)
+
+
+@cache
+def run(sessions, max_pause=240.0, speed=1, roles=("", ""), adapters=(), usage=True, **crowd):
+    labels = [{"llm-d.ai/role": role} if role else {} for role in roles]
+    servers = [SimulatedServer(replace(SPEC, speed=speed), each) for each in labels]
+    clients = Clients(max_pause=max_pause, usage=usage)
+    simulation = Simulation(load_text(preset_text("default")), servers, clients, 1)
+    replays = agents(speed).replays(1, dict.fromkeys(adapters, 1.0))
+    seconds = 60 + SECONDS / speed
+    loop = ClosedLoop(simulation, replays, Crowd(sessions, seconds, **crowd), 1)
+    loop.run(adapters)
+    return Run(loop, [t for t in loop.turns if t.finished_at and t.arrived_at > seconds / 2])
+
+
+SETUPS = {
+    "plain": {},
+    "twenty times faster": {"speed": 20},
+    "with no ids and no usage": {"sends_ids": False, "usage": False},
+    "with adapters": {"adapters": ("a", "b", "c")},
+    "with split servers": {"roles": ("prefill", "decode", "decode")},
+}
+
+
+@pytest.mark.parametrize("setup", SETUPS.values(), ids=SETUPS)
+def test_taking_turns_cures_the_collapse(setup):
+    cured, collapsed = run(18, **setup), run(18, 0.0, **setup)
+    assert cured.cached_share > 0.75 and collapsed.cached_share < 0.5
+    assert len(cured.turns) > 1.5 * len(collapsed.turns)
+
+
+def test_sessions_that_fit_spread_out_and_none_waits():
+    turns = run(6).turns
+    assert 0.35 < fmean(turn.endpoint == "server-0" for turn in turns) < 0.65
+    assert max(turn.ttft for turn in turns) < 12
+
+
+def test_no_turn_is_paused_for_longer_than_the_limit():
+    limited = run(18, 60.0)
+    assert 60 < max(turn.ttft for turn in run(30).turns) < 240 + 30
+    assert max(turn.ttft for turn in limited.turns) < 60 + 30 and limited.cached_share > 0.6
+
+
+def test_clients_that_hang_up_sooner_are_paused_for_less():
+    turns = run(24, patience=90.0).loop.turns
+    hang_ups = [turn.ended_at for turn in turns if turn.has_failed]
+    assert hang_ups and max(hang_ups) < 0.6 * SECONDS
+
+
+def test_in_overload_too_deep_for_the_limit_pausing_does_no_harm():
+    paused, unpaused = run(60, 20.0), run(60, 0.0)
+    assert len(paused.turns) > 0.95 * len(unpaused.turns)
+    assert not any(turn.has_failed for turn in paused.loop.turns)
+
+
+# Recognising sessions
+
+SYSTEM = "You are a coding agent. " * 1500
+
+
+def replica(name="1"):
+    router = Router(preset_text("default"), [endpoint(n, models=["base"]) for n in "ab"])
+    for each in router.fleet.endpoints.values():
+        router.fleet.observe(each, Metrics(0, 0, 0.0, cache_tokens=60_000), 0.0)
+    router.sharing = StateSync(name, router.dispatcher, lambda: None)
+    return router
+
+
+def session_of(router, prompt, name, **fields):
+    call = router.send(request(prompt, id=name, **fields)).finish(Usage(len(prompt) // 4, 100))
+    return call.flight.request.session
+
+
+def test_a_turn_continues_the_session_whose_prompt_it_begins_with():
+    router, first, second = replica(), SYSTEM + "Fix it. " * 900, SYSTEM + "Test it. " * 900
+    assert [session_of(router, first, "1"), session_of(router, second, "2")] == ["1", "2"]
+    assert session_of(router, first + "Go on. " * 300, "3") == "1"
+    assert session_of(router, first + "A fork. " * 300, "4") == "4"
+    assert session_of(router, SYSTEM + "A summary. " * 300, "5") == "5"
+    assert session_of(router, second + "Go on.", "6", team="other") == "6"
+    assert session_of(router, "Hi", "7") == ""
+
+
+def test_a_peer_s_sessions_are_known_here():
+    one, two = replica("1"), replica("2")
+    call = one.send(request(SYSTEM + "Fix it. " * 900, id="first"))
+    two.sharing.receive(one.sharing.take(), 0.0)
+    call.finish()
+    two.sharing.receive(one.sharing.take(), 0.0)
+    assert session_of(two, SYSTEM + "Fix it. " * 900 + "Go on.", "second") == "first"
+
+
+def test_a_turn_says_how_much_of_its_cache_was_evicted():
+    router, prompt = replica(), "Fix it. " * 10_000
+    session_of(router, prompt, "first")
+    for number in range(8):
+        session_of(router, f"Task {number}." * 15_000, "other")
+    assert router.send(prompt + "Go on.").flight.request.recomputed_tokens == 20_000
