@@ -9,7 +9,7 @@ TIMINGS ?= ../shared/data/timings
 .PHONY: bench-profiles bench-replay
 # A folder with traces/ and more-traces/. docs/benchmarks.md lists their files.
 DATA ?= ../shared/data
-# Conditions of bench-robustness, or rules of bench-ablation. Empty is all.
+# Conditions of bench-robustness or bench-agents, or rules of bench-ablation. Empty is all.
 ONLY ?=
 # A commit whose router bench-overhead measures too, in the same run.
 AGAINST ?=
@@ -47,6 +47,12 @@ bench-ablation: .venv/dev
 
 bench-shortcuts: .venv/dev
 	$(BIN)/python -m benchmarks.shortcuts
+
+# The rivals' results are kept when only our policy changes. `set -f` is for patterns in ONLY.
+.PHONY: bench-agents
+bench-agents: .venv/dev
+	set -f; $(BIN)/python -m benchmarks.agents $(DATA)/agent-sessions/traces.tar.xz \
+		rivals ours report $(if $(ONLY),--only $(ONLY))
 
 bench-adapters: .venv/dev
 	$(BIN)/python -m benchmarks.adapters

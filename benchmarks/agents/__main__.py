@@ -1,0 +1,140 @@
+"""The default policy against rivals' rules, on real agents' sessions in a closed loop.
+
+Usage: python -m benchmarks.agents SESSIONS STEP... [--only PATTERN...]
+
+Steps:
+  choose-presets, choose-knees, choose-settings
+                on the development sessions; each rewrites its part of tuned/agents.yaml
+  rivals, ours  measure, adding to the results file what it does not have yet
+  report        print the table and the verdicts from the results file
+"""
+
+import argparse
+import gc
+import logging
+from fnmatch import fnmatch
+from pathlib import Path
+
+import yaml
+
+from benchmarks.agents import choose, policies, verdicts
+from benchmarks.agents.conditions import CONDITIONS
+from benchmarks.agents.measure import FIRST_HELD_OUT_SEED, Run
+from benchmarks.agents.policies import OURS, OURS_WITHOUT_IDS
+from benchmarks.agents.results import Results
+
+CHOICES = policies.TUNED / "agents.yaml"
+
+
+class Benchmark:
+    def __init__(self, results, conditions, seed):
+        self.results, self.conditions, self.seed = results, conditions, seed
+        self.setups = dict.fromkeys(condition.setup for condition in conditions)
+        self.choices = yaml.safe_load(CHOICES.read_text())
+
+    def choose_presets(self):
+        self.choices["presets"] = choose.presets(self.results)
+        self._store()
+
+    def choose_knees(self):
+        for setup in self.setups:
+            knee = choose.knee(self.results, setup, self.choices["presets"])
+            self.choices.setdefault(setup.name, {}).update(knee)
+            self._store()
+
+    def choose_settings(self):
+        for setup in (setup for setup in self.setups if not setup.tuned_like):
+            knee, seconds = (self._chosen(setup.name, what) for what in ("knee", "run_seconds"))
+            self.choices[setup.name]["settings"] = choose.settings(
+                self.results, setup, knee, seconds
+            )
+            self._store()
+
+    def rivals(self):
+        for condition in self.conditions:
+            for policy in self._rivals(condition.setup):
+                self.results.get(self._run(condition), policy)
+
+    def ours(self):
+        for condition in self.conditions:
+            for policy in (OURS, OURS_WITHOUT_IDS):
+                self.results.get(self._run(condition), policy)
+
+    def report(self):
+        rows, missing = [], []
+        for condition in self.conditions:
+            run, find = self._run(condition), self.results.find
+            ours = [find(run, policy) for policy in (OURS, OURS_WITHOUT_IDS)]
+            rivals = {policy.name: find(run, policy) for policy in self._rivals(condition.setup)}
+            if all(ours) and all(rivals.values()):
+                rows.append(verdicts.Row(condition, run.sessions, *ours, rivals))
+            else:
+                missing.append(condition.name)
+        print(verdicts.table(rows), verdicts.verdicts(rows), sep="\n\n")
+        if missing:
+            print(f"\nNot measured, and so not judged: {', '.join(missing)}")
+
+    def _run(self, condition):
+        setup = condition.setup
+        sessions = round(condition.load * self._chosen(setup.name, "knee"))
+        seconds = self._chosen(setup.name, "run_seconds")
+        return Run(setup, sessions, seconds, self.seed, condition.chats_per_second)
+
+    def _rivals(self, setup):
+        settings = self._chosen(setup.tuned_like or setup.name, "settings")
+        rivals = [policies.rival(name, settings[name], setup.spec()) for name in policies.SETTINGS]
+        return [*map(policies.preset, self.choices["presets"]), *rivals]
+
+    def _chosen(self, setup_name, what):
+        if what not in self.choices.get(setup_name, {}):
+            steps = "choose-knees and choose-settings"
+            raise SystemExit(f"{CHOICES} has no {what} for {setup_name}. Run {steps} for it.")
+        return self.choices[setup_name][what]
+
+    def _store(self):
+        CHOICES.write_text(yaml.safe_dump(self.choices, sort_keys=False))
+
+
+STEPS = {
+    "choose-presets": Benchmark.choose_presets,
+    "choose-knees": Benchmark.choose_knees,
+    "choose-settings": Benchmark.choose_settings,
+    "rivals": Benchmark.rivals,
+    "ours": Benchmark.ours,
+    "report": Benchmark.report,
+}
+
+
+def main():
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("sessions", type=Path, help="an archive or folder of session files")
+    parser.add_argument("steps", nargs="+", choices=STEPS, metavar="step")
+    parser.add_argument(
+        "--only", nargs="+", default=["*"], metavar="PATTERN", help="such as llama8b-10s-x2, *-x4"
+    )
+    parser.add_argument(
+        "--seed",
+        type=int,
+        default=FIRST_HELD_OUT_SEED,
+        help="one below the default, %(default)s, runs the development sessions",
+    )
+    parser.add_argument("--results", type=Path, default=Path("build/agents.jsonl"))
+    options = parser.parse_args()
+    if not options.sessions.exists():
+        parser.error(f"{options.sessions} does not exist; docs/benchmarks.md says where to get it")
+    conditions = {}
+    for pattern in options.only:
+        if not (found := [each for each in CONDITIONS if fnmatch(each.name, pattern)]):
+            parser.error(f'"{pattern}" matches none of {", ".join(c.name for c in CONDITIONS)}')
+        conditions |= dict.fromkeys(found)
+    logging.getLogger("warmroute").setLevel(logging.ERROR)
+    gc.set_threshold(50_000, 20, 100)
+    benchmark = Benchmark(Results(options.results, options.sessions), conditions, options.seed)
+    for step in options.steps:
+        STEPS[step](benchmark)
+
+
+if __name__ == "__main__":
+    main()

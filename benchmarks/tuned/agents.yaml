@@ -1,0 +1,22 @@
+presets:
+- conversation-cache-aware-tuned
+- lmetric
+llama8b-10s:
+  knee: 20
+  run_seconds: 1600
+  settings:
+    session-pin:
+      load: tokens
+    thunder-agent: {}
+    progress-ttl:
+      bindingStrategy: reasoning_token_balance
+      highWatermarkRatio: 1.0
+      lowWatermarkRatio: 0.85
+      maxSegmentRounds: 40
+      statsWindowSize: 20
+      maxActingTtlSeconds: 20
+      missCostFactor: 5
+      globalQueue: true
+llama8b-300s:
+  knee: 35
+  run_seconds: 2300
