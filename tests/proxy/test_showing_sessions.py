@@ -6,11 +6,14 @@ import json
 import pytest
 
 from tests.harness import PROMPT, until
+from warmroute import testing
+from warmroute.config.loader import preset_text
 from warmroute.core import Cycle, Endpoint, Leg, Outcome, Request, Usage
 from warmroute.core.admission.admission import Wait
 from warmroute.core.api.hold import PAUSED, Hold
 from warmroute.core.api.request import History
 from warmroute.core.lifecycle.result import RequestResult
+from warmroute.core.prediction.session_census import warm_sessions
 from warmroute.observe.status import window
 from warmroute.plugins.default_policy.pausing import Pausing
 
@@ -49,6 +52,14 @@ def test_a_pause_is_a_stage_of_its_own_and_not_the_servers_fault():
     )
     assert soon.spent_ms() == {"router": 1000, "paused": 90_000, "prefill": 2000}
     assert (soon.grade, soon.is_late_on_server, later.is_late_on_server) == ("stuck", False, True)
+
+
+def test_no_more_sessions_count_as_warm_than_the_cache_holds():
+    server = testing.endpoint("a", models=["base"], cache_tokens=30_000)
+    router = testing.Router(preset_text("default"), [server])
+    for letter in "abcdef":
+        router.send(letter * 40_000)
+    assert warm_sessions(router.dispatcher.scheduler.plugins, 0.0) == {"base": 3}
 
 
 async def send(router, request_id, session, lines):
