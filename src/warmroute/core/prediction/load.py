@@ -84,8 +84,8 @@ class PlacedRequest:
     harm: float
     # The server's `prefill_seconds` up to and including this request's.
     stalled_before: float
-    # In misses. Less than 1 once it has missed its TTFT target and has no more to lose.
-    worth: float
+    # Whether it makes its answer here, and so can be harmed.
+    decodes: bool
     # Whether we will hear when its prefill ends.
     tells: bool
     # Only if it is a sample: the server's totals when its observed stretch began, the seconds of

@@ -32,7 +32,7 @@ def expected_harm(estimate: Estimate, now: float) -> float:
     for placed in islice(reversed(server.placed), 0, None, stride):
         leg = placed.leg
         gain = (leg.cycle.request.tpot_target or group.implied_tpot) - step
-        if gain <= 0 or not placed.worth:
+        if gain <= 0 or not placed.decodes:
             continue
         # By the time that this prefill begins: the tokens made, and the time lost to others.
         if leg.first_token_at is None and leg.cycle.prefill and placed.tells:
@@ -57,7 +57,7 @@ def expected_harm(estimate: Estimate, now: float) -> float:
             if pause < gain:
                 longest = min(longest, made - ahead / (gain - pause))
         if shortest < longest:
-            harm += placed.worth * _miss_chance(placed, made, shortest, longest)
+            harm += _miss_chance(placed, made, shortest, longest)
     return harm * stride
 
 

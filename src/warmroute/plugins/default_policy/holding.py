@@ -13,10 +13,17 @@ from warmroute.plugins.default_policy.harm import expected_harm
 MOST_WAITERS_CHECKED = 4
 # Harm above this is worth waiting for while there is time. Searched.
 HARM_WORTH_A_WAIT_MISSES = 0.03
-# A request that is held while it has time leaves when its TTFT would be this share of its target.
-LEAVE_BY_SHARE = 0.8
-# A late request stops giving way once the wait is this many TTFT targets, so that no server runs
-# out of work before it is decided again.
+# A request that is held for harm leaves when its TTFT would be this share of its target. Holding it
+# to 0.8 puts no more requests on target, and makes the P99 TTFT over a third longer.
+LEAVE_BY_SHARE = 0.5
+# A late request gives way until its TTFT would be this many targets. Going on to 2.4 puts hardly
+# more requests on target, and makes the P99 TTFT a sixth longer.
+GIVE_WAY_UNTIL_TARGETS = 1.5
+# It stops sooner if its prefill would end within this share of a target from now, so that those
+# behind it are still on time.
+HARMLESS_BACKLOG_TARGETS = 0.8
+# It also stops once the wait is this many TTFT targets, so that no server runs out of work before
+# it is decided again.
 SHORT_BACKLOG_TARGETS = 0.25
 # Events wake a held request. If none does, it is decided again after this many TTFT targets.
 LOOK_AGAIN_TARGETS = 0.25
@@ -27,12 +34,9 @@ LOOK_AGAIN_WAITS = 2.0
 SHORTEST_HOLD_TARGETS = 0.01
 # A request's claim on a free slot starts at 1, and grows by this much until it is due. Searched.
 URGENT_CLAIM = 2.0
-# An adapter's claim is that of its most urgent request, plus this share of the others'. More
-# favours popular adapters, and puts no more requests on target. Searched.
-CROWD_CLAIM_SHARE = 0.2
-# A request that is already late has this claim on a free slot, beside 1 for one that is not. The
-# claim grows with this power of its lateness in targets, so that it does not starve. Searched.
-LATE_CLAIM, LATE_CLAIM_EXPONENT = 1e-3, 4
+# Once it is late, its claim is back to 1, plus this power of its lateness in targets, so that it
+# does not starve. Searched.
+LATE_CLAIM_EXPONENT = 4
 
 
 class _SlotWaiter(NamedTuple):
@@ -44,11 +48,11 @@ class _SlotWaiter(NamedTuple):
     homes: frozenset[Endpoint]
 
     def claim(self, now: float) -> float:
-        """Rising while it can be on time. After that little, until it is a whole target late."""
+        """Rising while it can be on time. After that low, until it is a whole target late."""
         if now < self.due_at:
             return 1.0 + URGENT_CLAIM * max(1 - (self.due_at - now) / self.target, 0.0)
         lateness = (now - self.due_at) / (ON_TIME_SHARE * self.target)
-        return LATE_CLAIM + lateness**LATE_CLAIM_EXPONENT
+        return 1.0 + lateness**LATE_CLAIM_EXPONENT
 
 
 def give_way(cycle: Cycle, costs: Costs, best: Estimate) -> None:
@@ -61,8 +65,10 @@ def give_way(cycle: Cycle, costs: Costs, best: Estimate) -> None:
     ttft = now - request.arrived_at + best.ttft
     if ttft <= target or best.new_tokens < costs.estimator.group.traffic.prefill_tokens:
         return
-    backlog = min(best.ttft - LEAVE_BY_SHARE * target, best.wait - SHORT_BACKLOG_TARGETS * target)
-    patience = costs.weights.longest_hold * target - ttft
+    backlog = min(
+        best.ttft - HARMLESS_BACKLOG_TARGETS * target, best.wait - SHORT_BACKLOG_TARGETS * target
+    )
+    patience = min(costs.weights.longest_hold, GIVE_WAY_UNTIL_TARGETS) * target - ttft
     if min(backlog, patience) > SHORTEST_HOLD_TARGETS * target:
         cycle.hold = Hold(now + min(patience, LOOK_AGAIN_TARGETS * target))
 
@@ -87,7 +93,7 @@ class Holding:
             if harm <= HARM_WORTH_A_WAIT_MISSES or not check.harm_is_real:
                 return
             look_again = max(look_again, LOOK_AGAIN_WAITS * (now - request.arrived_at))
-            # No request is made late to spare the streams of others, so it leaves just in time.
+            # No request is made late to spare the streams of others.
             patience = min(patience, LEAVE_BY_SHARE * target - ttft)
         if patience < SHORTEST_HOLD_TARGETS * target:
             return
@@ -121,18 +127,16 @@ class Holding:
             waiter.hold.wake()
 
     def slot_freed(self, endpoint: Endpoint, now: float) -> None:
-        """It goes to the adapter whose requests most need it to be on time. Those that are
-        late count for more as they age, or they would starve."""
+        """It goes to the adapter of the request with the highest claim."""
         best, chosen = 0.0, ""
         for adapter in list(self.by_adapter):
             waiters = self._slot_waiters(adapter)
             if not waiters:
                 del self.by_adapter[adapter]
             elif endpoint in waiters[0].homes:
-                claims = [waiter.claim(now) for waiter in waiters]
-                value = max(claims) + CROWD_CLAIM_SHARE * (sum(claims) - max(claims))
-                if value > best:
-                    best, chosen = value, adapter
+                claim = max(waiter.claim(now) for waiter in waiters)
+                if claim > best:
+                    best, chosen = claim, adapter
         self.adapter_sent(chosen)
 
     def _slot_waiters(self, adapter: str) -> list[_SlotWaiter]:

@@ -18,8 +18,6 @@ from warmroute.plugins.prefix.tokens import TokenEstimate
 from warmroute.plugins.producers.lora_placement import LoraPlacement
 from warmroute.plugins.producers.topology import Topology
 
-# What a stream that began late still counts for, since it is someone's answer. A guess.
-LATE_STREAM_MISSES = 0.1
 # Far beyond any real request. It only keeps a peer's NaN or infinity out of running totals.
 _MOST_SECONDS = 1e9
 
@@ -108,7 +106,7 @@ class Tracker(Producer[dict[Endpoint, ServerLoad]], LearnsSpeeds, type="speed-pr
         placed.queue_seconds = estimate.prefill + estimate.batches * estimate.step
         placed.lengths = group.traffic.lengths(prompt)
         # A prefill leg has no tokens to be slow with, and its end shows when its prefill ended.
-        placed.worth = 1.0 if leg.stage == "decode" else 0.0
+        placed.decodes = leg.stage == "decode"
         placed.tells = request.stream or leg.stage != "decode"
         checked = group.timing.samples >= SAMPLES_TO_TRUST and not cycle.prefill
         # A wait for a slot or for memory ends when answers do, which no timing model can tell.
@@ -118,10 +116,8 @@ class Tracker(Producer[dict[Endpoint, ServerLoad]], LearnsSpeeds, type="speed-pr
         self._learner.sent(placed, estimate, now)
         if request.adapter:
             self._learner.adapter_sent(placed, estimate)
-        if cycle.prefill and leg.stage == "decode":
-            server.host(placed, now)
-        elif estimate.blocked:  # It waits for a slot, and others pass it.
-            placed.worth *= LATE_STREAM_MISSES
+        # It delays nobody if its prompt is computed elsewhere, or while it waits for a slot.
+        if (cycle.prefill and leg.stage == "decode") or estimate.blocked:
             server.host(placed, now)
         else:
             server.add(placed, now, now + speeds.latency)
@@ -130,9 +126,7 @@ class Tracker(Producer[dict[Endpoint, ServerLoad]], LearnsSpeeds, type="speed-pr
         placed: PlacedRequest | None = leg.cycle.data.get(leg)
         if placed is None or leg.first_token_at is None:
             return
-        server, now, request = placed.server, leg.first_token_at, leg.cycle.request
-        if 0 < request.ttft_target < now - request.arrived_at:
-            placed.worth = LATE_STREAM_MISSES
+        server, now = placed.server, leg.first_token_at
         if placed in server.pending:
             server.started(placed, now)
             self._learner.prefilled(placed, now)
@@ -182,7 +176,7 @@ class Tracker(Producer[dict[Endpoint, ServerLoad]], LearnsSpeeds, type="speed-pr
         placed.leg, placed.server, placed.prompt, placed.new = leg, server, prompt, new
         placed.positions = new * (prompt - new / 2)
         placed.lengths = server.group.traffic.lengths(prompt)
-        placed.worth, placed.tells, placed.totals = 1.0, leg.cycle.request.stream, None
+        placed.decodes, placed.tells, placed.totals = True, leg.cycle.request.stream, None
         placed.harm = 0.0
         leg.cycle.data[leg] = placed
         server.add(placed, now, now + server.group.timing.speeds.latency)
