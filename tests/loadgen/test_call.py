@@ -12,6 +12,7 @@ from warmroute.loadgen.call import TOO_LONG, Call
 from warmroute.loadgen.request_spec import RequestSpec
 from warmroute.loadgen.tokens import Counter
 from warmroute.report.results import Row
+from warmroute.wire import apis, keep_alives
 
 STREAM = SimpleNamespace(status=200, headers=[(b"content-type", b"text/event-stream")])
 DONE = b"data: [DONE]\n\n"
@@ -39,6 +40,7 @@ def heard(pieces, reply=STREAM, prompt_tokens=9, context=0):
 
 
 TEXT, EMPTY, ROLE, END = event("x"), event(""), event("", role="assistant"), event("", "length")
+OPENCODE_KEEP_ALIVE = keep_alives.for_client(apis.CHAT, {b"user-agent": b"opencode/1"})
 STREAMS = {
     "the last 16 of 20 are empty": ([TEXT] * 4 + [EMPTY] * 15 + [END, usage(20)], range(20)),
     "the end has an event of its own": ([TEXT, EMPTY, END, usage(2)], [0, 1]),
@@ -46,6 +48,10 @@ STREAMS = {
     "the first token is empty": ([ROLE, EMPTY, TEXT, END, usage(2)], [1, 2]),
     "all are empty": ([EMPTY, EMPTY, END, usage(3)], [0, 1, 2]),
     "keep-alives": ([EMPTY, b": ping\n\n", EMPTY, TEXT, TEXT, END, usage(2)], [3, 4]),
+    "a router's keep-alives, as many as the tokens that shared events": (
+        [keep_alives.COMMENT, OPENCODE_KEEP_ALIVE, ROLE, TEXT, event("x", "length"), usage(3)],
+        [3, 4],
+    ),
     "a keep-alive before batches": ([EMPTY, TEXT, event("x", "length"), usage(9)], [1, 2]),
     "no usage": ([ROLE, EMPTY, TEXT, EMPTY, END], [2, 3]),
 }
