@@ -67,7 +67,9 @@ def deployed(urls, *flags, **options):
 
 
 @contextmanager
-def peer(name, urls, threads=None, policy="cache_aware", flags=(), plain=False):
+def peer(
+    name, urls, threads=None, policy="cache_aware", flags=(), plain=False, installed_in="python"
+):
     """vllm-router or smg with no logging, or nginx. A `plain` nginx only takes turns."""
     port = processes.free_port()
     env = {"HF_HUB_OFFLINE": "1"} | ({"TOKIO_WORKER_THREADS": str(threads)} if threads else {})
@@ -81,7 +83,7 @@ def peer(name, urls, threads=None, policy="cache_aware", flags=(), plain=False):
             command = [PEERS / "nginx/bin/nginx", "-p", folder, "-c", "nginx.conf", "-e", "stderr"]
         else:
             extra = ["launch", "--disable-tokenizer-autoload"] if name == "smg" else []
-            command = [PEERS / "python/bin" / name, *extra, "--worker-urls", *urls]
+            command = [PEERS / installed_in / "bin" / name, *extra, "--worker-urls", *urls]
             command += ["--policy", policy, "--log-level", "error", *flags]
             command += ["--host", "127.0.0.1", "--port", port, "--prometheus-host", "127.0.0.1"]
             command += ["--prometheus-port", processes.free_port()]

@@ -40,7 +40,7 @@ def figures(sessions_path, run, policy):
         servers=[SimulatedServer(setup.spec())] * SERVERS,
         requests=0,
         seed=run.seed,
-        agents=_CountedAgents(_sessions(sessions_path, is_held_out, setup.pause_seconds)),
+        agents=_CountedAgents(replayed_sessions(sessions_path, is_held_out, setup.pause_seconds)),
         seconds=run.seconds,
         sends_ids=policy.sends_ids,
         chats_per_second=run.chats_per_second,
@@ -91,7 +91,7 @@ class _Experiment(AgentExperiment):
 
 
 @cache
-def _sessions(path, is_held_out, pause_seconds):
+def replayed_sessions(path, is_held_out, pause_seconds):
     development = DEVELOPMENT_SESSIONS.read_text().split()
     chosen = [
         each for each in _read(path).sessions if (each.name not in development) == is_held_out

@@ -17,7 +17,7 @@ ADMITTING = (ThunderAgent.type, ProgressTtl.type)
 DECODING_REQUESTS = 4
 
 # The best of seven settings of the real vllm-router over HTTP.
-_PROGRESS_TTL = {
+PROGRESS_TTL = {
     "bindingStrategy": "least_program_count",
     "highWatermarkRatio": 0.9,
     "lowWatermarkRatio": 0.7,
@@ -38,10 +38,10 @@ SETTINGS = {
         {"actingTokenDecay": True},
     ],
     ProgressTtl.type: [
-        _PROGRESS_TTL,
-        _PROGRESS_TTL | _DEAR_MISSES,
-        _PROGRESS_TTL | _DEAR_MISSES | _NEARLY_FULL,
-        _PROGRESS_TTL | _DEAR_MISSES | _NEARLY_FULL | _BALANCED,
+        PROGRESS_TTL,
+        PROGRESS_TTL | _DEAR_MISSES,
+        PROGRESS_TTL | _DEAR_MISSES | _NEARLY_FULL,
+        PROGRESS_TTL | _DEAR_MISSES | _NEARLY_FULL | _BALANCED,
         {"bindingStrategy": "least_program_count"},
     ],
 }
@@ -64,7 +64,7 @@ def preset(name):
 
 def rival(name, settings, spec):
     if name == ProgressTtl.type:
-        settings = settings | {"costs": _true_costs(spec)}
+        settings = settings | {"costs": true_costs(spec)}
     config = {
         "apiVersion": "llm-d.ai/v1alpha1",
         "kind": "EndpointPickerConfig",
@@ -73,7 +73,7 @@ def rival(name, settings, spec):
     return Policy(name, yaml.safe_dump(config))
 
 
-def _true_costs(spec):
+def true_costs(spec):
     full_step = spec.step_seconds + spec.bend_seconds(spec.batch_tokens)
     each_token = (full_step + spec.prefill_chunk_seconds) / spec.batch_tokens
     return {
