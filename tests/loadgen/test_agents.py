@@ -4,8 +4,6 @@ from itertools import pairwise
 
 import pytest
 from click.testing import CliRunner
-from warmroute.workload.agents import FIRST_OWN_RUN, RETRIES
-from warmroute.workload.generated_agents import coding_agents
 
 from tests.session_files import write_sessions
 from warmroute.cli import main
@@ -14,6 +12,8 @@ from warmroute.loadgen import agent_worker
 from warmroute.loadgen.transcript import Transcript
 from warmroute.report import turns
 from warmroute.report.results import Results, Row
+from warmroute.workload.agents import FIRST_OWN_RUN, RETRIES
+from warmroute.workload.generated_agents import coding_agents
 from warmroute.workload.item import Item
 from warmroute.workload.words import Writer
 

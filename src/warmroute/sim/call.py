@@ -158,7 +158,8 @@ class Call:
                 self.fail(leg, _SEEN_AS[fault.kind])
             return
         del world.jobs[leg]
-        usage = Usage(job.prompt_tokens, job.output_tokens, self.record.cached_tokens)
+        cached = self.record.cached_tokens if world.clients.cached_tokens else None
+        usage = Usage(job.prompt_tokens, job.output_tokens, cached)
         if leg.stage != "decode":
             self.flight.helped(leg, Outcome.DONE, world.now, usage)
             return

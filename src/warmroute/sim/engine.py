@@ -17,6 +17,7 @@ from typing import Generic, TypeVar
 
 from warmroute.core import Metrics
 from warmroute.sim.adapter_memory import AdapterMemory
+from warmroute.sim.host_cache import HostCache
 from warmroute.sim.kv_cache import KvCache
 from warmroute.sim.spec import EngineSpec
 
@@ -53,6 +54,7 @@ class Engine(Generic[T]):
     def __init__(self, spec: EngineSpec, rng: Random) -> None:
         self.spec = spec
         self.cache = KvCache(spec.cache_tokens, spec.block_tokens)
+        self.host_cache = HostCache(spec) if spec.host_cache_tokens else None
         self.ends_at = math.inf
         self.gain_seen = self.waiting = 0
         self.preemptions = self.prompt_tokens = self.cached_tokens = 0
@@ -62,6 +64,8 @@ class Engine(Generic[T]):
         # A queue for each adapter, so that those without a slot are passed over at no cost.
         self._queues: dict[str, deque[Job[T]]] = {}
         self._prefilling: list[Job[T]] = []
+        # Jobs that hold their memory and wait for the CPU tier, with when each will be ready.
+        self._restoring: dict[Job[T], float] = {}
         self._finishes: list[tuple[int, int, Job[T]]] = []
         self._aborted: list[Job[T]] = []
         self._active: dict[str, int] = {}
@@ -162,7 +166,7 @@ class Engine(Generic[T]):
             gauges = self._gauges(self._left_waiting)
         else:
             gauges = self._last_gauges
-        return Metrics(
+        metrics = Metrics(
             *gauges,
             adapters,
             adapters,
@@ -172,9 +176,15 @@ class Engine(Generic[T]):
             "vllm",
             generated_tokens=self.generated_tokens,
         )
+        if self.host_cache and spec.lists_host_cache:
+            metrics.host_cache_tokens = spec.host_cache_tokens
+            metrics.restored_tokens = self.host_cache.restored_tokens
+            metrics.restore_seconds = self.host_cache.restore_seconds
+        return metrics
 
     def _gauges(self, waiting: int) -> tuple[int, int, float]:
-        return waiting, len(self.running), 1.0 - self.cache.room / self.spec.cache_tokens
+        restoring, usage = len(self._restoring), 1.0 - self.cache.room / self.spec.cache_tokens
+        return waiting + restoring, len(self.running) - restoring, usage
 
     def _plan_again(self, now: float) -> None:
         if self._count:
@@ -189,11 +199,15 @@ class Engine(Generic[T]):
             name, on_start = self._registrations.pop(0)
             self._stall += self.adapters.register(name, self._active)
             on_start(self._stall / spec.speed)
+        while self._restoring and self._next_restored_at() <= now:
+            job = next(iter(self._restoring))
+            del self._restoring[job]
+            self._prefilling.append(job)
         preempted = False
         while self.cache.room < self._decoding * self._stride + len(self._prefilling):
             self._preempt(next(reversed(self.running)))
             preempted = True
-        prefill, step_tokens = self._plan_prefill(admit=not preempted)
+        prefill, step_tokens = self._plan_prefill(now, admit=not preempted)
         self._left_waiting = self.waiting
         if self._chunks or self._stall:
             self._count = 1
@@ -202,7 +216,7 @@ class Engine(Generic[T]):
             until_finish = math.ceil(self._next_finish() / spec.tokens_per_step) - self._steps
             self._count = min(max(until_finish, 1), until_full)
         else:
-            self._count, self.ends_at = 0, math.inf
+            self._count, self.ends_at = 0, self._next_restored_at()
             return
         scale = 1.0 / spec.speed
         if spec.noise:  # Over a run, the steps' noise averages out.
@@ -219,14 +233,21 @@ class Engine(Generic[T]):
         self._first, self._growth = (seconds + self._stall) * scale, growth * scale
         self._started_at = now
         self.ends_at = self._step_end(self._count)
+        if self._restoring and self._next_restored_at() < self.ends_at:
+            self._end_run_after_this_step(self._next_restored_at())
 
-    def _plan_prefill(self, admit: bool) -> tuple[float, int]:
+    def _next_restored_at(self) -> float:
+        return next(iter(self._restoring.values()), math.inf)
+
+    def _plan_prefill(self, now: float, admit: bool) -> tuple[float, int]:
         """The seconds that it adds to the step, and all of the step's tokens."""
         self._chunks = []
         seconds, budget = 0.0, self.spec.batch_tokens - self._decoding * self._width
         while budget > 0:
             index = len(self._chunks)
-            if index == len(self._prefilling) and not (admit and self.waiting and self._admit()):
+            if index == len(self._prefilling):
+                if admit and self.waiting and self._admit(now):
+                    continue
                 break
             job = self._prefilling[index]
             tokens = min(budget, job.prompt_tokens + job.made - job.computed)
@@ -235,7 +256,7 @@ class Engine(Generic[T]):
             budget -= tokens
         return seconds, self.spec.batch_tokens - budget
 
-    def _admit(self) -> bool:
+    def _admit(self, now: float) -> bool:
         """Start the oldest waiting job whose adapter has a slot, if there is room for it."""
         spec, queues = self.spec, self._queues
         full = len(self._active) >= spec.adapter_slots
@@ -251,7 +272,10 @@ class Engine(Generic[T]):
         self._dequeue(job)
         # The last token is always computed, to get the first of the output.
         most = (job.prompt_tokens + job.made - 1) // spec.block_tokens
-        job.computed = min(self.cache.leading(job.blocks), most) * spec.block_tokens
+        on_gpu = found = min(self.cache.leading(job.blocks), most)
+        if self.host_cache and not job.prefilled:
+            found = min(self.host_cache.match_end(job.blocks, on_gpu), most)
+        job.computed = found * spec.block_tokens
         if not job.made:
             job.cached_tokens = job.computed
             self.prompt_tokens += job.prompt_tokens
@@ -260,7 +284,11 @@ class Engine(Generic[T]):
                 job.computed = job.prompt_tokens - 1
         self.cache.take(job.blocks, private)
         self.running[job] = None
-        self._prefilling.append(job)
+        if self.host_cache and found > on_gpu:
+            tokens = (found - on_gpu) * spec.block_tokens
+            self._restoring[job] = self.host_cache.restore(tokens, now)
+        else:
+            self._prefilling.append(job)
         if job.adapter:
             self._use_adapter(job.adapter)
         return True
@@ -271,6 +299,8 @@ class Engine(Generic[T]):
 
     def _start_decoding(self, job: Job[T]) -> None:
         self._prefilling.remove(job)
+        if self.host_cache:
+            self.host_cache.store(job.blocks)
         job.made += 1
         self._generated += 1
         job.origin = self._gain - job.made
@@ -281,7 +311,9 @@ class Engine(Generic[T]):
 
     def _remove(self, job: Job[T], answered: bool = False) -> None:
         del self.running[job]
-        if job.origin is None:
+        if job in self._restoring:
+            del self._restoring[job]
+        elif job.origin is None:
             self._prefilling.remove(job)
         else:
             job.made, job.origin = self._gain - job.origin, None
@@ -295,6 +327,8 @@ class Engine(Generic[T]):
             # The last token was never fed back, so it has no KV.
             self.cache.keep(job.blocks, job.answer_blocks[: (self._private(job) - 1) // size])
         self.cache.release(job.blocks, private, job.computed // size)
+        if self.host_cache:
+            self.host_cache.store(job.blocks[: job.computed // size])
         if name := job.adapter:
             self._active[name] -= 1
             if not self._active[name]:

@@ -184,6 +184,8 @@ class Simulation(World):
         if self.precise:
             spec, report = engine.spec, partial(self._report, endpoint)
             engine.cache = ReportingCache(spec.cache_tokens, spec.block_tokens, report)
+            if engine.host_cache:
+                engine.host_cache.report = report
         if self._scrape_seconds < math.inf:
             self._scrape(endpoint)
 
@@ -246,6 +248,8 @@ class Simulation(World):
     def _end_fault(self, endpoint: Endpoint) -> None:
         if self.faults.pop(endpoint).kind is Kind.DEATH:
             self.engines[endpoint].cache.clear_unused()
+            if host_cache := self.engines[endpoint].host_cache:
+                host_cache.clear()
         for leg in [leg for leg in self.parked if leg.endpoint is endpoint]:
             del self.parked[leg]
             self.submit(leg)

@@ -52,6 +52,12 @@ class EngineSpec:
     host_adapters: int = 0
     # From disk into host memory, on top of `adapter_load_seconds`. Assumed: 100 MB at 500 MB/s.
     adapter_read_seconds: float = 0.2
+    # The CPU tier, which holds copies of the GPU's blocks. 0 is none.
+    host_cache_tokens: int = 0
+    # From that tier to the GPU. llm-d measured this under agents' load, on two H100s.
+    restore_bytes_per_second: float = 21e9
+    # Whether the server's metrics show the tier.
+    lists_host_cache: bool = True
 
     @property
     def draft_tokens(self) -> int:

@@ -33,6 +33,8 @@ class Clients:
     timeout: float = math.inf
     # They ask for usage at the end of a stream. A whole reply always has it.
     usage: bool = True
+    # Usage has `cached_tokens`. vLLM gives them only with --enable-prompt-tokens-details.
+    cached_tokens: bool = True
     # A chat's next turn is not sent before the answer to the last has ended.
     wait_for_answers: bool = False
     # They give each answer's true length as `max_tokens`, as load generators do.

@@ -46,6 +46,11 @@ class Metrics:
     cache_discarded: bool = False
     # Whether its prefix cache is switched on.
     caches_prefixes: bool | None = None
+    # The size of its CPU tier; 0 unless it lists one. The tier holds copies of the GPU's blocks.
+    host_cache_tokens: int = 0
+    # Counters of what came back from that tier, and of how long the copying took.
+    restored_tokens: float | None = None
+    restore_seconds: float | None = None
 
     def shows_work_since(self, old: Metrics) -> bool:
         """A long prefill moves no counter, but it fills the KV cache."""
@@ -67,6 +72,9 @@ class Metrics:
             asleep=self.asleep,
             cache_discarded=self.cache_discarded,
             caches_prefixes=self.caches_prefixes,
+            host_cache_tokens=self.host_cache_tokens,
+            restored_tokens=self.restored_tokens,
+            restore_seconds=self.restore_seconds,
         )
 
 

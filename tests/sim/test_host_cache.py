@@ -1,0 +1,70 @@
+from random import Random
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tests.sim.test_engine import engine, job, run
+from warmroute.sim.engine import Engine
+from warmroute.sim.spec import EngineSpec
+
+PROMPT = 20 * 512 + 100
+RESTORE_SECONDS = 20 * 512 * (128 << 10) / 21e9
+
+
+def comes_back(others, **spec):
+    """The engine and the second turn, after that many other prompts of the same size."""
+    server, again = engine(cache_tokens=21 * 512, **spec), job("again", PROMPT, prefix="a")
+    between = [(10 + at, job(f"other {at}", PROMPT)) for at in range(others)]
+    first, _ = run(server, [(0, job("a", PROMPT)), *between, (100, again)])
+    return server, again, first["again"] - 100
+
+
+def test_an_evicted_prompt_is_restored_and_counts_as_cached():
+    server, again, ttft = comes_back(2, host_cache_tokens=60 * 512)
+    assert again.cached_tokens == 20 * 512
+    rest = 6.5e-3 + server.spec.prefill_seconds(20 * 512, 100)
+    assert ttft == pytest.approx(RESTORE_SECONDS + rest)
+
+
+def test_the_tier_duplicates_the_gpu_so_capacities_do_not_add():
+    assert comes_back(2, host_cache_tokens=40 * 512)[1].cached_tokens == 0
+
+
+def test_the_tier_evicts_tails_first():
+    assert comes_back(2, host_cache_tokens=45 * 512)[1].cached_tokens == 5 * 512
+
+
+def test_metrics_show_the_tier_only_if_it_is_listed():
+    listed = comes_back(2, host_cache_tokens=60 * 512)[0].metrics()
+    assert (listed.host_cache_tokens, listed.restored_tokens) == (60 * 512, 20 * 512)
+    assert listed.restore_seconds == pytest.approx(RESTORE_SECONDS)
+    unlisted = comes_back(2, host_cache_tokens=60 * 512, lists_host_cache=False)[0].metrics()
+    assert (unlisted.host_cache_tokens, unlisted.restored_tokens) == (0, None)
+
+
+def test_a_restore_does_not_stall_the_streams_beside_it():
+    def times(bytes_per_second):
+        server = engine(host_cache_tokens=1 << 20, restore_bytes_per_second=bytes_per_second)
+        again = job("again", PROMPT, prefix="a")
+        server.host_cache.store(again.blocks)
+        return run(server, [(0, job("stream", 100, 1000)), (1, again)])
+
+    (fast_first, fast_last), (slow_first, slow_last) = times(21e9), times(1e9)
+    assert slow_first["again"] - fast_first["again"] == pytest.approx(20 * RESTORE_SECONDS, 0.01)
+    assert slow_last["stream"] == pytest.approx(fast_last["stream"])
+
+
+@given(st.integers(0, 1 << 32))
+def test_with_aborts_and_preemptions_every_job_ends_and_memory_is_freed(seed):
+    rng = Random(seed)
+    spec = EngineSpec(cache_tokens=8192, host_cache_tokens=20_000, restore_bytes_per_second=1e9)
+    server = Engine(spec, rng)
+    jobs = [
+        job(n, rng.randint(1, 4000), rng.randint(1, 900), prefix=rng.randint(1, 6))
+        for n in range(16)
+    ]
+    arrivals = [(rng.uniform(0, 8), each) for each in jobs]
+    aborts = [(at + rng.uniform(0, 3), each) for at, each in arrivals[:4]]
+    assert set(run(server, arrivals, aborts)[1]) >= set(range(4, 16))
+    assert (server.cache.room, server.metrics().waiting, len(server.running)) == (8192, 0, 0)
