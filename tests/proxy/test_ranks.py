@@ -79,4 +79,4 @@ async def test_a_server_keeps_its_state_until_its_ranks_change(lab):
 def test_a_rank_s_series_are_told_from_those_of_a_longer_number(engine, label):
     name = {"vllm": "vllm:num_requests_running", "sglang": "sglang:num_running_reqs"}[engine]
     page = "".join(f'{name}{{a="b",{label}="{rank}"}} {rank}\n' for rank in (1, 11, 2))
-    assert engine_metrics.read(engine_metrics.of_rank(page.encode(), 1)).running == 1
+    assert engine_metrics.Page(page.encode()).of_rank(1).running == 1

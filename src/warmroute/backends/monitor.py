@@ -285,7 +285,7 @@ class Monitor:
             self._errors.polls[ReadErrors.METRICS] += 1
             never_worked = server.healthy and not engine
             return MISSING_PAGE_SECONDS if never_worked else IDLE_SCRAPE_SECONDS
-        found = {e: engine_metrics.read(_part_of(page, e), engine) for e in server.endpoints}
+        found = _figures(engine_metrics.Page(page, engine), server)
         first = found[self._first]
         if not first.engine:
             self._errors.extracts[ReadErrors.METRICS] += 1
@@ -350,10 +350,10 @@ class Monitor:
         self._said[topic] = trouble
 
 
-def _part_of(page: bytes, endpoint: Endpoint) -> bytes:
-    if endpoint.rank is None or len(endpoint.server.endpoints) == 1:
-        return page
-    return engine_metrics.of_rank(page, endpoint.rank)
+def _figures(page: engine_metrics.Page, server: Server) -> dict[Endpoint, Metrics]:
+    if len(server.endpoints) == 1:
+        return {server.endpoints[0]: page.whole()}
+    return {endpoint: page.of_rank(endpoint.rank or 0) for endpoint in server.endpoints}
 
 
 def _moved(old: Metrics, new: Metrics) -> bool:

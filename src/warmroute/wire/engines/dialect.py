@@ -119,6 +119,11 @@ class Dialect:
     running_usage_alone: bool = False
     # The routes on which a request's `cache_salt` reaches its prefix cache.
     salted_routes: frozenset[str] = frozenset()
+    # The routes on which a data-parallel rank is chosen by header, and by `routed_dp_rank`.
+    rank_header_routes: frozenset[str] = frozenset()
+    rank_field_routes: frozenset[str] = frozenset()
+    # Whether its page may lack some of its ranks, so that their number has to be asked for.
+    may_hide_ranks: bool = False
     # Whether its API key closes all its inference routes, and not only those under /v1.
     guards_every_route: bool = False
     # None if it cannot load adapters while it runs.

@@ -13,6 +13,21 @@ INFO_PATHS = (b"/server_info", b"/get_server_info")
 _SALTED_ROUTES = """
     /v1/completions /v1/chat/completions /v1/responses /v1/messages /generate /vertex_generate
 """
+_RANK_ROUTES = "/v1/completions /v1/chat/completions /v1/responses /v1/messages /invocations"
+
+
+class _Widths(msgspec.Struct):
+    dp_size: int
+    # Older versions count the groups of data-parallel attention in `dp_size`.
+    attn_dp_size: int | None = None
+
+
+def read_rank_count(info: bytes) -> int | None:
+    try:
+        widths = msgspec.json.decode(info, type=_Widths)
+    except (ValueError, RecursionError):
+        return None
+    return widths.dp_size * (widths.attn_dp_size or 1)
 
 
 def read_bootstrap_port(info: bytes) -> int | None:
@@ -72,6 +87,10 @@ SGLANG = Dialect(
     health_seconds=25.0,
     running_usage_alone=True,
     salted_routes=frozenset(_SALTED_ROUTES.split()),
+    rank_header_routes=frozenset(_RANK_ROUTES.split()),
+    rank_field_routes=frozenset({"/generate"}),
+    # On several nodes, each has the metrics of its own ranks only.
+    may_hide_ranks=True,
     guards_every_route=True,
     adapters=AdapterRoutes(
         load=b"/load_lora_adapter",

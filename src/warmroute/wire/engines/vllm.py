@@ -11,6 +11,11 @@ _SALTED_ROUTES = """
     /inference/v1/generate /v1/embeddings /pooling /classify /rerank /v1/rerank /v2/rerank
     /score /v1/score /generative_scoring /v1/systemone
 """
+# /v1/responses and the pooling routes ignore the header.
+_RANK_ROUTES = """
+    /v1/completions /v1/chat/completions /v1/chat/completions/batch /v1/messages /cohere/v2/chat
+    /inference/v1/generate
+"""
 
 
 def _names(prefix: bytes) -> MetricNames:
@@ -73,6 +78,7 @@ VLLM = Dialect(
     pause_routes=((b"/is_sleeping", "is_sleeping"), (b"/is_paused", "is_paused")),
     continues_streams=True,
     salted_routes=frozenset(_SALTED_ROUTES.split()),
+    rank_header_routes=frozenset(_RANK_ROUTES.split()),
     adapters=AdapterRoutes(
         load=b"/v1/load_lora_adapter",
         unload=b"/v1/unload_lora_adapter",
