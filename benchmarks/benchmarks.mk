@@ -11,6 +11,8 @@ TIMINGS ?= ../shared/data/timings
 DATA ?= ../shared/data
 # Conditions of bench-robustness or bench-agents, or rules of bench-ablation. Empty is all.
 ONLY ?=
+# Seeds of bench-robustness. Empty is its three held-out seeds.
+SEEDS ?=
 # A commit whose router bench-overhead measures too, in the same run.
 AGAINST ?=
 PARTS ?= adapters orders
@@ -39,6 +41,7 @@ bench-replay: .venv/dev
 # Results are kept by commit, so that a run that was stopped goes on where it was.
 bench-robustness: .venv/dev
 	$(BIN)/python -m benchmarks.robustness $(DATA) ours report $(if $(ONLY),--only $(ONLY)) \
+		$(if $(SEEDS),--seeds $(SEEDS)) \
 		--results build/robustness-$(shell git describe --always --dirty).jsonl
 
 .PHONY: bench-ablation bench-shortcuts

@@ -16,11 +16,8 @@ HARM_WORTH_A_WAIT_MISSES = 0.03
 # A request that is held for harm leaves when its TTFT would be this share of its target. Holding it
 # to 0.8 puts no more requests on target, and makes the P99 TTFT over a third longer.
 LEAVE_BY_SHARE = 0.5
-# A late request gives way until its TTFT would be this many targets. Going on to 2.4 puts hardly
-# more requests on target, and makes the P99 TTFT a sixth longer.
-GIVE_WAY_UNTIL_TARGETS = 1.5
-# It stops sooner if its prefill would end within this share of a target from now, so that those
-# behind it are still on time.
+# A late request stops giving way once its prefill would end within this many TTFT targets, since
+# those behind it can then be on time.
 HARMLESS_BACKLOG_TARGETS = 0.8
 # It also stops once the wait is this many TTFT targets, so that no server runs out of work before
 # it is decided again.
@@ -68,7 +65,7 @@ def give_way(cycle: Cycle, costs: Costs, best: Estimate) -> None:
     backlog = min(
         best.ttft - HARMLESS_BACKLOG_TARGETS * target, best.wait - SHORT_BACKLOG_TARGETS * target
     )
-    patience = min(costs.weights.longest_hold, GIVE_WAY_UNTIL_TARGETS) * target - ttft
+    patience = costs.weights.longest_hold * target - ttft
     if min(backlog, patience) > SHORTEST_HOLD_TARGETS * target:
         cycle.hold = Hold(now + min(patience, LOOK_AGAIN_TARGETS * target))
 
