@@ -10,6 +10,8 @@ class KvState:
     """The last scrape, and what has been reserved since. Memory of unknown size is never full."""
 
     def __init__(self) -> None:
+        # What it keeps cached in all its tiers, if that is known to be more than `capacity_tokens`.
+        self.tiered_tokens = 0
         self.scraped(0, None)
 
     def scraped(self, capacity_tokens: int, usage: float | None) -> None:

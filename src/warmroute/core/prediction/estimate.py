@@ -1,10 +1,12 @@
 """What would happen to a request on a server, in seconds. Nothing here says what is better."""
 
+from collections import Counter
+from collections.abc import Mapping
 from itertools import islice
 
 import msgspec
 
-from warmroute.core.api.cache_match import CacheMatch
+from warmroute.core.api.cache_match import ESTIMATED, CacheMatch
 from warmroute.core.api.records import Endpoint
 from warmroute.core.prediction.adapter_slots import Placement
 from warmroute.core.prediction.load import ModelGroup, ServerLoad
@@ -16,6 +18,7 @@ LASTING_SLOT_REQUESTS = 3
 # An adapter with this many requests running on one server is popular: it may spread by load alone,
 # since many will share the read. Any engine batches fewer with ease.
 POPULAR_ADAPTER_REQUESTS = 8
+_NO_RESTORES: Mapping[Endpoint, float] = {}
 
 
 class Estimate(msgspec.Struct, gc=False):
@@ -24,7 +27,7 @@ class Estimate(msgspec.Struct, gc=False):
     prefiller: ServerLoad
     decoder: ServerLoad
     ttft: float
-    # For earlier prefills, or for KV memory.
+    # For earlier prefills or for KV memory, and for a restore from a slower tier.
     wait: float
     # The engine's time for the prompt and for any adapter load, which other streams lose.
     prefill: float
@@ -44,7 +47,7 @@ class Estimate(msgspec.Struct, gc=False):
 class Estimator:
     """For one request."""
 
-    __slots__ = ("adapter", "group", "match", "placements", "prompt")
+    __slots__ = ("adapter", "group", "match", "placements", "prompt", "restores")
 
     def __init__(
         self,
@@ -56,6 +59,20 @@ class Estimator:
     ) -> None:
         self.group, self.prompt, self.match = group, prompt, match
         self.adapter, self.placements = adapter, placements
+        # Seconds to bring matched tokens back from a slower tier. Other streams go on meanwhile.
+        self.restores: Mapping[Endpoint, float] = _NO_RESTORES
+        if match.tiers:
+            self._cost_tiers(match, match.tiers)
+
+    def _cost_tiers(self, match: CacheMatch, tiers: Mapping[str, Mapping[Endpoint, int]]) -> None:
+        """A match in a slower tier saves the whole prefill, and costs its restore."""
+        slow: Counter[Endpoint] = Counter()
+        for tier in tiers.keys() - {"gpu", ESTIMATED}:
+            slow.update(tiers[tier])
+        if slow:
+            time, speeds = self.group.sessions.tiers.restore_time, self.group.timing.speeds
+            self.restores = {endpoint: time(speeds, tokens) for endpoint, tokens in slow.items()}
+            self.match = match._replace(blocks=match.held_blocks)
 
     def new_tokens(self, blocks: int) -> int:
         """What is left to prefill on a server that has this many of the prompt's blocks."""
@@ -76,6 +93,8 @@ class Estimator:
         wait = server.wait(now + speeds.latency, now) if server.pending else 0.0
         if prompt > server.kv.free_tokens:
             wait = max(wait, server.memory_wait(prompt))
+        if self.restores:
+            wait += self.restores.get(server.endpoint, 0.0)
         batches = new * timing.steps_per_prefill_token
         ttft = speeds.latency + wait + prefill + step * (STEPS_TO_FIRST_TOKEN + batches)
         return Estimate(server, server, ttft, wait, prefill, batches, step, new, loads, blocked)

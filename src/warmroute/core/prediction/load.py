@@ -124,11 +124,21 @@ class ServerLoad:
         self._counter: float | None = None
 
     @property
+    def gpu_tokens(self) -> float:
+        """Its KV memory in estimated tokens. If that is unknown, nobody is paused for its sake."""
+        listed = self.endpoint.metrics.cache_tokens
+        return self.group.sessions.capacity(listed or UNKNOWN_CACHE_TOKENS)
+
+    @property
+    def tier_depth(self) -> float:
+        """How many times that it keeps. A CPU tier repeats the GPU's blocks, so they do not add."""
+        metrics = self.endpoint.metrics
+        listed = metrics.host_cache_tokens / metrics.cache_tokens if metrics.cache_tokens else 0.0
+        return max(listed, 1.0) if listed else self.group.sessions.tiers.depth
+
+    @property
     def session_capacity(self) -> float:
-        """In estimated tokens. Without a known size, nobody is paused for its sake."""
-        return self.group.sessions.capacity(
-            self.endpoint.metrics.cache_tokens or UNKNOWN_CACHE_TOKENS
-        )
+        return self.gpu_tokens * self.tier_depth
 
     def add(self, placed: PlacedRequest, now: float, reaches_engine_at: float) -> None:
         self._advance(now)

@@ -7,15 +7,18 @@ but not for whom, nor since when it has been idle.
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import Counter, OrderedDict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from math import inf
 
 from warmroute.core.api.hold import Hold
 from warmroute.core.prediction.pauses import Spell
 
 # A session still counts as warm if it has lost no more than this share of its own tokens. Searched.
 WARM_LOSS_SHARE = 0.2
+# Evicted contexts that each server remembers, in case it turns out to have kept them in some tier.
+MOST_EVICTED = 512
 
 
 @dataclass(slots=True, eq=False)
@@ -87,7 +90,12 @@ class SessionCache:
     # Computed for short requests, and not yet counted in `idle`.
     short_tokens: float = 0.0
     # Next to be evicted first.
-    idle: dict[Context, None] = field(default_factory=dict)
+    idle: OrderedDict[Context, None] = field(default_factory=OrderedDict)
+    # The latest turn to give a first token: when it was sent, and when that came.
+    last_prefill: tuple[float, float] = (0.0, 0.0)
+    # How many tokens each lost, the latest last.
+    _evicted: OrderedDict[Context, float] = field(default_factory=OrderedDict)
+    _capacity: float = inf
     _idle_tokens: float = 0.0
     # For each family of prompts: how many contexts share how many tokens.
     _families: dict[int, Counter[int]] = field(default_factory=dict)
@@ -111,11 +119,25 @@ class SessionCache:
         own = context.tokens if context and context.cache is self else 0.0
         return min(self.shared(session.family), session.shared_tokens) + own
 
+    def tokens_ahead(self, context: Context) -> float:
+        """Those that would be evicted after an idle context. Infinite if it is forgotten."""
+        ahead = self.tokens - self._idle_tokens
+        for each in reversed(self.idle):
+            if each is context:
+                return ahead
+            ahead += each.tokens
+        for each, tokens in reversed(self._evicted.items()):
+            if each is context:
+                return ahead
+            ahead += tokens
+        return inf
+
     def start(self, session: Session, capacity: float) -> Context:
         """A turn of `session.tokens` has been sent here."""
         if old := session.context:
             old.session = None
-            if old.cache is self and old in self.idle:
+            self._evicted.pop(old, None)
+            if old in self.idle:
                 self._remove(old)
         context = Context(self, session, session.own_tokens, session.family, session.shared_tokens)
         session.context = context
@@ -137,8 +159,14 @@ class SessionCache:
         self.idle[context] = None
 
     def evict(self, capacity: float) -> None:
+        if capacity > self._capacity:
+            self._take_back(min(capacity - self._capacity, capacity - self.tokens))
+        self._capacity = capacity
         while self.idle and (excess := self.tokens - capacity) >= 1:
             oldest = next(iter(self.idle))
+            self._evicted[oldest] = self._evicted.get(oldest, 0.0) + min(excess, oldest.tokens)
+            if len(self._evicted) > MOST_EVICTED:
+                self._evicted.popitem(last=False)
             if excess >= oldest.tokens:
                 self._remove(oldest)
             else:
@@ -155,6 +183,21 @@ class SessionCache:
             if context.session is not spared:
                 yield context, min(context.tokens, tokens)
                 tokens -= context.tokens
+
+    def _take_back(self, room: float) -> None:
+        """The cache is larger than was thought, so the latest to be evicted are still there."""
+        while self._evicted and room >= 1:
+            context, lost = self._evicted.popitem()
+            if context not in self.idle:
+                self.idle[context] = None
+                self.idle.move_to_end(context, last=False)
+                self._count_family(context, 1)
+            back = min(lost, room)
+            context.tokens += back
+            self._idle_tokens += back
+            room -= back
+            if back < lost:
+                self._evicted[context] = lost - back
 
     def _count_short_requests(self, now: float) -> None:
         if tokens := self.short_tokens:

@@ -4,6 +4,7 @@ from collections import deque
 from math import sqrt
 
 from warmroute.core.prediction.pauses import Pauses
+from warmroute.core.prediction.tiers import Tiers
 from warmroute.core.prediction.timing import Speeds
 from warmroute.core.prediction.traffic import TRAFFIC_MEMORY_REQUESTS, Recent
 
@@ -35,7 +36,7 @@ class OtherRequests:
 
 class SessionTraffic:
     def __init__(self) -> None:
-        self.pauses = Pauses()
+        self.pauses, self.tiers = Pauses(), Tiers()
         # Of recent turns: the prompt, the part of it that is new, and the answer.
         self.prompts, self.growth, self.answers = Recent(), Recent(), Recent()
         # The lengths of the prefixes that several sessions began with, such as system prompts.

@@ -156,7 +156,7 @@ class Costs:
             self.filling,
         )
         timing, prompt, blocks = estimator.group.timing, estimator.prompt, estimator.match.blocks
-        speeds, adapter = timing.speeds, estimator.adapter
+        speeds, adapter, restores = timing.speeds, estimator.adapter, estimator.restores
         per_context, latency = speeds.context_token, speeds.latency
         empty_step, arrives_at = speeds.step + per_context * prompt, now + latency
         # By matched blocks: `miss`, the cost of the prefill's time, and that of a second of step.
@@ -188,5 +188,7 @@ class Costs:
                 price += slot
                 if loads:
                     price += per_delay * estimator.load_seconds(server) * pace.rounded_prefill
+            if restores:
+                price += per_delay * restores.get(endpoint, 0.0)
             found.append(price)
         return found

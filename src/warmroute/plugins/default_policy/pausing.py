@@ -46,7 +46,9 @@ class Pausing:
         cache = session.context.cache if session.context else None
         home = next((each for each in servers if each.sessions is cache), None)
         is_small = turn.prompt_tokens < SMALL_SESSION_SHARE * traffic.prompts.mean
-        if not traffic.worth_keeping or (_is_warm_fork(turn) and not turn.paused):
+        if home and cycle.first and _may_be_offloaded(turn, home):
+            hosts: Sequence[ServerLoad] = [home]
+        elif not traffic.worth_keeping or (_is_warm_fork(turn) and not turn.paused):
             hosts = servers
         elif home and not turn.paused and _is_warm(turn, home) and (session.admitted or is_small):
             hosts = [home]
@@ -125,6 +127,15 @@ def _is_warm(turn: Turn, home: ServerLoad) -> bool:
     session, cache = turn.session, home.sessions
     cache.evict(home.session_capacity)
     return session.tokens - cache.kept(session) <= WARM_LOSS_SHARE * session.own_tokens
+
+
+def _may_be_offloaded(turn: Turn, home: ServerLoad) -> bool:
+    """It seems to have lost its cache, but a tier that the server does not list may have it."""
+    context = turn.session.context
+    if context is None or home.endpoint.metrics.host_cache_tokens or _is_warm(turn, home):
+        return False
+    depth = (home.sessions.tokens_ahead(context) + turn.session.own_tokens) / home.gpu_tokens
+    return home.group.sessions.tiers.may_keep(depth)
 
 
 def _is_warm_fork(turn: Turn) -> bool:

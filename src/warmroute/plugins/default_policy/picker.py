@@ -8,6 +8,7 @@ from warmroute.core import Cycle, Endpoint, Leg, Picker, Wiring
 from warmroute.core.fleet.pools import stages
 from warmroute.core.prediction.estimate import Estimate
 from warmroute.core.prediction.load import ModelGroup, ServerLoad
+from warmroute.core.prediction.tier_probe import restore_seconds
 from warmroute.core.prediction.timing import SCALE_SAMPLES
 from warmroute.plugins.default_policy.cost import Costs
 from warmroute.plugins.default_policy.harm import expected_harm
@@ -108,6 +109,7 @@ class Risk(Picker, type="risk-picker"):
         check, may_skip = group.check, not (scores or filling)
         if turn := request.derived.get(self._sessions):
             anywhere = roles.hosts(cycle)
+            estimator.restores = estimator.restores or restore_seconds(turn.session, anywhere)
             if (hosts := self._pausing.hosts(cycle, turn, estimator, anywhere)) is not anywhere:
                 roles, may_skip = roles.with_hosts(cycle, hosts), False
                 choice.by_session = True

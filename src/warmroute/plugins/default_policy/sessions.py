@@ -3,7 +3,7 @@
 from collections import OrderedDict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Self
+from typing import NamedTuple, Self
 
 from xxhash import xxh3_64_intdigest
 
@@ -14,6 +14,7 @@ from warmroute.core.api.request import MOST_TOKENS, History
 from warmroute.core.prediction.load import ServerLoad
 from warmroute.core.prediction.session_cache import Context, Session
 from warmroute.core.prediction.session_traffic import SessionTraffic
+from warmroute.core.prediction.tier_probe import Probe
 from warmroute.plugins.default_policy.tracker import Tracker
 from warmroute.plugins.prefix.approx import ApproxPrefixCache
 
@@ -43,6 +44,13 @@ class Turn:
     found_by: int
     keys: tuple[int, ...]
     paused: PausedTurn | None = None
+
+
+class _Sent(NamedTuple):
+    server: ServerLoad
+    turn: Turn
+    context: Context
+    probe: Probe | None
 
 
 class Sessions(Producer[Turn | None], type="session-producer"):
@@ -85,6 +93,8 @@ class Sessions(Producer[Turn | None], type="session-producer"):
             return
         server, session = self.tracker.server(leg.endpoint), turn.session
         traffic = server.group.sessions
+        server.sessions.evict(server.session_capacity)
+        probe = Probe.of(server, session, turn.prompt_tokens) if turn.found_by else None
         if turn.found_by:
             traffic.growth.add(max(turn.prompt_tokens - session.tokens, 1))
             before = min(session.prompt_tokens, turn.prompt_tokens)
@@ -103,13 +113,34 @@ class Sessions(Producer[Turn | None], type="session-producer"):
         session.tokens = turn.prompt_tokens + int(traffic.answers.mean)
         self._file_under(session, turn.keys)
         context = server.sessions.start(session, server.session_capacity)
-        leg.cycle.data[self, leg] = server, session, context
+        leg.cycle.data[self, leg] = _Sent(server, turn, context, probe)
+
+    def on_first_token(self, leg: Leg) -> None:
+        sent: _Sent | None = leg.cycle.data.get((self, leg))
+        if sent is None or leg.first_token_at is None or not leg.prefills:
+            return
+        cache, turn, now = sent.server.sessions, sent.turn, leg.first_token_at
+        (sent_at, ended_at), cache.last_prefill = cache.last_prefill, (leg.sent_at, now)
+        # An engine prefills in order of arrival. If a later turn has passed, it cannot be timed.
+        if sent_at > leg.sent_at or (seconds := now - max(leg.sent_at, ended_at)) <= 0:
+            return
+        cached = turn.session.inherited_tokens
+        if sent.probe:
+            sent.probe.seconds = seconds
+        elif not turn.found_by and turn.prompt_tokens > 2 * cached and not leg.remote:
+            tiers = sent.server.group.sessions.tiers
+            tiers.cold_prefill(cached, turn.prompt_tokens - cached, seconds)
 
     def on_finish(self, leg: Leg) -> None:
-        sent: tuple[ServerLoad, Session, Context] | None = leg.cycle.data.pop((self, leg), None)
+        sent: _Sent | None = leg.cycle.data.pop((self, leg), None)
         if sent is None or leg.finished_at is None:
             return
-        (server, session, context), now = sent, leg.finished_at
+        server, session, context, now = (
+            sent.server,
+            sent.turn.session,
+            sent.context,
+            leg.finished_at,
+        )
         traffic, is_latest = server.group.sessions, context is session.context
         if leg.outcome is Outcome.DONE and is_latest:
             session.tokens = session.prompt_tokens + leg.output_tokens
@@ -119,7 +150,10 @@ class Sessions(Producer[Turn | None], type="session-producer"):
                 session.counted_tokens = counted
                 traffic.token_ratios.add(counted / session.prompt_tokens)
             traffic.lacks_ratio = not counted
-            traffic.refresh(server.group.timing.speeds, leg.endpoint.metrics.cache_tokens, now)
+            if sent.probe and leg.prefills:
+                sent.probe.judge(leg)
+            cache_tokens = int(leg.endpoint.metrics.cache_tokens * server.tier_depth)
+            traffic.refresh(server.group.timing.speeds, cache_tokens, now)
         left = session.own_tokens if is_latest else context.tokens
         server.sessions.finish(context, 0 if leg.outcome in _RAN_NOTHING else left, now)
 
@@ -129,6 +163,8 @@ class Sessions(Producer[Turn | None], type="session-producer"):
             self._least_tokens = min(self._least_tokens, least)
         server = self.tracker.server(endpoint)
         server.least_session_tokens = self._least_tokens
+        depth = server.tier_depth
+        endpoint.kv.tiered_tokens = int(cache_tokens * depth) if depth > 1 else 0
         if server.group.sessions.lacks_ratio:
             _learn_token_ratio(server)
 

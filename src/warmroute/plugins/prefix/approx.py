@@ -23,7 +23,8 @@ OLD = 0.8
 # A server's capacity moves by this factor each time, or the larger while far too high. Guesses.
 STEP, LONG_STEP = 1.02, 1.2
 # The least and the most of that correction, where the server reports its cache and where not.
-KNOWN_RANGE, UNKNOWN_RANGE = (0.25, 2.0), (0.001, 4.0)
+# A CPU tier that a server does not list can make it many times larger.
+KNOWN_RANGE, UNKNOWN_RANGE = (0.25, 16.0), (0.001, 4.0)
 # The estimate of a prompt's tokens may be this many times the real count, as for indented code.
 MOST_ESTIMATE_FACTOR = 2
 _RAN_NOTHING = (Outcome.UNSENT, Outcome.REJECTED)
@@ -153,6 +154,9 @@ class ApproxPrefixCache(PrefixSource, type="approx-prefix-cache-producer"):
         """In blocks."""
         blocks = self.params.lru_capacity_per_server
         if self.params.auto_tune and endpoint.metrics.cache_tokens:
+            tiered = max(endpoint.metrics.host_cache_tokens, endpoint.kv.tiered_tokens)
+            if tiered > endpoint.metrics.cache_tokens:
+                return tiered // self.block_tokens
             blocks = endpoint.metrics.cache_tokens // self.block_tokens
         return int(blocks * self.corrections.get(endpoint, 1.0))
 
