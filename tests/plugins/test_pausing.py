@@ -47,10 +47,15 @@ class Run:
 
 
 @cache
-def run(sessions, max_pause=240.0, speed=1, roles=("", ""), adapters=(), usage=True, **crowd):
+def run(
+    sessions, max_pause=240.0, speed=1, roles=("", ""), adapters=(), usage=True, tier=(), **crowd
+):
+    """`tier` is its size in GPU caches, whether it is listed, and whether replies count hits."""
+    caches, is_listed, counts = tier or (0, False, True)
+    spec = replace(SPEC, host_cache_tokens=caches * SPEC.cache_tokens, lists_host_cache=is_listed)
     labels = [{"llm-d.ai/role": role} if role else {} for role in roles]
-    servers = [SimulatedServer(replace(SPEC, speed=speed), each) for each in labels]
-    clients = Clients(max_pause=max_pause, usage=usage)
+    servers = [SimulatedServer(replace(spec, speed=speed), each) for each in labels]
+    clients = Clients(max_pause=max_pause, usage=usage, cached_tokens=counts)
     simulation = Simulation(load_text(preset_text("default")), servers, clients, 1)
     replays = agents(speed).replays(1, dict.fromkeys(adapters, 1.0))
     seconds = 60 + SECONDS / speed
@@ -77,7 +82,8 @@ def test_taking_turns_cures_the_collapse(setup):
 
 def test_sessions_that_fit_spread_out_and_none_waits():
     turns = run(6).turns
-    assert 0.35 < fmean(turn.endpoint == "server-0" for turn in turns) < 0.65
+    # Sessions differ in size, so four may share a server beside two. Five could not.
+    assert 1.5 / 6 < fmean(turn.endpoint == "server-0" for turn in turns) < 4.5 / 6
     assert max(turn.ttft for turn in turns) < 12
 
 
@@ -97,6 +103,24 @@ def test_in_overload_too_deep_for_the_limit_pausing_does_no_harm():
     paused, unpaused = run(60, 20.0), run(60, 0.0)
     assert len(paused.turns) > 0.95 * len(unpaused.turns)
     assert not any(turn.has_failed for turn in paused.loop.turns)
+
+
+TIERS = {
+    "listed": (6, True, False),
+    "shown by cached counts": (6, False, True),
+    "shown only by first tokens' times": (6, False, False),
+}
+
+
+@pytest.mark.parametrize("tier", TIERS.values(), ids=TIERS)
+def test_sessions_that_a_cpu_tier_holds_stay_where_they_are_and_are_not_paused(tier):
+    tiered = run(24, tier=tier)
+    assert tiered.cached_share > 0.9 and len(tiered.turns) > len(run(18).turns)
+    assert max(turn.ttft for turn in tiered.turns) < 45
+
+
+def test_sessions_beyond_a_tier_that_is_not_listed_take_turns():
+    assert run(40, tier=(2, False, True)).cached_share > 0.7
 
 
 # Recognising sessions

@@ -93,6 +93,7 @@ class SessionCache:
     idle: OrderedDict[Context, None] = field(default_factory=OrderedDict)
     # The latest turn to give a first token: when it was sent, and when that came.
     last_prefill: tuple[float, float] = (0.0, 0.0)
+    last_finish_at: float = 0.0
     # How many tokens each lost, the latest last.
     _evicted: OrderedDict[Context, float] = field(default_factory=OrderedDict)
     _capacity: float = inf
@@ -152,6 +153,7 @@ class SessionCache:
         """It leaves this many in the cache."""
         self._count_short_requests(now)
         self.running_turns -= 1
+        self.last_finish_at = now
         self.running_tokens -= context.tokens
         self._running_shared_tokens -= context.shared_tokens
         context.tokens, context.idle_since = tokens, now

@@ -34,10 +34,12 @@ class Probe:
     own: float
     shared: int
     prompt: int
-    # Whether it had to wait for memory, which makes a late first token say nothing.
+    # Whether it may have had to wait for memory.
     is_crowded: bool
-    # From when the engine could begin on it to its first token, if that was seen.
+    # If its first token was seen: the most and the least time that the engine spent on it. They
+    # differ if it may have begun only when another answer ended and so freed memory.
     seconds: float | None = None
+    least_seconds: float = 0.0
 
     @staticmethod
     def of(server: ServerLoad, session: Session, prompt: int) -> "Probe | None":
@@ -68,7 +70,7 @@ class Probe:
             tiers.hit((self.ahead + found) / gpu_tokens)
         if found < (1 - NOISE_SHARE) * self.own:
             tiers.missed((self.ahead + found) / gpu_tokens)
-        elif self.seconds is not None and not self.is_crowded:
+        elif self.seconds == self.least_seconds:
             tiers.restore_seconds.add(max(self.seconds - growth, 1e-6) / at_stake)
 
     def _found(self, leg: Leg, on_gpu: float, growth_seconds: float) -> float | None:
@@ -83,5 +85,4 @@ class Probe:
             seconds = (leg.finished_at or 0.0) - leg.sent_at - leg.output_tokens * speeds.step
         if cold and seconds - growth_seconds < HIT_TIME_SHARE * cold:
             return self.own
-        is_telling = cold and self.seconds is not None and not self.is_crowded
-        return on_gpu if is_telling and seconds - growth_seconds > MISS_TIME_SHARE * cold else None
+        return on_gpu if 0 < MISS_TIME_SHARE * cold < self.least_seconds - growth_seconds else None

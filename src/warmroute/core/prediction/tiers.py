@@ -14,11 +14,14 @@ from warmroute.core.prediction.traffic import Recent
 MOST_DEPTH = 32.0
 # The router's count of a cache's tokens is an estimate, so a shallower hit shows no tier.
 LEAST_TIER_DEPTH = 1.25
-# Until a miss shows where a tier ends, it is taken to go this many times as deep as any hit.
-HOPE_FACTOR = 2.0
+# Until misses show where a tier ends, it is taken to go this many times as deep as any hit.
+HOPE_FACTOR = 1.3
+# After that, a hit or a miss that the estimate did not expect moves it this share of the way.
+HIT_STEP, MISS_STEP = 0.05, 0.3
+# It aims this far short of the misses, since a cache that is a little too full loses every session.
+SAFE_SHARE = 0.9
 # So many turns in a row may look for a tier and learn nothing. After that, no more is assumed.
 MOST_BLIND_TRIES = 16
-_REMEMBERED_HITS, _REMEMBERED_MISSES = 32, 16
 # Until restores are timed, one takes this share of the time to compute: 21 GB/s for an 8B model.
 FIRST_RESTORE_SHARE = 0.12
 # Without a count of cached tokens, a first token that takes under the first share of the time to
@@ -32,20 +35,23 @@ class Tiers:
         self.depth = 1.0
         # Of restores, for each token.
         self.restore_seconds = Recent()
-        # Hits go as deep as the first, and misses begin at the second.
-        self._deepest_hit, self._doubt_ends = 1.0, MOST_DEPTH
-        self._hits: deque[float] = deque(maxlen=_REMEMBERED_HITS)
-        self._misses: deque[float] = deque(maxlen=_REMEMBERED_MISSES)
+        # The same by a server's own counters, which are better. 0 if none has any.
+        self.listed_restore_seconds = 0.0
+        # The depths of the two shallowest misses near the tier's end. One alone may have another
+        # cause, such as a prompt that the engine renders anew.
+        self._misses = [MOST_DEPTH, MOST_DEPTH]
+        self._deepest_hit = 1.0
         self._blind_tries = 0
         # Sessions' first prompts, which nobody had cached: their cached and new tokens and seconds.
         self._cold_prefills: deque[tuple[float, float, float]] = deque(maxlen=8)
 
     def may_keep(self, depth: float) -> bool:
         """Whether it is still worth looking that deep."""
-        return depth < self._doubt_ends and self._blind_tries < MOST_BLIND_TRIES
+        is_known = self.depth >= LEAST_TIER_DEPTH and self._misses[1] < MOST_DEPTH
+        return not is_known and depth < self._misses[1] and self._blind_tries < MOST_BLIND_TRIES
 
     def restore_time(self, speeds: Speeds, tokens: float) -> float:
-        usual = self.restore_seconds.quantile(0.5)
+        usual = self.listed_restore_seconds or self.restore_seconds.quantile(0.5)
         return usual * tokens or FIRST_RESTORE_SHARE * speeds.prefill_seconds(0, tokens)
 
     def cold_prefill(self, cached: float, new: float, seconds: float) -> None:
@@ -61,28 +67,24 @@ class Tiers:
         return ratios[len(ratios) // 4] * speeds.prefill_seconds(cached, new) if ratios else 0.0
 
     def hit(self, depth: float) -> None:
-        if depth > max(LEAST_TIER_DEPTH, 0.9 * self._deepest_hit):
-            self._hits.append(depth)
-            self._blind_tries = 0
-            self._estimate()
+        if depth < LEAST_TIER_DEPTH:
+            return
+        self._blind_tries = 0
+        if depth > self._misses[1] and self.depth < LEAST_TIER_DEPTH:  # A tier has been added.
+            self._misses = [MOST_DEPTH, MOST_DEPTH]
+        self._deepest_hit = max(self._deepest_hit, depth)
+        hope = min(HOPE_FACTOR * depth, SAFE_SHARE * self._misses[1])
+        step = HIT_STEP * (depth / SAFE_SHARE - self.depth)
+        self.depth = max(self.depth, hope, min(self.depth + step, MOST_DEPTH))
 
     def missed(self, depth: float) -> None:
-        self._misses.append(max(depth, 1.0))
-        self._estimate()
+        if depth > self.depth / 2:
+            self._misses = sorted([*self._misses, depth])[:2]
+        if (safe := max(SAFE_SHARE * depth, 1.0)) < self.depth:
+            self.depth += MISS_STEP * (safe - self.depth)
 
     def learned_nothing(self, depth: float) -> None:
         if depth > self._deepest_hit:
             self._blind_tries += 1
-            self._estimate()
-
-    def _estimate(self) -> None:
-        def mistakes(depth: float) -> int:
-            return sum(h > depth for h in self._hits) + sum(m < depth for m in self._misses)
-
-        self._deepest_hit = deepest = min([1.0, *sorted(self._hits)], key=mistakes)
-        # One miss may have another cause, such as a prompt that the engine renders anew.
-        beyond = sorted(miss for miss in self._misses if miss >= deepest)
-        self._doubt_ends = beyond[1] if len(beyond) > 1 else MOST_DEPTH
-        self.depth = deepest
-        if deepest > 1 and self._blind_tries < MOST_BLIND_TRIES:
-            self.depth = min(HOPE_FACTOR * deepest, (deepest + self._doubt_ends) / 2)
+        if self._blind_tries >= MOST_BLIND_TRIES:
+            self.depth = min(self.depth, self._deepest_hit)

@@ -125,8 +125,9 @@ class Sessions(Producer[Turn | None], type="session-producer"):
         if sent_at > leg.sent_at or (seconds := now - max(leg.sent_at, ended_at)) <= 0:
             return
         cached = turn.session.inherited_tokens
-        if sent.probe:
-            sent.probe.seconds = seconds
+        if probe := sent.probe:
+            since_finish = now - cache.last_finish_at if probe.is_crowded else seconds
+            probe.seconds, probe.least_seconds = seconds, min(seconds, since_finish)
         elif not turn.found_by and turn.prompt_tokens > 2 * cached and not leg.remote:
             tiers = sent.server.group.sessions.tiers
             tiers.cold_prefill(cached, turn.prompt_tokens - cached, seconds)
@@ -165,6 +166,10 @@ class Sessions(Producer[Turn | None], type="session-producer"):
         server.least_session_tokens = self._least_tokens
         depth = server.tier_depth
         endpoint.kv.tiered_tokens = int(cache_tokens * depth) if depth > 1 else 0
+        if (tokens := endpoint.metrics.restored_tokens) and endpoint.metrics.restore_seconds:
+            server.group.sessions.tiers.listed_restore_seconds = (
+                endpoint.metrics.restore_seconds / tokens
+            )
         if server.group.sessions.lacks_ratio:
             _learn_token_ratio(server)
 
