@@ -11,6 +11,7 @@ from warmroute.core.api.kv_events import Removed, Stored
 from warmroute.plugins.prefix.block_index import BlockIndex
 
 WEIGHTS = {"gpu": 1.0, "cpu": 0.8}
+WORTH = WEIGHTS | {"disk": 0.4}
 
 
 def pack(tokens):
@@ -45,11 +46,7 @@ PROMPTS = st.lists(st.integers(0, 1), min_size=1, max_size=4).map(tuple)
 ACTIONS = st.sampled_from(["store", "store", "store", "remove", "remove", "drop"])
 
 
-@given(
-    st.lists(
-        st.tuples(ACTIONS, st.sampled_from("abc"), st.sampled_from([*WEIGHTS, "disk"]), PROMPTS)
-    )
-)
+@given(st.lists(st.tuples(ACTIONS, st.sampled_from("abc"), st.sampled_from([*WORTH]), PROMPTS)))
 def test_it_agrees_with_a_plain_count_of_copies(steps):
     index, copies = BlockIndex(WEIGHTS), Counter()
     for action, holder, tier, prompt in steps:
@@ -66,14 +63,14 @@ def test_it_agrees_with_a_plain_count_of_copies(steps):
             copies = Counter({key: n for key, n in copies.items() if key[0] != holder})
         best = {
             h: [
-                max((WEIGHTS.get(t, 1) for g, t, p in copies if (g, p) == (h, prefix)), default=0)
+                max((WORTH[t] for g, t, p in copies if (g, p) == (h, prefix)), default=0)
                 for prefix in [(*prompt, 0)[: n + 1] for n in range(len(prompt) + 1)]
             ]
             for h in "abc"
         }
         want = {h: list(takewhile(bool, worth)) for h, worth in best.items() if worth[0]}
         runs, tiers = index.match(keys(*prompt, 0))
-        weighted = {h: sum(WEIGHTS.get(t, 1) * tiers[t].get(h, 0) for t in tiers) for h in runs}
+        weighted = {h: sum(WORTH[t] * tiers[t].get(h, 0) for t in tiers) for h in runs}
         assert runs == {h: len(run) for h, run in want.items()}
         assert weighted == pytest.approx({h: sum(run) for h, run in want.items()})
         assert index.blocks == copies.total()

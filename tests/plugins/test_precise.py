@@ -35,9 +35,10 @@ class Rig:
         self.index.caches.apply(self.servers[name], events)
 
     def store(self, name, tokens=256, size=64, **more):
-        self.apply(
-            name, Stored(range(tokens // size), None, TEXT[: tokens * 4].encode(), size, **more)
-        )
+        # An engine's hashes depend on the adapter.
+        first = 1000 * ["", "x", "y"].index(more.get("adapter", ""))
+        hashes = range(first, first + tokens // size)
+        self.apply(name, Stored(hashes, None, TEXT[: tokens * 4].encode(), size, **more))
 
     def send(self, model="base", known=True, **fields):
         tokens = [TEXT.encode()] if known else ()

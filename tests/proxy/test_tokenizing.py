@@ -82,6 +82,82 @@ async def test_a_long_chat_is_not_tokenised_afresh_each_turn(lab, renders):
     assert {request.json["model"] for request in source.requests} == {"m"}
 
 
+def converted(body):
+    """As vLLM makes a chat of a Messages or Responses request."""
+
+    def text(content):
+        if isinstance(content, str):
+            return content
+        return "".join(b["text"] for b in content if not b["text"].startswith("x-anthropic-bill"))
+
+    system = body.get("system") or body.get("instructions")
+    turns = body.get("messages") or body["input"]
+    turns = [{"role": "user", "content": turns}] if isinstance(turns, str) else turns
+    turns = [{"role": "system", "content": system}] * bool(system) + turns
+    return plain({"messages": [m | {"content": text(m["content"])} for m in turns]})
+
+
+async def renderer(lab):
+    async def script(request, reader, writer):
+        limit = {"/v1/messages/render": "max_tokens", "/v1/responses/render": "max_output_tokens"}
+        assert request.json[limit[request.start.split()[1]]] == 1
+        writer.write(reply(200, json.dumps({"token_ids": converted(request.json)}).encode()))
+
+    return await lab.scripted(script)
+
+
+def as_claude_code(turns):
+    """Its billing block changes, and its marker moves, at every turn."""
+    system = [f"x-anthropic-billing-header: cch={len(turns)};", "Be brief. " * 300]
+    messages = [m | {"content": [{"type": "text", "text": m["content"]}]} for m in turns]
+    messages[-1]["content"][0]["cache_control"] = {"type": "ephemeral"}
+    return {"system": [{"type": "text", "text": each} for each in system], "messages": messages}
+
+
+def as_codex(turns):
+    items = [m | {"content": [{"type": "input_text", "text": m["content"]}]} for m in turns]
+    return {"instructions": "Be brief. " * 300, "input": items, "store": False}
+
+
+AGENTS = {"/v1/messages": as_claude_code, "/v1/responses": as_codex}
+
+
+@pytest.mark.parametrize("path", AGENTS)
+async def test_an_agent_s_turns_get_real_tokens_from_their_own_render_route(lab, path):
+    router, turns = await routed(lab, await renderer(lab)), []
+    for turn in range(7):
+        turns.append({"role": "user", "content": f"Question {turn}? " * (30 if turn else 300)})
+        await router.post({"model": "base"} | (body := AGENTS[path](turns)), path)
+        assert SEEN[-1] == [converted(body)]
+        turns.append({"role": "assistant", "content": f"Answer {turn}."})
+    assert await router.metric("warmroute_tokenizations_total", outcome="extended") == 3
+
+
+async def test_a_response_that_continues_a_stored_one_is_estimated(lab):
+    router = await routed(lab, source := await renderer(lab))
+    body = {"model": "base", "input": "Hello"}
+    await router.post(body, "/v1/responses")
+    assert SEEN[-1] == [converted(body)]
+    await router.post(body | {"input": "More", "previous_response_id": "resp_1"}, "/v1/responses")
+    assert len(source.requests) == 1
+    assert await router.metric("warmroute_tokenizations_total", outcome="unsupported") == 1
+
+
+async def test_a_missing_render_route_is_asked_once_and_spares_other_apis(lab, caplog):
+    async def script(request, reader, writer):
+        works = request.start.split()[1] == "/tokenize"
+        writer.write(reply(200, b'{"tokens": [5]}') if works else reply(403))
+
+    router = await routed(lab, source := await lab.scripted(script))
+    body = {"model": "base", "messages": [{"role": "user", "content": "Hello"}]}
+    for _ in range(3):
+        await router.post(body, "/v1/messages")
+    assert (SEEN[-1], len(source.requests)) == ([], 1)
+    assert caplog.text.count("--enable-scale-out") == 1
+    await router.post(body, CHAT)
+    assert SEEN[-1] == [[5]]
+
+
 async def test_a_template_that_cannot_be_spliced_is_tokenised_whole(lab, caplog):
     def late_count(body):
         tokens = plain(body)

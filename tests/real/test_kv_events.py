@@ -96,3 +96,47 @@ def test_predictions_equal_vllm_s_across_evictions_a_reset_and_a_restart(engine)
     with processes.router([server.url], "--config-text", config(local, PRECISE)) as router:
         hits = traffic.hits
         assert traffic.check(router, 15) == 15 and traffic.hits > hits
+
+
+class Agents(Traffic):
+    """Two teams, which hold the same conversations over Messages and Responses."""
+
+    def __init__(self):
+        self.asked = self.hits = 0
+
+    def ask(self, router):
+        turn, seat = divmod(self.asked, 4)
+        self.asked += 1
+        team, path = "ab"[seat % 2], ("/v1/messages", "/v1/responses")[seat // 2]
+        turns = [{"role": "user", "content": "The ship sailed on through the night. " * 30}]
+        for day in range(turn):
+            turns += [{"role": "assistant", "content": f"Day {day} passed."}]
+            turns += [{"role": "user", "content": "What then? " * 8}]
+        if path == "/v1/messages":
+            system = [f"x-anthropic-billing-header: cch={self.asked};", "Be brief."]
+            blocks = [{"type": "text", "text": text} for text in system]
+            body = {"system": blocks, "messages": turns, "max_tokens": 2}
+        else:
+            given = turns if turn else turns[0]["content"]
+            body = {"instructions": "Be kind.", "input": given, "max_output_tokens": 2}
+        key = {"authorization": f"Bearer {team}-key"}
+        answer = processes.fetch(router.url + path, body | {"model": MODEL}, headers=key)
+        usage = json.loads(answer)["usage"]
+        details = usage.get("input_tokens_details", {})
+        self.hits += bool(usage.get("cache_read_input_tokens") or details.get("cached_tokens"))
+
+
+def test_messages_and_responses_are_predicted_for_each_team(tmp_path):
+    teams = [{"name": name, "keys": [f"{name}-key"]} for name in "ab"]
+    (tmp_path / "teams.yaml").write_text(json.dumps({"version": 1, "teams": teams}))
+    options = ["--config-text", config("risk-picker", PRECISE)]
+    options += ["--teams-file", tmp_path / "teams.yaml"]
+    flags, agents = ["--kv-events-config", json.dumps(EVENTS), "--enable-scale-out"], Agents()
+    with (
+        servers.start_vllm(flags) as server,
+        processes.router([servers.ready(server).url], *options) as router,
+    ):
+        assert agents.check(router, 24) == 24
+        assert router.metric("warmroute_tokenizations_total", outcome="extended")
+    # Only each conversation's first turn misses.
+    assert agents.hits == 20

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from msgspec.msgpack import encode
 
 from tests.harness import config
-from warmroute.core.api.kv_events import Cleared, Removed, Stored
+from warmroute.core.api.kv_events import Cleared, GroupRemoved, GroupStored, Removed, Stored
 from warmroute.plugins.prefix.known_caches import KnownCaches
 from warmroute.testing import Router, endpoint, request
 from warmroute.wire.kv_events import Decoder
@@ -68,20 +68,28 @@ def test_only_like_removals_in_a_row_are_merged():
     assert events[:2] + events[3:] == [Removed([1, 2]), Removed([3], "cpu"), Removed([4], "cpu")]
 
 
-def test_a_sliding_window_s_blocks_are_left_out():
-    removals = [["BlockRemoved", [group], None, group] for group in (0, 1)]
-    window = AS_MAP | {"group_idx": 1, "kv_cache_spec_kind": "sliding_window"}
-    assert decode(window, *removals).events == [Removed([0])]
+@pytest.mark.parametrize(
+    ("kind", "others"),
+    [
+        ("sliding_window", [GroupStored(1, [BIG], "gpu", 2, 8, True), GroupRemoved(1, [1], "gpu")]),
+        ("cross_attention", []),
+    ],
+)
+def test_another_group_s_blocks_are_kept_apart(kind, others):
+    removals = [["BlockRemoved", [group], None, group] for group in (1, 0)]
+    group = {"group_idx": 1, "kv_cache_spec_kind": kind, "kv_cache_spec_sliding_window": 8}
+    assert decode(AS_MAP | group, *removals).events == [*others, Removed([0])]
 
 
 VALUES = st.recursive(
-    st.sampled_from([None, 0, 1, 2, -1, BIG, 1.5, "", "a", "lora", b"", b"x", True]),
+    st.sampled_from([None, 0, 1, 2, -1, BIG, 1.5, "", "a", "lora", "mamba", b"", b"x", True]),
     lambda inner: (
         st.lists(inner, max_size=3) | st.dictionaries(st.text(max_size=1), inner, max_size=1)
     ),
     max_leaves=6,
 )
 NAMES = [*AS_MAP, "parent_block_hash", "lora_id", "medium", "lora_name", "extra_keys", "group_idx"]
+NAMES += ["kv_cache_spec_kind", "kv_cache_spec_sliding_window"]
 DAMAGED = st.dictionaries(st.sampled_from(NAMES), VALUES, max_size=2).map(AS_MAP.__or__)
 
 

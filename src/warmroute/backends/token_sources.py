@@ -11,7 +11,13 @@ import msgspec
 
 from warmroute.backends.tokenizer import load as load_tokenizer
 from warmroute.net.client import FetchError, Origin, fetch
+from warmroute.wire.apis import CHAT, COMPLETIONS, Api
 from warmroute.wire.token_cache import Fields
+
+# Prompts of any other API can only be tokenised by an engine's render route for it.
+PLAIN_APIS = (COMPLETIONS, CHAT)
+# vLLM answers 403 unless it has --enable-scale-out.
+_NO_ROUTE = (403, 404, 405, 501)
 
 
 class BadPrompt(Exception):
@@ -22,6 +28,10 @@ class SourceDown(Exception):
     pass
 
 
+class NoRoute(Exception):
+    """The source cannot tokenise this API's prompts, though it may another's."""
+
+
 class EngineSource:
     """Asks the render route, which sees a request as generation does, or else /tokenize."""
 
@@ -30,11 +40,14 @@ class EngineSource:
         self._timeout = timeout
         self._renders = True
 
-    async def tokens(self, fields: Fields, lines: bytes) -> bytes:
-        if self._renders:
-            path = b"/v1/%bcompletions/render" % (b"chat/" if "messages" in fields else b"")
-            status, answer = await self._post(path, fields | {"max_tokens": 1}, lines)
-        if not self._renders or status in (403, 404, 405, 501):
+    async def tokens(self, api: Api, fields: Fields, lines: bytes) -> bytes:
+        is_plain = api in PLAIN_APIS
+        if self._renders or not is_plain:
+            path = api.path.encode() + b"/render"
+            status, answer = await self._post(path, fields | {api.max_tokens_field: 1}, lines)
+        if not is_plain and status in _NO_ROUTE:
+            raise NoRoute(f"{api.path}/render answered {status}; vLLM needs --enable-scale-out")
+        if is_plain and (not self._renders or status in _NO_ROUTE):
             status, answer = await self._post(b"/tokenize", fields, lines)
             self._renders = self._renders and status != 200
         if status in (400, 401, 413, 422):
@@ -72,7 +85,9 @@ class LocalSource:
     def __init__(self, path: Path) -> None:
         self._file = path / "tokenizer.json" if path.is_dir() else path
 
-    async def tokens(self, fields: Fields, lines: bytes) -> bytes:
+    async def tokens(self, api: Api, fields: Fields, lines: bytes) -> bytes:
+        if api not in PLAIN_APIS:
+            raise NoRoute("only an engine can turn them into a chat")
         return await asyncio.to_thread(self._encode, fields)
 
     def _encode(self, fields: Fields) -> bytes:

@@ -10,12 +10,18 @@ from time import monotonic
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from warmroute.backends.token_sources import BadPrompt, EngineSource, LocalSource, SourceDown
+from warmroute.backends.token_sources import (
+    BadPrompt,
+    EngineSource,
+    LocalSource,
+    NoRoute,
+    SourceDown,
+)
 from warmroute.core import Endpoint, Media, Refusal, Request
 from warmroute.core.fleet.fleet import Fleet
 from warmroute.net.client import Origin
 from warmroute.plugins.prefix.tokens import MAX_PROMPTS, Engine, TokenEstimate
-from warmroute.wire.apis import Api
+from warmroute.wire.apis import COMPLETIONS, RESPONSES, Api
 from warmroute.wire.token_cache import Fields, Subject, TokenCache, splice
 
 log = logging.getLogger(__name__)
@@ -23,6 +29,8 @@ log = logging.getLogger(__name__)
 MOST_AT_ONCE = 256
 # A source that failed is tried again after this long, and no request waits for that.
 RETRY_SECONDS = 5.0
+# A source without an API's render route is asked again after this long, in case it was restarted.
+NO_ROUTE_SECONDS = 60.0
 # Splices of a kind are compared with the whole prompt's tokens: the first few, then one in many.
 FIRST_CHECKS, CHECK_EVERY = 3, 100
 MAX_KINDS = 4096
@@ -50,6 +58,8 @@ class Tokenizing:
         self._lines = backend_lines
         self._servers: dict[Endpoint, EngineSource] = {}
         self._down_until: WeakKeyDictionary[Source, float] = WeakKeyDictionary()
+        # By source, and then by the API's path.
+        self._no_route_until: WeakKeyDictionary[Source, dict[str, float]] = WeakKeyDictionary()
         self._cache = TokenCache()
         # By kind of request: splices so far, or -1 after one was wrong.
         self._splices: Counter[int] = Counter()
@@ -60,7 +70,7 @@ class Tokenizing:
     def begin(self, request: Request, api: Api, body: Fields) -> asyncio.Task[None] | None:
         """A task to wait for before placing the request, if there is anything to wait for."""
         field = api.tokenized_field
-        content, is_chat = body.get(field) if field else None, field == "messages"
+        content, is_chat = self._content(api, body), field in ("messages", "input")
         parts = [part for prompt in request.prompts for part in prompt]
         batch: list[Any] = content if field == "prompt" and isinstance(content, list) else [content]
         if not (content and 0 < len(request.prompts) <= MAX_PROMPTS) or Media in map(type, parts):
@@ -71,12 +81,14 @@ class Tokenizing:
             outcome = "unsupported"
         elif len(self._tasks) >= MOST_AT_ONCE:
             outcome = "busy"
-        elif found := self._source(request):
-            task = asyncio.create_task(self._run(request, batch, body, *found))
+        elif not (found := self._source(request)):
+            outcome = "source_down"
+        elif self._no_route_until.get(found[0], {}).get(api.path, 0.0) > monotonic():
+            outcome = "unsupported"
+        else:
+            task = asyncio.create_task(self._run(request, api, batch, body, *found))
             self._keep(task)
             return task
-        else:
-            outcome = "source_down"
         self.outcomes[outcome] += 1
         return None
 
@@ -88,6 +100,16 @@ class Tokenizing:
             task.cancel()
         if self.origin:
             self.origin.close()
+
+    @staticmethod
+    def _content(api: Api, body: Fields) -> Any:
+        """The field to tokenise. None if no source could."""
+        content = body.get(api.tokenized_field) if api.tokenized_field else None
+        if api is RESPONSES and body.get("previous_response_id"):
+            return None  # The earlier turns are in one server's store, which no render route reads.
+        if api is RESPONSES and isinstance(content, str):
+            return [{"role": "user", "content": content}]
+        return content
 
     def _source(self, request: Request) -> tuple[Source, str, bytes] | None:
         """One that is not known to be down, the model to ask it for, and header lines."""
@@ -118,6 +140,7 @@ class Tokenizing:
     async def _run(
         self,
         request: Request,
+        api: Api,
         batch: list[str | list[object]],
         body: Fields,
         source: Source,
@@ -126,7 +149,7 @@ class Tokenizing:
     ) -> None:
         try:
             request.token_ids = [
-                await self._tokens(Subject(model, content, body), source, lines)
+                await self._tokens(Subject(model, content, body, api), source, lines)
                 for content in batch
             ]
         except (BadPrompt, UnicodeError) as error:
@@ -135,13 +158,23 @@ class Tokenizing:
             if cause != self._said:
                 log.warning("a prompt's tokens are estimated: %s", cause)
             self._said = cause
+        except NoRoute as error:
+            self.outcomes["unsupported"] += 1
+            if self._is_to_blame(source, model):
+                until = self._no_route_until.setdefault(source, {})
+                if api.path not in until:
+                    log.warning("tokens of %s are estimated: %s", api.path, error)
+                until[api.path] = monotonic() + NO_ROUTE_SECONDS
         except SourceDown as error:
             self.outcomes["source_down"] += 1
-            # A made-up model name must not switch the tokenizer off for everyone.
-            if self._model or isinstance(source, LocalSource) or self._fleet.may_serve(model):
+            if self._is_to_blame(source, model):
                 if source not in self._down_until:
                     log.warning("tokens are estimated for now: the tokenizer %s", error)
                 self._down_until[source] = monotonic() + RETRY_SECONDS
+
+    def _is_to_blame(self, source: Source, model: str) -> bool:
+        """A made-up model name must not switch the tokenizer off for everyone."""
+        return bool(self._model) or isinstance(source, LocalSource) or self._fleet.may_serve(model)
 
     async def _tokens(self, subject: Subject, source: Source, lines: bytes) -> bytes:
         earlier, tokens = self._cache.find(subject), None
@@ -152,7 +185,7 @@ class Tokenizing:
             self._splices.clear()
         if earlier and self._splices[subject.kind] >= 0 and (ends := subject.ends(earlier)):
             try:
-                old, new = [await source.tokens(end, lines) for end in ends]
+                old, new = [await source.tokens(subject.api, end, lines) for end in ends]
                 tokens = splice(earlier.tokens, old, new)
             except BadPrompt:
                 pass  # The template does not take a chat that starts there.
@@ -162,7 +195,7 @@ class Tokenizing:
         if tokens and done >= FIRST_CHECKS and done % CHECK_EVERY:
             self.outcomes["extended"] += 1
         else:
-            whole = await source.tokens(subject.whole, lines)
+            whole = await source.tokens(subject.api, subject.whole, lines)
             if tokens and tokens != whole:
                 log.warning(
                     "prompts are tokenised whole: tokenising only the end gave other tokens"
@@ -175,7 +208,7 @@ class Tokenizing:
 
     async def _probe(self, source: Source, model: str, lines: bytes) -> None:
         try:
-            await source.tokens({"model": model, "prompt": "a"}, lines)
+            await source.tokens(COMPLETIONS, {"model": model, "prompt": "a"}, lines)
         except SourceDown:
             return
         except BadPrompt:

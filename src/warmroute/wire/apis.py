@@ -80,6 +80,7 @@ RESPONSES = Api(
     stores=True,
     typed_errors=True,
     max_tokens_field="max_output_tokens",
+    tokenized_field="input",
 )
 MESSAGES = Api(
     "/v1/messages",
@@ -88,6 +89,7 @@ MESSAGES = Api(
     generates=True,
     parser="anthropic-parser",
     typed_errors=True,
+    tokenized_field="messages",
 )
 VLLM_GENERATE = Api(
     "/inference/v1/generate",

@@ -6,7 +6,16 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from warmroute.core.api.kv_events import Cleared, Event, Removed, Stored
+from warmroute.core.api.kv_events import (
+    CPU,
+    GPU,
+    Cleared,
+    Event,
+    GroupRemoved,
+    GroupStored,
+    Removed,
+    Stored,
+)
 
 END_OF_REPLAY = b"\xff" * 8
 
@@ -22,13 +31,17 @@ _FIELDS = {
         "extra_keys",
         "group_idx",
         "kv_cache_spec_kind",
+        "kv_cache_spec_sliding_window",
     ),
     "BlockRemoved": ("block_hashes", "medium", "group_idx"),
 }
-# Other kinds keep only a window of the prompt, so a block there proves no hit.
-_WHOLE_PROMPT_KINDS = (None, "full_attention", "mla_attention", "sink_full_attention")
+_WHOLE_PROMPT_KINDS = ("full_attention", "mla_attention", "sink_full_attention")
+# These keep only what comes just before a hit's end. Any other kind has no say in a hit.
+_WINDOW_KINDS = ("sliding_window", "sliding_window_mla", "mamba", "chunked_local_attention")
+# A window that is longer than any prompt.
+_WHOLE_PROMPT_TOKENS = 1 << 40
 # SGLang's name for what vLLM calls "cpu".
-_TIERS = {"cpu_pinned": "cpu"}
+_TIERS = {"cpu_pinned": CPU}
 _MAX_GROUPS = 1024
 _MAX_NAME_CHARS = 1024
 
@@ -44,7 +57,10 @@ class Decoder:
     """For one publisher, because removals name a cache group but not its kind."""
 
     def __init__(self) -> None:
-        self._other_groups: set[object] = set()
+        # The first full-attention group. Its events give the blocks' tokens.
+        self._main_group: int | None = None
+        # By each other group, its window in tokens, or None if it has no say in a hit.
+        self._windows: dict[int, int | None] = {}
 
     def decode(self, payload: bytes) -> Batch:
         try:
@@ -77,18 +93,31 @@ class Decoder:
             }
         if fields.get("ownership"):  # The blocks are in a storage backend, not in the engine.
             return None
-        group = fields.get("group_idx")
-        if fields.get("kv_cache_spec_kind") not in _WHOLE_PROMPT_KINDS:
-            if len(self._other_groups) < _MAX_GROUPS:
-                self._other_groups.add(group)
-            return None
-        if group in self._other_groups:
-            return None
         if type(hashes := fields["block_hashes"]) is not list:
             raise TypeError
-        hashes, tier = _hashes(hashes), _text(fields.get("medium") or "gpu").lower()
-        tier = _TIERS.get(tier, tier)
-        return Removed(hashes, tier) if tag == "BlockRemoved" else _stored(fields, hashes, tier)
+        hashes, tier = _hashes(hashes), _text(fields.get("medium") or GPU).lower()
+        tier, group = _TIERS.get(tier, tier), _count(fields.get("group_idx"))
+        if kind := fields.get("kv_cache_spec_kind"):
+            self._learn(group, kind, _count(fields.get("kv_cache_spec_sliding_window")))
+        if group not in self._windows or not (kind or fields.get("group_idx") is not None):
+            return Removed(hashes, tier) if tag == "BlockRemoved" else _stored(fields, hashes, tier)
+        if (window := self._windows[group]) is None:
+            return None
+        if tag == "BlockRemoved":
+            return GroupRemoved(group, hashes, tier)
+        size, from_start = _count(fields.get("block_size")), fields.get("parent_block_hash") is None
+        return GroupStored(group, hashes, tier, size, window, from_start)
+
+    def _learn(self, group: int, kind: object, window_tokens: int) -> None:
+        if group >= _MAX_GROUPS:
+            raise ValueError
+        if kind not in _WHOLE_PROMPT_KINDS:
+            self._windows[group] = window_tokens if kind in _WINDOW_KINDS else None
+        elif self._main_group in (None, group) or self._main_group in self._windows:
+            self._main_group = group
+            self._windows.pop(group, None)
+        else:
+            self._windows[group] = _WHOLE_PROMPT_TOKENS
 
 
 def _merge_removals(events: list[Any]) -> list[Any]:
@@ -157,6 +186,14 @@ def _hash(value: object) -> int:
     if type(value) is bytes and value:
         return int.from_bytes(value[-8:])
     raise TypeError
+
+
+def _count(value: object) -> int:
+    if value is None:
+        return 0
+    if type(value) is not int or value < 0:
+        raise TypeError
+    return value
 
 
 def _text(value: object) -> str:

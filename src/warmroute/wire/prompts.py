@@ -16,6 +16,8 @@ from warmroute.wire import media
 Fields = dict[str, Any]
 Parts = list[bytes | Media]
 
+# A system block that starts so differs in every request, and engines leave it out of the prompt.
+BILLING_HEADER = "x-anthropic-billing-header"
 _TEXT_TYPES = ("text", "input_text", "output_text")
 _QUERY_FIELDS = ("query", "queries", "text_1", "data_1")
 _DOCUMENT_FIELDS = ("documents", "items", "text_2", "data_2")
@@ -108,8 +110,8 @@ def messages(fields: Fields) -> list[Prompt]:
     system: Parts = []
     _add(fields.get("system"), system)
     parts = _tools(fields)
-    # This block differs in every request, and engines leave it out of the prompt.
-    parts += [part for part in system if part[:26] != b"x-anthropic-billing-header"]
+    billing = BILLING_HEADER.encode()
+    parts += [part for part in system if part[: len(billing)] != billing]
     _add(fields.get("messages"), parts)
     return [parts]
 

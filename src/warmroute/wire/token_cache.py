@@ -11,6 +11,8 @@ import msgspec
 from xxhash import xxh3_64_intdigest
 
 from warmroute.core.api import hashing
+from warmroute.wire.apis import CHAT, COMPLETIONS, MESSAGES, RESPONSES, Api
+from warmroute.wire.prompts import BILLING_HEADER
 
 Fields = dict[str, Any]
 
@@ -29,6 +31,19 @@ _SETTINGS = (
     "reasoning_effort",
 )
 _PREAMBLE = ("documents", "tool_choice", "tools")
+# By route: its settings, and the fields that a template puts before the conversation.
+_FIELDS = {
+    COMPLETIONS.path: (_SETTINGS, _PREAMBLE),
+    CHAT.path: (_SETTINGS, _PREAMBLE),
+    MESSAGES.path: (
+        ("chat_template_kwargs", "output_config", "thinking"),
+        ("system", "tool_choice", "tools"),
+    ),
+    RESPONSES.path: (
+        ("chat_template_kwargs", "reasoning"),
+        ("instructions", "previous_input_messages", "text", "tool_choice", "tools"),
+    ),
+}
 
 
 class Earlier(NamedTuple):
@@ -42,15 +57,22 @@ class Earlier(NamedTuple):
 class Subject:
     """One text or one chat, as a tokenizer is to get it."""
 
-    def __init__(self, model: str, content: str | list[Any], body: Fields) -> None:
+    def __init__(
+        self, model: str, content: str | list[Any], body: Fields, api: Api = COMPLETIONS
+    ) -> None:
         """Raises UnicodeError for text that cannot be sent on."""
-        self.content = content
-        self._key = "prompt" if isinstance(content, str) else "messages"
-        self._settings = {"model": model} | {k: body[k] for k in _SETTINGS if k in body}
-        preamble = {key: body[key] for key in _PREAMBLE if key in body}
+        settings, before = _FIELDS[api.path]
+        self._settings = {"model": model} | {key: body[key] for key in settings if key in body}
+        preamble = {key: body[key] for key in before if key in body}
+        if api is MESSAGES:
+            content = [_unmarked(message) for message in content]
+            preamble = {key: _unmarked(value) for key, value in preamble.items()}
+            if type(system := preamble.get("system")) is list:
+                preamble["system"] = [block for block in system if not _is_billing(block)]
+        self.api, self.content, self._key = api, content, api.tokenized_field
         self.whole = self._settings | preamble | {self._key: content}
         # Requests of one kind get the same treatment from a chat template.
-        self.kind = xxh3_64_intdigest(msgspec.json.encode([self._key, self._settings, *preamble]))
+        self.kind = xxh3_64_intdigest(msgspec.json.encode([api.path, self._settings, *preamble]))
         # The salt keeps tenants from timing each other's prompts.
         context = msgspec.json.encode([preamble, body.get("cache_salt")])
         seed = xxh3_64_intdigest(context, self.kind)
@@ -120,6 +142,22 @@ class TokenCache:
 
 def _get(message: object, key: str) -> object:
     return message.get(key) if isinstance(message, dict) else None
+
+
+def _unmarked(value: Any) -> Any:
+    """Clients move `cache_control` at every turn, which would make each turn a new prompt."""
+    if type(value) is list:
+        return [_unmarked(each) for each in value]
+    if type(value) is not dict:
+        return value
+    return {
+        k: _unmarked(v) if k == "content" else v for k, v in value.items() if k != "cache_control"
+    }
+
+
+def _is_billing(block: object) -> bool:
+    text = _get(block, "text")
+    return isinstance(text, str) and text.startswith(BILLING_HEADER)
 
 
 def _shortened(message: Fields) -> Fields:

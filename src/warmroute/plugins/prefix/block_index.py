@@ -12,11 +12,15 @@ from typing import Generic, TypeVar
 from xxhash import xxh3_64_digest, xxh3_64_intdigest
 
 from warmroute.core.api import hashing
-from warmroute.core.api.kv_events import Removed, Stored
+from warmroute.core.api.kv_events import CPU, GPU, Removed, Stored
 
 H = TypeVar("H", bound=Hashable)
 
 MAX_TIERS = 8
+# llm-d's.
+_DEFAULT_WEIGHTS = {GPU: 1.0, CPU: 0.8}
+# Any other tier's weight, as a share of CPU memory's. A guess: disks and networks are slower.
+_OTHER_TIER_SHARE = 0.5
 # A prime, so that hashes with a pattern spread too.
 _BUCKETS = 2039
 _RECORD = Struct("<8sQ")
@@ -74,7 +78,8 @@ class _Shelf:
 class BlockIndex(Generic[H]):
     def __init__(self, weights: Mapping[str, float]) -> None:
         self.blocks = 0
-        self.weights = weights
+        # It gains an entry for each tier that is opened.
+        self.weights = {**_DEFAULT_WEIGHTS, **weights}
         # For each tier, best first: key -> a bit for each holder.
         self._tiers: dict[str, dict[int, int]] = {}
         self._bits: dict[H, int] = {}
@@ -109,6 +114,14 @@ class BlockIndex(Generic[H]):
         self.blocks -= found
         _clear(self._tiers[event.tier], gone, self._bits[holder])
         return found == len(event.hashes)
+
+    def holds(self, holder: H, tier: str, engine_hashes: Sequence[int]) -> bool:
+        shelf = self._shelves.get(holder, {}).get(tier)
+        return shelf is not None and None not in map(shelf.find, reversed(engine_hashes))
+
+    def key_of(self, holder: H, engine_hash: int) -> int | None:
+        found = (shelf.find(engine_hash) for shelf in self._shelves.get(holder, {}).values())
+        return next((key for key in found if key is not None), None)
 
     def drop(self, holder: H) -> None:
         if bit := self._bits.pop(holder, 0):
@@ -172,13 +185,17 @@ class BlockIndex(Generic[H]):
             mask ^= bit
 
     def _keys(self, holder: H, event: Stored) -> Sequence[int] | None:
-        if not event.tokens:
-            found = (self._find(holder, engine_hash) for engine_hash in event.hashes)
+        # Offloading connectors leave out the salt, images or tokens, which the GPU's event had.
+        if event.tier != GPU or not event.tokens:
+            found = (self.key_of(holder, engine_hash) for engine_hash in event.hashes)
             known = [key for key in found if key is not None]
-            return known if len(known) == len(event.hashes) else None
+            if len(known) == len(event.hashes):
+                return known
+            if not event.tokens:
+                return None
         seed: int | None = hashing.root(event.adapter, event.cache_salt)
         if event.parent is not None:
-            seed = self._find(holder, event.parent)
+            seed = self.key_of(holder, event.parent)
         if seed is None:
             return None
         size = event.block_tokens * 4
@@ -190,16 +207,13 @@ class BlockIndex(Generic[H]):
             keys.append(seed := xxh3_64_intdigest(block + event.extras.get(number, b""), seed))
         return keys
 
-    def _find(self, holder: H, engine_hash: int) -> int | None:
-        found = (shelf.find(engine_hash) for shelf in self._shelves.get(holder, {}).values())
-        return next((key for key in found if key is not None), None)
-
     def _open(self, holder: H, tier: str) -> bool:
         if tier not in self._tiers:
             if len(self._tiers) >= MAX_TIERS:
                 return False
             tiers = {**self._tiers, tier: {}}
-            best_first = sorted(tiers, key=lambda name: -self.weights.get(name, 1.0))
+            self.weights.setdefault(tier, self.weights[CPU] * _OTHER_TIER_SHARE)
+            best_first = sorted(tiers, key=lambda t: (-self.weights[t], t != GPU, t != CPU))
             self._tiers = {name: tiers[name] for name in best_first}
         if holder not in self._bits:
             used = sum(self._holders)

@@ -7,6 +7,7 @@ from typing import Self
 from warmroute.core import Cycle, Endpoint, Leg, Outcome, PluginMetric, Wiring
 from warmroute.core.api import hashing
 from warmroute.core.api.cache_match import ESTIMATED, CacheMatch, weighted_blocks
+from warmroute.core.api.kv_events import CPU, GPU
 from warmroute.plugins.prefix.approx import ApproxPrefixCache
 from warmroute.plugins.prefix.known_caches import KnownCaches
 from warmroute.plugins.prefix.precise_params import PreciseParams
@@ -39,7 +40,7 @@ class PrecisePrefixCache(PrefixSource, type="precise-prefix-cache-producer"):
             raise ValueError("kvEventsConfig needs zmqEndpoint when discoverPods is false")
         weights = {tier.name.lower(): tier.weight for tier in indexer.kv_cache_backend_configs}
         size = indexer.kv_block_index_config.in_memory_config.size
-        self.caches = KnownCaches(weights or {"gpu": 1.0, "cpu": 0.8}, size)
+        self.caches = KnownCaches(weights, size)
         # Requests sent on the estimate, by what was missing.
         self.fallbacks: Counter[str] = Counter()
         wiring.plugin(TokenEstimate)
@@ -60,7 +61,7 @@ class PrecisePrefixCache(PrefixSource, type="precise-prefix-cache-producer"):
         deepest = 0
         for size in sizes:
             for chain in self._chains(cycle, size):
-                runs, by_tier = self.caches.index.match(chain)
+                runs, by_tier = self.caches.match(chain, size)
                 for tier, matched in by_tier.items():
                     tiers[tier].update({e: blocks * size for e, blocks in matched.items()})
                 deepest = chain[max(runs.values()) - 1] if runs else deepest
@@ -68,7 +69,7 @@ class PrecisePrefixCache(PrefixSource, type="precise-prefix-cache-producer"):
         for endpoint, blocks in self._guesses(cycle, unsure, unit):
             guess, known = min(blocks, total) * unit, sum(each[endpoint] for each in tiers.values())
             # A server that was sent the prompt has also brought it back from its slower tiers.
-            if guess >= known and guess > tiers["gpu"][endpoint]:
+            if guess >= known and guess > tiers[GPU][endpoint]:
                 for each in tiers.values():
                     del each[endpoint]
                 tiers[ESTIMATED][endpoint] = guess
@@ -83,7 +84,7 @@ class PrecisePrefixCache(PrefixSource, type="precise-prefix-cache-producer"):
         found: Counter[Endpoint] = Counter()
         for size in self._block_sizes():
             for chain in self._chains(cycle, size):
-                runs = self.caches.index.match_in("cpu", chain)
+                runs = self.caches.index.match_in(CPU, chain)
                 found.update({e: run * size // unit for e, run in runs.items()})
         return found
 

@@ -40,7 +40,7 @@ class BlockIndexConfig(Parameters):
 
 class Indexer(Parameters):
     kv_cache_backend_configs: list[Tier] = Field(
-        default_factory=list, description="By default gpu 1 and cpu 0.8. Other tiers weigh 1."
+        default_factory=list, description="By default gpu 1, cpu 0.8, and any other half of cpu."
     )
     kv_block_index_config: BlockIndexConfig = Field(default_factory=BlockIndexConfig)
 
