@@ -152,8 +152,6 @@ class Runtime:
     def set_endpoints(self, endpoints: Sequence[Endpoint]) -> None:
         self.connections.set(endpoints)
         self.readiness.synced = True
-        if self._leader:
-            self._leader.tell_endpoints()
         if self._peers:
             self._peers.start()
 
@@ -242,6 +240,7 @@ class Runtime:
         hand_on_drains(links, self.drains)
         if worker.leads:
             self._leader = Leader(links, self.dispatcher, self.readiness, self.connections.hurry)
+            self.connections.on_set.append(self._leader.tell_endpoints)
         else:
             self._hurry = Follower(links, self.dispatcher, self.set_endpoints).hurry
         self.connections.findings = self._leader

@@ -1,8 +1,10 @@
 """The connections to each model server, and who watches it."""
 
+import logging
 import math
 import ssl
 from collections.abc import Awaitable, Callable, Sequence
+from time import monotonic
 from urllib.parse import urlsplit
 
 from warmroute.backends.monitor import Findings, Monitor, ReadErrors
@@ -12,9 +14,13 @@ from warmroute.config.settings import Settings
 from warmroute.core import Endpoint
 from warmroute.core.api.records import Server, servers_of
 from warmroute.core.fleet.fleet import Fleet
+from warmroute.core.fleet.ranks import KnownRanks
 from warmroute.net.client import Failure, Origin
 from warmroute.net.outbox import Outbox
 from warmroute.plugins.sources.page import Page
+from warmroute.wire.connectors import CONNECTORS
+
+log = logging.getLogger(__name__)
 
 
 async def _heard_here(endpoint: Endpoint) -> float:
@@ -23,6 +29,17 @@ async def _heard_here(endpoint: Endpoint) -> float:
 
 def _layout(server: Server) -> list[tuple[str, int | None]]:
     return [(endpoint.url, endpoint.rank) for endpoint in server.endpoints]
+
+
+def _carry_over(old: Endpoint, new: Server, findings: Findings) -> None:
+    """A server whose ranks have changed stays in service. Its next scrape gives their loads."""
+    for endpoint in new.endpoints:
+        if old.models is not None:
+            findings.set_models(endpoint, old.models)
+        if old.needs_key is not None:
+            findings.set_needs_key(endpoint, old.needs_key)
+        if old.health.checked and not (old.health.down_because or old.health.asleep):
+            findings.passed_check(endpoint, monotonic())
 
 
 class Connections:
@@ -36,6 +53,10 @@ class Connections:
         self.heard_at: Callable[[Endpoint], Awaitable[float]] = _heard_here
         self.on_add: list[Callable[[Endpoint, Origin], None]] = []
         self.on_remove: list[Callable[[Endpoint], None]] = []
+        # Called when the fleet has its new endpoints, before anything is found out about them.
+        self.on_set: list[Callable[[], None]] = []
+        self._listed: Sequence[Endpoint] = ()
+        self._ranks = KnownRanks(CONNECTORS[settings.connector].handoff.delegated)
         self._config, self._settings, self._fleet = config, settings, fleet
         self.outbox = outbox
         self._monitors: dict[Server, Monitor] = {}
@@ -68,8 +89,9 @@ class Connections:
 
     def set(self, endpoints: Sequence[Endpoint]) -> None:
         """Servers whose name, address and ranks are unchanged keep their state."""
-        wanted = servers_of(endpoints)
-        for current in servers_of(self.origins).values():
+        self._listed = endpoints
+        wanted, before = self._ranks.apply(endpoints), servers_of(self.origins)
+        for current in before.values():
             if (new := wanted.get(current.id)) and _layout(new) == _layout(current):
                 for old, same in zip(current.endpoints, new.endpoints, strict=True):
                     self._fleet.set_labels(old, same.labels)
@@ -78,9 +100,21 @@ class Connections:
                 for endpoint in current.endpoints:
                     self._fleet.remove(endpoint)
                 self._disconnect(current)
-        for new in wanted.values():
-            # A source may offer the same object again after it has left.
-            self._add(new.anew() if new.endpoints[0].resets else new)
+        # A source may offer the same object again after it has left.
+        added = [new.anew() if new.endpoints[0].resets else new for new in wanted.values()]
+        for new in added:
+            self._add(new)
+        for listener in self.on_set:
+            listener()
+        for new in added:
+            if self.findings and (was := before.get(new.id)) and was.url == new.url:
+                log.info("%s now has %d endpoint(s), one a rank", new.name, len(new.endpoints))
+                _carry_over(was.endpoints[0], new, self.findings)
+
+    def _found_ranks(self, server: Server, ranks: tuple[int, ...]) -> None:
+        is_listed = server.endpoints[0] in self.origins
+        if is_listed and self._ranks.note(server, ranks):
+            self.set(self._listed)
 
     def stop(self) -> None:
         for server in servers_of(self.origins).values():
@@ -146,7 +180,15 @@ class Connections:
         listing = self._page(server, models, models.path, interval)
         origin = self._all_origins[server][server.url]
         return Monitor(
-            server, origin, scrape, listing, findings, settings, self.heard_at, self.read_errors
+            server,
+            origin,
+            scrape,
+            listing,
+            findings,
+            settings,
+            self.heard_at,
+            self.read_errors,
+            self._found_ranks,
         )
 
     def _disconnect(self, server: Server) -> None:

@@ -28,6 +28,12 @@ BYTES_A_TURN = 16 << 10
 SMALLEST_BATCH_BYTES = 1 << 10
 
 
+class _Batch(msgspec.Struct, array_like=True):
+    time: msgspec.Raw
+    events: msgspec.Raw
+    rank: int
+
+
 class _Published(msgspec.Struct):
     """One rank's entry in vLLM's /kv_event_sources."""
 
@@ -55,7 +61,7 @@ class Subscriber:
         self._settings = settings
         self._context = zmq.asyncio.Context()
         self._links: dict[Endpoint, _Link] = {}
-        self._by_topic: dict[bytes, _Link | None] = {}
+        self._by_topic: dict[bytes, list[_Link]] = {}
         self._listener: asyncio.Task[None] | None = None
         if address := self._config.zmq_endpoint:
             socket = self._subscription()
@@ -177,7 +183,7 @@ class Subscriber:
         except ValueError:
             self._caches.counts["malformed"] += 1
             return False
-        if not (link := dialled or self._sender(frames[0])):
+        if not (link := dialled or self._sender(frames[0], frames[-1])):
             self._caches.counts["unknown_sender"] += 1
             return False
         try:
@@ -189,20 +195,31 @@ class Subscriber:
             link.inbox.put_nowait(message)
         return False
 
-    def _sender(self, topic: bytes) -> _Link | None:
+    def _sender(self, topic: bytes, payload: bytes) -> _Link | None:
+        """The ranks of a server share a topic, and each batch names its own."""
+        links = self._links_under(topic)
+        if len(links) == 1:
+            return links[0]
+        with suppress(ValueError, RecursionError):
+            rank = msgspec.msgpack.decode(payload, type=_Batch).rank
+            return next((link for link in links if link.feed.endpoint.rank == rank), None)
+        return None
+
+    def _links_under(self, topic: bytes) -> list[_Link]:
         """By llm-d's kv@<address>@<model>, or by the topic that one server says it uses."""
         if topic not in self._by_topic:
             if len(self._by_topic) > 10_000:
-                return None
+                return []
             text = topic.decode("utf-8", "replace")
             name = text.split("@")[1] if "@" in text else text
             links = self._links.items()
             found = (
-                [link for e, link in links if name in (e.address, e.name)]
+                [link for e, link in links if name in (e.address, e.server.name)]
                 or [link for _, link in links if link.topic == topic]
                 or [link for e, link in links if name == e.host]
             )
-            self._by_topic[topic] = found[0] if len(found) == 1 else None
-            if len(found) != 1:
+            is_one_server = len({link.feed.endpoint.server for link in found}) == 1
+            self._by_topic[topic] = found if is_one_server else []
+            if not is_one_server:
                 log.warning('KV events under the topic "%s" name no one server', printable(text))
         return self._by_topic[topic]

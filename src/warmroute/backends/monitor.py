@@ -13,15 +13,17 @@ from dataclasses import replace
 from time import monotonic
 from typing import Any, Protocol
 
+from warmroute.backends import server_info
 from warmroute.backends.pages import Scrape
 from warmroute.config.settings import Settings
 from warmroute.core import Endpoint, Metrics
 from warmroute.core.api.health_state import State
 from warmroute.core.api.records import Server
 from warmroute.core.fleet.health import TICK_SECONDS
+from warmroute.core.fleet.ranks import ranks_of
 from warmroute.net.client import Failure, FetchError, Origin, fetch
 from warmroute.wire import engine_metrics, models
-from warmroute.wire.engines import dialect_at, other_page_at
+from warmroute.wire.engines import dialect_at, dialect_of, other_page_at
 from warmroute.wire.engines.dialect import Dialect
 
 log = logging.getLogger(__name__)
@@ -76,8 +78,15 @@ class Monitor:
         settings: Settings,
         heard_at: Callable[[Endpoint], Awaitable[float]],
         errors: ReadErrors,
+        on_ranks: Callable[[Server, tuple[int, ...]], None],
     ) -> None:
-        """`heard_at` gives the time of the server's last sign of work, in any worker."""
+        """`heard_at` gives the time of the server's last sign of work, in any worker.
+
+        `on_ranks` is told of a change in its ranks, and may then replace the server.
+        """
+        self._on_ranks = on_ranks
+        # As last told, and when a page that had only some of them may be checked again.
+        self._ranks, self._count_ranks_at = ranks_of(server), -math.inf
         self._server = server
         # All ranks have the same engine and models, and restart together.
         self._first = server.endpoints[0]
@@ -279,13 +288,16 @@ class Monitor:
         """Gives the seconds until the next scrape is due."""
         # One at a time: pages taken out of order would show a counter that fell, as in a restart.
         async with self._scraping:
-            page = await self._read_metrics(scrape)
-        server, engine = self._server, self._first.metrics.engine
+            text = await self._read_metrics(scrape)
+            server, engine = self._server, self._first.metrics.engine
+            page = None if text is None else engine_metrics.Page(text, engine)
+            if page and page.engine:
+                await self._follow_ranks(page)
         if page is None:
             self._errors.polls[ReadErrors.METRICS] += 1
             never_worked = server.healthy and not engine
             return MISSING_PAGE_SECONDS if never_worked else IDLE_SCRAPE_SECONDS
-        found = _figures(engine_metrics.Page(page, engine), server)
+        found = _figures(page, server)
         first = found[self._first]
         if not first.engine:
             self._errors.extracts[ReadErrors.METRICS] += 1
@@ -306,6 +318,27 @@ class Monitor:
             metrics.asleep = metrics.asleep or self._paused
             self._fleet.observe(endpoint, metrics, now, now + pause)
         return pause
+
+    async def _follow_ranks(self, page: engine_metrics.Page) -> None:
+        ranks = page.ranks
+        if ranks and ranks != self._ranks and dialect_of(page.engine).may_hide_ranks:
+            ranks = ranks if await self._are_all(ranks) else ()
+        if ranks != self._ranks:
+            self._ranks = ranks
+            self._on_ranks(self._server, ranks)
+
+    async def _are_all(self, ranks: tuple[int, ...]) -> bool:
+        """Routing to some ranks only would leave the others idle."""
+        if monotonic() < self._count_ranks_at:
+            return False
+        count = await server_info.rank_count(self._origin, self._settings)
+        if count == len(ranks) and ranks == tuple(range(count)):
+            self._say("ranks", "")
+            return True
+        self._count_ranks_at = monotonic() + MISSING_PAGE_SECONDS
+        shown = f"its metrics show {len(ranks)} ranks of {count or 'an unknown number'}"
+        self._say("ranks", f"{shown}, so it is routed to as a whole")
+        return False
 
     async def _read_metrics(self, scrape: Scrape) -> bytes | None:
         """From the engine's own path, if it has one and the config names none."""

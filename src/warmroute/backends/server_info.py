@@ -1,4 +1,4 @@
-"""Asks a prefill server for the port on which decode servers meet it."""
+"""Asks SGLang how it was started: where decode servers meet it, and how many ranks it has."""
 
 import asyncio
 import logging
@@ -6,7 +6,7 @@ import logging
 from warmroute.config.settings import Settings
 from warmroute.core import Endpoint
 from warmroute.net.client import FetchError, Origin, fetch
-from warmroute.wire.engines.sglang import INFO_PATHS, read_bootstrap_port
+from warmroute.wire.engines.sglang import INFO_PATHS, read_bootstrap_port, read_rank_count
 
 log = logging.getLogger(__name__)
 
@@ -21,14 +21,25 @@ async def bootstrap_port(endpoint: Endpoint, origin: Origin, settings: Settings)
     return port
 
 
+async def rank_count(origin: Origin, settings: Settings) -> int | None:
+    try:
+        status, body = await _fetch_info(origin, settings)
+    except FetchError:
+        return None
+    return read_rank_count(body) if status == 200 else None
+
+
+async def _fetch_info(origin: Origin, settings: Settings) -> tuple[int, bytes]:
+    for path in INFO_PATHS:
+        status, body = await fetch(origin, path, settings.backend_lines, settings.health_timeout)
+        if status != 404:
+            break
+    return status, body
+
+
 async def _ask(endpoint: Endpoint, origin: Origin, settings: Settings) -> int:
     try:
-        for path in INFO_PATHS:
-            status, body = await fetch(
-                origin, path, settings.backend_lines, settings.health_timeout
-            )
-            if status != 404:
-                break
+        status, body = await _fetch_info(origin, settings)
     except FetchError as error:
         trouble, may_pass = f"it {error}", True
     else:

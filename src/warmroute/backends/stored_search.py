@@ -21,7 +21,8 @@ class StoredSearch:
 
     async def find(self, request: Request) -> Endpoint | None:
         """If none has it, any server can give the client its 404."""
-        unasked = (e for e in self._dispatcher.fleet.healthy if "decode" in stages(e))
+        servers = {e.server: e for e in self._dispatcher.fleet.healthy}
+        unasked = (endpoint for endpoint in servers.values() if "decode" in stages(endpoint))
         askers = [asyncio.create_task(self._ask(request, unasked)) for _ in range(ASKED_AT_ONCE)]
         try:
             for asker in asyncio.as_completed(askers):

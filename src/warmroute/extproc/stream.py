@@ -15,7 +15,7 @@ from warmroute.front.keep_alive import KeepAliveTimer
 from warmroute.front.keys import NO_TEAM
 from warmroute.front.response import DONE, MAX_KEPT_BYTES, Response
 from warmroute.front.routed import RoutedRequest
-from warmroute.wire import errors, headers, keep_alives
+from warmroute.wire import errors, headers, keep_alives, ranks
 from warmroute.wire.apis import INVOCATIONS, PREFLIGHT, UNKNOWN, Api
 
 # Without accept-encoding the reply comes uncompressed, so its usage can be read.
@@ -70,6 +70,7 @@ class Stream:
         self._routed, self._response, self._is_attached = routed, Response(routed), True
         request = routed.request
         request.subset = self._subset if self._obeys_subsets else None
+        request.may_name_rank = not self._only_picks
         # Without its body, a reply says no more than one that is not streamed.
         request.stream = request.stream and self._sees_reply_body
 
@@ -158,7 +159,8 @@ class Stream:
     async def _hand_over(
         self, leg: Leg, given: dict[bytes, bytes], put: dict[str, bytes], has_body: bool
     ) -> None:
-        data = self._body.data
+        data = ranks.with_field(self._body.data, leg)
+        put |= headers.safe(ranks.header(leg))
         put |= headers.safe(headers.for_sidecar(leg) | {"x-request-id": leg.cycle.request.id})
         if self._routed.api is INVOCATIONS:
             put |= headers.safe(self._routed.model_header(leg))

@@ -30,7 +30,7 @@ class Aliases:
         # With no target left, the engine can judge: it may load adapters that it does not list.
         split = split.among(self._check) or split.among(bool) or split
         if request.stored_path and (holder := candidates.holder(self._dispatcher.fleet, request)):
-            split = split.among((holder.models or {}).__contains__) or split
+            split = split.among((holder.endpoints[0].models or {}).__contains__) or split
         if version := request.chain_version:
             split = split.among(lambda name: stored_ids.version_of(name) == version) or split
         if len(split.models) == 1:

@@ -29,7 +29,17 @@ from warmroute.front.permissions import Permissions
 from warmroute.front.routed import RoutedRequest, Shared, Transport
 from warmroute.front.stored import NO_NAMING, Naming, StoredObjects
 from warmroute.observe.requests.early_refusals import EarlyRefusals
-from warmroute.wire import apis, body, errors, headers, json_size, keep_alives, splitting, weights
+from warmroute.wire import (
+    apis,
+    body,
+    errors,
+    headers,
+    json_size,
+    keep_alives,
+    ranks,
+    splitting,
+    weights,
+)
 from warmroute.wire.apis import Api
 from warmroute.wire.body import Body
 from warmroute.wire.engines import dialect_at
@@ -66,6 +76,7 @@ class RequestHandler:
         self._permissions = Permissions(shared.dispatcher)
         self._shared, self._dispatcher, self._readiness = shared, shared.dispatcher, readiness
         shared.dispatcher.fleet.honours = weights.honours
+        shared.dispatcher.fleet.can_choose_rank = ranks.can_choose
         self.refusals = EarlyRefusals(shared.request_log, shared.telemetry.usage)
         self._backend_key = settings.backend_key
         self.engine_key = None if self.keys else EngineKey(settings, shared.dispatcher.fleet)

@@ -133,7 +133,7 @@ class RoutedRequest:
         if request.needs_stored_id:
             # A gateway holds the connection, so it alone knows whether a fallback will answer.
             is_sure = self.lifecycle.may_rescue or len(self.destinations(self.leg)) == 1
-            server = self.leg.endpoint if is_sure else None
+            server = self.leg.endpoint.server if is_sure else None
             self.body.data = with_new_id(self.body.data, request, server, self._model_names()[1])
 
     def destinations(self, leg: Leg) -> list[Endpoint]:
@@ -144,7 +144,11 @@ class RoutedRequest:
         picks, adapters = leg.cycle.results[leg.profile].picks, self.shared.dispatcher.adapters
         if request.adapter or request.adapter_field:
             picks = [e for e in picks if dialect_at(e) is dialect_at(leg.endpoint)]
-        return [e for e in picks if e is leg.endpoint or not adapters or adapters.has(e, request)]
+        able = [e for e in picks if e is leg.endpoint or not adapters or adapters.has(e, request)]
+        # All are asked for the same rank.
+        blind, index = leg.cycle.blind_ranks, leg.rank_index
+        able = [e for e in able if (None if e in blind else e.rank_index) == index]
+        return list({endpoint.server: endpoint for endpoint in able}.values())
 
     def model_header(self, leg: Leg) -> dict[str, str]:
         """For /invocations, where vLLM reads no `model` in the body."""
@@ -158,7 +162,7 @@ class RoutedRequest:
         renames = {"model": replacing(sent, asked)} if asked else {}
         if self.naming is NO_NAMING:
             return renames
-        return {**renames, **self.naming.in_reply(self.leg.endpoint, asked)}
+        return {**renames, **self.naming.in_reply(self.leg.endpoint.server, asked)}
 
     def helper_ended(self, leg: Leg, outcome: Outcome, usage: Usage) -> None:
         self.lifecycle.helped(leg, outcome, monotonic(), usage)

@@ -9,7 +9,8 @@ from types import MappingProxyType
 from typing import NamedTuple
 
 from warmroute.backends.stored_search import StoredSearch
-from warmroute.core import Endpoint, Request
+from warmroute.core import Request
+from warmroute.core.api.records import Server
 from warmroute.core.api.team import Team
 from warmroute.core.scheduling import candidates
 from warmroute.front.keys import Keys
@@ -29,7 +30,7 @@ class Naming(NamedTuple):
     # Set if the reply tells of a new video.
     video_secret: bytes | None = None
 
-    def in_reply(self, server: Endpoint, asked: str) -> Renames:
+    def in_reply(self, server: Server, asked: str) -> Renames:
         """`asked` is the client's name for the model, if the engine was given another."""
         if (secret := self.video_secret) is None:
             return self.renames
@@ -40,7 +41,7 @@ class Naming(NamedTuple):
 NO_NAMING = Naming()
 
 
-def with_new_id(body: Body, request: Request, server: Endpoint | None, asked: str) -> Body:
+def with_new_id(body: Body, request: Request, server: Server | None, asked: str) -> Body:
     """For each attempt at a response. `server` is None if a gateway may choose another."""
     tag, nonce = (
         candidates.tag(server.id) if server else "",
@@ -75,8 +76,8 @@ class StoredObjects:
         """For an id that names none of the fleet's servers."""
         if after:
             await after
-        if server := await self._search.find(request):
-            request.stored_on = candidates.tag(server.id)
+        if endpoint := await self._search.find(request):
+            request.stored_on = candidates.tag(endpoint.server.id)
 
     def _secret(self, key_digest: bytes) -> bytes:
         """No team knows the backend key. With one, even the engine's id is of no use to them."""

@@ -18,7 +18,7 @@ from warmroute.proxy.connection import ClientConnection
 from warmroute.proxy.read_coalescer import ReadCoalescer
 from warmroute.proxy.reader import Incoming
 from warmroute.proxy.split import SplitAttempt
-from warmroute.wire import errors, headers, keep_alives, sse, verdicts
+from warmroute.wire import errors, headers, keep_alives, ranks, sse, verdicts
 from warmroute.wire.apis import INVOCATIONS
 from warmroute.wire.body import Body
 from warmroute.wire.connectors import CONNECTORS
@@ -262,6 +262,11 @@ class Exchange:
             lines += headers.lines(headers.for_sidecar(leg))
             if cycle.primary_port:
                 origin = self._connections.origin_on_port(leg.endpoint, cycle.primary_port)
+        if leg.endpoint.rank is not None:
+            lines += headers.lines(ranks.header(leg))
+            data = ranks.with_field(data, leg)
+        if self._is_sidecar and (rank := cycle.request.header(ranks.HEADER)).isdecimal():
+            lines += headers.lines({ranks.HEADER: rank})  # The router's choice.
         if self._routed.api is INVOCATIONS:
             lines += headers.lines(self._routed.model_header(leg))
         lines = b"%b%bcontent-length: %d\r\n" % (

@@ -17,7 +17,7 @@ from warmroute.core.api.records import NO_USAGE
 from warmroute.front.routed import RoutedRequest
 from warmroute.net.client import Failure, FetchError, Origin, fetch
 from warmroute.proxy.reader import Incoming
-from warmroute.wire import body, connectors, headers, verdicts
+from warmroute.wire import body, connectors, headers, ranks, verdicts
 from warmroute.wire.body import Fields
 from warmroute.wire.connectors import Connector, Prefiller
 from warmroute.wire.replies import BodyWatcher
@@ -135,7 +135,11 @@ class SplitAttempt:
         if kind is connectors.Sglang:
             port = await server_info.bootstrap_port(leg.endpoint, self._origin(leg), self._settings)
         engines = await self._engines(leg, host, port) if kind.needs_engines else {}
-        self._connector = kind(self._api, Prefiller(host, port, engines), self._rng)
+        rank = None if leg.rank_index is None else leg.endpoint.rank
+        if engines and rank is not None and str(rank) not in engines:
+            log.warning("%s: its bootstrap server does not know its rank", leg.endpoint.name)
+            raise _Failed(Outcome.UNSENT)
+        self._connector = kind(self._api, Prefiller(host, port, engines, rank), self._rng)
         fields = self._connector.prefill(self._with_encodings())
         lines = headers.forwarded(self._incoming.headers, leg.traceparent) + self.id_line
         send_decode, self._on_prepared = self._on_prepared, None
@@ -168,7 +172,8 @@ class SplitAttempt:
         return engines
 
     async def _post(self, leg: Leg, lines: bytes, fields: Fields) -> bytes:
-        data = msgspec.json.encode(fields)
+        data = bytes(ranks.with_field(msgspec.json.encode(fields), leg))
+        lines += headers.lines(ranks.header(leg))
         timeout = self._settings.response_timeout
         try:
             status, answer = await fetch(

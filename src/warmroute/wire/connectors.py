@@ -19,6 +19,8 @@ class Prefiller(NamedTuple):
     bootstrap_port: int
     # Mooncake's engine id for each data-parallel rank.
     engines: Mapping[str, str]
+    # The data-parallel rank that the router has chosen, if any.
+    rank: int | None = None
 
 
 def capped(fields: Fields, api: Api) -> Fields:
@@ -84,6 +86,8 @@ class Sglang(Connector):
             "bootstrap_port": prefiller.bootstrap_port,
             "bootstrap_room": rng.getrandbits(63),
         }
+        if prefiller.rank is not None:  # Or both servers would work it out from the room.
+            self._meeting["disagg_prefill_dp_rank"] = prefiller.rank
 
     def prefill(self, fields: Fields) -> Fields:
         return fields | self._meeting
@@ -98,8 +102,10 @@ class Mooncake(Connector):
 
     def __init__(self, api: Api, prefiller: Prefiller, rng: Random) -> None:
         self.api = api
-        rank = rng.choice(list(prefiller.engines))
-        self.prefill_lines = b"x-data-parallel-rank: %d\r\n" % int(rank)
+        rank = str(prefiller.rank)
+        if prefiller.rank is None:
+            rank = rng.choice(list(prefiller.engines))
+            self.prefill_lines = b"x-data-parallel-rank: %d\r\n" % int(rank)
         self._transfer = {"transfer_id": f"xfer-{rng.getrandbits(128):032x}"}
         host = f"[{prefiller.host}]" if ":" in prefiller.host else prefiller.host
         self._source = {

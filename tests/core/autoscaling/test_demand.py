@@ -11,6 +11,7 @@ from warmroute.core import Endpoint, Refusal
 from warmroute.core.autoscaling import sizing
 from warmroute.core.autoscaling.demand import FALL_EVERY, HOLD, Learned
 from warmroute.core.autoscaling.sizing import Aim, RequestCost
+from warmroute.core.fleet.ranks import with_ranks
 from warmroute.core.sync.state_sync import StateSync
 from warmroute.testing import Router, endpoint, request
 
@@ -57,6 +58,15 @@ class Site(Router):
 @pytest.mark.parametrize("servers", [1, 5, 12])
 def test_the_number_does_not_depend_on_the_present_fleet(servers):
     assert Site(servers).settled(33) == 5
+
+
+def test_the_number_is_of_servers_and_not_of_their_ranks():
+    site = Site(servers=0)
+    for rank in with_ranks(Endpoint("gpu", "http://gpu:1").server, range(4)).endpoints:
+        rank.healthy, rank.models = True, {"base": {}}
+        site.fleet.add(rank)
+    assert site.run(1, 0)[0][KEY] == 1
+    assert site.settled(33) == 2
 
 
 def test_a_tighter_target_or_a_lower_utilization_needs_more():

@@ -81,7 +81,7 @@ class Controller:
 
     def has(self, endpoint: Endpoint, request: Request) -> bool:
         """Whether the server can take the request with no load, as a gateway's fallback must."""
-        return not request.catalog_name or endpoint in self._version_of(request).copies
+        return not request.catalog_name or endpoint.first_rank in self._version_of(request).copies
 
     def guessed_base(self, entry: Entry) -> str:
         """Its base model, if that is taken only because the fleet has no other."""
@@ -140,11 +140,11 @@ class Controller:
         found = [
             endpoint
             for endpoint in healthy
-            if endpoint in version.copies
-            or (can_wait and _may_load(servers[endpoint], version, base, now))
+            if endpoint.first_rank in version.copies
+            or (can_wait and _may_load(servers[endpoint.first_rank], version, base, now))
         ]
         if version.entry.trained_on:
-            found = [e for e in found if not servers[e].contradicts(version.entry)]
+            found = [e for e in found if not servers[e.first_rank].contradicts(version.entry)]
         if not found:
             raise self._unavailable(version, can_wait)
         return found
@@ -158,16 +158,20 @@ class Controller:
     ) -> list[Endpoint]:
         """Those among which the policy should pick, if its filters allow."""
         version, servers = self._version_of(request), self._copies.servers
-        groups = placement.by_role(servers[endpoint] for endpoint in eligible)
+        ranks: dict[Server, list[Endpoint]] = {}
+        for endpoint in eligible:
+            ranks.setdefault(servers[endpoint.first_rank], []).append(endpoint)
         return [
-            s.endpoint
-            for group in groups
-            for s in placement.offer(version, group, may_spread, has_dropped)
+            endpoint
+            for group in placement.by_role(ranks)
+            for server in placement.offer(version, group, may_spread, has_dropped)
+            for endpoint in ranks[server]
         ]
 
     def wait_for(self, request: Request, picks: Sequence[Endpoint], now: float) -> Hold | None:
         """None if the request can leave for all its picks. If not, a load's end wakes the hold."""
         version, copies = self._version_of(request), self._copies
+        picks = [endpoint.first_rank for endpoint in picks]
         missing = [endpoint for endpoint in picks if endpoint not in version.copies]
         if not missing:
             version.needed_at = now
@@ -247,8 +251,8 @@ class Controller:
                 if version := versions.get(leg.cycle.request.adapter):
                     seen[version] += leg.stage == "decode"
                     version.needed_at = now
-                    if endpoint in version.copies:
-                        version.copies[endpoint] = now
+                    if endpoint.first_rank in version.copies:
+                        version.copies[endpoint.first_rank] = now
         kept, self._ticked_at = math.exp((self._ticked_at - now) / DEMAND_SECONDS), now
         self._in_demand.update(dict.fromkeys(seen))
         for version in list(self._in_demand):
@@ -260,7 +264,7 @@ class Controller:
 
     def _plan(self, now: float) -> None:
         servers = list(self._copies.servers.values())
-        healthy = [server for server in servers if server.endpoint.healthy]
+        healthy = [server for server in servers if server.endpoint.server.healthy]
         per_copy = placement.requests_a_copy(healthy)
         groups: dict[str, list[list[Server]]] = {}
         for server in servers:

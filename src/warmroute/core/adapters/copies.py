@@ -29,6 +29,7 @@ class Copies:
     def __init__(
         self, fleet: Fleet, catalog: Catalog, counters: Counters, send: Callable[[Command], None]
     ) -> None:
+        # By its first rank, as are a version's copies: a load reaches all ranks at once.
         self.servers: dict[Endpoint, Server] = {}
         # For each name and root of a base model in the fleet, its served name.
         self.bases: dict[str, str] = {}
@@ -37,7 +38,7 @@ class Copies:
 
     def follow_fleet(self, now: float) -> bool:
         """True if the base models have changed. Cheap while servers and their lists stay."""
-        servers, endpoints, changed = self.servers, self._fleet.endpoints, False
+        servers, endpoints, changed = self.servers, self._fleet.first_ranks, False
         for endpoint in endpoints.values():
             if (server := servers.get(endpoint)) is None:
                 server = servers[endpoint] = Server(endpoint, endpoint.resets)
@@ -125,7 +126,7 @@ class Copies:
         self.run_next(server, now)
 
     def missing(self, version: Version, endpoint: Endpoint, now: float) -> None:
-        if server := self.servers.get(endpoint):
+        if server := self.servers.get(endpoint.first_rank):
             server.lost(version)
             server.learned_at[version] = now
 
@@ -164,7 +165,8 @@ class Copies:
         version, endpoint = unload.version, unload.endpoint
         if version.copies.get(endpoint, math.inf) >= unload.at:
             return False
-        if any(leg.cycle.request.adapter == version.engine_name for leg in endpoint.legs):
+        legs = (leg for rank in endpoint.server.endpoints for leg in rank.legs)
+        if any(leg.cycle.request.adapter == version.engine_name for leg in legs):
             return False
         return self._catalog.adapters[unload.name].is_current(version) or version.is_done_with(now)
 

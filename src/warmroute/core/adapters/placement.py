@@ -54,29 +54,33 @@ def offer(
     if loading := [s for s in servers if version in s.loads]:
         return holders + loading
     others = [s for s in servers if version not in s.versions and not s.loads]
-    if all(has_dropped(s.endpoint, version.engine_name) for s in holders):
+    if all(has_dropped(rank, version.engine_name) for s in holders for rank in s.ranks):
         return holders + others  # It is read from disk wherever it goes.
-    least = min(s.endpoint.in_flight for s in holders)
+    least = min(s.in_flight / len(s.ranks) for s in holders)
     is_blocked = all(lacks_slot(s, version) for s in holders)
     return holders + [
         s
         for s in others
-        if least > BUSIER_RATIO * s.endpoint.in_flight + BUSIER_MARGIN
+        if least > BUSIER_RATIO * s.in_flight / len(s.ranks) + BUSIER_MARGIN
         or (is_blocked and _has_slots_to_spare(s))
     ]
 
 
 def lacks_slot(server: Server, version: Version) -> bool:
-    """Whether as many other adapters are at work there as fit in a batch."""
-    slots = server.endpoint.metrics.max_adapters
-    if not 0 < slots <= server.endpoint.in_flight:
+    """Whether as many other adapters are at work there as fit in a batch, on every rank."""
+    return all(_rank_lacks_slot(rank, version) for rank in server.ranks)
+
+
+def _rank_lacks_slot(endpoint: Endpoint, version: Version) -> bool:
+    slots = endpoint.metrics.max_adapters
+    if not 0 < slots <= endpoint.in_flight:
         return False
-    at_work = _at_work(server)
+    at_work = _at_work(endpoint)
     return len(at_work) >= slots and version.engine_name not in at_work[:slots]
 
 
 def requests_a_copy(servers: Sequence[Server]) -> float:
-    mean = sum(s.endpoint.in_flight for s in servers) / max(len(servers), 1)
+    mean = sum(s.in_flight for s in servers) / max(len(servers), 1)
     return max(SHARE_OF_A_SERVER * mean, MIN_REQUESTS_A_COPY)
 
 
@@ -116,14 +120,14 @@ def spare_copies(
 
 def _has_slots_to_spare(server: Server) -> bool:
     """When all servers are short of slots, a second copy only adds a read from disk to the wait."""
-    return len(_at_work(server)) <= server.endpoint.metrics.max_adapters / 2
+    return any(len(_at_work(rank)) <= rank.metrics.max_adapters / 2 for rank in server.ranks)
 
 
-def _at_work(server: Server) -> list[str]:
-    adapters = (leg.cycle.request.adapter for leg in server.endpoint.legs)
+def _at_work(endpoint: Endpoint) -> list[str]:
+    adapters = (leg.cycle.request.adapter for leg in endpoint.legs)
     return [name for name in dict.fromkeys(adapters) if name]
 
 
 def _rank(version: Version, server: Server) -> int:
-    key = f"{version.entry.name}\0{server.endpoint.id}"
+    key = f"{version.entry.name}\0{server.endpoint.server.id}"
     return xxh3_64_intdigest(key.encode("utf-8", "surrogatepass"))

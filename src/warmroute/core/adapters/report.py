@@ -92,4 +92,4 @@ def _state(adapter: Adapter, error: str, safe_to_delete: bool) -> str:
 
 
 def _names(endpoints: Iterable[Endpoint]) -> list[str]:
-    return sorted(endpoint.name for endpoint in endpoints)
+    return sorted(endpoint.server.name for endpoint in endpoints)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Any
@@ -83,6 +83,14 @@ class Server:
     def answers(self) -> bool:
         """A draining or ejected server still takes commands."""
         return self.endpoint.health.state not in (State.DOWN, State.UNCHECKED, State.REMOVED)
+
+    @property
+    def ranks(self) -> Sequence[Endpoint]:
+        return self.endpoint.server.endpoints
+
+    @property
+    def in_flight(self) -> int:
+        return self.endpoint.server.in_flight
 
     def read_bases(self) -> None:
         self.listed = listed_bases(self.endpoint)

@@ -144,6 +144,20 @@ class Endpoint:
         return f"{self.namespace}/{self.name}"
 
     @property
+    def first_rank(self) -> Endpoint:
+        """The endpoint under which what holds for its whole server is kept. Mostly itself."""
+        return self.server.endpoints[0]
+
+    @property
+    def rank_index(self) -> int | None:
+        """Its place among its server's ranks, or None if there are no others.
+
+        Engines choose by this. It differs from `rank` where a port has only its node's ranks.
+        """
+        ranks = self.server.endpoints
+        return ranks.index(self) if len(ranks) > 1 else None
+
+    @property
     def host(self) -> str:
         """Ready to take a port, so an IPv6 address keeps its brackets."""
         return self.address.rpartition(":")[0]
@@ -261,6 +275,9 @@ class Cycle:
     primary_port: int = 0
     # With sidecars: a server from which to pull the cached start of the prompt.
     kv_source: Endpoint | None = None
+    # Ranks that cannot be chosen for this request. Picking one picks only its server, so nothing
+    # is known of the cache that the request finds or leaves.
+    blind_ranks: frozenset[Endpoint] = frozenset()
 
     def record(self) -> dict[str, Any]:
         """What every filter dropped and every scorer gave, fit for JSON. It has no prompt text."""
@@ -396,6 +413,16 @@ class Leg:
     def output_tokens(self) -> int:
         """The best count that there is."""
         return self.usage.output_tokens or self.estimated_tokens or self.progress.events
+
+    @property
+    def is_blind(self) -> bool:
+        """Whether its server may run it on another rank than `endpoint`."""
+        return self.endpoint in self.cycle.blind_ranks
+
+    @property
+    def rank_index(self) -> int | None:
+        """What to ask its server for, if there is a choice."""
+        return None if self.is_blind else self.endpoint.rank_index
 
     @property
     def prefills(self) -> bool:

@@ -112,6 +112,8 @@ class Request:
     has_lora_request: bool = False
     # Its route's `Api.path`. Empty for one that only --allow-route knows.
     route: str = ""
+    # False behind a gateway that takes only an address from the router, and so names no rank.
+    may_name_rank: bool = True
     # The team whose key it carries. Empty without a teams file.
     team: str = ""
     # A stream's `stream_options`, as the client wrote them.

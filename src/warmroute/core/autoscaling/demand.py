@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from warmroute.core.api.records import Endpoint
+from warmroute.core.api.records import Endpoint, servers_of
 from warmroute.core.api.request import Refusal, Request
 from warmroute.core.autoscaling import closed_loop, sizing
 from warmroute.core.autoscaling.arrivals import Arrivals, Count, Mean
@@ -93,7 +93,9 @@ class _RolePool:
     needed_at: float
     running: Mean
     queued: Mean
+    # Sizing is in these, which are ranks. Only `desired` is in servers.
     ready: list[Endpoint] = field(default_factory=list)
+    ranks_a_server: int = 1
     cache_tokens: float = 0.0
     # The most requests that a server ran at once during the latest queue, and whether that lasts.
     full_at: float = inf
@@ -238,7 +240,7 @@ class Demand:
             for role, pool in model.pools.items():
                 _measure(pool, model.arrivals, in_routers, seconds)
                 if now - self._began_at < FINDING_SECONDS:
-                    pool.desired = max(pool.desired, len(pool.ready))
+                    pool.desired = max(pool.desired, len(servers_of(pool.ready)))
                 self._decide(model, pool, now)
                 self._own[name, role] = pool.desired
         # Servers that are listed but not yet checked leave no series, so the autoscaler holds.
@@ -276,7 +278,9 @@ class Demand:
             if name in self._models and len(pools := self._models[name].pools) < MAX_ROLES:
                 running, queued = (Mean(SHORT_MEMORY * self._startup) for _ in range(2))
                 # It starts from the fleet as it is, so that a router's restart removes nothing.
-                pools[role] = _RolePool(stages(ready[0]), len(ready), now, running, queued, ready)
+                pools[role] = _RolePool(
+                    stages(ready[0]), len(servers_of(ready)), now, running, queued, ready
+                )
 
     def _read_list(self, endpoint: Endpoint) -> None:
         base = endpoint.pool.name
@@ -296,7 +300,7 @@ class Demand:
         if is_idle and not any(each.in_flight for each in pool.ready) and pool.queued.value < 0.5:
             needed = after_removal = 0.0
         elif model.census and not model.census.is_ready:
-            needed = after_removal = max(pool.desired, 1)
+            needed = after_removal = max(pool.desired, 1) * pool.ranks_a_server
         elif model.learned and pool.stages & {"prefill", "decode"}:
             needed = self._by_speeds(model, model.learned, pool, 0.0)
             lost_share = RECOMPUTED_SHARE * _step(pool.desired) / max(pool.desired, 1)
@@ -310,6 +314,7 @@ class Demand:
         else:
             needed = max(self._by_queues(model.arrivals, pool), _by_memory(model, pool), 1.0)
             after_removal = needed
+        needed, after_removal = needed / pool.ranks_a_server, after_removal / pool.ranks_a_server
         fewer = max(pool.desired - _step(pool.desired), ceil(needed), ceil(after_removal))
         if fewer >= pool.desired:
             pool.desired, pool.needed_at = max(pool.desired, ceil(needed)), now
@@ -374,6 +379,9 @@ def _measure(
     pool.running.add(max(sum(each.in_flight for each in pool.ready) - in_engines, 0), seconds)
     pool.queued.add(in_engines + waiting_in_routers, seconds)
     pool.is_draining = in_engines + waiting_in_routers < DRAINING_SHARE * pool.queued.value
+    if servers := servers_of(pool.ready).values():
+        # Whole, so that a number of servers is the same after a trip through ranks.
+        pool.ranks_a_server = round(fmean(len(server.endpoints) for server in servers))
     if sizes := [each.metrics.cache_tokens for each in pool.ready if each.metrics.cache_tokens]:
         pool.cache_tokens = fmean(sizes)
     refuses = arrivals.refusals.value > REFUSED_SHARE * arrivals.rate.value

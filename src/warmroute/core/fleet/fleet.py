@@ -21,6 +21,8 @@ class Fleet:
     def __init__(self, ledger: Ledger) -> None:
         self.ledger = ledger
         self.endpoints: dict[str, Endpoint] = {}
+        # Of those, one for each server.
+        self.first_ranks: dict[str, Endpoint] = {}
         self.healthy: list[Endpoint] = []
         # Only names that some server lists get an entry, so clients cannot grow this.
         self._serving: dict[str, list[Endpoint]] = {}
@@ -30,6 +32,10 @@ class Fleet:
         self.has_unread_lists = False
         # `wire.weights.honours`, where requests go to real engines.
         self.honours: Callable[[Endpoint, Request, bool], bool] | None = None
+        # `wire.ranks.can_choose`, likewise.
+        self.can_choose_rank: Callable[[Endpoint, str], bool] = lambda endpoint, route: True
+        # By route, of which there are few.
+        self._blind_ranks: dict[str | None, frozenset[Endpoint]] = {}
         self.context_limits = ContextLimits()
         # The base model of each adapter in the catalog. None without a catalog.
         self._catalog: Mapping[str, str] | None = None
@@ -96,6 +102,18 @@ class Fleet:
         self._serving[name] = found
         if name == adapter and self._names.is_base(base):  # Other models may have its namesake.
             return [e for e in found if base in (e.models or ())] or self.candidates(base)
+        return found
+
+    def blind_ranks(self, request: Request) -> frozenset[Endpoint]:
+        """See `Cycle.blind_ranks`."""
+        route = request.route if request.may_name_rank else None
+        if (found := self._blind_ranks.get(route)) is None:
+            found = self._blind_ranks[route] = frozenset(
+                endpoint
+                for endpoint in self.endpoints.values()
+                if endpoint.rank_index is not None
+                and (route is None or not self.can_choose_rank(endpoint, route))
+            )
         return found
 
     def has_left(self, model: str) -> bool:
@@ -170,6 +188,8 @@ class Fleet:
             self.ledger.endpoint_reset(endpoint)
         elif metrics.cache_discarded and not old.cache_discarded:
             self.ledger.endpoint_reset(endpoint)
+        if metrics.engine != old.engine:
+            self._blind_ranks = {}
         endpoint.metrics, endpoint.scraped_at, endpoint.scrape_due_at = metrics, now, due_at
         self.health.scraped(endpoint, old, now)
         if not self._names.meanings.keys() >= metrics.running_adapters:
@@ -221,6 +241,7 @@ class Fleet:
         return self.endpoints.get(endpoint.id) is endpoint
 
     def _relist(self) -> None:
+        self.first_ranks = {key: e for key, e in self.endpoints.items() if e is e.first_rank}
         self._listed = set().union(*(e.models or () for e in self.endpoints.values()))
         self._names.rebuild(self.endpoints.values(), self._listed)
         self.context_limits.rebuild(self.endpoints.values())
@@ -230,7 +251,7 @@ class Fleet:
     def _reindex(self) -> None:
         # New lists, because decision records still point at the old ones.
         self.healthy = [e for e in self.endpoints.values() if e.healthy]
-        self._serving = {}
+        self._serving, self._blind_ranks = {}, {}
         self.has_unread_lists = any(endpoint.models is None for endpoint in self.healthy)
         self.pools.set_healthy(self.healthy)
 

@@ -8,10 +8,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from warmroute.core.api.faults import Fault
-from warmroute.core.api.records import Endpoint, Leg, Outcome
+from warmroute.core.api.records import Endpoint, Leg, Outcome, Server
 from warmroute.core.api.request import Refusal, Request
 from warmroute.core.fleet import stalls
-from warmroute.core.fleet.pools import stages
+from warmroute.core.fleet.pools import is_covered, stages
 from warmroute.core.fleet.retry_budget import CRASHES_TO_STOP
 from warmroute.core.lifecycle.dispatcher import Dispatcher
 from warmroute.core.scheduling import candidates
@@ -31,7 +31,7 @@ class Attempts:
     # The latest leg whose 400 or 404 was nobody's fault.
     _excused: Leg | None = None
     # Those that did not find a model that no server lists. They use up no retries.
-    _asked_in_vain: tuple[Endpoint, ...] = ()
+    _asked_in_vain: tuple[Server, ...] = ()
     # The largest context limit that an engine has found too short.
     _outgrown: float = 0.0
     # Sound servers that broke off before a first token, each with its restarts until then.
@@ -56,15 +56,15 @@ class Attempts:
         return candidates.narrow(fleet, adapters, self._request, self._outgrown, now)
 
     def untried(self, now: float) -> list[Endpoint]:
-        passed = self.tried + self._asked_in_vain
+        tried, asked = self.tried, self._asked_in_vain
         try:
-            return [endpoint for endpoint in self.candidates(now) if endpoint not in passed]
+            return [e for e in self.candidates(now) if e not in tried and e.server not in asked]
         except Refusal:
             return []
 
     def others_for(self, leg: Leg, fault: Fault, now: float) -> Sequence[Endpoint]:
         """Where the request may go after `leg`, within every bound on retries."""
-        others, cycle = self._allowed_after(leg, fault, now), leg.cycle
+        others, cycle = self._on_other_servers(self._allowed_after(leg, fault, now)), leg.cycle
         if len(cycle.results) > 1 or cycle.prefill or cycle.encoders:
             return others
         # The picker's own fallbacks come first.
@@ -74,8 +74,15 @@ class Attempts:
         """Where a split request may go next, and whether it may be split again."""
         again = failed.outcome is not Outcome.REJECTED and self.has_retries_left
         self.tried += (failed.endpoint,)
-        others = self.untried(now)
+        others = self._on_other_servers(self.untried(now))
         return others if again or self._dispatcher.handoff.local_fallback else (), again
+
+    def _on_other_servers(self, others: Sequence[Endpoint]) -> Sequence[Endpoint]:
+        """Ranks mostly fail together, so those of a server that has failed are the last resort."""
+        failed = {endpoint.server for endpoint in self.tried}
+        elsewhere = [endpoint for endpoint in others if endpoint.server not in failed]
+        needed = {server for server in failed if not is_covered(server.endpoints[0], elsewhere)}
+        return [e for e in others if e.server not in failed or e.server in needed]
 
     def _allowed_after(self, leg: Leg, fault: Fault, now: float) -> Sequence[Endpoint]:
         if leg is self._excused:
@@ -137,7 +144,8 @@ class Attempts:
         if not (adapters and self._request.catalog_name):
             return False
         # A second 404 from one server is about something else, such as the route.
-        if any(e.endpoint is leg.endpoint and e.fault is Fault.NOT_FOUND for e in self._seen):
+        server = leg.endpoint.server
+        if any(e.endpoint.server is server and e.fault is Fault.NOT_FOUND for e in self._seen):
             return False
         adapters.missing(self._request, leg.endpoint, now)
         self._excused = leg
@@ -156,7 +164,7 @@ class Attempts:
         return [endpoint for endpoint in untried if "decode" in stages(endpoint)]
 
     def _asks_another_for_route(self, leg: Leg, now: float) -> bool:
-        self._asked_in_vain += (leg.endpoint,)
+        self._asked_in_vain += (leg.endpoint.server,)
         if len(self._asked_in_vain) < MAX_ASKED_FOR_ROUTE and self._untried_decoders(now):
             self._excused = leg
         return leg is self._excused
@@ -166,7 +174,7 @@ class Attempts:
         search, model = self._dispatcher.name_search, self._request.model
         if not (model and self._dispatcher.retries):
             return False
-        self._asked_in_vain += (leg.endpoint,)
+        self._asked_in_vain += (leg.endpoint.server,)
         if not any("decode" in stages(endpoint) for endpoint in self.untried(now)):
             search.found_nowhere(model, now)
         elif search.may_try_another(model, now):

@@ -193,7 +193,8 @@ class RequestLifecycle:
         leg, dispatcher = self.sent_leg, self._dispatcher
         if address == leg.endpoint.address or leg.cycle.primary_port:
             return
-        if other := next((e for e in leg.cycle.candidates if e.address == address), None):
+        if ranks := [e for e in leg.cycle.candidates if e.address == address]:
+            other = next((e for e in ranks if e.rank_index == leg.rank_index), ranks[0])
             self._attempts.faulted(leg, Fault.UNREACHABLE, now)
             dispatcher.ledger.finished(leg, now, Outcome.UNSENT)
             self.leg = Leg(leg.cycle, leg.profile, other)

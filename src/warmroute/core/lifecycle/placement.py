@@ -26,7 +26,7 @@ def choose(
         cycle = Cycle(request, offered, now, dispatcher.rng)
         cycle.may_split = may_split and request.generates and not request.split_obstacle
         cycle.must_split = not dispatcher.handoff.local_fallback
-        cycle.first = first
+        cycle.first, cycle.blind_ranks = first, dispatcher.fleet.blind_ranks(request)
         try:
             return cycle, scheduler.schedule(cycle)[0]
         except Refusal as refusal:

@@ -51,7 +51,7 @@ class Learner:
             server.group.timing.samples < FIT_MEMORY_SAMPLES
             or server.pace.samples < EAGER_SERVER_SAMPLES
         )
-        if estimate.blocked or not (eager or now >= server.sample_at):
+        if estimate.blocked or placed.leg.is_blind or not (eager or now >= server.sample_at):
             return
         server.sample_at = now + SAMPLE_EVERY_SECONDS
         placed.totals, placed.overlap = (

@@ -5,7 +5,7 @@ from functools import lru_cache
 from hashlib import sha256
 
 from warmroute.core.adapters import Controller
-from warmroute.core.api.records import Endpoint
+from warmroute.core.api.records import Endpoint, Server
 from warmroute.core.api.request import Refusal, Request, model_not_found, model_unavailable
 from warmroute.core.fleet.fleet import Fleet
 from warmroute.core.fleet.pools import stages
@@ -63,21 +63,21 @@ def honouring(fleet: Fleet, request: Request, candidates: Sequence[Endpoint]) ->
 
 
 @lru_cache(maxsize=1 << 14)  # More than any fleet has servers.
-def tag(endpoint_id: str) -> str:
+def tag(server_id: str) -> str:
     """Stands for a server in an id that a client gets. It is the same in every router."""
-    return sha256(endpoint_id.encode()).hexdigest()[:12]
+    return sha256(server_id.encode()).hexdigest()[:12]
 
 
-def holder(fleet: Fleet, request: Request) -> Endpoint | None:
+def holder(fleet: Fleet, request: Request) -> Server | None:
     """The server with what the request refers to. None if it is unknown or has left the fleet."""
-    servers = fleet.endpoints.items()
-    return next((server for name, server in servers if tag(name) == request.stored_on), None)
+    servers = (endpoint.server for endpoint in fleet.endpoints.values())
+    return next((server for server in servers if tag(server.id) == request.stored_on), None)
 
 
-def only(server: Endpoint, candidates: Sequence[Endpoint]) -> Sequence[Endpoint]:
+def only(server: Server, candidates: Sequence[Endpoint]) -> Sequence[Endpoint]:
     """For a `holder`. Raises Refusal."""
-    if server in candidates:
-        return [server]
+    if ranks := [endpoint for endpoint in candidates if endpoint.server is server]:
+        return ranks
     if server.healthy:
         message = "The server that has stored this response cannot serve this request's model."
         raise Refusal(409, "stored_elsewhere", message)

@@ -8,6 +8,7 @@ from prometheus_client.metrics_core import Metric
 
 from warmroute.core import Endpoint
 from warmroute.core.api.health_state import State
+from warmroute.core.api.records import servers_of
 from warmroute.core.fleet.fleet import Fleet
 from warmroute.core.fleet.pools import stages
 from warmroute.core.lifecycle.dispatcher import Dispatcher
@@ -60,7 +61,7 @@ def saturation(dispatcher: Dispatcher, pool: str) -> Iterator[Metric]:
 
 def groups(dispatcher: Dispatcher) -> Iterator[Metric]:
     found, now, labels = dispatcher.fleet.pools.by_name, monotonic(), ["model_name"]
-    ready = [([name], len(group.healthy)) for name, group in found.items()]
+    ready = [([name], len(servers_of(group.healthy))) for name, group in found.items()]
     yield gauge("warmroute_model_ready_endpoints", "A base model's healthy servers.", labels, ready)
     full = [([name], dispatcher.saturation(now, name)) for name in found]
     yield gauge("warmroute_model_saturation", "Of its servers. 1 is full.", labels, full)
@@ -74,7 +75,8 @@ def desired_replicas(dispatcher: Dispatcher) -> Metric:
 
 def pool_load(fleet: Fleet, pool: str) -> Iterator[Metric]:
     healthy, named = fleet.healthy, _by_name(fleet)
-    yield gauge(PREFIX + "ready_endpoints", "Healthy servers.", ["name"], [([pool], len(healthy))])
+    ready = [([pool], len(servers_of(healthy)))]
+    yield gauge(PREFIX + "ready_endpoints", "Healthy servers.", ["name"], ready)
     for name, attribute in (
         ("average_queue_size", "waiting"),
         ("average_running_requests", "running"),

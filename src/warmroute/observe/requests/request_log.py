@@ -9,7 +9,7 @@ from itertools import chain, islice
 from time import monotonic, time
 from typing import Any, TypeVar
 
-from warmroute.core import Cycle, Leg, Producer, Request
+from warmroute.core import Cycle, Endpoint, Leg, Producer, Request
 from warmroute.core.lifecycle.lifecycle import RequestLifecycle
 from warmroute.core.lifecycle.result import Grade, RequestResult, Verdict
 from warmroute.observe.guard import guarded
@@ -52,9 +52,12 @@ class Search:
             self.id in request.id
             and self.team in ("", request.team)
             and self.model in models
-            and (not self.server or any(leg.endpoint.name == self.server for leg in legs))
+            and (not self.server or any(self._names(leg.endpoint) for leg in legs))
             and (not self.show or result.grade in SHOWN[self.show])
         )
+
+    def _names(self, endpoint: Endpoint) -> bool:
+        return self.server in (endpoint.name, endpoint.server.name)
 
 
 class RequestLog:

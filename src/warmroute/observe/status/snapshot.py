@@ -1,9 +1,9 @@
 """How the servers, models and teams stand, as plain data. `alerts.py` judges it."""
 
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from statistics import median
+from statistics import fmean, median
 
 from warmroute.core import Endpoint, Request
 from warmroute.core.api.health_state import State
@@ -147,29 +147,38 @@ def _servers(
     for where, count in window.stuck():
         stuck[where.server] += count
     pools = defaultdict(list)
-    for endpoint in endpoints:
-        health, metrics, key = endpoint.health, endpoint.metrics, endpoint.id
+    for whole in dict.fromkeys(endpoint.server for endpoint in endpoints):
+        ranks = whole.endpoints
+        # A server is in service while any of its ranks is, and says why another is not.
+        endpoint = next((rank for rank in ranks if rank.healthy), ranks[0])
+        troubles = (f"rank {rank.rank}: {rank.trouble}" for rank in ranks if rank.trouble)
+        health, times = endpoint.health, [ms for rank in ranks for ms in ttfts[rank.id]]
         server = Server(
-            endpoint.name,
+            whole.name,
             endpoint.pool.name,
             role_of(endpoint),
             health.state,
-            endpoint.trouble,
+            endpoint.trouble or next(troubles, ""),
             now - health.since if health.since > 0 else None,
-            period.answers[key],
-            period.failures[key],
-            speed=speeds.get(endpoint),
-            ttft_ms=median(ttfts[key]) if ttfts[key] else None,
-            in_flight=endpoint.in_flight,
-            stuck=min(stuck[key], endpoint.in_flight),
-            queued=metrics.waiting,
-            kv_usage=metrics.kv_usage,
-            hit_rate=window.hit_rate(endpoint) if period.answers[key] else None,
+            sum(period.answers[rank.id] for rank in ranks),
+            sum(period.failures[rank.id] for rank in ranks),
+            speed=_of_known(min, map(speeds.get, ranks)),
+            ttft_ms=_of_known(median, times),
+            in_flight=whole.in_flight,
+            stuck=sum(min(stuck[rank.id], rank.in_flight) for rank in ranks),
+            queued=_of_known(sum, (rank.metrics.waiting for rank in ranks)),
+            kv_usage=_of_known(max, (rank.metrics.kv_usage for rank in ranks)),
+            hit_rate=_of_known(fmean, (window.hit_rate(r) for r in ranks if period.answers[r.id])),
         )
         pools[server.model, server.role].append(server)
     for pool in pools.values():
         _compare(pool)
     return [server for pool in pools.values() for server in pool]
+
+
+def _of_known(how: Callable[[list[float]], float], values: Iterable[float | None]) -> float | None:
+    known = [value for value in values if value is not None]
+    return how(known) if known else None
 
 
 def _compare(pool: Sequence[Server]) -> None:

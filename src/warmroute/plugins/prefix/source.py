@@ -1,6 +1,6 @@
 """What any prefix index tells the plugins that read it."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from pydantic import Field
@@ -37,6 +37,14 @@ class PrefixSource(Producer[CacheMatch]):
         super().__init__(name, params)
         self.accuracy: dict[Endpoint, Accuracy] = {}
 
+    def of(self, cycle: Cycle) -> CacheMatch:
+        """What a rank has cached is of no use to a request that cannot be sent to it."""
+        data: dict[object, CacheMatch] = cycle.data
+        if self not in data:
+            match = self.produce(cycle)
+            data[self] = _without(match, cycle.blind_ranks) if cycle.blind_ranks else match
+        return data[self]
+
     def offloaded(self, cycle: Cycle) -> dict[Endpoint, int]:
         """The leading blocks that a peer can pull. Without tiers, all are taken to be."""
         return self.of(cycle).blocks
@@ -65,6 +73,14 @@ class PrefixSource(Producer[CacheMatch]):
         accuracy.predicted += predicted
         accuracy.delivered += delivered
         accuracy.error += abs(predicted - delivered)
+
+
+def _without(match: CacheMatch, endpoints: frozenset[Endpoint]) -> CacheMatch:
+    def others(held: Mapping[Endpoint, int]) -> dict[Endpoint, int]:
+        return {e: amount for e, amount in held.items() if e not in endpoints}
+
+    tiers = match.tiers and {tier: others(held) for tier, held in match.tiers.items()}
+    return match._replace(blocks=others(match.blocks), tiers=tiers)
 
 
 def index_size(blocks: int) -> PluginMetric:
