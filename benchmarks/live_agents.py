@@ -117,9 +117,8 @@ def peer(urls, spec, settings):
 
 
 def ours(urls, workers):
-    usual = Settings()
-    flags = ["--max-pause", usual.max_pause / FASTER]
-    flags += ["--keep-alive-interval", usual.keep_alive_interval / FASTER]
+    # Keep-alives cannot come more often than this.
+    flags = ["--max-pause", Settings().max_pause / FASTER, "--keep-alive-interval", 1]
     return processes.router(urls, "--workers", workers, *flags)
 
 
@@ -184,8 +183,8 @@ def main(sessions_path, name, load, seconds, seeds, worker_counts):
         "vllm-router, tuned over HTTP": policies.PROGRESS_TTL,
         "vllm-router, tuned in the simulator": chosen["settings"][ProgressTtl.type],
     }
-    routers = {label: partial(peer, spec=spec, settings=each) for label, each in peers.items()}
-    routers |= {f"warmroute, `--workers {n}`": partial(ours, workers=n) for n in worker_counts}
+    routers = {f"warmroute, `--workers {n}`": partial(ours, workers=n) for n in worker_counts}
+    routers |= {label: partial(peer, spec=spec, settings=each) for label, each in peers.items()}
     runs = {label: [] for label in routers}
     for seed in seeds:
         is_held_out = seed >= measure.FIRST_HELD_OUT_SEED
