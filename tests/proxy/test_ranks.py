@@ -9,11 +9,13 @@ import pytest
 from tests.harness import ok, reply, until
 from tests.proxy.test_disaggregation import ALWAYS, ASK, CHAT, meeting_pair
 from warmroute.config.endpoints import from_urls
+from warmroute.config.loader import preset_text
 from warmroute.core import Endpoint
 from warmroute.core.adapters import Action, Controller, Entry, Result
 from warmroute.core.api.health_state import State
 from warmroute.core.api.records import Server
 from warmroute.core.fleet.ranks import with_ranks
+from warmroute.plugins.prefix.source import PrefixSource
 from warmroute.testing import Router, request
 from warmroute.wire import engine_metrics
 
@@ -237,6 +239,48 @@ async def test_a_decode_leg_is_told_the_rank_that_was_chosen_to_prefill(lab, con
 async def test_servers_stay_whole_where_sidecars_send_the_prefill(lab):
     prefill, decode = [show_ranks(await lab.scripted()) for _ in range(2)]
     await has_endpoints(await split_between(lab, prefill, decode, connector="sidecar"), 2)
+
+
+def default_policy_over(servers):
+    wholes = [Endpoint(f"gpu{n}", f"http://gpu{n}:1").server for n in range(servers)]
+    ranks = [rank for whole in wholes for rank in with_ranks(whole, range(2)).endpoints]
+    for rank in ranks:
+        rank.healthy = True
+    router = Router(preset_text("default"), ranks)
+    router.fleet.can_choose_rank = lambda _, route: route != "/v1/responses"
+    return router
+
+
+def turn(router, prompt, route="", session=""):
+    """The leg that it had, the ranks on which a hit was expected, and what peers were told."""
+    asked = request(prompt)
+    asked.id, asked.route, asked.session = "id", route, session
+    call = router.send(asked)
+    leg = call.flight.leg
+    index = next(p for p in router.dispatcher.scheduler.plugins if isinstance(p, PrefixSource))
+    found = {rank.name for rank in index.of(leg.cycle).blocks}
+    shared = index.share(leg)
+    call.finish()
+    return leg, found, shared
+
+
+def test_no_cache_is_expected_or_recorded_where_the_rank_cannot_be_chosen():
+    router, prompt = default_policy_over(1), "A long story. " * 4000
+    leg, _, shared = turn(router, prompt, "/v1/responses")
+    assert (shared, leg.cycle.request.session) == ([], "")
+    leg, found, shared = turn(router, prompt)
+    assert not found and shared and leg.cycle.request.session
+    assert turn(router, prompt)[1] == {leg.endpoint.name}
+    assert not turn(router, prompt, "/v1/responses")[1]
+
+
+def test_a_named_session_keeps_its_server_where_it_cannot_keep_its_rank():
+    router = default_policy_over(3)
+    homes = [
+        {turn(router, "Hi", "/v1/responses", f"s{n}")[0].endpoint.server for _ in range(8)}
+        for n in range(12)
+    ]
+    assert {len(each) for each in homes} == {1} and len(set().union(*homes)) == 3
 
 
 def test_an_adapter_is_loaded_once_for_all_ranks_and_kept_while_any_uses_it():

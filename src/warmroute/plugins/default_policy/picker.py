@@ -10,6 +10,7 @@ from warmroute.core.prediction.estimate import Estimate
 from warmroute.core.prediction.load import ModelGroup, ServerLoad
 from warmroute.core.prediction.tier_probe import restore_seconds
 from warmroute.core.prediction.timing import SCALE_SAMPLES
+from warmroute.plugins.default_policy import blind_ranks
 from warmroute.plugins.default_policy.cost import Costs
 from warmroute.plugins.default_policy.harm import expected_harm
 from warmroute.plugins.default_policy.holding import Holding, give_way
@@ -113,6 +114,10 @@ class Risk(Picker, type="risk-picker"):
             if (hosts := self._pausing.hosts(cycle, turn, estimator, anywhere)) is not anywhere:
                 roles, may_skip = roles.with_hosts(cycle, hosts), False
                 choice.by_session = True
+        elif cycle.blind_ranks:
+            anywhere = roles.hosts(cycle)
+            if (hosts := blind_ranks.hosts(cycle, anywhere)) is not anywhere:
+                roles, may_skip = roles.with_hosts(cycle, hosts), False
         if check.simple_share and cycle.rng.random() < check.simple_share:
             self._choose_simply(cycle, choice, roles, scores)
         else:

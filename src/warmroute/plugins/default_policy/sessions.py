@@ -80,6 +80,8 @@ class Sessions(Producer[Turn | None], type="session-producer"):
 
     def on_admit(self, cycle: Cycle) -> None:
         request = cycle.request
+        if cycle.blind_ranks and cycle.blind_ranks.issuperset(cycle.candidates):
+            return  # No room can be kept for it, so it must not wait for any.
         prompt = self.tracker.tokens.tokens(request).total
         is_long = prompt >= self._least_tokens or request.stored_path
         if is_long and request.generates and len(request.prompts) == 1:
@@ -256,6 +258,8 @@ class Sessions(Producer[Turn | None], type="session-producer"):
 
 def _keeps_session(leg: Leg) -> bool:
     """Whether the session's next turn will look for its cache on this leg's server."""
+    if leg.is_blind:
+        return False
     return leg.prefills if leg.cycle.must_split else leg.stage == "decode"
 
 

@@ -98,6 +98,8 @@ class ApproxPrefixCache(PrefixSource, type="approx-prefix-cache-producer"):
         if not cycle.request.runs_model or leg.stage == "encode":
             return
         self.of(cycle)  # Later hooks must see the match from before this write.
+        if leg.is_blind:
+            return
         capacity = self.capacity(endpoint)
         writes = [self.index.add(endpoint, chain, capacity) for chain in self.chains(cycle)]
         cycle.data[self, endpoint] = writes, self._tokens.tokens(cycle.request).total
@@ -116,7 +118,8 @@ class ApproxPrefixCache(PrefixSource, type="approx-prefix-cache-producer"):
         self.corrections.pop(endpoint, None)
 
     def share(self, leg: Leg) -> list[bytes]:
-        return [array("Q", chain).tobytes() for chain in self.chains(leg.cycle)]
+        chains = () if leg.is_blind else self.chains(leg.cycle)
+        return [array("Q", chain).tobytes() for chain in chains]
 
     def adopt(self, leg: Leg, data: list[bytes]) -> None:
         leg.cycle.request.derived[self] = [array("Q", chain) for chain in data]

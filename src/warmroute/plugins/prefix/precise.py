@@ -90,7 +90,7 @@ class PrecisePrefixCache(PrefixSource, type="precise-prefix-cache-producer"):
 
     def on_send(self, leg: Leg) -> None:
         cycle, request = leg.cycle, leg.cycle.request
-        if not request.runs_model or leg.stage == "encode":
+        if not request.runs_model or leg.stage == "encode" or leg.is_blind:
             return
         match = self.of(cycle)
         if match.tiers is None or leg.endpoint in cycle.data[self, "unsure"]:
@@ -111,7 +111,7 @@ class PrecisePrefixCache(PrefixSource, type="precise-prefix-cache-producer"):
         unsure, known = cycle.data.get((self, "unsure")), self.caches.servers.get(leg.endpoint)
         if unsure is None or delivered is None or not (known and prompt and leg.prefills):
             return
-        if leg.endpoint not in unsure:
+        if leg.endpoint not in unsure and not leg.is_blind:
             predicted = self.cached_tokens(cycle).get(leg.endpoint, 0)
             # An engine always computes the last token, and so the block that holds it.
             size = known.block_tokens or 1

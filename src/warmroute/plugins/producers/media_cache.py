@@ -40,7 +40,7 @@ class MediaCache(Producer[Sequence[bytes]], type="mm-embeddings-cache-producer")
         return list(dict.fromkeys(part.digest for part in parts if isinstance(part, Media)))
 
     def on_send(self, leg: Leg) -> None:
-        if not (leg.cycle.request.runs_model and (digests := self.of(leg.cycle))):
+        if leg.is_blind or not (leg.cycle.request.runs_model and (digests := self.of(leg.cycle))):
             return
         held = self.held.setdefault(leg.endpoint, OrderedDict())
         leg.cycle.data[self, leg.endpoint] = [each for each in digests if each not in held]
