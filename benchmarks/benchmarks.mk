@@ -63,6 +63,10 @@ bench-adapters: .venv/dev
 bench-live: .venv/dev .peers/ready
 	$(BIN)/python -m benchmarks.live $(TRACES)
 
+.PHONY: bench-live-agents
+bench-live-agents: .venv/dev .peers/python-agents/ready
+	$(BIN)/python -m benchmarks.live_agents $(DATA)/agent-sessions/traces.tar.xz
+
 bench-client: .venv/dev .real/ready
 	$(BIN)/python -m benchmarks.client
 	$(BIN)/python -m benchmarks.big_trace
@@ -84,6 +88,12 @@ bench-sharing: .venv/dev .real/k8s
 
 bench-faults: .venv/dev .venv/envoy .peers/ready
 	$(BIN)/python -m benchmarks.faults $(TRACES) http healthy
+
+# Apart, because the other benchmarks' figures are against 0.1.14, which has no program scheduling.
+.peers/python-agents/ready:
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install -q vllm-router==0.1.17
+	touch $@
 
 .peers/ready: benchmarks/requirements.txt
 	$(PYTHON) -m venv .peers/python
