@@ -42,6 +42,7 @@ SETTINGS = {
         PROGRESS_TTL | _DEAR_MISSES,
         PROGRESS_TTL | _DEAR_MISSES | _NEARLY_FULL,
         PROGRESS_TTL | _DEAR_MISSES | _NEARLY_FULL | _BALANCED,
+        PROGRESS_TTL | _DEAR_MISSES | _NEARLY_FULL | _BALANCED | {"maxSegmentRounds": 14},
         {"bindingStrategy": "least_program_count"},
     ],
 }

@@ -20,3 +20,17 @@ llama8b-10s:
 llama8b-300s:
   knee: 35
   run_seconds: 2300
+  settings:
+    session-pin:
+      load: sessions
+    thunder-agent:
+      intervalSeconds: 1
+      actingTokenWeight: 0.5
+    progress-ttl:
+      bindingStrategy: least_program_count
+      highWatermarkRatio: 1.0
+      lowWatermarkRatio: 0.85
+      maxSegmentRounds: 40
+      statsWindowSize: 20
+      maxActingTtlSeconds: 20
+      missCostFactor: 5
