@@ -24,7 +24,12 @@ class MetricsPage:
         engine, labels = self._engine, self._labels
         now = engine.metrics()
         blocks = now.cache_tokens // now.block_tokens
-        sizes = f'{{block_size="{now.block_tokens}",engine="0",num_gpu_blocks="{blocks}"}}'
+        token_bytes = engine.spec.kv_token_bytes
+        host_gib = f"{now.host_cache_tokens * token_bytes / 2**30:f}"
+        sizes = (
+            f'{{block_size="{now.block_tokens}",engine="0",num_gpu_blocks="{blocks}",'
+            f'kv_offloading_size="{host_gib if now.host_cache_tokens else None}"}}'
+        )
         states = {"awake": not asleep, "weights_offloaded": asleep, "discard_all": False}
         families: dict[str, dict[str, Any]] = {
             "process_start_time_seconds": {"": self._started_at},
@@ -32,7 +37,7 @@ class MetricsPage:
             "vllm:num_requests_waiting": {labels: now.waiting},
             "vllm:kv_cache_usage_perc": {labels: now.kv_usage},
             "vllm:prefix_cache_queries_total": {labels: engine.prompt_tokens},
-            "vllm:prefix_cache_hits_total": {labels: engine.cached_tokens},
+            "vllm:prefix_cache_hits_total": {labels: engine.gpu_cached_tokens},
             "vllm:num_preemptions_total": {labels: engine.preemptions},
             "vllm:prompt_tokens_total": {labels: engine.prompt_tokens},
             "vllm:generation_tokens_total": {labels: engine.generated_tokens},
@@ -41,6 +46,13 @@ class MetricsPage:
             },
             "vllm:cache_config_info": {sizes: 1},
         }
+        if (restored := now.restored_tokens) is not None:
+            by_source = {"device": engine.gpu_cached_tokens, "host": restored}
+            families["vllm:prompt_tokens_cached_by_source_total"] = {
+                f'{labels[:-1]},source="{source}"}}': value for source, value in by_source.items()
+            }
+            families["vllm:kv_offload_load_bytes_total"] = {labels: restored * token_bytes}
+            families["vllm:kv_offload_load_time_total"] = {labels: now.restore_seconds}
         if with_adapters:
             names = _quoted(",".join(sorted(now.running_adapters)))
             lists = f"running_lora_adapters={names},waiting_lora_adapters={names}"

@@ -44,7 +44,11 @@ class Publisher:
     def report(self, event: Event) -> None:
         if not self._pending:
             asyncio.get_running_loop().call_soon(self._flush)
-        self._pending.append(event)
+        if isinstance(event, Stored) and not event.tokens:
+            # vLLM reports the CPU tier's blocks one by one, and by their hashes alone.
+            self._pending += [event._replace(hashes=[h], block_tokens=0) for h in event.hashes]
+        else:
+            self._pending.append(event)
 
     def stop(self) -> None:
         self._task.cancel()

@@ -95,11 +95,12 @@ class Completion(Reply):
         return {"text": words}
 
     def _usage(self, usage: Usage) -> dict[str, Any]:
+        details = None if usage.cached_tokens is None else {"cached_tokens": usage.cached_tokens}
         return {
             "prompt_tokens": usage.prompt_tokens,
             "total_tokens": (usage.prompt_tokens or 0) + (usage.output_tokens or 0),
             "completion_tokens": usage.output_tokens,
-            "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
+            "prompt_tokens_details": details,
         }
 
 

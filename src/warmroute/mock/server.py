@@ -58,6 +58,8 @@ class MockServer:
         self.adapters = Adapters(adapters, spec.adapter_slots)
         self.engine: Engine[Listener] = Engine(spec, Random(seed))
         self.port = 0
+        # vLLM's --enable-prompt-tokens-details.
+        self.gives_cached_tokens = True
         self.labels = labels or {}
         self._network = network or Network()
         self._runner = Runner(self.engine)
@@ -137,6 +139,8 @@ class MockServer:
             )
             spec, report = self.engine.spec, self._publisher.report
             self.engine.cache = ReportingCache(spec.cache_tokens, spec.block_tokens, report)
+            if self.engine.host_cache:
+                self.engine.host_cache.report = report
 
     async def stop(self) -> None:
         """Like a crash: open replies break off."""
@@ -166,10 +170,14 @@ class MockServer:
                 connection.transport.abort()
 
     async def _restart(self) -> None:
-        self.engine.cache.clear_unused()
+        self.engine.clear_caches()
         self.adapters.restart()
         self._page = MetricsPage(self.engine, self.model)
         await self._listen()
+
+    def _usage(self, job: Job[Listener]) -> Usage:
+        cached = job.cached_tokens if self.gives_cached_tokens else None
+        return Usage(job.prompt_tokens, job.output_tokens, cached)
 
     def _has(self, kind: Kind) -> bool:
         return self._fault is not None and self._fault.kind == kind
@@ -218,8 +226,8 @@ class MockServer:
             return await self._stream(http, job, reply, fault)
         await self._run(job)
         if fault:
-            return await failures.whole(fault.kind, http, reply, _usage(job))
-        return web.json_response(reply.whole(_usage(job)) | handoff)
+            return await failures.whole(fault.kind, http, reply, self._usage(job))
+        return web.json_response(reply.whole(self._usage(job)) | handoff)
 
     async def _stream(
         self,
@@ -235,7 +243,7 @@ class MockServer:
         def on_tokens(events: list[range]) -> None:
             data = b"".join(map(reply.tokens, events))
             if events[0].start == 0:
-                data = reply.opening(_usage(job)) + data
+                data = reply.opening(self._usage(job)) + data
             # Straight to the socket: awaiting a write for each token would be most of the cost.
             if http.transport and not http.transport.is_closing():
                 http.transport.write(b"%x\r\n%b\r\n" % (len(data), data) if chunked else data)
@@ -243,9 +251,9 @@ class MockServer:
         job.owner.on_tokens = on_tokens
         await self._run(job)
         if fault:
-            await failures.end_stream(fault.kind, http, response, reply, _usage(job))
+            await failures.end_stream(fault.kind, http, response, reply, self._usage(job))
         else:
-            await response.write_eof(reply.closing(_usage(job)))
+            await response.write_eof(reply.closing(self._usage(job)))
         return response
 
     async def _run(self, job: Job[Listener]) -> None:
@@ -373,10 +381,6 @@ def _answer_tokens(
         message = f"min_tokens must be less than or equal to max_tokens={most}, got {least}."
         raise Refusal(400, "BadRequestError", message)
     return max(DEFAULT_OUTPUT_TOKENS - context.answered, least) if is_open_ended else most
-
-
-def _usage(job: Job[Listener]) -> Usage:
-    return Usage(job.prompt_tokens, job.output_tokens, job.cached_tokens)
 
 
 @web.middleware

@@ -20,6 +20,9 @@ def table(report: Report) -> Table | None:
         rows.append(_row("plan", plan, plan["run"]))
         if plan["next_cheaper"]:
             rows.append(_row("next cheaper", plan, plan["next_cheaper"]))
+    tiered = report.get("with_host_cache")
+    if tiered and (run := tiered["run"] or tiered["next_cheaper"]):
+        rows.append(_row("with a CPU tier", tiered, run))
     for key, name in (("other_designs", "other design"), ("other_policies", "")):
         for fleet in report[key]:
             rows.append(_row(name or fleet["policy"], fleet, fleet["run"] or fleet["next_cheaper"]))
@@ -86,6 +89,8 @@ def _of_plan(report: Report) -> Iterator[str]:
         yield f"The limit is {plan['limit']}. With {fewer}, {_achieved(cheaper)}."
     else:
         yield "No fleet of this design is smaller, so it may have room for more traffic."
+    if tiered := report.get("with_host_cache"):
+        yield _of_host_cache(tiered, plan["servers"])
     for rival in report["other_policies"]:
         if rival["servers"]:
             more = rival["servers"] - plan["servers"]
@@ -99,6 +104,15 @@ def _of_plan(report: Report) -> Iterator[str]:
         if words.has_agents(report):
             advice = "To check it, run compare with --sessions and --servers."
         yield f"This is scaled from a simulation of {run['simulated_servers']} servers. {advice}"
+
+
+def _of_host_cache(fleet: dict[str, Any], servers_without: int) -> str:
+    gigabytes = words.number(fleet["host_cache_bytes"] / 1e9, 3)
+    tier = f"CPU tier of {fleet['host_cache_tokens']:,} tokens ({gigabytes} GB) on each server"
+    if not fleet["servers"]:
+        return f"A {tier} would not save a server."
+    need = _about(fleet["run"]) + words.count(fleet["servers"], "server")
+    return f"With a {tier}, it would need {need}: {servers_without - fleet['servers']} fewer."
 
 
 def _of_no_plan(report: Report) -> Iterator[str]:

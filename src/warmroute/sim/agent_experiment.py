@@ -61,7 +61,7 @@ class AgentExperiment(Experiment):
     def sessions_in_cache(self) -> float:
         """How many sessions of the mean size one server holds. Searches start from this."""
         tokens = fmean(item.prompt_tokens for each in self.agents.sessions for item in each.items())
-        return fmean(server.spec.cache_tokens for server in self.servers) / tokens
+        return fmean(server.spec.kept_tokens for server in self.servers) / tokens
 
     def record(self, config_text: str, rate: float) -> tuple[AgentPoint, list[Record]]:
         sessions, shares = math.ceil(rate), self.workload.adapters

@@ -57,7 +57,7 @@ class Engine(Generic[T]):
         self.host_cache = HostCache(spec) if spec.host_cache_tokens else None
         self.ends_at = math.inf
         self.gain_seen = self.waiting = 0
-        self.preemptions = self.prompt_tokens = self.cached_tokens = 0
+        self.preemptions = self.prompt_tokens = self.cached_tokens = self.gpu_cached_tokens = 0
         self.running: dict[Job[T], None] = {}
         self._rng = rng
         self._arrivals = 0
@@ -87,6 +87,12 @@ class Engine(Generic[T]):
     @property
     def adapter_loads(self) -> int:
         return self.adapters.loads
+
+    def clear_caches(self) -> None:
+        """As a restart does."""
+        self.cache.clear_unused()
+        if self.host_cache:
+            self.host_cache.clear()
 
     def can_hold(self, job: Job[T]) -> bool:
         return job.prompt_tokens + job.output_tokens + self._stride <= self.spec.cache_tokens
@@ -155,7 +161,7 @@ class Engine(Generic[T]):
         return self._generated + (self.gain_seen - self._gain) * self._decoding
 
     def next_step_at(self, now: float) -> float:
-        return self._step_end(self._steps_done(now) + 1) if self._count else math.inf
+        return self._step_end(self._steps_done(now) + 1) if self._count else self.ends_at
 
     def metrics(self) -> Metrics:
         """As vLLM reports them: an adapter that is idle, or was never scheduled, is in no list."""
@@ -280,6 +286,7 @@ class Engine(Generic[T]):
             job.cached_tokens = job.computed
             self.prompt_tokens += job.prompt_tokens
             self.cached_tokens += job.computed
+            self.gpu_cached_tokens += on_gpu * spec.block_tokens
             if job.prefilled:
                 job.computed = job.prompt_tokens - 1
         self.cache.take(job.blocks, private)

@@ -105,6 +105,7 @@ class Experiment:
     faults: Sequence[InjectedFault] = ()
     client_timeout: float = math.inf
     usage: bool = True
+    cached_tokens: bool = True
     wait_for_answers: bool = False
     max_pause: float = DEFAULT_MAX_PAUSE_SECONDS
     # A search lengthens its runs until they are steady, but not past this.
@@ -193,6 +194,7 @@ class Experiment:
             stream=self.stream,
             timeout=self.client_timeout,
             usage=self.usage,
+            cached_tokens=self.cached_tokens,
             wait_for_answers=self.wait_for_answers,
             max_pause=self.max_pause,
         )
@@ -235,7 +237,7 @@ class Experiment:
         It assumes one pooled cache, perfect balance and no limit on adapters.
         """
         spec = self.servers[0].spec
-        cache = KvCache(sum(server.spec.cache_tokens for server in self.servers), spec.block_tokens)
+        cache = KvCache(sum(server.spec.kept_tokens for server in self.servers), spec.block_tokens)
         size, requests = spec.block_tokens * 4, []
         for item in self.items:
             text, prompt, output = item.text(), item.prompt_tokens, item.output_tokens

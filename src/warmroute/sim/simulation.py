@@ -247,9 +247,7 @@ class Simulation(World):
 
     def _end_fault(self, endpoint: Endpoint) -> None:
         if self.faults.pop(endpoint).kind is Kind.DEATH:
-            self.engines[endpoint].cache.clear_unused()
-            if host_cache := self.engines[endpoint].host_cache:
-                host_cache.clear()
+            self.engines[endpoint].clear_caches()
         for leg in [leg for leg in self.parked if leg.endpoint is endpoint]:
             del self.parked[leg]
             self.submit(leg)

@@ -60,6 +60,11 @@ class EngineSpec:
     lists_host_cache: bool = True
 
     @property
+    def kept_tokens(self) -> int:
+        """The most that it can reuse. The CPU tier copies the GPU's blocks, so they do not add."""
+        return max(self.cache_tokens, self.host_cache_tokens)
+
+    @property
     def draft_tokens(self) -> int:
         """What each sequence puts forward in a step. Some are refused, so it exceeds the gain."""
         return math.ceil(self.tokens_per_step) if self.tokens_per_step > 1 else 0

@@ -11,7 +11,14 @@ import msgspec
 from warmroute.core import Metrics
 from warmroute.wire.engines import DIALECTS, dialect_of
 from warmroute.wire.engines.dialect import MetricNames
-from warmroute.wire.prometheus import Name, Series, find_series, listed_label, whole_label
+from warmroute.wire.prometheus import (
+    Name,
+    Series,
+    decimal_label,
+    find_series,
+    listed_label,
+    whole_label,
+)
 
 # Above the widest expert-parallel deployments. A page with more is read as one server's.
 MAX_RANKS = 512
@@ -135,7 +142,21 @@ def _read(find: _Find, engine: str, names: MetricNames, share: float) -> Metrics
     metrics.cache_discarded = metrics.asleep and any(
         value for name in names.cache_discarded for _, value in find(name)
     )
+    _read_host_cache(find, names, metrics)
     return metrics
+
+
+def _read_host_cache(find: _Find, names: MetricNames, metrics: Metrics) -> None:
+    metrics.host_cache_tokens = int(_total(find(names.host_cache_tokens)) or 0)
+    if (seconds := _total(find(names.restore_seconds))) is None:
+        return
+    tokens = _total(find(names.restored_tokens))
+    metrics.restored_tokens, metrics.restore_seconds = tokens, seconds
+    # vLLM's page does not say how many bytes a token takes, so its first restore has to tell.
+    if tokens and (restored_bytes := _total(find(names.restored_bytes))):
+        sizes = find(names.cache_info)
+        gib = sum(decimal_label(labels, b"kv_offloading_size") for labels, _ in sizes)
+        metrics.host_cache_tokens = int(gib * 2**30 * tokens / max(restored_bytes, tokens))
 
 
 def _cache_sizes(find: _Find, names: MetricNames, share: float) -> tuple[float, float]:

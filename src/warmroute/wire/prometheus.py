@@ -25,6 +25,8 @@ def find_series(page: bytes, wanted: Name | None) -> Series:
         return []
     name, having = wanted
     needle, found = b"\n" + name, []
+    # Each of a histogram's sums follows its own buckets.
+    together = not name.endswith(b"_sum")
     # `at` is the newline before a line; -1 stands for the one before the page.
     if page.startswith(name):
         at = -1
@@ -46,7 +48,7 @@ def find_series(page: bytes, wanted: Name | None) -> Series:
                 found.append((labels, value))
         if page.startswith(needle, end):
             at = end
-        elif ours or (at := page.find(needle, end)) < 0:
+        elif (ours and together) or (at := page.find(needle, end)) < 0:
             return found
 
 
@@ -58,6 +60,11 @@ def _label(labels: bytes, name: bytes) -> bytes:
 def whole_label(labels: bytes, name: bytes) -> int:
     value = _label(labels, name)
     return int(value) if value.isdigit() and len(value) < 12 else 0
+
+
+def decimal_label(labels: bytes, name: bytes) -> float:
+    value = _label(labels, name)
+    return float(value) if re.fullmatch(rb"\d{1,11}(\.\d*)?", value) else 0.0
 
 
 def listed_label(labels: bytes, name: bytes) -> frozenset[str]:

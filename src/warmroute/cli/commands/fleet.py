@@ -96,6 +96,8 @@ def command(
         MockServer(spec, model, names, n, labels(n, prefill, encode, racks), network, kv_events)
         for n, spec in enumerate(specs)
     ]
+    for mock in mocks:
+        mock.gives_cached_tokens = not engine["no_cached_tokens"]
     uvloop.run(_run(mocks, faults, host, port, endpoints_file))
 
 

@@ -134,6 +134,7 @@ def command(
         choose_slots=given["adapter_slots"] is None,
         split=_split(designs[0], disaggregate),
         curve=html is not None,
+        try_host_cache=given["host_cache_tokens"] is None,
     )
     with output.progress("planning", question.steps) as step:
         report = summary(question, search(question, jobs, step), mean_rate)

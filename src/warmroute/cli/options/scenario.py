@@ -32,6 +32,7 @@ from warmroute.workload.catalog import Workload
 # The flags that replace the field of the same name in each server's EngineSpec.
 _ENGINE_FLAGS = (
     "cache_tokens",
+    "host_cache_tokens",
     "block_tokens",
     "batch_tokens",
     "adapter_slots",
@@ -84,6 +85,7 @@ def experiment(given: dict[str, Any], wants_whole_trace: bool = False) -> Experi
         faults=injected,
         client_timeout=given["client_timeout"] or math.inf,
         usage=not given["no_usage"],
+        cached_tokens=not given["no_cached_tokens"],
         wait_for_answers=given["wait_for_answers"],
         max_pause=given["max_pause"],
     )
@@ -141,6 +143,10 @@ def engine_specs(given: dict[str, Any], default: EngineSpec, servers: int) -> li
     changes = {name: given[name] for name in _ENGINE_FLAGS if given[name] is not None}
     if given["latency_ms"] is not None:
         changes["latency_seconds"] = given["latency_ms"] / 1000
+    if given["restore_gbps"] is not None:
+        changes["restore_bytes_per_second"] = given["restore_gbps"] * 1e9 / 8
+    if given["hide_host_cache"]:
+        changes["lists_host_cache"] = False
     engines = [_load_engine(name, default) for name in given["engine"]] or [default]
     specs = [replace(e, speed=default.speed, noise=default.noise, **changes) for e in engines]
     for spec in specs:
@@ -149,7 +155,16 @@ def engine_specs(given: dict[str, Any], default: EngineSpec, servers: int) -> li
         if spec.batch_tokens < spec.max_sequences:
             most = spec.max_sequences
             raise Failed(f"--batch-tokens must be at least {most}, the engine's most sequences")
+    show_warnings(_idle_host_cache_flags(specs))
     return [specs[n % len(specs)] for n in range(servers)]
+
+
+def _idle_host_cache_flags(specs: Sequence[EngineSpec]) -> Iterator[str]:
+    if not any(spec.host_cache_tokens for spec in specs):
+        for flag in _given(("restore_gbps", "hide_host_cache")):
+            yield f"{flag} has no effect without --host-cache-tokens"
+    if any(0 < spec.host_cache_tokens <= spec.cache_tokens for spec in specs):
+        yield "a CPU tier that is no larger than the GPU's cache adds little: it holds copies"
 
 
 def _load_engine(name: str, default: EngineSpec) -> EngineSpec:

@@ -56,6 +56,25 @@ engine_options = together(
         help="Size of each server's KV cache, in tokens.  [default: the engine's; 409600]",
     ),
     click.option(
+        "--host-cache-tokens",
+        type=click.IntRange(0, 1 << 40),
+        help="Size of each server's CPU tier, in tokens. It copies the GPU's cache, so the two"
+        " do not add.  [default: 0]",
+    ),
+    click.option(
+        "--restore-gbps",
+        type=Between(0.001, 1e9),
+        help="Speed of restores from the CPU tier, in Gb/s.  [default: 168]",
+    ),
+    click.option(
+        "--hide-host-cache", is_flag=True, help="The servers' metrics do not show the CPU tier."
+    ),
+    click.option(
+        "--no-cached-tokens",
+        is_flag=True,
+        help="Replies do not say how much of the prompt was cached.",
+    ),
+    click.option(
         "--block-tokens", type=click.IntRange(1), help="Size of a KV cache block, in tokens."
     ),
     click.option(

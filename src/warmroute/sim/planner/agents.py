@@ -53,6 +53,9 @@ def answer(question: Question, jobs: int | None, on_step: Callable[[], None]) ->
                 pool.submit(_size, best.design, math.ceil(sessions * load))
                 for load in (CURVE_LOADS if question.curve else ())
             ]
+            if tiered := question.with_host_cache(best):
+                most = question.most_to_beat(best, tiered)
+                found.with_host_cache = pool.submit(_size, tiered, sessions, most).result()
             found.rivals = [future.result() for future in rivals]
             found.curve = [future.result() for future in curve]
     on_step()
@@ -110,7 +113,7 @@ class _Trials:
         slow = sum((turn.tpot or 0) > targets.tpot_target for turn in counted)
         tokens = fmean([turn.prompt_tokens for turn in counted] or [0]) * point.rate
         limit = "prefill" if late >= slow else "decode"
-        if tokens > modelled * self.design.server.spec.cache_tokens:
+        if tokens > modelled * self.design.server.spec.kept_tokens:
             limit = "KV memory"
         passed = margin >= 0 and not doubt
         return Outcome(servers, modelled, point.turns, passed, point, limit, doubt)

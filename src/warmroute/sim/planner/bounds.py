@@ -109,7 +109,7 @@ class Bounds:
     def _with_hits(self, servers: int) -> list[tuple[int, int, int]]:
         """The scored requests, each as its cached, prompt and output tokens."""
         count, size = 1 if self.follows_prefixes else servers, self._block_tokens
-        tokens = self.spec.cache_tokens * servers // count
+        tokens = self.spec.kept_tokens * servers // count
         caches: dict[int, KvCache] = defaultdict(lambda: KvCache(tokens, size))
         requests = []
         for place, (item, blocks) in enumerate(zip(self.items, self._blocks, strict=True)):

@@ -20,6 +20,11 @@ ADAPTER_BYTES = 100_000_000
 PREFILL_SHARE_STEP = 0.15
 # Of the planned rate, for the curve of cost against load.
 CURVE_LOADS = (0.25, 0.5, 2.0)
+# The CPU tier that is tried, in GPU caches. For an H100 that is about 200 GB, and machines with
+# eight of them usually have 2 TB.
+HOST_CACHE_MULTIPLE = 4
+# A tier that takes less than this share off the prefill is not simulated.
+LEAST_PREFILL_SAVED = 0.02
 
 _base: Experiment
 
@@ -53,6 +58,7 @@ class Question:
     # None leaves it to the search.
     split: bool | None = None
     curve: bool = False
+    try_host_cache: bool = False
 
     @property
     def steps(self) -> int:
@@ -66,6 +72,13 @@ class Question:
         if not sized.passed:
             return math.inf
         return (sized.passed.servers + self.spares_of(sized.design)) * (sized.design.price or 1)
+
+    def with_host_cache(self, best: Sized) -> Design | None:
+        """The best design with a CPU tier, if it has none and could do with fewer servers."""
+        spec = best.design.server.spec
+        if not self.try_host_cache or spec.host_cache_tokens or not best.failed:
+            return None
+        return best.design.with_spec(host_cache_tokens=HOST_CACHE_MULTIPLE * spec.cache_tokens)
 
     def most_to_beat(self, best: Sized | None, design: Design) -> int | None:
         """The largest fleet that is cheaper than the best by more than the search's resolution.
@@ -91,6 +104,8 @@ class Answer:
     ruled_out: dict[str, str] = field(default_factory=dict)
     rivals: list[Sized] = field(default_factory=list)
     curve: list[Sized] = field(default_factory=list)
+    # The best design with a CPU tier. It has `passed` only if that saves servers.
+    with_host_cache: Sized | None = None
 
 
 def answer(question: Question, jobs: int | None, on_step: Callable[[], None]) -> Answer:
@@ -220,8 +235,17 @@ class _Search:
         if best.failed and not best.failed.point:
             cheaper = pool.submit(_run_to_the_end, best.design, best.rate, best.failed.servers)
             self.answer.best = replace(best, failed=cheaper.result())
+        if tiered := question.with_host_cache(best):
+            self.answer.with_host_cache = self._size_with_host_cache(tiered, best.design, servers)
         self.answer.rivals = [future.result() for future in rivals]
         self.answer.curve = [future.result() for future in curve]
+
+    def _size_with_host_cache(self, tiered: Design, plain: Design, servers: int) -> Sized:
+        most, rate = next_cheaper(servers), self.question.rate
+        after, before = (self._trials(d).bounds.load(most).prefill_seconds for d in (tiered, plain))
+        if after > (1 - LEAST_PREFILL_SAVED) * before:
+            return Sized(tiered, rate, None, None)
+        return self.pool.submit(_size, tiered, rate, None, most).result()
 
     def _rival_guess(self, rival: Design, best: Sized) -> int:
         """Where it would have the same share of its ceiling as the plan has."""

@@ -31,6 +31,7 @@ def summary(question: Question, answer: Answer, mean_rate: float) -> dict[str, A
         "servers": plan["servers"] if plan else None,
         "plan": plan,
         "other_designs": [_fleet(question, each) for each in others],
+        "with_host_cache": answer.with_host_cache and _fleet(question, answer.with_host_cache),
         "ruled_out": answer.ruled_out,
         "other_policies": [_fleet(question, each) for each in answer.rivals],
         "curve": [_fleet(question, each) for each in curve if answer.curve],
@@ -55,6 +56,8 @@ def _fleet(question: Question, sized: Sized) -> dict[str, Any]:
         "cost_per_hour": question.cost(sized) if passed and design.price else None,
         "batch_tokens": spec.batch_tokens,
         "adapter_slots": spec.adapter_slots,
+        "host_cache_tokens": spec.host_cache_tokens,
+        "host_cache_bytes": spec.host_cache_tokens * spec.kv_token_bytes,
         # A fleet of the least size may be far from any limit.
         "limit": sized.failed and sized.failed.limit,
         "run": passed and _run(sized, passed),

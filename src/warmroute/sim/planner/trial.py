@@ -193,6 +193,7 @@ class Trials:
             network=replace(base.network, bytes_per_token=self.design.server.spec.kv_token_bytes),
             client_timeout=base.client_timeout,
             usage=base.usage,
+            cached_tokens=base.cached_tokens,
             wait_for_answers=base.wait_for_answers,
             max_pause=base.max_pause,
         )

@@ -63,6 +63,12 @@ class MetricNames:
     awake: Name | None = None
     # Any of these is 1 while the engine sleeps so deeply that its KV cache is gone.
     cache_discarded: tuple[Name, ...] = ()
+    # The size of the CPU tier. Without it, `cache_info` may give the size in GiB, as vLLM's does.
+    host_cache_tokens: Name | None = None
+    # Counters of what was copied from that tier to the GPU.
+    restored_tokens: Name | None = None
+    restored_bytes: Name | None = None
+    restore_seconds: Name | None = None
 
 
 @dataclass(frozen=True, slots=True)

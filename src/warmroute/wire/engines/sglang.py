@@ -52,6 +52,9 @@ def _names(prefix: bytes) -> MetricNames:
         counter=Name(prefix + b"prompt_tokens_total"),
         # It moves at every step, whereas generation_tokens_total waits for a request's end.
         generated_tokens=Name(prefix + b"realtime_tokens_total", b'mode="decode"'),
+        host_cache_tokens=Name(prefix + b"hicache_host_total_tokens"),
+        restored_tokens=Name(prefix + b"load_back_tokens_total", b'pool="kv"'),
+        restore_seconds=Name(prefix + b"load_back_duration_seconds_sum"),
     )
 
 

@@ -32,6 +32,10 @@ def _names(prefix: bytes) -> MetricNames:
         generated_tokens=Name(prefix + b"generation_tokens_total"),
         awake=sleep_state(b"awake"),
         cache_discarded=(sleep_state(b"weights_offloaded"), sleep_state(b"discard_all")),
+        restored_tokens=Name(prefix + b"prompt_tokens_cached_by_source_total", b'source="host"'),
+        restored_bytes=Name(prefix + b"kv_offload_load_bytes_total"),
+        # It adds up the times of tensor-parallel workers, which copy side by side.
+        restore_seconds=Name(prefix + b"kv_offload_load_time_total"),
     )
 
 
