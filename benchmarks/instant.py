@@ -34,7 +34,9 @@ def whole(body, kind=b"application/json", status=b"200 OK"):
 
 def metrics_page():
     """As long as vLLM's, with the wanted lines spread through it and the sizes at its end."""
-    families = MetricsPage(Engine(EngineSpec(), Random(0)), "base").render(True).split("# TYPE")[1:]
+    families = (
+        MetricsPage([Engine(EngineSpec(), Random(0))], "base").render(True).split("# TYPE")[1:]
+    )
     filler = 'vllm:request_latency_seconds_bucket{engine="0",le="0.5",model_name="base"} 0.0\n'
     padding = filler * (REAL_PAGE_BYTES // len(filler) // len(families))
     return "".join(f"{padding}# TYPE{family}" for family in families).encode()

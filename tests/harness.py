@@ -210,9 +210,12 @@ class Lab:
         self.stack.callback(server.stop)
         return server
 
-    async def vllm(self, count=1, adapters=(), port=0, kv_events=None, **spec):
+    async def vllm(self, count=1, adapters=(), port=0, kv_events=None, ranks=1, **spec):
         spec = EngineSpec(**{"speed": 20, "block_tokens": 16, **spec})
-        servers = [MockServer(spec, adapters=adapters, kv_events=kv_events) for _ in range(count)]
+        servers = [
+            MockServer(spec, adapters=adapters, kv_events=kv_events, ranks=ranks)
+            for _ in range(count)
+        ]
         for server in servers:
             await server.start(port)
             self.stack.push_async_callback(server.stop)

@@ -132,3 +132,15 @@ def test_the_dashboard_counts_and_finds_the_requests_of_every_worker(fleet):
         assert [row["id"] for row in get("/debug/requests?id=mine")["requests"]] == names[::-1]
         router.wait_until(lambda: sum(m["ended"] for m in get("/debug/status")["models"]) == 24)
         router.wait_until(lambda: sum(s["answers"] for s in get("/debug/status")["servers"]) == 24)
+
+
+def test_every_worker_routes_to_the_ranks_that_the_first_has_found():
+    with (
+        processes.fleet(1, "--ranks", 3) as ranked,
+        processes.router(ranked.urls, "--workers", 2) as router,
+    ):
+        router.wait_until(lambda: router.metric("warmroute_peers") == 2)
+        router.wait_until(lambda: [e["engine"] for e in router.endpoints()] == ["vllm"] * 3)
+        assert not any(cached(router.url, n) for n in range(16))
+        assert all(cached(router.url, n) for n in range(16))
+        assert all(router.metric(REQUESTS, worker=number) for number in "01")

@@ -7,7 +7,9 @@ import pickle
 import pytest
 
 from tests.harness import ok, reply, until
+from tests.processes import free_port
 from tests.proxy.test_disaggregation import ALWAYS, ASK, CHAT, meeting_pair
+from tests.proxy.test_kv_events import caches, precise
 from warmroute.config.endpoints import from_urls
 from warmroute.config.loader import preset_text
 from warmroute.core import Endpoint
@@ -204,6 +206,37 @@ async def test_a_stored_response_finds_its_server_after_its_ranks_have_changed(l
     for _ in range(4):
         await router.post(ask | {"previous_response_id": name}, "/v1/responses")
     assert sorted(len(engine.requests) for engine in engines) == [0, 5]
+
+
+@pytest.mark.parametrize("events", ["none", "dialled", "pushed"])
+async def test_chats_keep_their_rank_and_their_cache(lab, events):
+    listener = f"tcp://127.0.0.1:{free_port()}"
+    sent_to, text = {
+        "none": (None, "default"),
+        "dialled": ("", precise()),
+        "pushed": (listener, precise(zmqEndpoint=listener, discoverPods=False)),
+    }[events]
+    (server,) = await lab.vllm(ranks=3, kv_events=sent_to, speed=50)
+    router = await has_endpoints(await lab.router(server, config=text), 3)
+
+    async def chat(number):
+        ask, hits = {"model": "base", "max_tokens": 2}, []
+        messages = [{"role": "user", "content": f"{number} is my number. " * 200}]
+        for turn in range(1, 4):
+            usage = (await router.post(ask | {"messages": messages * turn}, CHAT)).json["usage"]
+            hits.append(usage["prompt_tokens_details"]["cached_tokens"] / usage["prompt_tokens"])
+        return hits
+
+    for _, second, third in await asyncio.gather(*map(chat, range(6))):
+        assert second > 0.45 and third > 0.6
+    assert all(engine.prompt_tokens for engine in server.engines)
+    assert {e.metrics.cache_tokens for e in router.endpoints} == {
+        server.engine.metrics().cache_tokens
+    }
+    if events != "none":
+        await until(lambda: caches(router).servers.keys() == set(router.endpoints))
+        await router.post({"model": "base", "prompt": "Once more. " * 100, "max_tokens": 1})
+        assert not caches(router).counts["unknown_sender"] + caches(router).counts["restart"]
 
 
 async def split_between(lab, prefill, decode, **options):

@@ -17,9 +17,9 @@ REPLAYED_BATCHES = 10_000
 
 
 class Publisher:
-    def __init__(self, host: str, topic: str, listener: str) -> None:
+    def __init__(self, host: str, topic: str, listener: str, rank: int = 0) -> None:
         """It connects to `listener`, or without one binds a free port."""
-        self._topic = topic.encode()
+        self._topic, self._rank = topic.encode(), rank
         self._context = zmq.asyncio.Context.instance()
         self._live, self._replay = (self._context.socket(kind) for kind in (zmq.PUB, zmq.ROUTER))
         for socket in (self._live, self._replay):
@@ -30,7 +30,7 @@ class Publisher:
             self._live.bind(f"tcp://{host}:0")
         self._replay.bind(f"tcp://{host}:0")
         self.sources = {
-            "0": {
+            str(rank): {
                 "endpoint": listener or self._live.getsockopt_string(zmq.LAST_ENDPOINT),
                 "replay_endpoint": self._replay.getsockopt_string(zmq.LAST_ENDPOINT),
                 "topic": topic,
@@ -56,7 +56,7 @@ class Publisher:
         self._replay.close()
 
     def _flush(self) -> None:
-        payload = msgspec.msgpack.encode([time.time(), [*map(as_map, self._pending)], 0])
+        payload = msgspec.msgpack.encode([time.time(), [*map(as_map, self._pending)], self._rank])
         self._sent.append([self._topic, self._count.to_bytes(8), payload])
         self._pending, self._count = [], self._count + 1
         if not self._live.closed:

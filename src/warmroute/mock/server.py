@@ -5,8 +5,10 @@ import math
 import secrets
 import struct
 import time
+from collections import deque
 from collections.abc import Iterable, Mapping
 from functools import partial
+from itertools import chain
 from random import Random
 from typing import TYPE_CHECKING, Any
 
@@ -24,6 +26,7 @@ from warmroute.sim.network import RACK_LABEL, Network
 from warmroute.sim.reporting_cache import Blocks, ReportingCache
 from warmroute.sim.spec import EngineSpec
 from warmroute.wire import apis, body, prompts
+from warmroute.wire.ranks import HEADER as RANK_HEADER
 
 if TYPE_CHECKING:
     from warmroute.mock.publisher import Publisher
@@ -38,6 +41,7 @@ _APIS = {
     "/v1/messages": "messages",
     "/v1/embeddings": "embeddings",
 }
+_TAKE_RANK = ("completions", "chat", "messages")
 
 
 class MockServer:
@@ -50,20 +54,25 @@ class MockServer:
         labels: Mapping[str, str] | None = None,
         network: Network | None = None,
         kv_events: str | None = None,
+        ranks: int = 1,
     ) -> None:
         """`kv_events` is a listener's address, or "" to publish on a free port."""
         self._kv_events = kv_events
-        self._publisher: Publisher | None = None
+        self._publishers: list[Publisher] = []
         self.model = model
         self.adapters = Adapters(adapters, spec.adapter_slots)
-        self.engine: Engine[Listener] = Engine(spec, Random(seed))
+        # One for each data-parallel rank.
+        self.engines: list[Engine[Listener]] = [
+            Engine(spec, Random(seed * ranks + rank)) for rank in range(ranks)
+        ]
+        self.engine = self.engines[0]
         self.port = 0
         # vLLM's --enable-prompt-tokens-details.
         self.gives_cached_tokens = True
         self.labels = labels or {}
         self._network = network or Network()
-        self._runner = Runner(self.engine)
-        self._page = MetricsPage(self.engine, model)
+        self._runners = deque(map(Runner, self.engines))
+        self._page = MetricsPage(self.engines, model)
         # How many have come to its inference routes, and how many of those have not ended.
         self.requests = self.open_requests = 0
         self._fault: InjectedFault | None = None
@@ -83,7 +92,7 @@ class MockServer:
         was_dead, self._fault = self._has(Kind.DEATH), fault
         if self._has(Kind.ASLEEP):
             self._awake.clear()
-            self.engine.cache.clear_unused()
+            self._clear_gpu_caches()
         else:
             self._awake.set()
         if self._has(Kind.DEATH):
@@ -134,18 +143,18 @@ class MockServer:
         if self._kv_events is not None:
             from warmroute.mock.publisher import Publisher  # pyzmq is optional.
 
-            self._publisher = Publisher(
-                host, f"kv@{host}:{self.port}@{self.model}", self._kv_events
-            )
-            spec, report = self.engine.spec, self._publisher.report
-            self.engine.cache = ReportingCache(spec.cache_tokens, spec.block_tokens, report)
-            if self.engine.host_cache:
-                self.engine.host_cache.report = report
+            topic, spec = f"kv@{host}:{self.port}@{self.model}", self.engine.spec
+            for rank, engine in enumerate(self.engines):
+                self._publishers.append(Publisher(host, topic, self._kv_events, rank))
+                report = self._publishers[rank].report
+                engine.cache = ReportingCache(spec.cache_tokens, spec.block_tokens, report)
+                if engine.host_cache:
+                    engine.host_cache.report = report
 
     async def stop(self) -> None:
         """Like a crash: open replies break off."""
-        if self._publisher:
-            self._publisher.stop()
+        for publisher in self._publishers:
+            publisher.stop()
         for timer in self._fault_timers:
             timer.cancel()
         if self._restarting:
@@ -170,14 +179,33 @@ class MockServer:
                 connection.transport.abort()
 
     async def _restart(self) -> None:
-        self.engine.clear_caches()
+        for engine in self.engines:
+            engine.clear_caches()
         self.adapters.restart()
-        self._page = MetricsPage(self.engine, self.model)
+        self._page = MetricsPage(self.engines, self.model)
         await self._listen()
 
     def _usage(self, job: Job[Listener]) -> Usage:
         cached = job.cached_tokens if self.gives_cached_tokens else None
         return Usage(job.prompt_tokens, job.output_tokens, cached)
+
+    def _clear_gpu_caches(self) -> None:
+        for engine in self.engines:
+            engine.cache.clear_unused()
+
+    def _runner_for(self, api: str, http: web.Request) -> Runner:
+        """The rank that the header names, or else the least busy, whatever it has cached."""
+        try:
+            rank = int(http.headers.get(RANK_HEADER, "")) if api in _TAKE_RANK else None
+        except ValueError:
+            rank = None
+        if rank is None:
+            self._runners.rotate()  # So that ties go to each in turn.
+            return min(self._runners, key=lambda r: r.engine.waiting + len(r.engine.running))
+        if not 0 <= rank < len(self.engines):
+            message = f"data_parallel_rank {rank} is out of range [0, {len(self.engines)})."
+            raise Refusal(400, "BadRequestError", message)
+        return next(each for each in self._runners if each.engine is self.engines[rank])
 
     def _has(self, kind: Kind) -> bool:
         return self._fault is not None and self._fault.kind == kind
@@ -197,9 +225,9 @@ class MockServer:
             self.open_requests -= counted
         return response
 
-    def _fault_for_request(self) -> InjectedFault | None:
+    def _fault_for_request(self, engine: Engine[Listener]) -> InjectedFault | None:
         """The fault that replaces this request's answer, or part of it."""
-        fault, engine = self._fault, self.engine
+        fault = self._fault
         if not fault or fault.kind in WHOLE_SERVER or fault.kind is Kind.NOT_FOUND:
             return None
         struck = fault.strikes(self._fault_rng, len(engine.running) + engine.waiting)
@@ -216,15 +244,16 @@ class MockServer:
         name = http.headers.get("x-request-id") or secrets.token_hex(8)
         model = request.model or self.model
         reply = replies.BY_API[api](name, model, int(time.time()), with_usage, words)
-        handoff = await self._hand_off(fields.get("kv_transfer_params"), job)
-        if fault := self._fault_for_request():
+        runner = self._runner_for(api, http)
+        handoff = await self._hand_off(fields.get("kv_transfer_params"), job, runner.engine)
+        if fault := self._fault_for_request(runner.engine):
             failures.refuse_at_once(fault.kind)
             if fault.kind is Kind.HANG:
                 await failures.hang(http)
             job.output_tokens = fault.tokens_made(job.output_tokens)
         if request.stream and api != "embeddings":
-            return await self._stream(http, job, reply, fault)
-        await self._run(job)
+            return await self._stream(http, runner, job, reply, fault)
+        await self._run(runner, job)
         if fault:
             return await failures.whole(fault.kind, http, reply, self._usage(job))
         return web.json_response(reply.whole(self._usage(job)) | handoff)
@@ -232,6 +261,7 @@ class MockServer:
     async def _stream(
         self,
         http: web.Request,
+        runner: Runner,
         job: Job[Listener],
         reply: replies.Reply,
         fault: InjectedFault | None,
@@ -249,30 +279,30 @@ class MockServer:
                 http.transport.write(b"%x\r\n%b\r\n" % (len(data), data) if chunked else data)
 
         job.owner.on_tokens = on_tokens
-        await self._run(job)
+        await self._run(runner, job)
         if fault:
             await failures.end_stream(fault.kind, http, response, reply, self._usage(job))
         else:
             await response.write_eof(reply.closing(self._usage(job)))
         return response
 
-    async def _run(self, job: Job[Listener]) -> None:
+    async def _run(self, runner: Runner, job: Job[Listener]) -> None:
         if latency := self.engine.spec.latency_seconds:
             await asyncio.sleep(latency)
         await self._awake.wait()
         if job.output_tokens:
-            await self._runner.run(job)
+            await runner.run(job)
 
-    async def _hand_off(self, params: object, job: Job[Listener]) -> dict[str, Any]:
+    async def _hand_off(
+        self, params: object, job: Job[Listener], engine: Engine[Listener]
+    ) -> dict[str, Any]:
         """vLLM's NIXL protocol. A decode waits for its KV; a prefill's reply says where that is."""
         rack = self.labels.get(RACK_LABEL)
         if isinstance(params, dict) and params.get("do_remote_prefill"):
             if params.get("remote_num_tokens") != job.prompt_tokens:
                 raise Refusal(400, "BadRequestError", "kv_transfer_params are for another prompt.")
             job.prefilled, near = True, params.get("remote_rack") == rack
-            await asyncio.sleep(
-                self._network.transfer_seconds(self.engine.uncached_tokens(job), near)
-            )
+            await asyncio.sleep(self._network.transfer_seconds(engine.uncached_tokens(job), near))
         elif isinstance(params, dict) and params.get("do_remote_decode"):
             source = {"remote_port": self.port, "remote_rack": rack}
             flags = {"do_remote_prefill": True, "do_remote_decode": False}
@@ -337,11 +367,12 @@ class MockServer:
         return web.Response(text="Success")
 
     async def _reset_cache(self, _: web.Request) -> web.Response:
-        self.engine.cache.clear_unused()
+        self._clear_gpu_caches()
         return web.Response()
 
     async def _event_sources(self, _: web.Request) -> web.Response:
-        return web.json_response(self._publisher.sources if self._publisher else {})
+        sources = (each.sources.items() for each in self._publishers)
+        return web.json_response(dict(chain.from_iterable(sources)))
 
     async def _health(self, _: web.Request) -> web.Response:
         if self._has(Kind.SLOW_HEALTH):

@@ -86,6 +86,8 @@ def conclusion(report: Report) -> list[str]:
     if known and (others := [p["name"] for p in report["policies"] if merit(p) is None]):
         found.append(f"Not ranked, as no capacity was found: {words.listed(others)}.")
     servers = words.count(report["servers"], "server")
+    if (ranks := report.get("ranks", 1)) > 1:
+        servers += f" of {ranks} ranks"
     return [*found, f"Simulated: {report['workload']} on {servers}. Targets: {targets(report)}."]
 
 

@@ -18,7 +18,8 @@ class AdapterCatalog:
         # Servers whose list has changed since the router read it.
         self._changed: dict[Endpoint, None] = {}
         self._listed_at = 0.0
-        world.registered = self._registered = {e: dict[str, str]() for e in world.engines}
+        self._registered = {e.first_rank: dict[str, str]() for e in world.engines}
+        world.registered = self._registered
         for endpoint in world.engines:
             endpoint.models = {BASE_MODEL: {}}
         self.controller = Controller(dispatcher.fleet, dispatcher.admission, self._send)
@@ -33,12 +34,13 @@ class AdapterCatalog:
                 del self._changed[endpoint]
                 paths = self._registered[endpoint].items()
                 adapters = {name: {"parent": BASE_MODEL, "root": path} for name, path in paths}
-                world.dispatcher.fleet.set_models(endpoint, {BASE_MODEL: {}, **adapters})
+                for rank in endpoint.server.endpoints:
+                    world.dispatcher.fleet.set_models(rank, {BASE_MODEL: {}, **adapters})
         self.controller.tick(world.now)
 
     def died(self, endpoint: Endpoint) -> None:
-        self._registered[endpoint].clear()
-        self._changed[endpoint] = None
+        self._registered[endpoint.first_rank].clear()
+        self._changed[endpoint.first_rank] = None
 
     def _send(self, command: Command) -> None:
         latency = self._world.engines[command.endpoint].spec.latency_seconds
@@ -51,6 +53,8 @@ class AdapterCatalog:
             answer = partial(self._end, command)
             engine = world.engines[endpoint]
             engine.register_adapter(name, world.now, lambda seconds: world.later(seconds, answer))
+            for other in endpoint.server.endpoints[1:]:  # They all stop to load it.
+                world.engines[other].register_adapter(name, world.now, lambda _: None)
         else:
             self._end(command)
 

@@ -91,7 +91,7 @@ class AgentExperiment(Experiment):
         at_guess: Point | None = None,
     ) -> tuple[Capacity, list[Point]]:
         """The most agents that passed, when one more, or PRECISION times as many, did not."""
-        sessions = math.ceil(guess or self.sessions_in_cache * len(self.servers))
+        sessions = math.ceil(guess or self.sessions_in_cache * len(self.engine_specs))
         points, passed, failed = list[Point](), 0, math.inf
         while failed > max(passed + 1, passed * PRECISION):
             if passed >= MOST_SESSIONS:

@@ -101,7 +101,7 @@ class Call:
             world.later(0, partial(self.fail, leg, Fault.REFUSED))
         elif fault and not self._runs_despite(fault, leg, job):
             return
-        elif request.catalog_name and adapter not in world.registered[leg.endpoint]:
+        elif request.catalog_name and adapter not in world.registered[leg.endpoint.first_rank]:
             world.later(QUICK_FAILURE_SECONDS, partial(self._answer_with_status, leg, 404))
         elif not engine.can_hold(job):
             world.later(0, partial(self._answer_with_status, leg, 400))

@@ -159,6 +159,7 @@ class Comparison:
             "workload": workload.name,
             "load_unit": base.load_unit,
             "servers": len(base.servers),
+            "ranks": base.servers[0].ranks,
             "seeds": list(self.seeds),
             "ttft_target": workload.ttft_target,
             "tpot_target": workload.tpot_target,

@@ -19,6 +19,7 @@ from warmroute.sim.faults import InjectedFault
 from warmroute.sim.kv_cache import KvCache
 from warmroute.sim.network import Network
 from warmroute.sim.simulation import Ejection, SimulatedServer, Simulation
+from warmroute.sim.spec import EngineSpec
 from warmroute.sim.world import Clients
 from warmroute.workload.catalog import Workload
 from warmroute.workload.item import Item
@@ -231,13 +232,18 @@ class Experiment:
         if late > HOPELESS_SHARE * (counted.stop - counted.start):
             raise _Hopeless
 
+    @property
+    def engine_specs(self) -> list[EngineSpec]:
+        """One for each rank of each server."""
+        return [server.spec for server in self.servers for _ in range(server.ranks)]
+
     def ceiling(self) -> float:
         """The rate at which the work fills the fleet while every step meets the TPOT target.
 
         It assumes one pooled cache, perfect balance and no limit on adapters.
         """
         spec = self.servers[0].spec
-        cache = KvCache(sum(server.spec.kept_tokens for server in self.servers), spec.block_tokens)
+        cache = KvCache(sum(each.kept_tokens for each in self.engine_specs), spec.block_tokens)
         size, requests = spec.block_tokens * 4, []
         for item in self.items:
             text, prompt, output = item.text(), item.prompt_tokens, item.output_tokens
@@ -246,6 +252,6 @@ class Experiment:
             cache.take(blocks, 0)
             cache.release(blocks, 0, len(blocks))
             requests.append((cached, prompt, output))
-        counted, specs = requests[scored(len(requests))], [server.spec for server in self.servers]
+        counted, specs = requests[scored(len(requests))], self.engine_specs
         rates = {each: each.full_rate(counted, self.workload.tpot_target) for each in set(specs)}
         return sum(rates[each] for each in specs)

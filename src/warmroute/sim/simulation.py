@@ -21,6 +21,7 @@ from warmroute.core.api.faults import Fault
 from warmroute.core.api.health_state import State
 from warmroute.core.api.kv_events import Event
 from warmroute.core.fleet.health import TICK_SECONDS
+from warmroute.core.fleet.ranks import with_ranks
 from warmroute.report.stats import Record
 from warmroute.sim.adapter_catalog import AdapterCatalog
 from warmroute.sim.engine import Engine
@@ -46,6 +47,8 @@ class SimulatedServer:
     starts_empty: bool = False
     # A server of any other model than this one has no adapters.
     base_model: str = BASE_MODEL
+    # Data-parallel ranks, each an engine of `spec`. They join, fail and die together.
+    ranks: int = 1
 
 
 @dataclass(frozen=True)
@@ -68,6 +71,7 @@ class Simulation(World):
         faults: Sequence[InjectedFault] = (),
     ) -> None:
         super().__init__(config, clients, seed, network or Network())
+        self._seed = seed
         self.ejections: list[Ejection] = []
         self._scrape_seconds = config.scrape_seconds if config.metrics_source else math.inf
         self._turns = Turns(self)
@@ -78,20 +82,13 @@ class Simulation(World):
         self._ejected_at: dict[Endpoint, float] = {}
         self._had_fault: set[Endpoint] = set()
         self._alive: list[Engine[Any]] = []
-        for number, server in enumerate(servers):
-            endpoint = Endpoint(f"server-{number}", f"http://server-{number}:8000", server.labels)
-            if server.base_model != BASE_MODEL:
-                endpoint.models = {server.base_model: {}}
-            self.engines[endpoint] = Engine(server.spec, Random(f"engine {seed} {number}"))
-            self.later(server.joins_at, partial(self._join, endpoint))
-            if server.dies_at < math.inf:
-                self.later(server.dies_at, partial(self._die, endpoint))
-        endpoints = list(self.engines)
+        ranks = [self._add(number, server) for number, server in enumerate(servers)]
         # In order, so that one fault ends before the next on its server begins.
         for fault in sorted(faults, key=attrgetter("starts_at")):
-            self.later(fault.starts_at, partial(self._begin_fault, endpoints[fault.server], fault))
-            if fault.ends_at < math.inf:
-                self.later(fault.ends_at, partial(self._end_fault, endpoints[fault.server]))
+            for endpoint in ranks[fault.server]:
+                self.later(fault.starts_at, partial(self._begin_fault, endpoint, fault))
+                if fault.ends_at < math.inf:
+                    self.later(fault.ends_at, partial(self._end_fault, endpoint))
 
     def run(self, items: Sequence[Item], rate: float) -> list[Record]:
         """Until every request has ended. Arrival times are the items' over `rate`."""
@@ -114,6 +111,19 @@ class Simulation(World):
         self.later(TICK_SECONDS, self._tick)
         self._advance(end)
         self._note_ejections()
+
+    def _add(self, number: int, server: SimulatedServer) -> Sequence[Endpoint]:
+        whole = Endpoint(f"server-{number}", f"http://server-{number}:8000", server.labels).server
+        ranks = (with_ranks(whole, range(server.ranks)) if server.ranks > 1 else whole).endpoints
+        for endpoint in ranks:
+            if server.base_model != BASE_MODEL:
+                endpoint.models = {server.base_model: {}}
+            rng = Random(f"engine {self._seed} {len(self.engines)}")
+            self.engines[endpoint] = Engine(server.spec, rng)
+            self.later(server.joins_at, partial(self._join, endpoint))
+            if server.dies_at < math.inf:
+                self.later(server.dies_at, partial(self._die, endpoint))
+        return ranks
 
     def _register(self, adapters: Iterable[str]) -> None:
         if self._start_empty:

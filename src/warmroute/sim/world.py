@@ -57,6 +57,7 @@ class World:
         # Legs that wait for their server to wake.
         self.parked: dict[Leg, None] = {}
         # With an adapter catalog: the path of each adapter that each server knows, by name.
+        # A server is known by its first rank.
         self.registered: dict[Endpoint, dict[str, str]] = {}
         self.text_rng = Random(f"text {seed}")
         self._fault_rng = Random(f"faults {seed}")

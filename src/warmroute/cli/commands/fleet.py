@@ -58,6 +58,7 @@ from warmroute.sim.spec import EngineSpec
 @scenario_flags.fault_option("seconds since the servers started")
 def command(
     servers: int,
+    ranks: int,
     prefill: int,
     encode: int,
     racks: int,
@@ -93,7 +94,9 @@ def command(
     process.prepare_to_serve()
     network = Network(rack_gbps, cross_rack_gbps, bytes_per_token=specs[0].kv_token_bytes)
     mocks = [
-        MockServer(spec, model, names, n, labels(n, prefill, encode, racks), network, kv_events)
+        MockServer(
+            spec, model, names, n, labels(n, prefill, encode, racks), network, kv_events, ranks
+        )
         for n, spec in enumerate(specs)
     ]
     for mock in mocks:

@@ -178,7 +178,7 @@ def _designs(
         raise click.UsageError("Give one --price for each --engine, in the same order.")
     if len(set(given["engine"])) < len(given["engine"]):
         raise click.UsageError("Give each --engine once.")
-    fleet = _ONE_SERVER | {"servers": count, "cross_rack_gbps": given["rack_gbps"]}
+    fleet = _ONE_SERVER | {"servers": count, "ranks": 1, "cross_rack_gbps": given["rack_gbps"]}
     base, text = (
         scenario.experiment(given | fleet, wants_whole_trace=True),
         scenario.policy_text(policy),

@@ -256,6 +256,7 @@ def _servers(given: dict[str, Any]) -> Sequence[SimulatedServer]:
         SimulatedServer(
             replace(spec, speed=speeds[n % len(speeds)]),
             labels(n, given["prefill"], 0, given["racks"]),
+            ranks=given["ranks"],
         )
         for n, spec in enumerate(engine_specs(given, default, total))
     ]

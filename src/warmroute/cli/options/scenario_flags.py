@@ -132,6 +132,12 @@ noise_option = click.option(
 
 layout_options = together(
     click.option(
+        "--ranks",
+        type=click.IntRange(1, 64),
+        default=1,
+        help="Data-parallel ranks in each server. Each is a whole engine, with its own cache.",
+    ),
+    click.option(
         "--prefill",
         type=click.IntRange(0),
         default=0,
