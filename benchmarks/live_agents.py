@@ -173,7 +173,7 @@ def print_table(runs, peer_names):
 @click.option("--setup", "name", type=click.Choice(list(SETUPS)), default=next(iter(SETUPS)))
 @click.option("--load", default=2.0, help="The number of agents, as a multiple of the knee.")
 @click.option("--seconds", default=60.0)
-@click.option("--seed", "seeds", multiple=True, default=(300, 301))
+@click.option("--seed", "seeds", multiple=True, default=(301, 302))
 @click.option("--workers", "worker_counts", multiple=True, default=(1, 2))
 def main(sessions_path, name, load, seconds, seeds, worker_counts):
     setup = SETUPS[name]
@@ -183,8 +183,8 @@ def main(sessions_path, name, load, seconds, seeds, worker_counts):
         "vllm-router, tuned over HTTP": policies.PROGRESS_TTL,
         "vllm-router, tuned in the simulator": chosen["settings"][ProgressTtl.type],
     }
-    routers = {f"warmroute, `--workers {n}`": partial(ours, workers=n) for n in worker_counts}
-    routers |= {label: partial(peer, spec=spec, settings=each) for label, each in peers.items()}
+    routers = {label: partial(peer, spec=spec, settings=each) for label, each in peers.items()}
+    routers |= {f"warmroute, `--workers {n}`": partial(ours, workers=n) for n in worker_counts}
     runs = {label: [] for label in routers}
     for seed in seeds:
         is_held_out = seed >= measure.FIRST_HELD_OUT_SEED
