@@ -170,7 +170,7 @@ async def test_with_no_other_server_the_client_gets_an_error(lab, front):
     for name, (path, events) in (EMPTY_STREAMS | CUT_STREAMS).items():
         assert (await ask(MESSAGES, fine)).status == 200
         before, got = faults(router), await ask(path, streams(events), stream=True)
-        told = b'"ERROR"' if path == COHERE else b'"error": {'
+        told = b'"ERROR"' if path == COHERE else b'"backend_failed"'
         assert got.status == 502 or told in got.body, name
         assert faults(router) > before, name
     await router.settled()

@@ -15,7 +15,7 @@ from warmroute.core.lifecycle.lifecycle import refusal_for
 from warmroute.core.lifecycle.phases import REPLYING
 from warmroute.front.resume import MemoryBudget, Resumption, ServerDeclined
 from warmroute.front.routed import RoutedRequest
-from warmroute.wire import adapter_calls, errors, sse, verdicts
+from warmroute.wire import adapter_calls, errors, sse, stream_errors, verdicts
 from warmroute.wire.apis import CHAT, COMPLETIONS
 from warmroute.wire.hidden_usage import UsageStripper
 from warmroute.wire.replies import BodyWatcher, StreamWatcher, has_text, is_plain
@@ -98,12 +98,14 @@ class Response:
     __slots__ = (
         "_editor",
         "_error",
-        "_finished_without_text",
         "_half_event",
+        "_has_failed",
+        "_has_finished",
         "_latest",
         "_lifecycle",
         "_opening",
         "_replay_memory",
+        "_response_id",
         "_routed",
         "_steady",
         "_stripper",
@@ -136,8 +138,11 @@ class Response:
         self._half_event = self._latest = b""
         # The stream's watcher, for as long as plain events need only be counted and kept.
         self._steady: StreamWatcher | None = None
-        self._finished_without_text = False
-        self._error = ""
+        # Whether the stream has said why it ended. A chat's is not looked at after its first text.
+        self._has_finished = False
+        # Whether the client has had our error event, which nothing may follow.
+        self._has_failed = False
+        self._error = self._response_id = ""
 
     @property
     def is_mid_answer(self) -> bool:
@@ -159,7 +164,7 @@ class Response:
         """Whether the client's stream has begun and not ended, and an event may be put into it."""
         latest = self._latest
         is_open = self.streamed and self.state is not DONE and not verdicts.ends_stream(latest)
-        return is_open and sse.whole_events_end(latest) == len(latest)
+        return is_open and not self._has_failed and sse.whole_events_end(latest) == len(latest)
 
     def early_headers(self) -> dict[str, str]:
         """To add to a head that goes out before `begin`. A retry may yet change the server."""
@@ -167,6 +172,14 @@ class Response:
         if leg is None or leg.outcome is not None:
             return {}
         return self._routed.shared.dispatcher.ledger.responded(leg) | self._endpoint_header(leg)
+
+    def error_event(self, refusal: Refusal) -> bytes:
+        """Ends the client's stream. It is empty if an earlier one has."""
+        if self._has_failed:
+            return b""
+        self._has_failed, routed = True, self._routed
+        response_id = self._response_id or f"resp_{routed.request.id}"
+        return stream_errors.event(refusal, routed.api, response_id, self._latest)
 
     # Before the client sees a server's reply
 
@@ -202,7 +215,9 @@ class Response:
                 return None
         elif failed := opening.failure(done):
             if failed.fault is Fault.ERROR_EVENT:
-                self.last_error = opening
+                # Clients would not retry after the engine's own event in Messages or Responses.
+                is_usable = not (opening.streamed and self._routed.api.typed_errors)
+                self.last_error = opening if is_usable else None
                 if not opening.streamed:  # No client looks for an error in a whole reply with 200.
                     opening.status = failed.status
             too_long = failed.status == 400 and verdicts.says_too_long(opening.data[failed.at :])
@@ -283,14 +298,18 @@ class Response:
         The request ends before the client hears the last piece, so that the client's next request
         finds this one gone. It may also end without `done`, if the server reports a failure.
         """
+        if self._has_failed:
+            return self._pass_on(b"", done)
         if self.streamed:
             if self._half_event or data[-2:] != b"\n\n":
                 data = self._whole_events(data, done)
             had_text = self._watcher.has_text
             failed = verdicts.in_events(data, had_text)
-            owes_text = not (had_text or self._finished_without_text or self._error)
+            owes_text = not (had_text or self._has_finished or self._error)
             if not failed and owes_text and self._routed.api.generates and self.status < 300:
                 failed = verdicts.ends_empty(data, done)
+            if not failed and done and self._lacks_its_end(data):
+                failed = Failed(Fault.BROKEN, sse.whole_events_end(data))
             if failed:
                 return self._failed_in_stream(data, failed, done)
         return self._pass_on(data, done)
@@ -363,18 +382,18 @@ class Response:
         A gateway does not say who hung up. Clients leave every server alike, so such ends tell
         against one that has far more of them.
         """
-        lifecycle = self._lifecycle
+        lifecycle, may_be_cut = self._lifecycle, False
         if lifecycle.phase is REPLYING:
             # OpenAI's client hangs up at the last event, without waiting for the reply's end.
             if verdicts.ends_stream(self._latest):
                 self._finish()
                 return
-            if maybe_by_server and not self._error:
+            if may_be_cut := maybe_by_server and not self._error:
                 lifecycle.ended_early(monotonic())
         lifecycle.cancel(monotonic())
         if self.resumption and self.state is RESUMING:
             self.resumption.count("client_closed")
-        self._end(self._error or "client_closed")
+        self._end(self._error or "client_closed", may_be_cut)
 
     def presume_ended(self) -> None:
         """For a reply that nobody reports. It is no error, and nothing is learned."""
@@ -398,8 +417,16 @@ class Response:
         self._half_event = data[end:]
         return data[:end]
 
+    def _lacks_its_end(self, last: bytes) -> bool:
+        """A client of Messages would take half an answer for a whole one."""
+        api = self._routed.api
+        if not (api.typed_errors and api.generates) or self._error or self.status >= 300:
+            return False
+        has_finished = self._has_finished or verdicts.has_finished(last)
+        return not (has_finished or verdicts.ends_stream(last or self._latest))
+
     def _failed_in_stream(self, data: bytes, failed: Failed, done: bool) -> Output:
-        """The client gets the engine's own error, or ours for an abort, which looks like an end."""
+        """The client gets the engine's own error, unless it would miss it or not retry after it."""
         resumption, api = self.resumption, self._routed.api
         # A leg that already has a fault failed in its opening, and could not be tried again.
         is_news = not (self._error or self._lifecycle.sent_leg.fault)
@@ -407,9 +434,19 @@ class Response:
             resumption.heard_error(data[failed.at :])
             return self._pass_on(data[: failed.at], False, failed.servers_fault)
         self._note(failed)
-        if failed.fault is not Fault.ERROR_EVENT and api.generates:
-            data = data[: failed.at] + errors.event(refusal_for(failed.fault), api)
-        return self._pass_on(data, done)
+        if failed.fault is Fault.ERROR_EVENT:
+            refusal = stream_errors.to_replace(data[failed.at :], failed.status, api)
+        else:
+            refusal = refusal_for(failed.fault) if api.generates else None
+        if refusal is None:
+            return self._pass_on(data, done)
+        refusal.is_final = self._routed.job_may_be_running
+        # The events before it may be the ones that name the response.
+        before, _ = self._pass_on(data[: failed.at], False)
+        if self.state is DONE:
+            return before, None
+        last, cut = self._pass_on(self.error_event(refusal), done)
+        return before + last, cut
 
     def _note(self, failed: Failed) -> None:
         """A failure that the client is going to see, in a reply whose status was 200."""
@@ -429,8 +466,11 @@ class Response:
         watcher.feed(data)
         if watcher.has_text is not had_text:
             self._lifecycle.first_token(monotonic())
-        if not watcher.has_text and self.streamed and verdicts.has_finished(data):
-            self._finished_without_text = True
+        api = self._routed.api
+        if self.streamed and (api.typed_errors or not watcher.has_text):
+            self._has_finished = self._has_finished or verdicts.has_finished(data)
+            if not (had_text or self._response_id) and stream_errors.has_response_id(api):
+                self._response_id = stream_errors.response_id_in(data)
         if resumption := self.resumption:
             try:
                 data = resumption.pass_on(data)
@@ -449,7 +489,7 @@ class Response:
             is_spliced = resumption and resumption.is_spliced
             changes = self._editor or self._half_event or self.held_back or is_spliced or cut
             has_begun = watcher.is_steady and self.relayed_bytes
-            self._steady = watcher if has_begun and not changes else None
+            self._steady = watcher if has_begun and not (changes or self._has_failed) else None
         return data, cut
 
     def _to_client(self, data: bytes, done: bool) -> bytes:
@@ -462,14 +502,14 @@ class Response:
         self._lifecycle.finish(self.status, monotonic(), self._watcher.usage)
         self._end(str(self.status) if self.status >= 400 else self._error)
 
-    def _end(self, error: str) -> None:
+    def _end(self, error: str, may_be_cut: bool = False) -> None:
         if self.state is DONE:
             return
         self._move(DONE)
         if self.resumption:
             self.resumption.end(self._lifecycle.sent_leg)
         self.resumption = self._steady = None
-        self._routed.end(error, self.relayed_bytes)
+        self._routed.end(error, self.relayed_bytes, may_be_cut)
 
     def _move(self, state: State) -> None:
         if state not in MOVES[self.state]:

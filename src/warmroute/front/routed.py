@@ -9,6 +9,7 @@ from typing import NamedTuple, Protocol
 import msgspec
 
 from warmroute.core import Endpoint, Leg, Outcome, Refusal, Request, Usage
+from warmroute.core.fleet import failed_turns
 from warmroute.core.lifecycle.dispatcher import Dispatcher
 from warmroute.core.lifecycle.lifecycle import Front, RequestLifecycle
 from warmroute.core.lifecycle.result import estimate_prompt
@@ -62,6 +63,7 @@ class RoutedRequest:
         "_is_retry",
         "_model_sent",
         "_preparing",
+        "_retry_keys",
         "_stats",
         "_transport",
         "api",
@@ -95,6 +97,8 @@ class RoutedRequest:
         # What the body calls the adapter, if the router has changed that.
         self._model_sent = ""
         self._is_retry = False
+        # What a client's retry of it would be known by. They outlive the prompt.
+        self._retry_keys: tuple[failed_turns.Key, ...] = ()
         self._stats = shared.telemetry.model(request.model, request.client_model)
         transport.attach(self)
         self._stats.began(self.lifecycle)
@@ -181,8 +185,10 @@ class RoutedRequest:
             self.lifecycle.cancel(monotonic())
             transport.refuse(refusal)
 
-    def end(self, error: str, relayed_bytes: int) -> None:
-        """Its `Response` calls this, once."""
+    def end(self, error: str, relayed_bytes: int, may_be_cut: bool = False) -> None:
+        """Its `Response` calls this, once. `may_be_cut` if a gateway hid who ended the reply."""
+        if error:
+            self._expect_retry(may_be_cut)
         self._transport = None
         if self._preparing:
             self._preparing.cancel()
@@ -190,6 +196,14 @@ class RoutedRequest:
         self.body.release()
         self.lifecycle.error = error
         self.shared.turn.accounting.add(partial(self._account, relayed_bytes))
+
+    def _expect_retry(self, may_be_cut: bool) -> None:
+        legs = (legs[0] for legs in self.lifecycle.attempts)
+        failed = self.request.failed_on.union(leg.endpoint.server.id for leg in legs if leg.fault)
+        servers = failed | {self.leg.endpoint.server.id} if may_be_cut else failed
+        if servers:
+            turns = self.shared.dispatcher.failed_turns
+            turns.add(self._retry_keys, servers, monotonic(), is_certain=bool(failed))
 
     def _account(self, relayed_bytes: int) -> None:
         result = self.lifecycle.result(monotonic())
@@ -249,8 +263,14 @@ class RoutedRequest:
         self._place()
 
     def _place(self) -> None:
-        if self._transport:
-            self.lifecycle.start(monotonic(), self.request.arrived_at)
+        if not self._transport:
+            return
+        request, turns, now = self.request, self.shared.dispatcher.failed_turns, monotonic()
+        if request.generates:
+            self._retry_keys = failed_turns.keys_of(request)
+            if turns.recent:
+                request.failed_on = turns.take(self._retry_keys, now)
+        self.lifecycle.start(now, request.arrived_at)
 
     def _fail_internally(self) -> None:
         self.abort(Refusal(500, "internal_error", "The router met an internal error."))

@@ -177,7 +177,7 @@ class Exchange:
                 error.data if error.streamed else self._as_event(error.status, error.data), True
             )
         elif self._head_sent:
-            client.write(response.held_back + errors.event(refusal, self._routed.api), True)
+            client.write(response.held_back + response.error_event(refusal), True)
         elif error:
             kind = b"content-type: %b\r\n" % error.content_type if error.content_type else b""
             size = len(error.data)
@@ -349,7 +349,7 @@ class Exchange:
         """A reply that is no stream, for a client whose stream a keep-alive has opened."""
         if status < 300:
             return sse.event(b" ".join(data.splitlines()))
-        return errors.event(errors.from_engine(status, data), self._routed.api)
+        return self._response.error_event(errors.from_engine(status, data))
 
     def _send_head(
         self,

@@ -3,7 +3,6 @@
 import json
 
 from warmroute.core import Refusal
-from warmroute.wire import sse
 from warmroute.wire.apis import MESSAGES, Api
 
 # OpenAI's and Anthropic's libraries obey it.
@@ -20,23 +19,17 @@ _ANTHROPIC_TYPES = {
 
 def body(refusal: Refusal, api: Api | None = None) -> bytes:
     """OpenAI's shape. Anthropic's clients read the same, given a top-level type."""
-    kind = _type(refusal.status, api)
-    error = {"message": refusal.message, "type": kind, "param": None, "code": refusal.code}
     typed = {"type": "error"} if api and api.typed_errors else {}
-    return json.dumps({**typed, "error": error}).encode()
+    return json.dumps({**typed, "error": details(refusal, api)}).encode()
 
 
-def event(refusal: Refusal, api: Api) -> bytes:
-    """The last event of a broken stream."""
-    if api.path.startswith("/cohere/"):  # Its streams have no event for errors alone.
-        end = {"type": "message-end", "delta": {"error": refusal.message, "finish_reason": "ERROR"}}
-        return sse.event(json.dumps(end).encode())
-    name = b"event: error\n" if api.typed_errors else b""
-    return name + sse.event(body(refusal, api))
+def details(refusal: Refusal, api: Api | None) -> dict[str, object]:
+    kind = _type(refusal.status, api)
+    return {"message": refusal.message, "type": kind, "param": None, "code": refusal.code}
 
 
 def from_engine(status: int, data: bytes) -> Refusal:
-    """An engine's error reply, for a client that can now only be told in an `event`."""
+    """An engine's error reply, for a client that can now only be told in an event."""
     try:
         told = json.loads(data)
     except (ValueError, RecursionError):

@@ -131,6 +131,8 @@ class Request:
     recomputed_tokens: int = 0
     # Set when it is sent, if it continues a session that the default policy follows.
     history: History | None = None
+    # If it is a client's retry: the ids of the servers that failed the earlier tries.
+    failed_on: frozenset[str] = frozenset()
 
     @property
     def root_session(self) -> str:

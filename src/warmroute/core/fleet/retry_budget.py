@@ -50,14 +50,14 @@ class Quarantine:
 
     def add(self, request: Request, crashes: Sequence[tuple[Endpoint, int]], now: float) -> None:
         if request.prompts:
-            self.suspects[_digest(request)] = now + QUARANTINE_SECONDS, crashes
+            self.suspects[prompt_digest(request)] = now + QUARANTINE_SECONDS, crashes
         if len(self.suspects) > MAX_QUARANTINED:
             del self.suspects[next(iter(self.suspects))]
 
     def check(self, request: Request, now: float) -> None:
         """Raises Refusal if the servers that it broke off on have really restarted since."""
         self.suspects = {key: entry for key, entry in self.suspects.items() if entry[0] > now}
-        _, crashes = self.suspects.get(_digest(request), (now, ()))
+        _, crashes = self.suspects.get(prompt_digest(request), (now, ()))
         if crashes and all(endpoint.resets > before for endpoint, before in crashes):
             message = f"This prompt has crashed {len(crashes)} model servers, so it is refused."
             raise Refusal(422, "crashes_servers", message)
@@ -68,7 +68,7 @@ def _is_failing(endpoint: Endpoint, now: float) -> bool:
     return health_state.misses_in_a_row > 0 and now - health_state.missed_at < FAILING_SECONDS
 
 
-def _digest(request: Request) -> int:
+def prompt_digest(request: Request) -> int:
     digest = xxh3_64(request.model.encode("utf-8", "surrogatepass"))
     for prompt in request.prompts:
         for part in prompt:

@@ -10,6 +10,7 @@ from warmroute.core.admission.admission import Admission
 from warmroute.core.admission.objectives import Objectives
 from warmroute.core.admission.team_limits import TeamLimits
 from warmroute.core.autoscaling.demand import Demand
+from warmroute.core.fleet.failed_turns import FailedTurns
 from warmroute.core.fleet.fleet import Fleet
 from warmroute.core.fleet.ledger import Ledger
 from warmroute.core.fleet.retry_budget import Quarantine
@@ -40,6 +41,7 @@ class Dispatcher:
         self.admission = Admission(self.fleet)
         self.demand = Demand(self.fleet)
         self.quarantine = Quarantine()
+        self.failed_turns = FailedTurns()
         self.name_search = NameSearch()
         self.team_limits = TeamLimits()
         self.objectives = Objectives()

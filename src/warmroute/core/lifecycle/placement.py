@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from warmroute.core.api.records import Cycle, Endpoint, Leg
 from warmroute.core.api.request import Refusal, Request
+from warmroute.core.fleet.failed_turns import elsewhere
 from warmroute.core.lifecycle.dispatcher import Dispatcher
 
 
@@ -19,7 +20,8 @@ def choose(
 ) -> tuple[Cycle, Endpoint | Refusal]:
     """The decision, and the server that it picked to answer or why there is none."""
     health, scheduler = dispatcher.fleet.health, dispatcher.scheduler
-    offered = health.narrow(candidates, now) if health.wary_of else candidates
+    offered = elsewhere(request.failed_on, candidates) if request.failed_on else candidates
+    offered = health.narrow(offered, now) if health.wary_of else offered
     if request.catalog_name and (adapters := dispatcher.adapters):
         offered = adapters.offer(request, offered, may_load_elsewhere, scheduler.has_dropped)
     while True:

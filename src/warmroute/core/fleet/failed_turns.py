@@ -1,0 +1,59 @@
+"""Keeps a client's own retry away from the server that has just failed it.
+
+That server has the prompt cached, so any policy would choose it again, and one failure does not
+take a server out of service.
+"""
+
+from collections.abc import Iterable, Sequence
+
+from warmroute.core.api.records import Endpoint
+from warmroute.core.api.request import Request
+from warmroute.core.fleet.pools import is_covered
+from warmroute.core.fleet.retry_budget import prompt_digest
+
+# Longer than the longest wait between two tries of the official clients, which is about 32 s.
+REMEMBER_SECONDS = 60.0
+MAX_REMEMBERED = 4096
+
+# A team, and a prompt's digest or a session's name.
+Key = tuple[str, int | str]
+
+
+def keys_of(request: Request) -> tuple[Key, ...]:
+    """The prompt's, then the session's: Codex retries with what it got added to the prompt."""
+    keys: tuple[Key, ...] = ((request.team, prompt_digest(request)),) if request.prompts else ()
+    if request.session and not request.session_is_provisional:
+        keys += ((request.team, request.session),)
+    return keys
+
+
+class FailedTurns:
+    def __init__(self) -> None:
+        # Until when, and the ids of the servers.
+        self.recent: dict[Key, tuple[float, frozenset[str]]] = {}
+
+    def add(
+        self, keys: Iterable[Key], server_ids: frozenset[str], now: float, is_certain: bool
+    ) -> None:
+        """If the client may just have hung up, only the very same prompt counts as a retry."""
+        for key in keys:
+            if is_certain or isinstance(key[1], int):
+                self.recent[key] = now + REMEMBER_SECONDS, server_ids
+        while self.recent:
+            oldest, (until, _) = next(iter(self.recent.items()))
+            if until > now and len(self.recent) <= MAX_REMEMBERED:
+                break
+            del self.recent[oldest]
+
+    def take(self, keys: Iterable[Key], now: float) -> frozenset[str]:
+        """The servers that failed this request's earlier tries. They are then forgotten."""
+        found = [self.recent.pop(key) for key in keys if key in self.recent]
+        return frozenset(name for until, server_ids in found if until > now for name in server_ids)
+
+
+def elsewhere(server_ids: frozenset[str], candidates: Sequence[Endpoint]) -> Sequence[Endpoint]:
+    """Without those servers, as far as others can do their work."""
+    others = [endpoint for endpoint in candidates if endpoint.server.id not in server_ids]
+    if not others:
+        return candidates
+    return [e for e in candidates if e.server.id not in server_ids or not is_covered(e, others)]
