@@ -1,10 +1,11 @@
 """The rivals of `make bench-agents` do what they are there for, and its verdicts can fail."""
 
 import json
+from dataclasses import replace
 
 import pytest
 
-from benchmarks.agents import measure, policies, verdicts
+from benchmarks.agents import measure, policies, tiers, verdicts
 from benchmarks.agents.conditions import SETUPS, Condition, Setup
 from benchmarks.agents.results import Results
 from benchmarks.agents.rivals.base import MAX_WAIT_SECONDS
@@ -80,3 +81,18 @@ def test_each_verdict_fails_for_its_own_fault(ours, without_ids, chats, failing)
     failed = [line for line in verdicts.verdicts([row]).splitlines() if line.startswith("FAILS")]
     assert len(failed) == len(failing)
     assert all(words in line for words, line in zip(failing, failed, strict=True))
+
+
+def test_a_rival_is_told_the_size_of_the_tier_and_so_pauses_nobody_who_fits(results):
+    changes = (*SMALL.engine_changes, ("host_cache_tokens", 4 * 16_384))
+    run = RUN._replace(setup=replace(SMALL, engine_changes=changes), seconds=200)
+    pin, admitting = (results.get(run, rival(name)) for name in ("session-pin", "thunder-agent"))
+    assert admitting["longest_ttft"] < 1.5 * pin["longest_ttft"]
+
+
+def test_the_verdicts_on_tiers_name_the_variant_that_falls_short():
+    rivals = {"session-pin": 1.0, "thunder-agent": 1.2}
+    row = tiers.Row(tiers.Condition(4, "twice"), 160, [1.5, 1.2, 1.16, 1.1], rivals)
+    lines = verdicts.verdicts([row], tiers.PROMISES).splitlines()
+    assert [line.split(":")[0] for line in lines[::3]] == ["FAILS (2 of 4)", "FAILS (3 of 4)"]
+    assert lines[-1] == "  tier4-twice: unlisted, no counts: 1.10 times"

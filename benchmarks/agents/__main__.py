@@ -17,7 +17,7 @@ from pathlib import Path
 
 import yaml
 
-from benchmarks.agents import choose, policies, verdicts
+from benchmarks.agents import choose, policies, tiers, verdicts
 from benchmarks.agents.conditions import CONDITIONS
 from benchmarks.agents.measure import FIRST_HELD_OUT_SEED, Run
 from benchmarks.agents.policies import OURS, OURS_WITHOUT_IDS
@@ -28,8 +28,10 @@ CHOICES = policies.TUNED / "agents.yaml"
 
 class Benchmark:
     def __init__(self, results, conditions, seed):
-        self.results, self.conditions, self.seed = results, conditions, seed
-        self.setups = dict.fromkeys(condition.setup for condition in conditions)
+        self.results, self.seed = results, seed
+        self.conditions = [each for each in conditions if each not in tiers.CONDITIONS]
+        self.tier_conditions = [each for each in conditions if each in tiers.CONDITIONS]
+        self.setups = dict.fromkeys(condition.setup for condition in self.conditions)
         self.choices = yaml.safe_load(CHOICES.read_text())
 
     def choose_presets(self):
@@ -54,11 +56,17 @@ class Benchmark:
         for condition in self.conditions:
             for policy in self._rivals(condition.setup):
                 self.results.get(self._run(condition), policy)
+        for condition in self.tier_conditions:
+            for policy in self._rivals(condition.setup()):
+                self.results.get(condition.run(self.choices, self.seed), policy)
 
     def ours(self):
         for condition in self.conditions:
             for policy in (OURS, OURS_WITHOUT_IDS):
                 self.results.get(self._run(condition), policy)
+        for condition in self.tier_conditions:
+            for told in tiers.VARIANTS:
+                self.results.get(condition.run(self.choices, self.seed, told), OURS)
 
     def report(self):
         rows, missing = [], []
@@ -70,9 +78,25 @@ class Benchmark:
                 rows.append(verdicts.Row(condition, run.sessions, *ours, rivals))
             else:
                 missing.append(condition.name)
-        print(verdicts.table(rows), verdicts.verdicts(rows), sep="\n\n")
+        parts = [verdicts.table(rows), verdicts.verdicts(rows)] if self.conditions else []
+        if found := {condition: self._tier_row(condition) for condition in self.tier_conditions}:
+            rows = [row for row in found.values() if row]
+            parts += [tiers.table(rows), verdicts.verdicts(rows, tiers.PROMISES)]
+            missing += [condition.name for condition, row in found.items() if not row]
+        print(*parts, sep="\n\n")
         if missing:
             print(f"\nNot measured, and so not judged: {', '.join(missing)}")
+
+    def _tier_row(self, condition):
+        def rate(policy, told=tiers.EVERYTHING):
+            figures = self.results.find(condition.run(self.choices, self.seed, told), policy)
+            return figures and figures["turns_per_second"]
+
+        ours = [rate(OURS, told) for told in tiers.VARIANTS]
+        rivals = {policy.name: rate(policy) for policy in self._rivals(condition.setup())}
+        if None in (*ours, *rivals.values()):
+            return None
+        return tiers.Row(condition, condition.run(self.choices, self.seed).sessions, ours, rivals)
 
     def _run(self, condition):
         setup = condition.setup
@@ -112,7 +136,11 @@ def main():
     parser.add_argument("sessions", type=Path, help="an archive or folder of session files")
     parser.add_argument("steps", nargs="+", choices=STEPS, metavar="step")
     parser.add_argument(
-        "--only", nargs="+", default=["*"], metavar="PATTERN", help="such as llama8b-10s-x2, *-x4"
+        "--only",
+        nargs="+",
+        default=["*"],
+        metavar="PATTERN",
+        help="such as llama8b-10s-x2, *-x4, tier*",
     )
     parser.add_argument(
         "--seed",
@@ -124,10 +152,10 @@ def main():
     options = parser.parse_args()
     if not options.sessions.exists():
         parser.error(f"{options.sessions} does not exist; docs/benchmarks.md says where to get it")
-    conditions = {}
+    conditions, known = {}, CONDITIONS + tiers.CONDITIONS
     for pattern in options.only:
-        if not (found := [each for each in CONDITIONS if fnmatch(each.name, pattern)]):
-            parser.error(f'"{pattern}" matches none of {", ".join(c.name for c in CONDITIONS)}')
+        if not (found := [each for each in known if fnmatch(each.name, pattern)]):
+            parser.error(f'"{pattern}" matches none of {", ".join(c.name for c in known)}')
         conditions |= dict.fromkeys(found)
     logging.getLogger("warmroute").setLevel(logging.ERROR)
     gc.set_threshold(50_000, 20, 100)

@@ -1,6 +1,6 @@
 """The fleets, and the loads that each is put under."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from warmroute.sim import profiles
 
@@ -25,6 +25,8 @@ class Setup:
     tuned_like: str = ""
     # Pairs of a field of `EngineSpec` and its value, for servers that differ from their profile.
     engine_changes: tuple = ()
+    # Whether replies say how much of the prompt was cached. The name tells such setups apart.
+    cached_tokens: bool = field(default=True, repr=False)
 
     def spec(self):
         changes = {"batch_tokens": BATCH_TOKENS, **dict(self.engine_changes)}

@@ -1,7 +1,7 @@
 """One run of one policy, and its figures."""
 
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, partial
 from statistics import fmean
 from typing import NamedTuple
 
@@ -41,6 +41,7 @@ def figures(sessions_path, run, policy):
         requests=0,
         seed=run.seed,
         agents=_CountedAgents(replayed_sessions(sessions_path, is_held_out, setup.pause_seconds)),
+        cached_tokens=setup.cached_tokens,
         seconds=run.seconds,
         sends_ids=policy.sends_ids,
         chats_per_second=run.chats_per_second,
@@ -87,7 +88,18 @@ class _Experiment(AgentExperiment):
         for plugin in simulation.dispatcher.scheduler.plugins:
             if isinstance(plugin, SessionPicker):
                 plugin.turns_left = self.agents.turn_counts
+                for engine in simulation.engines.values():
+                    engine.metrics = partial(_as_one_cache, engine.metrics)
         return simulation
+
+
+def _as_one_cache(scrape):
+    """The rivals know of no tiers, so they are shown one cache as large as the largest."""
+    metrics = scrape()
+    if metrics.host_cache_tokens > metrics.cache_tokens:
+        metrics.kv_usage *= metrics.cache_tokens / metrics.host_cache_tokens
+        metrics.cache_tokens = metrics.host_cache_tokens
+    return metrics
 
 
 @cache

@@ -37,7 +37,7 @@ class Check(NamedTuple):
 def table(rows):
     """A cell has turns a second, mean TTFT and the share on target."""
     heads = ["Condition", "Sessions", "Best preset", "Pin", "ThunderAgent", "Progress-TTL"]
-    lines = [[*heads, "Ours", "Ours, no ids", "Ours / best"], ["---"] * (len(heads) + 3)]
+    lines = []
     for row in rows:
         *presets, pin, thunder_agent, progress_ttl = row.rivals.values()
         preset = max(presets, key=lambda figures: figures["turns_per_second"])
@@ -47,12 +47,16 @@ def table(rows):
             for each in shown
         ]
         lines.append([f"`{row.condition.name}`", str(row.sessions), *cells, f"{row.gain():.2f}"])
-    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+    return markdown([*heads, "Ours", "Ours, no ids", "Ours / best"], lines)
 
 
-def verdicts(rows):
+def markdown(heads, lines):
+    return "\n".join(f"| {' | '.join(line)} |" for line in (heads, ["---"] * len(heads), *lines))
+
+
+def verdicts(rows, promises=None):
     lines = []
-    for promise, check in PROMISES.items():
+    for promise, check in (promises or PROMISES).items():
         checks = [(row.condition.name, each) for row in rows for each in check(row)]
         failed = [f"  {name}: {each.text}" for name, each in checks if not each.holds]
         verdict = "FAILS" if failed else "HOLDS" if checks else "NOT MEASURED"
