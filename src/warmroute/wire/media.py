@@ -1,6 +1,7 @@
 """Recognises media in a prompt, and reads an inline image's size from its header."""
 
 import binascii
+import re
 import struct
 from typing import Any, Literal
 
@@ -12,12 +13,15 @@ _KINDS: dict[str, Literal["image", "video", "audio"]] = {
     "image_url": "image",
     "input_image": "image",
     "image": "image",
+    "computer_screenshot": "image",
     "video_url": "video",
     "audio_url": "audio",
     "input_audio": "audio",
 }
 # Base64 characters to look through: a JPEG's size comes after its EXIF data, of up to 64 KiB.
 _HEADER_CHARS = 96 * 1024
+# A data URL, or a longer run of base64 than any word, path or id has.
+_BINARY = re.compile(r"data:[^,]{0,100};base64,|[A-Za-z0-9+/]{200}")
 
 
 def from_block(block: dict[str, Any]) -> Media | None:
@@ -27,12 +31,18 @@ def from_block(block: dict[str, Any]) -> Media | None:
     source = block.get(name) or block.get("image_url") or block.get("source")
     if type(source) is dict:
         source = source.get("url") or source.get("data")
-    source = source or block.get("uuid") or block.get("file_id")
-    if type(source) is not str:
-        return None
+    source = source or block.get("data") or block.get("uuid") or block.get("file_id")
+    return _media(_KINDS[name], source) if type(source) is str else None
+
+
+def from_value(value: str) -> Media | None:
+    """For a value in a block of no known type. A file or a tensor counts as an image."""
+    return _media("image", value) if _BINARY.match(value) else None
+
+
+def _media(kind: Literal["image", "video", "audio"], source: str) -> Media:
     digest = xxh3_64_digest(source.encode("utf-8", "surrogatepass"))
-    size = _image_size(source) if _KINDS[name] == "image" else (0, 0)
-    return Media(_KINDS[name], digest, *size)
+    return Media(kind, digest, *(_image_size(source) if kind == "image" else (0, 0)))
 
 
 def _image_size(source: str) -> tuple[int, int]:

@@ -3,22 +3,14 @@
 Working on decoded JSON makes the result independent of a client's escaping and spacing.
 """
 
-import json
 import struct
 from typing import Any
 
-import msgspec
-
-from warmroute.core import Media
 from warmroute.core.api.request import Prompt
-from warmroute.wire import media
+from warmroute.wire import system_messages, turns
 
 Fields = dict[str, Any]
-Parts = list[bytes | Media]
 
-# A system block that starts so differs in every request, and engines leave it out of the prompt.
-BILLING_HEADER = "x-anthropic-billing-header"
-_TEXT_TYPES = ("text", "input_text", "output_text")
 _QUERY_FIELDS = ("query", "queries", "text_1", "data_1")
 _DOCUMENT_FIELDS = ("documents", "items", "text_2", "data_2")
 # OpenAI's largest batch of embeddings. Any more count as one, since each costs routing time.
@@ -70,7 +62,7 @@ def pairs(fields: Fields) -> list[Prompt]:
 def decisions(fields: Fields) -> list[Prompt]:
     """Every question is asked about the one state."""
     state = fields.get("state") or fields.get("input")
-    return _batch(state) if type(state) is str else [[_json(state)]] * bool(state)
+    return _batch(state) if type(state) is str else [[turns.as_json(state)]] * bool(state)
 
 
 def invocations(fields: Fields) -> list[Prompt]:
@@ -91,29 +83,24 @@ def chats(fields: Fields) -> list[Prompt]:
 
 
 def chat(fields: Fields) -> list[Prompt]:
-    parts = _tools(fields)
-    _add(fields.get("messages"), parts)
-    return [parts]
+    return [_tools(fields) + turns.read(fields.get("messages"))]
 
 
 def responses(fields: Fields) -> list[Prompt]:
-    parts: Parts = []
-    _add(fields.get("instructions"), parts)
-    parts += _tools(fields)
     given = fields.get("input")
     # A bare string is a first user message, and the next turn will spell it as one.
-    _add({"role": "user", "content": given} if type(given) is str else given, parts)
-    return [parts]
+    items = {"role": "user", "content": given} if type(given) is str else given
+    return [preamble(fields) + turns.read(items)]
+
+
+def preamble(fields: Fields) -> turns.Parts:
+    """What a stored chain sends again at each turn, and the engine puts before its history."""
+    return turns.read(fields.get("instructions")) + _tools(fields)
 
 
 def messages(fields: Fields) -> list[Prompt]:
-    system: Parts = []
-    _add(fields.get("system"), system)
-    parts = _tools(fields)
-    billing = BILLING_HEADER.encode()
-    parts += [part for part in system if part[: len(billing)] != billing]
-    _add(fields.get("messages"), parts)
-    return [parts]
+    system = turns.read(system_messages.without_billing(fields.get("system")))
+    return [_tools(fields) + system + turns.read(fields.get("messages"))]
 
 
 def _each(given: object) -> list[Any]:
@@ -145,42 +132,18 @@ def _token_ids(ids: list[Any]) -> bytes | None:
         return None
 
 
-def _tools(fields: Fields) -> Parts:
-    return [_json(tools)] if (tools := fields.get("tools")) else []
+def _tools(fields: Fields) -> turns.Parts:
+    if not (tools := fields.get("tools")):
+        return []
+    return [turns.as_json(list(map(_unmarked, tools)) if type(tools) is list else tools)]
 
 
-def _add(value: Any, parts: Parts) -> None:
-    kind = type(value)
-    if kind is str:
-        parts.append(value.encode("utf-8", "surrogatepass"))
-    elif kind is list:
-        for item in value:
-            _add(item, parts)
-    elif kind is dict:
-        if "role" in value:
-            _add(value["role"], parts)
-            _add(value.get("content"), parts)
-            if calls := value.get("tool_calls"):
-                parts.append(_json(calls))
-        else:
-            _add_block(value, parts)
-
-
-def _add_block(block: Fields, parts: Parts) -> None:
-    kind = block.get("type")
-    if kind in _TEXT_TYPES:
-        _add(block.get("text"), parts)
-    elif kind == "tool_result":
-        _add(block.get("content"), parts)
-    elif found := media.from_block(block):
-        parts.append(found)
-    else:
-        # Clients move this marker to the newest block at every turn.
-        parts.append(_json({key: v for key, v in block.items() if key != "cache_control"}))
-
-
-def _json(value: object) -> bytes:
-    try:
-        return msgspec.json.encode(value)
-    except UnicodeError:
-        return json.dumps(value).encode()
+def _unmarked(tool: object) -> object:
+    """Clients move `cache_control` from tool to tool, and no engine renders it."""
+    if type(tool) is not dict:
+        return tool
+    if "cache_control" in tool:
+        tool = {key: value for key, value in tool.items() if key != "cache_control"}
+    if type(function := tool.get("function")) is dict and "cache_control" in function:
+        return tool | {"function": _unmarked(function)}
+    return tool

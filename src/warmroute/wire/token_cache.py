@@ -12,7 +12,7 @@ from xxhash import xxh3_64_intdigest
 
 from warmroute.core.api import hashing
 from warmroute.wire.apis import CHAT, COMPLETIONS, MESSAGES, RESPONSES, Api
-from warmroute.wire.prompts import BILLING_HEADER
+from warmroute.wire.system_messages import is_billing
 
 Fields = dict[str, Any]
 
@@ -68,7 +68,7 @@ class Subject:
             content = [_unmarked(message) for message in content]
             preamble = {key: _unmarked(value) for key, value in preamble.items()}
             if type(system := preamble.get("system")) is list:
-                preamble["system"] = [block for block in system if not _is_billing(block)]
+                preamble["system"] = [block for block in system if not is_billing(block)]
         self.api, self.content, self._key = api, content, api.tokenized_field
         self.whole = self._settings | preamble | {self._key: content}
         # Requests of one kind get the same treatment from a chat template.
@@ -153,11 +153,6 @@ def _unmarked(value: Any) -> Any:
     return {
         k: _unmarked(v) if k == "content" else v for k, v in value.items() if k != "cache_control"
     }
-
-
-def _is_billing(block: object) -> bool:
-    text = _get(block, "text")
-    return isinstance(text, str) and text.startswith(BILLING_HEADER)
 
 
 def _shortened(message: Fields) -> Fields:
