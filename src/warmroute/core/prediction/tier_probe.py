@@ -66,7 +66,9 @@ class Probe:
         if found is None:
             tiers.learned_nothing((self.ahead + self.own) / gpu_tokens)
             return
-        if found > on_gpu + NOISE_SHARE * self.own:
+        # A system prompt stays on the GPU, and may be longer than the session is known to share.
+        beyond_shared = (group.sessions.shared_tokens + group.sessions.prompts.mean) / 2
+        if found > on_gpu + NOISE_SHARE * self.own and self.shared + found > beyond_shared:
             tiers.hit((self.ahead + found) / gpu_tokens)
         if found < (1 - NOISE_SHARE) * self.own:
             tiers.missed((self.ahead + found) / gpu_tokens)
