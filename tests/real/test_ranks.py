@@ -30,8 +30,9 @@ WORDS = [
 
 @pytest.fixture(scope="module")
 def engine():
-    with servers.vllm(1, ["--data-parallel-size", "2"]) as (server,):
-        yield server
+    with servers.start_vllm(["--data-parallel-size", "2"]) as server:
+        # Each rank has an engine, a worker and an API process to start.
+        yield servers.ready(server, timeout=900)
 
 
 @pytest.fixture(scope="module")

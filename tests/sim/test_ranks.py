@@ -21,6 +21,7 @@ def test_two_servers_of_four_ranks_serve_agents_as_well_as_eight_servers():
         AgentExperiment(Workload("w"), servers, 50, 1, agents=agents, seconds=120).run(DEFAULT, 48)
         for servers in ([SimulatedServer()] * 8, [SimulatedServer(ranks=4)] * 2)
     )
+    print(f"{ranked.throughput / apart.throughput:.3f} times, over {apart.turns} turns")
     assert apart.turns > 200
     assert ranked.throughput == pytest.approx(apart.throughput, rel=0.03)
 
