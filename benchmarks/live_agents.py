@@ -62,6 +62,8 @@ def small_engine(spec):
         decode_context_seconds=spec.decode_context_seconds * slower * SMALLER,
         bend=tuple((tokens, seconds * slower) for tokens, seconds in spec.bend),
         cache_tokens=spec.cache_tokens // SMALLER,
+        host_cache_tokens=spec.host_cache_tokens // SMALLER,
+        restore_bytes_per_second=spec.restore_bytes_per_second / slower,
         block_tokens=BLOCK_TOKENS,
         stream_interval=TOKENS_PER_EVENT,
     )
