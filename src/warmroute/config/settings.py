@@ -63,6 +63,7 @@ class Settings:
     # Load balancers commonly close a connection after 30 or 60 idle seconds. 0 sends none.
     keep_alive_interval: float = 10.0
     max_pause: float = DEFAULT_MAX_PAUSE_SECONDS
+    inline_system_messages: bool = False
     connector: str = "nixlv2"
     bootstrap_port: int = 8998
     ttft_target_ms: float | None = None

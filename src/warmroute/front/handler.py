@@ -86,6 +86,7 @@ class RequestHandler:
         self._ttft_target = (settings.ttft_target_ms or 0) / 1000
         self._tpot_target = (settings.tpot_target_ms or 0) / 1000
         self._max_pause, self._keeps_alive = settings.max_pause, settings.keep_alive_interval > 0
+        self._inlines_system = settings.inline_system_messages
         # As unique as a UUID for each request, at a fraction of the cost.
         self._ids = map((secrets.token_hex(10) + "{:012x}").format, count())
 
@@ -231,6 +232,8 @@ class RequestHandler:
         if api is apis.INVOCATIONS and (named := given.get(headers.SAGEMAKER_ADAPTER, b"").strip()):
             body.parse(held.data, self._depth)  # Or bad JSON would pass for an empty object.
             held.data = body.with_model(held.data, named.decode("latin-1"))
+        if self._inlines_system and api.name == apis.MESSAGES.name:  # Counting tokens too.
+            held.data = body.with_system_messages_inlined(held.data, self._depth)
         if api is apis.PREFLIGHT:
             held.data = b""
         elif team.models is not None and "{id}" not in api.path:

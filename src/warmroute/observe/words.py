@@ -3,6 +3,8 @@
 import re
 from collections.abc import Sequence
 
+from warmroute.core.api.miss_causes import MissCause
+
 # Names that a sentence lists before it says how many more there are.
 NAMES_LISTED = 4
 # The codes that do not read well as they are.
@@ -15,6 +17,18 @@ _ERRORS = {
     "no_eligible_endpoint": "no server passed the filters",
     "saturated": "the servers were full",
     "ttl_expired": "the wait in the queue was too long",
+}
+_MISS_CAUSES: dict[str, str] = {
+    MissCause.SYSTEM_MESSAGES: "The likely cause is system messages in mid-conversation, which vLLM"
+    " moves to the front for some chat templates. Give vLLM a template that takes them anywhere, or"
+    " start the router with --inline-system-messages.",
+    MissCause.BILLING_BLOCK: "The likely cause is an x-anthropic-billing-header block that differs"
+    " at each turn, and that this engine puts at the start of the prompt. Have the client leave it"
+    " out.",
+    MissCause.INSTRUCTIONS: "The likely cause is instructions or tools that differ at each turn of"
+    " a stored chain. They come before its history.",
+    MissCause.UNKNOWN: "The chat template may rewrite earlier turns, prefix caching may be off, or"
+    " the server may have clients that bypass the router.",
 }
 
 
@@ -57,3 +71,8 @@ def sentence(text: str) -> str:
 def natural(name: str) -> list[str]:
     """A key that sorts customer-2 before customer-100."""
     return [part.zfill(20) if part.isdigit() else part for part in re.split(r"(\d+)", name)]
+
+
+def miss_cause(cause: str) -> str:
+    """Empty for a cause that only a newer router knows."""
+    return _MISS_CAUSES.get(cause, "")

@@ -8,8 +8,17 @@ from typing import Any
 import msgspec
 
 from warmroute.core import Refusal, Request
-from warmroute.wire import forms, peer_fields, sessions, splitting, stored
-from warmroute.wire.apis import UNKNOWN, Api
+from warmroute.wire import (
+    engines,
+    forms,
+    peer_fields,
+    sessions,
+    splitting,
+    stored,
+    system_messages,
+    turns,
+)
+from warmroute.wire.apis import MESSAGES, UNKNOWN, Api
 from warmroute.wire.splitting import Rules
 
 _decode = msgspec.json.Decoder().decode
@@ -64,6 +73,11 @@ def describe(fields: Fields, api: Api, request: Request) -> None:
         request.max_output_tokens = limit
     if api.read_prompts:
         request.prompts = api.read_prompts(fields)
+    if api is MESSAGES:
+        request.billing_hash = system_messages.billing_hash(get("system"))
+        request.renders_billing = engines.renders_billing_block
+        if system_messages.has_late(get("messages")):
+            request.may_move_system = engines.may_move_system_messages
 
 
 def skim(
@@ -182,6 +196,15 @@ def with_model(body: Body, model: str) -> bytes:
     if forms.is_form(body):
         return forms.with_model(body, model)
     return msgspec.json.encode(raw_fields(body) | {"model": model})
+
+
+def with_system_messages_inlined(body: Body, max_depth: int) -> Body:
+    """For a body of the Messages API. The same object, if it has none in mid-conversation."""
+    fields = _parse_if_json(body, max_depth)
+    if not system_messages.has_late(messages := fields.get("messages", [])):
+        return body
+    inlined = msgspec.Raw(turns.as_json(system_messages.inlined(messages)))
+    return msgspec.json.encode(raw_fields(body) | {"messages": inlined})
 
 
 def edited(body: Body, changes: Fields) -> bytes:

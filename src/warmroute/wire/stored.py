@@ -1,7 +1,8 @@
 """What a request's body says about stored responses, and about work that outlives its reply."""
 
 from warmroute.core import Refusal, Request
-from warmroute.wire import sessions, stored_ids
+from warmroute.core.api.request import BYTES_PER_TOKEN
+from warmroute.wire import prompts, sessions, stored_ids
 from warmroute.wire.apis import RESPONSES, SGLANG_GENERATE, Api
 from warmroute.wire.prompts import Fields
 from warmroute.wire.stored_ids import StoredId
@@ -24,6 +25,7 @@ def note(fields: Fields, api: Api, request: Request) -> None:
     if name and (request.team or api.path.startswith(RESPONSES.path)):
         found = stored_ids.read_response(name, request.team) if stored_ids.is_safe(name) else None
         refer_to(request, RESPONSES.path, name, found)
+        request.preamble_tokens = sum(map(len, prompts.preamble(fields))) // BYTES_PER_TOKEN
         if found:
             request.chain, request.chain_version = found.chain, found.chain_version
             request.session = request.session or sessions.of_chain(request)

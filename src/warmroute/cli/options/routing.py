@@ -77,6 +77,12 @@ options = common.together(
         Seconds(allow_zero=True),
         "Longest that an agent's turn waits for room in the servers' caches. 0 never pauses.",
     ),
+    click.option(
+        "--inline-system-messages",
+        is_flag=True,
+        help="On /v1/messages, append each system message in mid-conversation to the message before"
+        " it, so that vLLM cannot move it to the front and miss its cache. It changes the prompt.",
+    ),
     setting(
         "--keep-alive-interval",
         Seconds(allow_zero=True),

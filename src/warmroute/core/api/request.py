@@ -4,6 +4,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
+from warmroute.core.api.miss_causes import MissCause
+
 # Exact for token ids, and about right for English.
 BYTES_PER_TOKEN = 4
 DEFAULT_TENANT = "default-flow"
@@ -17,6 +19,9 @@ DEFAULT_MAX_PAUSE_SECONDS = 240.0
 MAX_SESSION_CHARS = 256
 # In `Request.session`, between a session's name and that of one of its sub-agents.
 SUB_AGENT_MARK = " > "
+# Engines cache whole blocks, and chat templates change a prompt's end. So a turn has not lost its
+# cache if it computes fewer tokens again than both this number and this share of its history.
+ROUNDING_TOKENS, ROUNDING_SHARE = 1024, 0.1
 
 
 class Media(NamedTuple):
@@ -42,6 +47,24 @@ class History(NamedTuple):
     counted_tokens: int
     # The time for computing all of them again.
     prefill_seconds: float
+
+    @property
+    def token_ratio(self) -> float:
+        """The server's tokens for each of the router's estimate. 1 if it did not say."""
+        return self.counted_tokens / self.tokens if self.counted_tokens and self.tokens else 1.0
+
+    def loss(self, estimate: int, cached: int | None, prompt: int | None) -> tuple[int, int]:
+        """The tokens computed again, and of how many. A reply's counts outrank `estimate`."""
+        if cached is None:
+            had, lost = self.tokens, estimate
+        else:
+            had = self.counted_tokens or self.tokens
+            lost = min(had, prompt or had) - cached
+        return (lost if lost > min(ROUNDING_TOKENS, ROUNDING_SHARE * had) else 0), had
+
+
+def _on_no_server(_: object) -> bool:
+    return False
 
 
 @dataclass(slots=True, eq=False)
@@ -131,6 +154,24 @@ class Request:
     recomputed_tokens: int = 0
     # Set when it is sent, if it continues a session that the default policy follows.
     history: History | None = None
+    # Set when it ends, if its session keeps missing a cache that has room for it.
+    miss_cause: MissCause | None = None
+    # Of the billing block in its system prompt, which `prompts` leaves out; 0 without one.
+    billing_hash: int = 0
+    # Whether a given server's engine would render that block, and whether it might move a system
+    # message that this request has in mid-conversation to the front.
+    renders_billing: Callable[[Any], bool] = field(default=_on_no_server, repr=False)
+    may_move_system: Callable[[Any], bool] = field(default=_on_no_server, repr=False)
+    # If it continues a stored response: those of its instructions and tools. An estimate.
+    preamble_tokens: int = 0
+
+    @property
+    def stored_hit_tokens(self) -> int | None:
+        """The predicted hit of a turn whose history is stored, and so is in no prefix index."""
+        if not (self.stored_path and self.history):
+            return None
+        return round((self.history.tokens - self.recomputed_tokens) * self.history.token_ratio)
+
     # If it is a client's retry: the ids of the servers that failed the earlier tries.
     failed_on: frozenset[str] = frozenset()
 

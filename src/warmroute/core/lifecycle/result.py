@@ -25,9 +25,6 @@ LATE_WITHOUT_TARGET_SECONDS = 5.0
 MEDIA_TOKENS = 225
 # A guess, for a whole answer of which the router could read nothing.
 UNSEEN_OUTPUT_TOKENS = 256
-# Engines cache whole blocks, and chat templates change a prompt's end. So a turn has not lost its
-# cache if it computes fewer tokens again than both this number and this share of its history.
-ROUNDING_TOKENS, ROUNDING_SHARE = 1024, 0.1
 # The waits that are stages of their own.
 _WAIT_STAGES = {PAUSED: "paused", ADAPTER_LOAD: "adapter"}
 _MAY_HAVE_RUN = (Outcome.DONE, Outcome.BROKEN, Outcome.CANCELLED)
@@ -146,13 +143,7 @@ class RequestResult:
             return None
         # A decode server counts what it was handed as cached.
         cached = next((e.usage.cached_tokens for e in self.attempts[-1] if e.prefills), None)
-        if cached is None:
-            had, lost = history.tokens, self.request.recomputed_tokens
-        else:
-            had = history.counted_tokens or history.tokens
-            lost = min(had, self.usage.prompt_tokens or had) - cached
-        if lost <= min(ROUNDING_TOKENS, ROUNDING_SHARE * had):
-            lost = 0
+        lost, had = history.loss(self.request.recomputed_tokens, cached, self.usage.prompt_tokens)
         estimated = cached is None or not history.counted_tokens
         return Recomputed(lost, history.prefill_seconds * lost / max(had, 1), estimated)
 

@@ -47,6 +47,9 @@ class Session:
     hold: Hold | None = None
     # Whether it was given room. A small one runs without asking for any.
     admitted: bool = False
+    # Its latest turn's `Request.billing_hash`, and the turns in a row that missed despite room.
+    billing_hash: int = 0
+    misses: int = 0
 
     @property
     def paused(self) -> bool:

@@ -13,6 +13,8 @@ from warmroute.core.prediction.speeds import model_groups
 from warmroute.observe.metrics.plugins import by_key, counter, gauge
 
 _MODEL = ["model_name"]
+# A cache is "missed" if it had room, so that more servers would not help.
+_CACHE = ("kept", "lost", "missed")
 
 
 class SessionMetrics:
@@ -28,7 +30,8 @@ class SessionMetrics:
         if result.waits and (seconds := result.paused_seconds):
             self._paused_seconds[pool] = self._paused_seconds.get(pool, 0.0) + seconds
         if result.request.history and (recomputed := result.recomputed()):
-            self._turns[pool, "lost" if recomputed.tokens else "kept"] += 1
+            loss = "missed" if result.request.miss_cause else "lost"
+            self._turns[pool, loss if recomputed.tokens else "kept"] += 1
             self._recomputed_tokens[pool] += recomputed.tokens
 
     def own(self) -> Iterator[Metric]:
@@ -42,7 +45,7 @@ class SessionMetrics:
         seconds = [([name], self._paused_seconds.get(name, 0.0)) for name in models]
         yield counter("warmroute_paused_seconds", meaning, _MODEL, seconds)
         meaning = "Turns after a session's first, by whether they found its cache."
-        rows = [([n, cache], self._turns[n, cache]) for n in models for cache in ("kept", "lost")]
+        rows = [([n, cache], self._turns[n, cache]) for n in models for cache in _CACHE]
         yield counter("warmroute_session_turns", meaning, [*_MODEL, "cache"], rows)
         meaning = "Prompt tokens that sessions had cached, and that had to be computed again."
         rows = [([name], self._recomputed_tokens[name]) for name in models]

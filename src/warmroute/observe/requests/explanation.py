@@ -174,6 +174,8 @@ def _its_session(record: Facts) -> Iterator[str]:
             f"It lost the cache that it had on {record['session_endpoint']}: {count} were computed"
             f" again, which takes about {words.duration(record['recomputed_ms'])}."
         )
+    if cause := record.get("miss_cause"):
+        yield f"Its session keeps missing a cache that has room for it. {words.miss_cause(cause)}"
 
 
 def _failed_attempts(record: Facts) -> Iterator[str]:

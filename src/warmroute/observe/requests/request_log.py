@@ -2,7 +2,7 @@
 
 import logging
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from heapq import nlargest
 from itertools import chain, islice
@@ -165,6 +165,8 @@ def summary(result: RequestResult) -> Facts:
         facts["recomputed_tokens"] = recomputed.tokens
         facts["recomputed_estimated"] = recomputed.estimated
         facts["recomputed_ms"] = milliseconds(recomputed.seconds)
+    if request.miss_cause:
+        facts["miss_cause"] = request.miss_cause.value
     tokens = result.tokens()
     return facts | {
         "held_ms": milliseconds(result.held_seconds),
@@ -224,8 +226,18 @@ def _cached(cycle: Cycle) -> dict[str, int]:
     for producer in sorted(asked, key=lambda each: not each.precise):
         with guarded(producer, "cached_tokens"):
             if (tokens := producer.cached_tokens(cycle)) is not None:
-                return {each.name: int(tokens.get(each, 0)) for each in cycle.candidates}
+                return _as_counted(cycle, tokens, producer.precise)
     return {}
+
+
+def _as_counted(cycle: Cycle, tokens: Mapping[Endpoint, float], is_precise: bool) -> dict[str, int]:
+    """An estimate is scaled by what the server counted of the session's last turn."""
+    history = cycle.request.history
+    ratio = history.token_ratio if history and not is_precise else 1.0
+    cached = {each.name: int(tokens.get(each, 0) * ratio) for each in cycle.candidates}
+    if history and (stored := cycle.request.stored_hit_tokens) is not None:
+        cached[history.server] = stored
+    return cached
 
 
 def _attempt(cycle: Cycle, legs: Sequence[Leg], start: float) -> Facts:

@@ -191,6 +191,8 @@ def _of_model(model: Model, window: str) -> Iterator[Alert]:
         yield alert("warning", "late", "has stuck requests", _losses(tally, window))
     if detail := _crowding(model.sessions, window):
         yield alert("warning", "sessions", "has more sessions than its caches hold", detail)
+    if detail := _needless_misses(model.sessions, window):
+        yield alert("warning", "misses", "has sessions that keep missing their cache", detail)
     short = [pool for pool in model.pools if (pool.desired or 0) > pool.ready]
     if short:
         needs = [
@@ -217,6 +219,14 @@ def _crowding(sessions: Sessions, window: str) -> str:
         tokens = f"{sessions.recomputed_tokens:,} tokens were computed again"
         said += f" {cold:,} of {turns} lost their cache {window}, and {tokens}."
     return said
+
+
+def _needless_misses(sessions: Sessions, window: str) -> str:
+    """Each of these turns came after a miss of its session, so even one is no accident."""
+    if not (causes := Counter(sessions.missed_turns)):
+        return ""
+    missed = f"{causes.total():,} of {words.count(sessions.turns, 'turn')} missed it {window}"
+    return f"{missed}, although there was room. {words.miss_cause(causes.most_common(1)[0][0])}"
 
 
 def _of_team(name: str, tally: Tally, window: str) -> Iterator[Alert]:

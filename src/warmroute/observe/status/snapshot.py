@@ -59,6 +59,8 @@ class Sessions:
     turns: int = 0
     cold_turns: int = 0
     recomputed_tokens: int = 0
+    # By likely cause: those that missed a cache that had room. They are not `cold_turns`.
+    missed_turns: dict[str, int] = field(default_factory=dict)
 
 
 @dataclass
@@ -120,6 +122,7 @@ def survey(
             period.turns[model.name],
             period.cold_turns[model.name],
             period.recomputed_tokens[model.name],
+            {cause: n for (pool, cause), n in period.missed_turns.items() if pool == model.name},
         )
     reports = window.reports
     return Snapshot(

@@ -91,6 +91,8 @@ class Period:
     turns: Counter[str] = field(default_factory=Counter)
     cold_turns: Counter[str] = field(default_factory=Counter)
     recomputed_tokens: Counter[str] = field(default_factory=Counter)
+    # By pool and likely cause: turns that missed a cache that had room. They are not `cold_turns`.
+    missed_turns: Counter[tuple[str, str]] = field(default_factory=Counter)
 
     def add(self, other: "Period") -> None:
         self.seconds += other.seconds
@@ -101,6 +103,7 @@ class Period:
         self.turns.update(other.turns)
         self.cold_turns.update(other.cold_turns)
         self.recomputed_tokens.update(other.recomputed_tokens)
+        self.missed_turns.update(other.missed_turns)
 
 
 @dataclass
@@ -151,7 +154,10 @@ class Reporter:
         if result.request.history and (recomputed := result.recomputed()):
             period, pool = self._period, result.request.group
             period.turns[pool] += 1
-            period.cold_turns[pool] += recomputed.tokens > 0
+            if cause := result.request.miss_cause:
+                period.missed_turns[pool, cause.value] += 1
+            else:
+                period.cold_turns[pool] += recomputed.tokens > 0
             period.recomputed_tokens[pool] += recomputed.tokens
 
 

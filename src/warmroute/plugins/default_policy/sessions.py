@@ -10,6 +10,7 @@ from xxhash import xxh3_64_intdigest
 from warmroute.core import Cycle, Endpoint, Leg, Outcome, Producer, Wiring
 from warmroute.core.admission.session_line import PausedTurn
 from warmroute.core.api import hashing
+from warmroute.core.api.miss_causes import MissCause
 from warmroute.core.api.request import MOST_TOKENS, History
 from warmroute.core.prediction.load import ServerLoad
 from warmroute.core.prediction.session_cache import Context, Session
@@ -28,6 +29,8 @@ MOST_KEYS = 20_000
 _KEY_FROM_END_BLOCKS = 3
 # For configs whose prefix index hashes real tokens.
 _BLOCK_BYTES = 512
+# One miss can be chance, as when a template drops earlier reasoning at a user's new message.
+LEAST_MISSES = 2
 _RAN_NOTHING = (Outcome.UNSENT, Outcome.REJECTED)
 
 # What a peer needs of a turn: the key by which it was recognised, its own keys, its session's name,
@@ -51,6 +54,8 @@ class _Sent(NamedTuple):
     turn: Turn
     context: Context
     probe: Probe | None
+    # The likely cause if it should miss. None unless its server has had room to keep its session.
+    suspect: MissCause | None
 
 
 class Sessions(Producer[Turn | None], type="session-producer"):
@@ -97,12 +102,16 @@ class Sessions(Producer[Turn | None], type="session-producer"):
         traffic = server.group.sessions
         server.sessions.evict(server.session_capacity)
         probe = Probe.of(server, session, turn.prompt_tokens) if turn.found_by else None
+        suspect = None
         if turn.found_by:
             traffic.growth.add(max(turn.prompt_tokens - session.tokens, 1))
             before = min(session.prompt_tokens, turn.prompt_tokens)
             lost = int(max(before - server.sessions.kept(session), 0))
             if not leg.remote:
-                leg.cycle.request.recomputed_tokens = lost
+                changed = self._changed_start(leg, session)
+                if not lost and session.server == leg.endpoint.name:
+                    suspect = changed or _unseen_cause(leg)
+                leg.cycle.request.recomputed_tokens = before if changed else lost
                 seconds = (
                     server.group.timing.speeds.prefill_seconds(0, before) * server.pace.prefill
                 )
@@ -111,11 +120,12 @@ class Sessions(Producer[Turn | None], type="session-producer"):
         traffic.prompts.add(turn.prompt_tokens)
         traffic.turns_sent += 1
         session.server, session.counted_tokens = leg.endpoint.name, 0
+        session.billing_hash = leg.cycle.request.billing_hash
         session.prompt_tokens = turn.prompt_tokens
         session.tokens = turn.prompt_tokens + int(traffic.answers.mean)
         self._file_under(session, turn.keys)
         context = server.sessions.start(session, server.session_capacity)
-        leg.cycle.data[self, leg] = _Sent(server, turn, context, probe)
+        leg.cycle.data[self, leg] = _Sent(server, turn, context, probe, suspect)
 
     def on_first_token(self, leg: Leg) -> None:
         sent: _Sent | None = leg.cycle.data.get((self, leg))
@@ -155,6 +165,7 @@ class Sessions(Producer[Turn | None], type="session-producer"):
             traffic.lacks_ratio = not counted
             if sent.probe and leg.prefills:
                 sent.probe.judge(leg)
+            _count_misses(leg, session, sent.suspect)
             cache_tokens = int(leg.endpoint.metrics.cache_tokens * server.tier_depth)
             traffic.refresh(server.group.timing.speeds, cache_tokens, now)
         left = session.own_tokens if is_latest else context.tokens
@@ -207,10 +218,11 @@ class Sessions(Producer[Turn | None], type="session-producer"):
         # No team can continue another's session, even if they share their cache.
         team = xxh3_64_intdigest(request.team.encode()) if request.team else 0
         name_key = xxh3_64_intdigest(request.session.encode()) if request.session else 0
-        if request.stored_path:  # Its prompt has only what is new.
+        if request.stored_path:  # Its prompt has only its preamble and what is new.
             if session := by_key.get(name_key):
                 _came_back(session, request.arrived_at)
-                return Turn(session, session.tokens + prompt, name_key, (name_key,))
+                added = max(prompt - request.preamble_tokens, 0)
+                return Turn(session, session.tokens + added, name_key, (name_key,))
             keys = (name_key,) if name_key else ()
             return Turn(Session(request.session or request.id, 0, 0), prompt, 0, keys)
         chain = self._chain(cycle)
@@ -227,6 +239,19 @@ class Sessions(Producer[Turn | None], type="session-producer"):
         is_own = place * prompt >= session.inherited_tokens * len(chain)
         keys = (chain[place] ^ team,) if is_own else ()
         return Turn(session, prompt, found_by, (*keys, name_key) if name_key else keys)
+
+    def _changed_start(self, leg: Leg, session: Session) -> MissCause | None:
+        """A change at the start of its prompt, in a part by which sessions are not recognised."""
+        request = leg.cycle.request
+        is_rebilled = session.billing_hash not in (0, request.billing_hash)
+        if is_rebilled and request.renders_billing(leg.endpoint):
+            return MissCause.BILLING_BLOCK
+        if request.preamble_tokens and isinstance(index := self.tracker.prefix, ApproxPrefixCache):
+            # A server that still has the session has its old preamble too.
+            matched = index.of(leg.cycle).blocks.get(leg.endpoint, 0)
+            if matched < request.preamble_tokens // index.block_tokens:
+                return MissCause.INSTRUCTIONS
+        return None
 
     def _new_session(self, cycle: Cycle, family: int) -> Session:
         request, match = cycle.request, self.tracker.prefix.of(cycle)
@@ -261,6 +286,22 @@ def _keeps_session(leg: Leg) -> bool:
     if leg.is_blind:
         return False
     return leg.prefills if leg.cycle.must_split else leg.stage == "decode"
+
+
+def _unseen_cause(leg: Leg) -> MissCause:
+    is_likely = leg.cycle.request.may_move_system(leg.endpoint)
+    return MissCause.SYSTEM_MESSAGES if is_likely else MissCause.UNKNOWN
+
+
+def _count_misses(leg: Leg, session: Session, suspect: MissCause | None) -> None:
+    request, usage = leg.cycle.request, leg.usage
+    if not (request.history and leg.prefills):
+        return
+    estimate = request.recomputed_tokens
+    lost, _ = request.history.loss(estimate, usage.cached_tokens, usage.prompt_tokens)
+    session.misses = session.misses + 1 if lost and suspect else 0
+    if session.misses >= LEAST_MISSES:
+        request.miss_cause = suspect
 
 
 def _came_back(session: Session, at: float) -> None:

@@ -87,6 +87,8 @@ class ApproxPrefixCache(PrefixSource, type="approx-prefix-cache-producer"):
             chain = chains[0]
             matched = self.index.match(chain)
             deepest = chain[max(matched.values()) - 1] if matched else 0
+            if cycle.request.billing_hash:
+                matched = self._match_billed(cycle, matched)
             return CacheMatch(matched, len(chain), size, deepest)
         blocks: Counter[Endpoint] = Counter()
         for chain in chains:
@@ -101,7 +103,8 @@ class ApproxPrefixCache(PrefixSource, type="approx-prefix-cache-producer"):
         if leg.is_blind:
             return
         capacity = self.capacity(endpoint)
-        writes = [self.index.add(endpoint, chain, capacity) for chain in self.chains(cycle)]
+        chains = self._chains_at(cycle, endpoint)
+        writes = [self.index.add(endpoint, chain, capacity) for chain in chains]
         cycle.data[self, endpoint] = writes, self._tokens.tokens(cycle.request).total
 
     def on_finish(self, leg: Leg) -> None:
@@ -118,7 +121,7 @@ class ApproxPrefixCache(PrefixSource, type="approx-prefix-cache-producer"):
         self.corrections.pop(endpoint, None)
 
     def share(self, leg: Leg) -> list[bytes]:
-        chains = () if leg.is_blind else self.chains(leg.cycle)
+        chains = () if leg.is_blind else self._chains_at(leg.cycle, leg.endpoint)
         return [array("Q", chain).tobytes() for chain in chains]
 
     def adopt(self, leg: Leg, data: list[bytes]) -> None:
@@ -167,6 +170,10 @@ class ApproxPrefixCache(PrefixSource, type="approx-prefix-cache-producer"):
         endpoint, sent = leg.endpoint, leg.cycle.data.get((self, leg.endpoint))
         if not (sent and sent[1] and prompt):
             return
+        if leg.cycle.request.stored_path:  # The index never saw its history, so it learns nothing.
+            if (expected := leg.cycle.request.stored_hit_tokens) is not None:
+                self.compare(endpoint, expected, delivered)
+            return
         blocks, total, size, _, _ = self.of(leg.cycle)
         held = blocks.get(endpoint, 0)
         predicted = min(held * size * prompt // sent[1], prompt)
@@ -206,6 +213,21 @@ class ApproxPrefixCache(PrefixSource, type="approx-prefix-cache-producer"):
                 for prompt in self._tokens.tokens(request).prompts
             ]
         return chains
+
+    def _chains_at(self, cycle: Cycle, endpoint: Endpoint) -> Sequence[Sequence[int]]:
+        """A billing block opens the prompt, so where it is rendered it changes every block."""
+        chains, billing = self.chains(cycle), cycle.request.billing_hash
+        if billing and cycle.request.renders_billing(endpoint):
+            return [list(map(billing.__xor__, chain)) for chain in chains]
+        return chains
+
+    def _match_billed(self, cycle: Cycle, matched: dict[Endpoint, int]) -> dict[Endpoint, int]:
+        """`matched`, with the servers that render the billing block matched on their own terms."""
+        rendering = [each for each in cycle.candidates if cycle.request.renders_billing(each)]
+        if not rendering:
+            return matched
+        billed = self.index.match(self._chains_at(cycle, rendering[0])[0])
+        return {e: blocks for e, blocks in matched.items() if e not in rendering} | billed
 
     def _most_blocks(self, cycle: Cycle, blocks: int) -> int:
         if blocks < self._limit or "max_prefix_tokens_to_match" in self.params.model_fields_set:

@@ -37,6 +37,14 @@ def dialect_at(endpoint: Endpoint) -> Dialect:
     return DIALECTS.get(engine, GENERIC) if engine else _owner_of(endpoint)
 
 
+def renders_billing_block(endpoint: Endpoint) -> bool:
+    return dialect_at(endpoint).renders_billing_block
+
+
+def may_move_system_messages(endpoint: Endpoint) -> bool:
+    return dialect_at(endpoint).may_move_system_messages
+
+
 def _owner_of(endpoint: Endpoint) -> Dialect:
     first = next(iter((endpoint.models or {}).values()), {})
     return _BY_OWNER.get(str(first.get("owned_by")), GENERIC)

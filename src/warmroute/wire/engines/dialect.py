@@ -132,5 +132,9 @@ class Dialect:
     may_hide_ranks: bool = False
     # Whether its API key closes all its inference routes, and not only those under /v1.
     guards_every_route: bool = False
+    # On /v1/messages: whether a billing block reaches the prompt, and whether some chat templates
+    # make it move a system message from mid-conversation to the front.
+    renders_billing_block: bool = False
+    may_move_system_messages: bool = False
     # None if it cannot load adapters while it runs.
     adapters: AdapterRoutes | None = None

@@ -83,6 +83,7 @@ SGLANG = Dialect(
     "sglang",
     metrics=(_names(b"sglang:"), _names(b"sglang_")),
     owner="sglang",
+    renders_billing_block=True,
     routes=_ROUTES,
     other_routes=Selection.BASE_ONLY,
     ready_path=b"/ready",

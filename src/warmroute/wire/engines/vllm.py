@@ -74,6 +74,7 @@ VLLM = Dialect(
     "vllm",
     metrics=(_names(b"vllm:"), _names(b"vllm_")),
     owner="vllm",
+    may_move_system_messages=True,
     routes={
         **dict.fromkeys(_CHECKED_ROUTES, Selection.CHECKED_NAME),
         "/invocations": Selection.SAGEMAKER_HEADER,
