@@ -12,7 +12,7 @@ llama8b-10s:
       bindingStrategy: reasoning_token_balance
       highWatermarkRatio: 1.0
       lowWatermarkRatio: 0.85
-      maxSegmentRounds: 40
+      maxSegmentRounds: 14
       statsWindowSize: 20
       maxActingTtlSeconds: 20
       missCostFactor: 5
