@@ -218,6 +218,10 @@ class ServerLoad:
             self.started(first, max(first.first_token_at, self._updated_at))
         return 0.0
 
+    def queued_seconds(self, now: float) -> float:
+        """How long the oldest prompt without a first token has been on the server."""
+        return now - next(iter(self.pending)).leg.sent_at if self.pending else 0.0
+
     def memory_wait(self, tokens: int) -> float:
         """Seconds until enough requests have ended to make room, when too little is free."""
         group = self.group

@@ -1,7 +1,7 @@
 """What one model's sessions are like, and whether keeping them warm is worth any waiting."""
 
 from collections import deque
-from math import sqrt
+from math import inf, sqrt
 
 from warmroute.core.prediction.pauses import Pauses
 from warmroute.core.prediction.tiers import Tiers
@@ -46,7 +46,7 @@ class SessionTraffic:
         self.token_ratios = Recent()
         # Set by a reply that had no count of tokens, so that a scrape is to give that ratio.
         self.lacks_ratio = False
-        self._early_share = 0.0
+        self._early_share, self._cache_tokens = 0.0, inf
         self.worth_keeping = False
         self.turns_sent = 0
         # Of the requests that are too short to be sessions, while sessions come back.
@@ -76,17 +76,25 @@ class SessionTraffic:
     def work_seconds(self, speeds: Speeds, prompt: float) -> float:
         """What a turn that finds its cache takes from its server, beyond the steps' fixed part."""
         prefill = speeds.prefill_seconds(prompt, self.growth.mean)
-        return prefill + self.answers.mean * prompt * speeds.context_token
+        # On servers that are always full, the fit cannot tell context from the fixed part. A full
+        # cache takes at least as long to read as the weights do.
+        context_token = max(speeds.context_token, speeds.step / self._cache_tokens)
+        return prefill + self.answers.mean * prompt * context_token
 
     def cold_seconds(self, speeds: Speeds) -> float:
         """What it takes more, if the usual turn has lost its cache."""
         shared = self.shared_tokens
-        return speeds.prefill_seconds(shared, max(self.prompts.mean - shared, 0.0))
+        new = max(self.prompts.mean - shared, 0.0)
+        # Misses that the router took for hits make prefill look fast. First prompts are no such.
+        return max(
+            speeds.prefill_seconds(shared, new), self.tiers.compute_time(speeds, shared, new)
+        )
 
     def refresh(self, speeds: Speeds, cache_tokens: int, now: float) -> None:
         pauses = self.pauses
         if not pauses.refresh(now):
             return
+        self._cache_tokens = cache_tokens or inf
         work = self.work_seconds(speeds, self.prompts.mean)
         self.cycle_seconds = pauses.usual_seconds + self.answers.mean * speeds.step + work
         if not (pauses.lengths and cache_tokens) or self._early_share > MOST_EARLY_SHARE:

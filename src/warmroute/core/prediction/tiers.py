@@ -17,9 +17,9 @@ LEAST_TIER_DEPTH = 1.25
 # Until misses show where a tier ends, it is taken to go this many times as deep as any hit.
 HOPE_FACTOR = 1.3
 # After that, a hit or a miss that the estimate did not expect moves it this share of the way.
-HIT_STEP, MISS_STEP = 0.05, 0.3
+HIT_STEP, MISS_STEP = 0.005, 0.3
 # It aims this far short of the misses, since a cache that is a little too full loses every session.
-SAFE_SHARE = 0.9
+SAFE_SHARE = 0.85
 # So many turns in a row may look for a tier and learn nothing. After that, no more is assumed.
 MOST_BLIND_TRIES = 16
 # Until restores are timed, one takes this share of the time to compute: 21 GB/s for an 8B model.

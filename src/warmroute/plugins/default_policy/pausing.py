@@ -23,6 +23,9 @@ SMALL_SESSION_SHARE = 0.25
 # Turns whose time is running out are spaced so that their prefills take at most this share of the
 # servers' time. A line too long for that lets the rest through, since pausing them cannot pay.
 FORCED_PREFILL_SHARE = 0.6
+# A client also waits in the engine's queue. What that takes beyond this share of the longest pause
+# comes off the pause, up to half of it. Queues that long form when a CPU tier keeps a GPU full.
+USUAL_QUEUE_SHARE = 0.18
 # The first in line looks for room this many times in a cycle, at random, so that two routers seldom
 # take the same room. The rest are woken when they get to the front.
 LOOKS_A_CYCLE, SHORTEST_LOOK_SECONDS = 24, 0.02
@@ -71,6 +74,8 @@ class Pausing:
         request, now, group = cycle.request, cycle.now, rooms[0].server.group
         line, traffic = self.lines[request.group], group.sessions
         longest = min(request.max_pause_seconds, self._patience[request.team].seconds(now))
+        queued = max(room.server.queued_seconds(now) for room in rooms)
+        longest -= min(max(queued - USUAL_QUEUE_SHARE * longest, 0.0), longest / 2)
         paused = turn.paused or PausedTurn((-request.priority, request.arrived_at), 0.0, ())
         paused.deadline, paused.candidates = request.arrived_at + longest, cycle.candidates
         its_turn_on = line.open_to(paused)
