@@ -49,21 +49,21 @@ def chat(fields: dict[str, Any]) -> Context:
     """The template's opening of the assistant's turn counts as no tokens."""
     messages = fields.get("messages")
     if not (fields.get("continue_final_message") and isinstance(messages, list) and messages):
-        return _templated(fields)
+        return templated(prompts.chat(fields))
     if fields.get("add_generation_prompt", True):
         message = "Cannot set both `continue_final_message` and `add_generation_prompt` to True."
         raise Refusal(400, "BadRequestError", message)
     *earlier, last = messages
     content = last.get("content") if isinstance(last, dict) else last
     begun = open_ended(prompts.chat({"messages": content}))
-    before = _templated(fields | {"messages": earlier})
+    before = templated(prompts.chat(fields | {"messages": earlier}))
     return Context(before.tokens + begun.tokens, begun.answered)
 
 
-def _templated(fields: dict[str, Any]) -> Context:
+def templated(given: list[Prompt]) -> Context:
     """An earlier answer follows its prompt just as it did when it was made, so it is cached."""
     tokens = bytearray()
-    for part in prompts.chat(fields)[0]:
+    for part in given[0]:
         tokens += bytes(-len(tokens) % 4) if part == b"assistant" else _joined([[part]])
     return Context(_padded(bytes(tokens)))
 

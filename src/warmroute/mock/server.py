@@ -15,10 +15,13 @@ from typing import TYPE_CHECKING, Any
 from aiohttp import web
 
 from warmroute.core import Refusal, Request, Usage
-from warmroute.mock import failures, language, replies
+from warmroute.mock import failures, language, replies, tool_calls
 from warmroute.mock.adapters import Adapters, EngineDied
 from warmroute.mock.language import Context
+from warmroute.mock.messages_reply import Messages
 from warmroute.mock.metrics_page import MetricsPage
+from warmroute.mock.response_store import ResponseStore
+from warmroute.mock.responses_reply import Responses
 from warmroute.mock.runner import Listener, Runner
 from warmroute.sim.engine import Engine, Job
 from warmroute.sim.faults import SLOW_HEALTH_SECONDS, WHOLE_SERVER, InjectedFault, Kind
@@ -41,6 +44,14 @@ _APIS = {
     "/v1/messages": "messages",
     "/v1/embeddings": "embeddings",
 }
+_REPLIES: dict[str, type[replies.Reply]] = {
+    "completions": replies.Completion,
+    "chat": replies.Chat,
+    "messages": Messages,
+    "responses": Responses,
+    "embeddings": replies.Embeddings,
+}
+_TAKE_TOOLS = ("chat", "messages", "responses")
 _TAKE_RANK = ("completions", "chat", "messages")
 
 
@@ -70,6 +81,7 @@ class MockServer:
         # vLLM's --enable-prompt-tokens-details.
         self.gives_cached_tokens = True
         self.labels = labels or {}
+        self._store = ResponseStore()
         self._network = network or Network()
         self._runners = deque(map(Runner, self.engines))
         self._page = MetricsPage(self.engines, model)
@@ -123,6 +135,9 @@ class MockServer:
         app = web.Application(client_max_size=64 << 20, middlewares=[self._front_door, _errors])
         for path, api in _APIS.items():
             app.router.add_post(path, partial(self._generate, api))
+        app.router.add_post("/v1/messages/count_tokens", self._count_tokens)
+        app.router.add_get("/v1/responses/{id}", self._store.retrieve)
+        app.router.add_post("/v1/responses/{id}/cancel", self._store.cancel)
         app.router.add_post("/tokenize", self._tokenize)
         app.router.add_post("/v1/{verb:load|unload}_lora_adapter", self._change_adapters)
         app.router.add_post("/reset_prefix_cache", self._reset_cache)
@@ -182,11 +197,13 @@ class MockServer:
         for engine in self.engines:
             engine.clear_caches()
         self.adapters.restart()
+        self._store.clear()
         self._page = MetricsPage(self.engines, self.model)
         await self._listen()
 
-    def _usage(self, job: Job[Listener]) -> Usage:
-        cached = job.cached_tokens if self.gives_cached_tokens else None
+    def _usage(self, job: Job[Listener], reply: replies.Reply) -> Usage:
+        is_told = self.gives_cached_tokens or reply.always_gives_cached_tokens
+        cached = job.cached_tokens if is_told else None
         return Usage(job.prompt_tokens, job.output_tokens, cached)
 
     def _clear_gpu_caches(self) -> None:
@@ -237,13 +254,17 @@ class MockServer:
         raw = await http.read()
         request = Request()
         fields = body.parse(raw, 128)
+        if api == "responses":
+            fields = self._store.with_history(fields)
         body.describe(fields, _ROUTES[http.path.encode()], request)
         job, words = self._job(request, api, fields)
         options = fields.get("stream_options")
         with_usage = isinstance(options, dict) and bool(options.get("include_usage"))
         name = http.headers.get("x-request-id") or secrets.token_hex(8)
         model = request.model or self.model
-        reply = replies.BY_API[api](name, model, int(time.time()), with_usage, words)
+        call = tool_calls.choose(fields) if api in _TAKE_TOOLS else None
+        asked = replies.Asked(fields, call, self.engine.spec.block_tokens)
+        reply = _REPLIES[api](name, model, int(time.time()), with_usage, words, asked)
         runner = self._runner_for(api, http)
         handoff = await self._hand_off(fields.get("kv_transfer_params"), job, runner.engine)
         if fault := self._fault_for_request(runner.engine):
@@ -255,8 +276,9 @@ class MockServer:
             return await self._stream(http, runner, job, reply, fault)
         await self._run(runner, job)
         if fault:
-            return await failures.whole(fault.kind, http, reply, self._usage(job))
-        return web.json_response(reply.whole(self._usage(job)) | handoff)
+            return await failures.whole(fault.kind, http, reply, self._usage(job, reply))
+        self._keep(job, reply)
+        return web.json_response(reply.whole(self._usage(job, reply)) | handoff)
 
     async def _stream(
         self,
@@ -273,7 +295,7 @@ class MockServer:
         def on_tokens(events: list[range]) -> None:
             data = b"".join(map(reply.tokens, events))
             if events[0].start == 0:
-                data = reply.opening(self._usage(job)) + data
+                data = reply.opening(self._usage(job, reply)) + data
             # Straight to the socket: awaiting a write for each token would be most of the cost.
             if http.transport and not http.transport.is_closing():
                 http.transport.write(b"%x\r\n%b\r\n" % (len(data), data) if chunked else data)
@@ -281,10 +303,15 @@ class MockServer:
         job.owner.on_tokens = on_tokens
         await self._run(runner, job)
         if fault:
-            await failures.end_stream(fault.kind, http, response, reply, self._usage(job))
+            await failures.end_stream(fault.kind, http, response, reply, self._usage(job, reply))
         else:
-            await response.write_eof(reply.closing(self._usage(job)))
+            self._keep(job, reply)
+            await response.write_eof(reply.closing(self._usage(job, reply)))
         return response
+
+    def _keep(self, job: Job[Listener], reply: replies.Reply) -> None:
+        if isinstance(reply, Responses):
+            self._store.keep(reply.asked.fields, reply.whole(self._usage(job, reply)))
 
     async def _run(self, runner: Runner, job: Job[Listener]) -> None:
         if latency := self.engine.spec.latency_seconds:
@@ -313,13 +340,13 @@ class MockServer:
         self, request: Request, api: str, fields: dict[str, Any]
     ) -> tuple[Job[Listener], list[str]]:
         """And the words of its answer."""
-        model = request.model or self.model
-        if model != self.model and model not in self.adapters.roots:
-            raise Refusal(404, "NotFoundError", f"The model `{model}` does not exist.")
+        model = self._served(request.model)
         if api == "chat":
             context = language.chat(fields)
         elif api == "completions":
             context = language.open_ended(list(request.prompts))
+        elif api in ("messages", "responses"):
+            context = language.templated(list(request.prompts))
         else:
             context = language.closed(list(request.prompts))
         if not (prompt := context.tokens):
@@ -338,6 +365,19 @@ class MockServer:
         if self.engine.spec.cache_answers:
             job.answer_blocks = blocks.follow_with("".join(words).encode())
         return job, words or [""]
+
+    def _served(self, model: str | None) -> str:
+        if model and model != self.model and model not in self.adapters.roots:
+            raise Refusal(404, "NotFoundError", f"The model `{model}` does not exist.")
+        return model or self.model
+
+    async def _count_tokens(self, http: web.Request) -> web.Response:
+        request = Request()
+        body.describe(body.parse(await http.read(), 128), apis.MESSAGES, request)
+        self._served(request.model)
+        count = len(language.templated(list(request.prompts)).tokens) // 4
+        edits = {"original_input_tokens": count}
+        return web.json_response({"input_tokens": count, "context_management": edits})
 
     async def _tokenize(self, http: web.Request) -> web.Response:
         fields = body.parse(await http.read(), 128)
@@ -420,6 +460,9 @@ async def _errors(request: web.Request, handler: Any) -> web.StreamResponse:
         response: web.StreamResponse = await handler(request)
     except Refusal as refusal:
         status = refusal.status
+        if request.path.startswith("/v1/messages"):
+            told = {"type": refusal.code, "message": refusal.message}
+            return web.json_response({"type": "error", "error": told}, status=status)
         error = {"message": refusal.message, "type": refusal.code, "param": None, "code": status}
         return web.json_response({"error": error}, status=status)
     except ConnectionResetError:  # The client has left, so nobody reads this.
