@@ -5,9 +5,11 @@ import math
 import re
 from collections.abc import Callable
 from contextlib import suppress
+from enum import Enum, auto
 from http import HTTPStatus
 from time import monotonic
 
+from warmroute.core import Usage
 from warmroute.loadgen.request_spec import RequestSpec
 from warmroute.loadgen.tokens import Counter
 from warmroute.net.client import Connection, Failure
@@ -17,6 +19,7 @@ from warmroute.wire.verdicts import says_too_long
 
 BACKEND_HEADER = b"x-warmroute-endpoint"
 MAX_KEPT_BYTES = 16 << 20
+MAX_ERROR_BYTES = 1000
 # The one cause that is not the server's fault.
 TOO_LONG = "Longer than the context"
 
@@ -31,7 +34,18 @@ _ROLE = re.compile(rb'"role": ?"')
 _MESSAGE = re.compile(rb'"(?:message|error|detail)": ?"((?:[^"\\]|\\.){0,200})')
 
 
+class Ending(Enum):
+    # The reply never said why its answer ended.
+    CUT = auto()
+    # The model chose to end it.
+    STOPPED = auto()
+    WHOLE = auto()
+
+
 class Call:
+    """It reads completions and chat. `TypedCall` reads the other APIs."""
+
+    max_line_bytes = MAX_LINE_BYTES
     connection: Connection
     reply_headers: dict[bytes, bytes]
 
@@ -71,14 +85,8 @@ class Call:
         if self._streamed:
             if self._rest or data[-1:] != b"\n":
                 lines, _, rest = (self._rest + data + b"\n" * done).rpartition(b"\n")
-                data, self._rest = lines + b"\n", rest[-MAX_LINE_BYTES:]
-            if data.count(b"data:") == 1 and TEXT.search(data):
-                self.times.append(now)
-            else:
-                self._sort_events(data, now)
-            if b'"error"' in data and (found := _ERROR.search(data)):
-                self._error = data[found.start() :][:1000]
-            self._last_pieces = self._last_pieces[-700:] + data
+                data, self._rest = lines + b"\n", rest[-self.max_line_bytes :]
+            self._read_events(data, now)
         if (self._keeps or not self._streamed) and self._room > 0:
             self._kept.append(data)
             self._room -= len(data)
@@ -93,6 +101,31 @@ class Call:
     def answer(self) -> str:
         """What a client sends back in the next turn, which leaves out reasoning."""
         return _text(b"".join(self._kept), _ANSWER)
+
+    def _generated(self, whole: bytes) -> str:
+        return _text(whole, _WORDS)
+
+    def _usage(self, whole: bytes) -> Usage:
+        return read_usage(self._last_pieces or whole)
+
+    def _ending(self, whole: bytes) -> Ending:
+        if re.search(rb'"finish_reason": ?"stop"', self._last_pieces or whole):
+            return Ending.STOPPED
+        is_cut = self._streamed and not _ENDED.search(self._last_pieces)
+        return Ending.CUT if is_cut else Ending.WHOLE
+
+    def _read_body(self, whole: bytes) -> bool:
+        """Whether it is an answer in this API."""
+        return b'"choices"' in whole
+
+    def _read_events(self, lines: bytes, now: float) -> None:
+        if lines.count(b"data:") == 1 and TEXT.search(lines):
+            self.times.append(now)
+        else:
+            self._sort_events(lines, now)
+        if b'"error"' in lines and (found := _ERROR.search(lines)):
+            self._error = lines[found.start() :][:MAX_ERROR_BYTES]
+        self._last_pieces = self._last_pieces[-700:] + lines
 
     def _sort_events(self, data: bytes, now: float) -> None:
         for event in data.split(b"\n"):
@@ -136,30 +169,34 @@ class Call:
 
     def _judge(self, status: int) -> None:
         row, whole = self.row, b"".join(self._kept)
-        if status != 200 or self._error or (not self._streamed and b'"choices"' not in whole):
+        if status != 200 or self._error or not (self._streamed or self._read_body(whole)):
             row.cause = "Error event" if self._error else _status_label(status)
             if self._is_too_long(status, self._error or whole):
                 row.cause = TOO_LONG
             if said := _MESSAGE.search(self._error or whole):
                 row.message = said[1].decode("utf-8", "replace")
             return
-        prompt, output, cached = read_usage(self._last_pieces or whole)
+        prompt, output, cached = self._usage(whole)
         self._time_textless_tokens(output)
         row.prompt_tokens = math.nan if prompt is None else prompt
         row.cached_tokens = math.nan if cached is None else cached
         if output is not None:
             row.output_tokens, row.counted_by = output, BY_SERVER
         elif self._counter.exact:
-            row.output_tokens, row.counted_by = self._counter.count(_text(whole)), BY_TOKENIZER
+            row.output_tokens = self._counter.count(self._generated(whole))
+            row.counted_by = BY_TOKENIZER
         else:
-            estimate = len(self.times) if self._streamed else self._counter.count(_text(whole))
+            estimate = (
+                len(self.times) if self._streamed else self._counter.count(self._generated(whole))
+            )
             row.output_tokens, row.counted_by = estimate, BY_EVENTS
         wanted = self._ask.output_tokens
         # Text does not always tokenize back to the tokens that made it.
         least = {BY_SERVER: wanted, BY_TOKENIZER: wanted // 2, BY_EVENTS: 0}[row.counted_by]
-        stopped = re.search(rb'"finish_reason": ?"stop"', self._last_pieces or whole)
-        if self._streamed and not _ENDED.search(self._last_pieces):
-            row.cause = "Stream cut short"
+        ending = self._ending(whole)
+        stopped = ending is Ending.STOPPED
+        if ending is Ending.CUT:
+            row.cause = "Stream cut short" if self._streamed else "Ended early"
         elif self._forced and (row.output_tokens < least or (stopped and output is None)):
             row.cause = "Ended early"
             row.message = f"{row.output_tokens:g} of {wanted} forced tokens"
@@ -173,7 +210,7 @@ def _status_label(status: int) -> str:
     return str(status)
 
 
-def _text(reply: bytes, strings: re.Pattern[bytes] = _WORDS) -> str:
+def _text(reply: bytes, strings: re.Pattern[bytes]) -> str:
     """All generated text, to be counted in one piece."""
     with suppress(ValueError):
         return "".join(json.loads(b"[%b]" % b",".join(strings.findall(reply))))

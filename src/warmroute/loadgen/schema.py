@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal, Self, get_args
 
-from pydantic import Field, JsonValue, model_validator
+from pydantic import BeforeValidator, Field, JsonValue, model_validator
 
 from warmroute.core.api.parameters import ignored
 from warmroute.loadgen.schema_base import MAX_TOKENS, Amount, Distribution, Section, fixed, one_of
@@ -10,6 +10,7 @@ from warmroute.loadgen.schema_media import Multimodal, VisionArena
 
 MAX_REQUESTS = 20_000_000
 MAX_STAGES = 1000
+API_TYPES = ("completion", "chat", "messages", "responses")
 
 
 class Trace(Section):
@@ -205,7 +206,10 @@ class ResponseFormat(Section):
 
 class Api(Section):
     type: Annotated[
-        Literal["completion", "chat"], one_of(("completion", "chat"), ("anthropic_messages",))
+        Literal["completion", "chat", "messages", "responses"],
+        one_of(API_TYPES),
+        # inference-perf's name for it.
+        BeforeValidator(lambda name: "messages" if name == "anthropic_messages" else name),
     ] = "completion"
     streaming: bool = False
     headers: dict[str, str] = Field(default_factory=dict, repr=False)

@@ -97,6 +97,9 @@ def _check(config: BenchConfig, document: Document) -> None:
         document.error(("report", "goodput"), f"a {min(timed)} target needs api.streaming")
     _check_sweep(load, bool(constraints), document)
     _check_media(config, document)
+    if config.api.type == "messages" and config.server.ignore_eos:
+        why = "cannot force an answer's length, so answers may be shorter than those asked for"
+        document.warn(("api", "type"), f"messages {why}")
     if load.sweep and load.type in ("concurrent", "trace_replay", "sessions"):
         document.error(("load", "sweep"), f"varies a rate, which a {load.type} load does not have")
     for name, value in (*config.api.headers.items(), ("api_key", config.server.api_key)):
@@ -160,8 +163,8 @@ def _check_sessions(config: BenchConfig, document: Document) -> None:
     load, no_effect = config.load, "has no effect on a sessions load"
     if not replays_trace(config):
         document.error(("data",), "a sessions load needs a workload", "Use --workload agent.")
-    if config.api.type != "chat":
-        document.error(("api", "type"), "must be chat, for agents")
+    if config.api.type == "completion":
+        document.error(("api", "type"), "must be chat, messages or responses, for agents")
     if not load.stages:
         document.error(("load",), "has no stages", "Add one, such as {sessions: 8, duration: 600}.")
     for index, stage in enumerate(load.stages):

@@ -9,38 +9,52 @@ import uvloop
 
 from warmroute.config.document import printable, suggest
 from warmroute.config.endpoints import from_url
+from warmroute.loadgen import translation
+from warmroute.loadgen.call import Call
 from warmroute.loadgen.request_spec import BenchError, RequestSpec
-from warmroute.loadgen.schema import BenchConfig
+from warmroute.loadgen.schema import BenchConfig, ResponseFormat
+from warmroute.loadgen.typed_call import TypedCall
 from warmroute.net.client import FetchError, Origin, fetch
 from warmroute.net.outbox import Outbox
 from warmroute.wire import headers, models
 
 CONNECT_SECONDS = 10.0
 
+_PATHS = {
+    "completion": b"/v1/completions",
+    "chat": b"/v1/chat/completions",
+    "messages": b"/v1/messages",
+    "responses": b"/v1/responses",
+}
+
 
 class Target:
     def __init__(self, config: BenchConfig) -> None:
         server, self._api = config.server, config.api
         self.url = from_url(server.base_url).url
-        self.streaming, self.forces_length = self._api.streaming, server.ignore_eos
-        self.path = b"/v1/chat/completions" if self._api.type == "chat" else b"/v1/completions"
-        given = {name.lower(): value for name, value in self._api.headers.items()}
-        key = {"authorization": f"Bearer {server.api_key}"} if server.api_key else {}
-        self._lines = headers.lines({"content-type": "application/json"} | key | given)
+        kind, shape = self._api.type, self._api.response_format
+        self.streaming, self.path = self._api.streaming, _PATHS[kind]
+        self.call_type = TypedCall if kind in ("messages", "responses") else Call
+        lines = {"content-type": "application/json"}
+        if server.api_key:
+            lines["authorization"] = f"Bearer {server.api_key}"
+        if kind == "messages":
+            lines["anthropic-version"] = "2023-06-01"
+        lines |= {name.lower(): value for name, value in self._api.headers.items()}
+        self._lines = headers.lines(lines)
         self._fixed: dict[str, Any] = {"stream": self.streaming}
-        if self.streaming:
+        if self.streaming and kind in ("completion", "chat"):
             self._fixed["stream_options"] = {"include_usage": True}
-        if server.ignore_eos:
+        if kind == "responses":
+            self._fixed["store"] = False  # Or vLLM's store would keep each one for ever.
+        if shape:
+            self._fixed |= _format_fields(kind, shape)
+        # Messages has no such field.
+        ignores_eos = server.ignore_eos and kind != "messages"
+        # An answer ends with its JSON value, however long it was meant to be.
+        self.forces_length = ignores_eos and not shape
+        if self.forces_length or (ignores_eos and "ignore_eos" in server.model_fields_set):
             self._fixed["ignore_eos"] = True
-        if shape := self._api.response_format:
-            self._fixed["response_format"] = {"type": shape.type}
-            if shape.json_schema is not None:
-                schema = {"name": shape.name, "schema": shape.json_schema}
-                self._fixed["response_format"]["json_schema"] = schema
-            # An answer ends with its JSON value, however long it was meant to be.
-            self.forces_length = False
-            if "ignore_eos" not in server.model_fields_set:
-                del self._fixed["ignore_eos"]
         self._tls = None
         if self.url.startswith("https:"):
             try:
@@ -58,18 +72,9 @@ class Target:
 
     def request(self, model: str, ask: RequestSpec, token: str = "") -> tuple[bytes, bytes]:
         """Header lines and body."""
-        fields = {"model": model, "max_tokens": ask.output_tokens, **self._fixed}
-        if self._api.type == "chat":
-            fields["messages"] = [
-                {"role": role, "content": said}
-                for role, said in ask.messages
-                # An empty answer stays, as chat templates insist that roles alternate.
-                if said or role == "assistant"
-            ]
-            if ask.verbatim:
-                fields |= ask.verbatim
-        else:
-            fields["prompt"] = "".join([str(text) for _, text in ask.messages])
+        limit = "max_output_tokens" if self._api.type == "responses" else "max_tokens"
+        fields = {"model": model, limit: ask.output_tokens, **self._fixed}
+        fields |= _prompt_fields(self._api.type, ask)
         body = json.dumps(fields, separators=(",", ":")).encode()
         lines = b"%bcontent-length: %d\r\n" % (self._lines, len(body))
         if ask.session and self._api.session_id_header_key:
@@ -103,6 +108,31 @@ class Target:
             hint = "Set OPENAI_API_KEY, --api-key-file or server.api_key."
             raise BenchError(f"{self.url}/v1/models gave {status}. {hint}")
         return (models.read(body) if status == 200 else None) or None
+
+
+def _prompt_fields(api: str, ask: RequestSpec) -> dict[str, Any]:
+    if api == "completion":
+        return {"prompt": "".join([str(text) for _, text in ask.messages])}
+    messages = [
+        {"role": role, "content": said}
+        for role, said in ask.messages
+        # An empty answer stays, as chat templates insist that roles alternate.
+        if said or role == "assistant"
+    ]
+    chat = {"messages": messages, **(ask.verbatim or {})}
+    if api == "messages":
+        return translation.to_messages(chat)
+    return translation.to_responses(chat) if api == "responses" else chat
+
+
+def _format_fields(api: str, shape: ResponseFormat) -> dict[str, Any]:
+    schema = {} if shape.json_schema is None else {"name": shape.name, "schema": shape.json_schema}
+    if api == "messages":
+        wanted = {"type": "json_schema", "schema": shape.json_schema or translation.ANY_OBJECT}
+        return {"output_config": {"format": wanted}}
+    if api == "responses":
+        return {"text": {"format": {"type": shape.type} | schema}}
+    return {"response_format": {"type": shape.type} | ({"json_schema": schema} if schema else {})}
 
 
 def context_tokens(name: str, listed: Mapping[str, Mapping[str, Any]]) -> int:

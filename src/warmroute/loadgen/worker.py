@@ -93,7 +93,9 @@ class Worker:
         now = monotonic()
         row = Row(self._schedule.stage, adapter, min(planned, now), now, len(body))
         forced, context = plan.target.forces_length, plan.contexts[adapter]
-        call = Call(row, ask, forced, plan.counter, self._ended, context, keeps_answer)
+        call = plan.target.call_type(
+            row, ask, forced, plan.counter, self._ended, context, keeps_answer
+        )
         self._open[call] = None
         call.connection = origin.send(b"POST", plan.target.path, lines, body, call)
         origin.outbox.flush()

@@ -125,7 +125,7 @@ options = together(
     inputs.options,
     click.option(
         "--api",
-        type=click.Choice(["completion", "chat"]),
+        type=click.Choice(["completion", "chat", "messages", "responses"]),
         help="The API to call.  [default: completion]",
     ),
     click.option(

@@ -69,7 +69,7 @@ def _with_data_sets(config: BenchConfig, how: reader.Options) -> Loaded:
         show_warnings(inputs.notes(path, reading))
     if config.load.real_answers and any(chat.verbatim for chat in chats):
         show_warnings(["with real answers, only the text of each user's questions is sent"])
-    elif config.api.type != "chat" and any(chat.verbatim for chat in chats):
+    elif config.api.type == "completion" and any(chat.verbatim for chat in chats):
         if "type" in config.api.model_fields_set:
             show_warnings(["content parts and tool calls need --api chat; only their text is sent"])
         else:
