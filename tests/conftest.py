@@ -7,6 +7,7 @@ from hypothesis import settings
 
 from tests.harness import Lab
 
+pytest.register_assert_rewrite("tests.behaviours", "tests.clients")
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=150, database=None
 )

@@ -3,10 +3,11 @@
 import asyncio
 import json
 from functools import partial
+from itertools import product
 
-import openai
 import pytest
 
+from tests import behaviours, clients
 from tests.harness import (
     PROMPT,
     STREAM_HEAD,
@@ -29,19 +30,17 @@ def start(request, lab):
     return lab.router if request.param == "proxy" else lab.picker
 
 
-async def test_the_openai_client_streams_and_calls_and_finds_its_cache(lab, start):
-    router = await start(*await lab.vllm(3, adapters=["sql"]))
-    async with openai.AsyncOpenAI(base_url=router.url + "/v1", api_key="-", max_retries=0) as api:
-        assert [model.id async for model in api.models.list()] == ["base", "sql"]
-        ask = partial(api.chat.completions.create, model="sql", max_tokens=2)
-        messages = [{"role": "user", "content": "Tell me more. " * 200}]
-        parts = [
-            c.choices[0].delta.content async for c in await ask(messages=messages, stream=True)
-        ]
-        assert "".join(parts) == " the sun"
-        assert (await ask(messages=messages * 2)).usage.prompt_tokens_details.cached_tokens > 600
-    assert await router.metric("llm_d_epp_request_ttft_seconds_count") == 1
-    await router.settled()
+async def test_the_official_clients_are_served_alike_on_every_api(lab, start, subtests):
+    """One router and one Envoy for all cases, as starting them is most of the cost."""
+    servers = await lab.vllm(3, adapters=["sql"], speed=200)
+    router = await start(*servers)
+    async with clients.official(router.url) as sdks:
+        assert [model.id async for model in sdks.openai.models.list()] == ["base", "sql"]
+        for behaviour, api, stream in product(behaviours.ALL, clients.APIS, (True, False)):
+            name = f"{behaviour.__name__}, {api.__name__}, stream={stream}"
+            with subtests.test(name):
+                await behaviour(partial(api, sdks, stream, name), router, servers)
+                await router.settled()
 
 
 async def test_every_hang_up_is_released_once(lab, start):

@@ -37,21 +37,13 @@ async def total(router, name):
 
 async def test_the_openai_client_works_on_every_api(lab):
     router = await lab.router(*await lab.vllm(2, adapters=["a"]))
-    chat = {"model": "a", "messages": [{"role": "user", "content": "Hi"}], "max_tokens": 2}
     async with openai.AsyncOpenAI(base_url=router.url + "/v1", api_key="-", max_retries=0) as api:
         assert [m.id for m in (await api.models.list()).data] == ["base", "a"]
-        assert (await api.chat.completions.create(**chat)).choices[0].message.content == " the sun"
-        stream = await api.chat.completions.create(**chat, stream=True)
-        assert "".join([c.choices[0].delta.content async for c in stream]) == " the sun"
         assert (await api.completions.create(**PROMPT)).choices[0].text == " the sun"
         ask = {"model": "base", "input": "Hi"}
-        assert (await api.responses.create(**ask, max_output_tokens=1)).output_text == " the"
-        events = [e.type async for e in await api.responses.create(**ask, stream=True)]
-        assert events[-1] == "response.completed"
         assert len((await api.embeddings.create(**ask)).data[0].embedding) == 4
         with pytest.raises(openai.NotFoundError, match="does not exist"):
             await api.completions.create(model="nobody-lists-this", prompt="Hi")
-    assert b"message_stop" in (await router.post(chat | {"stream": True}, "/v1/messages")).body
     assert (await router.post({"prompt": "12345678"}, "/tokenize")).json["count"] == 2
     await router.settled()
 
