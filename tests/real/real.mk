@@ -23,7 +23,7 @@ $(REAL)/debian:
 bench-real: .venv/dev $(REAL)/ready
 	$(BIN)/python -m benchmarks.real_ttft
 
-$(REAL)/ready: $(REAL)/prometheus $(OTHER_MODELS) $(REAL)/adapters $(REAL)/model.gguf $(REAL)/llama $(REAL)/inference-perf/installed $(REAL)/k8s
+$(REAL)/ready: $(REAL)/nginx $(REAL)/prometheus $(OTHER_MODELS) $(REAL)/adapters $(REAL)/model.gguf $(REAL)/llama $(REAL)/inference-perf/installed $(REAL)/k8s
 	touch $@
 
 $(REAL)/uv:
@@ -61,6 +61,9 @@ $(REAL)/prometheus:
 
 $(REAL)/llama:
 	micromamba create -q -y -p $(abspath $@) -c conda-forge 'llama.cpp=9222=cpu*'
+
+$(REAL)/nginx:
+	micromamba create -q -y -p $(abspath $@) -c conda-forge nginx
 
 $(REAL)/k8s:
 	micromamba create -q -y -p $(abspath $@) -c conda-forge kubernetes-server=1.34.3 \
