@@ -115,7 +115,8 @@ ENGINES = {
     "llama.cpp": (
         "llamacpp",
         b"llamacpp:requests_processing 0\n",
-        each(base, f"{TEXT} /v1/responses /v1/messages /v1/embeddings /rerank /v1/rerank"),
+        each(base, f"{TEXT} /v1/responses /v1/messages /v1/embeddings /rerank /v1/rerank")
+        | {"/v1/responses/input_tokens": base},
     ),
     # An engine that the router does not know, at its worst: it has routes that no other has, and
     # answers to any name.

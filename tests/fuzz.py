@@ -6,11 +6,13 @@ import json
 import re
 import sys
 import tempfile
+import zlib
 from contextlib import suppress
 from pathlib import Path
 
 import atheris
 import msgspec
+from backports import zstd
 
 with atheris.instrument_imports(include=["warmroute"]):
     from tests import odd_peer
@@ -21,7 +23,7 @@ with atheris.instrument_imports(include=["warmroute"]):
     from warmroute.core.api.request import NOT_GIVEN
     from warmroute.extproc import http2
     from warmroute.extproc.grpc import GrpcServer
-    from warmroute.front.budget import Budget
+    from warmroute.front.budget import Budget, HeldBody
     from warmroute.plugins.prefix.known_caches import KnownCaches
     from warmroute.proxy.reader import Incoming, Reader
     from warmroute.testing import endpoint
@@ -205,6 +207,18 @@ def usage(data):
     assert relayed == stream or b'"usage"' in stream
 
 
+def coding(data):
+    for name in (b"gzip", b"deflate", b"zstd"):
+        held = HeldBody(budget := Budget(3000, 2000))
+        with suppress(Refusal):
+            held.add(data)
+            held.unpack(name)
+            assert held.charged == len(held.data) <= 2000
+        assert held.charged <= max(2001, len(data))
+        held.release()
+        assert budget.free == 3000
+
+
 def size(data):
     def weight(value):
         """What `count` stands for, and the lists and objects by which it may be off."""
@@ -308,6 +322,11 @@ SEEDS = {
         for options in (b"", b',"stream_options":{"continuous_usage_stats":true}')
     ],
     size: [CHAT, b'[1,"a\\\\\\"[,",{"b":[[],2.5,null]}]', '{"a":[1]}'.encode("utf-16")],
+    coding: [
+        pack(plain)
+        for pack in (gzip.compress, zlib.compress, zstd.compress)
+        for plain in (CHAT, bytes(9000))
+    ],
     peers: [
         b"\0\0\x09\x0c\0\x40\x02",
         *(bytes([3 + n]) + message for n, message in enumerate(odd_peer.edited([]))),

@@ -12,6 +12,8 @@ static_resources:
           # A reply that is not streamed is silent for as long as it takes.
           stream_idle_timeout: 600s
           request_headers_timeout: 60s
+          # So that the picker can answer 426. Envoy's own 403 makes Codex try again and again.
+          upgrade_configs: [{upgrade_type: websocket}]
           route_config:
             virtual_hosts:
             - name: all

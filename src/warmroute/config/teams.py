@@ -14,13 +14,20 @@ from warmroute.config.document import ConfigError, Document, Place, Problem, pri
 from warmroute.config.validate import fields, validate
 from warmroute.core import Parameters
 from warmroute.core.api.parameters import Quantity
-from warmroute.core.api.team import Team
+from warmroute.core.api.team import DEFAULT_CACHED_TOKEN_WEIGHT, Team
 
 # Each is a label value of several metrics.
 MAX_TEAMS = 1000
 _NAME = re.compile(r"\w([\w .@/&-]{0,62}\w)?")
 # The fields whose default may give a team more than its owner meant to write.
-_LIMITS = ("priority", "ttftTargetMs", "tpotTargetMs", "tokensPerMinute", "maxOpenRequests")
+_LIMITS = (
+    "priority",
+    "ttftTargetMs",
+    "tpotTargetMs",
+    "tokensPerMinute",
+    "maxOpenRequests",
+    "cachedTokenWeight",
+)
 _HASH_PREFIX = "sha256:"
 _HASH = re.compile(r"[0-9a-fA-F]{64}")
 _KEY = re.compile(r"[!-~]+")
@@ -47,6 +54,7 @@ class _Entry(Parameters):
     ttft_target_ms: float | None = Field(None, gt=0, lt=1e7)
     tpot_target_ms: float | None = Field(None, gt=0, lt=1e7)
     tokens_per_minute: Quantity | None = None
+    cached_token_weight: float = Field(DEFAULT_CACHED_TOKEN_WEIGHT, ge=0, le=1, strict=True)
     max_open_requests: int | None = Field(None, ge=1, strict=True)
     share_cache: Any = False
 
@@ -128,6 +136,8 @@ def describe(teams: Teams) -> str:
             "TPOT target in ms": team.tpot_target * 1000,
         }
         facts += [f"{what}: {value:,.12g}" for what, value in optional.items() if value]
+        if team.cached_token_weight != DEFAULT_CACHED_TOKEN_WEIGHT:
+            facts.append(f"weight of cached tokens: {team.cached_token_weight:g}")
         if shares := team.shares_cache:
             shared = "all models" if shares is True else ", ".join(sorted(shares))
             facts.append(f"shares the cache of: {shared}")
@@ -187,6 +197,7 @@ def _team(entry: _Entry) -> Team:
         entry.tokens_per_minute or 0,
         entry.max_open_requests or 0,
         entry.share_cache,
+        cached_token_weight=entry.cached_token_weight,
     )
 
 

@@ -113,6 +113,7 @@ class Stream:
             return False
         self._check_modes(first)
         self._given = messages.headers_of(first.request_headers)
+        headers.refuse_websocket(self._given)
         given = dict(self._given)  # The handler edits these.
         method, path = given.get(b":method", b"POST"), given.get(b":path", b"")
         self._subset, self._only_picks = messages.subset_of(first), not path

@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from warmroute.wire import errors
+from warmroute.wire import content_codings, errors
 from warmroute.wire.body import Body
 
 # A group of servers is refused once it holds this many times what is free. One model's flood then
@@ -48,6 +48,15 @@ class HeldBody:
             self.data += part
         elif part:
             self.data = bytearray().join((self.data, part))
+
+    def unpack(self, coding: bytes) -> None:
+        """Once it is whole. Both limits then apply to the plain body. Raises Refusal."""
+        if not self.data or content_codings.is_plain(coding):
+            return
+        packed, budget = self.data, self._budget
+        self.release()
+        room = max(min(budget.max_body_bytes, budget.free), 0)
+        self.add(content_codings.unpack(packed, coding, room))
 
     def charge_to(self, group: str) -> bool:
         """Once it is whole. False if that group of servers holds its share already."""

@@ -2,12 +2,13 @@
 
 from time import monotonic
 
-from warmroute.core import Refusal, Request
+from warmroute.core import Leg, Refusal, Request
 from warmroute.core.admission.team_limits import Reservation, TeamLimits
 from warmroute.core.api.request import BYTES_PER_TOKEN
 from warmroute.core.api.team import Team
 from warmroute.core.lifecycle.lifecycle import RequestLifecycle
 from warmroute.core.lifecycle.result import RequestResult, estimate_prompt
+from warmroute.observe.requests.request_log import predicted_cached_tokens
 
 
 def check_countable(team: Team, request: Request) -> None:
@@ -37,6 +38,17 @@ class Charges:
         if reservation := self._limits.admit(request.team, prompt, output, now):
             self._open[request] = lifecycle, reservation
 
+    def placed(self, leg: Leg) -> None:
+        """For each attempt, so that a warm turn does not keep the team in debt while it runs."""
+        cycle = leg.cycle
+        if not (admitted := self._open.get(cycle.request)):
+            return
+        reader, share = cycle.prefill or leg.endpoint, 0.0
+        if reader.metrics.caches_prefixes is not False:
+            cached = predicted_cached_tokens(cycle).get(reader.name, 0)
+            share = min(cached / max(estimate_prompt(cycle.request), 1), 1.0)
+        self._limits.placed(admitted[1], share, monotonic())
+
     def follow_streams(self, now: float) -> None:
         """From a timer, which spares every chunk the work."""
         for lifecycle, reservation in self._open.values():
@@ -47,4 +59,5 @@ class Charges:
         if admitted := self._open.pop(result.request, None):
             (_, reservation), used = admitted, result.tokens()
             exact = used.prompt > 0 and not used.estimated
-            self._limits.settle(reservation, used.prompt, used.output, monotonic(), exact)
+            cached = used.cached or result.usage.cached_tokens
+            self._limits.settle(reservation, used.prompt, used.output, monotonic(), exact, cached)

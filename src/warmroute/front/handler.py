@@ -32,6 +32,7 @@ from warmroute.observe.requests.early_refusals import EarlyRefusals
 from warmroute.wire import (
     apis,
     body,
+    content_codings,
     errors,
     headers,
     json_size,
@@ -166,6 +167,8 @@ class RequestHandler:
         """
         if method not in api.methods and (api is not apis.UNKNOWN or method == b"HEAD"):
             raise Refusal(405, "method_not_allowed", "This route does not take that method.")
+        if coding := given.pop(content_codings.HEADER, None):
+            held.unpack(coding)
         request = self._new_request(api, given, len(held.data))
 
         # Authenticate. `check_key` has found the team already, before the body took any memory.
@@ -182,6 +185,7 @@ class RequestHandler:
             # Limit.
             if request.team and (request.runs_model or api is apis.UNKNOWN):
                 self.charges.admit(routed.lifecycle, monotonic())
+                routed.on_placed = self.charges.placed
             if len(self._dispatcher.fleet.pools.by_name) > 1:
                 self._charge_pool(request, held)
             request.max_pause_seconds = self._longest_pause(request, transport)

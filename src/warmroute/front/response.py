@@ -16,7 +16,7 @@ from warmroute.core.lifecycle.phases import REPLYING
 from warmroute.front.resume import MemoryBudget, Resumption, ServerDeclined
 from warmroute.front.routed import RoutedRequest
 from warmroute.wire import adapter_calls, errors, sse, stream_errors, verdicts
-from warmroute.wire.apis import CHAT, COMPLETIONS
+from warmroute.wire.apis import CHAT, COMPLETIONS, INPUT_TOKENS
 from warmroute.wire.hidden_usage import UsageStripper
 from warmroute.wire.replies import BodyWatcher, StreamWatcher, has_text, is_plain
 from warmroute.wire.reply_edits import Editor
@@ -247,6 +247,10 @@ class Response:
         lacks_adapter = error and adapter_calls.says_not_loaded(leg.endpoint, error)
         added = self._lifecycle.respond(404 if lacks_adapter else status, monotonic())
         if added is None:
+            return None
+        if status == 405 and routed.api is INPUT_TOKENS:
+            # An engine without it takes its name for an id. Clients count by themselves after 404.
+            routed.abort(Refusal(404, "unknown_route", "This model's engine lacks this route."))
             return None
         if resumption := self.resumption:
             if self.state is RESUMING:

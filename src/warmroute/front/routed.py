@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from collections.abc import Callable
 from functools import partial
 from time import monotonic
 from typing import NamedTuple, Protocol
@@ -70,6 +71,7 @@ class RoutedRequest:
         "body",
         "lifecycle",
         "naming",
+        "on_placed",
         "request",
         "shared",
         "usage_stripper",
@@ -91,6 +93,8 @@ class RoutedRequest:
         self.lifecycle.may_rescue = transport.holds_connection
         # Set if the router has asked for the stream's usage, and the client has not.
         self.usage_stripper: UsageStripper | None = None
+        # Told of each attempt's leg, if its team is charged for it.
+        self.on_placed: Callable[[Leg], None] | None = None
         # None after the end, which leaves no reference cycle behind.
         self._transport: Transport | None = transport
         self._preparing: asyncio.Task[None] | None = None
@@ -131,6 +135,8 @@ class RoutedRequest:
         elif self.shared.counts_tokens:
             self._ask_for_tokens(first)
         self._is_retry = True
+        if self.on_placed and not is_continuation:
+            self.on_placed(self.leg)
         telemetry.decided(first, self._stats, monotonic())
         if (request.adapter or request.adapter_field) and not is_continuation:
             self._name_adapter(self.leg)

@@ -12,6 +12,7 @@ from warmroute.front.budget import Budget, HeldBody
 from warmroute.front.keys import NO_TEAM
 from warmroute.wire import errors
 from warmroute.wire.apis import Api
+from warmroute.wire.headers import refuse_websocket
 
 
 class Incoming:
@@ -162,8 +163,9 @@ class Reader:
         if coding is not None and (coding.strip().lower() != b"chunked" or request.http10):
             raise Refusal(400, "malformed_request", "Only HTTP/1.1 chunked coding is read.")
         self._upgrading = parser.should_upgrade()
-        if self._upgrading:  # This head will be read again.
-            return
+        if self._upgrading:
+            refuse_websocket(headers)
+            return  # This head will be read again.
         length = int(headers.get(b"content-length", b"").lstrip(b"0").strip() or 0)
         too_large = length > self._budget.max_body_bytes
         if not self._needs_body(request):

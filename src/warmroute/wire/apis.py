@@ -13,7 +13,7 @@ from warmroute.wire.prompts import Fields
 
 # An id that is safe in a path: it has no slash or escape, and cannot be a dot segment.
 ID = rb"[\w-][\w.:-]{0,999}"
-_WITH_ID = re.compile(rb"(/v1/[a-z]+/)(%b)(/[a-z]+|)" % ID)
+_WITH_ID = re.compile(rb"(/v1/[a-z]+/)(%b)(/[a-z_]+|)" % ID)
 _GET, _POST_OR_PUT = (b"GET",), (b"POST", b"PUT")
 
 
@@ -119,6 +119,7 @@ TRANSCRIPTIONS = Api(
     raw_reply=True,
     usage_on_request=True,
 )
+INPUT_TOKENS = Api("/v1/responses/input_tokens", "responses", None, typed_errors=True)
 INVOCATIONS = Api("/invocations", "invocations", prompts.invocations)
 APIS = (
     # Text
@@ -164,11 +165,13 @@ APIS = (
     Api("/v1/images/edits", "images", prompts.uncached, takes_form=True, raw_reply=True),
     Api("/v1/videos", "videos", prompts.uncached, takes_form=True, raw_reply=True, stores=True),
     # What a server has stored
-    Api("/v1/responses/{id}", "", None, methods=_GET, typed_errors=True),
+    Api("/v1/responses/{id}", "", None, methods=(b"GET", b"DELETE"), typed_errors=True),
+    Api("/v1/responses/{id}/input_items", "", None, methods=_GET, typed_errors=True),
     Api("/v1/responses/{id}/cancel", "", None, typed_errors=True),
     Api("/v1/videos/{id}", "", None, methods=(b"GET", b"DELETE")),
     Api("/v1/videos/{id}/content", "", None, methods=_GET, raw_reply=True),
     # Text in and out, with no model run
+    INPUT_TOKENS,
     Api("/v1/conversations", "conversations", None),
     Api(
         "/v1/messages/count_tokens", "messages", None, parser="anthropic-parser", typed_errors=True
@@ -192,6 +195,8 @@ UNKNOWN = Api("", "", None, is_standard=True, takes_form=True)
 # A browser's question whether it may call a route. The engine's own CORS settings answer it.
 PREFLIGHT = Api("", "", None, methods=(b"OPTIONS",), is_standard=True)
 
+# It only looks like an id. No engine has the route, so it is closed.
+_COMPACT = b"/v1/responses/compact"
 # Apart from the table, so that no request's path can be a literal "{id}".
 _BY_PATTERN = {api.path.encode(): api for api in APIS if "{id}" in api.path}
 
@@ -207,7 +212,7 @@ def find(routes: Mapping[bytes, Api], path: bytes) -> Api | None:
     """The route at exactly this path. `routes` is a `table`."""
     if api := routes.get(path):
         return api
-    found = _WITH_ID.fullmatch(path)
+    found = _WITH_ID.fullmatch(path) if path != _COMPACT else None
     return _BY_PATTERN.get(b"%b{id}%b" % (found[1], found[3])) if found else None
 
 

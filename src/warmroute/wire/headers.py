@@ -117,6 +117,12 @@ def confine(given: dict[bytes, bytes], team: Team) -> None:
             given[name] = team.scoped(session.decode("latin-1")).encode("latin-1")
 
 
+def refuse_websocket(given: Mapping[bytes, bytes]) -> None:
+    """At 426 Codex changes to HTTP at once. After any other status it first tries again."""
+    if b"websocket" in given.get(b"upgrade", b"").lower():
+        raise Refusal(426, "websocket_not_supported", "WebSockets are not served. Use HTTP.")
+
+
 def reserved(given: Mapping[bytes, bytes]) -> set[bytes]:
     """Those that only the router may send to an engine."""
     return {

@@ -17,9 +17,14 @@ TEXT = re.compile(
     rb': ?"[^"]|"(?:token|output)_ids": ?\[\d'
 )
 _COUNT = re.compile(
-    rb'"(prompt|input|completion|output|cached|cache_read_input|cache_creation_input)_tokens"'
+    rb'"(prompt|input|completion|output|total|cached|cache_read_input|cache_creation_input)'
+    rb'_tokens"'
     rb"\s*:\s*(\d{1,12})"
 )
+# Ollama's counts are members of its reply, or of the last line of its stream.
+_OLLAMA_COUNT = re.compile(rb'\s*"(prompt_)?eval_count"\s*:\s*(\d{1,12})\s*')
+# Room for one count, so that a server that repeats them takes no more memory.
+_COUNT_BYTES = 64
 
 
 def is_plain(data: bytes) -> bool:
@@ -109,13 +114,17 @@ class BodyWatcher:
     def feed(self, data: bytes) -> None:
         # Most replies come in one piece, and one call then finds the counts.
         may_be_whole = self._members is None and data[:1] == b"{" and data[-1:] == b"}"
-        if may_be_whole and (whole := envelope.read_all(data)):
+        whole = envelope.read_all(data) if may_be_whole else ()
+        if whole and whole[0].eval_count is None:
             self._counts = whole[0].counts
             return
         self._members = self._members or Members()
         for part, is_member in self._members.feed(data):
             if is_member and part.lstrip().startswith((b'"usage"', b'"meta_info"')):
                 self._counts = part
+            elif is_member and (found := _OLLAMA_COUNT.fullmatch(part)):
+                name = b"prompt" if found[1] else b"completion"
+                self._counts = self._counts[-_COUNT_BYTES:] + b'"%b_tokens":%b,' % (name, found[2])
 
     @property
     def usage(self) -> Usage:
@@ -130,15 +139,13 @@ def read_usage(data: bytes) -> Usage:
 def _usage(counts: dict[bytes, bytes]) -> Usage:
     if not counts:
         return NO_USAGE
-    get = counts.get
-    prompt = get(b"prompt") or get(b"input")
-    output = get(b"completion") or get(b"output")
-    read = get(b"cache_read_input")
-    cached = get(b"cached") or read
-    # Anthropic's input_tokens leaves out what came from or went into the cache.
-    apart = int(read) + int(get(b"cache_creation_input", 0)) if read else 0
-    return Usage(
-        int(prompt) + apart if prompt else None,
-        int(output) if output else None,
-        int(cached) if cached else None,
-    )
+    get = {name: int(count) for name, count in counts.items()}.get
+    output = get(b"completion", get(b"output"))
+    prompt, cached = get(b"prompt"), get(b"cached")
+    if prompt is None and (prompt := get(b"input")) is not None and cached is None:
+        # Anthropic's input_tokens leaves out what came from or went into the cache. OpenAI's,
+        # which comes with cached_tokens, does not.
+        prompt += get(b"cache_read_input", 0) + get(b"cache_creation_input", 0)
+    if prompt is None and (total := get(b"total")) is not None:  # All that a rerank tells.
+        prompt = max(total - (output or 0), 0)
+    return Usage(prompt, output, get(b"cache_read_input") if cached is None else cached)

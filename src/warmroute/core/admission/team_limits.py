@@ -2,8 +2,8 @@
 
 A team's allowance fills at its rate. A request is admitted whenever the team is not in debt, and is
 charged an estimate at once, so the requests of a burst count against each other. The charge is
-corrected while a stream runs and when the request ends. Every process keeps the whole account, by
-adding what its peers report to what it has charged itself.
+corrected when it has a server, while its stream runs, and when it ends. Every process keeps the
+whole account, by adding what its peers report to what it has charged itself.
 """
 
 import math
@@ -60,6 +60,8 @@ class _Account:
         self.open_here = 0
         self.open_at_peers: dict[str, int] = {}
         self.prompt_ratio, self.output_ratio = _Ratio(), _Ratio()
+        # Of what its recent prompts were charged, to their tokens.
+        self.cache_discount = _Ratio()
         # When the team is out of debt. A time in the past means that it has saved some allowance.
         self._clear_at = -math.inf
         # The first turn that was given to a waiting client, and the end of the last.
@@ -71,6 +73,10 @@ class _Account:
 
     def owed(self, now: float) -> float:
         return max(0.0, self._clear_at - now) * self.team.tokens_per_minute / 60
+
+    def weighed(self, prompt_tokens: float, cached_tokens: float) -> float:
+        spared = min(cached_tokens, prompt_tokens) * (1 - self.team.cached_token_weight)
+        return prompt_tokens - spared
 
     def start(self, tokens: float, now: float) -> None:
         if self._clear_at <= now - BURST_SECONDS:  # Those who were given turns have not come.
@@ -113,6 +119,8 @@ class Reservation:
     suggested_output: float
     prompt: float
     output: float
+    # How much of its prompt its server is predicted to have cached.
+    cached_share: float = 0.0
 
 
 class TeamLimits:
@@ -143,7 +151,7 @@ class TeamLimits:
             return None
         stated = UNSTATED_OUTPUT_TOKENS if max_output_tokens is None else max_output_tokens
         stated = min(stated, MAX_ASSUMED_OUTPUT_TOKENS)
-        prompt = prompt_tokens * account.prompt_ratio.value
+        prompt = prompt_tokens * account.prompt_ratio.value * account.cache_discount.value
         output = stated * account.output_ratio.value
         if not account.may_start(now):
             turn_at = account.give_turn(prompt + output, now)
@@ -158,6 +166,14 @@ class TeamLimits:
         self._news_of(account).admitted += prompt + output
         return Reservation(account, prompt_tokens, stated, prompt, output)
 
+    def placed(self, reservation: Reservation, cached_share: float, now: float) -> None:
+        """It has a server. Until now it was taken to be as warm as the team's recent prompts."""
+        account = reservation.account
+        tokens = reservation.suggested_prompt * account.prompt_ratio.value
+        prompt = account.weighed(tokens, tokens * cached_share)
+        self._correct(account, prompt - reservation.prompt, now)
+        reservation.prompt, reservation.cached_share = prompt, cached_share
+
     def streamed(self, reservation: Reservation, output_tokens: int, now: float) -> None:
         """Charges for what an open stream has produced beyond its estimate."""
         if output_tokens > reservation.output:
@@ -171,13 +187,21 @@ class TeamLimits:
         output_tokens: float,
         now: float,
         exact: bool,
+        cached_tokens: float | None = None,
     ) -> None:
-        """Call it once. Later estimates learn from the counts if they are `exact`."""
+        """Call it once. Later estimates learn from the counts if they are `exact`.
+
+        `cached_tokens` is None if the server did not say. The prediction then stands.
+        """
         account = reservation.account
         account.open_here -= 1
+        if cached_tokens is None:
+            cached_tokens = prompt_tokens * reservation.cached_share
+        prompt = account.weighed(prompt_tokens, cached_tokens)
         self._correct(
-            account, prompt_tokens + output_tokens - reservation.prompt - reservation.output, now
+            account, prompt + output_tokens - reservation.prompt - reservation.output, now
         )
+        account.cache_discount.learn(prompt, prompt_tokens)
         if exact:
             account.prompt_ratio.learn(prompt_tokens, reservation.suggested_prompt)
             account.output_ratio.learn(output_tokens, reservation.suggested_output)

@@ -3,6 +3,9 @@
 from dataclasses import dataclass, field
 from urllib.parse import quote
 
+# As the hosted APIs price them.
+DEFAULT_CACHED_TOKEN_WEIGHT = 0.1
+
 
 @dataclass(frozen=True, slots=True)
 class Team:
@@ -22,6 +25,8 @@ class Team:
     shares_cache: bool | frozenset[str] = False
     # What keeps its prompts apart in the cache otherwise. No other team can work it out.
     cache_salt: str = field(default="", repr=False)
+    # What a cached prompt token counts for against `tokens_per_minute`.
+    cached_token_weight: float = field(default=DEFAULT_CACHED_TOKEN_WEIGHT, kw_only=True)
 
     def shares_cache_of(self, model: object) -> bool:
         shares = self.shares_cache

@@ -211,7 +211,7 @@ def explain(result: RequestResult) -> Facts:
         reasons = cycle.results[leg.profile].picker.explain(cycle).get(name, {})
         if isinstance(ttft := reasons.get("ttft_ms"), float):
             facts["predicted_ttft_ms"] = round(ttft + (leg.sent_at - start) * 1000, 1)
-        facts["predicted_cached_tokens"] = _cached(cycle).get(reader.name)
+        facts["predicted_cached_tokens"] = predicted_cached_tokens(cycle).get(reader.name)
     return facts
 
 
@@ -220,7 +220,7 @@ def _judged(result: RequestResult) -> Facts:
     return {"grade": result.grade, "verdict": result.verdict, "elapsed_ms": elapsed}
 
 
-def _cached(cycle: Cycle) -> dict[str, int]:
+def predicted_cached_tokens(cycle: Cycle) -> dict[str, int]:
     """Each candidate's tokens, by the best index that was asked. Empty if none was."""
     asked = [each for each in cycle.data if isinstance(each, Producer)]
     for producer in sorted(asked, key=lambda each: not each.precise):
@@ -242,7 +242,7 @@ def _as_counted(cycle: Cycle, tokens: Mapping[Endpoint, float], is_precise: bool
 
 def _attempt(cycle: Cycle, legs: Sequence[Leg], start: float) -> Facts:
     """Each profile also gets `servers`: its record turned into one row for each candidate."""
-    record, cached = cycle.record(), _cached(cycle)
+    record, cached = cycle.record(), predicted_cached_tokens(cycle)
     for profile in record["profiles"].values():
         rows: dict[str, Facts] = {name: {} for name in record["candidates"]}
         for name, tokens in cached.items():
