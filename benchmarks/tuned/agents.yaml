@@ -34,3 +34,15 @@ llama8b-300s:
       statsWindowSize: 20
       maxActingTtlSeconds: 20
       missCostFactor: 5
+qwen32b-10s:
+  knee: 12
+  run_seconds: 3100
+qwen32b-300s:
+  knee: 21
+  run_seconds: 4600
+llama70b-10s:
+  knee: 22
+  run_seconds: 2000
+llama70b-300s:
+  knee: 34
+  run_seconds: 2700
