@@ -67,6 +67,10 @@ bench-live: .venv/dev .peers/ready
 bench-live-agents: .venv/dev .peers/python-agents/ready
 	$(BIN)/python -m benchmarks.live_agents $(DATA)/agent-sessions/traces.tar.xz
 
+.PHONY: bench-live-tiers
+bench-live-tiers: .venv/dev .peers/python-agents/ready
+	$(BIN)/python -m benchmarks.live_tiers $(DATA)/agent-sessions/traces.tar.xz
+
 bench-client: .venv/dev .real/ready
 	$(BIN)/python -m benchmarks.client
 	$(BIN)/python -m benchmarks.big_trace

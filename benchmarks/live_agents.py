@@ -81,7 +81,7 @@ def small_session(session):
 
 
 @contextmanager
-def fleet(spec):
+def fleet(spec, *flags):
     """Its file has every field in which the engine differs from the usual one."""
     usual = asdict(type(spec)())
     engine = {name: value for name, value in asdict(spec).items() if value != usual[name]}
@@ -89,7 +89,7 @@ def fleet(spec):
     with tempfile.NamedTemporaryFile("w", suffix=".json") as file:
         print(json.dumps({"version": 2, "engine": engine}), file=file, flush=True)
         assert spec_file.load(Path(file.name)) == spec
-        with processes.fleet(conditions.SERVERS, "--engine", file.name) as program:
+        with processes.fleet(conditions.SERVERS, "--engine", file.name, *flags) as program:
             yield program
 
 

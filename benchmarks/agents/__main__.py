@@ -7,6 +7,7 @@ Steps:
                 on the development sessions; each rewrites its part of tuned/agents.yaml
   rivals, ours  measure, adding to the results file what it does not have yet
   report        print the table and the verdicts from the results file
+  pulls         in the conditions with a CPU tier, what free pulls from peers would gain
 """
 
 import argparse
@@ -87,6 +88,17 @@ class Benchmark:
         if missing:
             print(f"\nNot measured, and so not judged: {', '.join(missing)}")
 
+    def pulls(self):
+        """With pooled tiers, ours gains where it moves a session, and the other moves at will."""
+        pooled, lines = (OURS, policies.preset("least-in-flight")), []
+        for condition in self.tier_conditions:
+            run = condition.run(self.choices, self.seed)
+            found = [self.results.get(run, OURS)]
+            found += [self.results.get(tiers.with_free_pulls(run), policy) for policy in pooled]
+            lines.append([f"`{condition.name}`", *map(verdicts.cell, found)])
+        heads = ["Condition", "Ours", *(f"Free pulls, {policy.name}" for policy in pooled)]
+        print(verdicts.markdown(heads, lines))
+
     def _tier_row(self, condition):
         def rate(policy, told=tiers.EVERYTHING):
             figures = self.results.find(condition.run(self.choices, self.seed, told), policy)
@@ -126,6 +138,7 @@ STEPS = {
     "rivals": Benchmark.rivals,
     "ours": Benchmark.ours,
     "report": Benchmark.report,
+    "pulls": Benchmark.pulls,
 }
 
 

@@ -27,6 +27,8 @@ class Setup:
     engine_changes: tuple = ()
     # Whether replies say how much of the prompt was cached. The name tells such setups apart.
     cached_tokens: bool = field(default=True, repr=False)
+    # The servers' CPU tiers are one, as if pulling from a peer cost no more than a restore.
+    pools_tiers: bool = field(default=False, repr=False)
 
     def spec(self):
         changes = {"batch_tokens": BATCH_TOKENS, **dict(self.engine_changes)}

@@ -1,6 +1,6 @@
 """One run of one policy, and its figures."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from statistics import fmean
 from typing import NamedTuple
@@ -10,6 +10,7 @@ from benchmarks.agents.policies import TUNED
 from benchmarks.agents.rivals.base import SessionPicker
 from warmroute.report.steadiness import SCORED
 from warmroute.sim.agent_experiment import AgentExperiment
+from warmroute.sim.host_cache import HostCache
 from warmroute.sim.simulation import SimulatedServer
 from warmroute.workload import session_files
 from warmroute.workload.agents import Agents
@@ -42,6 +43,7 @@ def figures(sessions_path, run, policy):
         seed=run.seed,
         agents=_CountedAgents(replayed_sessions(sessions_path, is_held_out, setup.pause_seconds)),
         cached_tokens=setup.cached_tokens,
+        pools_tiers=setup.pools_tiers,
         seconds=run.seconds,
         sends_ids=policy.sends_ids,
         chats_per_second=run.chats_per_second,
@@ -82,15 +84,28 @@ class _CountedAgents(Agents):
                 self._count(sub_agent)
 
 
+@dataclass(frozen=True, kw_only=True)
 class _Experiment(AgentExperiment):
+    pools_tiers: bool
+
     def simulation(self, config_text, length):
         simulation = super().simulation(config_text, length)
+        if self.pools_tiers:
+            _pool_tiers(list(simulation.engines.values()))
         for plugin in simulation.dispatcher.scheduler.plugins:
             if isinstance(plugin, SessionPicker):
                 plugin.turns_left = self.agents.turn_counts
                 for engine in simulation.engines.values():
                     engine.metrics = partial(_as_one_cache, engine.metrics)
         return simulation
+
+
+def _pool_tiers(engines):
+    spec, count = engines[0].spec, len(engines)
+    tokens, speed = count * spec.host_cache_tokens, count * spec.restore_bytes_per_second
+    pool = HostCache(replace(spec, host_cache_tokens=tokens, restore_bytes_per_second=speed))
+    for engine in engines:
+        engine.host_cache = pool
 
 
 def _as_one_cache(scrape):

@@ -87,6 +87,12 @@ def table(rows):
     return markdown([*heads, *(f"Ours, {told.name}" for told in VARIANTS)], lines)
 
 
+def with_free_pulls(run):
+    return run._replace(
+        setup=replace(run.setup, name=f"{run.setup.name}, pooled", pools_tiers=True)
+    )
+
+
 def _over(row, rival_rate, least):
     for told, rate in zip(VARIANTS, row.ours, strict=True):
         yield Check(rate >= least * rival_rate, f"{told.name}: {rate / rival_rate:.2f} times")

@@ -42,12 +42,13 @@ def table(rows):
         *presets, pin, thunder_agent, progress_ttl = row.rivals.values()
         preset = max(presets, key=lambda figures: figures["turns_per_second"])
         shown = (preset, pin, thunder_agent, progress_ttl, row.ours, row.without_ids)
-        cells = [
-            f"{each['turns_per_second']:.2f}, {each['mean_ttft']:.1f} s, {each['on_target']:.0%}"
-            for each in shown
-        ]
+        cells = map(cell, shown)
         lines.append([f"`{row.condition.name}`", str(row.sessions), *cells, f"{row.gain():.2f}"])
     return markdown([*heads, "Ours", "Ours, no ids", "Ours / best"], lines)
+
+
+def cell(each):
+    return f"{each['turns_per_second']:.2f}, {each['mean_ttft']:.1f} s, {each['on_target']:.0%}"
 
 
 def markdown(heads, lines):

@@ -23,7 +23,7 @@ $(REAL)/debian:
 bench-real: .venv/dev $(REAL)/ready
 	$(BIN)/python -m benchmarks.real_ttft
 
-$(REAL)/ready: $(REAL)/nginx $(REAL)/prometheus $(OTHER_MODELS) $(REAL)/adapters $(REAL)/model.gguf $(REAL)/llama $(REAL)/inference-perf/installed $(REAL)/k8s
+$(REAL)/ready: $(REAL)/nginx $(REAL)/prometheus $(OTHER_MODELS) $(REAL)/adapters $(REAL)/model.gguf $(REAL)/llama $(REAL)/inference-perf/installed $(REAL)/k8s $(REAL)/lmcache
 	touch $@
 
 $(REAL)/uv:
@@ -39,6 +39,13 @@ $(REAL)/vllm/installed: tests/real/requirements.txt | $(REAL)/uv
 	info=$$(echo $(@D)/lib/python3*/site-packages)/vllm-$(VLLM_VERSION)+cpu.dist-info; mkdir -p $$info; \
 		printf 'Metadata-Version: 2.1\nName: vllm\nVersion: $(VLLM_VERSION)+cpu\n' > $$info/METADATA
 	touch $@
+
+# Laid over vLLM's packages for one test. Its full dependencies would bring CUDA, and replace some.
+$(REAL)/lmcache: | $(REAL)/vllm/installed
+	$(REAL)/uv pip install -q -p $(REAL)/vllm --no-deps --target $@.tmp lmcache==0.5.6 \
+		aiofile==3.14.0 aiofiles==25.1.0 caio==1.0.1 nvtx==0.2.17 redis==8.2.1 \
+		sortedcontainers==2.4.0 opentelemetry-exporter-prometheus==0.67b2
+	mv $@.tmp $@
 
 $(REAL)/model/model.safetensors: | $(REAL)/vllm/installed
 	HF_HUB_DISABLE_TELEMETRY=1 $(REAL)/vllm/bin/hf download $(MODEL) --local-dir $(@D) \
