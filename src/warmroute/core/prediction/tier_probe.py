@@ -44,10 +44,13 @@ class Probe:
     @staticmethod
     def of(server: ServerLoad, session: Session, prompt: int) -> "Probe | None":
         """Before the server's cache counts the turn."""
-        context, cache, own = session.context, server.sessions, session.own_tokens
+        context, cache = session.context, server.sessions
+        # Without its answer, which a tier may not take and a client may not send back.
+        own = max(min(session.prompt_tokens, prompt) - session.shared_tokens, 0)
         if context is None or context.cache is not cache or not server.endpoint.kv.capacity_tokens:
             return None
-        if server.tier_depth == 1 and context.tokens >= own:
+        is_small = own < NOISE_SHARE * server.group.sessions.prompts.mean
+        if is_small or (server.tier_depth == 1 and context.tokens >= own):
             return None
         ahead = cache.tokens_ahead(context)
         if ahead == inf or ahead + (1 - 2 * NOISE_SHARE) * own <= server.gpu_tokens:

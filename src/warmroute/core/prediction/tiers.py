@@ -12,8 +12,11 @@ from warmroute.core.prediction.traffic import Recent
 
 # Nothing is remembered beyond this depth. CPU tiers are usually two to ten times the GPU's.
 MOST_DEPTH = 32.0
-# The router's count of a cache's tokens is an estimate, so a shallower hit shows no tier.
-LEAST_TIER_DEPTH = 1.25
+# The router's count of a cache's tokens is an estimate, so a hit shallower than the first tells
+# nothing, and only one beyond the second overrules earlier misses.
+LEAST_HIT_DEPTH, LEAST_TIER_DEPTH = 1.08, 1.25
+# A fork keeps its parent's tokens on the GPU, so a tier takes this many hits that no miss denies.
+HITS_TO_BELIEVE = 3
 # Until misses show where a tier ends, it is taken to go this many times as deep as any hit.
 HOPE_FACTOR = 1.3
 # After that, a hit or a miss that the estimate did not expect moves it this share of the way.
@@ -41,6 +44,7 @@ class Tiers:
         # cause, such as a prompt that the engine renders anew.
         self._misses = [MOST_DEPTH, MOST_DEPTH]
         self._deepest_hit = 1.0
+        self._first_hits: list[float] = []
         self._blind_tries = 0
         # Sessions' first prompts, which nobody had cached: their cached and new tokens and seconds.
         self._cold_prefills: deque[tuple[float, float, float]] = deque(maxlen=8)
@@ -67,10 +71,13 @@ class Tiers:
         return ratios[len(ratios) // 4] * speeds.prefill_seconds(cached, new) if ratios else 0.0
 
     def hit(self, depth: float) -> None:
-        if depth < LEAST_TIER_DEPTH:
+        if depth < LEAST_HIT_DEPTH:
             return
         self._blind_tries = 0
-        if depth > self._misses[1] and self.depth < LEAST_TIER_DEPTH:  # A tier has been added.
+        if self.depth < LEAST_TIER_DEPTH and len(self._first_hits) < HITS_TO_BELIEVE - 1:
+            self._first_hits.append(depth)
+            return
+        if self.depth < LEAST_TIER_DEPTH < depth and depth > self._misses[1]:  # A tier was added.
             self._misses = [MOST_DEPTH, MOST_DEPTH]
         self._deepest_hit = max(self._deepest_hit, depth)
         hope = min(HOPE_FACTOR * depth, SAFE_SHARE * self._misses[1])
@@ -78,6 +85,7 @@ class Tiers:
         self.depth = max(self.depth, hope, min(self.depth + step, MOST_DEPTH))
 
     def missed(self, depth: float) -> None:
+        self._first_hits = [each for each in self._first_hits if each < depth]
         if depth > self.depth / 2:
             self._misses = sorted([*self._misses, depth])[:2]
         if (safe := max(SAFE_SHARE * depth, 1.0)) < self.depth:
