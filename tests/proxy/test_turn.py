@@ -40,19 +40,17 @@ async def test_a_client_that_leaves_between_two_stages_leaves_nothing_behind(lab
     server = await lab.scripted()
     router, read = await lab.router(server), RequestHandler.handle
     budget = router.runtime.handler.budget
-    free, left = budget.free, []
+    free, left, turn = budget.free, [], router.runtime.connections.outbox.turn
 
     def read_and_leave(*arguments):
         (client,) = router.proxy.connections
-        router.runtime.connections.outbox.turn.placing.add(
-            lambda: left.append(client.exchange.cancel())
-        )
+        turn.placing.add(lambda: left.append(client.exchange.cancel()))
         return read(*arguments)
 
     monkeypatch.setattr(RequestHandler, "handle", read_and_leave)
     _, writer = await asyncio.open_connection("127.0.0.1", router.port)
     writer.write(REQUEST)
-    await until(lambda: left)
+    await until(lambda: left and not turn.is_due)  # It is accounted for one turn later.
     assert budget.free == free and not router.runtime.request_log.open
     assert not any(each.in_flight for each in router.runtime.fleet.endpoints.values())
     writer.close()

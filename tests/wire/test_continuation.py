@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.wire.reciter import ANSWER, QUESTION, Reciter, encode, heard
-from warmroute.front import replay_buffer as keeping
+from warmroute.front import resume
 from warmroute.front.resume import MemoryBudget, ReplayBuffer
 from warmroute.wire import apis, continuation, sse, transcript
 from warmroute.wire.continuation import Continuation, Tokenized
@@ -259,26 +259,26 @@ def test_a_long_answer_is_kept_whole_in_a_small_part_of_its_size():
 
 
 def test_a_stream_without_room_gives_back_what_it_took_and_spares_the_others():
-    room = MemoryBudget(2 * keeping.BLOCK_BYTES + 10)
+    room = MemoryBudget(2 * resume.BLOCK_BYTES + 10)
     early, late = ReplayBuffer(room, b"12345"), ReplayBuffer(room, b"123456")
-    late.add(b"x" * 2 * keeping.BLOCK_BYTES)
+    late.add(b"x" * 2 * resume.BLOCK_BYTES)
     with pytest.raises(CannotContinue, match="no room"):
         late.read()
     assert early.read() == (b"12345", b"")
-    assert room.free == keeping.BLOCK_BYTES + 5
+    assert room.free == resume.BLOCK_BYTES + 5
 
 
 def test_token_ids_take_room_and_go_with_the_stream():
     kept = ReplayBuffer(room := MemoryBudget(1 << 20), b"body", [b"12345678"])
-    assert room.free == (1 << 20) - keeping.BLOCK_BYTES - 12
+    assert room.free == (1 << 20) - resume.BLOCK_BYTES - 12
     kept.release()
     assert (room.free, kept.token_ids) == (1 << 20, ())
 
 
 def test_an_endless_stream_is_not_kept(monkeypatch):
-    monkeypatch.setattr(keeping, "MAX_STREAM_BYTES", 3 * keeping.BLOCK_BYTES)
+    monkeypatch.setattr(resume, "MAX_STREAM_BYTES", 3 * resume.BLOCK_BYTES)
     kept = ReplayBuffer(room := MemoryBudget(1 << 20), b"")
-    for _ in range(4 * keeping.BLOCK_BYTES // 64):
+    for _ in range(4 * resume.BLOCK_BYTES // 64):
         kept.add(b"x" * 64)
     with pytest.raises(CannotContinue, match="too long"):
         kept.read()

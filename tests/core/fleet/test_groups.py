@@ -148,7 +148,7 @@ def test_only_the_saturated_model_sheds():
 def test_one_model_cannot_use_up_the_holds_of_another(monkeypatch):
     monkeypatch.setattr(admission, "MAX_HELD", 1)
     router = Router(config(PAUSE), [endpoint(model, models=[model]) for model in "ab"])
-    calls = [router.send(request(model=model, tenant="paused")) for model in "aab"]
+    calls = [router.send(request(model=model, tenant="cooling")) for model in "aab"]
     assert [call.held for call in calls] == [True, False, True]
 
 
