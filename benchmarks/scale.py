@@ -14,7 +14,7 @@ from tests import processes
 from warmroute.config import load_text
 from warmroute.config.loader import preset_text
 from warmroute.core import Usage
-from warmroute.core.admission import timers
+from warmroute.core.admission import admission
 from warmroute.core.scheduling.scheduler import Scheduler
 from warmroute.sim.simulation import SimulatedServer, Simulation
 from warmroute.sim.world import Clients
@@ -53,7 +53,7 @@ def decisions():
 
 def busy_decisions():
     """With targets, so that harm is weighed. Nothing is held, as then no pick would be timed."""
-    with mock.patch.object(timers, "MAX_HELD", 0):
+    with mock.patch.object(admission, "MAX_HELD", 0):
         for servers in (8, 100):
             cost = decision_microseconds(servers, 32_000, 2000, ttft_target=2, tpot_target=0.5)
             print(f"decision, 2,000 in flight on {servers}: {cost:.0f} µs")

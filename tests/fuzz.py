@@ -18,7 +18,7 @@ with atheris.instrument_imports(include=["warmroute"]):
     from tests import odd_peer
     from tests.extproc.wire import Wire, echo, frame
     from warmroute.cluster.cipher import Cipher
-    from warmroute.config import ConfigError, adapters, document, teams
+    from warmroute.config import ConfigError, adapters, teams
     from warmroute.core import Refusal, Request
     from warmroute.core.api.request import NOT_GIVEN
     from warmroute.extproc import http2
@@ -35,6 +35,7 @@ with atheris.instrument_imports(include=["warmroute"]):
         forms,
         hidden_usage,
         json_size,
+        sse,
         transcript,
         verdicts,
     )
@@ -88,7 +89,7 @@ def grpc(data):
     LOOP.run_until_complete(run())
 
 
-def sse(data):
+def reply(data):
     whole, cut, plain = StreamWatcher(), StreamWatcher(), BodyWatcher()
     editors = [Editor(streamed, 3, {"model": str.upper}) for streamed in (True, False)]
     whole.feed(data[1:])
@@ -260,7 +261,7 @@ def peers(data):
 
 def teams_file(data):
     try:
-        found = teams.from_text(document.decode(data, "teams.yaml"), "teams.yaml")
+        found = teams.from_text(data.decode(errors="replace"), "teams.yaml")
     except ConfigError as error:
         # A team's name is shown, even if it is a key too.
         assert TEAM_KEY not in re.sub("of the team .*", "", str(error))
@@ -272,7 +273,7 @@ def teams_file(data):
 
 def adapters_file(data):
     try:
-        found = adapters.from_text(document.decode(data, "adapters.yaml"), "adapters.yaml")
+        found = adapters.from_text(data.decode(errors="replace"), "adapters.yaml")
     except ConfigError as error:
         assert all(line.isprintable() for line in str(error).split("\n"))
         return
@@ -359,7 +360,7 @@ SEEDS = {
         + frame(http2.WINDOW_UPDATE, 0, 1, b"\0\0\0\7")
         + frame(http2.RST_STREAM, 0, 1, bytes(4))
     ],
-    sse: [b"\x80" + path.read_bytes()[-2000:] for path in FIXTURES.glob("*.http")],
+    reply: [b"\x80" + path.read_bytes()[-2000:] for path in FIXTURES.glob("*.http")],
     metrics: [path.read_bytes() for path in FIXTURES.glob("*.txt")],
     events: [msgspec.msgpack.encode([1.0, [STORED, REMOVED, REMOVED, ["AllBlocksCleared"]], 0])],
 }
