@@ -69,7 +69,6 @@ RULES = {
     "holding": _rule("prefix-a100", "lora", longest_hold=0),
     "holding-for-harm": _rule("prefix-a100", HARM_WORTH_A_WAIT_MISSES=inf),
     "giving-way": _rule("azure-code", "conversation", SHORT_BACKLOG_TARGETS=inf),
-    "harm-limit": _rule("prefix-a100", LEAVE_BY_SHARE=0.8),
     "slot": _rule("lora", slot=0),
     "blocked": _rule("lora", blocked=0),
     "urgent-claim": _rule("lora", URGENT_CLAIM=0),

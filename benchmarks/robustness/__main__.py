@@ -62,10 +62,10 @@ class Benchmark:
         self.peers()
         for condition, seed, choices in self._cases():
             theirs = self.results[condition.name, seed, "peer"]
-            for side in measure.SIDES if theirs["rate"] else ():
+            for side in self.options.sides if theirs["rate"] else ():
                 self._measure(condition, seed, side, measure.ours, choices, side, theirs)
             simple = self.results.get((condition.name, seed, "cache-aware"))
-            if simple and simple["rate"]:
+            if simple and simple["rate"] and "no-targets" in self.options.sides:
                 self._measure(
                     condition, seed, "wrong", measure.wrong_model, choices["peer"], simple
                 )
@@ -137,6 +137,7 @@ def main():
     parser.add_argument("steps", nargs="+", choices=STEPS, metavar="step")
     parser.add_argument("--only", nargs="+", choices=CONDITIONS, default=CONDITIONS, metavar="NAME")
     parser.add_argument("--seeds", nargs="+", type=int, help="default: 202 203 204; 1 for try")
+    parser.add_argument("--sides", nargs="+", choices=measure.SIDES, default=measure.SIDES)
     parser.add_argument("--rate", type=float, help="for try")
     parser.add_argument("--results", type=Path, default=Path("build/robustness.jsonl"))
     options = parser.parse_args()

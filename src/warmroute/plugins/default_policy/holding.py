@@ -13,9 +13,9 @@ from warmroute.plugins.default_policy.harm import expected_harm
 MOST_WAITERS_CHECKED = 4
 # Harm above this is worth waiting for while there is time. Searched.
 HARM_WORTH_A_WAIT_MISSES = 0.03
-# A request that is held for harm leaves when its TTFT would be this share of its target. Holding it
-# to 0.8 puts no more requests on target, and makes the P99 TTFT over a third longer.
-LEAVE_BY_SHARE = 0.5
+# A request that is held for harm leaves when its TTFT would be this share of its target. With 0.5
+# the P99 TTFT is a quarter shorter, but two thirds more requests miss their targets on cold caches.
+LEAVE_BY_SHARE = 0.8
 # A late request stops giving way once its prefill would end within this many TTFT targets, since
 # those behind it can then be on time.
 HARMLESS_BACKLOG_TARGETS = 0.8
