@@ -153,7 +153,7 @@ def cells(runs):
     """In the time of the real agents."""
     return [
         f"{mean(runs, 'per_second') / FASTER:.2f}",
-        f"{mean(runs, 'cached_share'):.0%}",
+        "not told" if runs[0]["cached_share"] is None else f"{mean(runs, 'cached_share'):.0%}",
         f"{mean(runs, 'mean_wait') * FASTER:.1f} s",
         f"{max(run['longest_wait'] for run in runs) * FASTER:.0f} s",
         str(sum(run["failed"] for run in runs)),
