@@ -22,7 +22,7 @@ from warmroute.plugins.default_policy.sessions import Turn
 SMALL_SESSION_SHARE = 0.25
 # Turns whose time is running out are spaced so that their prefills take at most this share of the
 # servers' time. A line too long for that lets the rest through, since pausing them cannot pay.
-FORCED_PREFILL_SHARE = 0.6
+FORCED_PREFILL_SHARE = 0.9
 # A client also waits in the engine's queue. What that takes beyond this share of the longest pause
 # comes off the pause, up to half of it. Queues that long form when a CPU tier keeps a GPU full.
 USUAL_QUEUE_SHARE = 0.18
