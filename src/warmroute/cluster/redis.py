@@ -20,6 +20,7 @@ MAX_WAITING = 1000
 # Our own heartbeats come back to us, so this much silence means that the store is lost.
 SILENCE_SECONDS = 2.0
 RETRY_SECONDS = 1.0
+_BAD_URL = "--store should be a URL such as redis://valkey:6379"
 
 
 class Store:
@@ -34,10 +35,13 @@ class Store:
         self._url = url.replace("valkey", "redis", 1) if url.startswith("valkey") else url
         self._peers, self._group = peers, group
         self._logged_causes: set[str] = set()
+        # Older clients take redis:6379 for a URL without a host, and dial localhost.
+        if "://" not in url:
+            raise ValueError(_BAD_URL)
         try:
             database = self._client().connection_pool.connection_kwargs.get("db")
         except ValueError:
-            raise ValueError("--store should be a URL such as redis://valkey:6379") from None
+            raise ValueError(_BAD_URL) from None
         # The store hands a message to a channel's subscribers in every database.
         self._channel = f"{channel}@{database}" if database else channel
         self._cipher = Cipher(keys, self._channel)
