@@ -1,8 +1,8 @@
 import asyncio
 import json
 import subprocess
+from base64 import b64encode
 
-import aiohttp
 import psutil
 import pytest
 from click.testing import CliRunner
@@ -105,7 +105,7 @@ NOT_ORDERS = {  # method, headers, status
 async def test_a_web_page_cannot_drain_even_with_cached_credentials(lab, method, headers, status):
     router = await lab.router(server := await lab.scripted(), debug_token="sesame")
     url = f"{router.admin_url}/admin/drains/{name_of(server)}"
-    headers = headers | {"authorization": aiohttp.encode_basic_auth("", "sesame")}
+    headers = headers | {"authorization": f"Basic {b64encode(b':sesame').decode()}"}
     async with router.session.request(method, url, headers=headers) as response:
         assert response.status == status
     assert router.endpoints[0].healthy

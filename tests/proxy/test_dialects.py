@@ -181,7 +181,8 @@ def test_sglangs_kv_events_are_read(event, salt, tier):
 
 
 async def test_tpot_counts_tokens_rather_than_events_once_their_ratio_is_known(lab):
-    router = await lab.router(*await lab.vllm(stream_interval=8))
+    # Slow enough that the log's rounding to 0.1 ms is small beside the time of a token.
+    router = await lab.router(*await lab.vllm(stream_interval=8, speed=4))
     stream = PROMPT | {"stream": True, "max_tokens": 65}
     await asyncio.gather(
         *(router.post(stream | {"stream_options": {"include_usage": True}}) for _ in range(3))

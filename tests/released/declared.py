@@ -132,7 +132,7 @@ def _parameters(path, model, parents=()):
         yield f"{path}.{key}"
         # A parameter that is accepted without effect may gain one, and a default with it.
         if not field.is_required() and not field.exclude:
-            default = field.get_default(call_default_factory=True)
+            default = field.get_default(call_default_factory=True, validated_data={})
             if isinstance(default, (*PLAIN, list, tuple, dict)):
                 yield f"{path}.{key} = {list(default) if type(default) is tuple else default!r}"
         for part in _parts(field.annotation):
