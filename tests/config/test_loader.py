@@ -10,6 +10,8 @@ from hypothesis import strategies as st
 from tests.harness import HEAD
 from warmroute.config import ConfigError, catalog, load_file, load_text
 from warmroute.config.describe import pipeline, reference
+from warmroute.config.validate import fields
+from warmroute.core import Parameters
 from warmroute.testing import endpoint, scores
 
 GOOD = f"""{HEAD}plugins:
@@ -210,3 +212,10 @@ def test_any_document_loads_or_is_refused_with_lines(root, entries):
         assert pipeline(load_text(text)).startswith("handler")
     except ConfigError as error:
         assert error.problems and all(problem.line for problem in error.problems)
+
+
+def test_a_model_that_was_never_used_already_has_its_yaml_names():
+    class Unused(Parameters):
+        block_size: int = 1
+
+    assert list(fields(Unused)) == ["blockSize"]

@@ -125,6 +125,7 @@ def plugins():
 
 
 def _parameters(path, model, parents=()):
+    model.model_rebuild()  # Older pydantic gives fields their aliases only now.
     fields = {field.alias or name: field for name, field in model.model_fields.items()}
     required = sorted(key for key, field in fields.items() if field.is_required())
     yield f"{path} requires: {', '.join(required) or 'nothing'}"

@@ -102,8 +102,6 @@ def reference() -> str:
 
 
 def _rows(model: type[BaseModel], prefix: str, outer: tuple[type, ...]) -> Iterator[str]:
-    # A field that refers to a later class has no type or YAML name until its model is rebuilt.
-    model.model_rebuild()
     for name, field in fields(model).items():
         inner, kind = nested_model(field.annotation), describe_type(field)
         if field.description or not inner:

@@ -36,6 +36,8 @@ def validate(
 
 def fields(model: type[BaseModel]) -> dict[str, FieldInfo]:
     """By their names in YAML."""
+    # Models are built at first use, and until then a field may lack its type or YAML name.
+    model.model_rebuild()
     return {field.alias or name: field for name, field in model.model_fields.items()}
 
 
