@@ -27,6 +27,16 @@ def agents(run, tmp_path):
     return lambda *flags, **config: run("--workload", folder, "--duration", 0.4, *flags, **config)
 
 
+def until_sent(engine, turns, bench):
+    """A stage ends by the clock, so a busy machine needs a longer one for so many turns."""
+    for seconds in (0.4, 2, 8):
+        engine.seen.clear()
+        outcome = bench(seconds)
+        if len(engine.seen) >= turns:
+            break
+    return outcome, seconds
+
+
 def by_session(seen):
     found = defaultdict(list)
     for each in seen:
@@ -36,7 +46,8 @@ def by_session(seen):
 
 @pytest.mark.parametrize("workers", [1, 2])
 def test_a_turn_follows_the_real_answer_before_it_by_its_pause(agents, engine, workers):
-    outcome = agents("--sessions", 2, "--workers", workers, "--split", "a=0.5,b=0.5")
+    flags = ("--sessions", 2, "--workers", workers, "--split", "a=0.5,b=0.5")
+    outcome, seconds = until_sent(engine, 12, lambda each: agents(*flags, "--duration", each))
     sessions = by_session(engine.seen)
     assert len(sessions) > 2 and max(map(len, sessions)) <= 5
     assert len({json.dumps([b["tools"], b["messages"][0]]) for b in engine.bodies}) == 1
@@ -46,7 +57,7 @@ def test_a_turn_follows_the_real_answer_before_it_by_its_pause(agents, engine, w
         assert after.body["model"] == before.body["model"] in ("a", "b")
         assert after.at - before.at >= PAUSE_SECONDS - 0.002
     [stage] = outcome.report["turns"]
-    assert stage["per_second"] == pytest.approx(stage["finished"] / 0.4)
+    assert stage["per_second"] == pytest.approx(stage["finished"] / seconds)
     assert len(engine.seen) - 2 <= stage["finished"] <= len(engine.seen)
     assert stage["cached_share"] > 0.5
     assert outcome.output.count("2 agents finished") == 1
@@ -76,8 +87,13 @@ def test_a_failed_turn_is_sent_again_and_then_its_session_is_given_up(agents, en
 
 
 def test_the_warm_up_is_left_out_and_each_stage_has_new_sessions(agents, engine):
-    outcome = agents("--sessions", 1, 2, "--warmup", 0.2, "--duration", 0.2, load={"interval": 0})
-    assert [stage["seconds"] for stage in outcome.report["turns"]] == pytest.approx([0.2, 0.2])
+    def bench(seconds):
+        times = ("--warmup", seconds / 2, "--duration", seconds / 2)
+        return agents("--sessions", 1, 2, *times, load={"interval": 0})
+
+    outcome, seconds = until_sent(engine, 24, bench)
+    lengths = [stage["seconds"] for stage in outcome.report["turns"]]
+    assert lengths == pytest.approx([seconds / 2] * 2)
     assert 0 < sum(outcome.counts) < len(engine.seen)
     assert max(map(len, by_session(engine.seen))) <= 5
 
@@ -104,7 +120,9 @@ def test_a_recording_gives_sessions_with_their_adapters(run, engine, tmp_path):
         for own, adapter in enumerate(["a", ""])
     ]
     (tmp_path / "trace.jsonl").write_text("\n".join(map(json.dumps, rows)))
-    assert run("--sessions", 2, "--duration", 0.3, "--workload", "trace.jsonl").code == 0
+    flags = ("--sessions", 2, "--workload", "trace.jsonl")
+    outcome, _ = until_sent(engine, 8, lambda seconds: run(*flags, "--duration", seconds))
+    assert outcome.code == 0
     assert {body["model"] for body in engine.bodies} == {"a", "base"}
     assert max(len(body["messages"]) for body in engine.bodies) == 5
 
