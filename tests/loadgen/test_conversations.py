@@ -79,7 +79,7 @@ def test_sharegpt_s_questions_go_with_real_answers_of_the_recorded_length(run, e
 
 
 def test_a_conversation_goes_on_without_its_failed_turn(run, engine):
-    def fail_the_second():
+    def fail_the_second(_engine):
         if len(engine.seen) == 2:
             raise Refusal(503, "Busy", "busy")
 
