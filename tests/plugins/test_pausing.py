@@ -75,7 +75,9 @@ SETUPS = {
 
 @pytest.mark.parametrize("setup", SETUPS.values(), ids=SETUPS)
 def test_taking_turns_cures_the_collapse(setup):
-    cured, collapsed = run(18, **setup), run(18, 0.0, **setup)
+    # The split fleet has a third server, so it takes more sessions to collapse.
+    sessions = 22 if "roles" in setup else 18
+    cured, collapsed = run(sessions, **setup), run(sessions, 0.0, **setup)
     assert cured.cached_share > 0.75 and collapsed.cached_share < 0.5
     assert len(cured.turns) > 1.5 * len(collapsed.turns)
 
