@@ -98,6 +98,41 @@ class PlacedRequest:
 
 
 class ServerLoad:
+    # Without slots, Python 3.11 keeps 30 or more attributes in a dict, which is slower to read.
+    __slots__ = (
+        "_counter",
+        "_foreign_requests",
+        "_foreign_tokens",
+        "_generated_total",
+        "_grown_tokens",
+        "_pending_prompts",
+        "_pending_seconds",
+        "_positions_done",
+        "_prompts",
+        "_scraped_stream_seconds",
+        "_starts",
+        "_stream_seconds",
+        "_token_seconds",
+        "_tokens_done",
+        "_updated_at",
+        "adapter_loads",
+        "context",
+        "endpoint",
+        "free_at",
+        "group",
+        "kv",
+        "least_session_tokens",
+        "pace",
+        "pending",
+        "pending_prefill",
+        "placed",
+        "prefill_seconds",
+        "prefilling_since",
+        "recent_adapters",
+        "sample_at",
+        "sessions",
+    )
+
     def __init__(self, endpoint: Endpoint, group: ModelGroup) -> None:
         self.endpoint, self.kv, self.group = endpoint, endpoint.kv, group
         self.pace = Slowdown()

@@ -220,21 +220,27 @@ def _judged(result: RequestResult) -> Facts:
     return {"grade": result.grade, "verdict": result.verdict, "elapsed_ms": elapsed}
 
 
-def predicted_cached_tokens(cycle: Cycle) -> dict[str, int]:
-    """Each candidate's tokens, by the best index that was asked. Empty if none was."""
+def predicted_cached_tokens(cycle: Cycle, only: Endpoint | None = None) -> dict[str, int]:
+    """Each candidate's tokens, by the best index that was asked. Empty if none was.
+
+    With `only`, the other candidates are not worked out.
+    """
+    wanted = [each for each in cycle.candidates if each is only] if only else cycle.candidates
     asked = [each for each in cycle.data if isinstance(each, Producer)]
     for producer in sorted(asked, key=lambda each: not each.precise):
         with guarded(producer, "cached_tokens"):
             if (tokens := producer.cached_tokens(cycle)) is not None:
-                return _as_counted(cycle, tokens, producer.precise)
+                return _as_counted(cycle, wanted, tokens, producer.precise)
     return {}
 
 
-def _as_counted(cycle: Cycle, tokens: Mapping[Endpoint, float], is_precise: bool) -> dict[str, int]:
+def _as_counted(
+    cycle: Cycle, wanted: Iterable[Endpoint], tokens: Mapping[Endpoint, float], is_precise: bool
+) -> dict[str, int]:
     """An estimate is scaled by what the server counted of the session's last turn."""
     history = cycle.request.history
     ratio = history.token_ratio if history and not is_precise else 1.0
-    cached = {each.name: int(tokens.get(each, 0) * ratio) for each in cycle.candidates}
+    cached = {each.name: int(tokens.get(each, 0) * ratio) for each in wanted}
     if history and (stored := cycle.request.stored_hit_tokens) is not None:
         cached[history.server] = stored
     return cached
