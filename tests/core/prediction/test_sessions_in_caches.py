@@ -2,8 +2,8 @@ from random import Random
 
 import pytest
 
-from warmroute.core.prediction.pauses import Pauses
-from warmroute.core.prediction.session_cache import Session, SessionCache
+from warmroute.core.prediction.sessions.cache import Session, SessionCache
+from warmroute.core.prediction.sessions.pauses import Pauses
 from warmroute.sim.kv_cache import KvCache
 
 BLOCK = 100

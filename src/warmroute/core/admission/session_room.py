@@ -10,7 +10,7 @@ from math import inf
 from typing import NamedTuple
 
 from warmroute.core.prediction.load import ServerLoad
-from warmroute.core.prediction.session_cache import Context, Session
+from warmroute.core.prediction.sessions.cache import Context, Session
 
 # The share of a cache that is left for the growth of the sessions in it. Searched, like the rest.
 GROWTH_SHARE = 0.04

@@ -12,8 +12,8 @@ from warmroute.core.api.records import Endpoint, Leg
 from warmroute.core.prediction.adapter_reads import DiskReads, RecentAdapters
 from warmroute.core.prediction.crowding import Crowding
 from warmroute.core.prediction.self_check import SelfCheck
-from warmroute.core.prediction.session_cache import SessionCache
-from warmroute.core.prediction.session_traffic import SessionTraffic
+from warmroute.core.prediction.sessions.cache import SessionCache
+from warmroute.core.prediction.sessions.traffic import SessionTraffic
 from warmroute.core.prediction.timing import SEQUENCE_TOKENS, Slowdown, TimingModel, Work
 from warmroute.core.prediction.traffic import Recent, Traffic
 

@@ -6,8 +6,8 @@ from math import inf
 
 from warmroute.core.api.records import Endpoint, Leg
 from warmroute.core.prediction.load import ServerLoad
-from warmroute.core.prediction.session_cache import Session
-from warmroute.core.prediction.tiers import HIT_TIME_SHARE, MISS_TIME_SHARE
+from warmroute.core.prediction.sessions.cache import Session
+from warmroute.core.prediction.sessions.tiers import HIT_TIME_SHARE, MISS_TIME_SHARE
 
 # Counts and times are rough, so this share of a session's tokens tells nothing.
 NOISE_SHARE = 0.15

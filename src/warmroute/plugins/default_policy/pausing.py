@@ -15,7 +15,7 @@ from warmroute.core.admission.session_room import Room, room_on
 from warmroute.core.api.hold import PAUSED
 from warmroute.core.prediction.estimate import Estimator
 from warmroute.core.prediction.load import ServerLoad
-from warmroute.core.prediction.session_cache import WARM_LOSS_SHARE
+from warmroute.core.prediction.sessions.cache import WARM_LOSS_SHARE
 from warmroute.plugins.default_policy.sessions import Turn
 
 # A session under this share of the usual size, such as a chat or a young sub-agent, never waits.

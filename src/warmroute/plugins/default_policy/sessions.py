@@ -13,8 +13,8 @@ from warmroute.core.api import hashing
 from warmroute.core.api.miss_causes import MissCause
 from warmroute.core.api.request import MOST_TOKENS, History
 from warmroute.core.prediction.load import ServerLoad
-from warmroute.core.prediction.session_cache import Context, Session
-from warmroute.core.prediction.session_traffic import SessionTraffic
+from warmroute.core.prediction.sessions.cache import Context, Session
+from warmroute.core.prediction.sessions.traffic import SessionTraffic
 from warmroute.core.prediction.tier_probe import Probe
 from warmroute.plugins.default_policy.tracker import Tracker
 from warmroute.plugins.prefix.approx import ApproxPrefixCache

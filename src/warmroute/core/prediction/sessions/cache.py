@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from math import inf
 
 from warmroute.core.api.hold import Hold
-from warmroute.core.prediction.pauses import Spell
+from warmroute.core.prediction.sessions.pauses import Spell
 
 # A session still counts as warm if it has lost no more than this share of its own tokens. Searched.
 WARM_LOSS_SHARE = 0.2

@@ -3,8 +3,8 @@
 from collections import deque
 from math import inf, sqrt
 
-from warmroute.core.prediction.pauses import Pauses
-from warmroute.core.prediction.tiers import Tiers
+from warmroute.core.prediction.sessions.pauses import Pauses
+from warmroute.core.prediction.sessions.tiers import Tiers
 from warmroute.core.prediction.timing import Speeds
 from warmroute.core.prediction.traffic import TRAFFIC_MEMORY_REQUESTS, Recent
 
