@@ -225,6 +225,8 @@ async def test_chats_keep_their_rank_and_their_cache(lab, events):
         for turn in range(1, 4):
             usage = (await router.post(ask | {"messages": messages * turn}, CHAT)).json["usage"]
             hits.append(usage["prompt_tokens_details"]["cached_tokens"] / usage["prompt_tokens"])
+            if events != "none":  # A publisher that began before the router connects late.
+                await until(lambda: caches(router).servers.keys() == set(router.endpoints))
         return hits
 
     for _, second, third in await asyncio.gather(*map(chat, range(6))):
@@ -234,7 +236,6 @@ async def test_chats_keep_their_rank_and_their_cache(lab, events):
         server.engine.metrics().cache_tokens
     }
     if events != "none":
-        await until(lambda: caches(router).servers.keys() == set(router.endpoints))
         await router.post({"model": "base", "prompt": "Once more. " * 100, "max_tokens": 1})
         assert not caches(router).counts["unknown_sender"] + caches(router).counts["restart"]
 
