@@ -219,23 +219,31 @@ async def test_chats_keep_their_rank_and_their_cache(lab, events):
     (server,) = await lab.vllm(ranks=3, kv_events=sent_to, speed=50)
     router = await has_endpoints(await lab.router(server, config=text), 3)
 
+    # A publisher drops its events until it has connected, and this one began before the router.
+    for attempt in range(100) if events == "pushed" else ():
+        if sum(bool(known.block_tokens) for known in caches(router).servers.values()) == 3:
+            break
+        asks = ({"model": "base", "prompt": f"{attempt} {n} " * 50} for n in range(6))
+        await asyncio.gather(*(router.post(ask | {"max_tokens": 1}) for ask in asks))
+        await asyncio.sleep(0.02)
+    before = {engine: engine.prompt_tokens for engine in server.engines}
+
     async def chat(number):
         ask, hits = {"model": "base", "max_tokens": 2}, []
         messages = [{"role": "user", "content": f"{number} is my number. " * 200}]
         for turn in range(1, 4):
             usage = (await router.post(ask | {"messages": messages * turn}, CHAT)).json["usage"]
             hits.append(usage["prompt_tokens_details"]["cached_tokens"] / usage["prompt_tokens"])
-            if events != "none":  # A publisher that began before the router connects late.
-                await until(lambda: caches(router).servers.keys() == set(router.endpoints))
         return hits
 
     for _, second, third in await asyncio.gather(*map(chat, range(6))):
         assert second > 0.45 and third > 0.6
-    assert all(engine.prompt_tokens for engine in server.engines)
+    assert all(engine.prompt_tokens > before[engine] for engine in server.engines)
     assert {e.metrics.cache_tokens for e in router.endpoints} == {
         server.engine.metrics().cache_tokens
     }
     if events != "none":
+        await until(lambda: caches(router).servers.keys() == set(router.endpoints))
         await router.post({"model": "base", "prompt": "Once more. " * 100, "max_tokens": 1})
         assert not caches(router).counts["unknown_sender"] + caches(router).counts["restart"]
 
