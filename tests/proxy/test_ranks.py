@@ -3,6 +3,7 @@
 import asyncio
 import json
 import pickle
+from itertools import count
 
 import pytest
 
@@ -219,26 +220,32 @@ async def test_chats_keep_their_rank_and_their_cache(lab, events):
     (server,) = await lab.vllm(ranks=3, kv_events=sent_to, speed=50)
     router = await has_endpoints(await lab.router(server, config=text), 3)
 
-    # A publisher drops its events until it has connected, and this one began before the router.
-    for attempt in range(100) if events == "pushed" else ():
-        if sum(bool(known.block_tokens) for known in caches(router).servers.values()) == 3:
-            break
-        asks = ({"model": "base", "prompt": f"{attempt} {n} " * 50} for n in range(6))
-        await asyncio.gather(*(router.post(ask | {"max_tokens": 1}) for ask in asks))
-        await asyncio.sleep(0.02)
-    before = {engine: engine.prompt_tokens for engine in server.engines}
+    others = count()
 
-    async def chat(number):
-        ask, hits = {"model": "base", "max_tokens": 2}, []
-        messages = [{"role": "user", "content": f"{number} is my number. " * 200}]
-        for turn in range(1, 4):
-            usage = (await router.post(ask | {"messages": messages * turn}, CHAT)).json["usage"]
-            hits.append(usage["prompt_tokens_details"]["cached_tokens"] / usage["prompt_tokens"])
-        return hits
+    async def hear_all_events():
+        """They lag replies. A publisher also drops them until it has connected, and the router
+        asks for those again only when a later one shows the gap."""
+        for _ in range(200):
+            await asyncio.sleep(0.02)
+            held = sum(len(each.cache._users) + len(each.cache._unused) for each in server.engines)
+            if caches(router).index.blocks == held:
+                return
+            asks = [{"model": "base", "prompt": f"{next(others)} other. " * 20} for _ in range(6)]
+            await asyncio.gather(*(router.post(ask | {"max_tokens": 1}) for ask in asks))
+        pytest.fail("the index never caught up with the engines")
 
-    for _, second, third in await asyncio.gather(*map(chat, range(6))):
-        assert second > 0.45 and third > 0.6
-    assert all(engine.prompt_tokens > before[engine] for engine in server.engines)
+    async def cached_share(number, turn):
+        messages = [{"role": "user", "content": f"{number} is my number. " * 200}] * turn
+        ask = {"model": "base", "max_tokens": 2, "messages": messages}
+        usage = (await router.post(ask, CHAT)).json["usage"]
+        return usage["prompt_tokens_details"]["cached_tokens"] / usage["prompt_tokens"]
+
+    for turn, least in enumerate((-1, 0.45, 0.6), 1):
+        assert min(await asyncio.gather(*(cached_share(n, turn) for n in range(6)))) > least
+        if events != "none":
+            await hear_all_events()
+    # Only the chats repeat themselves.
+    assert all(engine.cached_tokens for engine in server.engines)
     assert {e.metrics.cache_tokens for e in router.endpoints} == {
         server.engine.metrics().cache_tokens
     }
