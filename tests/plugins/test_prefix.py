@@ -6,6 +6,7 @@ import struct
 
 import pytest
 
+from warmroute.config.loader import preset_text
 from warmroute.core import Refusal, Request
 from warmroute.core.api.faults import Fault
 from warmroute.testing import Router, endpoint
@@ -159,3 +160,24 @@ def test_a_prompt_is_matched_as_far_as_the_servers_context_goes(context, matched
     cycle = router.send(prompt).legs[0].cycle
     (index,) = (p for p in router.dispatcher.scheduler.plugins if p.type.startswith("approx"))
     assert index.cached_tokens(cycle) == {server: matched}
+
+
+REPEATS = {  # The prompts, their tokens, the engine's block, and the hit when they come again.
+    "less than a block of the index": (["word" * 25], 25, 16, 16),
+    "less than a block of the engine": (["hi"], 1, 16, 0),
+    "the last token is computed": (["word" * 256], 256, 16, 240),
+    "an engine that lists no block": (["word" * 25], 25, 0, 25),
+    "a batch": (["word", "term"], 2, 0, 2),
+}
+
+
+@pytest.mark.parametrize(("prompts", "tokens", "block", "hit"), REPEATS.values(), ids=REPEATS)
+def test_a_repeated_prompt_has_no_more_cached_than_an_engine_can_have(prompts, tokens, block, hit):
+    server = endpoint("a", block_tokens=block)
+    router = Router(preset_text("default"), [server])
+    router.send(parsed("completions", {"prompt": prompts})).finish()
+    (leg,) = router.send(parsed("completions", {"prompt": prompts})).legs
+    (index,) = (p for p in router.dispatcher.scheduler.plugins if p.type.startswith("approx"))
+    assert index.cached_tokens(leg.cycle) == {server: hit}
+    # What the default policy expects the server to compute.
+    assert leg.cycle.data[leg].new == tokens - hit

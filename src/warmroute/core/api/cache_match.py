@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from warmroute.core.api.records import Endpoint
+from warmroute.core.api.request import MOST_TOKENS
 
 # The tier of tokens that no KV event has placed.
 ESTIMATED = "estimated"
@@ -19,6 +20,13 @@ class CacheMatch(NamedTuple):
     deepest: int = 0
     # Matched tokens, each in the best tier that has it. None if the index knows no tiers.
     tiers: Mapping[str, Mapping[Endpoint, int]] | None = None
+    # No hit is longer. An index may count the prompt's last block although it is not full.
+    most_tokens: int = MOST_TOKENS
+
+    def tokens(self, blocks: int) -> int:
+        """The cached tokens of an endpoint that holds so many of the prompt's blocks."""
+        tokens = blocks * self.block_tokens
+        return tokens if tokens < self.most_tokens else self.most_tokens
 
     @property
     def held_blocks(self) -> dict[Endpoint, int]:
@@ -26,6 +34,12 @@ class CacheMatch(NamedTuple):
         if self.tiers is None:
             return self.blocks
         return weighted_blocks(self.tiers, {}, self.block_tokens)
+
+
+def longest_hit(prompt_tokens: int, holder: Endpoint) -> int:
+    """An engine reuses only whole blocks of its own, and always computes the last token."""
+    block = holder.metrics.block_tokens
+    return max(prompt_tokens - 1, 0) // block * block if block else prompt_tokens
 
 
 def weighted_blocks(

@@ -56,7 +56,7 @@ class History(NamedTuple):
     def loss(self, estimate: int, cached: int | None, prompt: int | None) -> tuple[int, int]:
         """The tokens computed again, and of how many. A reply's counts outrank `estimate`."""
         if cached is None:
-            had, lost = self.tokens, estimate
+            had, lost = self.tokens, min(estimate, prompt or estimate)
         else:
             had = self.counted_tokens or self.tokens
             lost = min(had, prompt or had) - cached

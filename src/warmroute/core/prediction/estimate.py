@@ -76,7 +76,7 @@ class Estimator:
 
     def new_tokens(self, blocks: int) -> int:
         """What is left to prefill on a server that has this many of the prompt's blocks."""
-        new = self.prompt - blocks * self.match.block_tokens
+        new = self.prompt - self.match.tokens(blocks)
         return new if new > 0 else 0
 
     def on(self, server: ServerLoad, now: float) -> Estimate:

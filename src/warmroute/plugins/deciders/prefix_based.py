@@ -37,6 +37,6 @@ class PrefixBased(Decider, type="prefix-based-pd-decider"):
         if prompt < self.params.prompt_tokens:
             return False
         match = self._prefix.of(cycle)
-        blocks, size = match.held_blocks, match.block_tokens
-        cached = max((blocks.get(e, 0) for e in decoders), default=0) * size
+        blocks = match.held_blocks
+        cached = match.tokens(max((blocks.get(e, 0) for e in decoders), default=0))
         return 0 < self.params.non_cached_tokens <= prompt - cached

@@ -51,7 +51,7 @@ class Costs:
         self.adapter_homes: list[Endpoint] = []
         speeds, traffic = estimator.group.timing.speeds, estimator.group.traffic
         self._speeds = speeds
-        prompt, (blocks, _, _, deepest, _) = estimator.prompt, estimator.match
+        prompt, blocks, deepest = estimator.prompt, estimator.match.blocks, estimator.match.deepest
         # The first server to have had the longest match.
         self._home = home = max(blocks, key=blocks.__getitem__) if blocks else None
         self.best_blocks = best = blocks[home] if home else 0

@@ -255,7 +255,7 @@ class Sessions(Producer[Turn | None], type="session-producer"):
 
     def _new_session(self, cycle: Cycle, family: int) -> Session:
         request, match = cycle.request, self.tracker.prefix.of(cycle)
-        inherited = max(match.blocks.values(), default=0) * match.block_tokens
+        inherited = match.tokens(max(match.blocks.values(), default=0))
         shared = self._traffic(cycle).shared_part(match.deepest, inherited)
         return Session(request.session or request.id, family, shared, inherited_tokens=inherited)
 

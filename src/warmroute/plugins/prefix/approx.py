@@ -7,7 +7,7 @@ from pydantic import Field, model_validator
 
 from warmroute.core import Cycle, Endpoint, Leg, Outcome, Parameters, PluginMetric, Wiring
 from warmroute.core.api import hashing
-from warmroute.core.api.cache_match import CacheMatch
+from warmroute.core.api.cache_match import CacheMatch, longest_hit
 from warmroute.core.api.request import BYTES_PER_TOKEN
 from warmroute.core.fleet.context_limits import listed_limits
 from warmroute.plugins.prefix.prefix_index import PrefixIndex
@@ -80,8 +80,8 @@ class ApproxPrefixCache(PrefixSource, type="approx-prefix-cache-producer"):
 
     def produce(self, cycle: Cycle) -> CacheMatch:
         chains, size = self.chains(cycle), self.block_tokens
+        tokens = self._tokens.tokens(cycle.request)
         if cycle.request.token_ids:  # Our blocks are bytes of text; readers count real tokens.
-            tokens = self._tokens.tokens(cycle.request)
             size = max(1, round(size * tokens.total / max(tokens.estimated, 1)))
         if len(chains) == 1:
             chain = chains[0]
@@ -89,11 +89,12 @@ class ApproxPrefixCache(PrefixSource, type="approx-prefix-cache-producer"):
             deepest = chain[max(matched.values()) - 1] if matched else 0
             if cycle.request.billing_hash:
                 matched = self._match_billed(cycle, matched)
-            return CacheMatch(matched, len(chain), size, deepest)
+            most = longest_hit(tokens.total, next(iter(matched))) if matched else 0
+            return CacheMatch(matched, len(chain), size, deepest, None, most)
         blocks: Counter[Endpoint] = Counter()
         for chain in chains:
             blocks.update(self.index.match(chain))
-        return CacheMatch(blocks, sum(map(len, chains)), size)
+        return CacheMatch(blocks, sum(map(len, chains)), size, most_tokens=tokens.total)
 
     def on_send(self, leg: Leg) -> None:
         cycle, endpoint = leg.cycle, leg.endpoint
@@ -174,7 +175,7 @@ class ApproxPrefixCache(PrefixSource, type="approx-prefix-cache-producer"):
             if (expected := leg.cycle.request.stored_hit_tokens) is not None:
                 self.compare(endpoint, expected, delivered)
             return
-        blocks, total, size, _, _ = self.of(leg.cycle)
+        blocks, total, size, *_ = self.of(leg.cycle)
         held = blocks.get(endpoint, 0)
         predicted = min(held * size * prompt // sent[1], prompt)
         if not leg.remote:

@@ -81,7 +81,8 @@ class BurstPrefixCache(PrefixSource, type="burst-prefix-cache-producer"):
         if batch.homes is None:
             batch.homes = _assign(batch.chains, cycle.candidates, self.params)
         home = batch.homes.get(request)
-        return CacheMatch({home: blocks} if home else {}, blocks, size)
+        prompt = self._tokens.tokens(request).total
+        return CacheMatch({home: blocks} if home else {}, blocks, size, most_tokens=prompt)
 
     def on_send(self, leg: Leg) -> None:
         if batch := leg.cycle.request.derived.get(self):

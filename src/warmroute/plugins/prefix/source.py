@@ -51,7 +51,7 @@ class PrefixSource(Producer[CacheMatch]):
 
     def cached_tokens(self, cycle: Cycle) -> dict[Endpoint, int]:
         match = self.of(cycle)
-        return {e: blocks * match.block_tokens for e, blocks in match.held_blocks.items()}
+        return {e: match.tokens(blocks) for e, blocks in match.held_blocks.items()}
 
     def metrics(self, endpoints: Sequence[Endpoint]) -> Iterator[PluginMetric]:
         for field, (name, meaning) in _ACCURACY.items():
