@@ -10,6 +10,7 @@ from warmroute.cluster.messages import LedgerEvents, News
 from warmroute.cluster.workers import WorkerLinks
 from warmroute.core.fleet.drains import Drains
 from warmroute.core.lifecycle.dispatcher import Dispatcher
+from warmroute.core.sync.replicas import Replicas
 from warmroute.core.sync.state_sync import BUSY_EVENTS, HEARTBEAT_SECONDS, StateSync
 
 log = logging.getLogger(__name__)
@@ -27,6 +28,9 @@ class Peers:
         self.sharing.share_drains(drains)
         # Each takes a message and returns at once.
         self.links: list[Callable[[bytes], None]] = []
+        self.replicas = Replicas()
+        self.has_store: Callable[[], bool] = lambda: False
+        self._limits = dispatcher.team_limits
         self._loop = asyncio.get_running_loop()
         self._timer: asyncio.Handle | None = None
         self._sent_at, self._pause = 0.0, BATCH_SECONDS
@@ -78,4 +82,6 @@ class Peers:
                 self._send()
             for name in self.sharing.expire(monotonic()):
                 log.info("peer %s is silent, so its load no longer counts", name)
+            now = monotonic()
+            self._limits.keep_to(self.replicas.share(self.has_store(), now), now)
             await asyncio.sleep(HEARTBEAT_SECONDS)

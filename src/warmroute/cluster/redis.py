@@ -4,6 +4,7 @@ import asyncio
 import logging
 from collections import deque
 from collections.abc import Sequence
+from time import monotonic
 from urllib.parse import urlsplit
 
 from redis.asyncio import Redis
@@ -50,6 +51,7 @@ class Store:
         self._has_waiting = asyncio.Event()
         self._task = asyncio.create_task(self._run())
         peers.links.append(self._send)
+        peers.has_store = lambda: self.connected
 
     def stop(self) -> None:
         self._task.cancel()
@@ -90,9 +92,9 @@ class Store:
                     log.info("sharing with replicas through %s", self._where)
                     self.connected, self._peers.sharing.warm_above = True, 0
                 elif message["type"] == "message" and message["data"][:size] != self._group:
-                    self._receive(message["data"][size:])
+                    self._receive(message["data"][:size], message["data"][size:])
 
-    def _receive(self, data: bytes) -> None:
+    def _receive(self, group: bytes, data: bytes) -> None:
         try:
             message = self._cipher.open(data)
         except ValueError as error:
@@ -100,6 +102,7 @@ class Store:
                 self._logged_causes.add(cause)
                 log.warning("ignoring a message in the store that %s; do the keys differ?", cause)
         else:
+            self._peers.replicas.heard(group, monotonic())
             self._peers.receive(message)
 
     async def _publish(self, client: Redis) -> None:

@@ -57,6 +57,8 @@ class _Ratio:
 class _Account:
     def __init__(self, team: Team) -> None:
         self.team = team
+        # The part of its limits that this replica may use.
+        self.share = 1.0
         self.open_here = 0
         self.open_at_peers: dict[str, int] = {}
         self.prompt_ratio, self.output_ratio = _Ratio(), _Ratio()
@@ -67,12 +69,22 @@ class _Account:
         # The first turn that was given to a waiting client, and the end of the last.
         self._promised_at, self._line_ends_at = math.inf, -math.inf
 
+    @property
+    def tokens_per_minute(self) -> float:
+        return self.team.tokens_per_minute * self.share
+
+    @property
+    def max_open_requests(self) -> int:
+        """0 for no limit. A share never locks a team out."""
+        most = self.team.max_open_requests
+        return most if self.share == 1 or not most else max(1, int(round(most * self.share, 6)))
+
     def may_start(self, now: float) -> bool:
         """A correction that came after a client was told when to return does not delay it."""
         return now >= self._clear_at or now >= self._promised_at
 
     def owed(self, now: float) -> float:
-        return max(0.0, self._clear_at - now) * self.team.tokens_per_minute / 60
+        return max(0.0, self._clear_at - now) * self.tokens_per_minute / 60
 
     def weighed(self, prompt_tokens: float, cached_tokens: float) -> float:
         spared = min(cached_tokens, prompt_tokens) * (1 - self.team.cached_token_weight)
@@ -97,15 +109,16 @@ class _Account:
         self._line_ends_at = turn_at + self._seconds(tokens)
         return turn_at
 
-    def change(self, team: Team, now: float) -> None:
+    def change(self, team: Team, share: float, now: float) -> None:
         """A debt is kept, and paid off at the new rate."""
-        owed, before, self.team = self.owed(now), self.team, team
-        if team.tokens_per_minute != before.tokens_per_minute:
+        owed, rate_before = self.owed(now), self.tokens_per_minute
+        self.team, self.share = team, share
+        if self.tokens_per_minute != rate_before:
             self._clear_at = now + self._seconds(owed) if owed else self._clear_at
             self._line_ends_at = -math.inf
 
     def _seconds(self, tokens: float) -> float:
-        rate = self.team.tokens_per_minute
+        rate = self.tokens_per_minute
         return tokens * 60 / rate if rate else 0.0
 
 
@@ -131,6 +144,7 @@ class TeamLimits:
         self.news: dict[str, Use] = {}
         # Only teams that have a limit have an account.
         self._accounts: dict[str, _Account] = {}
+        self._share = 1.0
 
     def use(self, teams: Iterable[Team], now: float) -> None:
         """A team keeps its account for as long as it keeps its name and some limit."""
@@ -138,7 +152,14 @@ class TeamLimits:
         for team in teams:
             if team.tokens_per_minute or team.max_open_requests:
                 account = self._accounts[team.name] = before.get(team.name) or _Account(team)
-                account.change(team, now)
+                account.change(team, self._share, now)
+
+    def keep_to(self, share: float, now: float) -> None:
+        """Leaves the rest of every limit to the replicas whose use cannot be heard."""
+        if share != self._share:
+            self._share = share
+            for account in self._accounts.values():
+                account.change(account.team, share, now)
 
     def admit(
         self, name: str, prompt_tokens: float, max_output_tokens: int | None, now: float
@@ -157,7 +178,7 @@ class TeamLimits:
             turn_at = account.give_turn(prompt + output, now)
             self._news_of(account).turned_away += prompt + output
             raise _over_rate(account.team, math.ceil(turn_at - now))
-        most = account.team.max_open_requests
+        most = account.max_open_requests
         if most and account.open_here + sum(account.open_at_peers.values()) >= most:
             message = f'The team "{name}" is at its limit of {most:,} open requests.'
             raise Refusal(429, "too_many_open_requests", message)
