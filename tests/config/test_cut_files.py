@@ -8,7 +8,7 @@ import pytest
 from tests.harness import until
 from warmroute.backends import watched_file
 from warmroute.backends.watched_file import WatchedFiles
-from warmroute.config import ConfigError, cuts
+from warmroute.config import ConfigError, cuts, key_edits
 from warmroute.config.loader import preset_text
 from warmroute.config.settings import Settings
 from warmroute.front import keys as keys_module
@@ -198,3 +198,25 @@ async def test_a_cut_endpoints_file_keeps_its_servers_and_shows_in_the_metrics(l
     assert {each.url for each in router.endpoints} == {server.url for server in servers}
     page = (await router.get("/metrics", admin=True)).body
     assert b'warmroute_file_refused{file="endpoints"} 1' in page
+
+
+def test_a_router_does_not_start_on_any_cut_of_a_teams_file():
+    text = TEAMS.replace("version: 1", "version: 2") + "..."
+    assert key_edits.read_teams(text, "teams.yaml").listed[-1].max_open_requests == 32
+    for size in range(len(text)):
+        with pytest.raises(ConfigError):
+            key_edits.read_teams(text[:size], "teams.yaml")
+
+
+def test_a_key_file_that_is_cut_at_a_line_s_end_only_has_fewer_keys():
+    lines, whole = KEYS.splitlines(True), key_edits.read_keys(KEYS, "keys")
+    for count in range(len(lines)):
+        assert key_edits.read_keys("".join(lines[:count]), "keys") < whole
+
+
+@pytest.mark.parametrize("end", ["", "...\n"])
+async def test_a_teams_file_of_version_1_opens_with_a_warning_if_a_cut_would_not_show(
+    file, caplog, end
+):
+    file.start("teams_file", TEAMS + end)
+    assert file.admitted() == EVERYONE and ("version: 2" in caplog.text) == (not end)

@@ -31,25 +31,33 @@ def judge(old: str, new: str) -> Change:
     before, after = _lines(old), _lines(new)
     kept_before, kept_after = _through_last_shared(before, after)
     reached = "\n".join(before[:kept_before])
-    # In JSON and YAML's flow style, the last brace marks the end.
-    in_braces = new.lstrip().startswith("{")
-    if after[-1:] == [END_MARK] or (in_braces and new.count("{") == new.count("}")):
+    if marks_its_end(new):
         return Change(Ending.WHOLE, old)
     if new and old.startswith(new) and is_open(new) and _first_line(old[len(new) :]).strip():
         return Change(Ending.CUT, reached)
     if before[-1:] == [END_MARK]:
         return Change(Ending.UNMARKED, reached)
     is_closed = after[-1:] == before[-1:] or new.endswith(("]", "}"))
-    if in_braces or (is_open(new) and not is_closed):
+    if _is_in_braces(new) or (is_open(new) and not is_closed):
         return Change(Ending.OPEN_LINE, reached)
     if len(after) - kept_after < len(before) - kept_before:
         return Change(Ending.SHORTER, reached)
     return Change(Ending.WHOLE, old)
 
 
+def marks_its_end(text: str) -> bool:
+    """In JSON and YAML's flow style, the last brace does that."""
+    is_balanced = _is_in_braces(text) and text.count("{") == text.count("}")
+    return is_balanced or _lines(text)[-1:] == [END_MARK]
+
+
 def is_open(text: str) -> bool:
     """Whether its last line lacks a line break."""
     return bool(text) and not text.endswith(("\n", "\r"))
+
+
+def _is_in_braces(text: str) -> bool:
+    return text.lstrip().startswith("{")
 
 
 def _first_line(text: str) -> str:

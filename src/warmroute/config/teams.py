@@ -10,6 +10,7 @@ from typing import Any, Literal
 
 from pydantic import Field, field_validator
 
+from warmroute.config import cuts
 from warmroute.config.document import ConfigError, Document, Place, Problem, printable
 from warmroute.config.validate import fields, validate
 from warmroute.core import Parameters
@@ -44,6 +45,8 @@ class Teams:
     listed: Sequence[Team] = ()
     # By the SHA-256 digest of a key.
     by_key: Mapping[bytes, Team] = field(default_factory=dict, repr=False)
+    # False if its file would look the same had it lost its last lines.
+    is_surely_whole: bool = True
 
 
 class _Entry(Parameters):
@@ -91,7 +94,8 @@ class _Entry(Parameters):
 
 
 class _File(Parameters):
-    version: Literal[1]
+    # They differ only in that version 2 must mark its end.
+    version: Literal[1, 2]
     teams: list[Any] = Field(max_length=MAX_TEAMS)
 
 
@@ -108,7 +112,7 @@ def is_teams_file(text: str) -> bool:
 def from_text(text: str, name: str) -> Teams:
     """Raises ConfigError. One bad entry spoils the file, as skipping it would lock a team out."""
     try:
-        return _read(Document(text, name))
+        return _read(Document(text, name), cuts.marks_its_end(text))
     except ConfigError as error:
         raise ConfigError(map(_without_secrets, error.problems)) from None
 
@@ -145,11 +149,14 @@ def describe(teams: Teams) -> str:
     return "\n".join(lines) or "No teams."
 
 
-def _read(document: Document) -> Teams:
+def _read(document: Document, marks_its_end: bool) -> Teams:
     if document.data is None:  # Also what a reader sees while an editor is saving.
         document.error((), "is empty", 'For no teams, write "version: 1" and "teams: []".')
         document.raise_errors()
     file = validate(_File, document.data, document, ())
+    if file and file.version > 1 and not marks_its_end:
+        message = "may be cut short, as it lacks the mark of its end"
+        document.error((), message, f'If it is whole, end it with a line "{cuts.END_MARK}".')
     teams: dict[str, Team] = {}
     by_key: dict[bytes, Team] = {}
     for index, raw in enumerate(file.teams if file else ()):
@@ -167,7 +174,7 @@ def _read(document: Document) -> Teams:
                 message = f"is also a key of the team {first.name}"
                 document.error(where, message, "A key can belong to only one team.")
     document.raise_errors()
-    return Teams(list(teams.values()), by_key)
+    return Teams(list(teams.values()), by_key, marks_its_end)
 
 
 def _with_empty_lists(raw: object) -> object:

@@ -54,6 +54,12 @@ class Keys:
         if path := settings.teams_file:
             listed = WatchedFile(files, path, key_edits.read_teams)
             self._use_teams(listed.read())
+            if not self._teams.is_surely_whole:
+                log.warning(
+                    "if %s has lost its last lines, a team may have lost its limits; so that this "
+                    'shows, write "version: 2" and end the file with a line "..."',
+                    path,
+                )
             guard = Guard(self._revoke_of_teams, self._check_last_team)
             watch = listed.watch(WATCH_SECONDS, "teams", self._use_teams, guard)
             self._tasks.append(asyncio.create_task(watch))
