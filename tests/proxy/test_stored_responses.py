@@ -1,6 +1,7 @@
 """A stored response or video lives in one server's memory. Its id says where, and whose it is."""
 
 import json
+from hashlib import sha256
 
 import pytest
 import yaml
@@ -11,6 +12,7 @@ from tests.storing_engine import RESPONSES, VIDEOS, lookups, storing
 from warmroute.core.admission.objectives import Objectives, Split
 from warmroute.extproc import messages
 from warmroute.observe.requests.request_log import RequestLog
+from warmroute.wire import stored_ids
 
 ASK = {"model": "m", "input": "Hi"}
 SHARING = {"shareCache": True}
@@ -228,10 +230,10 @@ async def test_a_team_cannot_reach_what_was_stored_for_no_team(lab, teams, name)
 
 async def test_a_video_stays_its_team_s_across_a_restart_and_an_added_key(lab, start, teams):
     (server,) = await storing(lab)
-    before = await lab.router(server, teams_file=teams(a={}, b={}))
+    before = await lab.router(server, teams_file=teams(a={}, b={}), backend_key="k")
     name = (await before.post(ASK, VIDEOS, key("a"))).json["id"]
     kept = next(path for path in server.pages if path.startswith(VIDEOS)).removesuffix("/content")
-    router = await start(server, teams_file=teams(a={"keys": ["new", "a"]}, b={}))
+    router = await start(server, teams_file=teams(a={"keys": ["new", "a"]}, b={}), backend_key="k")
     for path in (f"{VIDEOS}/{name}", f"{VIDEOS}/{name}/content", kept):
         assert (await call(router, path, key("b"))).status == 404
     assert (await call(router, f"{VIDEOS}/{name}", key("b"), "DELETE")).status == 404
@@ -302,3 +304,16 @@ async def test_a_client_that_resends_its_history_is_one_session_too(lab, monkeyp
         history.append({"role": "assistant", "content": "ok"})
     (name,) = {request.session for request in requests}
     assert name.startswith("chain-")
+
+
+@pytest.mark.parametrize(("backend_key", "status"), [("k", 404), ("", 403)])
+async def test_the_engine_s_id_of_a_video_is_of_no_use_to_another_team(
+    lab, teams, backend_key, status
+):
+    (server,) = await storing(lab)
+    await (await lab.router(server)).post(ASK, VIDEOS)
+    engine_id = next(path for path in server.pages if path.startswith(VIDEOS)).split("/")[3]
+    router = await lab.router(server, teams_file=teams(a={}, b={}), backend_key=backend_key)
+    wrapped = stored_ids.for_video(stored_ids.StoredId(engine_id), sha256(b"b").digest())
+    assert (await call(router, f"{VIDEOS}/{wrapped}", key("b"))).status == status
+    assert (await router.post(ASK, VIDEOS, key("a"))).status == (200 if backend_key else 403)

@@ -9,7 +9,7 @@ from types import MappingProxyType
 from typing import NamedTuple
 
 from warmroute.backends.stored_search import StoredSearch
-from warmroute.core import Request
+from warmroute.core import Refusal, Request
 from warmroute.core.api.records import Server
 from warmroute.core.api.team import Team
 from warmroute.core.scheduling import candidates
@@ -80,7 +80,13 @@ class StoredObjects:
             request.stored_on = candidates.tag(endpoint.server.id)
 
     def _secret(self, key_digest: bytes) -> bytes:
-        """No team knows the backend key. With one, even the engine's id is of no use to them."""
+        """No team knows the backend key, so even the engine's id is of no use to another team."""
+        if key_digest and not self._backend_key:
+            message = (
+                "Without a secret of its own, the router cannot keep teams' videos apart. "
+                "Give it a backend key: any long random text, if the servers need none."
+            )
+            raise Refusal(403, "video_not_private", message)
         return key_digest + self._backend_key if key_digest else b""
 
 

@@ -88,7 +88,7 @@ def read_video(name: str, secrets: Iterable[bytes]) -> StoredId | None:
             engine_id, _, place = plain.decode(errors="replace").partition(" ")
             server, _, model = place.partition(" ")
             video = StoredId(engine_id, server, model)
-            # A team knows its own key, so it can make up what is inside.
+            # Without teams there is no secret, so a client can make up what is inside.
             return video if is_safe(video.engine_id) else None
     return None
 
