@@ -47,7 +47,7 @@ def conversation():
     peer.dispatcher.team_limits.admit("search", 500, 100, 0.0)
     peer.drains.order("default/c", False, 1.0)
     peer.dispatcher.demand.tick(1.0, 1, {}, {"base": 1})
-    peer.fleet.health.on_blame(peer.fleet.endpoints["default/c"], Fault.BROKEN, False)
+    peer.fleet.health.on_blame(peer.fleet.endpoints["default/c"], Fault.BROKEN, False, ("team", ""))
     yield peer.sharing.take()
     for call in calls:
         call.first_token()

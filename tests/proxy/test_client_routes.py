@@ -185,7 +185,7 @@ async def test_a_route_that_only_some_servers_have_is_found_and_nobody_is_blamed
     servers[0].script = answers(reply())
     for _ in range(10):
         assert (await router.post({"model": "m"}, "/v1/rerank")).status == 200
-    assert not any(failed for e in router.endpoints for _, failed in e.health.outcomes)
+    assert not any(failed for e in router.endpoints for _, failed, _ in e.health.outcomes)
     await router.settled()
 
 

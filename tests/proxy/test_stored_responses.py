@@ -99,7 +99,7 @@ async def test_an_id_that_nobody_has_gives_404_and_blames_nobody(lab, start):
             await router.post(ASK | {"previous_response_id": "resp_x"}, RESPONSES)
         ).status == 404
         assert (await router.get(f"{RESPONSES}/resp_x")).status == 404
-    assert not any(failed for e in router.endpoints for _, failed in e.health.outcomes)
+    assert not any(failed for e in router.endpoints for _, failed, _ in e.health.outcomes)
     await router.settled()
 
 

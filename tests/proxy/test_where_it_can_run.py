@@ -64,7 +64,7 @@ async def test_an_underestimate_is_retried_on_a_longer_context_without_blame(lab
         assert (await router.post({"model": "m", "prompt": "Hi"})).body == b"{}"
         assert len(servers[0].requests + servers[1].requests) <= before + 1
     assert servers[0].requests
-    assert not any(failed for e in router.endpoints for _, failed in e.health.outcomes)
+    assert not any(failed for e in router.endpoints for _, failed, _ in e.health.outcomes)
     await router.settled()
 
 

@@ -11,6 +11,7 @@ from warmroute.core import Usage
 from warmroute.core.admission import admission
 from warmroute.core.admission.throttle import LEAST_SHARE, PROTECT_SECONDS
 from warmroute.core.api.faults import Fault
+from warmroute.core.api.health_state import ANYONE, Streak
 from warmroute.core.fleet.retry_budget import BUDGET_BURST
 from warmroute.testing import Router, endpoint, request
 
@@ -156,8 +157,8 @@ def test_one_model_cannot_use_up_the_retries_of_another():
     servers = [endpoint(f"{model}{n}", models=[model]) for model in "ab" for n in (1, 2)]
     router = Router(config("random-picker"), servers)
     for server in servers:
-        server.health.misses_in_a_row, server.health.missed_at = 1, 0.0
-    calls = send(router, "a", int(BUDGET_BURST) + 5) + send(router, "b")
+        server.health.streaks[ANYONE] = Streak(misses=1)
+    calls = send(router, "a", BUDGET_BURST + 5) + send(router, "b")
     retried = [call.flight.retry(Fault.BUSY, 0.0) for call in calls]
     assert retried[-2:] == [False, True]
 

@@ -10,6 +10,12 @@ from warmroute.core.api.faults import Fault
 # Enough to tell a failure rate of one in ten from none.
 OUTCOMES_KEPT = 64
 
+# Whose requests they are: a team and an adapter. "" is none, and None is any.
+Party = tuple[str | None, str | None]
+ANYONE: Party = None, None
+# When a request ended, whether the server failed it, and whose it was.
+Ending = tuple[float, bool, Party]
+
 
 class State(StrEnum):
     UNCHECKED = "unchecked"
@@ -23,6 +29,16 @@ class State(StrEnum):
     ASLEEP = "asleep"
     DRAINING = "draining"
     REMOVED = "removed"
+
+
+@dataclass(slots=True)
+class Streak:
+    """One party's misses on a server, since that last answered anyone."""
+
+    misses: int = 0
+    missed_at: float = 0.0
+    # The party's requests that will pass the server by.
+    turns_to_skip: int = 0
 
 
 @dataclass(slots=True, eq=False)
@@ -40,8 +56,7 @@ class HealthState:
     ejected_because: str = ""
     trials_left: int = 0
 
-    # When each recent request ended, and whether the server failed it.
-    outcomes: deque[tuple[float, bool]] = field(default_factory=lambda: deque(maxlen=OUTCOMES_KEPT))
+    outcomes: deque[Ending] = field(default_factory=lambda: deque(maxlen=OUTCOMES_KEPT))
     answers: int = 0
     # Requests that it was blamed for. Like `answers`, it counts those of other routers too.
     failures: int = 0
@@ -51,9 +66,9 @@ class HealthState:
     # Replies since its last answer that were none, whoever was at fault, and when they began.
     misses_in_a_row: int = 0
     missing_since: float = 0.0
-    missed_at: float = -math.inf
-    # Requests that will pass it by, because it has just failed one.
-    turns_to_skip: int = 0
+    # The same by party, and whose the latest was.
+    streaks: dict[Party, Streak] = field(default_factory=dict)
+    last_missed: Party = ANYONE
     # Until then it is new, and takes little more than its share.
     new_until: float = -math.inf
 

@@ -17,6 +17,8 @@ MOST_TOKENS = 1 << 40
 DEFAULT_MAX_PAUSE_SECONDS = 240.0
 # As for a tenant that a client names. Session ids are far shorter.
 MAX_SESSION_CHARS = 256
+# What is kept of a model's or adapter's name, which a client can make as long as a body.
+MAX_NAME_CHARS = 200
 # In `Request.session`, between a session's name and that of one of its sub-agents.
 SUB_AGENT_MARK = " > "
 # Engines cache whole blocks, and chat templates change a prompt's end. So a turn has not lost its

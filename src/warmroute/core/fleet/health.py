@@ -3,10 +3,11 @@
 It hears from health checks, from scrapes, and above all from how requests end, here and in other
 workers and replicas. It answers in three steps of growing weight:
 
-1. A server that has just failed a request is passed by for a few turns. So it never draws
-   traffic by looking idle, whatever the policy.
+1. A server that has just failed a request is passed by for a few turns (`misses.py`). So it
+   never draws traffic by looking idle, whatever the policy.
 2. A server that fails more than its peers (`outliers.py`), or has hung (`silence.py`), is ejected
-   for a while. One guard stands before every ejection.
+   for a while. One guard stands before every ejection. Failures that follow a team or an adapter
+   (`parties.py`) eject nobody.
 3. It returns through a few trial requests, one at a time.
 """
 
@@ -15,9 +16,9 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 
 from warmroute.core.api.faults import Fault
-from warmroute.core.api.health_state import State
+from warmroute.core.api.health_state import ANYONE, Party, State
 from warmroute.core.api.records import NOT_CHECKED, Endpoint, Leg, Metrics
-from warmroute.core.fleet import outliers, stalls
+from warmroute.core.fleet import misses, outliers, parties, stalls
 from warmroute.core.fleet.pools import is_covered, peers_of
 
 log = logging.getLogger(__name__)
@@ -33,8 +34,6 @@ TRIALS = 3
 TRIAL_EVENTS = 8
 # A server that fails half of its requests passes three trials by luck, but not twenty.
 PROBATION_ANSWERS = 20
-# A turn is one request for each of its peers. Eight leave it under 5% of a fleet of four.
-MAX_TURNS_SKIPPED = 8
 # A server that showed work this recently may well be full when it says so.
 WORKING_SECONDS = 2.0
 # Client errors in a row, with no answer between, after which the server itself is doubted.
@@ -56,7 +55,7 @@ class Health:
         # Servers that `narrow` may pass by. While it is empty, `narrow` need not be called.
         self.wary_of: dict[Endpoint, None] = {}
         # Tells other workers and replicas of each `blame`.
-        self.on_blame: Callable[[Endpoint, Fault, bool], None] | None = None
+        self.on_blame: Callable[[Endpoint, Fault, bool, Party], None] | None = None
         # Requests on a server that is down are given up on after this much silence.
         self.down_silence_seconds = 3.0
         # The latest time that it has been told, for callers that have none.
@@ -111,12 +110,13 @@ class Health:
 
     # What requests report
 
-    def answered(self, endpoint: Endpoint, now: float) -> None:
+    def answered(self, endpoint: Endpoint, now: float, party: Party = ANYONE) -> None:
         health_state = endpoint.health
-        health_state.outcomes.append((now, False))
+        health_state.outcomes.append((now, False, party))
         health_state.answers += 1
         health_state.answered_at = health_state.heard_at = now
-        health_state.misses_in_a_row = health_state.turns_to_skip = endpoint.failures_in_a_row = 0
+        health_state.misses_in_a_row = endpoint.failures_in_a_row = 0
+        health_state.streaks.clear()
         if health_state.answers > health_state.probation_until:
             endpoint.ejections_in_a_row = 0
         if health_state.trials_left:
@@ -133,9 +133,9 @@ class Health:
         )
         return any(peer.health.answered_at >= since for peer in self._peers(endpoint))
 
-    def rejected(self, endpoint: Endpoint, now: float) -> None:
+    def rejected(self, endpoint: Endpoint, party: Party, now: float) -> None:
         """A status that blames the client. It counts for nothing, unless no answer follows."""
-        self._missed(endpoint, now, after=REJECTIONS_TO_DOUBT - 1)
+        self._missed(endpoint, party, now, after=REJECTIONS_TO_DOUBT - 1)
 
     def faulted(self, leg: Leg, fault: Fault, now: float) -> bool:
         """Takes the first step at once. True if `blame` may follow, False if it is excused."""
@@ -143,19 +143,25 @@ class Health:
         endpoint.health.faults[fault] += 1
         if fault is Fault.LOCAL:
             return False
-        self._missed(endpoint, now)
+        self._missed(endpoint, parties.party_of(leg.cycle.request) if fault.sent else ANYONE, now)
         return not (fault.may_be_load and self._is_working(leg, now))
 
-    def blame(self, endpoint: Endpoint, fault: Fault, certain: bool, now: float) -> None:
+    def blame(
+        self, endpoint: Endpoint, fault: Fault, certain: bool, now: float, party: Party = ANYONE
+    ) -> None:
         """`certain` means that the request cannot be the cause: another server answered it."""
         if self.on_blame:
-            self.on_blame(endpoint, fault, certain)
-        self.weigh(endpoint, fault, certain, now)
+            self.on_blame(endpoint, fault, certain, party)
+        self.weigh(endpoint, fault, certain, now, party)
 
-    def weigh(self, endpoint: Endpoint, fault: Fault, certain: bool, now: float) -> None:
+    def weigh(
+        self, endpoint: Endpoint, fault: Fault, certain: bool, now: float, party: Party = ANYONE
+    ) -> None:
         """A `blame`, our own or a peer's."""
-        health_state = endpoint.health
-        health_state.outcomes.append((now, True))
+        health_state, peers = endpoint.health, self._peers(endpoint)
+        parties.note_failure(endpoint, party, now)
+        if outliers.is_excused(endpoint, peers, party, certain):
+            return
         health_state.failures += 1
         endpoint.failures_in_a_row += certain
         if not endpoint.healthy:
@@ -167,7 +173,7 @@ class Health:
         elif endpoint.failures_in_a_row >= outliers.FAILURES_TO_EJECT:
             evidence = f"{endpoint.failures_in_a_row} requests in a row failed"
         else:
-            evidence = outliers.stands_out(endpoint, self._peers(endpoint))
+            evidence = outliers.stands_out(endpoint, peers, certain)
         if evidence:
             self._eject(endpoint, fault, f"{evidence}; the last time, it {fault.value}", now)
 
@@ -185,15 +191,16 @@ class Health:
 
     # What routing asks
 
-    def narrow(self, candidates: Sequence[Endpoint], now: float) -> Sequence[Endpoint]:
+    def narrow(
+        self, candidates: Sequence[Endpoint], party: Party, now: float
+    ) -> Sequence[Endpoint]:
         """Without those that should not get the next request, as long as others can take it."""
         kept = candidates
         for endpoint in list(self.wary_of):
             health_state = endpoint.health
-            reasons = health_state.turns_to_skip or health_state.trials_left or health_state.quiet
-            if not (reasons or now < health_state.new_until):
+            if not (self._is_doubted(endpoint, now) or misses.is_passed_by(health_state)):
                 del self.wary_of[endpoint]
-            elif endpoint in candidates and self._passes_by(endpoint, candidates, now):
+            elif endpoint in candidates and self._passes_by(endpoint, candidates, party, now):
                 others = [other for other in kept if other is not endpoint]
                 kept = others if is_covered(endpoint, others) else kept
         return kept
@@ -256,21 +263,28 @@ class Health:
 
     # Passing a server by
 
-    def _missed(self, endpoint: Endpoint, now: float, after: int = 0) -> None:
+    def _missed(self, endpoint: Endpoint, party: Party, now: float, after: int = 0) -> None:
         health_state = endpoint.health
         if not health_state.misses_in_a_row:
             health_state.missing_since = now
-        health_state.misses_in_a_row, health_state.missed_at = health_state.misses_in_a_row + 1, now
-        if (misses := health_state.misses_in_a_row - after) > 0 and not health_state.removed:
-            turns = min(2 ** min(misses - 1, MAX_TURNS_SKIPPED), MAX_TURNS_SKIPPED)
-            health_state.turns_to_skip = turns * len(self._peers(endpoint))
+        health_state.misses_in_a_row += 1
+        misses.note(health_state, party, len(self._peers(endpoint)), now, after)
+        if not health_state.removed:
             self.wary_of[endpoint] = None
 
-    def _passes_by(self, endpoint: Endpoint, candidates: Sequence[Endpoint], now: float) -> bool:
+    def _is_doubted(self, endpoint: Endpoint, now: float) -> bool:
+        """Whether every request has a reason to be wary of it."""
         health_state = endpoint.health
-        if health_state.turns_to_skip:
-            health_state.turns_to_skip -= 1
+        return bool(health_state.trials_left) or health_state.quiet or now < health_state.new_until
+
+    def _passes_by(
+        self, endpoint: Endpoint, candidates: Sequence[Endpoint], party: Party, now: float
+    ) -> bool:
+        health_state = endpoint.health
+        if misses.skips_turn(health_state, party):
             return True
+        if not self._is_doubted(endpoint, now):
+            return False
         if health_state.quiet:
             return True
         if health_state.trials_left:
@@ -298,7 +312,9 @@ class Health:
         ban = FIRST_BAN_SECONDS * BAN_GROWTH ** min(endpoint.ejections_in_a_row, 10)
         endpoint.banned_until = now + min(ban, LONGEST_BAN_SECONDS)
         endpoint.ejections_in_a_row += 1
-        endpoint.failures_in_a_row = health_state.turns_to_skip = 0
+        endpoint.failures_in_a_row = 0
+        for streak in health_state.streaks.values():
+            streak.turns_to_skip = 0
         health_state.ejected_because, health_state.trials_left = evidence, TRIALS
         health_state.probation_until = health_state.answers + PROBATION_ANSWERS
         self._settle(endpoint, fault.label)

@@ -6,12 +6,13 @@ from xxhash import xxh3_64
 
 from warmroute.core.api.records import Endpoint
 from warmroute.core.api.request import Media, Refusal, Request
+from warmroute.core.api.shares import Shares
+from warmroute.core.fleet.misses import is_failing
+from warmroute.core.fleet.parties import party_of
 
-# Retries on servers that are themselves failing: a burst of this many, and then this many for
-# each new request. Finagle and Envoy allow a fifth too.
-BUDGET_BURST, BUDGET_PER_REQUEST = 20.0, 0.2
-# A server that has been left alone since its last failure may well have recovered.
-FAILING_SECONDS = 2.0
+# Retries on servers that are themselves failing: a burst of this many, and then one for this many
+# new requests. Finagle and Envoy allow a fifth too.
+BUDGET_BURST, REQUESTS_PER_RETRY = 20, 5
 # One crash under a request is chance. A second is not.
 CRASHES_TO_STOP = 2
 # Longer than clients' own retries and an engine's restart together.
@@ -20,23 +21,29 @@ MAX_QUARANTINED = 256
 
 
 class RetryBudget:
+    """Teams share it. Without teams, adapters do."""
+
     def __init__(self) -> None:
-        self._left = BUDGET_BURST
+        # The new requests that each has yet to send, to pay for its retries.
+        self._debts = Shares(BUDGET_BURST * REQUESTS_PER_RETRY)
 
-    def earn(self) -> None:
-        if self._left < BUDGET_BURST:
-            self._left += BUDGET_PER_REQUEST
+    def earn(self, request: Request | None = None) -> None:
+        """A request pays its own team's debt first."""
+        if (debts := self._debts).used:
+            payer = _payer(request) if request else ""
+            debts.add(payer if payer in debts.held else debts.who_gives_way(payer), -1)
 
-    def allow(self, others: Sequence[Endpoint], now: float) -> Sequence[Endpoint]:
+    def allow(self, request: Request, others: Sequence[Endpoint], now: float) -> Sequence[Endpoint]:
         """Those of `others` that a retry may go to.
 
-        A server whose last reply was an answer costs nothing, so all the requests of a dead server
-        can move at once. In an overload there is no such server for long.
+        A server that has not just failed such requests costs nothing, so all the requests of a dead
+        server can move at once. In an overload there is no such server for long.
         """
-        if sound := [each for each in others if not _is_failing(each, now)]:
+        party, payer = party_of(request), _payer(request)
+        if sound := [each for each in others if not is_failing(each.health, party, now)]:
             return sound
-        if others and self._left >= 1:
-            self._left -= 1
+        if others and self._debts.has_room(payer, REQUESTS_PER_RETRY):
+            self._debts.add(payer, REQUESTS_PER_RETRY)
             return others
         return ()
 
@@ -63,9 +70,9 @@ class Quarantine:
             raise Refusal(422, "crashes_servers", message)
 
 
-def _is_failing(endpoint: Endpoint, now: float) -> bool:
-    health_state = endpoint.health
-    return health_state.misses_in_a_row > 0 and now - health_state.missed_at < FAILING_SECONDS
+def _payer(request: Request) -> str:
+    team, adapter = party_of(request)
+    return team or adapter or ""
 
 
 def prompt_digest(request: Request) -> int:

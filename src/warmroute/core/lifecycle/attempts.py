@@ -11,6 +11,7 @@ from warmroute.core.api.faults import Fault
 from warmroute.core.api.records import Endpoint, Leg, Outcome, Server
 from warmroute.core.api.request import Refusal, Request
 from warmroute.core.fleet import stalls
+from warmroute.core.fleet.parties import party_of
 from warmroute.core.fleet.pools import is_covered, stages
 from warmroute.core.fleet.retry_budget import CRASHES_TO_STOP
 from warmroute.core.lifecycle.dispatcher import Dispatcher
@@ -96,7 +97,7 @@ class Attempts:
         if fault.sent:  # A request that never arrived has added no load.
             decoders = [endpoint for endpoint in others if "decode" in stages(endpoint)]
             budget = self._dispatcher.fleet.pools.of(self._request).retry_budget
-            allowed = budget.allow(decoders or others, now)
+            allowed = budget.allow(self._request, decoders or others, now)
             others = [e for e in others if allowed and (e in allowed or "decode" not in stages(e))]
         if others:
             self.tried += (leg.endpoint,)
@@ -135,7 +136,7 @@ class Attempts:
             return Fault.REJECTED
         if asked_twice:
             self.unsettled = ()
-        fleet.health.rejected(endpoint, now)
+        fleet.health.rejected(endpoint, party_of(request), now)
         return None
 
     def lost_its_adapter(self, leg: Leg, now: float) -> bool:
@@ -190,7 +191,7 @@ class Attempts:
         self._seen += (leg,)
         if leg is self._excused:
             return
-        was_sound = not any(failed for _, failed in endpoint.health.outcomes)
+        was_sound = not any(failed for _, failed, _ in endpoint.health.outcomes)
         was_sound = was_sound and not endpoint.health.misses_in_a_row
         if fault is Fault.BROKEN and leg.first_token_at is None and was_sound:
             self._crashes += ((endpoint, endpoint.resets),)
@@ -205,7 +206,7 @@ class Attempts:
         health = self._dispatcher.fleet.health
         if self._request.runs_model:
             stalls.learn_wait(leg, now)
-            health.answered(leg.endpoint, now)
+            health.answered(leg.endpoint, now, party_of(self._request))
         if self.unsettled and leg.stage == "decode":
             self.clear_request(now)
 
@@ -213,9 +214,9 @@ class Attempts:
         """A server has begun to answer it, so the earlier failures were not the request's."""
         unsettled, self.unsettled = self.unsettled, ()
         for endpoint, fault in unsettled:
-            self._dispatcher.fleet.health.blame(endpoint, fault, True, now)
+            self._dispatcher.fleet.health.blame(endpoint, fault, True, now, party_of(self._request))
 
     def ended_unanswered(self, now: float) -> None:
         unsettled, self.unsettled = self.unsettled, ()
         if len(unsettled) == 1:
-            self._dispatcher.fleet.health.blame(*unsettled[0], False, now)
+            self._dispatcher.fleet.health.blame(*unsettled[0], False, now, party_of(self._request))

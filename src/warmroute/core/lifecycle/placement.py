@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from warmroute.core.api.records import Cycle, Endpoint, Leg
 from warmroute.core.api.request import Refusal, Request
 from warmroute.core.fleet.failed_turns import elsewhere
+from warmroute.core.fleet.parties import party_of
 from warmroute.core.lifecycle.dispatcher import Dispatcher
 
 
@@ -21,7 +22,7 @@ def choose(
     """The decision, and the server that it picked to answer or why there is none."""
     health, scheduler = dispatcher.fleet.health, dispatcher.scheduler
     offered = elsewhere(request.failed_on, candidates) if request.failed_on else candidates
-    offered = health.narrow(offered, now) if health.wary_of else offered
+    offered = health.narrow(offered, party_of(request), now) if health.wary_of else offered
     if request.catalog_name and (adapters := dispatcher.adapters):
         offered = adapters.offer(request, offered, may_load_elsewhere, scheduler.has_dropped)
     while True:

@@ -5,6 +5,7 @@ from typing import Annotated, Any
 import msgspec
 
 from warmroute.core.admission.team_limits import Use
+from warmroute.core.api.health_state import Party
 from warmroute.core.api.records import Outcome, Usage
 from warmroute.core.autoscaling.demand import Report
 from warmroute.core.fleet.drains import Order
@@ -36,6 +37,7 @@ class Sent(_Event, tag=0):
     # It is plain and was answered within this batch, so `Plugin.skim` will do. Its other events
     # follow all the same, for peers that cannot skim.
     brief: bool = False
+    team: str = ""
 
 
 class FirstToken(_Event, tag=1):
@@ -80,3 +82,5 @@ class Message(msgspec.Struct, array_like=True):
     demand: Report | None = None
     # By name, the teams with limits whose use has changed.
     teams: dict[str, Use] = {}
+    # For each of `blames`, whose request it was.
+    blamed_for: list[Party] = []

@@ -8,18 +8,20 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from itertools import count
+from itertools import chain, count, repeat
 from typing import Any
 
 import msgspec
 
 from warmroute.core.api.faults import Fault
+from warmroute.core.api.health_state import ANYONE, Party
 from warmroute.core.api.parameters import Parameters
 from warmroute.core.api.plugin import Plugin
 from warmroute.core.api.records import Cycle, Endpoint, Leg, Outcome
 from warmroute.core.api.request import Request
 from warmroute.core.fleet.drains import Drains, Order
 from warmroute.core.fleet.ledger import Ledger
+from warmroute.core.fleet.parties import party_of
 from warmroute.core.lifecycle.dispatcher import Dispatcher
 from warmroute.core.sync.messages import (
     VERSION,
@@ -71,6 +73,7 @@ class StateSync(Plugin):
         self._legs_sent = self._legs_told = 0
         self._decode = msgspec.msgpack.Decoder(Message).decode
         self._blames: list[tuple[str, str, bool]] = []
+        self._blamed_for: list[Party] = []
         self._drains: Drains | None = None
         self._drains_due: dict[str, Order] = {}
         self._limits = dispatcher.team_limits
@@ -121,6 +124,7 @@ class StateSync(Plugin):
         blames, self._blames = self._blames, []
         drains, self._drains_due = self._drains_due, {}
         message = Message(VERSION, self.name, next(self._message_numbers), events, blames, drains)
+        message.blamed_for, self._blamed_for = self._blamed_for, []
         message.teams = self._limits.take()
         message.demand, self._dispatcher.demand.report = self._dispatcher.demand.report, None
         return msgspec.msgpack.encode(message)
@@ -132,8 +136,9 @@ class StateSync(Plugin):
                 raise ValueError
             if peer := self._peer(message, now):
                 self._apply(message, peer, now)
+                parties = chain(message.blamed_for, repeat(ANYONE))  # Older releases name none.
                 for blame in message.blames:
-                    self._hear_blame(*blame, now)
+                    self._hear_blame(*blame, next(parties), now)
                 self._limits.hear(message.sender, message.teams, now)
                 if message.demand:
                     self._dispatcher.demand.hear(message.sender, message.demand)
@@ -172,6 +177,7 @@ class StateSync(Plugin):
                 cycle.now - request.arrived_at,
                 {plugin.name: plugin.share(leg) for plugin in self._sharers},
                 plain=leg.stage == "decode" and not (cycle.prefill or request.adapter),
+                team=request.team,
             )
             self._legs_sent += 1
             self._say(sent)
@@ -186,7 +192,8 @@ class StateSync(Plugin):
                 sent.brief = sent.plain
             self._say(Finished(sent.number, leg.outcome, leg.usage, leg.progress.events))
 
-    def _tell_blame(self, endpoint: Endpoint, fault: Fault, certain: bool) -> None:
+    def _tell_blame(self, endpoint: Endpoint, fault: Fault, certain: bool, party: Party) -> None:
+        self._blamed_for.append(party)
         self._blames.append((endpoint.id, fault.label, certain))
         self._wake()
 
@@ -231,7 +238,7 @@ class StateSync(Plugin):
                 if is_light and event.brief:
                     for name, skim in self._skimmers.items():
                         skim(endpoint, event.data[name])
-                    fleet.health.answered(endpoint, now)
+                    fleet.health.answered(endpoint, now, (event.team, ""))
                 elif len(legs) < MAX_LEGS_A_PEER:
                     is_light = is_light and is_busy and chance() > REPLAYED_SHARE
                     self._begin(event, endpoint, peer, now, is_light)
@@ -242,7 +249,7 @@ class StateSync(Plugin):
                     outcome = Outcome.CANCELLED if late and done else event.outcome
                     ledger.finished(leg, now, outcome, event.usage)
                     if done:
-                        fleet.health.answered(leg.endpoint, now)
+                        fleet.health.answered(leg.endpoint, now, party_of(leg.cycle.request))
             elif type(event) is FirstToken:
                 if found := legs.get(event.number):
                     ledger.first_token(found[0], now)
@@ -257,17 +264,20 @@ class StateSync(Plugin):
             for name in event.data.keys() & self._plugins.keys():
                 self._plugins[name].restore(endpoint, event.data[name])
 
-    def _hear_blame(self, endpoint_id: str, label: str, certain: bool, now: float) -> None:
+    def _hear_blame(
+        self, endpoint_id: str, label: str, certain: bool, party: Party, now: float
+    ) -> None:
         """A later release may know faults that this one does not."""
         fleet, fault = self._dispatcher.fleet, Fault.__members__.get(label.upper(), Fault.BROKEN)
         if endpoint := fleet.endpoints.get(endpoint_id):
-            fleet.health.weigh(endpoint, fault, certain, now)
+            fleet.health.weigh(endpoint, fault, certain, now, party)
 
     def _begin(
         self, event: Sent, endpoint: Endpoint, peer: _Peer, now: float, is_light: bool
     ) -> None:
         fleet, request = self._dispatcher.fleet, Request("", event.model, (), event.stream)
         fleet.resolve(request)
+        request.team = event.team
         request.generates, request.arrived_at = event.generates, now - event.waited
         request.ttft_target, request.tpot_target = event.ttft_target, event.tpot_target
         cycle = Cycle(request, (endpoint,), now, self._dispatcher.rng)
