@@ -1,12 +1,18 @@
 """An abort in each API, as vLLM 0.32 and SGLang 1.0 write it in their `serving` modules."""
 
+import asyncio
 import json
 
+import aiohttp
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from tests.harness import PROMPT, STREAM_HEAD, answers, chunk, reply
 from warmroute.core.api.faults import Fault
+from warmroute.front import response as responding
 from warmroute.wire import verdicts
+from warmroute.wire.relayed import LongBody
 
 MESSAGES, RESPONSES, COHERE = "/v1/messages", "/v1/responses", "/cohere/v2/chat"
 JSON = b"content-type: application/json\r\n"
@@ -94,6 +100,10 @@ EMPTY_STREAMS = {
 CUT_STREAMS = {
     "vLLM's Messages, midway": (MESSAGES, messages("Par", 1, None)),
     "vLLM's Responses with harmony, midway": (RESPONSES, responses("Par", 1, "cancelled")),
+    "Cohere chat that just stops": (
+        COHERE,
+        coheres("Par", 1, "COMPLETE").replace(b',"usage":' + dump(usage(1)), b""),
+    ),
     "Cohere chat, midway": (COHERE, coheres("Par", 1, "ERROR")),
 }
 ANSWERS = [
@@ -183,3 +193,75 @@ async def test_a_tool_s_input_is_not_taken_for_a_failure(lab, front):
     router, ask = await one_server(lab, front)
     got = await ask(MESSAGES, answers(reply(200, body, JSON)))
     assert (got.status, got.body, faults(router)) == (200, body, 0)
+
+
+def in_pieces(content_type, *pieces):
+    async def script(request, reader, writer):
+        writer.write(STREAM_HEAD.replace(b"text/event-stream", content_type))
+        for piece in (*pieces, b""):
+            writer.write(chunk(piece))
+            await asyncio.sleep(0.005)
+
+    return script
+
+
+def ollama(*lines):
+    return in_pieces(b"application/x-ndjson", *(dump(line) + b"\n" for line in lines))
+
+
+WORD = {"message": {"role": "assistant", "content": "Par"}, "done": False, "done_reason": None}
+LAST = {"message": {"role": "assistant", "content": ""}, "done": True, "done_reason": "stop"}
+
+
+async def test_an_ollama_stream_that_fails_before_its_text_goes_to_another_server(lab):
+    for lines in ([LAST], [{"error": "out of memory"}], []):
+        bad, good = await lab.scripted(ollama(*lines)), await lab.scripted(ollama(WORD, LAST))
+        router = await lab.router(bad, good, config="round-robin")
+        got = await router.post(PROMPT, "/api/chat")
+        assert (got.body.splitlines(), faults(router)) == ([dump(WORD), dump(LAST)], 1), lines
+
+
+@pytest.mark.parametrize("front", ["proxy", "envoy"])
+async def test_a_reply_that_is_relayed_before_it_fails_does_not_seem_to_end(
+    lab, front, monkeypatch
+):
+    monkeypatch.setattr(responding, "MAX_KEPT_BYTES", 100)
+    monkeypatch.setattr("warmroute.extproc.stream.MAX_KEPT_BYTES", 100)
+    router, ask = await one_server(lab, front)
+    start = b'{"choices":[{"text":"%b",' % (b"word " * 30)
+    ends = {why: b'"finish_reason":"%b"}]}' % why for why in (b"stop", b"abort")}
+    loaded = {"response": "", "done": True, "done_reason": "stop", "eval_count": None}
+    for path, script in [
+        ("/api/chat", ollama(WORD, LAST)),
+        ("/api/generate", ollama(loaded)),
+        ("/v1/completions", in_pieces(b"application/json", start, ends[b"stop"])),
+    ]:
+        assert ((await ask(path, script)).status, faults(router)) == (200, 0)
+    told = await ask("/api/chat", ollama(WORD, {"error": "out of memory"}))
+    assert b"out of memory" in told.body and faults(router) == 1
+    for path, script in [
+        ("/api/chat", ollama(WORD, WORD)),
+        ("/v1/completions", in_pieces(b"application/json", start, ends[b"abort"])),
+    ]:
+        with pytest.raises(aiohttp.ClientError):
+            await ask(path, script)
+    assert faults(router) == 3
+    await router.settled()
+
+
+LOOK_ALIKES = st.recursive(
+    st.sampled_from(["abort", 'a"}\\', "é" * 40, 1.5, None]),
+    lambda inner: st.lists(inner) | st.dictionaries(st.just("finish_reason"), inner),
+    max_leaves=6,
+)
+
+
+@settings(max_examples=40, derandomize=True, deadline=None)
+@given(LOOK_ALIKES, st.sampled_from(["stop", "abort"]), st.integers(1, 40), st.booleans())
+def test_a_long_body_is_judged_alike_however_it_is_cut(output, reason, size, escapes):
+    native = {"text": output, "meta_info": {"logprobs": output, "finish_reason": {"type": reason}}}
+    choices = [{"finish_reason": "stop"}, {"message": output, "finish_reason": reason}]
+    for body in ({"choices": choices}, [native], {"predictions": [native]}):
+        data, judge = json.dumps(body, ensure_ascii=escapes).encode(), LongBody()
+        assert not any(judge.feed(data[at : at + size], False) for at in range(0, len(data), size))
+        assert bool(judge.feed(b"", True)) == (reason == "abort")

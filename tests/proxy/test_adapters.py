@@ -10,8 +10,9 @@ import pytest
 from click.testing import CliRunner
 
 from tests.adapter_files import CONFIG, WEIGHTS, link, weights, write
-from tests.harness import PROMPT, reply, until
+from tests.harness import PROMPT, STREAM_HEAD, TOKEN, chunk, reply, until
 from tests.proxy.test_disaggregation import ALWAYS
+from warmroute.backends import adapters
 from warmroute.cli import main
 from warmroute.core.adapters import Action, Result, catalog, controller
 from warmroute.sim.faults import InjectedFault, Kind
@@ -75,7 +76,7 @@ async def test_a_clients_name_never_becomes_a_path(lab, tmp_path):
 
 async def test_the_list_of_models_is_read_at_once_after_a_load(lab, tmp_path):
     file = tmp_path / "adapters.yaml"
-    file.write_text(f"version: 1\nadapters: [{{name: sql, path: {write(tmp_path / 'a')}}}]")
+    file.write_text(f"version: 1\nadapters: [{{name: sql, path: {settled_files(tmp_path / 'a')}}}]")
     router = await lab.router(*await lab.vllm(), adapters_file=file, health_interval=60)
     await text(router, "sql")
     await until(lambda: len(router.endpoints[0].models) == 2)
@@ -115,8 +116,7 @@ def no_snapshots(tmp_path):
 async def evicted(lab, tmp_path, **settings):
     """The server has "sql", but will read its files again for the next request."""
     for name in ("sql", "other"):
-        for file in write(tmp_path / name).iterdir():
-            os.utime(file, (1e9, 1e9))
+        settled_files(tmp_path / name)
     (server,) = await lab.vllm(adapter_slots=1)
     router = await lab.router(server, adapters_dir=tmp_path, **settings)
     before = await text(router, "sql")
@@ -426,3 +426,77 @@ async def test_the_command_explains_a_missing_catalog_or_name(lab, tmp_path):
     router = await lab.router(*servers, adapters_dir=tmp_path)
     assert "no adapter of that name" in (await command(router, "sql")).output
     assert json.loads((await command(router, "--json")).output) == {"version": 1, "adapters": []}
+
+
+def settled_files(folder, fill=1):
+    for file in write(folder, fill).iterdir():
+        os.utime(file, (1e9, 1e9))
+    return folder
+
+
+def listing_of(folder):
+    file = folder.with_name("adapters.yaml")
+    file.write_text(f"version: 1\nadapters: [{{name: sql, path: {folder}}}]")
+    return file
+
+
+@pytest.mark.parametrize("has_folder", [False, True])
+async def test_a_save_at_a_listed_path_makes_a_new_version(lab, tmp_path, has_folder):
+    folder, (server,) = settled_files(tmp_path / ".elsewhere"), await lab.vllm()
+    more = {"adapters_dir": tmp_path} if has_folder else {}
+    router = await lab.router(server, adapters_file=listing_of(folder), **more)
+    before = await text(router, "sql")
+    ((version, root),) = server.adapters.roots.items()
+    assert ("snapshots" in root) == has_folder
+    write(folder, fill=2)
+    await until(lambda: version not in server.adapters.roots)
+    assert await text(router, "sql") != before
+
+
+async def test_a_path_that_only_the_servers_see_is_still_served(lab, tmp_path):
+    server = await sglang(lab)
+    file = listing_of(absent := tmp_path / "absent")
+    await text(await lab.router(server, adapters_file=file, backend_key="key"), "sql")
+    assert list(server.script.loaded.values()) == [str(absent)]
+
+
+@pytest.mark.parametrize("weights_file", [WEIGHTS, "adapter_model.bin"])
+@pytest.mark.parametrize("stream", [False, True])
+async def test_no_answer_passes_if_its_files_changed_while_the_server_had_the_request(
+    lab, tmp_path, monkeypatch, stream, weights_file
+):
+    monkeypatch.setattr(adapters, "MAX_REPLY_CHECK_SECONDS", 10)
+    folder, server, shown = settled_files(tmp_path / "a"), await sglang(lab), asyncio.Event()
+    (folder / WEIGHTS).rename(folder / weights_file)
+    router = await lab.router(
+        server, adapters_file=listing_of(folder), backend_key="key", health_interval=60
+    )
+    await text(router, "sql")
+
+    async def saves(request, reader, writer):
+        if stream:
+            writer.write(STREAM_HEAD + chunk(TOKEN))
+            await shown.wait()
+        (folder / weights_file).write_bytes(weights(2))
+        end = b'data: {"choices":[{"finish_reason":"stop"}]}\n\ndata: [DONE]\n\n'
+        writer.write(chunk(end) + chunk(b"") if stream else reply())
+
+    server.script = saves
+    body = PROMPT | {"model": "sql", "stream": stream}
+    async with router.session.post(router.url + "/v1/completions", json=body) as response:
+        shown.set()
+        got = await response.read()
+    assert response.status == (200 if stream else 503)
+    assert b"changed while it ran" in got and b'"stop"' not in got
+    await router.settled()
+
+
+async def test_a_request_sees_that_a_sync_deleted_its_snapshot_before_the_next_look_does(
+    lab, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(adapters, "SNAPSHOT_CHECK_SECONDS", 0)
+    server, router, before = await evicted(lab, tmp_path, health_interval=0.4)
+    await until(lambda: len(router.runtime.handler.adapters._snapshotted) == 2)
+    shutil.rmtree(tmp_path / ".warmroute-snapshots")
+    assert await text(router, "sql") == before
+    assert server.fault is None

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from time import monotonic
 from typing import NamedTuple
 
@@ -24,12 +25,19 @@ class _AdaptersFile(NamedTuple):
     # By path, the base model in the config there.
     trained_on: dict[str, str]
 
+    @property
+    def paths(self) -> dict[str, str]:
+        return {each.name: each.path for each in self.entries if each.path}
+
 
 class CatalogWatch:
     def __init__(self, settings: Settings, use: Callable[[Catalog], None]) -> None:
         self._settings, self._use = settings, use
         self._listed = _AdaptersFile((), {})
         self._scan = Scan()
+        # The file as it was last read. It is in force once its paths have been looked at.
+        self._next_listed = self._listed
+        self._relisted = asyncio.Event()
         # When each folder's trouble last changed, and the folders for which that was recently.
         self._troubled_at: dict[str, float] = {}
         self._changing: frozenset[str] = frozenset()
@@ -43,13 +51,13 @@ class CatalogWatch:
         interval = settings.health_interval / 2
         if path := settings.adapters_file:
             file = WatchedFile(files, path, self._parse)
-            self._listed = file.read()
+            self._listed = self._next_listed = file.read()
             self._tasks.append(asyncio.create_task(file.watch(interval, "adapters", self._relist)))
-        if settings.adapters_dir:
-            has_snapshot = Snapshots(settings.adapters_dir).has
-            folder = AdapterFolder(settings.adapters_dir, settings.health_interval, has_snapshot)
-            self._take(folder.scan(monotonic()))
-            self._tasks.append(asyncio.create_task(self._watch(folder, interval)))
+        root = settings.adapters_dir
+        has_snapshot = Snapshots(root).has if root else lambda fingerprint: False
+        folder = AdapterFolder(root, settings.health_interval, has_snapshot)
+        self._take(folder.scan(monotonic(), self._listed.paths))
+        self._tasks.append(asyncio.create_task(self._watch(folder, interval)))
         self._publish()
 
     def stop(self) -> None:
@@ -58,9 +66,14 @@ class CatalogWatch:
 
     async def _watch(self, folder: AdapterFolder, interval: float) -> None:
         while True:
-            await asyncio.sleep(interval)
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._relisted.wait(), interval)
+            self._relisted.clear()
             try:
-                if self._take(await asyncio.to_thread(folder.scan, monotonic())):
+                listed = self._next_listed
+                scan = await asyncio.to_thread(folder.scan, monotonic(), listed.paths)
+                if self._take(scan) or listed is not self._listed:
+                    self._listed = listed
                     self._publish()
             except Exception:
                 log.exception("reading the adapters folder failed")
@@ -71,8 +84,8 @@ class CatalogWatch:
         return _AdaptersFile(listed, {path: base_model_at(path) for path in paths})
 
     def _relist(self, listed: _AdaptersFile) -> None:
-        self._listed = listed
-        self._publish()
+        self._next_listed = listed
+        self._relisted.set()
 
     def _take(self, scan: Scan) -> bool:
         """Whether it is news."""
@@ -104,18 +117,15 @@ class CatalogWatch:
         listed = {each.name: each for each in self._listed.entries}
         troubles = dict(scan.troubles)
         for name, each in listed.items():
-            if each.path:
+            if each.path and name not in scan.paths:  # Only the servers can see it.
                 base, trained_on = each.base_model, self._listed.trained_on.get(each.path, "")
                 entries.append(
                     Entry(name, each.path, base or None, "", each.min_copies, trained_on)
                 )
-                troubles.pop(name, None)
             elif name not in scan.adapters:
                 troubles.setdefault(name, "it has no path, and no folder of its name is served")
         for name, found in scan.adapters.items():
             extra = listed.get(name)
-            if extra and extra.path:
-                continue
             base, copies = (extra.base_model, extra.min_copies) if extra else ("", 0)
             entries.append(
                 Entry(name, found.path, base or None, found.fingerprint, copies, found.base_model)

@@ -8,9 +8,10 @@ import json
 import os
 import stat
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import lru_cache
 from hashlib import sha256
 from pathlib import Path
 from time import time
@@ -22,6 +23,8 @@ from warmroute.config.adapters import MAX_ADAPTERS, NAME_RULE, is_adapter_name
 from warmroute.core.adapters import Entry
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+# vLLM reads these too. They have no header to check, so only the adapters file can list them.
+_PICKLED_WEIGHTS = ("adapter_model.bin", "adapter_model.pt")
 # A folder with a file of this name is not served, though its files stay where engines look.
 RETIRED = "RETIRED"
 # A guess at the longest pause of a copy that is still going on.
@@ -44,11 +47,12 @@ class _Files(NamedTuple):
     path: str
     # Inode, size and time of the last write, of the config and the weights.
     marks: tuple[tuple[int, int, int], ...]
+    weights: str
 
 
 @dataclass(frozen=True)
 class Found:
-    # With symlinks resolved, so that it keeps its meaning when a link is moved.
+    # A folder's has symlinks resolved, so that it keeps its meaning when a link is moved.
     path: str
     # Empty if the adapter's config names none.
     base_model: str
@@ -64,6 +68,8 @@ class Scan:
     spoiled: list[tuple[str, Found]] = field(default_factory=list)
     # The adapters that are served although their files have changed, since they have a snapshot.
     outdated: set[str] = field(default_factory=set)
+    # Of the adapters file's paths, by name, those that the router sees and so answers for.
+    paths: dict[str, str] = field(default_factory=dict)
     # Why the folder as a whole cannot be read.
     error: str = ""
 
@@ -71,7 +77,7 @@ class Scan:
 class AdapterFolder:
     def __init__(
         self,
-        root: Path,
+        root: Path | None,
         settle_seconds: float = SETTLE_SECONDS,
         has_snapshot: Callable[[str], bool] = lambda fingerprint: False,
     ) -> None:
@@ -82,18 +88,28 @@ class AdapterFolder:
         # Versions that are no longer offered. One may serve on until its successor loads.
         self._earlier: deque[tuple[str, _Files, Found]] = deque(maxlen=MAX_ADAPTERS)
         self._is_first_scan = True
+        # A path stays here if its files go, or the version would be served unwatched.
+        self._paths: dict[str, str] = {}
 
-    def scan(self, now: float) -> Scan:
-        scan, before = Scan(), self._served
+    def scan(self, now: float, paths: Mapping[str, str] | None = None) -> Scan:
+        """`paths` are the adapters file's, by name. They replace folders of the same name."""
+        paths = paths or {}
+        self._paths = {
+            name: path
+            for name, path in paths.items()
+            if self._paths.get(name) == path or os.path.isfile(f"{path}/{_weights_at(path)}")
+        }
+        scan, before = Scan(paths=self._paths), self._served
         try:
             folders = self._folders()
         except OSError as error:
             scan.error = f"{self._root} cannot be read: {error.strerror}"
             folders = {name: files.path for name, (files, _) in self._served.items()}
+        folders = {name: path for name, path in folders.items() if name not in paths} | self._paths
         self._served = {name: each for name, each in self._served.items() if name in folders}
         self._new = {name: each for name, each in self._new.items() if name in folders}
         for name, path in folders.items():
-            if os.path.lexists(f"{path}/{RETIRED}"):
+            if name not in paths and os.path.lexists(f"{path}/{RETIRED}"):
                 self._served.pop(name, None)
                 continue
             try:
@@ -118,6 +134,8 @@ class AdapterFolder:
 
     def _folders(self) -> dict[str, str]:
         """Real paths by name. Hidden names are for copies under way, and for linked versions."""
+        if self._root is None:
+            return {}
         with os.scandir(os.path.realpath(self._root)) as entries:
             shown = [each for each in entries if not each.name.startswith(".")]
         # Those in service first, so that they are not the ones to fall to the limit.
@@ -133,9 +151,11 @@ class AdapterFolder:
         if not (is_adapter_name(name) and path.isprintable()):
             raise Unfit(f"its name {NAME_RULE}")
         files = _files_at(path)
+        if files.weights != WEIGHTS and name not in self._paths:
+            raise Unfit(f"it has no {WEIGHTS}")
         if name in self._served and self._served[name][0] == files:
             return
-        if name not in self._served and len(self._served) >= MAX_ADAPTERS:
+        if name not in self._served and len(self._served) >= MAX_ADAPTERS + len(self._paths):
             raise Unfit(f"the folder has more than {MAX_ADAPTERS:,} adapters")
         if name not in self._new or self._new[name][0] != files:
             # What was there before the router started need not be watched for long.
@@ -173,9 +193,27 @@ def holds(entry: Entry) -> bool:
     return False
 
 
+def still_holds(entry: Entry) -> bool:
+    """As `holds`, but it reads the files only if their sizes or times are new to it."""
+    with suppress(Unfit, OSError):
+        return _read_once(_files_at(entry.path)).fingerprint == entry.fingerprint
+    return False
+
+
+@lru_cache(maxsize=MAX_ADAPTERS)
+def _read_once(files: _Files) -> Found:
+    return _read(files)
+
+
+def _weights_at(path: str) -> str:
+    """The file that vLLM would read."""
+    names = (WEIGHTS, *_PICKLED_WEIGHTS)
+    return next((name for name in names if os.path.exists(f"{path}/{name}")), WEIGHTS)
+
+
 def _files_at(path: str) -> _Files:
-    marks = []
-    for name in (CONFIG, WEIGHTS):
+    marks, weights = [], _weights_at(path)
+    for name in (CONFIG, weights):
         try:
             found = os.stat(f"{path}/{name}")
         except FileNotFoundError:
@@ -185,7 +223,7 @@ def _files_at(path: str) -> _Files:
         if not stat.S_ISREG(found.st_mode):
             raise Unfit(f"{name} is not a file")
         marks.append((found.st_ino, found.st_size, found.st_mtime_ns))
-    return _Files(path, tuple(marks))
+    return _Files(path, tuple(marks), weights)
 
 
 def _is_intact(files: _Files) -> bool:
@@ -201,8 +239,9 @@ def _read(files: _Files) -> Found:
     base_model = _base_model(text)
     _, size, written_at = files.marks[1]
     digest = sha256(repr((files.path, text, size, written_at)).encode())
-    with open(f"{files.path}/{WEIGHTS}", "rb") as file:
-        _check_whole(file, size)
+    with open(f"{files.path}/{files.weights}", "rb") as file:
+        if files.weights == WEIGHTS:
+            _check_whole(file, size)
         for part in range(1, _SAMPLES + 1):
             file.seek(max(0, size * part // _SAMPLES - _SAMPLE_BYTES))
             digest.update(file.read(_SAMPLE_BYTES))

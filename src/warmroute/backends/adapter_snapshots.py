@@ -5,6 +5,7 @@ place. The copies lie in the adapters folder, which the servers see already. Wor
 other fleets share them without conferring: each renews those it needs, and removes the stale.
 """
 
+import errno
 import os
 import secrets
 import shutil
@@ -47,6 +48,8 @@ class Snapshots:
         if self.has(entry.fingerprint):
             _renew(snapshot)
             return str(snapshot)
+        if not os.path.exists(f"{entry.path}/{WEIGHTS}") and holds(entry):
+            raise OSError(errno.ENOTSUP, f"it takes only {WEIGHTS}")
         snapshot.parent.mkdir(exist_ok=True)
         draft = snapshot.with_name(f".{secrets.token_hex(8)}")
         try:

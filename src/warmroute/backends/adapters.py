@@ -3,13 +3,13 @@
 import asyncio
 import logging
 from collections.abc import Callable, Coroutine, Iterable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from itertools import product
 from time import monotonic
 
 from warmroute.backends import adapter_snapshots
-from warmroute.backends.adapter_folder import holds
+from warmroute.backends.adapter_folder import holds, still_holds
 from warmroute.backends.adapter_snapshots import Changed, Snapshots, is_snapshot
 from warmroute.backends.connections import Connections
 from warmroute.config.adapters import MAX_ADAPTERS, Catalog
@@ -30,6 +30,10 @@ log = logging.getLogger(__name__)
 MAX_SETTLING_SECONDS = 25.0
 # A disk that hangs must not stop the adapters that the servers have in memory.
 MAX_CHECK_SECONDS, CHECK_THREADS = 1.0, 4
+# The check before a reply is shown holds up the event loop, so a slow disk is given less time.
+MAX_REPLY_CHECK_SECONDS = 0.05
+# A snapshot is looked for before a request, but at most this often, to spare busy adapters.
+SNAPSHOT_CHECK_SECONDS = 0.05
 CHANGED = "its files have changed, and the new ones are not served yet"
 # Long enough for a new list of models to arrive.
 REMOVE_AGAIN_SECONDS = 2.0
@@ -46,11 +50,14 @@ class Adapters:
         self.relist: Callable[[Endpoint], None] = connections.relist
         self._fleet, self._connections = dispatcher.fleet, connections
         self._lines = settings.backend_lines + b"content-type: application/json\r\n"
-        # The folder's adapters, by name.
+        # The adapters whose files the router sees, by name.
         self._folders: dict[str, Entry] = {}
         # The names of those that a server has loaded straight from their folder.
         self._unprotected: set[str] = set()
         self._checker = ThreadPoolExecutor(CHECK_THREADS)
+        self._reply_check: Future[bool] | None = None
+        # By name, when a request last had its snapshot looked for.
+        self._looked_at: dict[str, float] = {}
         self._snapshots = Snapshots(settings.adapters_dir) if settings.adapters_dir else None
         # The engine-side names that servers have from snapshots. Then, by path, those of them
         # whose snapshot someone has deleted.
@@ -74,7 +81,8 @@ class Adapters:
         self.catalog, now = catalog, monotonic()
         entries = catalog.entries
         self._folders = {entry.name: entry for entry in entries if entry.fingerprint}
-        self._unprotected.intersection_update(self._folders)
+        self._unprotected &= {*self._folders, *map(unversioned_name, catalog.spoiled)}
+        self._looked_at.clear()
         if spoiled:
             for name, endpoint in product(spoiled, self._fleet.endpoints.values()):
                 if not is_snapshot(_root(endpoint, name)):
@@ -93,18 +101,54 @@ class Adapters:
         """Whether it names a folder that is not served, and nothing else."""
         return model in self.catalog.troubles and not self._fleet.lists(model)
 
-    def reads_folder(self, model: str) -> bool:
-        """Whether a request for it may cause a read of the folder itself, and not of a snapshot."""
+    def needs_check(self, model: str) -> bool:
+        """Whether a request for it must be `settled` first, since a server may read its files."""
         entry = self._folders.get(self._folder_name(model))
-        return entry is not None and (
-            entry.name in self._unprotected or entry.engine_name not in self._snapshotted
-        )
+        if entry is None or self._reads_folder(entry):
+            return entry is not None
+        now = monotonic()
+        if now - self._looked_at.get(entry.name, 0.0) < SNAPSHOT_CHECK_SECONDS:
+            return False
+        self._looked_at[entry.name] = now
+        return True
+
+    def check_weights(self, request: Request, endpoint: Endpoint) -> None:
+        """Before a reply begins or ends. Raises Refusal if files that it may rest on have changed.
+
+        A request that waits in the engine, or is preempted there, can make it read them again.
+        """
+        name = request.adapter
+        if not request.catalog_name or is_snapshot(root := _root(endpoint, name)):
+            return
+        if not root and self._snapshots and request.catalog_name not in self._unprotected:
+            return  # It has only just been loaded, and from a snapshot.
+        if name in self.catalog.spoiled or not self._is_unchanged(name):
+            message = f'The files of the adapter "{request.catalog_name}" changed while it ran.'
+            raise Refusal(503, "adapter_unavailable", message, retry_after_seconds=1)
+
+    def _is_unchanged(self, engine_name: str) -> bool:
+        """True also while the disk does not answer. The scans then still have their say."""
+        entry = self.controller.entry_of(engine_name)
+        if not (entry and entry.fingerprint) or (
+            self._reply_check and not self._reply_check.done()
+        ):
+            return True
+        self._reply_check = self._checker.submit(still_holds, entry)
+        with suppress(TimeoutError):
+            return self._reply_check.result(MAX_REPLY_CHECK_SECONDS)
+        return True
+
+    def _reads_folder(self, entry: Entry) -> bool:
+        return entry.name in self._unprotected or entry.engine_name not in self._snapshotted
 
     async def settled(self, model: str, after: asyncio.Task[None] | None = None) -> None:
         """Waits while the model's folder is being written. Raises Refusal if it ends up unfit."""
         if after:
             await after
         name = self._folder_name(model)
+        if (entry := self._folders.get(name)) and not self._reads_folder(entry):
+            await self._look_for_snapshot(entry)
+            return
         with suppress(TimeoutError):
             async with asyncio.timeout(MAX_SETTLING_SECONDS):
                 while True:
@@ -168,6 +212,18 @@ class Adapters:
 
     # Snapshots
 
+    async def _look_for_snapshot(self, entry: Entry) -> None:
+        """A sync may have deleted it since `_tend` looked, and reading it would kill the server."""
+        name = entry.engine_name
+        roots = {_root(endpoint, name) for endpoint in self._fleet.endpoints.values()}
+        check = asyncio.get_running_loop().run_in_executor(
+            self._checker, adapter_snapshots.missing, filter(is_snapshot, roots)
+        )
+        with suppress(TimeoutError):
+            if lost := await asyncio.wait_for(check, MAX_CHECK_SECONDS):
+                self._lost |= dict.fromkeys(lost, name)
+                self._remove_spoiled(monotonic())
+
     async def _tend(self, snapshots: Snapshots, interval: float) -> None:
         started_at = renewed_at = monotonic()
         while True:
@@ -229,8 +285,10 @@ class Adapters:
         if base := self.controller.guessed_base(entry):
             said = f"the adapter {entry.name!r} is loaded on {base!r}, the only base model"
             self._warn(f"{said}, though it may be for another; set its baseModel")
-        if not (entry.fingerprint and self._snapshots):
+        if not entry.fingerprint:
             return await self._call(Action.LOAD, endpoint, name, entry.path)
+        if not self._snapshots:
+            return await self._load_unprotected(command, "snapshots need --adapters-dir")
         try:
             path = await asyncio.to_thread(self._snapshots.take, entry)
         except Changed:
@@ -253,7 +311,7 @@ class Adapters:
         if result is not Result.DONE:
             return result, said
         self._unprotected.add(entry.name)
-        self._warn(f"{why}, so update adapters by moving links, and never by saving in place")
+        self._warn(f"{why}, so saving an adapter in place fails the requests that are open on it")
         if not await asyncio.to_thread(holds, entry):  # The server may have read either version.
             await self._call(Action.UNLOAD, endpoint, name)
             return Result.BAD_ADAPTER, CHANGED

@@ -262,7 +262,11 @@ class Stream:
                 if await self._answered_failure(chunk.body, kind, put):
                     return
             plain = not done and response.took_plain(chunk.body)
-            data = chunk.body if plain else response.feed(chunk.body, done)[0]
+            data, cut = (chunk.body, None) if plain else response.feed(chunk.body, done)
+            if cut:
+                response.lost(cut)
+            if isinstance(self._verdict, Refusal):  # The gateway resets a reply that has begun.
+                raise self._verdict
             if data or not at_trailers:
                 for piece in messages.pieces("response_body", data, done and not at_trailers):
                     await self._write(piece)

@@ -192,6 +192,8 @@ class RequestHandler:
 
             # Tokenise, and look up what else a decision needs. Most requests need nothing.
             preparing = self._prepare(api, request, held)
+            if self.adapters and request.runs_model:
+                routed.check_weights = self.adapters.check_weights
         except Refusal as refusal:
             routed.abort(refusal.with_traceback(None))
         else:
@@ -284,7 +286,7 @@ class RequestHandler:
             self._dispatcher.fleet.resolve(request)
             fields = body.parse(held.data, self._depth)
             task = self.tokenizing.begin(request, api, fields)
-        if self.adapters and self.adapters.reads_folder(request.model):
+        if self.adapters and self.adapters.needs_check(request.model):
             task = asyncio.create_task(self.adapters.settled(request.model, task))
         if (
             request.stored_path

@@ -16,8 +16,9 @@ from warmroute.core.lifecycle.phases import REPLYING
 from warmroute.front.resume import MemoryBudget, Resumption, ServerDeclined
 from warmroute.front.routed import RoutedRequest
 from warmroute.wire import adapter_calls, errors, sse, stream_errors, verdicts
-from warmroute.wire.apis import CHAT, COMPLETIONS, INPUT_TOKENS
+from warmroute.wire.apis import CHAT, COMPLETIONS, INPUT_TOKENS, INVOCATIONS
 from warmroute.wire.hidden_usage import UsageStripper
+from warmroute.wire.relayed import OLLAMA_STREAM, LongBody, OllamaLines
 from warmroute.wire.replies import BodyWatcher, StreamWatcher, has_text, is_plain
 from warmroute.wire.reply_edits import Editor
 from warmroute.wire.transcript import CannotContinue
@@ -49,7 +50,7 @@ MOVES = {
     DONE: set[State](),
 }
 
-# What to write to the client, and a fault if the stream is to be retried after that. The transport
+# What to write to the client, and a fault if the reply is to be cut after that. The transport
 # then hangs up on the server and calls `lost`.
 Output = tuple[bytes, Fault | None]
 
@@ -68,12 +69,16 @@ class FirstChunkBuffer:
     def events(self) -> int:
         return self.data.count(b"data:")
 
+    @property
+    def has_lines(self) -> bool:
+        return self.content_type.startswith(OLLAMA_STREAM)
+
     def is_complete(self, done: bool) -> bool:
         """Whether enough has come to judge it by."""
         if done or len(self.data) > MAX_KEPT_BYTES:
             return True
         if not self.streamed:
-            return False
+            return self.status < 300 and self.has_lines and b"\n" in self.data
         events = self._whole_events()
         if may_show(events.count(b"data:"), has_text(events), self.on_trial):
             return True
@@ -82,6 +87,8 @@ class FirstChunkBuffer:
     def failure(self, done: bool) -> Failed | None:
         """For a complete one with status 200."""
         if not self.streamed:
+            if self.has_lines:
+                return OllamaLines().feed(self.data, done)
             return verdicts.in_body(self.data, self.content_type) if done else None
         events = self.data if done else self._whole_events()
         if failed := verdicts.in_events(events):
@@ -96,11 +103,13 @@ class FirstChunkBuffer:
 
 class Response:
     __slots__ = (
+        "_content_type",
         "_editor",
         "_error",
         "_half_event",
         "_has_failed",
         "_has_finished",
+        "_judge",
         "_latest",
         "_lifecycle",
         "_opening",
@@ -135,7 +144,9 @@ class Response:
         self._opening: FirstChunkBuffer | None = None
         self._editor: Editor | None = None
         self._stripper: UsageStripper | None = None
-        self._half_event = self._latest = b""
+        self._half_event = self._latest = self._content_type = b""
+        # For a reply that is no event stream, and that `feed` gets in pieces.
+        self._judge: LongBody | OllamaLines | None = None
         # The stream's watcher, for as long as plain events need only be counted and kept.
         self._steady: StreamWatcher | None = None
         # Whether the stream has said why it ended. A chat's is not looked at after its first text.
@@ -204,7 +215,10 @@ class Response:
             if leg.on_trial:
                 leg.progress = opening
         opening.data += data
-        if status < 300 and not verdicts.can_judge(self._routed.api, content_type):
+        api = self._routed.api
+        if status < 300 and not (
+            verdicts.can_judge(api, content_type) or (api.generates and opening.has_lines)
+        ):
             return opening.data
         if not opening.is_complete(done):
             return None
@@ -252,6 +266,8 @@ class Response:
             # An engine without it takes its name for an id. Clients count by themselves after 404.
             routed.abort(Refusal(404, "unknown_route", "This model's engine lacks this route."))
             return None
+        if routed.check_weights and status < 300 and not routed.has_sound_weights():
+            return None
         if resumption := self.resumption:
             if self.state is RESUMING:
                 if status != 200 or not streamed:  # Its error may quote the prompt.
@@ -265,7 +281,9 @@ class Response:
         self._move(STREAMING)
         routed.body.release()
         self._opening = self.last_error = self._editor = None
-        self.status, self.streamed = status, streamed
+        self.status, self.streamed, self._content_type = status, streamed, content_type
+        if routed.api.generates and status < 300 and content_type.startswith(OLLAMA_STREAM):
+            self._judge = OllamaLines()
         leg.progress = self._watcher = StreamWatcher() if streamed else BodyWatcher()
         renames = routed.renames()
         # A transcription as plain text is all the model's, even if it reads as JSON.
@@ -316,6 +334,14 @@ class Response:
                 failed = Failed(Fault.BROKEN, sse.whole_events_end(data))
             if failed:
                 return self._failed_in_stream(data, failed, done)
+        elif (self._judge or not done) and (failed := self._judge_piece(data, done)):
+            if failed.fault is not Fault.ERROR_EVENT or type(self._judge) is LongBody:
+                return b"", failed.fault  # Its status has gone, so it must not seem to end.
+            self._note(failed)
+        if self._routed.check_weights and self.relayed_bytes and self.status < 300:
+            is_ending = done or (self.streamed and verdicts.has_finished(data))
+            if is_ending and not self._routed.has_sound_weights():
+                return b"", None
         return self._pass_on(data, done)
 
     def judges_whole(self, content_type: bytes) -> bool:
@@ -420,6 +446,16 @@ class Response:
         end = len(data) if done or too_long else sse.whole_events_end(data)
         self._half_event = data[end:]
         return data[:end]
+
+    def _judge_piece(self, data: bytes, done: bool) -> Failed | None:
+        api = self._routed.api
+        if self._judge is None:
+            if not (
+                (api.generates or api is INVOCATIONS) and self.judges_whole(self._content_type)
+            ):
+                return None
+            self._judge = LongBody()
+        return None if self._error else self._judge.feed(data, done)
 
     def _lacks_its_end(self, last: bytes) -> bool:
         """A client of Messages would take half an answer for a whole one."""

@@ -69,6 +69,7 @@ class RoutedRequest:
         "_transport",
         "api",
         "body",
+        "check_weights",
         "lifecycle",
         "naming",
         "on_placed",
@@ -95,6 +96,8 @@ class RoutedRequest:
         self.usage_stripper: UsageStripper | None = None
         # Told of each attempt's leg, if its team is charged for it.
         self.on_placed: Callable[[Leg], None] | None = None
+        # Set if a server may read its adapter from files that can change. It raises Refusal.
+        self.check_weights: Callable[[Request, Endpoint], None] | None = None
         # None after the end, which leaves no reference cycle behind.
         self._transport: Transport | None = transport
         self._preparing: asyncio.Task[None] | None = None
@@ -173,6 +176,16 @@ class RoutedRequest:
         if self.naming is NO_NAMING:
             return renames
         return {**renames, **self.naming.in_reply(self.leg.endpoint.server, asked)}
+
+    def has_sound_weights(self) -> bool:
+        """If its server may have read other weights than it asked for, this ends the request."""
+        try:
+            if self.check_weights:
+                self.check_weights(self.request, self.leg.endpoint)
+        except Refusal as refusal:
+            self.abort(refusal.with_traceback(None))
+            return False
+        return True
 
     def helper_ended(self, leg: Leg, outcome: Outcome, usage: Usage) -> None:
         self.lifecycle.helped(leg, outcome, monotonic(), usage)

@@ -31,8 +31,10 @@ class Envelope(msgspec.Struct):
     stop_reason: Any = None
     choices: list[Ending] | None = None
     usage: Raw = Raw()
-    # Ollama's count of output tokens.
+    # Ollama's count of output tokens, and its marks on a stream's last line.
     eval_count: Any = None
+    done: Any = None
+    done_reason: Any = None
     # SGLang's own API, and its wrapper for Vertex.
     meta_info: Raw = Raw()
     predictions: Raw = Raw()

@@ -64,6 +64,7 @@ def may_fail(data: bytes) -> bool:
         or data.find(b'"abort"') >= 0
         or data.find(b'output_tokens"') >= 0
         or data.find(b'"ERROR"') >= 0
+        or data.find(b'"COMPLETE"') >= 0
     )
 
 
@@ -160,6 +161,8 @@ def _is_aborted(event: Envelope) -> bool:
         return event.reply.stop_reason is None
     if event.object == "response" or event.type in _RESPONSE_ENDS:
         return event.reply.status in ("failed", "cancelled")
+    if event.type == "message-end":  # vLLM makes this up for a stream that stopped unfinished.
+        return event.reply.finish_reason == "COMPLETE" and not event.counts
     reasons = event.finish_reasons
     return "abort" in reasons or "error" in reasons or event.finish_reason == "ERROR"
 

@@ -99,6 +99,11 @@ class Controller:
 
     # For flights
 
+    def entry_of(self, engine_name: str) -> Entry | None:
+        """None for a version that this router's catalog never had."""
+        version = self._catalog.versions.get(engine_name)
+        return version.entry if version and not version.adopted else None
+
     def bind(self, request: Request, now: float) -> None:
         """Ties a request for a catalog adapter to the version now served, until `release`.
 
