@@ -18,6 +18,7 @@ from warmroute.backends.token_sources import (
     SourceDown,
 )
 from warmroute.core import Endpoint, Media, Refusal, Request
+from warmroute.core.api.shares import Shares
 from warmroute.core.fleet.fleet import Fleet
 from warmroute.net.client import Origin
 from warmroute.plugins.prefix.tokens import MAX_PROMPTS, Engine, TokenEstimate
@@ -64,6 +65,7 @@ class Tokenizing:
         # By kind of request: splices so far, or -1 after one was wrong.
         self._splices: Counter[int] = Counter()
         self._tasks: set[asyncio.Task[None]] = set()
+        self._running = Shares(MOST_AT_ONCE)
         self._rng = Random()
         self._said = ""
 
@@ -79,7 +81,7 @@ class Tokenizing:
             request.token_ids, outcome = [p for p in parts if isinstance(p, bytes)], "given"
         elif any(type(prompt) is not (list if is_chat else str) for prompt in batch):
             outcome = "unsupported"
-        elif len(self._tasks) >= MOST_AT_ONCE:
+        elif not self._running.has_room(request.team, 1):
             outcome = "busy"
         elif not (found := self._source(request)):
             outcome = "source_down"
@@ -88,6 +90,8 @@ class Tokenizing:
         else:
             task = asyncio.create_task(self._run(request, api, batch, body, *found))
             self._keep(task)
+            self._running.add(request.team, 1)
+            task.add_done_callback(lambda _: self._running.add(request.team, -1))
             return task
         self.outcomes[outcome] += 1
         return None
@@ -149,7 +153,7 @@ class Tokenizing:
     ) -> None:
         try:
             request.token_ids = [
-                await self._tokens(Subject(model, content, body, api), source, lines)
+                await self._tokens(Subject(model, content, body, api, request.team), source, lines)
                 for content in batch
             ]
         except (BadPrompt, UnicodeError) as error:

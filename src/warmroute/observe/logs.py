@@ -20,6 +20,8 @@ class LineFile:
         """Each write is of whole lines, so workers can share a file that was opened to append."""
         # False once the file has reached `max_bytes`.
         self.open = True
+        # As of its last write, with what other workers have added.
+        self.size_bytes = 0
         self._descriptor, self._what, self._max_bytes = descriptor, what, max_bytes
         self._waiting: queue.Queue[bytes] = queue.Queue(MAX_WAITING)
         # Two counts, because different threads add to them.
@@ -68,7 +70,8 @@ class LineFile:
     def _append(self, line: bytes) -> None:
         if self._line_is_cut:  # Or the stump would spoil this line too.
             line = b"\n" + line
-        if os.fstat(self._descriptor).st_size + len(line) > self._max_bytes:
+        self.size_bytes = os.fstat(self._descriptor).st_size + len(line)
+        if self.size_bytes > self._max_bytes:
             limit = f"{self._max_bytes:,}"
             log.warning("the %s ends here: it has reached its limit of %s bytes", self._what, limit)
             self.open = False

@@ -1,7 +1,6 @@
 """What the session affinity scorer and filter share: which endpoint a session is pinned to."""
 
 from base64 import b64encode
-from collections import OrderedDict
 from collections.abc import Sequence
 from typing import Any, Literal, Self
 
@@ -10,6 +9,7 @@ from xxhash import xxh3_64_intdigest, xxh3_128_intdigest
 
 from warmroute.core import Cycle, Endpoint, Leg, Parameters, Plugin, Request, Wiring
 from warmroute.core.api.parameters import ignored
+from warmroute.core.api.shares import SharedTable
 
 HEADER_NAME = r"^[A-Za-z0-9_.-]+$"
 
@@ -55,10 +55,11 @@ class SessionAffinity(Plugin):
             raise ValueError(f'profileName "{self.params.profile_name}" is not a profile')
         self._by_id = self.params.strategy == "session_id"
         self._header = self.params.encoded_endpoint_header_config.header
-        self._pins: OrderedDict[int, tuple[str, float]] = OrderedDict()
+        self._pins = SharedTable[int, tuple[str, float]](self.params.session_id_config.max_sessions)
 
     def inherit(self, old: Self) -> None:
         self._pins = old._pins
+        self._pins.shares.capacity = self.params.session_id_config.max_sessions
 
     def pinned(self, cycle: Cycle, endpoints: Sequence[Endpoint]) -> Endpoint | None:
         if self._by_id:
@@ -96,10 +97,7 @@ class SessionAffinity(Plugin):
             headers[self._header] = self._token(result.picks[0])
 
     def _set_pin(self, session: int, leg: Leg) -> None:
-        self._pins[session] = (self._token(leg.endpoint), leg.sent_at)
-        self._pins.move_to_end(session)
-        if len(self._pins) > self.params.session_id_config.max_sessions:
-            self._pins.popitem(last=False)
+        self._pins.put(leg.cycle.request.team, session, (self._token(leg.endpoint), leg.sent_at))
 
     def _session(self, request: Request) -> int | None:
         given = (request.header(source.header) for source in self.params.session_id_config.sources)
@@ -109,9 +107,9 @@ class SessionAffinity(Plugin):
         return xxh3_128_intdigest(name.encode(), xxh3_64_intdigest(request.team.encode()))
 
     def _pin(self, session: int | None, now: float) -> str:
-        if session is None or session not in self._pins:
+        if session is None or session not in self._pins.entries:
             return ""
-        token, used_at = self._pins[session]
+        token, used_at = self._pins.entries[session]
         return token if now - used_at <= self.params.session_id_config.eviction_ttl_seconds else ""
 
     def _token(self, endpoint: Endpoint) -> str:

@@ -4,13 +4,13 @@ Tokens can merge across the join, and chat templates rewrite their last turn. So
 end is tokenised with and without the new part, and the difference is spliced on.
 """
 
-from collections import OrderedDict
 from typing import Any, NamedTuple
 
 import msgspec
 from xxhash import xxh3_64_intdigest
 
 from warmroute.core.api import hashing
+from warmroute.core.api.shares import SharedTable
 from warmroute.wire.apis import CHAT, COMPLETIONS, MESSAGES, RESPONSES, Api
 from warmroute.wire.system_messages import is_billing
 
@@ -58,7 +58,12 @@ class Subject:
     """One text or one chat, as a tokenizer is to get it."""
 
     def __init__(
-        self, model: str, content: str | list[Any], body: Fields, api: Api = COMPLETIONS
+        self,
+        model: str,
+        content: str | list[Any],
+        body: Fields,
+        api: Api = COMPLETIONS,
+        team: str = "",
     ) -> None:
         """Raises UnicodeError for text that cannot be sent on."""
         settings, before = _FIELDS[api.path]
@@ -70,6 +75,7 @@ class Subject:
             if type(system := preamble.get("system")) is list:
                 preamble["system"] = [block for block in system if not is_billing(block)]
         self.api, self.content, self._key = api, content, api.tokenized_field
+        self.team = team
         self.whole = self._settings | preamble | {self._key: content}
         # Requests of one kind get the same treatment from a chat template.
         self.kind = xxh3_64_intdigest(msgspec.json.encode([api.path, self._settings, *preamble]))
@@ -115,29 +121,26 @@ def splice(tokens: bytes, old_end: bytes, new_end: bytes) -> bytes | None:
 
 class TokenCache:
     def __init__(self, max_bytes: int = MAX_BYTES) -> None:
-        self._room = max_bytes
-        # By the hash of the prompt's last whole block, least recently used first.
-        self._entries: OrderedDict[int, Earlier] = OrderedDict()
+        # By the hash of the prompt's last whole block.
+        self._table = SharedTable[int, Earlier](max_bytes)
 
     def find(self, subject: Subject) -> Earlier | None:
         """The longest earlier prompt that this one starts with."""
-        for key in filter(self._entries.__contains__, reversed(subject.chain)):
-            earlier = self._entries[key]
+        entries = self._table.entries
+        for key in filter(entries.__contains__, reversed(subject.chain)):
+            earlier = entries[key]
             if xxh3_64_intdigest(memoryview(subject.data)[: earlier.size]) == earlier.digest:
-                self._entries.move_to_end(key)
+                self._keep(subject.team, key, earlier)
                 return earlier
         return None
 
     def add(self, subject: Subject, tokens: bytes) -> None:
-        data, key = subject.data, subject.chain[-1]
-        if replaced := self._entries.pop(key, None):
-            self._room += len(replaced.tokens) + _ENTRY_BYTES
-        self._entries[key] = Earlier(
-            len(data), xxh3_64_intdigest(data), len(subject.content), tokens
-        )
-        self._room -= len(tokens) + _ENTRY_BYTES
-        while self._room < 0:
-            self._room += len(self._entries.popitem(last=False)[1].tokens) + _ENTRY_BYTES
+        data = subject.data
+        entry = Earlier(len(data), xxh3_64_intdigest(data), len(subject.content), tokens)
+        self._keep(subject.team, subject.chain[-1], entry)
+
+    def _keep(self, team: str, key: int, entry: Earlier) -> None:
+        self._table.put(team, key, entry, len(entry.tokens) + _ENTRY_BYTES)
 
 
 def _get(message: object, key: str) -> object:

@@ -192,6 +192,17 @@ class Request:
         self.stream_options = NOT_GIVEN
         self.derived.clear()
 
+    def forget_text(self) -> None:
+        """Once it has ended. What logs keep of it must be small, whatever the client sent."""
+        self.forget_prompt()
+        self.headers, self.subset, self.adapter_field_names = {}, None, ()
+        self.cache_salt = self.adapter_field = self.split_obstacle = ""
+        if len(self.model) > MAX_NAME_CHARS or self.client_model:
+            # The other names are parts of these, or come from servers.
+            self.model, self.adapter = self.model[:MAX_NAME_CHARS], self.adapter[:MAX_NAME_CHARS]
+            self.client_model = self.client_model[:MAX_NAME_CHARS]
+            self.base_model = self.base_model[:MAX_NAME_CHARS]
+
 
 class Refusal(Exception):
     """An answer that the router gives itself. Raise it from a plugin to turn a request away."""

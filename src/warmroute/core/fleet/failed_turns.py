@@ -8,6 +8,7 @@ from collections.abc import Iterable, Sequence
 
 from warmroute.core.api.records import Endpoint
 from warmroute.core.api.request import Request
+from warmroute.core.api.shares import SharedTable
 from warmroute.core.fleet.pools import is_covered
 from warmroute.core.fleet.retry_budget import prompt_digest
 
@@ -30,7 +31,8 @@ def keys_of(request: Request) -> tuple[Key, ...]:
 class FailedTurns:
     def __init__(self) -> None:
         # Until when, and the ids of the servers.
-        self.recent: dict[Key, tuple[float, frozenset[str]]] = {}
+        self._table = SharedTable[Key, tuple[float, frozenset[str]]](MAX_REMEMBERED)
+        self.recent = self._table.entries
 
     def add(
         self, keys: Iterable[Key], server_ids: frozenset[str], now: float, is_certain: bool
@@ -38,16 +40,16 @@ class FailedTurns:
         """If the client may just have hung up, only the very same prompt counts as a retry."""
         for key in keys:
             if is_certain or isinstance(key[1], int):
-                self.recent[key] = now + REMEMBER_SECONDS, server_ids
+                self._table.put(key[0], key, (now + REMEMBER_SECONDS, server_ids))
         while self.recent:
             oldest, (until, _) = next(iter(self.recent.items()))
-            if until > now and len(self.recent) <= MAX_REMEMBERED:
+            if until > now:
                 break
-            del self.recent[oldest]
+            self._table.pop(oldest)
 
     def take(self, keys: Iterable[Key], now: float) -> frozenset[str]:
         """The servers that failed this request's earlier tries. They are then forgotten."""
-        found = [self.recent.pop(key) for key in keys if key in self.recent]
+        found = filter(None, map(self._table.pop, keys))
         return frozenset(name for until, server_ids in found if until > now for name in server_ids)
 
 

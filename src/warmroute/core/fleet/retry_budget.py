@@ -27,10 +27,10 @@ class RetryBudget:
         # The new requests that each has yet to send, to pay for its retries.
         self._debts = Shares(BUDGET_BURST * REQUESTS_PER_RETRY)
 
-    def earn(self, request: Request | None = None) -> None:
+    def earn(self, request: Request) -> None:
         """A request pays its own team's debt first."""
         if (debts := self._debts).used:
-            payer = _payer(request) if request else ""
+            payer = _payer(request)
             debts.add(payer if payer in debts.held else debts.who_gives_way(payer), -1)
 
     def allow(self, request: Request, others: Sequence[Endpoint], now: float) -> Sequence[Endpoint]:

@@ -172,13 +172,13 @@ class Attempts:
 
     def _searches_on(self, leg: Leg, now: float) -> bool:
         """Another server's resolver plugin may find an adapter that this one's did not."""
-        search, model = self._dispatcher.name_search, self._request.model
-        if not (model and self._dispatcher.retries):
+        search, request = self._dispatcher.name_search, self._request
+        if not (request.model and self._dispatcher.retries):
             return False
         self._asked_in_vain += (leg.endpoint.server,)
         if not any("decode" in stages(endpoint) for endpoint in self.untried(now)):
-            search.found_nowhere(model, now)
-        elif search.may_try_another(model, now):
+            search.found_nowhere(request, now)
+        elif search.may_try_another(request, now):
             self._excused = leg
         return leg is self._excused
 

@@ -18,6 +18,7 @@ from warmroute.core.api.faults import Fault
 from warmroute.core.api.records import NO_USAGE, Cycle, Endpoint, Leg, Outcome, Usage
 from warmroute.core.api.request import Refusal, Request, model_not_found, model_unavailable
 from warmroute.core.fleet.health import LAST_RESORT_SECONDS
+from warmroute.core.fleet.parties import party_of
 from warmroute.core.lifecycle import placement
 from warmroute.core.lifecycle.attempts import Attempts
 from warmroute.core.lifecycle.dispatcher import Dispatcher
@@ -151,7 +152,7 @@ class RequestLifecycle:
         dispatcher.scheduler.announce(request)
         group = dispatcher.fleet.pools.of(request)
         request.group = group.name
-        group.retry_budget.earn()
+        group.retry_budget.earn(request)
         dispatcher.demand.arrived(request)
         if dispatcher.admission.flow_control and request.runs_model:
             self._move(WAITING)
@@ -299,7 +300,8 @@ class RequestLifecycle:
     def ended_early(self, now: float) -> None:
         """Before `cancel`, if it is not known who hung up."""
         if self.sent_leg.fault is None:
-            self._dispatcher.fleet.health.blame(self.sent_leg.endpoint, Fault.BROKEN, False, now)
+            health, party = self._dispatcher.fleet.health, party_of(self.request)
+            health.blame(self.sent_leg.endpoint, Fault.BROKEN, False, now, party)
 
     def cancel(self, now: float) -> None:
         """The client has gone."""

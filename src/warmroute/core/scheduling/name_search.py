@@ -8,7 +8,10 @@ import math
 
 from xxhash import xxh3_64_intdigest
 
-# Further tries for all names together: a burst that covers a large fleet once, then this rate.
+from warmroute.core.api.request import Request
+from warmroute.core.api.shares import SharedTable
+
+# Further tries for all of a team's names: a burst that covers a large fleet once, then this rate.
 BURST_TRIES, TRIES_A_SECOND = 64.0, 8.0
 # A name that no server found is asked of only one for this long. Its files may yet arrive.
 ABSENT_SECONDS = 30.0
@@ -17,24 +20,21 @@ MAX_ABSENT = 1024
 
 class NameSearch:
     def __init__(self) -> None:
-        self._tries_left, self._counted_at = BURST_TRIES, -math.inf
+        # By team: the tries that it has left, and when those were counted.
+        self._tries: dict[str, tuple[float, float]] = {}
         # By digest, because a client's name may be of any length.
-        self._absent_until: dict[int, float] = {}
+        self._absent_until = SharedTable[int, float](MAX_ABSENT)
 
-    def may_try_another(self, model: str, now: float) -> bool:
-        if now < self._absent_until.get(_digest(model), now):
+    def may_try_another(self, request: Request, now: float) -> bool:
+        if now < self._absent_until.entries.get(_digest(request.model), now):
             return False
-        earned = (now - self._counted_at) * TRIES_A_SECOND
-        self._tries_left, self._counted_at = min(self._tries_left + earned, BURST_TRIES), now
-        if self._tries_left < 1:
-            return False
-        self._tries_left -= 1
-        return True
+        left, counted_at = self._tries.get(request.team, (BURST_TRIES, -math.inf))
+        left = min(left + (now - counted_at) * TRIES_A_SECOND, BURST_TRIES)
+        self._tries[request.team] = left - 1 if left >= 1 else left, now
+        return left >= 1
 
-    def found_nowhere(self, model: str, now: float) -> None:
-        self._absent_until[_digest(model)] = now + ABSENT_SECONDS
-        if len(self._absent_until) > MAX_ABSENT:
-            del self._absent_until[next(iter(self._absent_until))]
+    def found_nowhere(self, request: Request, now: float) -> None:
+        self._absent_until.put(request.team, _digest(request.model), now + ABSENT_SECONDS)
 
 
 def _digest(model: str) -> int:

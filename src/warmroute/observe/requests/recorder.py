@@ -3,6 +3,7 @@
 Now and then a setup line adds the targets, the fleet's sizes and the learned speeds.
 """
 
+import logging
 import os
 from collections import deque
 from collections.abc import Iterable, Iterator
@@ -18,6 +19,8 @@ import msgspec
 from warmroute.config.settings import Recording
 from warmroute.core import Media, Request
 from warmroute.core.api import hashing
+from warmroute.core.api.request import MAX_NAME_CHARS
+from warmroute.core.api.shares import Shares
 from warmroute.core.fleet.pools import role_of
 from warmroute.core.lifecycle.dispatcher import Dispatcher
 from warmroute.core.lifecycle.result import RequestResult
@@ -27,6 +30,8 @@ from warmroute.observe.logs import LineFile
 from warmroute.workload.reader import RECORDING, RECORDING_VERSION
 from warmroute.workload.setup import Setup
 
+log = logging.getLogger(__name__)
+
 BLOCK_TOKENS = 128
 # What an image or other media item stands for.
 MEDIA_TOKENS = 256
@@ -34,6 +39,8 @@ MEDIA_TOKENS = 256
 SETUP_SECONDS = 10.0
 # The recorded targets are the medians of this many recent requests.
 TARGET_REQUESTS = 256
+# A line cannot be taken back, so past this much of the file, only teams within their part add any.
+OPEN_TO_ALL_SHARE = 0.75
 
 
 @contextmanager
@@ -58,6 +65,8 @@ class Recorder:
         self.file = LineFile(recording.descriptor, "recording", recording.max_bytes)
         self._recording = recording
         self._open: dict[Request, dict[str, Any]] = {}
+        self._written = Shares(int(OPEN_TO_ALL_SHARE * recording.max_bytes))
+        self._left_out: set[str] = set()
         self._last_answer = 1
         self._dispatcher = dispatcher
         self._targets: deque[tuple[float, float]] = deque(maxlen=TARGET_REQUESTS)
@@ -87,10 +96,10 @@ class Recorder:
         row = self._open.pop(request, None)
         if row and not result.error.startswith("4"):
             self._last_answer = result.output_tokens or self._last_answer
-            row |= {"adapter": request.catalog_name or request.adapter}
+            row |= {"adapter": request.catalog_name or request.adapter[:MAX_NAME_CHARS]}
             row["output_length"] = self._last_answer
             row["duration_ms"] = round(self._milliseconds() - row["timestamp"], 3)
-            self.file.write(row)
+            self._write(request.team, msgspec.json.encode(row))
             self._targets.append((request.ttft_target, request.tpot_target))
             if monotonic() - self._setup_at >= SETUP_SECONDS:
                 self._write_setup()
@@ -99,6 +108,18 @@ class Recorder:
         if self._targets:
             self._write_setup()
         self.file.close()
+
+    def _write(self, team: str, line: bytes) -> None:
+        written = self._written
+        if self.file.size_bytes > OPEN_TO_ALL_SHARE * self._recording.max_bytes:
+            # Other workers have filled the rest.
+            written.capacity = min(written.capacity, written.used)
+        if not team or written.has_room(team, len(line)):
+            written.add(team, len(line))
+            self.file.write_line(line)
+        elif team not in self._left_out:
+            self._left_out.add(team)
+            log.warning("the recording leaves out team %s from here: it has used its share", team)
 
     def _milliseconds(self) -> float:
         return (monotonic() - self._recording.began_at) * 1000

@@ -1,6 +1,5 @@
 """Recognises each turn's session by its prompt, and follows the sessions through the caches."""
 
-from collections import OrderedDict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Self
@@ -12,6 +11,7 @@ from warmroute.core.admission.session_line import PausedTurn
 from warmroute.core.api import hashing
 from warmroute.core.api.miss_causes import MissCause
 from warmroute.core.api.request import MOST_TOKENS, History
+from warmroute.core.api.shares import SharedTable
 from warmroute.core.prediction.load import ServerLoad
 from warmroute.core.prediction.sessions.cache import Context, Session
 from warmroute.core.prediction.sessions.traffic import SessionTraffic
@@ -22,7 +22,7 @@ from warmroute.plugins.prefix.approx import ApproxPrefixCache
 # A shorter prompt is no session: computing it again takes less than a wait would. In a small cache,
 # the limit is this share of the cache.
 LEAST_TOKENS, LEAST_CACHE_SHARE = 8192, 0.02
-# Those that have been idle for longest are forgotten. About 10 MB.
+# Those that have been idle for longest are forgotten. About 12 MB.
 MOST_KEYS = 20_000
 # A session is known by the block this far from its prompt's end. The last is partial, and clients
 # move their cache markers in the one before.
@@ -68,7 +68,7 @@ class Sessions(Producer[Turn | None], type="session-producer"):
 
     def setup(self, wiring: Wiring) -> None:
         self.tracker = wiring.plugin(Tracker)
-        self._by_key: OrderedDict[int, Session] = OrderedDict()
+        self._by_key = SharedTable[int, Session](MOST_KEYS)
         self._least_tokens = LEAST_TOKENS
 
     def inherit(self, old: Self) -> None:
@@ -123,7 +123,7 @@ class Sessions(Producer[Turn | None], type="session-producer"):
         session.billing_hash = leg.cycle.request.billing_hash
         session.prompt_tokens = turn.prompt_tokens
         session.tokens = turn.prompt_tokens + int(traffic.answers.mean)
-        self._file_under(session, turn.keys)
+        self._file_under(leg.cycle.request.team, session, turn.keys)
         context = server.sessions.start(session, server.session_capacity)
         leg.cycle.data[self, leg] = _Sent(server, turn, context, probe, suspect)
 
@@ -199,7 +199,7 @@ class Sessions(Producer[Turn | None], type="session-producer"):
         found_by, keys, name, family, shared_tokens, prompt, admitted = data
         if not (0 <= shared_tokens < MOST_TOKENS and 0 < prompt < MOST_TOKENS):
             raise ValueError
-        request, session = leg.cycle.request, self._by_key.get(found_by)
+        request, session = leg.cycle.request, self._by_key.entries.get(found_by)
         if session is None:
             session, found_by = Session(str(name), int(family), int(shared_tokens)), 0
             if shared_tokens:
@@ -214,7 +214,7 @@ class Sessions(Producer[Turn | None], type="session-producer"):
             self.on_send(leg)
 
     def _recognise(self, cycle: Cycle, prompt: int) -> Turn:
-        request, by_key = cycle.request, self._by_key
+        request, by_key = cycle.request, self._by_key.entries
         # No team can continue another's session, even if they share their cache.
         team = xxh3_64_intdigest(request.team.encode()) if request.team else 0
         name_key = xxh3_64_intdigest(request.session.encode()) if request.session else 0
@@ -270,15 +270,14 @@ class Sessions(Producer[Turn | None], type="session-producer"):
         text = self.tracker.tokens.tokens(request).prompts[0]
         return hashing.chain(text, root, _BLOCK_BYTES, len(text))
 
-    def _file_under(self, session: Session, keys: tuple[int, ...]) -> None:
+    def _file_under(self, team: str, session: Session, keys: tuple[int, ...]) -> None:
         by_key = self._by_key
         for key in session.keys:
-            if by_key.get(key) is session:
-                del by_key[key]
+            if by_key.entries.get(key) is session:
+                by_key.pop(key)
         session.keys = keys
-        by_key.update(dict.fromkeys(keys, session))
-        while len(by_key) > MOST_KEYS:
-            by_key.popitem(last=False)
+        for key in keys:
+            by_key.put(team, key, session)
 
 
 def _keeps_session(leg: Leg) -> bool:
