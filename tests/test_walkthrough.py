@@ -121,7 +121,7 @@ def test_getting_started_prints_what_it_shows(reader):
     *_, questions, explanation = reader.follow(page)
     # These numbers are the page's point, and do not depend on timing.
     assert questions in page
-    cached = re.search(r"it had ([\d,]+) tokens", explanation)[1].replace(",", "")
+    cached = re.search(r"it had an estimated ([\d,]+) tokens", explanation)[1].replace(",", "")
     assert f"{int(cached):,} tokens of the prompt cached" in page
 
 

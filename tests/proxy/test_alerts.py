@@ -9,9 +9,10 @@ from tests.adapter_files import CONFIG, write
 from tests.harness import PROMPT, answers, config, hang, reply, until
 from warmroute.core.api.health_state import State
 from warmroute.observe.status import window
-from warmroute.observe.status.alerts import RETURN_SECONDS, Onsets, find, told
+from warmroute.observe.status.alerts import find, told
+from warmroute.observe.status.onsets import RETURN_SECONDS, Onsets
 from warmroute.observe.status.snapshot import Model, Pool, Server, Sessions, Snapshot
-from warmroute.observe.status.window import Tally
+from warmroute.observe.status.tally import Tally
 
 WELL = Server("well", "base", answers=100, speed=1.0)
 
@@ -34,9 +35,9 @@ CASES = {
     "paused turns are not stuck": (
         agents(20, 12, 50, 5, 300_000, stuck=12),
         [
-            "warning: Model base has more sessions than its caches hold. 20 warm and 12 paused."
-            " 5 of 50 turns lost their cache in the last 60 s, and 300,000 tokens were computed"
-            " again."
+            "warning: Model base has more sessions than its caches hold. About 20 warm, and 12"
+            " paused. 5 of 50 turns lost their cache in the last 60 s, and about 300,000 tokens"
+            " were computed again."
         ],
     ),
     "all is well": (model(ended=100, met=100), []),

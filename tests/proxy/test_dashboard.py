@@ -161,7 +161,9 @@ def test_an_explanation_is_a_sentence_and_then_a_sorted_table(world, page):
     winner = send(world, router, "again", body, times=2).headers["x-warmroute-endpoint"]
     visit(page, router, "?request=again")
     sentence = page.locator("dialog .body > :first-child")
-    expect(sentence).to_have_text(re.compile(rf"^{winner} won because it had [\d,]+ tokens"))
+    expect(sentence).to_have_text(
+        re.compile(rf"^{winner} won because it had an estimated [\d,]+ tokens")
+    )
     expect(sentence).to_contain_text("had the adapter sql loaded")
     expect(page.locator(".ranking")).to_contain_text("The lowest cost wins")
     rows = [row.split("\t") for row in page.locator(".ranking tbody tr").all_inner_texts()]

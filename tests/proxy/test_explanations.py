@@ -78,7 +78,7 @@ async def test_with_scorers_it_names_the_one_that_decided(lab):
     found = await explained(router, body)
     (why,), (ranking,) = found["explanation"]["sentences"], found["explanation"]["rankings"]
     assert why.startswith(found["endpoint"]) and why.endswith("mostly from prefix-cache-scorer.")
-    assert ranking["rule"] == "The highest total wins."
+    assert ranking["rule"] == "The highest total wins. Cached tokens are estimates."
     assert ranking["rows"][0][:2] == [found["endpoint"], "chosen"]
 
 

@@ -101,7 +101,12 @@ class Runtime:
         self.request_log.on_end.append(self.telemetry.sessions.ended)
         workers = len(worker.paths) if worker else 1
         self.status = Status(
-            dispatcher, self.telemetry.servers, settings, workers, self.files.refused
+            dispatcher,
+            self.telemetry.servers,
+            settings,
+            workers,
+            self.files.refused,
+            self.readiness,
         )
         draining = Draining(self.fleet, self.drains, sharing, store_connected)
         self.views = Views(dispatcher, self.telemetry, self.request_log, self.status, draining)

@@ -8,6 +8,7 @@ import pytest
 import warmroute
 from warmroute.config.loader import preset_text
 from warmroute.core.fleet.pools import peers_of
+from warmroute.observe.metrics.servers import ServerMetrics
 from warmroute.observe.status.snapshot import survey
 from warmroute.observe.status.window import Window
 from warmroute.testing import Router, endpoint, request
@@ -43,7 +44,7 @@ def test_every_part_reports_one_pool_for_a_model_that_one_server_gives_another_n
     assert (peers_of(a, [a, b]), peers_of(b, [a, b])) == ([b], [a])
     assert learned_pools(router) == {"llama": 2}
     assert router.dispatcher.demand.desired() == {("llama", "both"): 2}
-    (model,) = survey(router.dispatcher, Window(), {}, router.now).models
+    (model,) = survey(router.dispatcher, Window(), ServerMetrics(router.fleet), router.now).models
     assert (model.name, [pool.ready for pool in model.pools]) == ("llama", [2])
 
     assert use(router, "chat").cycle.candidates == [a]

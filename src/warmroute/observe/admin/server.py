@@ -88,7 +88,8 @@ async def start(views: Views, readiness: Readiness, settings: Settings) -> web.A
         return _json({"version": 1, "requests": await views.requests(search)})
 
     async def decision(request: web.Request) -> web.Response:
-        if latest := await views.decision(request.match_info["id"]):
+        arrival = request.query.get("arrival", "")
+        if latest := await views.decision(request.match_info["id"], arrival):
             return _json(latest | {"explanation": explanation.of(latest)})
         kept = settings.decisions
         return _refuse(404, f"That request is not among the last {kept:,} (see --decisions).")

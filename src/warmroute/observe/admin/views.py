@@ -14,8 +14,9 @@ from warmroute.observe.admin.draining import Draining
 from warmroute.observe.guard import guarded
 from warmroute.observe.metrics.telemetry import Telemetry
 from warmroute.observe.requests.request_log import Facts, RequestLog, Search
+from warmroute.observe.status.reporter import Reporter
 from warmroute.observe.status.status import Status
-from warmroute.observe.status.window import Report, Reporter
+from warmroute.observe.status.window import Report
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,7 @@ class AskReport:
 @dataclass(frozen=True)
 class AskDecision:
     request_id: str
+    arrival: str
 
 
 @dataclass(frozen=True)
@@ -70,8 +72,8 @@ class Views:
     async def metrics(self) -> AsyncIterator[bytes]:
         return await self._telemetry.page(await self._ask_all(AskMetrics()))
 
-    async def decision(self, request_id: str) -> Facts | None:
-        found = await self._ask_all(AskDecision(request_id))
+    async def decision(self, request_id: str, arrival: str = "") -> Facts | None:
+        found = await self._ask_all(AskDecision(request_id, arrival))
         return max(filter(None, found.values()), key=lambda facts: facts["time"], default=None)
 
     async def requests(self, search: Search) -> list[Facts]:
@@ -107,8 +109,8 @@ class Views:
                 return self._report()
             case Search():
                 return self._request_log.search(question)
-            case AskDecision(request_id):
-                return self._request_log.find(request_id)
+            case AskDecision(request_id, arrival):
+                return self._request_log.find(request_id, arrival)
             case AskHeard(endpoint_id):
                 known = self._dispatcher.fleet.known
                 times = (each.health.heard_at for each in known if each.id == endpoint_id)

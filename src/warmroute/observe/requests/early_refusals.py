@@ -47,7 +47,7 @@ class EarlyRefusals:
         now, key = monotonic(), (team, refusal.code)
         self._usage.requests[key] += 1
         how: Grade = "rejected" if refusal.blames_client else "failed"
-        self._request_log.counts["", team, how, None, refusal.code] += 1
+        self._request_log.early_counts[team, how, refusal.code] += 1
         allowance = self._allowances.get(key) or self._allowances.setdefault(key, _Allowance(now))
         earned = (now - allowance.at) * LINES_PER_SECOND
         allowance.lines, allowance.at = min(BURST_LINES, allowance.lines + earned), now

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from math import inf
 
+from warmroute.core.api.cache_match import ESTIMATED
 from warmroute.core.api.faults import Fault
 from warmroute.observe import words
 from warmroute.observe.requests.request_log import Facts
@@ -58,7 +59,7 @@ def of(record: Facts) -> Explanation:
     ]
     attempts = record["attempts"]
     rankings = [
-        _ranking(_title(number, len(attempts), name, len(attempt["profiles"])), profile)
+        _ranking(_title(number, len(attempts), name, len(attempt["profiles"])), attempt, profile)
         for number, attempt in enumerate(attempts, 1)
         for name, profile in attempt["profiles"].items()
     ]
@@ -77,8 +78,16 @@ def _why(record: Facts) -> str:
     if profile["picks"][:1] != [server]:
         return f"{server} answered because the gateway fell back to it from {profile['picks'][0]}."
     prefilled = f", with {attempt['prefill']} for the prefill," if attempt["prefill"] else ""
-    reason = _reason_by_session(record, profile, attempt["prefill"] or server)
-    return f"{server}{prefilled} won because {reason or _reason(profile, record.get('adapter'))}."
+    about = "an estimated " * _is_cache_estimated(attempt)
+    reason = _reason_by_session(record, profile, attempt["prefill"] or server, about)
+    reason = reason or _reason(profile, {server, attempt["prefill"]}, record.get("adapter"), about)
+    return f"{server}{prefilled} won because {reason}."
+
+
+def _is_cache_estimated(attempt: Facts) -> bool:
+    """Only KV events tell what a server has cached."""
+    tiers = attempt.get("cached_tokens_by_tier")
+    return not tiers or ESTIMATED in tiers
 
 
 def _why_nowhere(record: Facts) -> str:
@@ -91,7 +100,7 @@ def _why_nowhere(record: Facts) -> str:
     return "It reached no server."
 
 
-def _reason_by_session(record: Facts, profile: Facts, prefiller: str) -> str:
+def _reason_by_session(record: Facts, profile: Facts, prefiller: str, about: str) -> str:
     """Empty if its session had no part in the choice."""
     (_, winner), *others = _best_first(profile)
     rivals = [facts for _, facts in others if "dropped by" not in facts]
@@ -102,7 +111,7 @@ def _reason_by_session(record: Facts, profile: Facts, prefiller: str) -> str:
     is_home = record.get("session_endpoint") == prefiller
     if is_home and cached > most_elsewhere:
         counts = f"{cached:,} tokens of the prompt, against at most {most_elsewhere:,} elsewhere"
-        return f"it had the session's cache: {counts}"
+        return f"it had the session's cache: {about}{counts}"
     if winner.get("by_session"):
         return "the session's cache cost the least there, given each server's room and load"
     if record.get("session_endpoint") and cached == most_elsewhere:
@@ -110,16 +119,22 @@ def _reason_by_session(record: Facts, profile: Facts, prefiller: str) -> str:
     return ""
 
 
-def _reason(profile: Facts, adapter: str | None) -> str:
+def _reason(profile: Facts, chosen: set[str], adapter: str | None, about: str) -> str:
+    """A candidate may be a pair of servers. Only those of them that were not chosen are rivals."""
     (_, winner), *others = _best_first(profile)
-    rivals = [(name, facts) for name, facts in others if "dropped by" not in facts]
+    rivals = [
+        (name, facts)
+        for candidate, facts in others
+        if "dropped by" not in facts
+        and (name := " with ".join(each for each in candidate.split(" > ") if each not in chosen))
+    ]
     if not rivals:
         if names := _filters_that_dropped(profile):
             return f"{names} ruled out the other candidates"
         return "no other server could take the request"
     name, rival = rivals[0]
     if "price_misses" in winner:
-        return _reason_by_cost(winner, name, rival, adapter)
+        return _reason_by_cost(winner, name, rival, adapter, about)
     if "total" not in winner:
         return "the picker chose it; this config scores no server"
     if winner["total"] < rival["total"]:
@@ -132,11 +147,12 @@ def _reason(profile: Facts, adapter: str | None) -> str:
     return f"it had the highest score, {scores}, mostly from {scorer}"
 
 
-def _reason_by_cost(winner: Facts, name: str, rival: Facts, adapter: str | None) -> str:
+def _reason_by_cost(winner: Facts, name: str, rival: Facts, adapter: str | None, about: str) -> str:
     edges = []
     cached, theirs = winner.get("cached_tokens", 0), rival.get("cached_tokens", 0)
     if cached > theirs:
-        edges.append(f"had {cached:,} tokens of the prompt cached, against {theirs:,} on {name}")
+        tokens = f"{about}{cached:,} tokens"
+        edges.append(f"had {tokens} of the prompt cached, against {theirs:,} on {name}")
     if winner.get("adapter_loaded") and rival.get("adapter_loaded") is False:
         edges.append(f"had the adapter {adapter} loaded")
     if winner.get("harm_misses", 0.0) < rival.get("harm_misses", 0.0):
@@ -266,7 +282,7 @@ def _best_first(profile: Facts) -> list[tuple[str, Facts]]:
     return [(name, with_cache(name)) for name in sorted(names, key=rank)]
 
 
-def _ranking(title: str, profile: Facts) -> Ranking:
+def _ranking(title: str, attempt: Facts, profile: Facts) -> Ranking:
     ranked, has_pick = _best_first(profile), bool(profile["picks"])
     by_cost = any("price_misses" in facts for _, facts in ranked)
     rows = [
@@ -279,6 +295,8 @@ def _ranking(title: str, profile: Facts) -> Ranking:
         rule = _RANK_RULE if ranked[0][1].get("chosen_by") == "prefix and load" else _COST_RULE
     else:
         rule = "The highest total wins." if "total" in columns else "Nothing is scored."
+    if "cached tokens" in columns and _is_cache_estimated(attempt):
+        rule += " Cached tokens are estimates."
     cells = [[row.get(column, "-") for column in columns] for row in rows]
     return Ranking(title, rule, columns, cells, has_pick)
 

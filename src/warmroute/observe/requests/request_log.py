@@ -11,15 +11,13 @@ from typing import Any, TypeVar
 
 from warmroute.core import Cycle, Endpoint, Leg, Producer, Request
 from warmroute.core.lifecycle.lifecycle import RequestLifecycle
-from warmroute.core.lifecycle.result import Grade, RequestResult, Verdict
+from warmroute.core.lifecycle.result import Grade, RequestResult
 from warmroute.observe.guard import guarded
 
 log = logging.getLogger(__name__)
 
 _T = TypeVar("_T")
 Facts = dict[str, Any]
-# A base model, a team, how the request went, and the error that ended it.
-Kind = tuple[str, str, Grade, Verdict | None, str]
 
 # As a share of the log's size: the requests kept that were refused before routing.
 REFUSED_SHARE = 0.1
@@ -35,7 +33,7 @@ class Search:
     """An empty field matches every request."""
 
     limit: int
-    # A part of the id.
+    # A part of the id, or all of it between double quotes.
     id: str = ""
     # A key of `SHOWN`.
     show: str = ""
@@ -49,7 +47,7 @@ class Search:
         request, legs = result.request, chain.from_iterable(result.attempts)
         models = ("", request.model, request.client_model, request.catalog_name, request.base_model)
         return (
-            self.id in request.id
+            (self.id in request.id or self.id == f'"{request.id}"')
             and self.team in ("", request.team)
             and self.model in models
             and (not self.server or any(self._names(leg.endpoint) for leg in legs))
@@ -66,8 +64,8 @@ class RequestLog:
         self.on_start: list[Callable[[Request], None]] = []
         self.on_end: list[Callable[[RequestResult], None]] = []
         self.open: dict[RequestLifecycle, None] = {}
-        # The requests that have ended since its reader last cleared it.
-        self.counts = defaultdict[Kind, int](int)
+        # By team, grade and code: those refused before routing since its reader last cleared it.
+        self.early_counts = defaultdict[tuple[str, Grade, str], int](int)
         self._ring: deque[RequestResult] = deque(maxlen=size)
         # Apart, so that a flood of bad keys pushes out nothing else.
         bad: tuple[Grade, ...] = ("failed", "slow", "abandoned", "rejected")
@@ -75,7 +73,7 @@ class RequestLog:
         self._refused: deque[RequestResult] = deque(maxlen=max(1, int(size * REFUSED_SHARE)))
 
     def refused(self, result: RequestResult) -> None:
-        """It was refused before routing. Its caller adds it to `counts`."""
+        """It was refused before routing. Its caller adds it to `early_counts`."""
         self._refused.append(result)
 
     def started(self, lifecycle: RequestLifecycle) -> None:
@@ -86,7 +84,6 @@ class RequestLog:
     def ended(self, lifecycle: RequestLifecycle, result: RequestResult) -> None:
         self.open.pop(lifecycle, None)
         request, grade = result.request, result.grade
-        self.counts[request.base_model, request.team, grade, result.verdict, result.error] += 1
         if grade != "rejected":
             self._ring.append(result)
         if grade in self._kept:
@@ -97,9 +94,13 @@ class RequestLog:
         request.headers, request.cache_salt = {}, ""
         request.model, request.client_model = request.model[:200], request.client_model[:200]
 
-    def find(self, request_id: str) -> Facts | None:
-        """The latest of that id, since clients may repeat one."""
-        found = self._latest(1, lambda result: result.request.id == request_id, self._shelves(""))
+    def find(self, request_id: str, arrival: str = "") -> Facts | None:
+        """Clients may repeat an id. Without an `arrival` from a search, this gives the latest."""
+
+        def matches(result: RequestResult) -> bool:
+            return result.request.id == request_id and arrival in ("", _arrival(result))
+
+        found = self._latest(1, matches, self._shelves(""))
         return explain(found[0]) if found else None
 
     def recent(self, count: int) -> list[Facts]:
@@ -202,22 +203,37 @@ def explain(result: RequestResult) -> Facts:
         "session_endpoint": request.history.server if request.history else None,
     }
     facts["predicted_ttft_ms"] = facts["predicted_cached_tokens"] = None
-    facts["attempts"] = [_attempt(legs[0].cycle, legs, start) for legs in result.attempts]
+    facts["attempts"] = [_attempt(legs[0].cycle, legs, result) for legs in result.attempts]
     if refused := result.refused_cycle:
-        facts["attempts"].append(_attempt(refused, (), start))
+        facts["attempts"].append(_attempt(refused, (), result))
     if leg := result.leg:
         cycle, reader = leg.cycle, leg.cycle.prefill or leg.endpoint
         name = " > ".join(dict.fromkeys((reader.name, leg.endpoint.name)))
         reasons = cycle.results[leg.profile].picker.explain(cycle).get(name, {})
         if isinstance(ttft := reasons.get("ttft_ms"), float):
             facts["predicted_ttft_ms"] = round(ttft + (leg.sent_at - start) * 1000, 1)
-        facts["predicted_cached_tokens"] = predicted_cached_tokens(cycle).get(reader.name)
+        cached = _within_prompt(predicted_cached_tokens(cycle), result)
+        facts["predicted_cached_tokens"] = cached.get(reader.name)
     return facts
 
 
 def _judged(result: RequestResult) -> Facts:
     elapsed = milliseconds(result.until - result.request.arrived_at)
-    return {"grade": result.grade, "verdict": result.verdict, "elapsed_ms": elapsed}
+    judged = {"grade": result.grade, "verdict": result.verdict}
+    return judged | {"elapsed_ms": elapsed, "arrival": _arrival(result)}
+
+
+def _arrival(result: RequestResult) -> str:
+    """It tells requests of one id apart. All workers read the same clock."""
+    return f"{round(result.request.arrived_at * 1e9):x}"
+
+
+def _within_prompt(cached: dict[str, int], result: RequestResult) -> dict[str, int]:
+    """An estimate by the text's size may exceed the server's count. Scaling keeps the order."""
+    prompt, most = result.tokens().prompt, max(cached.values(), default=0)
+    if not 0 < prompt < most:
+        return cached
+    return {name: tokens * prompt // most for name, tokens in cached.items()}
 
 
 def predicted_cached_tokens(cycle: Cycle, only: Endpoint | None = None) -> dict[str, int]:
@@ -246,9 +262,9 @@ def _as_counted(
     return cached
 
 
-def _attempt(cycle: Cycle, legs: Sequence[Leg], start: float) -> Facts:
+def _attempt(cycle: Cycle, legs: Sequence[Leg], result: RequestResult) -> Facts:
     """Each profile also gets `servers`: its record turned into one row for each candidate."""
-    record, cached = cycle.record(), predicted_cached_tokens(cycle)
+    record, cached = cycle.record(), _within_prompt(predicted_cached_tokens(cycle), result)
     for profile in record["profiles"].values():
         rows: dict[str, Facts] = {name: {} for name in record["candidates"]}
         for name, tokens in cached.items():
@@ -265,7 +281,7 @@ def _attempt(cycle: Cycle, legs: Sequence[Leg], start: float) -> Facts:
         for name, reasons in profile["reasons"].items():
             rows.setdefault(name, {}).update(reasons)
         profile["servers"] = rows
-    return record | {"legs": [_leg(leg, start) for leg in legs]}
+    return record | {"legs": [_leg(leg, result.request.arrived_at) for leg in legs]}
 
 
 def _leg(leg: Leg, start: float) -> Facts:

@@ -1,17 +1,22 @@
 """How the servers, models and teams stand, as plain data. `alerts.py` judges it."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cache
 from statistics import fmean, median
 
 from warmroute.core import Endpoint, Request
+from warmroute.core.api import records
 from warmroute.core.api.health_state import State
 from warmroute.core.fleet.pools import BOTH, role_of
 from warmroute.core.lifecycle.dispatcher import Dispatcher
 from warmroute.core.prediction.session_census import warm_sessions
 from warmroute.core.prediction.speeds import learned_speeds
-from warmroute.observe.status.window import WINDOW_STEPS, Period, Tally, Window
+from warmroute.observe.metrics.servers import ServerMetrics
+from warmroute.observe.status.floods import Flood
+from warmroute.observe.status.tally import Tally, tally_all, tally_by
+from warmroute.observe.status.window import WINDOW_STEPS, Period, Window
 
 
 @dataclass
@@ -37,6 +42,11 @@ class Server:
     queued: float | None = None
     kv_usage: float | None = None
     hit_rate: float | None = None
+    # For how long it has been slow.
+    slow_seconds: float | None = None
+    address: str = ""
+    # This router's requests that it was the last to be sent.
+    tally: Tally = field(default_factory=Tally)
 
 
 @dataclass
@@ -72,6 +82,8 @@ class Model:
     # The default policy's, if that is in use.
     policy_mode: str | None = None
     sessions: Sessions = field(default_factory=Sessions)
+    # In its servers' own queues.
+    queued: float = 0.0
 
 
 @dataclass
@@ -79,43 +91,45 @@ class Snapshot:
     window_seconds: float = 60.0
     servers: list[Server] = field(default_factory=list)
     models: list[Model] = field(default_factory=list)
+    # "" has the requests without a team.
     teams: dict[str, Tally] = field(default_factory=dict)
+    # All requests, and those on none of `servers`.
+    total: Tally = field(default_factory=Tally)
+    serverless: Tally = field(default_factory=Tally)
+    # The latest step alone, by model and team.
+    step: Mapping[tuple[str, str], Tally] = field(default_factory=dict)
+    floods: Sequence[Flood] = ()
     # By adapter: why it cannot be loaded.
     adapter_troubles: dict[str, str] = field(default_factory=dict)
     # By path: what the file holds, and why it was not reloaded.
     refused_files: Mapping[str, tuple[str, str]] = field(default_factory=dict)
     store_lost: bool = False
     silent_workers: int = 0
+    is_draining: bool = False
 
 
-def survey(
-    dispatcher: Dispatcher, window: Window, speeds: Mapping[Endpoint, float], now: float
-) -> Snapshot:
-    """Its caller adds `refused_files` and `silent_workers`."""
+def survey(dispatcher: Dispatcher, window: Window, metrics: ServerMetrics, now: float) -> Snapshot:
+    """Its caller adds `floods`, `refused_files`, `silent_workers` and `is_draining`."""
     period, fleet = window.last(WINDOW_STEPS, now), dispatcher.fleet
-    servers = _servers(fleet.known, window, period, speeds, now)
-    by_model, by_team = defaultdict[str, Tally](Tally), defaultdict[str, Tally](Tally)
+    whole_of = {endpoint.id: endpoint.server for endpoint in fleet.known}
+    by_server = tally_by(lambda kind: whole_of.get(kind.server), period.ended, window.open)
+    servers = _servers(fleet.known, window, period, by_server, metrics, now)
     desired = dispatcher.demand.desired()
     named = {server.model for server in servers} | {name for name, _ in desired} | {""}
 
-    def of_model(name: str) -> Tally:
+    @cache
+    def shown_as(name: str) -> str:
         """Servers may list one model under several names, and it is shown under its pool's."""
         pool = fleet.pools.of(Request(base_model=name))
-        return by_model[name if name in named else fleet.pools.counted_as(pool.name)]
+        return name if name in named else fleet.pools.counted_as(pool.name)
 
-    for kind, count in period.ended.items():
-        model_name, team, grade, *_ = kind
-        by_team[team].add(kind, count)
-        if grade != "rejected":
-            of_model(model_name).add(kind, count)
-    for stuck, count in window.stuck():
-        of_model(stuck.model).add_stuck(stuck, count)
-        by_team[stuck.team].add_stuck(stuck, count)
+    by_model = tally_by(lambda kind: shown_as(kind.model), period.ended, window.open)
     models = _models(servers, desired, by_model)
     learned = learned_speeds(dispatcher.scheduler.plugins)
     warm = warm_sessions(dispatcher.scheduler.plugins, now)
     for model in models:
         model.policy_mode = learned[model.name].mode.value if model.name in learned else None
+        model.queued = sum(each.queued or 0 for each in servers if each.model == model.name)
         model.sessions = Sessions(
             warm.get(model.name, 0),
             sum(report.paused[model.name] for report in window.reports),
@@ -124,13 +138,18 @@ def survey(
             period.recomputed_tokens[model.name],
             {cause: n for (pool, cause), n in period.missed_turns.items() if pool == model.name},
         )
-    reports = window.reports
+    reports, step = window.reports, window.last(1, now)
     return Snapshot(
         WINDOW_STEPS * window.step_seconds,
         servers,
         models,
-        {name: tally for name, tally in by_team.items() if name},
-        {name: why for report in reports for name, why in report.adapter_troubles.items()},
+        dict(tally_by(lambda kind: kind.team, period.ended, window.open)),
+        total=tally_all(period.ended, window.open),
+        serverless=by_server[None],
+        step=tally_by(lambda kind: (shown_as(kind.model), kind.team), step.ended, window.open),
+        adapter_troubles={
+            name: why for report in reports for name, why in report.adapter_troubles.items()
+        },
         store_lost=any(report.store_connected is False for report in reports),
     )
 
@@ -139,16 +158,14 @@ def _servers(
     endpoints: Sequence[Endpoint],
     window: Window,
     period: Period,
-    speeds: Mapping[Endpoint, float],
+    tallies: Mapping[records.Server | None, Tally],
+    metrics: ServerMetrics,
     now: float,
 ) -> list[Server]:
     ttfts = defaultdict(list)
     for timing in period.timings:
         if timing.ttft_ms is not None:
             ttfts[timing.server].append(timing.ttft_ms - timing.paused_ms)
-    stuck = Counter[str]()
-    for where, count in window.stuck():
-        stuck[where.server] += count
     pools = defaultdict(list)
     for whole in dict.fromkeys(endpoint.server for endpoint in endpoints):
         ranks = whole.endpoints
@@ -156,6 +173,8 @@ def _servers(
         endpoint = next((rank for rank in ranks if rank.healthy), ranks[0])
         troubles = (f"rank {rank.rank}: {rank.trouble}" for rank in ranks if rank.trouble)
         health, times = endpoint.health, [ms for rank in ranks for ms in ttfts[rank.id]]
+        tally = tallies.get(whole) or Tally()
+        slow_since = _of_known(min, map(metrics.slow_since.get, ranks))
         server = Server(
             whole.name,
             endpoint.pool.name,
@@ -165,13 +184,16 @@ def _servers(
             now - health.since if health.since > 0 else None,
             sum(period.answers[rank.id] for rank in ranks),
             sum(period.failures[rank.id] for rank in ranks),
-            speed=_of_known(min, map(speeds.get, ranks)),
+            speed=_of_known(min, map(metrics.speeds.get, ranks)),
             ttft_ms=_of_known(median, times),
             in_flight=whole.in_flight,
-            stuck=sum(min(stuck[rank.id], rank.in_flight) for rank in ranks),
+            stuck=min(tally.late_on_server, whole.in_flight),
             queued=_of_known(sum, (rank.metrics.waiting for rank in ranks)),
             kv_usage=_of_known(max, (rank.metrics.kv_usage for rank in ranks)),
             hit_rate=_of_known(fmean, (window.hit_rate(r) for r in ranks if period.answers[r.id])),
+            slow_seconds=None if slow_since is None else now - slow_since,
+            address=endpoint.address,
+            tally=tally,
         )
         pools[server.model, server.role].append(server)
     for pool in pools.values():
@@ -187,9 +209,10 @@ def _of_known(how: Callable[[list[float]], float], values: Iterable[float | None
 def _compare(pool: Sequence[Server]) -> None:
     """Sets each server's share. Once the traffic has stopped, no speed is current."""
     total = sum(server.answers + server.failures for server in pool)
+    has_traffic = total or any(server.in_flight or server.tally.ended for server in pool)
     for server in pool:
         server.share = (server.answers + server.failures) / total if total else None
-        server.speed = server.speed if total else None
+        server.speed = server.speed if has_traffic else None
 
 
 def _models(

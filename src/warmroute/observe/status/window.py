@@ -1,15 +1,14 @@
 """The last few minutes of all workers' requests, for the dashboard."""
 
 from collections import Counter, deque
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from time import time
 from typing import NamedTuple
 
 from warmroute.core import Endpoint
-from warmroute.core.lifecycle.dispatcher import Dispatcher
-from warmroute.core.lifecycle.result import RequestResult
-from warmroute.observe.requests.request_log import Facts, Kind, RequestLog, milliseconds
+from warmroute.observe.requests.request_log import Facts
+from warmroute.observe.status.tally import Ended, Open, tally_all
 from warmroute.report.stats import spread
 
 STEP_SECONDS = 2.0
@@ -17,8 +16,6 @@ STEP_SECONDS = 2.0
 POINTS, WINDOW_STEPS, NOW_STEPS = 150, 30, 5
 # Requests that a server's hit rate covers.
 HIT_MEMORY = 50
-# Requests in a report whose latency is read. Counts cover them all.
-SAMPLE = 100
 
 
 class Timing(NamedTuple):
@@ -33,48 +30,13 @@ class Timing(NamedTuple):
     paused_ms: float = 0.0
 
 
-class Stuck(NamedTuple):
-    """Open requests that are already late, by where they are."""
+class Pace(NamedTuple):
+    """Of a server's running streams."""
 
-    model: str
-    team: str
-    # Its id. Empty while they wait in the router, or if they are late only by a pause.
-    server: str
-    has_target: bool
-
-
-@dataclass
-class Tally:
-    """The requests of one model, of one team, or of all."""
-
-    ended: int = 0
-    met: int = 0
-    # Stuck requests that have a target are among these.
-    missed: int = 0
-    failed: int = 0
-    stuck: int = 0
-    # By error code.
-    failures: Counter[str] = field(default_factory=Counter)
-    rejections: Counter[str] = field(default_factory=Counter)
-
-    @property
-    def attainment(self) -> float | None:
-        return self.met / (self.met + self.missed) if self.met or self.missed else None
-
-    def add(self, kind: Kind, count: int) -> None:
-        _, _, grade, verdict, error = kind
-        self.ended += count
-        self.met += count * (verdict == "met")
-        self.missed += count * (verdict == "missed")
-        if grade in ("failed", "abandoned"):
-            self.failed += count
-            self.failures[error] += count
-        elif grade == "rejected":
-            self.rejections[error] += count
-
-    def add_stuck(self, stuck: Stuck, count: int) -> None:
-        self.stuck += count
-        self.missed += count * stuck.has_target
+    # The median stream's.
+    seconds_per_event: float
+    # How far back from the report that was measured.
+    span_seconds: float
 
 
 @dataclass
@@ -82,7 +44,7 @@ class Period:
     """What happened in a step, or in several."""
 
     seconds: float = 0.0
-    ended: Counter[Kind] = field(default_factory=Counter)
+    ended: Counter[Ended] = field(default_factory=Counter)
     timings: list[Timing] = field(default_factory=list)
     # By server id.
     answers: Counter[str] = field(default_factory=Counter)
@@ -112,67 +74,14 @@ class Report:
 
     period: Period
     # The rest is as of now.
-    stuck: Counter[Stuck] = field(default_factory=Counter)
-    open: int = 0
-    waiting: int = 0
+    open: Counter[Open] = field(default_factory=Counter)
+    # By server id.
+    paces: Mapping[str, Pace] = field(default_factory=dict)
     # By pool.
     paused: Counter[str] = field(default_factory=Counter)
     adapter_troubles: Mapping[str, str] = field(default_factory=dict)
     # None without a store.
     store_connected: bool | None = None
-
-
-class Reporter:
-    """Each worker has one."""
-
-    def __init__(self, request_log: RequestLog, dispatcher: Dispatcher) -> None:
-        self._request_log, self._dispatcher = request_log, dispatcher
-        self._sample: deque[RequestResult] = deque(maxlen=SAMPLE)
-        self._period = Period()
-        request_log.on_end.append(self._ended)
-
-    def take(self, now: float) -> Report:
-        request_log, admission = self._request_log, self._dispatcher.admission
-        period, self._period = self._period, Period()
-        period.ended = Counter(request_log.counts)
-        period.timings = [timing for each in self._sample if (timing := _timing(each))]
-        report = Report(period, open=len(request_log.open), waiting=admission.waiting)
-        report.paused = admission.paused_by_group()
-        request_log.counts.clear()
-        self._sample.clear()
-        for lifecycle in request_log.open:
-            result = lifecycle.result(now)
-            if result.grade == "stuck":
-                request, leg = result.request, result.leg
-                server = leg.endpoint.id if leg and result.is_late_on_server else ""
-                has_target = result.verdict is not None
-                report.stuck[Stuck(request.base_model, request.team, server, has_target)] += 1
-        return report
-
-    def _ended(self, result: RequestResult) -> None:
-        self._sample.append(result)
-        if result.request.history and (recomputed := result.recomputed()):
-            period, pool = self._period, result.request.group
-            period.turns[pool] += 1
-            if cause := result.request.miss_cause:
-                period.missed_turns[pool, cause.value] += 1
-            else:
-                period.cold_turns[pool] += recomputed.tokens > 0
-            period.recomputed_tokens[pool] += recomputed.tokens
-
-
-def _timing(result: RequestResult) -> Timing | None:
-    if (leg := result.leg) is None:
-        return None
-    return Timing(
-        leg.endpoint.id,
-        (leg.cycle.prefill or leg.endpoint).id,
-        milliseconds(result.ttft_seconds),
-        milliseconds(result.tpot_seconds),
-        result.tokens().prompt,
-        result.usage.cached_tokens if result.answered else None,
-        result.paused_seconds * 1000,
-    )
 
 
 class Window:
@@ -183,6 +92,7 @@ class Window:
         self.points: deque[Facts] = deque(maxlen=POINTS)
         # The latest of each worker that answered.
         self.reports: Sequence[Report] = ()
+        self.open = Counter[Open]()
         self._steps: deque[tuple[float, Period]] = deque(maxlen=WINDOW_STEPS)
         self._totals: dict[Endpoint, tuple[int, int]] = {}
 
@@ -200,6 +110,7 @@ class Window:
             if timing.cached_tokens is not None and (prefiller := servers.get(timing.prefiller)):
                 self._count_hits(prefiller, timing.cached_tokens, timing.prompt_tokens or 0)
         self.reports, self._totals = reports, totals
+        self.open = sum((report.open for report in reports), Counter())
         self._steps.append((now, step))
         self.points.append({"time": time(), **self.figures(step)})
 
@@ -210,28 +121,14 @@ class Window:
                 whole.add(step)
         return whole
 
-    def stuck(self) -> Iterator[tuple[Stuck, int]]:
-        return (pair for report in self.reports for pair in report.stuck.items())
-
     def figures(self, period: Period) -> Facts:
         """Of all requests. None means that there was nothing to measure."""
-        tally, seconds = Tally(), period.seconds
-        for kind, count in period.ended.items():
-            tally.add(kind, count)
-        for stuck, count in self.stuck():
-            tally.add_stuck(stuck, count)
-        return {
-            "attainment": tally.attainment,
+        tally, seconds = tally_all(period.ended, self.open), period.seconds
+        return tally.columns() | {
             "ttft_ms": spread([each.ttft_ms for each in period.timings]),
             "tpot_ms": spread([each.tpot_ms for each in period.timings]),
             "requests_per_second": tally.ended / seconds if seconds else None,
-            "failures_per_second": tally.failed / seconds if seconds else None,
-            "ended": tally.ended,
-            "missed": tally.missed,
-            "failed": tally.failed,
-            "stuck": tally.stuck,
-            "open": sum(report.open for report in self.reports),
-            "waiting": sum(report.waiting for report in self.reports),
+            "failures_per_second": tally.failures.total() / seconds if seconds else None,
         }
 
     def hit_rate(self, endpoint: Endpoint) -> float | None:

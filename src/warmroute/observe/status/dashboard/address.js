@@ -6,9 +6,18 @@ export const chosen = (name) => new URLSearchParams(location.search).get(name) ?
 
 export const onChoice = (listener) => listeners.push(listener);
 
-// An empty value removes its name.
+// Every link of a page that was opened as user:token@host would hold the token. The browser
+// remembers it, so the page loads again from an address without it.
+export function leaveIfAddressHasToken() {
+  const { username, password } = new URL(document.URL);
+  if (username || password) location.replace(location.origin + location.pathname + location.search + location.hash);
+  return Boolean(username || password);
+}
+
+// An empty value removes its name. Opening a request is a step in the history, so Back closes it.
 export function choose(changes) {
   const query = new URLSearchParams(location.search);
+  const opens = changes.request && !chosen("request");
   for (const [name, value] of Object.entries(changes)) {
     if (value) query.set(name, value);
     else query.delete(name);
@@ -16,9 +25,18 @@ export function choose(changes) {
   const address = new URL(document.URL);
   address.search = query;
   address.hash = "";
-  history.replaceState(null, "", address);
+  if (opens) history.pushState({ opened: true }, "", address);
+  else history.replaceState(history.state, "", address);
   for (const listener of listeners) listener(changes);
 }
+
+export function closeRequest() {
+  if (history.state?.opened) history.back();
+  else choose({ request: "", arrival: "" });
+}
+
+// Ids need not be unique, so a link names the request's arrival too.
+export const linkToRequest = ({ id, arrival }) => linkTo({ request: id, arrival });
 
 // The address of a link that makes these choices, and then scrolls to a section.
 export const linkTo = (changes, section) => `?${new URLSearchParams(changes)}${section ? `#${section}` : ""}`;

@@ -1,7 +1,7 @@
 // The row of figures, each with its last few minutes. Where nothing was measured, nothing is drawn.
 
 import { make } from "./dom.js";
-import { NONE, age, milliseconds, number, percent } from "./format.js";
+import { NONE, age, count, milliseconds, number, percent } from "./format.js";
 import { attainmentTone } from "./table.js";
 
 // Points further apart than this many steps have a gap between them: the router was frozen.
@@ -14,22 +14,27 @@ export function charts(status) {
   const tiles = [
     onTarget(status),
     {
-      title: "Requests", value: rate(now.requests_per_second), show: rate,
-      note: [`${number(now.failed)} failed`, now.failed > 0 && "critical"],
+      title: "Requests that ended", value: rate(now.requests_per_second), show: rate,
+      note: [
+        [`${number(now.failed)} failed`, now.rejected && `${number(now.rejected)} refused`, now.abandoned && `${number(now.abandoned)} abandoned`]
+          .filter(Boolean).join(", "),
+        now.failed ? "critical" : now.rejected > 0 && "warning",
+      ],
       lines: { main: (point) => point.requests_per_second, bad: (point) => point.failures_per_second || null },
     },
     latency("TTFT", "ttft_ms", now, status.ttft_target_ms),
     latency("TPOT", "tpot_ms", now, status.tpot_target_ms),
     {
-      title: "Waiting in the router", value: number(now.waiting), show: number, least: 1,
-      note: [`${number(now.stuck)} open and late`, now.stuck > 0 && "critical"],
-      lines: { main: (point) => point.waiting },
+      title: "Open requests", value: number(now.open), show: number, least: 1,
+      note: [`${number(now.waiting)} waiting in the router, ${number(now.stuck)} late`, now.stuck > 0 && "critical"],
+      lines: { main: (point) => point.open, faint: (point) => point.waiting || null },
     },
   ];
   return [
     make("div", { class: "tiles" }, tiles.map((each) => tile(each, status))),
     make("p", { class: "caption" },
-      `Figures above cover the last ${age(status.now_seconds)}, and those below the last ${age(status.window_seconds)}.`),
+      `Figures above cover the last ${age(status.now_seconds)}. ` +
+      `Tables count ${count(status.total.requests, "request")}: open now, or ended in the last ${age(status.window_seconds)}.`),
   ];
 }
 

@@ -1,6 +1,6 @@
 // Keeps the page up to date, and makes it plain when it is not.
 
-import { choose, chosen, onChoice } from "./address.js";
+import { choose, chosen, leaveIfAddressHasToken, onChoice } from "./address.js";
 import { charts } from "./charts.js";
 import { openDecision } from "./decision.js";
 import { patch } from "./dom.js";
@@ -73,8 +73,15 @@ onChoice((changes) => {
 });
 for (const control of controls) control.addEventListener("input", () => choose({ [control.name]: control.value }));
 
-showChoices();
-openDecision();
-refresh();
+addEventListener("popstate", () => {
+  showChoices();
+  openDecision();
+});
+
+if (!leaveIfAddressHasToken()) {
+  showChoices();
+  openDecision();
+  refresh();
+}
 setInterval(showFreshness, 1000);
 document.addEventListener("visibilitychange", showFreshness);

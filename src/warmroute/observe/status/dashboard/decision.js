@@ -1,6 +1,6 @@
 // One request, explained. The sentences and rankings are the router's, as in `warmroute explain`.
 
-import { choose, chosen, linkTo } from "./address.js";
+import { chosen, closeRequest, linkToRequest } from "./address.js";
 import { make, patch } from "./dom.js";
 import { NONE, clock, milliseconds, number, words } from "./format.js";
 import { outcome } from "./requests.js";
@@ -16,15 +16,18 @@ const FIRST_CANDIDATES = 8;
 const dialog = document.getElementById("decision");
 const body = dialog.querySelector(".body");
 
-// Opens the request that the address names.
+const pathOf = (id, arrival) => `debug/decisions/${encodeURIComponent(id)}${arrival && `?${new URLSearchParams({ arrival })}`}`;
+const chosenPath = () => pathOf(chosen("request"), chosen("arrival"));
+
+// Shows the request that the address names, or none.
 export async function openDecision() {
-  const id = chosen("request");
-  if (!id) return;
+  const [id, path] = [chosen("request"), chosenPath()];
+  if (!id) return dialog.close();
   patch(dialog.querySelector("h2"), [id]);
   patch(body, [note("Asking the router…")]);
   if (!dialog.open) dialog.showModal();
-  const children = await ask(`debug/decisions/${encodeURIComponent(id)}`).then(explain, (error) => [note(error.message)]);
-  if (id === chosen("request")) patch(body, children);
+  const children = await ask(path).then(explain, (error) => [note(error.message)]);
+  if (path === chosenPath()) patch(body, children);
 }
 
 function explain(found) {
@@ -40,8 +43,8 @@ function explain(found) {
     legs.length > 1 && [make("h3", {}, "Calls to servers"), calls(legs)],
     make("p", { class: "foot" },
       make("span", {}, isOpen ? `Still open as of ${clock(Date.now() / 1000)}` : ""),
-      make("a", { href: linkTo({ request: found.id }) }, isOpen ? "Refresh" : "Link to this request"),
-      make("a", { href: `debug/decisions/${encodeURIComponent(found.id)}` }, "All figures as JSON")),
+      make("a", { href: linkToRequest(found) }, isOpen ? "Refresh" : "Link to this request"),
+      make("a", { href: pathOf(found.id, found.arrival) }, "All figures as JSON")),
   ];
 }
 
@@ -55,7 +58,8 @@ function facts(found) {
     Session: found.session,
     TTFT: [milliseconds(found.ttft_ms), versus("target", found.ttft_target_ms, milliseconds), versus("predicted", found.predicted_ttft_ms, milliseconds)],
     TPOT: [milliseconds(found.tpot_ms), versus("target", found.tpot_target_ms, milliseconds)],
-    "Tokens in, out": `${number(found.prompt_tokens)}, ${number(found.output_tokens)}`,
+    "Tokens in, out": [
+      `${number(found.prompt_tokens)}, ${number(found.output_tokens)}`, found.tokens_estimated && aside("estimated")],
     "Cached tokens": [number(found.cached_tokens), versus("predicted", found.predicted_cached_tokens, number)],
     "Computed again": found.recomputed_tokens > 0 && [
       number(found.recomputed_tokens), found.recomputed_estimated && aside("estimated"), versus("about", found.recomputed_ms, milliseconds)],
@@ -94,4 +98,4 @@ function calls(legs) {
   ], legs, { key: (leg) => leg.endpoint });
 }
 
-dialog.addEventListener("close", () => dialog.open || choose({ request: "" }));
+dialog.addEventListener("close", () => !dialog.open && chosen("request") && closeRequest());

@@ -3,7 +3,7 @@
 import { chosen, linkTo, linkToRequests } from "./address.js";
 import { make } from "./dom.js";
 import { NONE, age, count, milliseconds, naturally, number, percent, words } from "./format.js";
-import { aside, attainmentTone, badge, longTable, matching, meter, note, toned } from "./table.js";
+import { aside, attainmentTone, badge, exactly, longTable, matching, meter, note, toned } from "./table.js";
 
 const URGENCY = { critical: 3, warning: 2, notice: 1 };
 const STATE_TONES = { in_service: "good", down: "critical", ejected: "critical" };
@@ -27,11 +27,23 @@ const figure = (title, value, show = (each) => number(each), hint) =>
 const bad = (tone) => (value) => toned(number(value), value ? tone : "quiet");
 const nameLink = (text, filters) => make("a", { class: "name", href: linkToRequests(filters), title: "See its requests" }, text);
 
+const plain = (value) => toned(number(value), !value && "quiet");
+
+// The six that follow "Requests" add up to it.
 const OUTCOMES = [
-  figure("Requests", (row) => row.ended),
-  figure("On target", (row) => row.attainment, (share) => toned(percent(share), attainmentTone(share))),
-  figure("Failed", (row) => row.failed, bad("critical")),
+  figure("Requests", (row) => row.requests, undefined, "Open now, or ended lately"),
+  figure("Running", (row) => row.running, plain, "Sent to a server, and not ended"),
+  figure("Waiting", (row) => row.waiting, plain, "In the router"),
+  figure("Answered", (row) => row.answered, plain),
+  figure("Failed", (row) => row.failed, bad("critical"), "The servers or the router failed them, or were too full"),
+  figure("Abandoned", (row) => row.abandoned, plain, "The client left before the end"),
+  figure("Refused", (row) => row.rejected, bad("warning"), "Over a team's limit, or the client's mistake"),
+  figure("On target", (row) => row.attainment, (share) => toned(percent(share), attainmentTone(share)), "Refused requests do not count"),
 ];
+
+// Those of these states that have any requests, as in "3 failed, 1 refused".
+const breakdown = (counts, states) =>
+  states.filter((state) => counts[state]).map((state) => `${number(counts[state])} ${state === "rejected" ? "refused" : state}`).join(", ");
 
 export function models(status) {
   const troubles = troublesOf(status, "model");
@@ -55,18 +67,17 @@ function pool({ role, desired, ready, present }) {
 
 function sessions({ warm, paused, recomputed_tokens: recomputed }) {
   return warm + paused + recomputed > 0 && make("div", { class: "pool sessions" },
-    `${count(warm, "session")} warm, `, toned(`${number(paused)} paused`, paused ? "warning" : null), " ",
-    toned(`${count(recomputed, "token")} computed again`, "quiet"));
+    `≈${count(warm, "session")} warm, `, toned(`${number(paused)} paused`, paused ? "warning" : null), " ",
+    toned(`≈${count(recomputed, "token")} computed again`, "quiet"));
 }
 
 export function teams(status) {
   const troubles = troublesOf(status, "team");
   const columns = [
-    { title: "Team", value: (team) => team.name, cell: (team) => nameLink(team.name, { team: team.name }) },
+    { title: "Team", value: (team) => team.name, cell: (team) => (team.name ? nameLink(team.name, { team: team.name }) : toned("no valid key", "quiet")) },
     ...OUTCOMES,
-    figure("Refused", (team) => team.rejected, bad("warning"), "Over its limits, or the client's mistake"),
   ];
-  return longTable("teams", columns, status.teams, (team) => urgency(troubles(team)));
+  return longTable("teams", columns, status.teams, (team) => urgency(troubles(team)) - !team.name);
 }
 
 export function servers(status) {
@@ -84,7 +95,9 @@ export function servers(status) {
       title: "State", value: state,
       cell: (s) => [badge(state(s), tone(s)), s.state !== "in_service" && s.state_seconds != null && aside(`for ${age(s.state_seconds)}`)],
     },
-    { title: "Role", value: (s) => s.role, cell: (s) => s.role },
+    status.servers.some((s) => s.role !== "both") && { title: "Role", value: (s) => s.role, cell: (s) => s.role },
+    figure("Requests", (s) => s.counts.requests, (all, s) => [number(all), aside(breakdown(s.counts, ["running", "failed", "abandoned", "rejected"]))],
+      "A request counts on the last server that was sent to answer it"),
     figure("Share", (s) => s.share, (share, s) => meter(share == null ? null : share / fullest(s), percent(share)),
       "Of the requests of its model and role"),
     figure("Speed", (s) => s.speed, (speed, s) => toned(speed == null ? NONE : `${speed.toFixed(2)}×`, has(s, "slow") && "warning"),
@@ -95,12 +108,15 @@ export function servers(status) {
     figure("Queued", (s) => s.queued, undefined, "In the server's own queue"),
     figure("KV in use", (s) => s.kv_usage, percent),
     figure("Cache hits", (s) => s.hit_rate, percent, "Of prompt tokens"),
-  ];
+  ].filter(Boolean);
   const rank = (server) => urgency(troubles(server)) + (tone(server) === "critical");
-  const rows = matching(status.servers, chosen("servers"), (s) => [s.name, s.model, s.role, words(s.state), state(s)]);
+  const rows = matching(status.servers, chosen("servers"), (s) => [s.name, s.address, s.model, s.role, words(s.state), state(s)]);
   return [
     status.servers.length >= MAPPED_FROM && map(status.servers, state, tone),
     rows.length ? longTable("servers", columns, rows, rank) : note(status.servers.length ? "No server matches." : "The router has no servers."),
+    status.serverless.requests > 0 && make("p", { class: "foot", "data-key": "serverless" },
+      `${count(status.serverless.requests, "request")} on none of these servers: ` +
+      breakdown(status.serverless, ["running", "waiting", "answered", "failed", "abandoned", "rejected"])),
   ];
 }
 
@@ -108,7 +124,7 @@ export function servers(status) {
 function map(all, state, tone) {
   return make("div", { class: "map", "data-key": "map", "aria-hidden": true },
     all.toSorted((a, b) => naturally(a.name, b.name)).map((server) => make("a", {
-      class: tone(server), href: linkTo({ servers: server.name }), tabindex: -1, title: `${server.name}: ${state(server)}`,
+      class: tone(server), href: linkTo({ servers: exactly(server.name) }), tabindex: -1, title: `${server.name}: ${state(server)}`,
     })));
 }
 
@@ -118,7 +134,7 @@ export function adapters(status) {
   const columns = [
     { title: "Adapter", value: (a) => a.name, cell: (a) => nameLink(a.name, { model: a.name }) },
     { title: "State", value: state, cell: (a) => badge(state(a), tone(a)) },
-    { title: "Loaded on", cell: (a) => [homes(a.servers), a.error && make("p", { class: "reason" }, a.error)] },
+    { title: "Loaded on", cell: (a) => [homes(a.servers, a.estimated), a.error && make("p", { class: "reason" }, a.error)] },
     figure("Copies", (a) => a.servers.length),
     figure("In flight", (a) => a.in_flight),
   ];
@@ -132,10 +148,11 @@ export function adapters(status) {
   ];
 }
 
-function homes(names) {
+function homes(names, isEstimate) {
   const rest = names.toSorted(naturally);
   const first = rest.splice(0, HOMES_NAMED);
   return make("span", { class: "chips" },
     first.map((name) => make("span", {}, name)),
-    rest.length > 0 && make("span", { title: rest.join(", ") }, `${number(rest.length)} more`));
+    rest.length > 0 && make("span", { title: rest.join(", ") }, `${number(rest.length)} more`),
+    isEstimate && names.length > 0 && aside("estimated"));
 }

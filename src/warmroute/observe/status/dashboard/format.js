@@ -5,6 +5,8 @@ export const NONE = "–";
 export const number = (value, digits = 0) =>
   value == null ? NONE : value.toLocaleString("en", { maximumFractionDigits: digits });
 
+export const estimate = (value) => (value == null ? NONE : `≈${number(value)}`);
+
 export const count = (value, noun) => `${number(value)} ${noun}${value === 1 ? "" : "s"}`;
 
 export const words = (code) => code.replaceAll("_", " ");

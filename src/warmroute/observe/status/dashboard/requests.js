@@ -1,8 +1,8 @@
 // The list of requests. The router does the searching, over all that its workers keep.
 
-import { chosen, linkTo } from "./address.js";
+import { chosen, linkToRequest } from "./address.js";
 import { make, patch } from "./dom.js";
-import { NONE, clock, milliseconds, naturally, number, words } from "./format.js";
+import { NONE, clock, estimate, milliseconds, naturally, number, words } from "./format.js";
 import { ask } from "./router.js";
 import { draw } from "./section.js";
 import { aside, badge, note, table } from "./table.js";
@@ -26,16 +26,16 @@ function turn(request) {
 }
 
 const COLUMNS = [
-  { title: "Request", cell: (r) => make("a", { class: "name id", href: linkTo({ request: r.id }), title: r.id }, r.id) },
+  { title: "Request", cell: (r) => make("a", { class: "name id", href: linkToRequest(r), title: r.id }, r.id) },
   { title: "Time", cell: (r) => clock(r.time) },
-  { title: "Outcome", cell: (r) => [outcome(r), ["failed", "rejected"].includes(r.grade) && aside(words(r.outcome)), turn(r)] },
+  { title: "Outcome", cell: (r) => [outcome(r), (["failed", "rejected"].includes(r.grade) || r.outcome === "waiting") && aside(words(r.outcome)), turn(r)] },
   { title: "Model", cell: (r) => make("span", { class: "id", title: r.model }, r.model || NONE) },
   { title: "Team", cell: (r) => r.team ?? NONE },
   { title: "Server", cell: (r) => [r.endpoint ?? NONE, r.retries > 0 && aside(`try ${r.retries + 1}`)] },
   { title: "TTFT", figure: true, cell: (r) => milliseconds(r.ttft_ms) },
   { title: "TPOT", figure: true, cell: (r) => milliseconds(r.tpot_ms) },
   { title: "Total", figure: true, cell: (r) => milliseconds(r.elapsed_ms) },
-  { title: "Prompt tokens", figure: true, cell: (r) => number(r.prompt_tokens) },
+  { title: "Prompt tokens", figure: true, hint: "≈ marks the router's estimate", cell: (r) => (r.tokens_estimated ? estimate : number)(r.prompt_tokens) },
 ];
 
 // `changed` says that the reader has changed what to list, which even a paused list follows.
@@ -64,7 +64,7 @@ function list(requests, limit) {
   const hasTeams = requests.some((request) => request.team);
   const more = make("button", { "data-name": "requests-rows", "data-value": limit + MORE_ROWS }, "Show more");
   return [
-    table(COLUMNS.filter((column) => hasTeams || column.title !== "Team"), requests, { key: (request) => request.id }),
+    table(COLUMNS.filter((column) => hasTeams || column.title !== "Team"), requests, { key: (request) => request.arrival }),
     requests.length === limit && limit < MOST_ROWS && make("p", { class: "foot" }, make("span", {}, `The latest ${limit}`), more),
   ];
 }

@@ -2,9 +2,6 @@
 
 const TIMEOUT_SECONDS = 4;
 
-// Without any password that the address has, which fetch refuses.
-const base = location.origin + location.pathname;
-
 // Throws an Error whose message is a sentence for the reader.
 export async function ask(path) {
   const timeout = new AbortController();
@@ -12,7 +9,7 @@ export async function ask(path) {
   let reply, text;
   try {
     const headers = { "x-requested-with": "dashboard" };
-    reply = await fetch(new URL(path, base), { headers, cache: "no-store", signal: timeout.signal });
+    reply = await fetch(path, { headers, cache: "no-store", signal: timeout.signal });
     text = await reply.text();
   } catch {
     throw new Error(timeout.signal.aborted

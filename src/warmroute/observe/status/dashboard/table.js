@@ -77,14 +77,16 @@ function byValue(value, descending) {
   };
 }
 
-// Those in whose `texts` every word of the filter occurs.
+// Those in whose `texts` every word of the filter occurs. A "quoted" one must be a whole text.
 export function matching(rows, filter, texts) {
-  const wanted = filter.toLowerCase().split(/\s+/);
+  const wanted = [...filter.toLowerCase().matchAll(/"([^"]+)"|([^\s"]+)/g)];
   return rows.filter((row) => {
-    const text = texts(row).join(" ").toLowerCase();
-    return wanted.every((word) => text.includes(word));
+    const own = texts(row).map((text) => text.toLowerCase());
+    return wanted.every(([, whole, part]) => own.some((text) => (whole ? text === whole : text.includes(part))));
   });
 }
+
+export const exactly = (name) => name && `"${name}"`;
 
 document.addEventListener("click", (event) => {
   const { name, value } = event.target.closest("button[data-name]")?.dataset ?? {};

@@ -3,6 +3,7 @@
 import { linkTo, linkToRequests } from "./address.js";
 import { make } from "./dom.js";
 import { age, clock, count, number } from "./format.js";
+import { exactly } from "./table.js";
 
 const SEVERITIES = { critical: "Critical", warning: "Warning", notice: "Notice" };
 
@@ -24,7 +25,7 @@ export function troubles(status) {
 
 function summary({ servers, now, now_seconds, started_at }) {
   const serving = servers.filter((server) => ["in_service", "on_trial"].includes(server.state)).length;
-  const traffic = now.ended || now.open ? `${count(now.open, "open request")}` : `no requests in the last ${age(now_seconds)}`;
+  const traffic = now.requests ? count(now.open, "open request") : `no requests in the last ${age(now_seconds)}`;
   return `${number(serving)} of ${count(servers.length, "server")} in service · ${traffic} · watching since ${clock(started_at)}`;
 }
 
@@ -42,8 +43,9 @@ function list(all, now) {
 function link({ subject, kind, names }) {
   const name = names.length === 1 ? names[0] : "";
   const to = (href, text) => make("a", { href }, text);
-  if (subject === "adapter") return to(linkTo({ adapters: name }, "adapters"), "See adapters");
+  if (subject === "adapter") return to(linkTo({ adapters: exactly(name) }, "adapters"), "See adapters");
   if (subject === "server" && !name) return to(linkTo({ servers: "", "servers-sort": "" }, "servers"), "See servers");
+  if (subject === "router" && ["keys", "refused"].includes(kind)) return to(linkToRequests({ show: "failed" }), "See requests");
   if (subject === "router" || ["short", "distrust"].includes(kind)) return null;
   const show = ["failing", "refused", "no_server"].includes(kind) ? "failed" : ["late", "stuck"].includes(kind) ? "slow" : "";
   return to(linkToRequests({ [subject]: name, show }), "See requests");
