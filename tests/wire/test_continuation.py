@@ -5,8 +5,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.wire.reciter import ANSWER, QUESTION, Reciter, encode, heard
-from warmroute.front import resume
-from warmroute.front.resume import MemoryBudget, ReplayBuffer
+from warmroute.front import kept_streams
+from warmroute.front.kept_streams import MemoryBudget, ReplayBuffer
 from warmroute.wire import apis, continuation, sse, transcript
 from warmroute.wire.continuation import Continuation, Tokenized
 from warmroute.wire.splice import Splice
@@ -252,34 +252,34 @@ def test_a_long_answer_is_kept_whole_in_a_small_part_of_its_size():
     kept = ReplayBuffer(room := MemoryBudget(1 << 20), b"body")
     for event in events:
         kept.add(event)
-    assert kept.read() == (b"body", b"".join(events))
+    assert (kept.body(), b"".join(kept.blocks())) == (b"body", b"".join(events))
     kept.release()
     kept.release()
     assert room.free == 1 << 20
 
 
 def test_a_stream_without_room_gives_back_what_it_took_and_spares_the_others():
-    room = MemoryBudget(2 * resume.BLOCK_BYTES + 10)
+    room = MemoryBudget(2 * kept_streams.BLOCK_BYTES + 10)
     early, late = ReplayBuffer(room, b"12345"), ReplayBuffer(room, b"123456")
-    late.add(b"x" * 2 * resume.BLOCK_BYTES)
+    late.add(b"x" * 2 * kept_streams.BLOCK_BYTES)
     with pytest.raises(CannotContinue, match="no room"):
-        late.read()
-    assert early.read() == (b"12345", b"")
-    assert room.free == resume.BLOCK_BYTES + 5
+        late.blocks()
+    assert (early.body(), early.ending()) == (b"12345", b"")
+    assert room.free == kept_streams.BLOCK_BYTES + 5
 
 
 def test_token_ids_take_room_and_go_with_the_stream():
     kept = ReplayBuffer(room := MemoryBudget(1 << 20), b"body", [b"12345678"])
-    assert room.free == (1 << 20) - resume.BLOCK_BYTES - 12
+    assert room.free == (1 << 20) - kept_streams.BLOCK_BYTES - 12
     kept.release()
     assert (room.free, kept.token_ids) == (1 << 20, ())
 
 
 def test_an_endless_stream_is_not_kept(monkeypatch):
-    monkeypatch.setattr(resume, "MAX_STREAM_BYTES", 3 * resume.BLOCK_BYTES)
+    monkeypatch.setattr(kept_streams, "MAX_STREAM_BYTES", 3 * kept_streams.BLOCK_BYTES)
     kept = ReplayBuffer(room := MemoryBudget(1 << 20), b"")
-    for _ in range(4 * resume.BLOCK_BYTES // 64):
+    for _ in range(4 * kept_streams.BLOCK_BYTES // 64):
         kept.add(b"x" * 64)
     with pytest.raises(CannotContinue, match="too long"):
-        kept.read()
+        kept.blocks()
     assert room.free == 1 << 20

@@ -201,6 +201,7 @@ class Stream:
             raise Refusal(500, "wrong_processing_mode", "Envoy must send the request's headers.")
 
     async def _read_body(self) -> None:
+        self._body.team = self._team.name
         while True:
             message = await self._read()
             if (subset := messages.subset_of(message)) is not None:

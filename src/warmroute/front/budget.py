@@ -1,7 +1,9 @@
 """Bounds the memory that request bodies take, each by itself and all together."""
 
 from collections import Counter
+from collections.abc import Callable
 
+from warmroute.core.api.shares import SharedMemory
 from warmroute.wire import content_codings, errors
 from warmroute.wire.body import Body
 
@@ -10,37 +12,43 @@ from warmroute.wire.body import Body
 MOST_TIMES_FREE = 3
 
 
-class Budget:
+class Budget(SharedMemory):
     def __init__(self, total_bytes: int, max_body_bytes: int) -> None:
-        self.free = self.total_bytes = total_bytes
+        super().__init__(total_bytes)
         self.by_group: Counter[str] = Counter()
         self.max_body_bytes = max_body_bytes
 
-    @property
-    def has_room_to_pause(self) -> bool:
+    def has_room_to_pause(self, team: str) -> bool:
         """Asked as each body arrives, it keeps paused ones to half of the total."""
-        return 2 * self.free >= self.total_bytes
+        half = self.capacity // 2
+        return self.used <= half or (bool(team) and self.is_within_part(team, half))
 
 
 class HeldBody:
     """One request's body. It counts against the budget until it is released."""
 
-    __slots__ = ("_budget", "_group", "charged", "data")
+    __slots__ = ("_budget", "_group", "_was_dropped", "charged", "data", "on_evicted", "team")
 
     def __init__(self, budget: Budget) -> None:
         self.data: Body = b""
         self.charged = 0
+        # Set it before the first `add`.
+        self.team = ""
+        # Set once a request is under way with it. That must then end, and release the body.
+        self.on_evicted: Callable[[], None] | None = None
+        self._was_dropped = False
         self._budget = budget
         self._group: str | None = None
 
     def add(self, part: bytes) -> None:
         """Raises Refusal past either limit."""
         budget = self._budget
-        budget.free -= len(part)
-        self.charged += len(part)
-        if self.charged > budget.max_body_bytes:
+        if self._was_dropped:
+            raise errors.buffer_full()
+        if self.charged + len(part) > budget.max_body_bytes:
             raise errors.body_too_large(budget.max_body_bytes)
-        if budget.free < 0:
+        self.charged += len(part)
+        if not budget.charge(self.team, self, len(part)):
             raise errors.buffer_full()
         if not self.data:
             self.data = part
@@ -49,19 +57,29 @@ class HeldBody:
         elif part:
             self.data = bytearray().join((self.data, part))
 
+    def check_kept(self) -> None:
+        """Once it is whole. Raises Refusal if it has had to give way."""
+        if self._was_dropped:
+            raise errors.buffer_full()
+
     def unpack(self, coding: bytes) -> None:
         """Once it is whole. Both limits then apply to the plain body. Raises Refusal."""
         if not self.data or content_codings.is_plain(coding):
             return
         packed, budget = self.data, self._budget
         self.release()
-        room = max(min(budget.max_body_bytes, budget.free), 0)
-        self.add(content_codings.unpack(packed, coding, room))
+        # Other teams may give way, so what is free does not limit a team.
+        room = budget.capacity - budget.held.get(self.team, 0) if self.team else budget.free
+        self.add(content_codings.unpack(packed, coding, max(min(budget.max_body_bytes, room), 0)))
 
     def charge_to(self, group: str) -> bool:
-        """Once it is whole. False if that group of servers holds its share already."""
-        budget = self._budget
-        if budget.by_group[group] > MOST_TIMES_FREE * (budget.free + self.charged):
+        """Once it is whole. False if that group of servers holds its share already.
+
+        A team that has not filled that share itself is still let in.
+        """
+        budget, team = self._budget, self.team
+        is_full = budget.by_group[group] > MOST_TIMES_FREE * (budget.free + self.charged)
+        if is_full and not (team and budget.is_within_part(team, budget.by_group[group])):
             return False
         budget.by_group[group] += self.charged
         self._group = group
@@ -69,8 +87,19 @@ class HeldBody:
 
     def release(self) -> None:
         """Safe to call twice."""
+        self._stop_counting()
+        self.data, self.on_evicted = b"", None
+
+    def give_way(self) -> None:
+        self._stop_counting()
+        if self.on_evicted:
+            self.on_evicted()
+        else:
+            self.data, self._was_dropped = b"", True
+
+    def _stop_counting(self) -> None:
         if self._group is not None:
             self._budget.by_group[self._group] -= self.charged
             self._group = None
-        self._budget.free += self.charged
-        self.data, self.charged = b"", 0
+        self._budget.release(self.team, self, self.charged)
+        self.charged = 0

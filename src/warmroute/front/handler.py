@@ -167,6 +167,8 @@ class RequestHandler:
         """
         if method not in api.methods and (api is not apis.UNKNOWN or method == b"HEAD"):
             raise Refusal(405, "method_not_allowed", "This route does not take that method.")
+        if team.name:
+            held.check_kept()
         if coding := given.pop(content_codings.HEADER, None):
             held.unpack(coding)
         request = self._new_request(api, given, len(held.data))
@@ -268,7 +270,7 @@ class RequestHandler:
             raise errors.buffer_full()
 
     def _longest_pause(self, request: Request, transport: Transport) -> float:
-        if not self.budget.has_room_to_pause:
+        if not self.budget.has_room_to_pause(request.team):
             return 0.0
         if (
             self._keeps_alive

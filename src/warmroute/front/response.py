@@ -13,7 +13,8 @@ from warmroute.core.api.faults import Fault
 from warmroute.core.lifecycle.hold_back import may_show
 from warmroute.core.lifecycle.lifecycle import refusal_for
 from warmroute.core.lifecycle.phases import REPLYING
-from warmroute.front.resume import MemoryBudget, Resumption, ServerDeclined
+from warmroute.front.kept_streams import MemoryBudget
+from warmroute.front.resume import Resumption, ServerDeclined
 from warmroute.front.routed import RoutedRequest
 from warmroute.wire import adapter_calls, errors, sse, stream_errors, verdicts
 from warmroute.wire.apis import CHAT, COMPLETIONS, INPUT_TOKENS, INVOCATIONS

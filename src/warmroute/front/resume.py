@@ -1,15 +1,16 @@
 """One stream's way from a cut to its continuation, and the count of how each cut came out."""
 
 import asyncio
-import zlib
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
 
 from warmroute.core import Endpoint, Leg, Refusal, Usage
 from warmroute.core.api.faults import Fault
+from warmroute.front.kept_streams import MemoryBudget, NotKept, ReplayBuffer
+from warmroute.front.pacing import Ticket
 from warmroute.front.routed import RoutedRequest
 from warmroute.wire import body, continuation, sse, transcript, verdicts
-from warmroute.wire.body import Body, Fields
+from warmroute.wire.body import Fields
 from warmroute.wire.continuation import Continuation, Next, Tokenized
 from warmroute.wire.engines import dialect_of
 from warmroute.wire.replies import read_usage
@@ -22,84 +23,11 @@ from warmroute.wire.transcript import CannotContinue, Transcript
 AskServer = Callable[
     [Endpoint, bool, Continuation, str], Awaitable[tuple[Mapping[str, Tokenized], int | None]]
 ]
-# The event with the finish reason is followed only by the usage and [DONE].
-_ENDING_BYTES = 64 << 10
 # The depth was checked when the request came in.
 _ANY_DEPTH = 1 << 20
 _NO_SERVER = "no other server could take it"
-# Events are packed in blocks of this size. They repeat all but a few bytes of each other, so a
-# block shrinks many times over even at zlib's fastest level.
-BLOCK_BYTES = 32 << 10
-# Before packing. At the 250 bytes that vLLM sends for a token, it is over 250,000 tokens.
-MAX_STREAM_BYTES = 64 << 20
-
-
-class NotKept(CannotContinue):
-    """The router has let go of the stream."""
-
-
-class MemoryBudget:
-    """What all kept streams share, apart from the budget for bodies that await a reply.
-
-    When it runs out, streams lose the chance to be continued, and no request is refused.
-    """
-
-    def __init__(self, total_bytes: int) -> None:
-        self.free = total_bytes
-
-
-class ReplayBuffer:
-    """One request's body and token ids, and the events that its client has been sent, unparsed."""
-
-    def __init__(self, memory: MemoryBudget, body: Body, token_ids: Sequence[bytes] = ()) -> None:
-        self._memory, self._body = memory, body
-        self.token_ids = token_ids
-        self._blocks: list[bytes] = []
-        self._recent: list[bytes] = []
-        # What is left of the block that `_recent` fills. It is paid for in advance.
-        self._space = BLOCK_BYTES
-        self._size = self._charged = 0
-        # Why nothing is kept any more.
-        self._lost = ""
-        # What was added last, even if nothing else is kept.
-        self.latest = b""
-        self._charge(len(body) + sum(map(len, token_ids)) + BLOCK_BYTES)
-
-    def add(self, events: bytes) -> None:
-        self.latest = events
-        self._recent.append(events)
-        self._space -= len(events)
-        if self._space < 0:
-            self._pack()
-
-    def read(self) -> tuple[Body, bytes]:
-        """The body and the events. Raises NotKept."""
-        if self._lost:
-            raise NotKept(self._lost)
-        return self._body, b"".join([*map(zlib.decompress, self._blocks), *self._recent])
-
-    def release(self, why: str = "it has ended") -> None:
-        """Safe to call twice."""
-        self._lost = self._lost or why
-        self._memory.free += self._charged
-        self._body, self._blocks, self._recent, self._charged = b"", [], [], 0
-        self.token_ids = ()
-
-    def _pack(self) -> None:
-        recent, self._recent = self._recent, []
-        self._size += BLOCK_BYTES - self._space
-        self._space = BLOCK_BYTES
-        if self._size > MAX_STREAM_BYTES:
-            self.release("the answer is too long to keep")
-        if not self._lost:
-            self._blocks.append(zlib.compress(b"".join(recent), 1))
-            self._charge(len(self._blocks[-1]))
-
-    def _charge(self, size: int) -> None:
-        self._memory.free -= size
-        self._charged += size
-        if self._memory.free < 0:
-            self.release("the router had no room to keep it (--max-continuation-bytes)")
+# Parsed in one turn of the event loop: about 500 events, or 2 ms that other streams wait.
+_BLOCKS_PER_TURN = 4
 
 
 class Resumption:
@@ -112,7 +40,10 @@ class Resumption:
         self._owes_usage = routed.usage_stripper is None
         self._api, self._counts = routed.api, routed.shared.telemetry.continuations
         self._engine_said = ""
-        self.kept = ReplayBuffer(memory, routed.body.data, lifecycle.request.token_ids)
+        self._memory, self._team = memory, lifecycle.request.team
+        self.kept = ReplayBuffer(memory, routed.body.data, lifecycle.request.token_ids, self._team)
+        # Its place among the streams that are being continued, from a cut to the next reply.
+        self._ticket: Ticket | None = None
         # False if the config routes without reading prompts.
         self._has_prompts = bool(lifecycle.request.prompts)
         self._seam: Seam | None = None
@@ -161,11 +92,15 @@ class Resumption:
                     self._engine_said = f' It said: "{message}".'
 
     def is_possible(self) -> bool:
-        """After a failure. It is quick, because all the streams of a server fail at once."""
+        """After a failure. It is quick, because all the streams of a server fail at once.
+
+        So it reads only the stream's start, where reasoning is, and its end, where tool calls are.
+        """
         if not self._obstacle:
             try:
-                _, fields, events = self._read()
-                continuation.check(self._api, fields, events, _has_finished(events))
+                fields, ending = self._fields(), self.kept.ending()
+                events = next(self.kept.blocks()) + ending
+                continuation.check(self._api, fields, events, verdicts.has_finished(ending))
                 self._recall_prompt(fields)
             except CannotContinue as obstacle:
                 self.rule_out(obstacle)
@@ -176,9 +111,8 @@ class Resumption:
         if self.is_whole:
             return b""
         try:
-            _, fields, events = self._read()
-            if _has_finished(events):
-                return self._end_without_server(fields, transcript.read(events))
+            if verdicts.has_finished(ending := self.kept.ending()):
+                return self._end_without_server(self._fields(), transcript.read(ending))
         except CannotContinue as obstacle:
             self.rule_out(obstacle)
         return None
@@ -189,12 +123,11 @@ class Resumption:
 
     async def plan(self, ask: AskServer) -> Next | bytes:
         """The next request, or the stream's last events. Raises CannotContinue."""
-        given, fields, events = self._read()
-        # Parsing a long answer takes a tenth of a second, which other streams must not wait for.
-        sent = await asyncio.to_thread(transcript.read, events)
+        sent = await self._read_in_turn()
+        fields = self._fields()
         if (end := self._end_without_server(fields, sent)) is not None:
             return end
-        rest = Continuation(self._api, given, fields, sent)
+        rest = Continuation(self._api, self.kept.body(), fields, sent)
         legs = [attempt[0] for attempt in self._lifecycle.attempts]
         one_lacked_route = any(leg.fault is Fault.NOT_FOUND for leg in legs)
         step = rest.plan(*await ask(legs[-1].endpoint, one_lacked_route, rest, self._api.path))
@@ -207,6 +140,7 @@ class Resumption:
         assert self._seam is not None
         self._splice = Splice(self._seam)
         self._engine_said = ""
+        self._leave_line()
         self.count("continued")
 
     def completed_by(self, end: bytes) -> None:
@@ -217,6 +151,7 @@ class Resumption:
     def rule_out(self, obstacle: CannotContinue) -> None:
         self._obstacle = self._obstacle or obstacle.with_traceback(None)
         self.kept.release()
+        self._leave_line()
 
     def gave_up(self, refusal: Refusal) -> Refusal:
         """Counts the cut, and adds to the error why the stream ends there."""
@@ -236,6 +171,7 @@ class Resumption:
     def end(self, last_leg: Leg) -> None:
         """The last leg's server took the text so far for prompt, so its counts are corrected."""
         self.kept.release()
+        self._leave_line()
         if seam := self._seam:
             _, output, cached = last_leg.usage
             self._lifecycle.whole_usage = Usage(
@@ -254,17 +190,46 @@ class Resumption:
     def _end_without_server(self, fields: Fields, sent: Transcript) -> bytes | None:
         return continuation.missing_end(fields if self._owes_usage else {}, sent)
 
-    def _read(self) -> tuple[Body, Fields, bytes]:
-        given, events = self.kept.read()
+    async def _read_in_turn(self) -> Transcript:
+        """Waits until it may be parsed, and then until there is room for copies of its body."""
+        legs, memory = self._lifecycle.attempts[-1], self._memory
+        for leg in legs:  # Their servers have been sent nothing, so the silence is not theirs.
+            leg.paused = True
         try:
-            return given, body.parse(given, _ANY_DEPTH), events
+            sent = await self._parse()
+            size = len(self.kept.body())
+            self._ticket = self._ticket or memory.continuing.join(self._team, size)
+            await self._ticket.admitted.wait()
+            return sent
+        finally:
+            for leg in legs:
+                leg.paused = False
+
+    async def _parse(self) -> Transcript:
+        """In slices. A thread would hold the interpreter's lock just as much."""
+        ticket, parts = self._memory.parsing.join(self._team), []
+        try:
+            await ticket.admitted.wait()
+            for number, events in enumerate(self.kept.blocks()):
+                if number % _BLOCKS_PER_TURN == 0:
+                    await asyncio.sleep(0)
+                transcript.check_plain(events)
+                parts.append(transcript.read(events))
+        finally:
+            self._memory.parsing.leave(ticket)
+        return transcript.joined(parts)
+
+    def _leave_line(self) -> None:
+        if ticket := self._ticket:
+            self._ticket = None
+            self._memory.continuing.leave(ticket)
+
+    def _fields(self) -> Fields:
+        try:
+            return body.parse(self.kept.body(), _ANY_DEPTH)
         except Refusal:  # The body was passed on unread.
             raise CannotContinue("its request is not a JSON object") from None
 
 
 class ServerDeclined(CannotContinue):
     """The next server works, but would not do what a continuation needs."""
-
-
-def _has_finished(events: bytes) -> bool:
-    return verdicts.has_finished(events[-_ENDING_BYTES:])

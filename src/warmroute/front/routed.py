@@ -19,7 +19,7 @@ from warmroute.front.stored import NO_NAMING, Naming, with_new_id
 from warmroute.net.loop_batch import LoopBatch
 from warmroute.observe.metrics.telemetry import Telemetry
 from warmroute.observe.requests.request_log import RequestLog
-from warmroute.wire import hidden_usage, weights
+from warmroute.wire import errors, hidden_usage, weights
 from warmroute.wire.apis import Api
 from warmroute.wire.body import raw_fields, with_model
 from warmroute.wire.engines import dialect_at
@@ -90,6 +90,8 @@ class RoutedRequest:
         self.shared, self.api, self.request, self.naming = shared, api, request, naming
         # The body to forward. It is released once no retry can need it.
         self.body = body
+        if body.team:
+            body.on_evicted = self._evicted
         self.lifecycle = RequestLifecycle(shared.dispatcher, request, transport)
         self.lifecycle.may_rescue = transport.holds_connection
         # Set if the router has asked for the stream's usage, and the client has not.
@@ -215,6 +217,18 @@ class RoutedRequest:
         self.body.release()
         self.lifecycle.error = error
         self.shared.turn.accounting.add(partial(self._account, relayed_bytes))
+
+    def _evicted(self) -> None:
+        """It happens while another request is being read, so this one ends a moment later."""
+        self.shared.turn.finishing.add(self._give_way)
+
+    def _give_way(self) -> None:
+        is_sent = self.lifecycle.leg is not None
+        # A body that a gateway is being given is about to be released anyway.
+        if self.body.on_evicted and (self.lifecycle.may_rescue or not is_sent):
+            refusal = errors.buffer_full()
+            refusal.is_final = is_sent and self.request.outlives_reply
+            self.abort(refusal)
 
     def _expect_retry(self, may_be_cut: bool) -> None:
         legs = (legs[0] for legs in self.lifecycle.attempts)

@@ -91,6 +91,8 @@ class ClientConnection(asyncio.Protocol):
         self._outbox.put(self.transport, data)
         if done:
             self.exchange = self._waiting_for = None
+            # An idle connection outlives its last request by minutes.
+            self._request.headers, self._request.target = {}, b""
             if not self._request.keep_alive:
                 self._close()
             elif self._reading_paused or self._reader.ready or self._reader.wants_continue:

@@ -9,8 +9,9 @@ from warmroute.config.settings import Settings
 from warmroute.core import Cycle, Leg, Refusal
 from warmroute.core.api.faults import Fault
 from warmroute.front.keep_alive import KeepAliveTimer
+from warmroute.front.kept_streams import MemoryBudget
 from warmroute.front.response import BUFFERING, DONE, RESUMING, STREAMING, Response
-from warmroute.front.resume import MemoryBudget, Resumption
+from warmroute.front.resume import Resumption
 from warmroute.front.routed import RoutedRequest
 from warmroute.net.client import Connection, Failure, FetchError
 from warmroute.proxy import counting

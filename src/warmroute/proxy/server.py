@@ -13,7 +13,7 @@ from warmroute.core import Refusal
 from warmroute.core.fleet.readiness import Readiness
 from warmroute.front.handler import RequestHandler
 from warmroute.front.keep_alive import tick_seconds
-from warmroute.front.resume import MemoryBudget
+from warmroute.front.kept_streams import MemoryBudget
 from warmroute.proxy.connection import ClientConnection
 from warmroute.proxy.exchange import Exchange
 from warmroute.proxy.read_coalescer import ReadCoalescer
@@ -108,6 +108,7 @@ class Proxy:
             except Refusal as refusal:
                 incoming.refusal = refusal.with_traceback(None)
                 return False
+            incoming.body.team = incoming.team.name
         return incoming.api is not None
 
     def handle(self, client: ClientConnection, incoming: Incoming) -> None:

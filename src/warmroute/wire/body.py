@@ -148,13 +148,18 @@ def _parse_if_json(body: Body, max_depth: int) -> Fields:
         return {}
 
 
+def loads(text: Body) -> Any:
+    """Raises ValueError or RecursionError."""
+    try:
+        return _decode(text)
+    except ValueError:
+        # Engines use Python's parser, which also takes NaN, lone surrogates and a BOM.
+        return json.loads(text)
+
+
 def parse(body: Body, max_depth: int) -> Fields:
     try:
-        try:
-            fields = _decode(body)
-        except ValueError:
-            # Engines use Python's parser, which also takes NaN, lone surrogates and a BOM.
-            fields = json.loads(body)
+        fields = loads(body)
     except RecursionError:
         raise _too_deep(max_depth) from None
     except ValueError as error:

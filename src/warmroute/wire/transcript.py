@@ -2,10 +2,11 @@
 
 import json
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from warmroute.wire import sse
+from warmroute.wire import body, sse
 from warmroute.wire.body import Fields
 
 # Quotes inside a JSON string are escaped, so generated text cannot imitate these keys.
@@ -59,9 +60,22 @@ def read(events: bytes) -> Transcript:
     return Transcript(head, "".join(parts), finish_reason, stop_string, has_usage, has_done)
 
 
+def joined(parts: Sequence[Transcript]) -> Transcript:
+    """Of a stream that was read in parts, each of whole events. There is at least one."""
+    last = next((part for part in reversed(parts) if part.finish_reason is not None), parts[-1])
+    return Transcript(
+        next((part.head for part in parts if part.head), {}),
+        "".join(part.text for part in parts),
+        last.finish_reason,
+        last.stop_string,
+        any(part.has_usage for part in parts),
+        any(part.has_done for part in parts),
+    )
+
+
 def decode(data: bytes) -> Fields:
     try:
-        event = json.loads(data)
+        event = body.loads(data)
     except (ValueError, RecursionError):
         event = None
     if not isinstance(event, dict):

@@ -197,6 +197,7 @@ class Request:
         self.forget_prompt()
         self.headers, self.subset, self.adapter_field_names = {}, None, ()
         self.cache_salt = self.adapter_field = self.split_obstacle = ""
+        self.stored_path = self.stored_path[:MAX_NAME_CHARS]
         if len(self.model) > MAX_NAME_CHARS or self.client_model:
             # The other names are parts of these, or come from servers.
             self.model, self.adapter = self.model[:MAX_NAME_CHARS], self.adapter[:MAX_NAME_CHARS]

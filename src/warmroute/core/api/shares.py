@@ -7,7 +7,7 @@ its part may pass the bound. Without teams there is one holder, and only the bou
 
 from collections import OrderedDict, deque
 from collections.abc import Hashable, Iterable
-from typing import Generic, TypeVar
+from typing import Generic, Protocol, TypeVar
 
 _K = TypeVar("_K", bound=Hashable)
 _V = TypeVar("_V")
@@ -50,6 +50,42 @@ class Shares:
         """Whether, with `more`, it holds no more than an equal part of `whole`."""
         teams = len(self.held) + (team not in self.held)
         return (self.held.get(team, 0) + more) * teams <= whole
+
+
+class Holder(Protocol):
+    def give_way(self) -> None:
+        """Another team needs the room. It must call `SharedMemory.release` before it returns."""
+
+
+class SharedMemory(Shares):
+    """For what open requests hold. The newest gives way, since it has the least to lose."""
+
+    __slots__ = ("_holders",)
+
+    def __init__(self, capacity: int) -> None:
+        super().__init__(capacity)
+        self._holders: dict[str, dict[Holder, None]] = {}
+
+    def charge(self, team: str, holder: Holder, size: int) -> bool:
+        """False if the holder must itself give way. It has been charged all the same."""
+        if not team:  # Every request comes here, and without teams there is nothing to decide.
+            self.used += size
+            return self.used <= self.capacity
+        self.add(team, size)
+        self._holders.setdefault(team, {})[holder] = None
+        while self.used > self.capacity:
+            if (loser := self.who_gives_way(team)) == team:
+                return False
+            next(reversed(self._holders[loser])).give_way()
+        return True
+
+    def release(self, team: str, holder: Holder, size: int) -> None:
+        """`size` is all that it has been charged."""
+        if not team:
+            self.used -= size
+        elif holder in (holders := self._holders.get(team, {})):
+            del holders[holder]
+            self.add(team, -size)
 
 
 class SharedTable(Generic[_K, _V]):
