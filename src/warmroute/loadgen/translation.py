@@ -44,6 +44,9 @@ def to_messages(chat: Mapping[str, Any]) -> Fields:
         fields["tool_choice"] = {"type": "tool", "name": _inner(choice, "function").get("name")}
     elif choice:
         fields["tool_choice"] = {"type": "any" if choice == "required" else choice}
+    # Calls are parallel by default, and the choice "none" takes no other field.
+    if tools and chat.get("parallel_tool_calls") is False and choice != "none":
+        fields.setdefault("tool_choice", {"type": "auto"})["disable_parallel_tool_use"] = True
     return fields
 
 
