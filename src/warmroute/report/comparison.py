@@ -92,15 +92,17 @@ def capacity_cell(by_seed: Sequence[float | None]) -> str:
 
 def caveats(report: Report) -> Iterator[str]:
     """Why a capacity is missing, which runs were too short to trust, and needless ejections."""
+    hopeless, unsettled = {}, {}
     for policy in report["policies"]:
         name, point = policy["name"], verdict.lightest(policy)
         notes = zip(policy["capacity_requests"], policy["capacity_notes"], strict=True)
         if 0 in (policy["capacity"] or ()):
             at, why = words.short_load(report, point["rate"]), verdict.why_missed(report, point)
-            yield f"no rate is light enough for {name}: at {at}, {why}"
-        else:
-            for requests, note in [each for each in notes if each[1]][:1]:
-                yield f"no capacity was found for {name}: with {requests:,} requests, {note}"
+            hopeless[name] = f"at {at}, {why}"
+        elif noted := [f"with {requests:,} requests, {note}" for requests, note in notes if note]:
+            unsettled[name] = noted[0]
+    yield from _once("no rate is light enough for", hopeless)
+    yield from _once("no capacity was found for", unsettled)
     runs = [run for policy in report["policies"] for run in policy["runs"]]
     if words.has_agents(report):
         if (turns := min(run["turns"] for run in runs)) < LEAST_TURNS:
@@ -116,6 +118,13 @@ def caveats(report: Report) -> Iterator[str]:
         rates = ", ".join(f"{words.number(each)}/s" for each in sent)
         yield f"--rate is the trace's mean. The parts that the seeds chose came at {rates}"
     yield from _mistaken_ejections(report)
+
+
+def _once(opening: str, details: Mapping[str, str]) -> Iterator[str]:
+    """One warning for all these policies, with the first one's detail."""
+    for name, detail in list(details.items())[:1]:
+        whose = f"under {name}, " * (len(details) > 1)
+        yield f"{opening} {words.listed(details)}: {whose}{detail}"
 
 
 def html(report: Report, made: Mapping[str, str]) -> str:
@@ -196,16 +205,17 @@ def _rate_charts(report: Report) -> Iterator[str]:
 
 
 def _mistaken_ejections(report: Report) -> Iterator[str]:
+    details = {}
     for policy in report["policies"]:
         points = [point for curve in (policy["runs"], *policy["curves"]) for point in curve]
         found = [(p["rate"], e) for p in points for e in p["ejections"] if e["mistaken"]]
         if found:
             rate, first = found[0]
-            yield (
-                f"under {policy['name']}, servers with no fault were ejected {len(found)} times."
-                f" The first was {first['server']}, at {words.short_load(report, rate)}:"
-                f" {first['reason']}"
+            details[policy["name"]] = (
+                f"{words.count(len(found), 'time')}, first {first['server']} at"
+                f" {words.short_load(report, rate)} ({first['reason']})"
             )
+    yield from _once("servers with no fault were ejected under", details)
 
 
 def _each(policy: Policy, key: str) -> list[Any]:

@@ -1,7 +1,7 @@
 """Which simulated policy did best, and whether its lead is beyond noise."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from statistics import mean
 from typing import Any, NamedTuple
 
@@ -46,10 +46,18 @@ def mean_seconds(policy: Policy, time: str, percentile: str) -> float | None:
     return float(mean(known)) if known else None
 
 
+def failed_share(points: Sequence[dict[str, Any]], requests: int) -> float:
+    """The mean over these runs. A faster policy gives agents more turns that could fail."""
+    shares = [
+        p["failed"] / (p["turns"] or 1) if "turns" in p else p["lost"] / requests for p in points
+    ]
+    return float(mean(shares)) if shares else 0.0
+
+
 def ranked(report: Report) -> list[Policy]:
-    def place(policy: Policy) -> tuple[float, float]:
-        value = merit(policy)
-        return 1 if value is None else -value, mean_seconds(policy, "ttft", "p99") or math.inf
+    def place(policy: Policy) -> tuple[float, float, float]:
+        value, tail = merit(policy), mean_seconds(policy, "ttft", "p99") or math.inf
+        return 1 if value is None else -value, _failed(report, policy), tail
 
     return sorted(report["policies"], key=place)
 
@@ -83,6 +91,12 @@ def conclusion(report: Report) -> list[str]:
         found = list(_of_capacity(report, known))
     else:
         found = list((_of_agents if words.has_agents(report) else _of_rate)(report, known))
+    if known and (safer := _failing_less(report, known)):
+        failed, least = (words.number(100 * _failed(report, p), 2) for p in (known[0], safer[0]))
+        found.append(
+            f"At {words.load(report, report['rate'])}, {failed}% of requests failed under"
+            f" {known[0]['name']}, and {least}% under {safer[0]['name']}."
+        )
     if known and (others := [p["name"] for p in report["policies"] if merit(p) is None]):
         found.append(f"Not ranked, as no capacity was found: {words.listed(others)}.")
     servers = words.count(report["servers"], "server")
@@ -195,7 +209,18 @@ def _of_rate(report: Report, policies: list[Policy]) -> Iterator[str]:
         yield f"No policy reaches 90%: under {best['name']}, {why_missed(report, worst)}."
 
 
+def _failed(report: Report, policy: Policy) -> float:
+    return failed_share(policy["runs"], report["requests"])
+
+
+def _failing_less(report: Report, policies: list[Policy]) -> list[Policy]:
+    """Than the first of them."""
+    return [each for each in policies if _failed(report, each) < _failed(report, policies[0])]
+
+
 def _standing(report: Report, policies: list[Policy]) -> str:
+    if safer := _failing_less(report, policies):
+        return f"is fastest, but fails more than {safer[0]['name']}"
     clear = all(lead(report, policies[0], other).is_clear for other in policies[1:])
     return "is best" if clear else "is ahead"
 

@@ -4,7 +4,7 @@ import copy
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any
 
 import yaml
@@ -14,7 +14,14 @@ from warmroute.config.document import Document
 from warmroute.config.validate import fields
 from warmroute.core import Scorer
 from warmroute.report.capacity import ATTAINMENT
-from warmroute.sim.comparison import attempt_at, find_capacities, find_capacity, run_at, workers
+from warmroute.report.policy_verdict import failed_share
+from warmroute.sim.comparison import (
+    attempt_at,
+    find_capacities,
+    find_capacity,
+    run_at,
+    workers,
+)
 from warmroute.sim.experiment import Experiment, Point
 
 WEIGHTS = (0.1, 30.0)
@@ -42,7 +49,7 @@ class Knob:
 @dataclass(frozen=True)
 class Tuned:
     config: str
-    # False if the winner did no better on the unseen seeds; `config` is then the input.
+    # False if the winner did no better on the unseen seeds, or failed more. `config` is the input.
     improved: bool
     values: dict[str, tuple[float, float]]
     # Capacities or turns a second, on the unseen seeds. For a None, `notes` say why.
@@ -51,6 +58,8 @@ class Tuned:
     notes: list[str]
     # In each run of the search.
     requests: int
+    # Whether the winner failed a larger share of its requests on the unseen seeds.
+    fails_more: bool
 
 
 class Space:
@@ -130,11 +139,18 @@ class Search:
             tuned = self.space.text(values)
             guesses = [(self.text, given.rate), (tuned, best)]
             checks = [find_capacities(pool, guesses, s, requests) for s in self.check_seeds]
-        before, after = (
-            [each.capacity.rate for each in side] for side in zip(*checks, strict=True)
-        )
+            before, after = (
+                [each.capacity.rate for each in side] for side in zip(*checks, strict=True)
+            )
+            # Failures are compared at one load, which the given config holds.
+            loads = [(s, rate) for s, rate in zip(self.check_seeds, before, strict=True) if rate]
+            of_given, of_tuned = (
+                _points(pool, [(text, s, requests, rate) for s, rate in loads])
+                for text in (self.text, tuned)
+            )
         notes = [each.capacity.note for pair in checks for each in pair if each.capacity.note]
-        return self._tuned(values, before, after, notes, requests)
+        fails_more = _fails_more(of_given, of_tuned, requests)
+        return self._tuned(values, before, after, notes, requests, fails_more)
 
     def _tuned(
         self,
@@ -143,19 +159,23 @@ class Search:
         after: list[float | None],
         notes: list[str],
         requests: int,
+        fails_more: bool,
     ) -> Tuned:
         established = None not in (*before, *after)
-        improved = established and sum(filter(None, after)) > sum(filter(None, before))
+        is_faster = established and sum(filter(None, after)) > sum(filter(None, before))
+        improved = is_faster and not fails_more
         changes = {k.name: (k.start, v) for k, v in zip(self.space.knobs, values, strict=True)}
         config = self.space.text(values) if improved else self.text
-        return Tuned(config, improved, changes, before, after, notes, requests)
+        return Tuned(config, improved, changes, before, after, notes, requests, fails_more)
 
     def _for_turns(
         self, pool: ProcessPoolExecutor, sessions: int, on_trial: Callable[[], None]
     ) -> Tuned:
+        def points(runs: Iterable[tuple[str, int]]) -> list[Point]:
+            return _points(pool, [(text, seed, requests, sessions) for text, seed in runs])
+
         def turns(runs: Iterable[tuple[str, int]]) -> list[float]:
-            futures = [pool.submit(run_at, text, seed, requests, sessions) for text, seed in runs]
-            return [future.result().throughput for future in futures]
+            return [point.throughput for point in points(runs)]
 
         seed, requests = self.base.seed, self.base.requests
         best, (most,) = [knob.start for knob in self.space.knobs], turns([(self.text, seed)])
@@ -166,11 +186,13 @@ class Search:
                 if each > most:
                     best, most = values, each
                 on_trial()
-        before, after = (
-            turns((text, seed) for seed in self.check_seeds)
+        given, tuned = (
+            points((text, seed) for seed in self.check_seeds)
             for text in (self.text, self.space.text(best))
         )
-        return self._tuned(best, [*before], [*after], [], requests)
+        before, after = ([point.throughput for point in side] for side in (given, tuned))
+        fails_more = _fails_more(given, tuned, requests)
+        return self._tuned(best, [*before], [*after], [], requests, fails_more)
 
     def _batches(self) -> Iterator[tuple[Any, list[Any], list[list[float]]]]:
         """The study, some of its trials, and the values that each of them drew."""
@@ -210,6 +232,16 @@ class Search:
                     best, capacity = values, found
                 on_trial()
         return best, capacity
+
+
+def _points(pool: ProcessPoolExecutor, runs: Iterable[tuple[str, int, int, float]]) -> list[Point]:
+    futures = [pool.submit(run_at, *run) for run in runs]
+    return [future.result() for future in futures]
+
+
+def _fails_more(given: Sequence[Point], tuned: Sequence[Point], requests: int) -> bool:
+    before, after = (failed_share([*map(asdict, side)], requests) for side in (given, tuned))
+    return after > before
 
 
 def _rough_capacity(point: Point | None) -> float:

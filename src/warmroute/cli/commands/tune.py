@@ -1,6 +1,7 @@
 import json
 from dataclasses import asdict, replace
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 import click
@@ -8,10 +9,11 @@ import click
 from warmroute.cli import common, output
 from warmroute.cli.commands.compare import max_requests_option
 from warmroute.cli.options import inputs, scenario, scenario_flags
-from warmroute.report import words
+from warmroute.report import noise, words
 from warmroute.report.comparison import capacity_cell
+from warmroute.report.policy_verdict import SEARCH_STEP
 from warmroute.report.table import Table
-from warmroute.sim.tuning import NoCapacity, Search, Space
+from warmroute.sim.tuning import NoCapacity, Search, Space, Tuned
 
 FORMAT_VERSION = 1
 
@@ -61,7 +63,9 @@ def command(
             tuned = Search(base, text, space, trials, unseen, given["sessions"]).run(jobs, step)
         except NoCapacity as error:
             raise common.Failed(f"no capacity was found for {policy}: {error}") from None
-    common.show_warnings(f"no capacity was found on an unseen seed: {note}" for note in tuned.notes)
+    if tuned.notes:
+        searches = f"{len(tuned.notes)} of {2 * seeds} searches on unseen seeds"
+        common.show_warnings([f"no capacity was found in {searches}: {tuned.notes[0]}"])
     output.write(file, tuned.config)
     unit = "turns a second" if given["sessions"] else base.load_unit
     if as_json:
@@ -73,5 +77,19 @@ def command(
     figure = "capacity /s" if unit == words.REQUESTS_A_SECOND else unit
     rows.append([f"{figure}, unseen seeds", *map(capacity_cell, (tuned.before, tuned.after))])
     Table(f"Simulated: {policy} on {base.workload.name}", ["", "given", "best found"], rows).show()
-    verdict = "the best found" if tuned.improved else "the input, since the search did not beat it"
-    click.echo(f"Wrote {verdict} to {file}")
+    if tuned.improved:
+        click.echo(f"Wrote the best found to {file}. {_noise(tuned)}")
+    else:
+        why = "the best found failed more" if tuned.fails_more else "the search did not beat it"
+        click.echo(f"Wrote the input, since {why}, to {file}")
+
+
+def _noise(tuned: Tuned) -> str:
+    gains = [(new or 0) - (old or 0) for old, new in zip(tuned.before, tuned.after, strict=True)]
+    if (margin := noise.margin(gains)) is None:
+        return "With one seed, whether its lead is noise cannot be known. Try --seeds 3."
+    # Seeds may happen to agree more closely than a capacity can be found.
+    least = SEARCH_STEP * fmean(old or 0 for old in tuned.before)
+    if fmean(gains) > max(margin, least):
+        return "Its lead is beyond noise."
+    return "Its lead is within noise. More --seeds may settle it."
