@@ -1,6 +1,7 @@
 import json
 from collections import defaultdict
 from itertools import pairwise
+from statistics import mean
 
 import pytest
 from click.testing import CliRunner
@@ -57,7 +58,8 @@ def test_a_turn_follows_the_real_answer_before_it_by_its_pause(agents, engine, w
         assert after.body["model"] == before.body["model"] in ("a", "b")
         assert after.at - before.at >= PAUSE_SECONDS - 0.002
     [stage] = outcome.report["turns"]
-    assert stage["per_second"] == pytest.approx(stage["finished"] / seconds)
+    assert stage["seconds"] == pytest.approx(0.95 * seconds)
+    assert stage["per_second"] == pytest.approx(mean(stage["per_second_slices"]))
     assert len(engine.seen) - 2 <= stage["finished"] <= len(engine.seen)
     assert stage["cached_share"] > 0.5
     assert outcome.output.count("2 agents finished") == 1

@@ -107,6 +107,25 @@ TOOL_LOOP = {
 }
 
 
+@pytest.mark.parametrize(
+    ("choice", "parallel", "sent"),
+    [
+        (None, False, {"type": "auto", "disable_parallel_tool_use": True}),
+        ("required", False, {"type": "any", "disable_parallel_tool_use": True}),
+        ("none", False, {"type": "none"}),
+        ("auto", True, {"type": "auto"}),
+    ],
+)
+def test_messages_is_told_to_make_one_call_at_a_time(choice, parallel, sent):
+    chat = TOOL_LOOP | {"tool_choice": choice, "parallel_tool_calls": parallel}
+    assert translation.to_messages(chat)["tool_choice"] == sent
+
+
+def test_clients_with_no_request_to_send_are_not_reported(run):
+    outcome = run("--concurrency", 8, "--requests", 3, "--output-tokens", 2)
+    assert outcome.report["stages"][0]["load_summary"]["concurrency"] == 3
+
+
 def test_a_data_set_s_tool_loop_as_messages():
     source = {"type": "base64", "media_type": "image/png", "data": "AAAA"}
     use = {"type": "tool_use", "id": "1", "name": "f", "input": {"a": 1}}

@@ -1,6 +1,8 @@
 """What one reply's bytes and their times come to, on a made-up clock."""
 
 import json
+from math import isnan
+from statistics import mean
 from types import SimpleNamespace
 
 import pytest
@@ -11,7 +13,9 @@ from warmroute.loadgen import call as module
 from warmroute.loadgen.call import TOO_LONG, Call
 from warmroute.loadgen.request_spec import RequestSpec
 from warmroute.loadgen.tokens import Counter
-from warmroute.report.results import Row
+from warmroute.loadgen.typed_call import TypedCall
+from warmroute.report.lifecycle import good, measures
+from warmroute.report.results import Results, Row
 from warmroute.wire import apis, keep_alives
 
 STREAM = SimpleNamespace(status=200, headers=[(b"content-type", b"text/event-stream")])
@@ -28,10 +32,10 @@ def usage(tokens):
     return b"data: %b\n\n" % json.dumps({"choices": [], "usage": counts}).encode()
 
 
-def heard(pieces, reply=STREAM, prompt_tokens=9, context=0):
+def heard(pieces, reply=STREAM, prompt_tokens=9, context=0, kind=Call):
     """Piece N arrives at time N."""
     ask, row = RequestSpec((), 20, prompt_tokens), Row(0, "", 0, 0, 1)
-    call = Call(row, ask, False, Counter(), lambda _: None, context, keeps_answer=True)
+    call = kind(row, ask, False, Counter(), lambda _: None, context, True)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(module, "monotonic", iter(range(len(pieces))).__next__)
         for number, piece in enumerate(pieces, 1):
@@ -75,6 +79,48 @@ def test_however_a_stream_is_cut_each_token_is_timed_and_the_answer_is_whole(tex
 def test_text_that_looks_like_an_event_is_one_token():
     call = heard([event('data: "text": "x" data:') + event("y"), END, usage(2), DONE])
     assert (call.times, call.answer()) == ([0, 0], 'data: "text": "x" data:y')
+
+
+def typed_event(text):
+    delta = {"type": "content_block_delta", "delta": {"type": "text_delta", "text": text}}
+    return b"data: %b\n\n" % json.dumps(delta).encode()
+
+
+def typed_end(tokens):
+    end = {"delta": {"stop_reason": "max_tokens"}, "usage": {"output_tokens": tokens}}
+    return b"data: %b\n\n" % json.dumps(end).encode()
+
+
+BATCHES = {  # tokens in each event, and whether each of them has an event in one packet
+    "one at a time": ([1] * 20, False),
+    "five at a time": ([5] * 4, False),
+    "one, and then fives": ([1, 5, 5, 5], False),
+    "half of them held back": ([10] + [1] * 10, False),
+    "longer than the sample": ([40] + [2] * 50, False),
+    "a proxy joins the first events": ([10] + [1] * 10, True),
+}
+
+
+@pytest.mark.parametrize("kind", [Call, TypedCall])
+@pytest.mark.parametrize(("sizes", "joined"), BATCHES.values(), ids=BATCHES)
+def test_a_token_a_second_is_timed_as_that_however_tokens_are_batched(kind, sizes, joined):
+    write, tokens = (event if kind is Call else typed_event), sum(sizes)
+    pieces = [ROLE if kind is Call else b": ping\n\n"]
+    for size in sizes:
+        pieces += [b"\n"] * (size - 1)
+        pieces.append(write(" word") * size if joined else write(" word" * size))
+    pieces[-1] += END + usage(tokens) + DONE if kind is Call else typed_end(tokens)
+    call, results = heard(pieces, kind=kind), Results()
+    results.add([call.row])
+    ttft, tpot = (measures(results.table(), name)[0] for name in ("ttft", "tpot"))
+    assert (call.row.cause, ttft, tpot, mean(call.gaps())) == ("", sizes[0], 1, 1)
+
+
+def test_an_answer_in_one_event_has_no_time_per_token_and_misses_no_target_for_it():
+    call, results = heard([ROLE, event(" word" * 20), END, usage(20), DONE]), Results()
+    results.add([call.row])
+    assert isnan(measures(results.table(), "tpot")[0]) and not call.gaps()
+    assert good(results.table(), {"tpot": 0.001}).all()
 
 
 SAYS_SO = "This model's maximum context length is 1000 tokens."

@@ -36,6 +36,12 @@ def test_saturation_is_the_rate_at_which_a_burst_is_answered():
     assert saturation(rows, Sweep()) == pytest.approx(20, rel=0.02)
 
 
+def test_answers_that_end_together_do_not_pass_for_a_higher_saturation():
+    results = Results()
+    results.add(Row(0, "", at, at, 1, first_token=at, end=at + 1.5) for at in [0, 1.5] * 300)
+    assert saturation(results.table(), Sweep()) == pytest.approx(200)
+
+
 @pytest.mark.parametrize(
     ("kind", "top", "rates"),
     [("linear", 9, [1, 5, 9]), ("geometric", 9, [1, 7, 9]), ("linear", 0.3, [0.1, 0.2, 0.3])],

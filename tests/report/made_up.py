@@ -2,6 +2,7 @@
 
 from dataclasses import asdict
 from functools import cache
+from math import nan
 from random import Random
 
 from warmroute.cli import provenance
@@ -22,19 +23,26 @@ PERCENTS = (1, 10, 25, 50, 75, 90, 99)
 def load_test(
     stages, *, ttft=0.1, capacity=None, adapters=("sql",), requests=200, slow=(), pace=1.0, **keys
 ):
-    """`stages` maps each rate to its share on target, or to a function from a place to "late"."""
-    results, rng, start = Results(), Random(1), 0.0
+    """`stages` maps each rate to its share on target, or to a function from a place to "late".
+
+    `fails` is a function of the rate and the place. `cached` is a share, or None for unreported.
+    """
+    fails, cached = keys.pop("fails", lambda rate, n: False), keys.pop("cached", 0)
+    seed, last_requests = keys.pop("seed", 4711), keys.pop("last_requests", requests)
+    results, rng, start = Results(), Random(seed), 0.0
     results.capacity = capacity if isinstance(capacity, Capacity | None) else Capacity(capacity, 30)
     results.stopped_by = keys.pop("stopped_by", "")
     for number, (rate, share) in enumerate(stages.items()):
         results.stages.append(StageInfo(rate, 0))
-        for n in range(requests):
+        for n in range(last_requests if number == len(stages) - 1 else requests):
             at, adapter = start + n / rate, adapters[n % len(adapters)]
             late = share(n) if callable(share) else n * round(100 * share) % 100 >= 100 * share
             first = at + (0.05 + 0.02 * rng.random()) * pace + 0.5 * (late or adapter in slow)
             end = first + (0.3 + 0.1 * rng.random()) * pace
             times = {"first_token": first, "last_token": end, "end": end}
             row = Row(number, adapter, at, at, 900, prompt_tokens=256, output_tokens=32, **times)
+            row.cached_tokens = nan if cached is None else 256 * cached
+            row.cause = "503 - Service Unavailable" * fails(rate, n)
             results.add([row])
         start += requests / rate + 1
     config = {
@@ -44,7 +52,8 @@ def load_test(
         "data": {"type": "random", "input_distribution": 256},
         "load": {"stages": [{"rate": rate, "num_requests": requests} for rate in stages]},
     }
-    setup = provenance.load_test(BenchConfig.model_validate(config | keys), URL, 4711)
+    config["load"] |= keys.pop("load", {})
+    setup = provenance.load_test(BenchConfig.model_validate(config | keys), URL, seed)
     return bench.build(results, PERCENTS, {"ttft": ttft} if ttft else {}) | {"setup": setup}
 
 

@@ -1,7 +1,9 @@
 """What a report concludes, and what it shows at a terminal."""
 
 import json
+from contextlib import nullcontext
 from pathlib import PurePath
+from types import SimpleNamespace
 
 import pytest
 from click.testing import CliRunner
@@ -11,9 +13,14 @@ from hypothesis import strategies as st
 from tests.report import made_up
 from tests.report.made_up import at_rate, comparison, load_test, pair, searched
 from warmroute.cli import main
+from warmroute.config.loader import preset_text
 from warmroute.report import bench_diff, bench_run, policy_verdict, table, words
+from warmroute.report.bench_verdict import UNLIKE
 from warmroute.report.capacity import Capacity
+from warmroute.report.comparison import caveats
 from warmroute.report.stages import Run
+from warmroute.sim import tuning
+from warmroute.sim.experiment import Point
 
 
 def said(*policies):
@@ -56,7 +63,8 @@ def test_sweeps_without_targets_are_ranked_by_saturation():
 
 def test_unlike_traffic_is_named():
     runs = pair(load_test({10: 1}), load_test({10: 1}, api={"type": "chat"}))
-    assert list(runs.warnings()) == ["The traffic's settings differ: api.type."]
+    assert runs.conclusion() == [UNLIKE, "The traffic's settings differ: api.type."]
+    assert not list(runs.warnings())
 
 
 def test_a_run_of_several_loads_is_judged_at_the_highest_that_passed():
@@ -85,6 +93,37 @@ VERDICTS = {
 @pytest.mark.parametrize(("a", "b", "verdict"), VERDICTS.values(), ids=VERDICTS)
 def test_a_policy_s_lead_is_judged_over_seeds(a, b, verdict):
     assert verdict in said(searched("a", 50, a), searched("b", 50, b))
+
+
+def test_a_policy_that_loses_more_requests_is_not_called_best():
+    fast, safe = searched("fast", 50, [75, 76, 74]), searched("safe", 50, [50, 51, 49])
+    assert said(fast, safe).startswith("fast is best")
+    fast["runs"][0]["lost"] = 450
+    assert said(fast, safe).startswith("fast is fastest, but fails more than safe")
+    assert "5% of requests failed under fast, and 0% under safe" in said(fast, safe)
+
+
+def test_policies_with_one_trouble_share_a_warning():
+    report = comparison(*(searched(name, 1, [0.0], tpot=0.07) for name in "abc"))
+    (warning,) = caveats(report)
+    assert warning.startswith("no rate is light enough for a, b and c: under a, at ")
+
+
+@pytest.mark.parametrize(("failed", "improved"), [(0, True), (3, False)])
+def test_tune_keeps_the_given_config_if_the_faster_one_fails_more(failed, improved):
+    given = preset_text("llm-d")
+    base = SimpleNamespace(seed=1, requests=100)
+
+    def submit(_, text, *rest):
+        turns, failures = (1.0, 0) if text == given else (2.0, failed)
+        point = Point(**made_up.point(8, 1) | {"throughput": turns, "lost": failures})
+        return SimpleNamespace(result=lambda: point)
+
+    search = tuning.Search(base, given, tuning.Space(given, "llm-d"), 1, [2], sessions=8)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(tuning, "workers", lambda *_: nullcontext(SimpleNamespace(submit=submit)))
+        tuned = search.run(1, lambda: None)
+    assert (tuned.after, tuned.improved, tuned.config != given) == ([2.0], improved, improved)
 
 
 def test_policies_that_all_pass_at_a_rate_tie():

@@ -12,6 +12,7 @@ from tests.report.made_up import at_rate, comparison, load_test, pair, searched
 from warmroute.cli import main, provenance
 from warmroute.report import bench_diff, bench_run
 from warmroute.report import comparison as compare
+from warmroute.report.bench_verdict import UNLIKE
 from warmroute.report.stages import Run
 
 DESKTOP, PHONE = 1200, 360
@@ -79,6 +80,88 @@ def test_sweeps_are_ranked_by_capacity_and_meet_only_at_equal_rates(show):
     assert "(all)" not in by_load
 
 
+def test_a_faster_run_with_an_outage_loses_to_a_clean_one(show):
+    outage = load_test({10: 1}, ttft=None, pace=0.5, fails=lambda _, n: 100 <= n < 140)
+    assert show(diff(pair(load_test({10: 1}, ttft=None), outage))).opening.startswith(
+        'At 10 requests a second, "before" is better than "after": 0 of its 200 requests failed,'
+        " against 40 of 200 (20%)."
+    )
+
+
+def test_runs_of_unlike_length_have_no_winner(show):
+    short, long = load_test({10: 1}, requests=60), load_test({10: 0.2}, requests=400)
+    opening = show(diff(pair(short, long))).opening
+    assert opening.startswith(UNLIKE) and '60 requests in "before" and 400 requests' in opening
+
+
+def test_a_repeat_on_the_warm_cache_is_no_winner(show):
+    repeat = load_test({10: 1}, pace=0.5, cached=0.94, load={"base_seed": 4711})
+    page = show(diff(pair(load_test({10: 1}), repeat)))
+    assert page.opening.startswith(UNLIKE) and '0% in "before" and 94% in "after"' in page.opening
+    assert ["cached", "0%", "94%", "-"] in page.rows("At 10 requests a second")
+
+
+@pytest.mark.parametrize(
+    ("rates", "opening"),
+    [
+        ((5, 10, 20, 40), 'At 20 requests a second, "after" is better than "before"'),
+        ((5, 10, 20), 'The runs cannot be ranked: no capacity was found for "after"'),
+    ],
+)
+def test_a_better_server_s_interrupted_sweep_does_not_lose(show, rates, opening):
+    sweep = {"load": {"sweep": {}}, "ttft": 0.2, "requests": 60}
+    weaker = load_test({5: 1, 10: 1, 20: 0.1}, capacity=14, **sweep)
+    stopped = {"stopped_by": "interrupted", "last_requests": 20, "pace": 1.5}
+    page = show(diff(pair(weaker, load_test(dict.fromkeys(rates, 1), **stopped, **sweep))))
+    (warning,) = page.texts(".warnings li")
+    assert page.opening.startswith(opening) and warning.startswith('"after": Stopped early')
+
+
+def test_one_split_in_two_spellings_is_the_same_traffic(show):
+    def run(key, pace, **shares):
+        split = [{"name": name, "split": share} for name, share in shares.items()]
+        return load_test({10: 1}, ttft=None, pace=pace, load={key: split})
+
+    before = run("lora_traffic_split", 2, a=0.7, b=0.3)
+    page = show(diff(pair(before, run("traffic_split", 1, b=30, a=70))))
+    assert '"after" is better' in page.opening and not page.texts(".warnings li")
+    assert show(diff(pair(before, run("traffic_split", 1, b=70, a=30)))).opening.startswith(UNLIKE)
+
+
+def test_a_dozen_late_stages_give_one_warning_and_the_gravest_comes_first(show):
+    report = load_test(dict.fromkeys(range(1, 13), 1), requests=10, stopped_by="a worker died")
+    for number, stage in enumerate(report["stages"]):
+        stage["load_summary"]["schedule_delay"]["p99"] = 0.1 + 0.2 * (number == 7)
+        report["notes"].insert(0, f"THE CLIENT WAS THE LIMIT in stage {number}: as once stored")
+    report["notes"].insert(0, "3 replies had no usage.")
+    for html in (one_run(report), diff(pair(report, report))):
+        stopped, late, usage = show(html).texts(".warnings li")
+        assert "a worker died" in stopped and "no usage" in usage
+        assert "stages 0, 1, 2," in late and "stage 7 left 300 ms late" in late
+
+
+def test_adapters_have_their_share_and_a_row_for_every_stage(show):
+    report = load_test({5: 1, 10: 0.5}, adapters=["a", "a", "a", "b"], requests=40)
+    page = show(one_run(report))
+    assert {row[0]: row[1] for row in page.rows("By adapter")[2:]} == {"a": "75%", "b": "25%"}
+    assert sorted(row[:3] for row in page.rows("By adapter and stage")[1:]) == [
+        [name, stage, share]
+        for name, share in (("a", "75%"), ("b", "25%"))
+        for stage in ("0: 5/s", "1: 10/s")
+    ]
+    rows = show(diff(pair(report, report))).rows("By adapter, at other loads")
+    assert ["a", "5/s", "75% / 75%"] in [row[:3] for row in rows]
+
+
+def test_a_rate_is_steady_or_marked(show):
+    """Ten answers of 32 tokens a second."""
+    report = load_test({10: 1}, requests=30, pace=3)
+    assert float(show(one_run(report)).rows("By adapter")[1][-2]) == pytest.approx(320, rel=0.03)
+    page = show(one_run(load_test({10: 1}, requests=10, pace=3)))
+    assert page.rows("By adapter")[1][-2].endswith("(not steady)")
+    assert page.texts(".warnings li")[0].startswith("No rate is steady in stage 0")
+
+
 def test_a_note_names_its_run(show):
     (note,) = show(diff(made_up.two_sweeps())).texts(".warnings li")
     assert note.startswith('"before": Stopped early')
@@ -130,9 +213,15 @@ def test_of_200_adapters_the_total_and_the_worst_lead_and_charts_say_whom_they_l
 def test_a_stored_report_opens_and_says_what_it_lacks(show):
     old = json.loads((FILES / "bench-report.json").read_text())
     rate = old["stages"][0]["load_summary"]["requested_rate"]
+    page = show(diff(pair(old, old)))
+    assert page.opening.startswith("At 50 requests a second, neither run is better")
     page = show(diff(pair(old, load_test({rate: 1}, ttft=2))))
-    assert "Whether that is noise cannot be known" in page.opening
+    assert '12 requests in "before" and 200 requests in "after"' in page.opening
     assert "not recorded in this report" in page.pairs(".settings").values()
+    slower = load_test({10: 1}, pace=2, ttft=None)
+    del slower["slices"]
+    page = show(diff(pair(slower, load_test({10: 1}, ttft=None))))
+    assert "Whether that is noise cannot be known" in page.opening
 
 
 def test_compare_says_which_policy_to_pick(show):
@@ -220,7 +309,7 @@ def test_names_stay_whole_and_the_page_fits_the_screen(show, width):
 def test_names_from_users_stay_text(show):
     data = {"type": "jsonl", "path": MARKUP}
     report = load_test({10: 1}, adapters=[MARKUP, "b"], slow=[MARKUP], data=data)
-    runs = pair(report, load_test({10: 1}), [MARKUP, "b"])
+    runs = pair(report, load_test({10: 1}, requests=50), [MARKUP, "b"])
     named = policies(searched(MARKUP, 60, [75]), workload=MARKUP, flags={"--workload": MARKUP})
     for html in (one_run(report), diff(runs, [MARKUP, "b"]), named):
         page = show(html)

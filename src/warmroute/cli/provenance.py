@@ -20,6 +20,7 @@ _KEYS_LEFT_OUT = ("version", "storage", "report", "server.base_url", "load.base_
 _KEYS_ALWAYS = (
     *("load", "load.type", "load.arrivals", "load.warmup", "load.request_timeout"),
     *("data", "data.type", "api", "api.type", "api.streaming", "server.ignore_eos"),
+    "load.sweep.stage_duration",
 )
 
 
@@ -51,9 +52,21 @@ def load_test(config: BenchConfig, url: str, seed: int) -> dict[str, Any]:
         "url": url,
         "started_at": now(),
         "seed": seed,
+        "prompts": _origin_of_prompts(config),
         "warmroute": version("warmroute"),
         "config": dict(_keys(config)),
     }
+
+
+def _origin_of_prompts(config: BenchConfig) -> str:
+    """Whether a server can have seen them: never, in a run with the same seed, or in any run."""
+    load = config.load
+    own = [share.data for share in load.lora_traffic_split or load.traffic_split if share.data]
+    for data in (config.data, *own):
+        has_own_seed = (data.shared_prefix.seed, data.conversation_replay.seed) != (None, None)
+        if data.is_data_set or data.corpus_file_path or has_own_seed:
+            return "fixed"
+    return "new" if load.base_seed is None else "seeded"
 
 
 def _keys(section: BaseModel, prefix: str = "") -> Iterator[tuple[str, Any]]:

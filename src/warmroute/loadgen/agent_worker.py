@@ -10,12 +10,9 @@ from warmroute.loadgen.call import TOO_LONG
 from warmroute.loadgen.tally import Count
 from warmroute.loadgen.transcript import Transcript
 from warmroute.loadgen.worker import Worker
-from warmroute.workload.agents import FIRST_RETRY_SECONDS, RAMP_SECONDS, RETRIES, Session
+from warmroute.workload.agents import FIRST_RETRY_SECONDS, RETRIES, Session
 from warmroute.workload.item import Item
 from warmroute.workload.words import Writer
-
-# In a short stage, the agents have all started within this share of it.
-RAMP_SHARE = 0.05
 
 
 class AgentWorker(Worker):
@@ -26,7 +23,7 @@ class AgentWorker(Worker):
         assert crowd
         self._crowd, self._writer = crowd, Writer(self._plan.seed, self._plan.counter.words())
         self._measured_from, self._ends_at = crowd.window(self._start)
-        ramp = min(RAMP_SECONDS, RAMP_SHARE * (self._ends_at - self._start))
+        ramp = crowd.ramp_seconds
         replays = islice(crowd.replays, number, None, workers)
         self._is_over = asyncio.Event()
         asyncio.get_running_loop().call_later(self._ends_at - monotonic(), self._is_over.set)

@@ -3,10 +3,13 @@
 import json
 import math
 import re
+from bisect import bisect_right
 from collections.abc import Callable
 from contextlib import suppress
 from enum import Enum, auto
 from http import HTTPStatus
+from operator import sub
+from statistics import fmean
 from time import monotonic
 
 from warmroute.core import Usage
@@ -20,6 +23,8 @@ from warmroute.wire.verdicts import says_too_long
 BACKEND_HEADER = b"x-warmroute-endpoint"
 MAX_KEPT_BYTES = 16 << 20
 MAX_ERROR_BYTES = 1000
+# The text of this many events shows how a reply's tokens are spread over its events.
+SAMPLED_EVENTS = 32
 # The one cause that is not the server's fault.
 TOO_LONG = "Longer than the context"
 
@@ -67,6 +72,7 @@ class Call:
         self._textless: list[float] = []
         self._textless_end: list[float] = []
         self._has_choices = False
+        self._sampled_events: list[bytes] = []
         self._context_tokens, self._keeps = context_tokens, keeps_answer or counter.exact
         self._ask = ask._replace(messages=(), verbatim=None)
         self._forced, self._counter, self._done = forced, counter, done
@@ -98,12 +104,27 @@ class Call:
         self.row.cause = "Timeout" if failure is Failure.SILENT else f"Server {failure.value}"
         self._end(monotonic())
 
+    def gaps(self) -> list[float]:
+        """Before each token but those that opened the answer."""
+        row, times = self.row, self.times
+        later = times[bisect_right(times, times[0]) - 1 :]
+        gaps = list(map(sub, later[1:], later))
+        shared = int(row.output_tokens - row.opening_tokens) - len(gaps)
+        if shared < 0 and self._textless_end:
+            return gaps[:-1]  # The last event held only the finish reason.
+        # Tokens that shared an event with another came no time after it.
+        return gaps + [0.0] * min(shared, 100_000)
+
     def answer(self) -> str:
         """What a client sends back in the next turn, which leaves out reasoning."""
         return _text(b"".join(self._kept), _ANSWER)
 
     def _generated(self, whole: bytes) -> str:
         return _text(whole, _WORDS)
+
+    def _sampled_lengths(self) -> list[int]:
+        """Of the text in each of the first events that have any."""
+        return [len(_text(event, _WORDS)) for event in self._sampled_events]
 
     def _usage(self, whole: bytes) -> Usage:
         return read_usage(self._last_pieces or whole)
@@ -121,6 +142,8 @@ class Call:
     def _read_events(self, lines: bytes, now: float) -> None:
         if lines.count(b"data:") == 1 and TEXT.search(lines):
             self.times.append(now)
+            if len(self.times) <= SAMPLED_EVENTS:
+                self._sampled_events.append(lines)
         else:
             self._sort_events(lines, now)
         if b'"error"' in lines and (found := _ERROR.search(lines)):
@@ -131,6 +154,8 @@ class Call:
         for event in data.split(b"\n"):
             if TEXT.search(event):
                 self.times.append(now)
+                if len(self.times) <= SAMPLED_EVENTS:
+                    self._sampled_events.append(event)
             elif _CHOICE.search(event):
                 is_first, self._has_choices = not (self._has_choices or self.times), True
                 if _ENDED.search(event):
@@ -148,6 +173,24 @@ class Call:
             textless = (textless + self._textless_end)[: max(0, tokens - len(times))]
         if textless:
             self.times = sorted(times + textless)
+
+    def _opening_tokens(self, tokens: int) -> int:
+        """Servers count only the whole answer, so its text shows how much of it came first."""
+        times = self.times
+        events = bisect_right(times, times[0])
+        if events == len(times):
+            return tokens
+        if tokens <= len(times) or times[0] in self._textless:
+            return events
+        # With tokens to spare, an empty last event is more likely only the finish reason.
+        if (later_events := len(times) - events - len(self._textless_end)) <= 0:
+            return tokens
+        lengths = self._sampled_lengths()
+        first, later = sum(lengths[:events]), lengths[events:]
+        if not (first and later):
+            return events
+        share = first / (first + fmean(later) * later_events)
+        return min(max(round(tokens * share), events), tokens - later_events)
 
     def _is_too_long(self, status: int, error: bytes) -> bool:
         """Our count is an estimate, so the server's word is taken too, if it names its limit."""
@@ -190,6 +233,8 @@ class Call:
                 len(self.times) if self._streamed else self._counter.count(self._generated(whole))
             )
             row.output_tokens, row.counted_by = estimate, BY_EVENTS
+        if self.times:
+            row.opening_tokens = self._opening_tokens(int(row.output_tokens))
         wanted = self._ask.output_tokens
         # Text does not always tokenize back to the tokens that made it.
         least = {BY_SERVER: wanted, BY_TOKENIZER: wanted // 2, BY_EVENTS: 0}[row.counted_by]

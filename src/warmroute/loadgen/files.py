@@ -145,6 +145,7 @@ def _per_request(results: Results) -> Iterator[str]:
             "last_token_time": row["last_token"],
             "input_tokens": row["prompt_tokens"],
             "output_tokens": row["output_tokens"],
+            "opening_tokens": row["opening_tokens"],
             "cached_tokens": row["cached_tokens"],
         }
         record = {

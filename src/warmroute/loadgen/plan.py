@@ -17,7 +17,7 @@ from warmroute.loadgen.schema import MAX_STAGES, BenchConfig, Data, Stage
 from warmroute.loadgen.target import Target, check_names, context_tokens
 from warmroute.loadgen.tokens import Counter
 from warmroute.workload import split
-from warmroute.workload.agents import Agents, Session
+from warmroute.workload.agents import RAMP_SECONDS, Agents, Session
 from warmroute.workload.catalog import Workload
 from warmroute.workload.item import Item
 from warmroute.workload.words import Writer
@@ -26,6 +26,8 @@ from warmroute.workload.words import Writer
 BURSTY_SHAPE = 1 / 9
 # Of real conversations in an open loop, unless the config says. As many as `shared_prefix` has.
 DEFAULT_USERS = 100
+# In a short stage, the agents have all started within this share of it.
+RAMP_SHARE = 0.05
 
 
 class Users:
@@ -56,6 +58,11 @@ class Crowd(NamedTuple):
     warmup_seconds: float
     seconds: float
 
+    @property
+    def ramp_seconds(self) -> float:
+        """The agents start one after another, over this long."""
+        return min(RAMP_SECONDS, RAMP_SHARE * (self.warmup_seconds + self.seconds))
+
     def window(self, start: float) -> tuple[float, float]:
         """When the measured part of a stage that starts then begins and ends."""
         return start + self.warmup_seconds, start + self.warmup_seconds + self.seconds
@@ -75,6 +82,12 @@ class Schedule:
     users: Users | None = None
     # And so do agents.
     crowd: Crowd | None = None
+
+    @property
+    def busy_clients(self) -> int:
+        """In a closed loop. Clients beyond the requests, or the users, have nothing to send."""
+        work = len(self.users.firsts) if self.users else self.count
+        return self.concurrency if self.crowd else min(self.concurrency, work)
 
 
 class Plan:

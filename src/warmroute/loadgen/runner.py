@@ -117,7 +117,7 @@ class Runner:
         if self.results.stopped_by:
             raise _Stopped
         schedule = self._plan.schedule(number, stage)
-        self.results.stages.append(StageInfo(schedule.rate, schedule.concurrency))
+        self.results.stages.append(StageInfo(schedule.rate, schedule.busy_clients))
         self._run(schedule, self.results)
 
     def _run(self, schedule: Schedule, into: Results, seconds: float = math.inf) -> None:
@@ -125,8 +125,9 @@ class Runner:
         context, count = multiprocessing.get_context("fork"), self._workers(schedule)
         start = time.monotonic() + 0.05 + 0.02 * count
         kind = AgentWorker if schedule.crowd else ChatWorker if schedule.users else Worker
-        if schedule.crowd:
-            into.windows[schedule.stage] = schedule.crowd.window(start)
+        if crowd := schedule.crowd:
+            warm_at, ends_at = crowd.window(start)
+            into.windows[schedule.stage] = max(warm_at, start + crowd.ramp_seconds), ends_at
         pipes, processes = [], []
         for number in range(count):
             ours, theirs = context.Pipe()

@@ -1,6 +1,7 @@
 """Chooses a sweep's rates: by a search for capacity, or without targets, up to saturation."""
 
 from collections.abc import Callable, Mapping
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ from warmroute.report import steadiness
 from warmroute.report.capacity import ATTAINMENT, Capacity, Limits, Trial, search
 from warmroute.report.lifecycle import good
 from warmroute.report.results import Rows
+from warmroute.report.window import whole_stage
 
 # Live stages are slow and noisy, so the search is coarser than the simulator's.
 PRECISION = 1.08
@@ -55,14 +57,15 @@ def probe(sweep: Sweep) -> Stage:
 
 def saturation(rows: Rows, sweep: Sweep) -> float | None:
     """Answers a second during the probe. None if too few came to tell."""
-    ends = rows["end"][rows["cause"] == 0]
-    if len(ends) < 2:
+    answered = rows[rows["cause"] == 0]
+    if len(answered) < 2:
         return None
-    span = (float(rows["start"].min()), float(ends.max()))
-    seconds = span[1] - span[0]
-    windows = min(max(int(seconds / SHORTEST_WINDOW_SECONDS), 1), PROBE_WINDOWS)
-    counts = np.histogram(ends, windows, span)[0]
-    return float(np.percentile(counts[counts > 0], sweep.saturation_percentile)) * windows / seconds
+    whole = whole_stage(answered)
+    count = min(max(int(whole.seconds / SHORTEST_WINDOW_SECONDS), 1), PROBE_WINDOWS)
+    edges = np.linspace(whole.start, whole.end, count + 1)
+    windows = (whole._replace(start=start, end=end) for start, end in pairwise(edges))
+    rates = np.array([window.shares(answered).sum() / window.seconds for window in windows])
+    return float(np.percentile(rates[rates > 0], sweep.saturation_percentile))
 
 
 def stages_up_to(top: float, sweep: Sweep) -> list[Stage]:

@@ -4,6 +4,8 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from enum import Enum, auto
 
+from warmroute.report import words
+
 
 class Count(Enum):
     TOO_LONG = auto()
@@ -21,6 +23,13 @@ class Tally(Counter[Count]):
 
 def notes(stages: Mapping[int, Tally]) -> Iterator[str]:
     total = sum(stages.values(), Counter[Count]())
+    if count := total[Count.HELD]:
+        where = words.stages([number for number, tally in stages.items() if tally[Count.HELD]])
+        yield (
+            f"In {where}, {count:,} turns left after their scheduled time, as their user"
+            " was still waiting or thinking. The load was lighter than the rate says;"
+            " more users would keep it up."
+        )
     if count := total[Count.TOO_LONG]:
         yield (
             f"{count:,} requests were refused as longer than the context that the server lists."
@@ -32,10 +41,3 @@ def notes(stages: Mapping[int, Tally]) -> Iterator[str]:
         yield f"{count:,} sessions were given up, as every retry of a turn failed."
     if count := total[Count.TRIMMED]:
         yield f"{count:,} turns had their history or system prompt cut to fit the context."
-    for number, tally in stages.items():
-        if count := tally[Count.HELD]:
-            yield (
-                f"In stage {number}, {count:,} turns left after their scheduled time, as their user"
-                " was still waiting or thinking. The load was lighter than the rate says;"
-                " more users would keep it up."
-            )

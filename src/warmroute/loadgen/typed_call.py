@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 
 from warmroute.core import Usage
-from warmroute.loadgen.call import MAX_ERROR_BYTES, MAX_KEPT_BYTES, Call, Ending
+from warmroute.loadgen.call import MAX_ERROR_BYTES, MAX_KEPT_BYTES, SAMPLED_EVENTS, Call, Ending
 from warmroute.wire.replies import read_usage
 
 
@@ -53,12 +53,16 @@ class TypedCall(Call):
         self._how_it_ended: Ending | None = None
         # Generated text, and whether each piece is of the answer rather than reasoning or a call.
         self._pieces: list[tuple[str, bool]] = []
+        self._lengths: list[int] = []
 
     def answer(self) -> str:
         return "".join(text for text, is_answer in self._pieces if is_answer)
 
     def _generated(self, whole: bytes) -> str:
         return "".join(text for text, _ in self._pieces)
+
+    def _sampled_lengths(self) -> list[int]:
+        return self._lengths
 
     def _usage(self, whole: bytes) -> Usage:
         return read_usage(msgspec.json.encode(self._counts))
@@ -106,6 +110,8 @@ class TypedCall(Call):
         text = piece.text or piece.thinking or piece.partial_json or piece.arguments
         if not (text and isinstance(text, str)):
             return False
+        if len(self._lengths) < SAMPLED_EVENTS:
+            self._lengths.append(len(text))
         if (self._keeps or not self._streamed) and self._room > 0:
             self._pieces.append((text, piece.type in ("text", "text_delta", "output_text")))
         return True

@@ -7,7 +7,6 @@ import signal
 from collections import defaultdict
 from collections.abc import Iterator
 from multiprocessing.connection import Connection as Pipe
-from operator import sub
 from time import monotonic
 
 import uvloop
@@ -58,14 +57,16 @@ class Worker:
         self._pipe.send(dict(self._gaps))
 
     async def _send_all(self, number: int, workers: int) -> None:
-        self._indexes = iter(range(number, self._schedule.count, workers))
+        count, clients = self._schedule.count, self._schedule.concurrency
         await asyncio.sleep(max(0.0, self._start - monotonic()))
         if (times := self._schedule.times) is None:
-            for _ in range(number, self._schedule.concurrency, workers):
+            # Requests are dealt to clients, or a process with more clients would run out early.
+            self._indexes = (i for i in range(count) if i % clients % workers == number)
+            for _ in range(number, clients, workers):
                 self._send_next()
         else:
             in_a_row = 0
-            for index in self._indexes:
+            for index in range(number, count, workers):
                 planned = self._start + float(times[index])
                 in_a_row += 1
                 while (early := planned - monotonic()) > 0.0005 or in_a_row > SENDS_IN_A_ROW:
@@ -120,16 +121,13 @@ class Worker:
             ended.set_result(None)
 
     def _record(self, call: Call) -> None:
-        row, times = call.row, call.times
+        row = call.row
         if row.cause == TOO_LONG:
             self._tally[Count.TOO_LONG] += 1
         else:
             self._rows.append(row)
-        if times and not row.cause:
-            gaps = self._new_gaps[row.adapter, row.backend]
-            gaps += map(sub, times[1:], times)
-            # Tokens that shared an event with another came no time after it.
-            gaps += [0.0] * min(int(row.output_tokens) - len(times), 100_000)
+        if call.times and not row.cause:
+            self._new_gaps[row.adapter, row.backend] += call.gaps()
 
     def _go_on(self, call: Call) -> None:
         if self._schedule.times is None:

@@ -8,18 +8,22 @@ import numpy as np
 from warmroute.report import noise, turns, words
 from warmroute.report.lifecycle import Summarizer, Summary, good, measures
 from warmroute.report.results import BY_EVENTS, BY_TOKENIZER, Results, Rows
+from warmroute.report.window import Window
 
 FORMAT_VERSION = 1
 # Sends later than this, at P99, mean that the client could not keep up.
 LATE_SECONDS = 0.05
 # How the note on a sweep's result starts. Stored reports are read by these words too.
 CAPACITY_NOTE, NO_CAPACITY_NOTE = "Capacity: ", "No capacity was found: "
+STOPPED_NOTE, LATE_NOTE = "Stopped early", "THE CLIENT WAS THE LIMIT"
+UNSTEADY_NOTE = "No rate is steady"
 
 Report = dict[str, Any]
 
 
 def build(results: Results, percents: Sequence[float], limits: Mapping[Any, float]) -> Report:
-    of = Summarizer(results, percents, limits).summary
+    summarizer = Summarizer(results, percents, limits)
+    of = summarizer.summary
     stages = range(len(results.stages))
     adapters = {name: of(adapter=n) for name, n in results.adapters.items()}
     by_traffic = sorted(adapters, key=lambda name: (-_count(adapters[name]), name))
@@ -39,7 +43,7 @@ def build(results: Results, percents: Sequence[float], limits: Mapping[Any, floa
         "slices": [_slices(results.table(), stage, limits) for stage in stages],
     }
     if results.windows:
-        report["turns"] = [_turns(results, stage) for stage in stages]
+        report["turns"] = [_turns(results, stage, summarizer.windows) for stage in stages]
     return report | {"notes": list(_notes(report, results))}
 
 
@@ -47,10 +51,13 @@ def _count(summary: Summary | None) -> int:
     return summary["load_summary"]["count"] if summary else 0
 
 
-def _turns(results: Results, stage: int) -> turns.Turns | None:
+def _turns(results: Results, stage: int, windows: Mapping[int, Window]) -> turns.Turns | None:
+    if not (window := windows.get(stage)):
+        return None
     rows = results.table()
-    rows = rows[rows["stage"] == stage]
-    return turns.summarize(rows, results.windows[stage]) if len(rows) else None
+    # A run that was stopped in its warm-up has no window of its own.
+    start = min(results.windows[stage][0], window.start)
+    return turns.summarize(rows[rows["stage"] == stage], (start, window.end), window.start)
 
 
 def _slices(rows: Rows, stage: int, limits: Mapping[Any, float]) -> dict[str, list[Any]] | None:
@@ -84,20 +91,32 @@ def _timeline(results: Results) -> list[tuple[float, float]]:
     ]
 
 
+def late_note(report: Report) -> str:
+    """One for all the stages whose requests left late, with the figures of the worst."""
+    loads = {n: stage["load_summary"] for n, stage in enumerate(report["stages"]) if stage}
+    delays = {n: load["schedule_delay"]["p99"] for n, load in loads.items()}
+    if not (late := [number for number, delay in delays.items() if delay > LATE_SECONDS]):
+        return ""
+    worst = max(late, key=delays.__getitem__)
+    where = f"requests of stage {worst}" if len(late) > 1 else "requests"
+    return (
+        f"{LATE_NOTE} in {words.stages(late)}: {where} left {delays[worst] * 1000:,.0f} ms late at"
+        " P99. The *_from_schedule figures include that. Add --workers, or cores."
+    )
+
+
 def _notes(report: Report, results: Results) -> Iterator[str]:
     if results.stopped_by:
-        yield f"Stopped early ({results.stopped_by}). Requests still open then are left out."
-    for number, stage in enumerate(report["stages"]):
-        if stage and (late := stage["load_summary"]["schedule_delay"]["p99"]) > LATE_SECONDS:
-            load = stage["load_summary"]
-            sent = words.number(load["achieved_rate"] or 0, 4)
-            if load["requested_rate"]:
-                sent += f" of {words.number(load['requested_rate'], 4)}"
-            yield (
-                f"THE CLIENT WAS THE LIMIT in stage {number}: it sent {sent} requests a second,"
-                f" {late * 1000:,.0f} ms late at"
-                " P99. The *_from_schedule figures include that. Add --workers, or cores."
-            )
+        yield f"{STOPPED_NOTE} ({results.stopped_by}). Requests still open then are left out."
+    if note := late_note(report):
+        yield note
+    if short := [
+        n for n, each in enumerate(report["stages"]) if each and not each["steady_seconds"]
+    ]:
+        yield (
+            f"{UNSTEADY_NOTE} in {words.stages(short)}, where the last request left too soon"
+            " after the first answers. Send more requests."
+        )
     counted_by = results.table()["counted_by"]
     for how, said in ((BY_TOKENIZER, "counted with the tokenizer"), (BY_EVENTS, "estimated")):
         if count := int((counted_by == how).sum()):

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import PurePath
 
 from warmroute.report import chart, page, terms, words
-from warmroute.report.bench_run import PASS_LINE, WORST_SHOWN, load_axis
+from warmroute.report.bench_run import PASS_LINE, STAGE_ROWS_SHOWN, WORST_SHOWN, load_axis
 from warmroute.report.bench_verdict import Pair
 from warmroute.report.stages import PASS_PERCENT, TIMES, Group, Stage
 from warmroute.report.table import Table, milliseconds
@@ -30,9 +30,8 @@ def tables(pair: Pair) -> Iterator[Table]:
         cells = ["not found" if rate is None else words.number(rate) for rate in rates]
         row = ["capacity /s", *cells, words.change(*rates) if pair.same_targets else "-"]
         yield Table("Capacity", ["", "A", "B", "difference"], [row], key)
-    shared = pair.at_equal_load()
-    if shared:
-        yield _in_detail(pair, *shared[-1], key)
+    if judged := pair.judged:
+        yield _in_detail(pair, *judged, key)
     loads = sorted((pair.first.by_load | pair.second.by_load).values(), key=lambda s: s.size)
     if len(loads) > 1:
         rows = [
@@ -40,8 +39,8 @@ def tables(pair: Pair) -> Iterator[Table]:
         ]
         caption = f"{key} A dash means that the run has no figure at that load."
         yield Table("By load", ["load", *_brief_columns(pair)], rows, caption)
-    if shared and len(shared[-1][0].adapters | shared[-1][1].adapters) > 1:
-        yield _by_adapter(pair, *shared[-1])
+    if judged and len(judged[0].adapters | judged[1].adapters) > 1:
+        yield from _by_adapter(pair, judged)
 
 
 def html(pair: Pair, paths: Sequence[str]) -> str:
@@ -71,11 +70,30 @@ def _in_detail(pair: Pair, one: Stage, other: Stage, key: str) -> Table:
     for time in TIMES:
         for name, percentile in (("p50", "median"), ("p99", "p99")):
             rows.append([f"{time} {name} ms", *_times(one, other, time, percentile)])
+    cached = (stage.cached_share for stage in (one, other))
+    rows.append(["cached", *("-" if share is None else f"{share:.0%}" for share in cached), "-"])
     rows.append(["requests", f"{one.count:,}", f"{other.count:,}", "-"])
     return Table(f"At {one.load_in_words}", ["", "A", "B", "difference"], rows, key)
 
 
-def _by_adapter(pair: Pair, one: Stage, other: Stage) -> Table:
+def _by_adapter(pair: Pair, judged: tuple[Stage, Stage]) -> Iterator[Table]:
+    columns = ["A / B share", *_brief_columns(pair)]
+    order = "first those for which B does worst against A."
+    rows = [["(all)", "100% / 100%", *_brief(pair, *judged)], *_adapter_rows(pair, *judged)]
+    caption = f"At {judged[0].load_in_words}. The total, then {order}"
+    yield Table("By adapter", ["adapter", *columns], rows, caption, 1 + WORST_SHOWN)
+    rows = [
+        [name, one.load, *cells]
+        for one, other in pair.at_equal_load()[::-1]
+        if one is not judged[0]
+        for name, *cells in _adapter_rows(pair, one, other)
+    ]
+    if rows:
+        title, caption = "By adapter, at other loads", f"At each load, {order}"
+        yield Table(title, ["adapter", "load", *columns], rows, caption, STAGE_ROWS_SHOWN)
+
+
+def _adapter_rows(pair: Pair, one: Stage, other: Stage) -> Iterator[list[str]]:
     def harm(name: str) -> tuple[float, float]:
         """Sorts first the adapter for which B did worst against A."""
         before, after = one.adapters.get(name), other.adapters.get(name)
@@ -84,13 +102,13 @@ def _by_adapter(pair: Pair, one: Stage, other: Stage) -> Table:
         lost = after.merit[0] - before.merit[0] if pair.same_targets else 0
         return lost, (before.seconds("latency") or 0) / (after.seconds("latency") or math.inf)
 
-    rows = [["(all)", *_brief(pair, one, other)]]
     for name in sorted(one.adapters | other.adapters, key=harm):
-        rows.append([name, *_brief(pair, one.adapters.get(name), other.adapters.get(name))])
-    caption = (
-        f"At {one.load_in_words}. The total, then first those for which B does worst against A."
-    )
-    return Table("By adapter", ["adapter", *_brief_columns(pair)], rows, caption, 1 + WORST_SHOWN)
+        shares = (
+            words.share(stage.adapters[name].count, stage.count) if name in stage.adapters else "-"
+            for stage in (one, other)
+        )
+        groups = one.adapters.get(name), other.adapters.get(name)
+        yield [name, " / ".join(shares), *_brief(pair, *groups)]
 
 
 def _has_targets(pair: Pair) -> bool:
@@ -134,7 +152,7 @@ def _charts(pair: Pair) -> Iterator[str]:
             for run in pair.runs
         }
         yield chart.lines("Median latency by load", axis, "ms", lines)
-    for stages in pair.at_equal_load()[-1:]:
+    if stages := pair.judged:
         for time in TIMES:
             lines = {run.name: s.curve(time) for run, s in zip(pair.runs, stages, strict=True)}
             title = f"{time[0].upper()}{time[1:]} by percentile"

@@ -9,6 +9,8 @@ from warmroute.report.table import Bad, Table, milliseconds
 LINES_DRAWN = 8
 # The total, and then this many adapters or servers.
 WORST_SHOWN = 10
+# Of a table with a row for each adapter in each stage.
+STAGE_ROWS_SHOWN = 20
 TOO_SHORT = f"a stage needs {noise.SLICES * noise.LEAST_IN_SLICE} requests for that"
 PASS_LINE = "The dashed line is the 90% that a load needs to pass."
 
@@ -20,6 +22,12 @@ def conclusion(run: Run) -> list[str]:
         found.insert(0, turns.sentence(stage.load, stage.turns))
     if stage.on_target is not None and stage.on_target < PASS_PERCENT:
         found.append(f"At {stage.load}, {why_missed(run, stage)}.")
+    elif not run.is_sweep and (failing := [each.number for each in run.stages if each.failed]):
+        total = Group(run.report["summary"])
+        # Without targets, the opening sentence has counted the failures of its own stage.
+        if run.targets or failing != [stage.number]:
+            requests = words.count(total.count, "request")
+            found.append(f"{total.failed:,} of {requests} failed, in {words.stages(failing)}.")
     if len(stage.adapters) > 1:
         found.append(_of_adapters(stage))
     return found
@@ -50,6 +58,8 @@ def tables(run: Run) -> Iterator[Table]:
         yield Table("By stage", ["stage", "sent /s", *_COLUMNS], rows)
     where = f"Stage {stage.number}, at {stage.load_in_words}. " * staged
     yield _worst_first("adapter", stage, stage.adapters, where)
+    if staged and len(report["adapters"]) > 1:
+        yield _by_adapter_and_stage(run)
     if backends := {name: Group(summary) for name, summary in report["backends"].items()}:
         where = "All stages together. " * staged
         yield _worst_first("backend", Group(report["summary"]), backends, where)
@@ -111,7 +121,7 @@ def _of_stages(run: Run) -> Iterator[str]:
     else:
         targets = words.targets(run.targets)
         yield f"{at}, {stage.on_target:.1f}% of {requests} were on target ({targets})."
-        margin = stage.share_margin("on_target")
+        margin = stage.on_target_margin()
         size = None if margin is None else f"{margin:.1f} points"
     yield f"Noise within the run is ±{size}." if size else f"Noise is not known: {TOO_SHORT}."
     if lower := [
@@ -147,9 +157,24 @@ def _ranked(groups: Mapping[str, Group]) -> dict[str, Group]:
 
 
 def _worst_first(kind: str, total: Group, groups: Mapping[str, Group], where: str) -> Table:
-    rows = [[name, *_cells(group)] for name, group in [("(all)", total), *_ranked(groups).items()]]
+    rows = [
+        [name, words.share(group.count, total.count), *_cells(group)]
+        for name, group in [("(all)", total), *_ranked(groups).items()]
+    ]
     caption = f"{where}The total, then the worst first."
-    return Table(f"By {kind}", [kind, *_COLUMNS], rows, caption, 1 + WORST_SHOWN)
+    return Table(f"By {kind}", [kind, "share", *_COLUMNS], rows, caption, 1 + WORST_SHOWN)
+
+
+def _by_adapter_and_stage(run: Run) -> Table:
+    overall = {name: Group(summary) for name, summary in run.report["adapters"].items()}
+    rows = [
+        [name, f"{s.number}: {s.load}", words.share(group.count, s.count), *_cells(group)]
+        for name in _ranked(overall)
+        for s in run.stages
+        if (group := s.adapters.get(name))
+    ]
+    columns, caption = ["adapter", "stage", "share", *_COLUMNS], "The worst adapters first."
+    return Table("By adapter and stage", columns, rows, caption, STAGE_ROWS_SHOWN)
 
 
 _COLUMNS = (
@@ -161,15 +186,16 @@ _COLUMNS = (
 
 def _cells(group: Group) -> list[str]:
     ok = group.summary["successes"]
-    prompts = ok["prompt_tokens"]
+    # Older reports lack the key. Their rates all include the start and the drain.
+    mark = "" if group.summary.get("steady_seconds") else " (not steady)"
     times = ((group.seconds(time), group.seconds(time, "p99")) for time in TIMES)
     return [
         group.on_target_cell,
         f"{ok['count']:,}",
         Bad(f"{group.failed:,}") if group.failed else "0",
         *("-" if pair[0] is None else " / ".join(map(milliseconds, pair)) for pair in times),
-        f"{ok['throughput']['output_tokens_per_sec']:,.0f}",
-        "-" if prompts["cached"] is None else f"{prompts['cached'] / (prompts['total'] or 1):.0%}",
+        f"{ok['throughput']['output_tokens_per_sec']:,.0f}{mark}",
+        "-" if group.cached_share is None else f"{group.cached_share:.0%}",
     ]
 
 

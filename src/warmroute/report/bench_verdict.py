@@ -1,31 +1,16 @@
-"""Which of two load tests did better, and what makes them unlike."""
+"""Which of two load tests did better, or why neither can be said to have."""
 
-import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from functools import cached_property
 
-from warmroute.report import turns, words
+from warmroute.report import leads, likeness, words
+from warmroute.report.bench import UNSTEADY_NOTE
 from warmroute.report.bench_run import TOO_SHORT, why_missed
-from warmroute.report.stages import ALIKE, PASS_PERCENT, Run, Stage
-from warmroute.report.table import milliseconds
+from warmroute.report.leads import Lead
+from warmroute.report.stages import PASS_PERCENT, Run, Stage, gravity
 
-# The keys of a config that shape the traffic. Rates and targets have warnings of their own.
-_TRAFFIC = ("data.", "api.", "load.", "server.ignore_eos")
-_NOT_TRAFFIC = ("load.stages", "load.sweep", "load.num_workers")
-
-
-class _Lead(NamedTuple):
-    # The first run's figure less the second's, with the sign turned so that more is better.
-    gap: float
-    margin: float | None
-    # How the better run did, and then the margin with its unit.
-    words: str
-    margin_words: str
-
-    @property
-    def is_clear(self) -> bool:
-        return self.margin is not None and abs(self.gap) > self.margin
+UNLIKE = "The runs cannot be ranked: more than the servers could explain a difference."
 
 
 @dataclass(frozen=True)
@@ -50,18 +35,44 @@ class Pair:
         others = self.second.by_load
         return [(s, others[load]) for load, s in self.first.by_load.items() if load in others]
 
+    @cached_property
+    def judged(self) -> tuple[Stage, Stage] | None:
+        """The stages at the highest common load, among those of one length if there are any."""
+        shared = self.at_equal_load()
+        as_long = [stages for stages in shared if likeness.are_as_long(*stages)] or shared
+        return as_long[-1] if as_long else None
+
     def conclusion(self) -> list[str]:
-        if self.are_sweeps and self.same_targets and None not in self._capacities():
-            found = list(self._by_capacity())
+        searched = self.are_sweeps and self.same_targets
+        if searched and all(run.capacity is not None for run in self.runs):
+            unlike, verdict = likeness.of_sweeps(self.runs), self._by_capacity()
         elif self.first.saturation and self.second.saturation:
-            found = list(self._by_saturation())
+            unlike, verdict = likeness.of_sweeps(self.runs), self._by_saturation()
+        elif not (stages := self.judged):
+            return ["The runs cannot be ranked: they have no load in common."]
+        elif searched and all((stage.on_target or 0) >= PASS_PERCENT for stage in stages):
+            # Speed at a light load says nothing of capacity.
+            unknown = words.listed(run.quoted for run in self.runs if run.capacity is None)
+            return [
+                f"The runs cannot be ranked: no capacity was found for {unknown}, and both passed"
+                f" at {stages[0].load}, the highest load at which they can be compared."
+            ]
         else:
-            found = list(self._by_equal_load())
-        if any(self._unlike_traffic()):
-            found.append("The runs sent unlike traffic, which may explain any difference.")
-        return found
+            unlike, verdict = likeness.of_stages(self.runs, stages), self._by_equal_load(stages)
+        if reasons := list(unlike):
+            return [UNLIKE, *reasons, *self._failures()]
+        return list(verdict)
 
     def warnings(self) -> Iterator[str]:
+        """The gravest first, and none that the conclusion gives."""
+        notes = sorted(dict.fromkeys([*self.first.notes, *self.second.notes]), key=gravity)
+        if not any(stage.turns for stage in self.judged or ()):  # No other rate is compared.
+            notes = [note for note in notes if not note.startswith(UNSTEADY_NOTE)]
+        yield from (self._whose(note) for note in notes if gravity(note) < gravity(""))
+        for run in self.runs:
+            if strayed := [stage for stage in run.by_load.values() if stage.strayed]:
+                each = (f"{words.number(stage.sent_rate)} of {stage.load}" for stage in strayed)
+                yield f"{run.quoted} really sent {words.listed(each)}."
         if not self.same_targets:
             each = (f"{run.quoted} has {words.targets(run.targets)}" for run in self.runs)
             yield (
@@ -73,17 +84,21 @@ class Pair:
         elif not self.are_sweeps and self.first.by_load.keys() != self.second.by_load.keys():
             each = (f"{run.quoted} ran at {words.listed(run.by_load)}" for run in self.runs)
             yield f"The loads differ: {'; '.join(each)}. Only equal loads are compared."
-        yield from self._unlike_traffic()
-        for run in self.runs:
-            for stage in run.by_load.values():
-                if stage.strayed:
-                    sent = words.number(stage.sent_rate)
-                    yield f"{run.quoted}: the stage at {stage.load} really sent {sent}/s."
-            notes = [*run.notes, run.why_no_capacity]
-            yield from (f"{run.quoted}: {note}" for note in notes if note)
+        if only := self.first.report["adapters"].keys() ^ self.second.report["adapters"].keys():
+            adapters = words.count(len(only), "adapter")
+            yield f"Only one of the runs has {adapters}, such as {min(only)}."
+        missing = (run.why_no_capacity for run in self.runs if not run.report["stopped_by"])
+        yield from map(self._whose, filter(None, dict.fromkeys(missing)))
+        yield from (self._whose(note) for note in notes if gravity(note) == gravity(""))
 
-    def _capacities(self) -> list[float | None]:
-        return [run.capacity for run in self.runs]
+    def _failures(self) -> Iterator[str]:
+        for run, other in (self.runs, self.runs[::-1]):
+            if more := _fails_more(run.stages, other.stages):
+                yield f"{run.quoted} failed more: {more}."
+
+    def _whose(self, note: str) -> str:
+        names = [run.quoted for run in self.runs if note in (*run.notes, run.why_no_capacity)]
+        return f"{words.listed(names)}: {note}"
 
     def _by_capacity(self) -> Iterator[str]:
         worse, better = sorted(self.runs, key=lambda run: run.capacity or 0)
@@ -92,6 +107,11 @@ class Pair:
             yield "Neither run is better: no rate was light enough to meet the targets."
         elif words.number(low) == words.number(high):
             yield f"Neither run is better: both have a capacity of {words.a_second(high)}."
+        elif more := _fails_more(_up_to(better, low), _up_to(worse, low)):
+            yield (
+                f"Neither run is better: {better.quoted} has the higher capacity,"
+                f" {words.a_second(high)} against {words.number(low)}, but at light loads {more}."
+            )
         elif not low:
             yield (
                 f"{better.quoted} is better: its capacity is {words.a_second(high)},"
@@ -125,6 +145,11 @@ class Pair:
         low, high = map(words.number, (worse.saturation, better.saturation))
         if low == high:
             yield f"Neither run is ahead: under a burst, both gave {high} answers a second."
+        elif more := _fails_more(better.stages, worse.stages):
+            yield (
+                f"Neither run is ahead: under a burst {better.quoted} gave {high} answers a second"
+                f" against {low}, but in its stages {more}."
+            )
         else:
             yield (
                 f"{better.quoted} is ahead: under a burst it gave {high} answers a second,"
@@ -133,15 +158,24 @@ class Pair:
             )
         yield "With one burst each, whether that is noise cannot be known."
 
-    def _by_equal_load(self) -> Iterator[str]:
-        if not (shared := self.at_equal_load()):
-            yield "The runs cannot be ranked: they have no load in common."
-            return
-        at, lead = f"At {shared[-1][0].load_in_words}", self._lead(*shared[-1])
+    def _by_equal_load(self, stages: tuple[Stage, Stage]) -> Iterator[str]:
+        at, lead = f"At {stages[0].load_in_words}", self._lead(stages)
         if not lead.gap:
             yield f"{at}, neither run is better: {lead.words}."
             return
         ahead, behind = self.runs if lead.gap > 0 else self.runs[::-1]
+        alike = [each for each in self.at_equal_load() if likeness.are_as_long(*each)]
+        if more := _undone(lead, [stages]):
+            yield f"{at}, neither run is better: {ahead.quoted} is faster, but {more}."
+            yield f"In {ahead.quoted}, {lead.words}."
+            return
+        if more := _undone(lead, alike):
+            yield (
+                f"Neither run is better: {ahead.quoted} is faster at {stages[0].load},"
+                f" but over all common loads {more}."
+            )
+            yield f"In {ahead.quoted}, at that load, {lead.words}."
+            return
         verb = "is better than" if lead.is_clear else "is ahead of"
         yield f"{at}, {ahead.quoted} {verb} {behind.quoted}: {lead.words}."
         if lead.margin is None:
@@ -153,25 +187,14 @@ class Pair:
             )
         else:
             yield f"That is within noise (±{lead.margin_words}), so it may be chance."
-        for stages in shared[:-1]:
-            if (other := self._lead(*stages)).is_clear and other.gap * lead.gap < 0:
-                yield f"At {stages[0].load_in_words}, {behind.quoted} is better: {other.words}."
+        for lighter in alike[:-1]:
+            other = self._lead(lighter)
+            is_fair = not (_undone(other, [lighter]) or any(likeness.of_stages(self.runs, lighter)))
+            if other.is_clear and other.gap * lead.gap < 0 and is_fair:
+                yield f"At {lighter[0].load_in_words}, {behind.quoted} is better: {other.words}."
 
-    def _lead(self, one: Stage, other: Stage) -> _Lead:
-        """By the first of these that differs beyond noise: on target, failures, and latency.
-
-        For agents, turns a second come first. If none does, by the first that differs at all.
-        """
-        leads = [_share_lead(one, other, "answered"), _latency_lead(one, other)]
-        if self.same_targets and self.first.targets:
-            leads.insert(0, _share_lead(one, other, "on_target"))
-        if one.turns and other.turns:
-            leads.insert(0, _turns_lead(one.turns, other.turns))
-        differing = [lead for lead in leads if lead.gap] or leads[-1:]
-        found = next((lead for lead in differing if lead.is_clear), differing[0])
-        if found.gap * differing[0].gap < 0:
-            return found._replace(words=f"{found.words}, and it trails otherwise only by noise")
-        return found
+    def _lead(self, stages: tuple[Stage, Stage]) -> Lead:
+        return leads.deciding(*stages, by_targets=self.same_targets and bool(self.first.targets))
 
     def _unknown_noise(self) -> str:
         if old := [run.quoted for run in self.runs if "slices" not in run.report]:
@@ -181,58 +204,28 @@ class Pair:
             )
         return ""
 
-    def _unlike_traffic(self) -> Iterator[str]:
-        if all("setup" in run.report for run in self.runs):
-            one, other = (run.report["setup"]["config"] for run in self.runs)
-            keys = [k for k in one | other if k.startswith(_TRAFFIC) and one.get(k) != other.get(k)]
-            if keys := [key for key in keys if not key.startswith(_NOT_TRAFFIC)]:
-                yield f"The traffic's settings differ: {words.listed(keys)}."
-        for key, what in (("prompt_tokens", "prompts"), ("output_tokens", "answers")):
-            means = [run.report["summary"]["successes"][key].get("mean") for run in self.runs]
-            if all(means) and not math.isclose(means[0], means[1], rel_tol=ALIKE):
-                each = (f"{m:,.0f} in {r.quoted}" for m, r in zip(means, self.runs, strict=True))
-                yield f"The {what} differ in their mean number of tokens: {words.listed(each)}."
-        if only := self.first.report["adapters"].keys() ^ self.second.report["adapters"].keys():
-            adapters = words.count(len(only), "adapter")
-            yield f"Only one of the runs has {adapters}, such as {min(only)}."
+
+def _undone(lead: Lead, shared: Sequence[tuple[Stage, Stage]]) -> str:
+    """How the run that has the lead failed more in these stages, if it did."""
+    first, second = zip(*shared, strict=True)
+    return _fails_more(first, second) if lead.gap > 0 else _fails_more(second, first)
 
 
-def _combined(one: float | None, other: float | None) -> float | None:
-    return None if one is None or other is None else math.hypot(one, other)
-
-
-def _share_lead(one: Stage, other: Stage, name: str) -> _Lead:
-    shares = [round(getattr(stage, name), 1) for stage in (one, other)]
-    margin = _combined(one.share_margin(name), other.share_margin(name))
-    low, high = sorted(shares)
-    said = (
-        f"{high:.1f}% of requests were {name.replace('_', ' ')} against {low:.1f}%,"
-        f" {high - low:.1f} points more"
+def _fails_more(ours: Sequence[Stage], theirs: Sequence[Stage]) -> str:
+    """In words, or empty. Failing is never fast, so no margin of noise excuses it."""
+    (failed, sent), (other_failed, other_sent) = (
+        (sum(stage.failed for stage in stages), sum(stage.count for stage in stages))
+        for stages in (ours, theirs)
     )
-    if name == "on_target" and high < PASS_PERCENT:
-        said += ", though neither reached 90%"
-    return _Lead(shares[0] - shares[1], margin, said, f"{margin or 0:.1f} points")
-
-
-def _turns_lead(one: turns.Turns, other: turns.Turns) -> _Lead:
-    first, second = one["per_second"], other["per_second"]
-    margin = _combined(turns.margin(one), turns.margin(other))
-    low, high = map(words.number, sorted((first, second)))
-    said = f"its agents finished {high} turns a second against {low}"
-    gap = 0 if low == high else first - second
-    return _Lead(gap, margin, said, f"{words.number(margin or 0, 2)} turns a second")
-
-
-def _latency_lead(one: Stage, other: Stage) -> _Lead:
-    first, second = one.seconds("latency"), other.seconds("latency")
-    if first is None or second is None:
-        return _Lead(0, None, "no request was answered", "")
-    low, high = sorted((first, second))
-    margin = _combined(one.latency_margin(), other.latency_margin())
-    if milliseconds(low) == milliseconds(high):
-        return _Lead(0, None, f"both have a median latency of {milliseconds(low)} ms", "")
-    said = (
-        f"its median latency is {milliseconds(low)} ms against {milliseconds(high)} ms,"
-        f" {words.number(100 * (1 - low / high), 2)}% lower"
+    if failed * other_sent <= other_failed * sent:
+        return ""
+    return (
+        f"{failed:,} of its {words.count(sent, 'request')} failed,"
+        f" against {other_failed:,} of {other_sent:,}"
     )
-    return _Lead(second - first, margin, said, f"{milliseconds(margin)} ms")
+
+
+def _up_to(run: Run, rate: float) -> list[Stage]:
+    """Or its lightest stage. Failures above a capacity are the overload that a sweep looks for."""
+    stages = list(run.by_load.values())
+    return [stage for stage in stages if stage.size <= rate] or stages[:1]

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from warmroute.report.results import BY_SERVER, Gaps, Results, Rows
+from warmroute.report.window import Window, steady_part
 
 Floats = NDArray[np.float64]
 Summary = dict[str, Any]
@@ -18,22 +19,24 @@ def measures(rows: Rows, name: str) -> Floats:
         if name == "ttft":
             values = rows["first_token"] - rows["start"]
         elif name in ("tpot", "itl"):  # A request's mean gap between tokens is its TPOT.
-            span, tokens = rows["last_token"] - rows["first_token"], rows["output_tokens"]
-            values = np.where(tokens > 1, span / (tokens - 1), np.nan)
+            span = rows["last_token"] - rows["first_token"]
+            tokens = rows["output_tokens"] - rows["opening_tokens"]
+            values = np.where(tokens > 0, span / tokens, np.nan)
         else:
             values = rows["end"] - rows["start"]
             if name == "ntpot":
-                values = np.where(rows["output_tokens"] > 0, values / rows["output_tokens"], 0.0)
+                values = np.where(rows["output_tokens"] > 0, values / rows["output_tokens"], np.nan)
     result: Floats = values
     return result
 
 
 def good(rows: Rows, limits: Mapping[Any, float]) -> NDArray[np.bool_]:
-    """A failure is never good. An answer of one token has no TPOT to miss."""
+    """A failure is never good. An answer that came all at once has no TPOT to miss."""
     passes: NDArray[np.bool_] = rows["cause"] == 0
+    at_once = rows["output_tokens"] == rows["opening_tokens"]
     for name, limit in limits.items():
         within = measures(rows, name) <= limit
-        passes &= within | (rows["output_tokens"] == 1) if name in ("tpot", "itl") else within
+        passes &= within | at_once if name in ("tpot", "itl") else within
     return passes
 
 
@@ -44,6 +47,14 @@ class Summarizer:
         self._results, self._limits, self._all = results, limits, results.table()
         self._percents = sorted({*percents, 50, 90, 99})
         self._keys = ["median" if p == 50 else f"p{p:g}" for p in self._percents]
+        # By the stage's number, for those that have any request.
+        self.windows: dict[int, Window] = {}
+        # How much of each request counts towards the rates.
+        self._shares = np.zeros(len(self._all))
+        for stage in map(int, np.unique(self._all["stage"])):
+            rows = self._all[in_stage := self._all["stage"] == stage]
+            self.windows[stage] = window = steady_part(rows, results.windows.get(stage))
+            self._shares[in_stage] = window.shares(rows)
 
     def summary(
         self, stage: int | None = None, adapter: int | None = None, backend: int | None = None
@@ -63,29 +74,36 @@ class Summarizer:
                 gaps.merge(each)
         # The whole run's or stage's, so that the rates of its adapters add up to its own.
         timed = self._all if stage is None else self._all[self._all["stage"] == stage]
-        seconds = float(timed["end"].max() - timed["start"].min())
+        windows = list(self.windows.values()) if stage is None else [self.windows[stage]]
+        seconds = sum(window.seconds for window in windows)
         return {
-            "benchmark_time_seconds": seconds,
-            "load_summary": self._load(rows, stage),
-            "successes": self._successes(rows, gaps, seconds),
+            "benchmark_time_seconds": float(timed["end"].max() - timed["start"].min()),
+            "steady_seconds": seconds if all(window.is_steady for window in windows) else None,
+            "load_summary": self._load(rows, stage, timed),
+            "successes": self._successes(rows, gaps, self._shares[chosen] / seconds),
             "failures": self._failures(rows[rows["cause"] != 0]),
         }
 
-    def _load(self, rows: Rows, stage: int | None) -> Summary:
+    def _load(self, rows: Rows, stage: int | None, of_stage: Rows) -> Summary:
         load: Summary = {
             "count": len(rows),
             "schedule_delay": self._stat(rows["start"] - rows["planned"]),
         }
         if stage is not None:
-            info, sending = self._results.stages[stage], float(np.ptp(rows["start"]))
+            info, sending = self._results.stages[stage], float(np.ptp(of_stage["start"]))
+            # The first request, or each client's first, took none of that time.
+            later = len(of_stage) - (info.concurrency or 1)
             load["send_duration"] = sending
             load["requested_rate"] = info.rate
-            load["achieved_rate"] = len(rows) / sending if sending else None
+            load["achieved_rate"] = (
+                later / sending * len(rows) / len(of_stage) if sending and later > 0 else None
+            )
             if info.concurrency:
                 load["concurrency"] = info.concurrency
         return load
 
-    def _successes(self, rows: Rows, gaps: Gaps, seconds: float) -> Summary:
+    def _successes(self, rows: Rows, gaps: Gaps, per_second: Floats) -> Summary:
+        """`per_second` is what each request adds to the rate of requests."""
         ok = rows["cause"] == 0
         prompt, output, cached = (rows[f"{n}_tokens"][ok] for n in ("prompt", "output", "cached"))
         sent, made, reused = float(prompt.sum()), float(output.sum()), float(np.nansum(cached))
@@ -94,6 +112,7 @@ class Summarizer:
         known = bool(np.isfinite(cached).any())
         totals = {"total": sent, "cached": reused if known else None}
         totals["uncached"] = sent - reused if known else None
+        read, written = (float(per_second[ok] @ tokens) for tokens in (prompt, output))
         summary: Summary = {
             "count": int(ok.sum()),
             "latency": {
@@ -106,10 +125,10 @@ class Summarizer:
                 "time_to_first_token_from_schedule": self._stat(ttft + late),
             },
             "throughput": {
-                "input_tokens_per_sec": sent / seconds,
-                "output_tokens_per_sec": made / seconds,
-                "total_tokens_per_sec": (sent + made) / seconds,
-                "requests_per_sec": int(ok.sum()) / seconds,
+                "input_tokens_per_sec": read,
+                "output_tokens_per_sec": written,
+                "total_tokens_per_sec": read + written,
+                "requests_per_sec": float(per_second[ok].sum()),
             },
             "prompt_tokens": (self._stat(prompt) or {}) | totals,
             "output_len": self._stat(output),
@@ -118,18 +137,18 @@ class Summarizer:
             "request_size_bytes": self._stat(rows["request_bytes"][ok]),
         }
         if self._limits:
-            summary["goodput_metrics"] = self._goodput(rows, seconds)
+            summary["goodput_metrics"] = self._goodput(rows, per_second)
         return summary
 
-    def _goodput(self, rows: Rows, seconds: float) -> Summary:
+    def _goodput(self, rows: Rows, per_second: Floats) -> Summary:
         passes = good(rows, self._limits)
-        tokens = float((rows["prompt_tokens"] + rows["output_tokens"])[passes].sum())
+        tokens = (rows["prompt_tokens"] + rows["output_tokens"])[passes]
         return {
             "good_requests": int(passes.sum()),
             "total_requests": len(rows),
             "goodput_percentage": 100 * float(passes.mean()),
-            "request_goodput": int(passes.sum()) / seconds,
-            "token_goodput": tokens / seconds,
+            "request_goodput": float(per_second[passes].sum()),
+            "token_goodput": float(per_second[passes] @ tokens),
         } | {
             f"{name}_attainment_percentage": 100 * float(good(rows, {name: limit}).mean())
             for name, limit in self._limits.items()

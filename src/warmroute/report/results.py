@@ -40,6 +40,8 @@ class Row(msgspec.Struct, gc=False):
     output_tokens: float = 0
     cached_tokens: float = nan
     counted_by: int = BY_SERVER
+    # The tokens that had come by `first_token`. The time that they took was not seen.
+    opening_tokens: float = 1
     message: str = ""
 
 
@@ -90,7 +92,7 @@ class Gaps:
 class Results:
     def __init__(self) -> None:
         self.stages: list[StageInfo] = []
-        # Of each stage of agents: when its measured part began and ended.
+        # Of each stage of agents: from when all were at work, after any warm-up, to its end.
         self.windows: dict[int, tuple[float, float]] = {}
         self.adapters: dict[str, int] = {}
         self.backends: dict[str, int] = {"": 0}

@@ -6,7 +6,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from warmroute.report import noise, recorded, words
-from warmroute.report.bench import CAPACITY_NOTE, NO_CAPACITY_NOTE, Report
+from warmroute.report.bench import (
+    CAPACITY_NOTE,
+    LATE_NOTE,
+    NO_CAPACITY_NOTE,
+    STOPPED_NOTE,
+    Report,
+    late_note,
+)
 from warmroute.report.capacity import ATTAINMENT
 from warmroute.report.chart import Line
 from warmroute.report.lifecycle import Summary
@@ -55,6 +62,12 @@ class Group:
         return (Bad if percent < PASS_PERCENT else str)(f"{percent:.1f}%")
 
     @property
+    def cached_share(self) -> float | None:
+        """Of the prompt tokens. None if the server did not say."""
+        prompts = self.summary["successes"]["prompt_tokens"]
+        return None if prompts["cached"] is None else prompts["cached"] / (prompts["total"] or 1)
+
+    @property
     def merit(self) -> tuple[float, float]:
         """Sorts the worst first."""
         share = self.answered if self.on_target is None else self.on_target
@@ -79,6 +92,8 @@ class Stage(Group):
     adapters: dict[str, Group]
     # None unless its clients were agents.
     turns: Turns | None = None
+    # The run was stopped in it, so it lacks the requests that were slow to end.
+    was_cut: bool = False
 
     @property
     def rate(self) -> float:
@@ -108,22 +123,39 @@ class Stage(Group):
         return "agent" if self.turns else "client"
 
     @property
+    def length(self) -> float:
+        """In requests. Agents send more to a faster server, so theirs is in seconds."""
+        if self.turns:
+            return float(self.turns["seconds"])
+        return self.count
+
+    @property
+    def length_in_words(self) -> str:
+        return f"{words.number(self.length)} {'seconds' if self.turns else 'requests'}"
+
+    @property
     def strayed(self) -> bool:
         """Whether it sent at another rate, by more than random arrivals explain."""
         if not (self.rate and self.sent_rate):
             return False
         return abs(self.sent_rate / self.rate - 1) > max(ALIKE, 3 / math.sqrt(self.count))
 
-    def share_margin(self, name: str) -> float | None:
-        """Of `on_target` or `answered`, in points."""
-        if not self.slices or (margin := noise.margin(self.slices[name])) is None:
+    def on_target_margin(self) -> float | None:
+        """In points."""
+        if not self.slices or (margin := noise.margin(self.slices["on_target"])) is None:
             return None
-        return max(margin, noise.least_margin(getattr(self, name), self.count))
+        return max(margin, noise.least_margin(self.on_target or 0, self.count))
 
     def latency_margin(self) -> float | None:
         """Of the median, in seconds."""
         medians = self.slices["median_latency"] if self.slices else []
         return noise.margin([median for median in medians if median is not None])
+
+
+def gravity(note: str) -> int:
+    """Sorts first the notes that put every figure in doubt."""
+    gravest = (STOPPED_NOTE, LATE_NOTE)
+    return next((n for n, start in enumerate(gravest) if note.startswith(start)), len(gravest))
 
 
 class Run:
@@ -138,9 +170,12 @@ class Run:
         self.stages = list(self._stages())
         # A sweep may try a rate again for longer, and then the later stage counts.
         self.by_load = {s.load: s for s in sorted(self.stages, key=lambda stage: stage.size)}
-        notes: list[str] = report["notes"]
-        self.notes = [n for n in notes if not n.startswith((CAPACITY_NOTE, NO_CAPACITY_NOTE))]
-        self.why_no_capacity = "".join(n for n in notes if n.startswith(NO_CAPACITY_NOTE))
+        # Empty in the oldest reports.
+        self.setup: dict[str, Any] = report.get("setup") or {}
+        # "new", "seeded" or "fixed": whether an earlier run can have sent them.
+        self.prompts: str = self.setup.get("prompts", "seeded")
+        self.notes = self._notes()
+        self.why_no_capacity = self._why_no_capacity()
         self.is_sweep = self.capacity is not None or bool(self.why_no_capacity)
 
     @property
@@ -157,7 +192,7 @@ class Run:
         """The nearest rates at which a stage passed, and failed, by more than its noise."""
         passed, failed = [], []
         for stage in self.by_load.values():
-            if self.capacity and (margin := stage.share_margin("on_target")) is not None:
+            if self.capacity and (margin := stage.on_target_margin()) is not None:
                 lead = (stage.on_target or 0) - PASS_PERCENT
                 if lead >= margin and stage.rate <= self.capacity:
                     passed.append(stage.rate)
@@ -165,12 +200,15 @@ class Run:
                     failed.append(stage.rate)
         return max(passed, default=None), min(failed, default=None)
 
+    def requests_before(self, stage: Stage) -> int:
+        return sum(each.count for each in self.stages if each.number < stage.number)
+
     def on_target_curve(self) -> Line:
         return [(s.size, s.on_target) for s in self.by_load.values() if s.on_target is not None]
 
     def settings(self) -> dict[str, str]:
         shown = {"Targets": words.targets(self.targets)}
-        if not (setup := self.report.get("setup")):
+        if not (setup := self.setup):
             return shown | {"URL, date, seed and others": "not recorded in this report"}
         return shown | {
             "URL": str(setup["url"]),
@@ -181,10 +219,25 @@ class Run:
             **recorded.files(self.report),
         }
 
+    def _notes(self) -> list[str]:
+        """The gravest first. The note on lateness is made anew, as older reports have many."""
+        left_out = (CAPACITY_NOTE, NO_CAPACITY_NOTE, LATE_NOTE)
+        notes = [note for note in self.report["notes"] if not note.startswith(left_out)]
+        return sorted(filter(None, dict.fromkeys([*notes, late_note(self.report)])), key=gravity)
+
+    def _why_no_capacity(self) -> str:
+        searched = self.targets and any(
+            k.startswith("load.sweep") for k in self.setup.get("config", ())
+        )
+        if searched and self.capacity is None and self.report["stopped_by"]:
+            return f"{NO_CAPACITY_NOTE}the sweep did not finish."
+        return "".join(note for note in self.report["notes"] if note.startswith(NO_CAPACITY_NOTE))
+
     def _stages(self) -> Iterator[Stage]:
         slices, adapters = self.report.get("slices"), self.report["adapter_stages"]
         for number, summary in enumerate(self.report["stages"]):
             if summary:
                 own = {name: Group(each[number]) for name, each in adapters.items() if each[number]}
                 turns = self.report["turns"][number] if "turns" in self.report else None
-                yield Stage(summary, number, slices[number] if slices else None, own, turns)
+                cut = bool(self.report["stopped_by"]) and number == len(self.report["stages"]) - 1
+                yield Stage(summary, number, slices[number] if slices else None, own, turns, cut)

@@ -1,5 +1,6 @@
 """The figures of a load test's stage of agents, and how they are shown."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,11 +13,11 @@ from warmroute.report.table import Table, milliseconds
 Turns = dict[str, Any]
 
 
-def summarize(rows: Rows, window: tuple[float, float]) -> Turns:
-    """Only turns that finished in the window add to the rate. Every turn's wait counts."""
+def summarize(rows: Rows, window: tuple[float, float], steady_from: float = -math.inf) -> Turns:
+    """Only turns that finished in the window's steady part add to the rate. Every wait counts."""
     start, end = window
-    answered = rows[rows["cause"] == 0]
-    finished, _ = np.histogram(answered["end"], noise.SLICES, window)
+    answered, steady_from = rows[rows["cause"] == 0], max(start, steady_from)
+    finished, _ = np.histogram(answered["end"], noise.SLICES, (steady_from, end))
     # A turn that failed, or was not streamed, waited until its end.
     waited_until = np.fmin(rows["first_token"], rows["end"])
     waits = waited_until - rows["start"]
@@ -25,9 +26,9 @@ def summarize(rows: Rows, window: tuple[float, float]) -> Turns:
     cached_tokens = float(counted["cached_tokens"].sum())
     return {
         "seconds": end - start,
-        "finished": int(finished.sum()),
-        "per_second": int(finished.sum()) / (end - start),
-        "per_second_slices": (finished * noise.SLICES / (end - start)).tolist(),
+        "finished": int((answered["end"] <= end).sum()),
+        "per_second": int(finished.sum()) / (end - steady_from),
+        "per_second_slices": (finished * noise.SLICES / (end - steady_from)).tolist(),
         "cached_share": cached_tokens / prompt_tokens if prompt_tokens else None,
         "mean_wait": float(waits.mean()),
         "longest_wait": float(waits.max()),

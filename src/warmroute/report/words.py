@@ -1,7 +1,7 @@
 """Figures as people read them."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
 # A split between hundreds of adapters would bury the other settings.
 MOST_LISTED = 12
@@ -51,6 +51,14 @@ def short_load(report: Mapping[str, object], rate: float, digits: int = 3) -> st
 def listed(names: Iterable[str]) -> str:
     *most, last = names
     return f"{', '.join(most)} and {last}" if most else last
+
+
+def share(part: int, whole: int) -> str:
+    return f"{number(100 * part / whole, 2)}%"
+
+
+def stages(numbers: Sequence[int]) -> str:
+    return f"stage{'s' * (len(numbers) > 1)} {listed(map(str, numbers))}"
 
 
 def targets(seconds: Mapping[str, float]) -> str:

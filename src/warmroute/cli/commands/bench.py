@@ -126,7 +126,7 @@ def _run(config: BenchConfig, counter: tokens.Counter, force: bool) -> bench.Rep
     report = bench.build(results, wanted.request_lifecycle.percentiles, wanted.goodput.constraints)
     report |= {"setup": setup, "inputs": read}
     report |= {"over_context": runner.too_long, "saturation": runner.saturation}
-    report["notes"] += [*recorded.notes_on_files(report), *runner.notes()]
+    report["notes"] += [*runner.notes(), *recorded.notes_on_files(report)]
     run = Run(report)
     try:
         table.show(bench_run.conclusion(run), bench_run.tables(run))
