@@ -132,6 +132,9 @@ def test_the_dashboard_counts_and_finds_the_requests_of_every_worker(fleet):
         assert [row["id"] for row in get("/debug/requests?id=mine")["requests"]] == names[::-1]
         router.wait_until(lambda: sum(m["ended"] for m in get("/debug/status")["models"]) == 24)
         router.wait_until(lambda: sum(s["answers"] for s in get("/debug/status")["servers"]) == 24)
+        shown = get("/debug/status")
+        on_servers = sum(server["counts"]["answered"] for server in shown["servers"])
+        assert on_servers == shown["total"]["requests"] == 24
 
 
 def test_every_worker_routes_to_the_ranks_that_the_first_has_found():

@@ -1,6 +1,7 @@
 """What is wrong, in words: from plain data, and then from a running router."""
 
 import asyncio
+import re
 from collections import Counter
 
 import pytest
@@ -104,6 +105,42 @@ CASES = {
             " (the servers were full)."
         ],
     ),
+    "a team over its rate does not hide a model's failures": (
+        model(ended=1010, failed=5, failures=Counter({"500": 5}), rejections=Counter(limit=1000)),
+        [
+            "critical: Model base is failing requests. 5 of 1,010 requests failed in the last 60 s"
+            " (status 500 from a server)."
+        ],
+    ),
+    "some wrong keys": (
+        fleet(total=Tally(100, rejections=Counter(invalid_api_key=30))),
+        [
+            "warning: Requests have a wrong key."
+            " The router refused 30 of 100 requests for it in the last 60 s."
+        ],
+    ),
+    "wrong keys beside many streams": (
+        fleet(total=Tally(3, running=100, rejections=Counter(invalid_api_key=3))),
+        [],
+    ),
+    "a wrong backend key": (
+        fleet(total=Tally(9, rejections=Counter({"401": 9}))),
+        [
+            "critical: Every request has a wrong key."
+            " Servers refused 9 of 9 requests for it in the last 60 s."
+        ],
+    ),
+    "a wrong model for all": (
+        fleet(total=Tally(9, rejections=Counter(model_not_found=9))),
+        [
+            "warning: Every request is being refused."
+            " 9 of 9 requests in the last 60 s (model not found)."
+        ],
+    ),
+    "draining router": (
+        fleet(is_draining=True, total=Tally(running=2)),
+        ["warning: The router is draining. It was told to stop, and has 2 open requests left."],
+    ),
     "a silent worker": (
         fleet(silent_workers=1),
         ["warning: 1 worker did not answer. The figures here are too low."],
@@ -115,6 +152,25 @@ CASES = {
 def test_trouble_is_put_into_words(snapshot, said):
     found = told(find(snapshot, 1000.0))
     assert [f"{each.severity}: {each.title}. {each.detail}" for each in found] == said
+
+
+@pytest.mark.parametrize("snapshot", [snapshot for snapshot, _ in CASES.values()], ids=CASES)
+def test_a_problem_that_has_ended_is_told_in_the_past(snapshot):
+    onsets, found = Onsets(), find(snapshot, 1000.0)
+    for now, alerts in [(1000.0, found), (1020.0, found), (1022.0, [])]:
+        onsets.update(alerts, now)
+    assert len(onsets.ended()) == sum(each.severity != "notice" for each in found)
+    for each in onsets.ended():
+        said = f"{each.title} {each.detail}"
+        assert not re.search(r"\b(is|are|has|have|takes|needs|hold|the last)\b", said), said
+
+
+def test_a_problem_that_fades_to_a_notice_is_still_remembered():
+    onsets = Onsets()
+    grave, mild = (find(model(desired=5, ended=9, missed=missed), 0.0) for missed in (9, 0))
+    for now, alerts in [(100.0, grave), (120.0, mild), (122.0, [])]:
+        onsets.update(alerts, now)
+    assert "Model base was short of servers" in [each.title for each in onsets.ended()]
 
 
 def test_many_of_a_kind_are_one_line_and_the_gravest_comes_first():

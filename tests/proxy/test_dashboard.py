@@ -8,10 +8,10 @@ from playwright.sync_api import expect
 
 from tests import browser
 from tests.dashboard_lab import STEP_SECONDS, background_lab
-from tests.harness import PROMPT, answers, hang, reply, until
+from tests.harness import PROMPT, STREAM_HEAD, TOKEN, answers, chunk, hang, reply, until
 from warmroute.core import Endpoint
 from warmroute.core.api.faults import Fault
-from warmroute.observe.status import window
+from warmroute.observe.status import snapshot, window
 
 STREAM = PROMPT | {"stream": True, "stream_options": {"include_usage": True}}
 # Far more than a mock needs, even on a busy machine.
@@ -354,6 +354,105 @@ def test_selected_text_and_the_focus_outlive_a_refresh(world, page):
     expect(page.locator("dialog h2")).to_have_text(focused)
     page.keyboard.press("Escape")
     expect(page.locator("#requests a:focus")).to_have_text(focused)
+
+
+def cells(page, section, name, *titles):
+    wanted = ", ".join(f"[data-title='{title}']" for title in titles)
+    return page.locator(f"#{section} tr[data-key='{name}']").locator(wanted)
+
+
+def test_a_lock_out_a_flood_refusals_and_a_drain_are_told_as_they_happen(
+    world, page, tmp_path, monkeypatch
+):
+    # So that nothing leaves the tables before the test ends.
+    monkeypatch.setattr(window, "WINDOW_STEPS", 2000)
+    monkeypatch.setattr(snapshot, "WINDOW_STEPS", 2000)
+    batch, capped = "Bearer batch-0123456789abcdef", "Bearer capped-0123456789abcdef"
+    (teams := tmp_path / "teams.yaml").write_text(
+        f"version: 1\nteams:\n- {{name: batch, keys: [{batch[7:]}]}}\n"
+        f"- {{name: capped, keys: [{capped[7:]}], maxOpenRequests: 1}}\n"
+    )
+    server = world.run(world.lab.scripted(hang))
+    server.pages["/v1/models"] = reply(body=b'{"data": [{"id": "base"}]}')
+    router = world.run(world.lab.router(server, teams_file=teams, ttft_target_ms=50))
+    world.run(until(lambda: router.endpoints[0].models))
+    send(world, router, times=5, authorization="Bearer wrong")
+    visit(page, router)
+    troubles = page.locator("#troubles")
+    expect(troubles).to_contain_text("Every request has a wrong key")
+
+    keys = [batch] * 20 + [capped] * 9
+    clients = [world.start(router.post(STREAM, headers={"authorization": key})) for key in keys]
+    expect(troubles).to_contain_text("Team batch is flooding model base It has 20 of the 21 open")
+    columns = "Requests", "Running", "Refused"
+    expect(cells(page, "teams", "batch", *columns)).to_have_text(["20", "20", "0"])
+    expect(cells(page, "teams", "capped", *columns)).to_have_text(["9", "1", "8"])
+    expect(cells(page, "models", "base", *columns)).to_have_text(["29", "21", "8"])
+    expect(page.locator("#servers")).to_contain_text("13 requests on none of these servers")
+
+    draining = world.start(router.proxy.drain(60))
+    expect(troubles).to_contain_text("The router is draining")
+    for each in (*clients, draining):
+        each.cancel()
+    expect(cells(page, "teams", "batch", "Running", "Abandoned")).to_have_text(["0", "20"])
+    expect(troubles.locator("details")).to_contain_text("Team batch was flooding model base")
+
+
+def test_a_slow_server_is_named_although_none_of_its_streams_ends(world, page):
+    def streaming(tokens_at_a_time):
+        async def script(request, reader, writer):
+            writer.write(STREAM_HEAD)
+            for _ in range(600):
+                if not writer.is_closing():
+                    writer.write(chunk(TOKEN * tokens_at_a_time))
+                    await asyncio.sleep(0.05)
+
+        return script
+
+    servers = [world.run(world.lab.scripted(streaming(tokens))) for tokens in (1, 20)]
+    router = world.run(world.lab.router(*servers, config="round-robin"))
+    clients = [world.start(router.post(STREAM)) for _ in servers]
+    visit(page, router)
+    expect(page.locator("#troubles")).to_contain_text(f"Server 127.0.0.1:{servers[0].port} is slow")
+    for client in clients:
+        client.cancel()
+
+
+def test_links_open_the_very_request_close_with_back_and_hold_no_token(world, page):
+    router = start(world, 2, debug_token="sesame")
+    chat = {"model": "base", "messages": [{"role": "user", "content": "hi"}], "max_tokens": 1}
+    for body in (chat | {"model": "bsae"}, chat, chat):
+        world.run(router.post(body, "/v1/chat/completions", {"x-request-id": "twin"}))
+
+    def add_named_servers():
+        for number in (3, 30):
+            url = f"http://127.0.0.1:{number}"
+            router.fleet.add(Endpoint(f"gpu-{number}", url, healthy=True, models={"other": {}}))
+
+    world.call(add_named_servers)
+    page.goto(router.admin_url.replace("//", "//me:sesame@") + "/?id=twin")
+    dialog = page.locator("dialog")
+    names(page, "requests").last.click()
+    expect(dialog.locator("dl")).to_contain_text("bsae")
+    expect(page.locator("#requests [data-title='Prompt tokens']").last).not_to_have_text("0")
+    addresses = page.evaluate("[document.URL, ...[...document.links].map(link => link.href)]")
+    assert len(addresses) > 10 and not any("sesame" in each for each in addresses)
+    page.go_back()
+    expect(dialog).to_be_hidden()
+
+    names(page, "requests").first.click()
+    expect(dialog.locator("dl")).to_contain_text("predicted 0")
+    expect(dialog).to_contain_text("Cached tokens are estimates")
+    page.keyboard.press("Escape")
+    expect(page).to_have_url(router.admin_url + "/?id=twin")
+
+    for typed, found in [
+        ("gpu-3", ["gpu-3", "gpu-30"]),
+        ('"gpu-3"', ["gpu-3"]),
+        (":30 gpu", ["gpu-30"]),
+    ]:
+        page.get_by_label("Filter servers").fill(typed)
+        expect(names(page, "servers")).to_have_text(found)
 
 
 def test_markup_in_a_name_stays_text(world, page):

@@ -1,14 +1,20 @@
 """The sentences that open an explanation."""
 
+import re
+
 import pytest
 
 from tests.adapter_files import write
 from tests.harness import PROMPT, config
-from warmroute.core import Cycle, Endpoint, Leg, Request
+from warmroute.config.loader import preset_text
+from warmroute.core import Cycle, Endpoint, Leg, Outcome, Request, Usage
 from warmroute.core.admission.admission import Wait
+from warmroute.core.api.faults import Fault
 from warmroute.core.api.hold import ADAPTER_LOAD
 from warmroute.core.lifecycle.result import RequestResult
 from warmroute.observe.requests import explanation
+from warmroute.observe.requests.request_log import explain
+from warmroute.testing import Router, endpoint
 
 
 def result(sent=(), first_token_at=None, loads=(), ended_at=20.0, stream=True):
@@ -90,8 +96,8 @@ async def test_a_refusal_names_the_filter(lab):
 
 async def test_a_split_request_names_both_servers(lab):
     router = await lab.router(*await lab.vllm(2), connector="sglang")
-    for endpoint, role in zip(router.endpoints, ("prefill", "decode"), strict=True):
-        router.fleet.set_labels(endpoint, {"llm-d.ai/role": role})
+    for server, role in zip(router.endpoints, ("prefill", "decode"), strict=True):
+        router.fleet.set_labels(server, {"llm-d.ai/role": role})
     prefill, decode = (each.name for each in router.endpoints)
     found = (await explained(router))["explanation"]
     assert found["sentences"][0] == (
@@ -101,6 +107,32 @@ async def test_a_split_request_names_both_servers(lab):
     assert [row[:2] for row in found["rankings"][0]["rows"]] == [
         [f"{prefill} > {decode}", "chosen"]
     ]
+
+
+@pytest.mark.parametrize(
+    "roles", ["prefill decode decode", "prefill both both", "prefill prefill decode decode"]
+)
+def test_a_split_request_that_is_retried_has_no_rival_among_its_own_servers(roles):
+    labels = [{"llm-d.ai/role": role} for role in roles.split()]
+    servers = [endpoint(f"s{n}", labels=each) for n, each in enumerate(labels)]
+    router = Router(preset_text("default"), servers)
+    for number in range(6):  # Running streams make a split worth while.
+        router.send(f"{number} word" * 300).first_token()
+    call = router.send("word " * 20_000)
+    call.flight.helped(call.legs[0], Outcome.DONE, 0.0)
+    assert call.flight.retry(Fault.BROKEN, 0.0)
+    why = explanation.of(explain(call.flight.result(0.0))).sentences[0]
+    chosen, others = (set(re.findall(r"s\d", half)) for half in why.split(" won because "))
+    assert len(chosen) == 2 and not chosen & others, why
+
+
+def test_an_estimate_of_cached_tokens_is_marked_and_never_above_the_servers_count():
+    router = Router(preset_text("default"), [endpoint("a"), endpoint("b")])
+    # An engine has one token for a run of spaces, where the estimate has many.
+    *_, call = (router.send(" " * 40_000).finish(Usage(700, 1)) for _ in range(2))
+    record = explain(call.flight.result(0.0))
+    assert record["predicted_cached_tokens"] == 700
+    assert "an estimated 700 tokens" in explanation.of(record).sentences[0]
 
 
 async def test_the_wait_for_an_adapter_is_a_stage_of_its_own(lab, tmp_path):

@@ -58,7 +58,7 @@ function facts(found) {
     Session: found.session,
     TTFT: [milliseconds(found.ttft_ms), versus("target", found.ttft_target_ms, milliseconds), versus("predicted", found.predicted_ttft_ms, milliseconds)],
     TPOT: [milliseconds(found.tpot_ms), versus("target", found.tpot_target_ms, milliseconds)],
-    "Tokens in, out": [
+    "Tokens in, out": found.prompt_tokens > 0 && [
       `${number(found.prompt_tokens)}, ${number(found.output_tokens)}`, found.tokens_estimated && aside("estimated")],
     "Cached tokens": [number(found.cached_tokens), versus("predicted", found.predicted_cached_tokens, number)],
     "Computed again": found.recomputed_tokens > 0 && [

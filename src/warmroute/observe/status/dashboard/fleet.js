@@ -96,7 +96,7 @@ export function servers(status) {
       cell: (s) => [badge(state(s), tone(s)), s.state !== "in_service" && s.state_seconds != null && aside(`for ${age(s.state_seconds)}`)],
     },
     status.servers.some((s) => s.role !== "both") && { title: "Role", value: (s) => s.role, cell: (s) => s.role },
-    figure("Requests", (s) => s.counts.requests, (all, s) => [number(all), aside(breakdown(s.counts, ["running", "failed", "abandoned", "rejected"]))],
+    figure("Requests", (s) => s.counts.requests, (all, s) => [number(all), aside(breakdown(s.counts, ["failed", "abandoned", "rejected"]))],
       "A request counts on the last server that was sent to answer it"),
     figure("Share", (s) => s.share, (share, s) => meter(share == null ? null : share / fullest(s), percent(share)),
       "Of the requests of its model and role"),

@@ -35,7 +35,7 @@ const COLUMNS = [
   { title: "TTFT", figure: true, cell: (r) => milliseconds(r.ttft_ms) },
   { title: "TPOT", figure: true, cell: (r) => milliseconds(r.tpot_ms) },
   { title: "Total", figure: true, cell: (r) => milliseconds(r.elapsed_ms) },
-  { title: "Prompt tokens", figure: true, hint: "≈ marks the router's estimate", cell: (r) => (r.tokens_estimated ? estimate : number)(r.prompt_tokens) },
+  { title: "Prompt tokens", figure: true, hint: "≈ marks the router's estimate", cell: (r) => (r.tokens_estimated ? estimate : number)(r.prompt_tokens || null) },
 ];
 
 // `changed` says that the reader has changed what to list, which even a paused list follows.
