@@ -154,6 +154,16 @@ class Scripted:
             writer.close()
 
 
+def _introduce(servers, has_teams):
+    """The router sends a team, or a name that others list, only to a server that it knows."""
+    mocks = [server for server in servers if isinstance(server, MockServer)]
+    for server in servers:
+        if isinstance(server, Scripted) and (mocks or has_teams):
+            owner = {} if "/metrics" in server.pages or not has_teams else {"owned_by": "vllm"}
+            listing = {"data": [{"id": mocks[0].model if mocks else "base", **owner}]}
+            server.pages.setdefault("/v1/models", reply(body=json.dumps(listing).encode()))
+
+
 class Running:
     def __init__(self, stack, runtime, proxy, session, admin_port, port):
         """`proxy` is the front end: the proxy, or the picker behind the Envoy on `port`."""
@@ -236,6 +246,7 @@ class Lab:
 
     async def router(self, *servers, config="default", wait=True, front=fronts.proxy, **options):
         options = {"health_interval": 0.03, "name_endpoint": True, **options}
+        _introduce(servers, has_teams="teams_file" in options)
         settings = Settings(port=0, metrics_port=0, **options)
         text = config if "\n" in config else preset_text(config)
         runtime = Runtime(load_text(text), from_urls(s.url for s in servers), settings)

@@ -272,3 +272,25 @@ async def test_a_split_names_the_adapter_as_its_decode_server_reads_it(lab):
     await until(lambda: all(each.models for each in router.endpoints))
     assert await ran(router, {"model": "sql"}) == "sql"
     assert servers[0].requests
+
+
+async def test_an_unknown_server_without_a_list_gets_no_name_that_others_list(lab):
+    (listed,), silent = await lab.vllm(), await lab.scripted()
+    silent.pages["/v1/models"] = reply(404)
+    router = await lab.router(silent, listed, config="round-robin")
+    for model, status in [("base", 200), ("base", 200), ("mistyped", 404), ("mistyped", 404)]:
+        assert (await router.post({"model": model, "prompt": "Hi"})).status == status
+    assert not silent.requests
+
+
+@pytest.mark.parametrize(
+    ("metrics", "status"),
+    [(b"", 503), (b"sglang:num_running_reqs 0\n", 503), (b"vllm:num_requests_running 0\n", 200)],
+)
+async def test_a_list_behind_a_key_leaves_names_to_engines_that_check_them(lab, metrics, status):
+    server = await lab.scripted()
+    server.pages |= {"/v1/models": reply(401), "/metrics": reply(body=metrics)}
+    router = await lab.router(server)
+    await until(lambda: not metrics or router.endpoints[0].metrics.engine)
+    answer = await router.post({"model": "any", "prompt": "Hi"})
+    assert (answer.status, b"--backend-key-file" in answer.body) == (status, status == 503)

@@ -244,3 +244,13 @@ async def test_kv_events_match_a_team_s_own_prompts_only(lab, teams):
     await until(lambda: known.index.blocks)
     assert [await cached(router, team) > 0 for team in "ab"] == [True, False]
     assert await exact() - before == 3
+
+
+@pytest.mark.parametrize("models", [reply(404), reply(body=b'{"data":[{"id":"base"}]}')])
+async def test_a_server_that_names_no_engine_is_not_trusted_with_a_salt(lab, teams, models):
+    server = await lab.scripted()
+    server.pages["/v1/models"] = models
+    router = await lab.router(server, teams_file=teams(open={"shareCache": True}))
+    assert code(await router.post(PROMPT, headers=key("a"))) == (403, "cache_not_private")
+    assert not server.requests
+    await sent(router, server, "open")

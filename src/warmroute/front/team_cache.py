@@ -12,8 +12,7 @@ from warmroute.core.api.team import Team
 from warmroute.wire import apis, prompts, team_fields
 from warmroute.wire.apis import Api
 from warmroute.wire.body import Fields
-from warmroute.wire.engines import DIALECTS, GENERIC, dialect_at
-from warmroute.wire.engines.vllm import VLLM
+from warmroute.wire.engines import DIALECTS, dialect_at
 
 
 def separate(team: Team, api: Api, request: Request, fields: Fields) -> Fields:
@@ -52,7 +51,7 @@ def _salting(path: str, servers: Sequence[Endpoint]) -> Sequence[Endpoint]:
         if e.metrics.engine in known or _takes_salt(e, path) or e.metrics.caches_prefixes is False
     ]
     if not found:
-        raise would_be_shared(f"This model's engine takes no cache salt on {path}")
+        raise would_be_shared(f"This model's engine is not known to use a cache salt on {path}")
     return found
 
 
@@ -62,11 +61,8 @@ def _salting_engines(path: str) -> frozenset[str]:
 
 
 def _takes_salt(server: Endpoint, path: str) -> bool:
-    dialect = dialect_at(server)
-    # A server that says nothing about itself is taken for vLLM, whose API the router speaks.
-    if dialect is GENERIC and not any(e.get("owned_by") for e in (server.models or {}).values()):
-        dialect = VLLM
-    return path in dialect.salted_routes
+    """An unknown engine may accept the field and ignore it."""
+    return path in dialect_at(server).salted_routes
 
 
 def _not_caching(path: str, servers: Sequence[Endpoint]) -> Sequence[Endpoint]:

@@ -25,10 +25,13 @@ def selection_at(endpoint: Endpoint, route: str) -> Selection:
 def honours(endpoint: Endpoint, request: Request, has_lists: bool) -> bool:
     """Whether the server would run what the request names, or else refuse it.
 
-    `has_lists` is False while no server has ever listed a model, so that names tell nothing.
+    `has_lists` is False while no server has ever listed a model.
     """
-    if endpoint.models is None and dialect_at(endpoint) is GENERIC:
-        return True  # Nothing is known of it but that it was put in the fleet.
+    # In a fleet that knows no names, the router only stands in for its servers. A list that is
+    # behind a key is another matter: the names are there, and the router has not been given them.
+    is_nameless = not (has_lists or endpoint.needs_key)
+    if is_nameless and dialect_at(endpoint) is GENERIC:
+        return True
     if request.adapter_field and not request.route:
         return True  # A route that --allow-route opened may mean a file by `lora_path`.
     selection = selection_at(endpoint, request.route)
@@ -36,17 +39,17 @@ def honours(endpoint: Endpoint, request: Request, has_lists: bool) -> bool:
     if selection is Selection.SAGEMAKER_HEADER and not fits_header(adapter or request.model):
         return not adapter and (not request.model or _lists(endpoint, request.model))
     if adapter and request.runs_model:
-        return _applies(endpoint, selection, request, adapter, has_lists)
+        return _applies(endpoint, selection, request, adapter, is_nameless)
     if request.adapter_field_names and request.runs_model and selection not in _TAKE_LISTS:
         return False  # It names an adapter for each prompt.
     if adapter:  # An adapter has its base model's tokeniser.
         names = (adapter, request.base_model)
         return bool(request.catalog_name) or selection.checks_names or _lists(endpoint, *names)
-    return selection.checks_names or not has_lists or _is_own(endpoint, request.model)
+    return selection.checks_names or is_nameless or _is_own(endpoint, request.model)
 
 
 def _applies(
-    endpoint: Endpoint, selection: Selection, request: Request, adapter: str, has_lists: bool
+    endpoint: Endpoint, selection: Selection, request: Request, adapter: str, is_nameless: bool
 ) -> bool:
     match selection:
         case Selection.BASE_ONLY:
@@ -55,7 +58,7 @@ def _applies(
             return bool(request.catalog_name) or _lists(endpoint, adapter)
         case Selection.LORA_REQUEST:  # It needs the adapter's path too, which only the client has.
             is_chosen = request.has_lora_request and request.adapter_field_names == (adapter,)
-            return is_chosen and (not has_lists or _is_own(endpoint, written_model(request)))
+            return is_chosen and (is_nameless or _is_own(endpoint, written_model(request)))
         case _:  # The others refuse an adapter that they lack.
             return True
 

@@ -56,6 +56,12 @@ def honouring(fleet: Fleet, request: Request, candidates: Sequence[Endpoint]) ->
     listing = [each for each in fleet.endpoints.values() if name in (each.models or ())]
     if fleet.has_left(model) or any(honours(each, request, has_lists) for each in listing):
         raise model_unavailable(asked)
+    if any(each.models is None and each.needs_key for each in candidates):
+        message = (
+            "The router cannot tell which server has this model, since a list of models needs "
+            "a key. Give the router that key with --backend-key-file."
+        )
+        raise Refusal(503, "model_unavailable", message, "rejected-no-endpoints")
     if not (request.adapter_field_names or fleet.lists(request.adapter)):
         raise model_not_found(asked)
     message = "No server of this model would apply the request's adapter on this route."
