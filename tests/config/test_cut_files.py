@@ -220,3 +220,13 @@ async def test_a_teams_file_of_version_1_opens_with_a_warning_if_a_cut_would_not
 ):
     file.start("teams_file", TEAMS + end)
     assert file.admitted() == EVERYONE and ("version: 2" in caplog.text) == (not end)
+
+
+@pytest.mark.parametrize("setting", FILES)
+async def test_a_key_stops_working_though_its_removal_spoiled_the_encoding(file, setting):
+    file.start(setting, FILES[setting])
+    file.path.write_text(FILES[setting].replace(OLD, "clé"), "latin-1")
+    await until(lambda: file.path in file.files.refused)
+    assert file.admitted() == EVERYONE - {OLD}
+    await file.write(FILES[setting])
+    assert file.admitted() == EVERYONE

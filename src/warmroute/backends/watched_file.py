@@ -9,6 +9,7 @@ import logging
 import os
 import tempfile
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from hashlib import sha256
 from pathlib import Path
@@ -105,7 +106,7 @@ class WatchedFile(Generic[T]):
             await asyncio.sleep(interval)
             try:
                 inode_before, self._inode = self._inode, None
-                text, self._inode = await asyncio.to_thread(self._look)
+                text, self._inode = await self._look_or_revoke(guard)
                 if text != seen:
                     seen, looks = text, 0
                     replaced = inode_before not in (None, self._inode)
@@ -154,6 +155,24 @@ class WatchedFile(Generic[T]):
                 await guard.revoke(old if was_edited else reached, text)
             raise
         self.keep(text)
+
+    async def _look_or_revoke(self, guard: Guard[T] | None) -> tuple[str, int | None]:
+        """Raises ConfigError. The edit that removes a key may also spoil the file's encoding."""
+        try:
+            return await asyncio.to_thread(self._look)
+        except ConfigError:
+            if guard and (text := await asyncio.to_thread(self._read_despite_encoding)):
+                change = await asyncio.to_thread(cuts.judge, self._in_use, text)
+                await guard.revoke(change.reached, text)
+                self._tried = "\0"  # Any readable text is news, and the old one gives keys back.
+            raise
+
+    def _read_despite_encoding(self) -> str:
+        """Keys are ASCII, with zero bytes between in UTF-16. Empty if it has another fault."""
+        with suppress(OSError):
+            if self._path.is_file() and self._path.stat().st_size <= self._max_bytes:
+                return self._path.read_text("ascii", "ignore").replace("\0", "")
+        return ""
 
     def _look(self) -> tuple[str, int | None]:
         """The text and the inode. Raises ConfigError."""
