@@ -63,7 +63,7 @@ async def test_a_team_cannot_start_work_that_its_limits_would_not_see(lab, teams
     servers = await storing(lab)
     limits = {"few": {"maxOpenRequests": 1}, "slow": {"tokensPerMinute": 60_000}, "free": {}}
     file = teams(**{name: each | {"shareCache": True} for name, each in limits.items()})
-    router = await lab.router(*servers, teams_file=file)
+    router = await lab.router(*servers, teams_file=file, backend_key="k")
     few, slow, free = [await router.post(ask, path, key(team)) for team in ("few", "slow", "free")]
     assert (few.status, few.json["error"]["code"]) == (403, "background_not_allowed")
     # A video has no tokens to count after its reply.

@@ -79,7 +79,7 @@ async def test_such_a_route_still_reaches_servers_that_are_open_or_check_it_them
     await until(lambda: all(endpoint.needs_key is not None for endpoint in router.endpoints))
     router.endpoints[2].metrics.engine = "sglang"  # This preset scrapes nothing.
     for _ in range(4):
-        await router.post(path="/classify")
+        await router.post({"input": "Hi"}, "/classify")
     assert [len(server.requests) for server in servers] == [0, 2, 2]
 
 

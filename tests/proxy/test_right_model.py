@@ -68,7 +68,7 @@ async def test_every_route_runs_the_weights_that_were_asked_for_or_refuses(lab, 
     ]
     (file := tmp_path / "teams.yaml").write_text(yaml.safe_dump({"version": 1, "teams": teams}))
     server = await engines.start(lab, engine, adapters=["sql", "law"])
-    router = await start(lab, server, teams_file=file)
+    router = await start(lab, server, teams_file=file, backend_key="k")
     await until(lambda: dialect_at(router.endpoints[0]).name == engine)
     routes = ENGINES[engine][2]
     for api in ROUTES:

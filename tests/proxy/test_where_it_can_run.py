@@ -163,6 +163,7 @@ async def test_what_sglang_cannot_split_goes_to_a_server_that_runs_both_stages(l
 async def test_a_split_response_is_stored_and_continued_on_its_decode_server_alone(lab):
     prefill = await lab.scripted(prefills)
     (decode,) = await storing(lab)
+    prefill.pages["/v1/models"] = decode.pages["/v1/models"]
     router = await with_roles(lab.router, {"prefill": prefill, "decode": decode})
     ask = {"model": "m", "input": "Hi"}
     name = (await router.post(ask, RESPONSES)).json["id"]
