@@ -6,7 +6,13 @@ from hashlib import sha256
 
 from warmroute.core.adapters import Controller
 from warmroute.core.api.records import Endpoint, Server
-from warmroute.core.api.request import Refusal, Request, model_not_found, model_unavailable
+from warmroute.core.api.request import (
+    MAX_NAME_CHARS,
+    Refusal,
+    Request,
+    model_not_found,
+    model_unavailable,
+)
 from warmroute.core.fleet.fleet import Fleet
 from warmroute.core.fleet.pools import stages
 
@@ -49,6 +55,9 @@ def honouring(fleet: Fleet, request: Request, candidates: Sequence[Endpoint]) ->
     is_plain = not model or (fleet.servers_list(model) and not fleet.has_unread_lists)
     if honours is None or (is_plain and not names_adapter):
         return candidates
+    if len(request.adapter) > MAX_NAME_CHARS and not fleet.lists(request.adapter):
+        # Plugins remember the adapters that were sent to a server, by name.
+        raise model_not_found(request.client_model or model)
     has_lists = fleet.has_lists
     if found := [each for each in candidates if honours(each, request, has_lists)]:
         return found

@@ -1,7 +1,7 @@
 """Recent requests, kept as they are and described only when someone asks."""
 
 import logging
-from collections import defaultdict, deque
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from heapq import nlargest
@@ -10,6 +10,7 @@ from time import monotonic, time
 from typing import Any, TypeVar
 
 from warmroute.core import Cycle, Endpoint, Leg, Producer, Request
+from warmroute.core.api.shares import SharedRing
 from warmroute.core.lifecycle.lifecycle import RequestLifecycle
 from warmroute.core.lifecycle.result import Grade, RequestResult
 from warmroute.observe.guard import guarded
@@ -66,15 +67,15 @@ class RequestLog:
         self.open: dict[RequestLifecycle, None] = {}
         # By team, grade and code: those refused before routing since its reader last cleared it.
         self.early_counts = defaultdict[tuple[str, Grade, str], int](int)
-        self._ring: deque[RequestResult] = deque(maxlen=size)
+        self._ring = SharedRing[RequestResult](size)
         # Apart, so that a flood of bad keys pushes out nothing else.
         bad: tuple[Grade, ...] = ("failed", "slow", "abandoned", "rejected")
-        self._kept = {each: deque[RequestResult](maxlen=size) for each in bad}
-        self._refused: deque[RequestResult] = deque(maxlen=max(1, int(size * REFUSED_SHARE)))
+        self._kept = {each: SharedRing[RequestResult](size) for each in bad}
+        self._refused = SharedRing[RequestResult](max(1, int(size * REFUSED_SHARE)))
 
     def refused(self, result: RequestResult) -> None:
         """It was refused before routing. Its caller adds it to `early_counts`."""
-        self._refused.append(result)
+        self._refused.append(result.request.team, result)
 
     def started(self, lifecycle: RequestLifecycle) -> None:
         self.open[lifecycle] = None
@@ -85,14 +86,11 @@ class RequestLog:
         self.open.pop(lifecycle, None)
         request, grade = result.request, result.grade
         if grade != "rejected":
-            self._ring.append(result)
+            self._ring.append(request.team, result)
         if grade in self._kept:
-            self._kept[grade].append(result)
+            self._kept[grade].append(request.team, result)
         _tell(self.on_end, result)
-        # What is kept must be small, whatever the client sent.
-        request.forget_prompt()
-        request.headers, request.cache_salt = {}, ""
-        request.model, request.client_model = request.model[:200], request.client_model[:200]
+        request.forget_text()
 
     def find(self, request_id: str, arrival: str = "") -> Facts | None:
         """Clients may repeat an id. Without an `arrival` from a search, this gives the latest."""
@@ -116,7 +114,7 @@ class RequestLog:
         kept = [each for how, each in self._kept.items() if not show or how in SHOWN[show]]
         ended, now = kept if show else [self._ring, *kept], monotonic()
         so_far = (lifecycle.result(now) for lifecycle in reversed(self.open))
-        return [so_far, reversed(self._refused), *map(reversed, ended)]
+        return [so_far, *(run for ring in (self._refused, *ended) for run in ring.newest_first())]
 
     @staticmethod
     def _latest(
