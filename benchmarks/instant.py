@@ -14,8 +14,10 @@ from httptools import HttpParserError, HttpParserUpgrade, HttpRequestParser
 
 from tests.harness import STREAM_HEAD, chunk
 from warmroute.core import Usage
+from warmroute.mock.messages_reply import Messages
 from warmroute.mock.metrics_page import MetricsPage
-from warmroute.mock.replies import Completion
+from warmroute.mock.replies import Chat, Completion
+from warmroute.mock.responses_reply import Responses
 from warmroute.sim.engine import Engine
 from warmroute.sim.spec import EngineSpec
 
@@ -25,6 +27,12 @@ WITHOUT_USAGE = Completion(REPLY.id, REPLY.model, REPLY.created, include_usage=F
 ASKS_FOR_USAGE = re.compile(rb'"include_usage": ?true')
 # Fields stand before the prompt, or after it if a router has rewritten the body.
 FIELDS_BYTES = 512
+# Agents always ask for a stream. Theirs has one token, and comes in one piece.
+AGENTS_REPLIES = {
+    b"/v1/chat/completions": Chat,
+    b"/v1/messages": Messages,
+    b"/v1/responses": Responses,
+}
 
 
 def whole(body, kind=b"application/json", status=b"200 OK"):
@@ -78,7 +86,14 @@ class Server(asyncio.Protocol):
         self.last = (self.last + data[-FIELDS_BYTES:])[-FIELDS_BYTES:]
 
     def on_message_complete(self):
-        if self.url != b"/v1/completions":
+        if kind := AGENTS_REPLIES.get(self.url):
+            reply, usage = (
+                kind(REPLY.id, REPLY.model, REPLY.created, True),
+                Usage(self.size // 4, 1),
+            )
+            events = reply.opening(usage) + reply.token(0) + reply.closing(usage)
+            self.transport.write(STREAM_HEAD + chunk(events) + chunk(b""))
+        elif self.url != b"/v1/completions":
             self.transport.write(PAGES.get(self.url, NOT_FOUND))
         elif b'"stream":true' in self.first + self.last:
             self.begin_stream()

@@ -115,7 +115,7 @@ def peer(urls, spec, settings):
         },
     }
     flags = ["--enable-program-scheduling", "--program-scheduling-config-json", json.dumps(config)]
-    return rig.peer("vllm-router", urls, flags=flags, installed_in="python-agents")
+    return rig.peer("vllm-router", urls, flags=flags)
 
 
 def ours(urls, workers):

@@ -36,7 +36,7 @@ def fleet(setup):
 
 
 def pin(urls):
-    return rig.peer("vllm-router", urls, policy="sticky_least_loaded", installed_in="python-agents")
+    return rig.peer("vllm-router", urls, policy="sticky_least_loaded")
 
 
 @click.command()

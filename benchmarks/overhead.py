@@ -15,13 +15,22 @@ from statistics import median
 
 import uvloop
 
-from benchmarks import rig, without
+from benchmarks import agent_requests, rig, without
+from benchmarks.agent_requests import AgentRequests
 from tests import processes
 from warmroute.config.loader import preset_text
 
-# Bytes of a prompt, and the requests of one turn, which lasts about 0.15 s.
-SIZES = {"1 KB": (1_000, 512), "32 KB": (32_000, 256), "400 KB": (400_000, 64)}
 CLIENTS, TURNS_PER_ROUND = 32, 4
+# With fewer clients than sessions, a session's turn has ended before its next begins.
+AGENTS_LOAD = agent_requests.SESSIONS // 2, 2 * agent_requests.SESSIONS
+# What makes the requests, the clients, and the requests of one turn, which lasts about 0.15 s.
+REQUESTS = {
+    "1 KB": (partial(rig.Prompts, 1_000), CLIENTS, 512),
+    "32 KB": (partial(rig.Prompts, 32_000), CLIENTS, 256),
+    "400 KB": (partial(rig.Prompts, 400_000), CLIENTS, 64),
+    **{api: (partial(AgentRequests, api), *AGENTS_LOAD) for api in agent_requests.APIS},
+    "chat, first seen": (partial(AgentRequests, "chat", are_new=True), *AGENTS_LOAD),
+}
 # Streams take one turn in a round, because it lasts three seconds.
 STREAMS, EVENTS, EVENTS_PER_SECOND = 128, 300, 100
 PLAIN = "warmroute, plain"
@@ -30,20 +39,20 @@ ROUTERS = {
     PLAIN: processes.router,
     "vllm-router": partial(rig.peer, "vllm-router"),
     "vllm-router, 1 thread": partial(rig.peer, "vllm-router", threads=1),
+    "vllm-router 0.1.14, 1 thread": partial(rig.peer, "vllm-router", threads=1, is_older=True),
     "smg": partial(rig.peer, "smg"),
     "smg, 1 thread": partial(rig.peer, "smg", threads=1),
     "nginx": partial(rig.peer, "nginx"),
 }
-COLUMNS = [*SIZES, "chunk"]
+LOADS = REQUESTS | {"chunk": (partial(rig.Prompts, 1_000), STREAMS, STREAMS)}
+COLUMNS = list(LOADS)
 
 
 async def turn(router, meter, column, prompts):
     """Microseconds for one request or chunk, on connections that are already open."""
     streamed = column == "chunk"
-    count = STREAMS if streamed else SIZES[column][1]
-    clients = [
-        await rig.connect(router.url, iter(())) for _ in range(count if streamed else CLIENTS)
-    ]
+    _, connections, count = LOADS[column]
+    clients = [await rig.connect(router.url, iter(())) for _ in range(connections)]
     await rig.send_on(clients, (prompts.request() for _ in clients))
     before = meter.seconds()
     events = await rig.send_on(clients, (prompts.request(streamed) for _ in range(count)))
@@ -60,10 +69,9 @@ async def measure(routers, columns, rounds):
     meters = {name: rig.Meter(router, idle[name]) for name, router in routers.items()}
     costs = {name: {column: [] for column in columns} for name in routers}
     for column in columns:
-        size = SIZES[column][0] if column in SIZES else 1000
-        prompts = {name: rig.Prompts(size) for name in routers}
+        prompts = {name: LOADS[column][0]() for name in routers}
         # The first turns of requests fill caches, and are not counted.
-        warm_up, turns = (2, rounds * TURNS_PER_ROUND) if column in SIZES else (0, rounds)
+        warm_up, turns = (2, rounds * TURNS_PER_ROUND) if column in REQUESTS else (0, rounds)
         for number in range(-warm_up, turns):
             for name in reversed(routers) if number % 2 else routers:
                 cost = await turn(routers[name], meters[name], column, prompts[name])
@@ -81,7 +89,7 @@ def report(idle, costs, columns, comparisons):
     print(f"| CPU, µs | {' | '.join(columns)} | Idle, % of a core |")
     print("|---" * (len(columns) + 2) + "|")
     for name, turns in costs.items():
-        cells = [f"{median(turns[c]):,.{0 if c in SIZES else 1}f}" for c in columns]
+        cells = [f"{median(turns[c]):,.{0 if c in REQUESTS else 1}f}" for c in columns]
         print(f"| {name} | {' | '.join(cells)} | {idle[name] * 100:.2f} |")
     for title, ours, others in comparisons:
         if ours in costs and others:

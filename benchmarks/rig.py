@@ -67,9 +67,7 @@ def deployed(urls, *flags, **options):
 
 
 @contextmanager
-def peer(
-    name, urls, threads=None, policy="cache_aware", flags=(), plain=False, installed_in="python"
-):
+def peer(name, urls, threads=None, policy="cache_aware", flags=(), plain=False, is_older=False):
     """vllm-router or smg with no logging, or nginx. A `plain` nginx only takes turns."""
     port = processes.free_port()
     env = {"HF_HUB_OFFLINE": "1"} | ({"TOKIO_WORKER_THREADS": str(threads)} if threads else {})
@@ -83,7 +81,8 @@ def peer(
             command = [PEERS / "nginx/bin/nginx", "-p", folder, "-c", "nginx.conf", "-e", "stderr"]
         else:
             extra = ["launch", "--disable-tokenizer-autoload"] if name == "smg" else []
-            command = [PEERS / installed_in / "bin" / name, *extra, "--worker-urls", *urls]
+            program = PEERS / ("older" if is_older else "python") / "bin" / name
+            command = [program, *extra, "--worker-urls", *urls]
             command += ["--policy", policy, "--log-level", "error", *flags]
             command += ["--host", "127.0.0.1", "--port", port, "--prometheus-host", "127.0.0.1"]
             command += ["--prometheus-port", processes.free_port()]
@@ -164,10 +163,13 @@ class Prompts:
 
     def request(self, stream=False, tokens=300):
         body = f'{{"model":"base","max_tokens":{tokens},"stream":{json.dumps(stream)},"prompt":"'
-        body += self.text() + '"}'
-        head = "POST /v1/completions HTTP/1.1\r\nhost: 127.0.0.1\r\ncontent-type: application/json"
-        head += f"\r\nauthorization: Bearer {KEY}"
-        return f"{head}\r\ncontent-length: {len(body)}\r\n\r\n{body}".encode()
+        return post("/v1/completions", f'{body}{self.text()}"}}'.encode())
+
+
+def post(path, body, *more_headers):
+    lines = [f"POST {path} HTTP/1.1", "host: 127.0.0.1", "content-type: application/json"]
+    lines += [f"authorization: Bearer {KEY}", f"content-length: {len(body)}", *more_headers]
+    return "\r\n".join([*lines, "", ""]).encode() + body
 
 
 class Client(asyncio.Protocol):
