@@ -44,6 +44,7 @@ from warmroute.wire import (
 from warmroute.wire.apis import Api
 from warmroute.wire.body import Body
 from warmroute.wire.engines import dialect_at
+from warmroute.wire.repeats import Repeats
 
 MAX_REQUEST_ID_BYTES = 256
 # The routes that the router answers by itself.
@@ -83,6 +84,7 @@ class RequestHandler:
         self.engine_key = None if self.keys else EngineKey(settings, shared.dispatcher.fleet)
         self._depth, self._max_values = settings.max_json_depth, settings.max_json_values
         self._aliases = Aliases(shared.dispatcher, self._depth)
+        self._repeats = Repeats(secrets.token_bytes(32), self._depth)
         self._safe_bytes = self._max_values // json_size.MOST_PER_BYTE
         self._ttft_target = (settings.ttft_target_ms or 0) / 1000
         self._tpot_target = (settings.tpot_target_ms or 0) / 1000
@@ -326,7 +328,8 @@ class RequestHandler:
         check: body.Check,
         rewrite_to: str,
     ) -> None:
-        data = body.read(held.data, api, request, self._depth, rules, check)
+        decoded = self._repeats.read(held.data, api, request.team)
+        data = body.read(held.data, api, request, self._depth, rules, check, decoded)
         held.data = self._rewritten(request, data, rewrite_to)
         if request.adapter_field:
             self._dispatcher.fleet.join_adapter_field(request)

@@ -47,6 +47,8 @@ class Api:
     fields_in: str = ""
     # The field from which the prompt's exact tokens can be found, if there is one.
     tokenized_field: str = ""
+    # The field that lists a conversation's turns, if agents use the route.
+    turns_field: str = ""
     # Whether the media in its messages can go to encode servers.
     splits_media: bool = False
     # Whether its streams tell their token counts only if the request asks.
@@ -69,6 +71,7 @@ CHAT = Api(
     generates=True,
     is_standard=True,
     tokenized_field="messages",
+    turns_field="messages",
     splits_media=True,
     usage_on_request=True,
 )
@@ -81,6 +84,7 @@ RESPONSES = Api(
     typed_errors=True,
     max_tokens_field="max_output_tokens",
     tokenized_field="input",
+    turns_field="input",
 )
 MESSAGES = Api(
     "/v1/messages",
@@ -90,6 +94,7 @@ MESSAGES = Api(
     parser="anthropic-parser",
     typed_errors=True,
     tokenized_field="messages",
+    turns_field="messages",
 )
 VLLM_GENERATE = Api(
     "/inference/v1/generate",

@@ -3,11 +3,12 @@
 import gc
 import json
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
 from warmroute.core import Refusal, Request
+from warmroute.core.api.request import Prompt
 from warmroute.wire import (
     engines,
     forms,
@@ -32,6 +33,11 @@ Check = Callable[[Fields], Fields] | None
 REMOVED = object()
 
 
+class Decoded(NamedTuple):
+    fields: Fields
+    prompts: list[Prompt]
+
+
 def read(
     body: Body,
     api: Api,
@@ -39,18 +45,24 @@ def read(
     max_depth: int,
     rules: Rules = splitting.in_vllm,
     check: Check = None,
+    decoded: Decoded | None = None,
 ) -> Body:
     """Fill in `request`, and return the body to forward: the same object, if at all possible."""
-    if api.takes_form and forms.is_form(body):
+    prompts = None
+    if decoded:
+        fields, prompts = decoded
+    elif api.takes_form and forms.is_form(body):
         fields = _read_form(body, api, request)
     else:
         fields = _parse_if_json(body, max_depth) if api is UNKNOWN else parse(body, max_depth)
-    describe(fields, api, request)
+    describe(fields, api, request, prompts)
     _note_ties(fields, api, request, rules)
     return _cleaned(body, fields, api, check)
 
 
-def describe(fields: Fields, api: Api, request: Request) -> None:
+def describe(
+    fields: Fields, api: Api, request: Request, prompts: list[Prompt] | None = None
+) -> None:
     get = fields.get
     if type(model := get("model")) is str:
         # A lone surrogate could not be written to a log or a page.
@@ -72,7 +84,7 @@ def describe(fields: Fields, api: Api, request: Request) -> None:
     if type(limit) is int and 0 < limit < 1 << 31:
         request.max_output_tokens = limit
     if api.read_prompts:
-        request.prompts = api.read_prompts(fields)
+        request.prompts = prompts or api.read_prompts(fields)
     if api is MESSAGES:
         request.billing_hash = system_messages.billing_hash(get("system"))
         request.renders_billing = engines.renders_billing_block
@@ -135,8 +147,16 @@ def _cleaned(body: Body, fields: Fields, api: Api, check: Check) -> Body:
         return body
     if fields.keys().isdisjoint(changes) and body[:2] == b'{"' and body[-1:] == b"}":
         # Such as a team's salt. Adding it at the end spares reading a long prompt a second time.
-        return b"".join((memoryview(body)[:-1], b",", msgspec.json.encode(changes)[1:]))
+        return with_more(body, msgspec.json.encode(changes)[1:-1])
     return edited(body, changes)
+
+
+def with_more(body: Body, members: bytes) -> Body:
+    """For an object that has some and ends the body. A bytearray is changed in place."""
+    if isinstance(body, bytearray):
+        body[-1:] = b",%b}" % members
+        return body
+    return b"".join((memoryview(body)[:-1], b",%b}" % members))
 
 
 def _parse_if_json(body: Body, max_depth: int) -> Fields:

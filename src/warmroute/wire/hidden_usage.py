@@ -10,7 +10,7 @@ import msgspec
 
 from warmroute.core.api.request import NOT_GIVEN
 from warmroute.wire import forms, sse
-from warmroute.wire.body import Body, Fields, raw_fields
+from warmroute.wire.body import Body, Fields, raw_fields, with_more
 from warmroute.wire.engines.dialect import Dialect
 
 _RUNNING = "continuous_usage_stats"
@@ -45,11 +45,7 @@ def asking(body: Body, options: object, dialect: Dialect) -> Body | None:
     except UnicodeError:
         return None
     if options is NOT_GIVEN and body[:1] == b"{" and body[-1:] == b"}":
-        end = b',"stream_options":%b}' % encoded
-        if isinstance(body, bytearray):
-            body[-1:] = end
-            return body
-        return b"".join((memoryview(body)[:-1], end))
+        return with_more(body, b'"stream_options":%b' % encoded)
     return msgspec.json.encode(raw_fields(body) | {"stream_options": msgspec.Raw(encoded)})
 
 

@@ -3,6 +3,7 @@
 import binascii
 import re
 import struct
+from collections.abc import Iterator
 from typing import Any, Literal
 
 from xxhash import xxh3_64_digest
@@ -38,6 +39,21 @@ def from_block(block: dict[str, Any]) -> Media | None:
 def from_value(value: str) -> Media | None:
     """For a value in a block of no known type. A file or a tensor counts as an image."""
     return _media("image", value) if _BINARY.match(value) else None
+
+
+def named(items: object) -> Iterator[dict[str, Any]]:
+    """The blocks to which a client has given a name of its own."""
+    if type(items) is not list or {dict, list}.isdisjoint(map(type, items)):
+        return  # Quick, for a long list of token ids.
+    for item in items:
+        if type(item) is dict:
+            if type(item.get("uuid")) is str:
+                yield item
+            for inner in (item.get("content"), item.get("output")):
+                if type(inner) is list:
+                    yield from named(inner)
+        elif type(item) is list:
+            yield from named(item)
 
 
 def _media(kind: Literal["image", "video", "audio"], source: str) -> Media:

@@ -63,7 +63,7 @@ def _is_one_prompt(given: Any) -> bool:
     return len(given) == 1 or (bool(given) and type(given[0]) is int)
 
 
-def _are_the_client_s(tools: Any) -> bool:
+def are_the_client_s(tools: Any) -> bool:
     """A tool that the engine runs itself starts further generations, with longer prompts."""
     return type(tools) is list and all(
         type(tool) is dict and tool.get("type", "function") in ("function", "custom")
@@ -89,7 +89,7 @@ _IN_VLLM: Tests = {
     "echo": _is_off,
     # The prompt is cut to leave room for the answer, whose limit the prefill leg changes.
     "truncation": lambda how: how == "disabled",
-    "tools": _are_the_client_s,
+    "tools": are_the_client_s,
     "sampling_params": lambda given: type(given) is dict and not _first_unproven(given),
 }
 _IN_SGLANG: Tests = {
@@ -124,7 +124,7 @@ def in_sglang(fields: Fields, api: Api) -> str:
     for name, passes in _IN_SGLANG.items():
         if get(name) is not None and not passes(fields[name]):
             return f'"{name}"'
-    if api is RESPONSES and not _are_the_client_s(get("tools") or []):
+    if api is RESPONSES and not are_the_client_s(get("tools") or []):
         return '"tools"'
     if get("echo") and get("logprobs") is not None:
         return '"echo" with "logprobs"'

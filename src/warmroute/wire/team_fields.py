@@ -1,10 +1,10 @@
 """Body fields by which one team could get ahead of another, or reach what another left behind."""
 
-from collections.abc import Iterator
 from hashlib import sha256
 
 from warmroute.core import Refusal, Request
 from warmroute.core.api.team import Team
+from warmroute.wire import media
 from warmroute.wire.apis import Api
 from warmroute.wire.body import REMOVED
 from warmroute.wire.prompts import Fields
@@ -71,7 +71,7 @@ def _scoped_media(fields: Fields, team: Team) -> Fields:
     """
     changes: Fields = {}
     for name in _PROMPT_FIELDS.intersection(fields):
-        for part in _named_media(fields[name]):
+        for part in media.named(fields[name]):
             part["uuid"] = _within(team, part["uuid"])
             changes[name] = fields[name]
     match fields.get("features"):
@@ -81,17 +81,3 @@ def _scoped_media(fields: Fields, team: Team) -> Fields:
                     by_kind[kind] = [_within(team, str(name)) for name in names]
             changes["features"] = features
     return changes
-
-
-def _named_media(items: object) -> Iterator[Fields]:
-    if type(items) is not list or {dict, list}.isdisjoint(map(type, items)):
-        return  # Quick, for a long list of token ids.
-    for item in items:
-        if type(item) is dict:
-            if type(item.get("uuid")) is str:
-                yield item
-            for inner in (item.get("content"), item.get("output")):
-                if type(inner) is list:
-                    yield from _named_media(inner)
-        elif type(item) is list:
-            yield from _named_media(item)

@@ -95,7 +95,7 @@ class _GoCommand(common.ListCommand):
 @common.ignored_options(_HAS_NO_EFFECT)
 def command(**given: Any) -> None:
     """Pick endpoints for Envoy, by the Gateway API Inference Extension's protocol."""
-    for module in ("hpack", "grpc_health", "envoy", "cryptography"):
+    for module in ("hpack", "grpc_health", "envoy"):
         common.require(module, "envoy")
     from warmroute.extproc.server import Options
 

@@ -299,7 +299,6 @@ def _check_flags(settings: Settings, config: Config, count: int) -> None:
         raise Failed(f'--allow-route: "{bad[0]}" should be a path such as /v1/moderations')
     if settings.store:
         common.require("redis", "replicas")
-        common.require("cryptography", "replicas")
     for module, extra in config.needs.extras.items():
         common.require(module, extra)
     if count > 1 and config.needs.listens_for_events:

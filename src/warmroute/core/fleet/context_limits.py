@@ -3,8 +3,9 @@
 import math
 from collections.abc import Iterable, Sequence
 
+from warmroute.core.api.long_prompt import LongPrompt
 from warmroute.core.api.records import Endpoint
-from warmroute.core.api.request import BYTES_PER_TOKEN, Request
+from warmroute.core.api.request import BYTES_PER_TOKEN, Prompt, Request
 from warmroute.core.fleet.pools import stages
 
 
@@ -61,7 +62,11 @@ def _roomy(group: Iterable[Endpoint], limits: dict[Endpoint, int], tokens: float
 
 
 def _longest_prompt_tokens(request: Request) -> int:
-    sizes = [len(ids) for ids in request.token_ids] or [
-        sum(len(part) for part in prompt if isinstance(part, bytes)) for prompt in request.prompts
-    ]
+    sizes = [len(ids) for ids in request.token_ids] or map(_text_bytes, request.prompts)
     return max(sizes, default=0) // BYTES_PER_TOKEN
+
+
+def _text_bytes(prompt: Prompt) -> int:
+    if type(prompt) is LongPrompt:
+        return prompt.size
+    return sum(len(part) for part in prompt if isinstance(part, bytes))

@@ -10,6 +10,7 @@ from typing import Literal, NamedTuple
 
 from warmroute.core.admission.admission import Wait
 from warmroute.core.api.hold import ADAPTER_LOAD, PAUSED
+from warmroute.core.api.long_prompt import LongPrompt
 from warmroute.core.api.records import NO_USAGE, Cycle, Leg, Outcome, Usage
 from warmroute.core.api.request import BYTES_PER_TOKEN, Media, Request
 
@@ -287,6 +288,9 @@ def estimate_prompt(request: Request) -> int:
     """From the size of its prompts, so it must be called before the request forgets them."""
     size = 0
     for prompt in [request.token_ids] if request.token_ids else request.prompts:
+        if type(prompt) is LongPrompt:
+            size += prompt.size
+            continue
         for part in prompt:
             size += MEDIA_TOKENS * BYTES_PER_TOKEN if isinstance(part, Media) else len(part)
     return -(-size // BYTES_PER_TOKEN)

@@ -8,6 +8,7 @@ from pydantic import Field, model_validator
 from warmroute.core import Cycle, Endpoint, Leg, Outcome, Parameters, PluginMetric, Wiring
 from warmroute.core.api import hashing
 from warmroute.core.api.cache_match import CacheMatch, longest_hit
+from warmroute.core.api.long_prompt import LongPrompt
 from warmroute.core.api.request import BYTES_PER_TOKEN
 from warmroute.core.fleet.context_limits import listed_limits
 from warmroute.plugins.prefix.prefix_index import PrefixIndex
@@ -209,10 +210,15 @@ class ApproxPrefixCache(PrefixSource, type="approx-prefix-cache-producer"):
         if chains is None:
             root = hashing.root(request.adapter or request.model, request.cache_salt)
             size = self.block_tokens * BYTES_PER_TOKEN
-            chains = request.derived[self] = [
-                hashing.chain(prompt, root, size, self._most_blocks(cycle, len(prompt) // size))
-                for prompt in self._tokens.tokens(request).prompts
-            ]
+            texts = self._tokens.tokens(request).prompts
+            if type(texts) is LongPrompt:
+                chains = [texts.chain(root, size)[: self._most_blocks(cycle, texts.size // size)]]
+            else:
+                chains = [
+                    hashing.chain(text, root, size, self._most_blocks(cycle, len(text) // size))
+                    for text in texts
+                ]
+            request.derived[self] = chains
         return chains
 
     def _chains_at(self, cycle: Cycle, endpoint: Endpoint) -> Sequence[Sequence[int]]:

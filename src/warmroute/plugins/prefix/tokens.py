@@ -1,8 +1,10 @@
+from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
 
 from pydantic import Field, model_validator
 
 from warmroute.core import Cycle, Duration, Leg, Media, Parameters, Producer, Request
+from warmroute.core.api.long_prompt import LongPrompt
 from warmroute.core.api.parameters import ignored
 from warmroute.core.api.request import BYTES_PER_TOKEN, MOST_TOKENS, Prompt
 
@@ -13,7 +15,7 @@ MAX_MEDIA_BYTES = 4 << 20
 
 class Tokens(NamedTuple):
     # For each prompt, four bytes a token.
-    prompts: list[bytes]
+    prompts: Sequence[bytes]
     # The engine's count if that is known, and otherwise `estimated`.
     total: int
     media: int
@@ -113,6 +115,11 @@ class TokenEstimate(Producer[Tokens], type="token-producer"):
         leg.cycle.request.derived[self] = Tokens([], data, 0, data)
 
     def _estimate(self, request: Request) -> Tokens:
+        known = request.token_ids and sum(map(len, request.token_ids)) // 4
+        if request.prompts and type(long := request.prompts[0]) is LongPrompt:
+            # Its one part serves as the one prompt, and is decoded only if a plugin reads it.
+            total = -(-long.size // BYTES_PER_TOKEN)
+            return Tokens(long, known or total, 0, total)
         prompts, total, media = [], 0, 0
         room = MAX_MEDIA_BYTES
         for prompt in request.prompts:
@@ -125,7 +132,6 @@ class TokenEstimate(Producer[Tokens], type="token-producer"):
                 media += sum(isinstance(part, Media) for part in prompt)
             prompts.append(data)
             total += -(-size // BYTES_PER_TOKEN)
-        known = request.token_ids and sum(map(len, request.token_ids)) // 4
         return Tokens(prompts[:MAX_PROMPTS], known or total, media, total)
 
     def _with_media(self, prompt: Prompt, room: int) -> tuple[bytes, int]:
