@@ -63,6 +63,7 @@ class Call:
         self._router = router
         self._responded = False
         self.flight = RequestLifecycle(router.dispatcher, request, self)
+        self.flight.can_give_way = lambda: True
         self.flight.start(router.now)
 
     @property

@@ -73,6 +73,8 @@ class Call:
             max_pause_seconds=clients.max_pause,
         )
         self.flight = RequestLifecycle(world.dispatcher, request, self)
+        if clients.can_give_way:
+            self.flight.can_give_way = _always
         if clients.timeout < math.inf:
             world.later(clients.timeout, self._give_up)
 

@@ -39,6 +39,8 @@ class Clients:
     wait_for_answers: bool = False
     # They give each answer's true length as `max_tokens`, as load generators do.
     state_lengths: bool = False
+    # The router can stop their background requests, which it cannot behind every gateway.
+    can_give_way: bool = True
     # The router's --max-pause.
     max_pause: float = DEFAULT_MAX_PAUSE_SECONDS
 

@@ -15,10 +15,11 @@ from functools import partial
 from typing import Protocol
 
 from warmroute.core.admission.flow_control import FlowControl
+from warmroute.core.admission.priorities import PriorityPolicy
 from warmroute.core.admission.queues import FlowRules
 from warmroute.core.admission.timers import Timers
 from warmroute.core.api.flow_plugins import Detector
-from warmroute.core.api.hold import FLOW_CONTROL, PAUSED, Hold
+from warmroute.core.api.hold import BACKGROUND, FLOW_CONTROL, PAUSED, Hold
 from warmroute.core.api.request import Refusal, Request
 from warmroute.core.fleet.fleet import Fleet
 
@@ -45,6 +46,8 @@ class Waiter(Protocol):
     waits: tuple[Wait, ...]
     on_wait: Callable[[Wait], None] | None
 
+    def finds_room(self, now: float) -> bool: ...
+
 
 class Resume(Protocol):
     def __call__(self, now: float, refusal: Refusal | None = None) -> None:
@@ -54,33 +57,68 @@ class Resume(Protocol):
 class Admission:
     def __init__(self, fleet: Fleet) -> None:
         self.timers = Timers()
-        # None while it is switched off.
+        # None while the config does not switch it on.
         self.flow_control: FlowControl | None = None
-        # It outlives being switched off, for the requests that have entered it.
+        # The queues. A priority policy uses them too, and they outlive being switched off.
         self.last_flow_control: FlowControl | None = None
+        # The highest that the teams and objectives give, or that a request has had.
+        self.top_priority = 0
+        self._expected: dict[str, int] = {}
+        self._policy: PriorityPolicy | None = None
         self._fleet = fleet
         # Each request that waits now, and how to take it out of the place where it does.
         self._open: dict[Request, tuple[Wait, Callable[[], None]]] = {}
         # Those on the timers, by pool.
         self._held: Counter[str] = Counter()
 
-    def use(self, rules: FlowRules | None, detector: Detector | None) -> None:
+    def use(
+        self,
+        rules: FlowRules | None,
+        detector: Detector | None,
+        policy: PriorityPolicy | None = None,
+    ) -> None:
         """For requests from now on. Flow control that is switched off still lets its own go."""
+        self._policy, queues = policy, self.last_flow_control
         if not (rules and detector):
-            self.flow_control = None
-            return
-        if self.last_flow_control:
-            self.last_flow_control.use(rules, detector)
-        else:
-            self.last_flow_control = FlowControl(rules, detector, self._fleet, self.timers)
-        self.flow_control = self.last_flow_control
+            rules, detector = policy.rules if policy else None, None
+        if queues and rules:
+            queues.use(rules, detector)
+        elif rules:
+            queues = self.last_flow_control = FlowControl(rules, detector, self._fleet, self.timers)
+        if queues:
+            queues.policy = policy
+        self.flow_control = queues if detector else None
+
+    @property
+    def orders_priorities(self) -> bool:
+        return bool(self.flow_control or self._policy)
+
+    def expect_priority(self, source: str, highest: int) -> None:
+        """So that a flood of a lower one waits here even if it comes first."""
+        self._expected[source] = highest
+        self.top_priority = max(0, *self._expected.values())
+
+    def classify(self, request: Request) -> None:
+        """At its arrival. Background work is never late, so it has no TTFT target."""
+        if request.priority > self.top_priority:
+            self.top_priority = request.priority
+        elif request.priority < 0 and self._policy and request.runs_model:
+            request.is_background, request.ttft_target = True, 0.0
+
+    def must_queue(self, request: Request) -> bool:
+        if self.flow_control:
+            return request.runs_model
+        if request.priority >= self.top_priority or not (self._policy and request.runs_model):
+            return False
+        return request.is_background or bool(self._fleet.pools.healthy(request.group))
 
     @property
     def waiting(self) -> int:
         return len(self._open)
 
-    def waiting_by_group(self) -> Counter[str]:
-        return Counter(request.group for request in self._open)
+    def waiting_by_group(self, background: bool = False) -> Counter[str]:
+        """Either the background work, or all the rest."""
+        return Counter(each.group for each in self._open if each.is_background is background)
 
     def paused_by_group(self) -> Counter[str]:
         waits = self._open.items()
@@ -94,12 +132,21 @@ class Admission:
 
     def queue(self, waiter: Waiter, resume: Resume, now: float) -> None:
         """Until flow control lets it go. If that is at once, it has not waited."""
-        request, flow_control = waiter.request, self.flow_control
-        if flow_control is None or not request.runs_model:
+        request, queues = waiter.request, self.last_flow_control
+        if queues is None or not (request.gave_way or self.must_queue(request)):
             resume(now)
-        elif flow_control.enter(request, partial(self._let_go, request, resume), now):
-            wait = Wait(FLOW_CONTROL, now, now + flow_control.rules.band(request.priority).ttl)
-            self._begin(waiter, wait, partial(flow_control.leave, request))
+            return
+        fits = waiter.finds_room if request.is_background else None
+        if queues.enter(request, partial(self._let_go, request, resume), now, fits):
+            ttl = math.inf if request.gave_way else queues.rules.band(request.priority).ttl
+            wait = Wait(BACKGROUND if request.is_background else FLOW_CONTROL, now, now + ttl)
+            self._begin(waiter, wait, partial(queues.leave, request))
+
+    def take_back(self, waiter: Waiter, resume: Resume, now: float) -> None:
+        """It has given way, and waits in its old place, ahead of all that came after it."""
+        if self.last_flow_control:
+            self.last_flow_control.stepped_aside(waiter.request, now)
+        self.queue(waiter, resume, now)
 
     def hold(self, waiter: Waiter, hold: Hold, resume: Resume, now: float) -> None:
         """A wait with no server reserved.

@@ -1,6 +1,7 @@
 """Flow control: while a model's servers are saturated, its requests wait here.
 
 Each group of servers has its own queue and limits, so one model's trouble delays no other.
+A config's detector says when servers are saturated. Without one, the priority policy does.
 """
 
 from __future__ import annotations
@@ -11,7 +12,8 @@ from collections.abc import Callable
 from itertools import count
 from typing import Protocol
 
-from warmroute.core.admission.queues import FlowRules, GroupQueue
+from warmroute.core.admission.priorities import PriorityPolicy
+from warmroute.core.admission.queues import Band, FlowRules, GroupQueue
 from warmroute.core.admission.timers import Timers
 from warmroute.core.api.flow_plugins import Detector, QueuedRequest
 from warmroute.core.api.hold import Hold
@@ -24,6 +26,14 @@ from warmroute.core.fleet.fleet import Fleet
 RELEASE_SECONDS = 0.001
 # While nothing may leave. Short beside any TTFT, and a fifth of the wake-ups.
 BLOCKED_SECONDS = 0.005
+# The same without a detector, and between the looks at running background work: a step or two.
+POLICY_SECONDS = 0.02
+# Of a detector's ceiling, what background work may use. The rest is there for the others at once,
+# even if no background request can be stopped.
+BACKGROUND_SHARE = 0.8
+# One look tries this many background requests of a tenant, and of all tenants, so that one which
+# fits nowhere does not hold up the rest. Each try costs a decision.
+MOST_TRIED_OF_TENANT, MOST_TRIED = 4, 12
 
 
 class Watcher(Protocol):
@@ -39,7 +49,9 @@ class Watcher(Protocol):
 
 
 class FlowControl:
-    def __init__(self, rules: FlowRules, detector: Detector, fleet: Fleet, timers: Timers) -> None:
+    def __init__(
+        self, rules: FlowRules, detector: Detector | None, fleet: Fleet, timers: Timers
+    ) -> None:
         # By the name of their group.
         self.queues: dict[str, GroupQueue] = {}
         self.waiting: OrderedDict[Request, QueuedRequest] = OrderedDict()
@@ -48,6 +60,7 @@ class FlowControl:
         self.max_bytes = math.inf
         self.outcomes: Counter[str] = Counter()
         self.watcher: Watcher | None = None
+        self.policy: PriorityPolicy | None = None
         self._fleet, self._pools = fleet, fleet.pools
         self._pools_version = fleet.pools.version
         self._timers = timers
@@ -57,7 +70,7 @@ class FlowControl:
         self._timer = Hold(0.0)
         self.use(rules, detector)
 
-    def use(self, rules: FlowRules, detector: Detector) -> None:
+    def use(self, rules: FlowRules, detector: Detector | None) -> None:
         """Those that wait keep their place in their flow."""
         self.rules, self._detector = rules, detector
         for queue in self.queues.values():
@@ -67,7 +80,11 @@ class FlowControl:
                     band.rules.fairness.joined(flow)
 
     def enter(
-        self, request: Request, resume: Callable[[float, Refusal | None], None], now: float
+        self,
+        request: Request,
+        resume: Callable[[float, Refusal | None], None],
+        now: float,
+        fits: Callable[[float], bool] | None = None,
     ) -> bool:
         """Whether it has to wait. If not, `resume` has been called.
 
@@ -79,15 +96,17 @@ class FlowControl:
         if not (returning := request in self._places):
             rank = rules.ordering.rank(request, now + rules.ttl)
             self._places[request] = rank, next(self._numbers)
-        entry = QueuedRequest(*self._places[request], request, now, resume, returning)
+        entry = QueuedRequest(*self._places[request], request, now, resume, returning, fits)
         self.waiting[request] = entry
         self._join(queue, entry)
         self.size += request.size
         seconds, refused = self._clock() - began, False
-        self._release_one(queue, now)
-        if request in self.waiting:
-            self._make_room(queue, request, now)
-            refused = request not in self.waiting
+        # One that gave way has only just been taken off its server, and must not be lost by it.
+        if not request.gave_way:
+            self._release_one(queue, now)
+            if request in self.waiting:
+                self._make_room(queue, request, now)
+                refused = request not in self.waiting
         if self.watcher:
             self.watcher.entered(request, seconds, refused)
         self._look_again(now, RELEASE_SECONDS)
@@ -147,20 +166,41 @@ class FlowControl:
     def _tick(self, now: float) -> None:
         self._follow_pools()
         released = False
+        if self._timers.closed:
+            self._shut_down(now)
+            return
+        if self.policy:
+            self.policy.relieve(now)
         # Groups may have servers in common, whose room goes to the highest priority.
         busy = [queue for queue in self.queues.values() if queue.bands]
         for queue in sorted(busy, key=lambda queue: -max(queue.bands)):
             self._expire(queue, now)
-            released |= self._release_one(queue, now)
-        self._look_again(now, RELEASE_SECONDS if released else BLOCKED_SECONDS)
+            if self._release_one(queue, now):
+                released = True
+            elif self.policy and max(queue.bands, default=-1) >= 0:
+                # Background work counts as load, which must not keep the others out.
+                self.policy.stop_one(self._pools.healthy(queue.group), now)
+        blocked_seconds = BLOCKED_SECONDS if self._detector and self.waiting else POLICY_SECONDS
+        self._look_again(now, RELEASE_SECONDS if released else blocked_seconds)
 
     def _look_again(self, now: float, seconds: float) -> None:
         if self._timers.closed:
-            for entry in list(self.waiting.values()):
-                self._refuse(entry, now, 503, "shutting-down", "The router is shutting down.")
-        elif self.waiting and not self._timer.waiting:
+            self._shut_down(now)
+        elif not self._timer.waiting and (
+            self.waiting or (self.policy and self.policy.runs_background)
+        ):
             self._timer = Hold(now + seconds)
             self._timers.add(self._timer, self._tick)
+
+    def _shut_down(self, now: float) -> None:
+        """Only a config's queue, or background work that has not begun, is ever refused for it."""
+        for entry in list(self.waiting.values()):
+            request = entry.request
+            if not request.gave_way and (self._detector or request.is_background):
+                self._refuse(entry, now, 503, "shutting-down", "The router is shutting down.")
+            elif request in self.waiting:
+                self._remove(entry, "dispatched")
+                entry.resume(now, None)
 
     def _clock(self) -> float:
         return self.watcher.clock() if self.watcher else 0.0
@@ -183,12 +223,20 @@ class FlowControl:
             return None
         if not queue.bands:
             return None
-        priority, rules = max(queue.bands), self.rules
-        saturation = self._detector.saturation(servers, now)
-        ceiling = rules.limit.ceiling(queue.group, priority, saturation, rules.bands)
-        if saturation >= ceiling * queue.throttle.share_for(priority, len(servers), now):
+        priority, rules, policy = max(queue.bands), self.rules, self.policy
+        is_background = policy is not None and priority < 0
+        if self._detector:
+            saturation = self._detector.saturation(servers, now)
+            ceiling = rules.limit.ceiling(queue.group, priority, saturation, rules.bands)
+            ceiling *= queue.throttle.share_for(priority, len(servers), now)
+            if saturation >= ceiling * (BACKGROUND_SHARE if is_background else 1.0):
+                return None
+        asks_policy = is_background or not self._detector
+        if policy and asks_policy and not policy.has_room(priority, servers, now):
             return None
         band = queue.bands[priority]
+        if is_background:
+            return _first_that_fits(band, now)
         return band.rules.fairness.choose(band.flows).entries[0]
 
     def _expire(self, queue: GroupQueue, now: float) -> None:
@@ -198,10 +246,7 @@ class FlowControl:
                 ttl = self.rules.no_endpoint_ttl
             elif now - queue.empty_at < (ttl := band.rules.ttl):
                 continue
-            while band.entries:
-                entry = next(iter(band.entries.values()))
-                if now - entry.queued_at < ttl:
-                    break
+            for entry in band.queued_by(now - ttl):
                 self._turn_away(entry, now, "ttl-expired", f"The request waited {ttl:g} seconds.")
 
     def _make_room(self, queue: GroupQueue, newcomer: Request, now: float) -> None:
@@ -245,3 +290,14 @@ class FlowControl:
         self.outcomes[outcome] += 1
         if self.watcher:
             self.watcher.left(entry, outcome)
+
+
+def _first_that_fits(band: Band, now: float) -> QueuedRequest | None:
+    flows, tried = dict(band.flows), 0
+    while flows and tried < MOST_TRIED:
+        flow = flows.pop(band.rules.fairness.choose(flows).tenant)
+        for entry in flow.entries[:MOST_TRIED_OF_TENANT]:
+            if entry.fits is None or entry.fits(now):
+                return entry
+            tried += 1
+    return None

@@ -4,6 +4,7 @@ import math
 from bisect import bisect_left, insort
 from collections.abc import Mapping
 from dataclasses import dataclass
+from itertools import takewhile
 
 from warmroute.core.admission.throttle import PriorityThrottle
 from warmroute.core.api.flow_plugins import Fairness, Flow, Ordering, QueuedRequest, UsageLimit
@@ -44,6 +45,11 @@ class Band:
         # Oldest first.
         self.entries: dict[Request, QueuedRequest] = {}
         self.size = 0
+
+    def queued_by(self, at: float) -> list[QueuedRequest]:
+        """Apart from those that gave way, whose clients are not to notice."""
+        old = takewhile(lambda entry: entry.queued_at <= at, self.entries.values())
+        return [entry for entry in old if not entry.request.gave_way]
 
     def first_to_drop(self, by_size: bool) -> QueuedRequest:
         if not self.rules.fairness.shares_room:

@@ -88,14 +88,14 @@ class PriorityThrottle:
         self.began(request)
         if request.priority >= self._priority or now >= self._until:
             return
-        if leg and (tpot := _seconds_per_token(leg, now)) is not None:
+        if leg and (tpot := seconds_per_token(leg, now)) is not None:
             excess = (0 < SLOW_FROM * self._tpot_target < tpot) - SLOW_SHARE
             self._share = min(
                 max(self._share * math.exp(-GAIN * excess / answers), LEAST_SHARE), 1.0
             )
 
 
-def _seconds_per_token(leg: Leg, now: float) -> float | None:
+def seconds_per_token(leg: Leg, now: float) -> float | None:
     tokens = leg.output_tokens
     if leg.outcome is not Outcome.DONE or tokens < FEWEST_TOKENS:
         return None

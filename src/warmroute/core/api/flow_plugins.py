@@ -22,6 +22,8 @@ class QueuedRequest(NamedTuple):
     resume: Callable[[float, Refusal | None], None]
     # It was let go before, and then held. It has its old rank and number.
     returning: bool = False
+    # For background work: whether a server that it may go to has room for it at the given time.
+    fits: Callable[[float], bool] | None = None
 
 
 @dataclass(slots=True, eq=False, repr=False)

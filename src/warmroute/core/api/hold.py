@@ -10,6 +10,8 @@ from typing import Protocol
 FLOW_CONTROL, POLICY, ADAPTER_LOAD = "flow_control", "policy", "adapter_load"
 # The default policy's, for a turn that waits for room in a cache.
 PAUSED = "paused"
+# For background work that waits for room.
+BACKGROUND = "background"
 
 
 class Alarm(Protocol):

@@ -166,6 +166,12 @@ class Request:
     may_move_system: Callable[[Any], bool] = field(default=_on_no_server, repr=False)
     # If it continues a stored response: those of its instructions and tools. An estimate.
     preamble_tokens: int = 0
+    # Its priority is below 0 under the default policy, so it runs only in the room that is left.
+    is_background: bool = False
+    # How many times it was stopped to make room for others, and about how many tokens its client
+    # had been sent by then. The next server reads those as part of the prompt.
+    gave_way: int = 0
+    progress_tokens: int = 0
 
     @property
     def stored_hit_tokens(self) -> int | None:

@@ -1,7 +1,7 @@
 """The number of servers that each model and role should have, for an autoscaler to act on.
 
 Demand is counted where requests arrive, so it does not depend on what the present fleet can take.
-A request costs one count. The rest is worked out once a tick.
+A request costs one count. The rest is worked out once a tick. Background work is no demand.
 """
 
 from __future__ import annotations
@@ -169,13 +169,13 @@ class Demand:
         self._unknown = self._new_arrivals()
 
     def arrived(self, request: Request) -> None:
-        if request.runs_model:
+        if request.runs_model and not request.is_background:
             count = self._arrivals_of(request).own
             count.arrived += 1
             count.ttft_target, count.tpot_target = request.ttft_target, request.tpot_target
 
     def refused(self, request: Request, refusal: Refusal) -> None:
-        if request.runs_model and refusal.status in (429, 503):
+        if request.runs_model and refusal.status in (429, 503) and not request.is_background:
             self._arrivals_of(request).own.refused += 1
 
     def _arrivals_of(self, request: Request) -> Arrivals:
@@ -375,8 +375,13 @@ def _measure(
     pool: _RolePool, arrivals: Arrivals, waiting_in_routers: float, seconds: float
 ) -> None:
     """The ledger counts the requests of all routers, and a scrape says which of them wait."""
-    in_engines = sum(each.metrics.waiting or 0 for each in pool.ready)
-    pool.running.add(max(sum(each.in_flight for each in pool.ready) - in_engines, 0), seconds)
+    in_engines = in_flight = 0.0
+    for each in pool.ready:
+        background = sum(leg.cycle.request.is_background for leg in each.legs)
+        in_flight += each.in_flight - background
+        # As many as wait behind background work would have a place without it.
+        in_engines += max((each.metrics.waiting or 0) - background, 0)
+    pool.running.add(max(in_flight - in_engines, 0), seconds)
     pool.queued.add(in_engines + waiting_in_routers, seconds)
     pool.is_draining = in_engines + waiting_in_routers < DRAINING_SHARE * pool.queued.value
     if servers := servers_of(pool.ready).values():

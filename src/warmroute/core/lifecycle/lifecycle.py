@@ -15,6 +15,7 @@ from typing import Protocol
 from warmroute.core.adapters import Controller
 from warmroute.core.admission.admission import Wait
 from warmroute.core.api.faults import Fault
+from warmroute.core.api.hold import BACKGROUND
 from warmroute.core.api.records import NO_USAGE, Cycle, Endpoint, Leg, Outcome, Usage
 from warmroute.core.api.request import Refusal, Request, model_not_found, model_unavailable
 from warmroute.core.fleet.health import LAST_RESORT_SECONDS
@@ -65,6 +66,7 @@ class RequestLifecycle:
         "_reserved",
         "_split",
         "attempts",
+        "can_give_way",
         "can_resume",
         "continuations",
         "ended_at",
@@ -106,6 +108,9 @@ class RequestLifecycle:
         self._attempts = Attempts(dispatcher, request)
         # A front end that can continue a begun stream elsewhere sets this before `respond`.
         self.can_resume: Callable[[], bool] | None = None
+        # A front end that can stop background work and send it again later, unseen, sets this.
+        # Before it says True, it gives the request its prompts again.
+        self.can_give_way: Callable[[], bool] | None = None
         # False if the front end cannot take a request back from its server.
         self.may_rescue = True
         # No cycle has run for it yet.
@@ -153,8 +158,9 @@ class RequestLifecycle:
         group = dispatcher.fleet.pools.of(request)
         request.group = group.name
         group.retry_budget.earn(request)
+        dispatcher.admission.classify(request)
         dispatcher.demand.arrived(request)
-        if dispatcher.admission.flow_control and request.runs_model:
+        if dispatcher.admission.must_queue(request):
             self._move(WAITING)
             dispatcher.admission.queue(self, self._attempt, now)
         elif request.priority < 0 and group.healthy and dispatcher.saturation(now, group.name) >= 1:
@@ -297,6 +303,30 @@ class RequestLifecycle:
             else:
                 self._refuse(refusal_for(Fault.SILENT), now)
 
+    def give_way(self, now: float) -> bool:
+        """Stops background work and queues it again, if it can be. That is nobody's failure."""
+        leg, request = self.leg, self.request
+        if leg is None or leg.flight is None or leg.fault or request.outlives_reply:
+            return False
+        if not (self.can_give_way and self.can_give_way()):
+            return False
+        request.gave_way += 1
+        if leg.first_token_at is not None:
+            request.progress_tokens += leg.output_tokens
+        self._move(WAITING)
+        self._drop_open_legs(now)
+        self._helpers, self._loads = (), 0
+        self._dispatcher.admission.take_back(self, self._attempt, now)
+        return True
+
+    def finds_room(self, now: float) -> bool:
+        """A trial decision for background work. One that would be refused need wait no longer."""
+        try:
+            cycle, _ = self._choose(self._candidates(now), now, first=False, may_split=True)
+        except Refusal:
+            return True
+        return not (cycle.hold and cycle.hold.reason == BACKGROUND)
+
     def ended_early(self, now: float) -> None:
         """Before `cancel`, if it is not known who hung up."""
         if self.sent_leg.fault is None:
@@ -317,28 +347,32 @@ class RequestLifecycle:
 
     def _attempt(self, now: float, refusal: Refusal | None = None) -> None:
         """The first try at a server, and the next after each wait."""
-        request, dispatcher = self.request, self._dispatcher
         if refusal:
             self._refuse(refusal, now)
             return
-        if self.phase is not NEW:  # The servers' lists may have changed while it waited.
-            dispatcher.fleet.resolve(request)
         try:
-            if dispatcher.adapters:
-                dispatcher.adapters.bind(request, now)
-            if dispatcher.quarantine.suspects:
-                dispatcher.quarantine.check(request, now)
-            self._place(self._attempts.candidates(now), now)
+            self._place(self._candidates(now), now)
         except Refusal as error:
             self._refuse(error, now)
 
-    def _place(self, candidates: Sequence[Endpoint], now: float, may_split: bool = True) -> None:
-        """Chooses servers, and then waits or departs. Raises Refusal."""
+    def _candidates(self, now: float) -> Sequence[Endpoint]:
+        """Raises Refusal."""
         request, dispatcher = self.request, self._dispatcher
-        first, self._first = self._first, False
-        cycle, pick = placement.choose(
-            dispatcher,
-            request,
+        if not self.leg:  # One that gave way keeps its adapter's version.
+            if self.phase is not NEW:  # The servers' lists may have changed while it waited.
+                dispatcher.fleet.resolve(request)
+            if dispatcher.adapters:
+                dispatcher.adapters.bind(request, now)
+        if dispatcher.quarantine.suspects:
+            dispatcher.quarantine.check(request, now)
+        return self._attempts.candidates(now)
+
+    def _choose(
+        self, candidates: Sequence[Endpoint], now: float, first: bool, may_split: bool
+    ) -> tuple[Cycle, Endpoint | Refusal]:
+        return placement.choose(
+            self._dispatcher,
+            self.request,
             candidates,
             now,
             first=first,
@@ -346,6 +380,12 @@ class RequestLifecycle:
             # Having waited for one copy of its adapter, it does not ask for another.
             may_load_elsewhere=not self._loads,
         )
+
+    def _place(self, candidates: Sequence[Endpoint], now: float, may_split: bool = True) -> None:
+        """Chooses servers, and then waits or departs. Raises Refusal."""
+        request, dispatcher = self.request, self._dispatcher
+        first, self._first = self._first, False
+        cycle, pick = self._choose(candidates, now, first, may_split)
         if isinstance(pick, Refusal):
             self.refused_cycle = cycle
             raise pick
@@ -444,7 +484,7 @@ class RequestLifecycle:
             adapters.release(self.request)
         if self._attempts.unsettled:
             self._attempts.ended_unanswered(now)
-        self.can_resume = self.on_wait = None
+        self.can_resume = self.can_give_way = self.on_wait = None
         # The front points back here, and the request log keeps lifecycles for a long time.
         del self._front
 

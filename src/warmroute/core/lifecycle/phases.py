@@ -4,8 +4,8 @@ A request arrives as NEW, and may be WAITING before it leaves, for one reason af
 then SENT, which covers its encode and prefill legs too. Until the client has seen any of a reply, a
 failure leads back to SENT on another server. After that it is REPLYING, and only a stream that can
 be continued elsewhere goes back to SENT. Both ways back lead through WAITING if the next server
-lacks the adapter. Every request ends in OVER, exactly once, whether it was answered, refused or
-cancelled.
+lacks the adapter, or if it is background work that has given way. Every request ends in OVER,
+exactly once, whether it was answered, refused or cancelled.
 """
 
 from enum import StrEnum

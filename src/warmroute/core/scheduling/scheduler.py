@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
+from warmroute.core.admission.priorities import PriorityPolicy
 from warmroute.core.admission.queues import FlowRules
 from warmroute.core.api.flow_plugins import Detector
 from warmroute.core.api.plugin import Filter, Picker, Plugin, ProfileHandler, Scorer, Screener
@@ -89,12 +90,15 @@ class Scheduler:
     # Without them, flow control is off.
     flow_rules: FlowRules | None = None
     stopwatch: Stopwatch | None = None
+    priority_policy: PriorityPolicy | None = field(init=False)
     _on_arrival: list[Plugin] = field(init=False)
     _screeners: list[Screener] = field(init=False)
     _on_admit: list[Plugin] = field(init=False)
     _on_picked: list[Plugin] = field(init=False)
 
     def __post_init__(self) -> None:
+        policies = (p for p in self.plugins if isinstance(p, PriorityPolicy))
+        self.priority_policy = next(policies, None)
         self._on_arrival = [p for p in self.plugins if type(p).on_arrival is not Plugin.on_arrival]
         self._screeners = [p for p in self.plugins if isinstance(p, Screener)]
         self._on_admit = [p for p in self.plugins if type(p).on_admit is not Plugin.on_admit]
