@@ -87,7 +87,7 @@ class Reporter:
             self._model_of(request),
             request.team,
             leg.endpoint.id if leg and not wait else "",
-            not (is_paused or _is_background(request)),
+            not (is_paused or request.is_background),
             result.grade == "stuck",
             result.grade == "stuck" and result.verdict == "missed",
             result.is_late_on_server and not wait,
@@ -111,14 +111,10 @@ class Reporter:
         }
 
 
-def _is_background(request: Request) -> bool:
-    return request.priority < 0
-
-
 def _was_given_up(result: RequestResult) -> bool:
     """One that is cancelled sooner was most likely no longer needed, as a code completion is."""
     waited = result.until - result.request.arrived_at
-    return waited > LATE_WITHOUT_TARGET_SECONDS and not _is_background(result.request)
+    return waited > LATE_WITHOUT_TARGET_SECONDS and not result.request.is_background
 
 
 def _timing(result: RequestResult) -> Timing | None:
