@@ -186,7 +186,7 @@ async def test_a_retry_goes_to_another_server_before_another_rank(lab):
 
         async def fail(request, reader, writer, engine=engine):
             order.append((engine is first, request.headers[RANK]))
-            writer.write(reply(500))
+            writer.write(reply(503))
 
         engine.script = fail
     await router.post()

@@ -114,9 +114,9 @@ class Connection(asyncio.Protocol):
         self._reading = True
         self._unparsed = 0
 
-    def open(self, payload: Payload, receiver: Receiver) -> None:
+    def open(self, payload: Payload, receiver: Receiver, was_sent: bool = False) -> None:
         self._receiver = receiver
-        self._opening = asyncio.get_running_loop().create_task(self._open(payload))
+        self._opening = asyncio.get_running_loop().create_task(self._open(payload, was_sent))
 
     def reuse(self, payload: Payload, receiver: Receiver) -> bool:
         if self.transport is None or self.transport.is_closing():
@@ -176,13 +176,14 @@ class Connection(asyncio.Protocol):
             self._reading = on
             (transport.resume_reading if on else transport.pause_reading)()
 
-    async def _open(self, payload: Payload) -> None:
+    async def _open(self, payload: Payload, was_sent: bool) -> None:
         origin, loop = self._origin, asyncio.get_running_loop()
         try:
             async with asyncio.timeout(origin.connect_timeout):
                 await loop.create_connection(lambda: self, origin.host, origin.port, ssl=origin.tls)
         except ConnectionRefusedError:
-            self._fail(Failure.REFUSED)
+            # So the last connection broke because the server died, perhaps of this request.
+            self._fail(Failure.BROKEN if was_sent else Failure.REFUSED)
         except ssl.SSLCertVerificationError:
             self._fail(Failure.UNTRUSTED)
         except (OSError, ValueError) as error:
@@ -247,7 +248,7 @@ class Connection(asyncio.Protocol):
             return
         if payload := self._resend:
             self._resend = None
-            self.open(payload, receiver)
+            self.open(payload, receiver, was_sent=True)
         elif self.status and error is None and self._ends_at_close():
             self._receiver = None
             receiver.on_data(self, b"", True)

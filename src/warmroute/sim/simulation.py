@@ -49,6 +49,8 @@ class SimulatedServer:
     base_model: str = BASE_MODEL
     # Data-parallel ranks, each an engine of `spec`. They join, fail and die together.
     ranks: int = 1
+    # False is vLLM's --disable-log-stats.
+    has_metrics: bool = True
 
 
 @dataclass(frozen=True)
@@ -81,6 +83,7 @@ class Simulation(World):
         self._ticking, self._ticks_until, self._checked_at = False, 0.0, 0.0
         self._ejected_at: dict[Endpoint, float] = {}
         self._had_fault: set[Endpoint] = set()
+        self._without_metrics: set[Endpoint] = set()
         self._alive: list[Engine[Any]] = []
         ranks = [self._add(number, server) for number, server in enumerate(servers)]
         # In order, so that one fault ends before the next on its server begins.
@@ -118,6 +121,8 @@ class Simulation(World):
         for endpoint in ranks:
             if server.base_model != BASE_MODEL:
                 endpoint.models = {server.base_model: {}}
+            if not server.has_metrics:
+                self._without_metrics.add(endpoint)
             rng = Random(f"engine {self._seed} {len(self.engines)}")
             self.engines[endpoint] = Engine(server.spec, rng)
             self.later(server.joins_at, partial(self._join, endpoint))
@@ -200,6 +205,8 @@ class Simulation(World):
             self._scrape(endpoint)
 
     def _scrape(self, endpoint: Endpoint) -> None:
+        if endpoint in self._without_metrics:
+            return
         engine = self.engines[endpoint]
         engine.sync(self.now)
         metrics = engine.metrics()

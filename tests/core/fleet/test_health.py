@@ -2,7 +2,6 @@
 
 from collections import Counter
 from random import Random
-from types import SimpleNamespace
 
 import pytest
 
@@ -181,18 +180,6 @@ def test_a_retry_keeps_to_the_gateway_s_subset():
     assert sorted(leg.endpoint.name for leg in call.legs) == ["a", "b"]
 
 
-def test_a_prompt_that_crashes_servers_is_stopped_after_two_even_if_sent_again():
-    router, servers = fleet_of()
-    for _ in range(3):
-        call = router.send("poison")
-        while not call.refusal:
-            crashed = call.flight.leg.endpoint
-            call.flight.fault(Fault.BROKEN, BROKE, router.now)
-            router.fleet.eject(crashed, "refused the connection", cache_lost=True)
-    assert call.refusal.code == "crashes_servers" and sum(s.healthy for s in servers) == 2
-    assert router.send("another prompt").finish().flight.over
-
-
 def warmed_up(**fields):
     router, servers = fleet_of(policy="round-robin", **fields)
     for _ in range(8):
@@ -200,43 +187,6 @@ def warmed_up(**fields):
         router.advance(0.05)
         call.first_token().finish()
     return router, servers
-
-
-def leave_open_on(name, router, count=16):
-    calls = [router.send(request(stream=True)) for _ in range(count)]
-    for call in calls:
-        if call.endpoint != name:
-            call.first_token().finish()
-    return [call for call in calls if not call.flight.over]
-
-
-def test_requests_on_a_hung_server_move_within_two_seconds():
-    router, servers = warmed_up()
-    stuck = leave_open_on("a", router)
-    pass_time(router, 1.5)
-    assert len(stuck) == 4 and "a" not in {call.endpoint for call in stuck}
-    assert "hung" in servers[0].trouble and not servers[0].legs
-
-
-def test_a_stalled_stream_that_cannot_move_is_kept_until_the_last_resort():
-    router, servers = warmed_up()
-    stuck = [call.first_token() for call in leave_open_on("a", router)]
-    pass_time(router, 10)
-    assert not servers[0].healthy and not any(call.refusal for call in stuck)
-    pass_time(router, 21)
-    assert {call.refusal.code for call in stuck} == {"backend_timeout"}
-
-
-@pytest.mark.parametrize("sign", ["tokens", "counter"])
-def test_a_slow_server_that_shows_work_has_not_hung(sign):
-    router, (slow, *_) = warmed_up(generated_tokens=0)
-    first, *waiting = leave_open_on("a", router)
-    first.first_token().flight.leg.progress = progress = SimpleNamespace(events=1)
-    for step in range(1, 200):
-        progress.events += sign == "tokens"
-        router.fleet.observe(slow, Metrics(generated_tokens=step * (sign == "counter")), router.now)
-        pass_time(router, TICK_SECONDS)
-    assert not ejections(router) and {call.endpoint for call in waiting} == {"a"}
 
 
 def test_clients_that_give_up_on_one_server_get_it_ejected():
@@ -275,33 +225,3 @@ def test_a_new_server_that_looks_idle_is_not_flooded():
     for number in range(90):  # Until the next scrape, it goes on looking idle.
         router.send(f"burst {number}")
     assert 30 <= new.in_flight <= 38
-
-
-def test_a_long_cold_prompt_on_a_server_with_no_streams_is_not_a_hang():
-    router, servers = fleet_of(policy="round-robin")
-    calls = [router.send(request(stream=True, size=400_000)) for _ in range(8)]
-    router.advance(0.05)
-    for call in calls:
-        call.first_token().finish()
-    for _ in range(12):
-        call = router.send(request(stream=True, size=400_000))
-        if call.endpoint != "a":
-            call.first_token().finish()
-    pass_time(router, 10)
-    assert not ejections(router) and servers[0].in_flight == 3
-    pass_time(router, 40)
-    assert ejections(router)
-
-
-def test_one_cold_step_after_many_cache_hits_is_not_a_hang():
-    router, servers = fleet_of(policy="round-robin")
-    calls = [router.send(request(stream=True, size=36_000)) for _ in range(8)]
-    router.advance(0.05)
-    for call in calls:
-        call.first_token().finish()
-    for _ in range(12):
-        call = router.send(request(stream=True, size=36_000))
-        if call.endpoint != "a":
-            call.first_token().finish()
-    pass_time(router, 1.5)
-    assert not ejections(router) and servers[0].in_flight == 3

@@ -99,6 +99,8 @@ class Copies:
     def run_next(self, server: Server, now: float) -> None:
         while not server.running and (command := self._take_next(server, now)):
             server.running, command.at = command, now
+            if command.action is Action.LOAD:
+                self._fleet.health.began_load(server.endpoint, now)
             self._send(command)
 
     def finished(self, command: Command, result: Result, now: float, error: str) -> None:
@@ -106,8 +108,10 @@ class Copies:
         if server is None or server.running is not command:
             return  # It was given up. If it took effect, the server's next list will say so.
         server.running = None
-        error = error[:MAX_ERROR_CHARACTERS] or result.value.replace("_", " ")
         is_load = command.action is Action.LOAD
+        has_read = is_load and result in (Result.DONE, Result.BAD_ADAPTER)
+        self._fleet.health.ended_load(server.endpoint, now if has_read else -math.inf)
+        error = error[:MAX_ERROR_CHARACTERS] or result.value.replace("_", " ")
         (self._counters.loads if is_load else self._counters.unloads)[result.value] += 1
         if is_load:
             self._end_load(server, command)
@@ -177,6 +181,7 @@ class Copies:
 
     def _drop_commands(self, server: Server) -> None:
         server.running = None
+        self._fleet.health.ended_load(server.endpoint)
         server.unloads.clear()
         for command in list(server.loads.values()):
             self._end_load(server, command)

@@ -9,6 +9,8 @@ from warmroute.core.api.faults import Fault
 
 # Enough to tell a failure rate of one in ten from none.
 OUTCOMES_KEPT = 64
+# More than an engine can have in the time for which a prompt is blamed for one.
+DEATHS_KEPT = 32
 
 # Whose requests they are: a team and an adapter. "" is none, and None is any.
 Party = tuple[str | None, str | None]
@@ -55,6 +57,8 @@ class HealthState:
     down_because: str = ""
     ejected_because: str = ""
     trials_left: int = 0
+    # The latest times at which it went down, left or turned out to have restarted.
+    deaths: deque[float] = field(default_factory=lambda: deque(maxlen=DEATHS_KEPT))
 
     outcomes: deque[Ending] = field(default_factory=lambda: deque(maxlen=OUTCOMES_KEPT))
     answers: int = 0
@@ -77,14 +81,18 @@ class HealthState:
     # When its requests were found overdue, if they still are, and the scrapes since.
     quiet_since: float | None = None
     quiet_scrapes: int = 0
-    # The latest scrape that showed no work.
+    # The latest scrape that showed work, and the latest that showed none.
+    work_at: float = -math.inf
     no_work_at: float = -math.inf
-    # Every scrape since then has counted fewer requests in the engine than it has been sent.
-    short_since: float = math.inf
+    # The last three scrapes that showed work: when, and how many requests the engine held.
+    counts: deque[tuple[float, float]] = field(default_factory=lambda: deque(maxlen=3))
+    # When the router asked it to load an adapter, if it has not answered yet.
+    loading_since: float = math.inf
     # The longest that its recent answers kept a client waiting, in seconds; 0 before the first.
     stream_wait: float = 0.0
     whole_wait: float = 0.0
-    mean_request_bytes: float = 0.0
+    # The mean time for an output token; 0 before the first answer.
+    token_seconds: float = 0.0
 
     @property
     def quiet(self) -> bool:

@@ -56,7 +56,7 @@ class Metrics:
         """A long prefill moves no counter, but it fills the KV cache."""
         if self.generated_tokens is None or old.generated_tokens is None:
             return False
-        filling = self.running == old.running and (self.kv_usage or 0) > (old.kv_usage or 0)
+        filling = old.kv_usage is not None and (self.kv_usage or 0) > old.kv_usage
         return filling or self.generated_tokens != old.generated_tokens
 
     def without_load(self) -> Metrics:

@@ -185,6 +185,7 @@ class Fleet:
         old = endpoint.metrics
         if _restarted(old, metrics):
             log.info("%s restarted", endpoint.name)
+            self.health.died(endpoint, now)
             self.ledger.endpoint_reset(endpoint)
         elif metrics.cache_discarded and not old.cache_discarded:
             self.ledger.endpoint_reset(endpoint)

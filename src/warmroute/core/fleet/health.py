@@ -5,13 +5,14 @@ workers and replicas. It answers in three steps of growing weight:
 
 1. A server that has just failed a request is passed by for a few turns (`misses.py`). So it
    never draws traffic by looking idle, whatever the policy.
-2. A server that fails more than its peers (`outliers.py`), or has hung (`silence.py`), is ejected
+2. A server that fails more than its peers (`outliers.py`), or has hung (`stalls.py`), is ejected
    for a while. One guard stands before every ejection. Failures that follow a team or an adapter
    (`parties.py`) eject nobody.
 3. It returns through a few trial requests, one at a time.
 """
 
 import logging
+import math
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 
@@ -41,7 +42,8 @@ REJECTIONS_TO_DOUBT = 3
 # A new server's queues are empty and its speed unknown. For this long it takes no more than its
 # peers' mean load, with a margin. A guess: about the time for which a request stays.
 NEW_SECONDS, NEW_LOAD_FACTOR, NEW_LOAD_SLACK = 10.0, 1.25, 2
-# A stream that cannot go on elsewhere is ended only after this much silence on a hung server.
+# A request that cannot move is ended after this much silence on a hung server, so that its
+# client can try another.
 LAST_RESORT_SECONDS = 30.0
 
 _SERVING = (State.IN_SERVICE, State.ON_TRIAL)
@@ -70,8 +72,12 @@ class Health:
 
     def removed(self, endpoint: Endpoint) -> None:
         endpoint.health.removed = True
+        self.died(endpoint, self.now)
         self.wary_of.pop(endpoint, None)
         self._settle(endpoint, "removed")
+
+    def died(self, endpoint: Endpoint, now: float) -> None:
+        endpoint.health.deaths.append(now)
 
     def passed_check(self, endpoint: Endpoint, now: float) -> None:
         health_state, self.now = endpoint.health, now
@@ -83,6 +89,11 @@ class Health:
     def failed_check(self, endpoint: Endpoint, trouble: str, gone: bool) -> None:
         """`gone` means that its process has ended, so that what returns is a new server."""
         health_state = endpoint.health
+        timed_out = trouble == Fault.SILENT.value
+        if timed_out and endpoint.healthy and stalls.may_be_computing(endpoint, self.now):
+            return
+        if not health_state.down_because:
+            self.died(endpoint, self.now)
         if gone:
             endpoint.banned_until = 0.0
         elif endpoint.healthy:
@@ -92,17 +103,30 @@ class Health:
 
     def scraped(self, endpoint: Endpoint, old: Metrics, now: float) -> None:
         health_state, new = endpoint.health, endpoint.metrics
+        if has_worked := new.shows_work_since(old):
+            stalls.note_count(endpoint, now)
         # The work of an engine that is now empty says nothing for the requests that are still open.
-        if not new.shows_work_since(old) or (endpoint.legs and new.running == new.waiting == 0):
+        if not has_worked or (endpoint.legs and new.running == new.waiting == 0):
             health_state.no_work_at = now
-        # The first scrape of a silence still shows work from before it.
-        elif health_state.quiet_scrapes or not health_state.quiet:
-            health_state.heard_at = now
+        else:
+            health_state.work_at = now
+            # The first scrape of a silence may still show work from before it.
+            if health_state.quiet_scrapes or not health_state.quiet:
+                health_state.heard_at = now
         health_state.quiet_scrapes += 1
-        stalls.count_held(endpoint, now)
         if new.asleep != health_state.asleep:
             health_state.asleep, self.now = new.asleep, now
             self._settle(endpoint, "asleep" if new.asleep else "awake")
+
+    def began_load(self, endpoint: Endpoint, now: float) -> None:
+        """The router has asked for an adapter, and all of the server's ranks stop to read it."""
+        for rank in endpoint.server.endpoints:
+            rank.health.loading_since = now
+
+    def ended_load(self, endpoint: Endpoint, answered_at: float = -math.inf) -> None:
+        for rank in endpoint.server.endpoints:
+            rank.health.loading_since = math.inf
+            rank.health.heard_at = max(rank.health.heard_at, answered_at)
 
     def drain(self, endpoint: Endpoint, on: bool) -> None:
         endpoint.health.draining = on
@@ -139,7 +163,7 @@ class Health:
 
     def faulted(self, leg: Leg, fault: Fault, now: float) -> bool:
         """Takes the first step at once. True if `blame` may follow, False if it is excused."""
-        endpoint = leg.endpoint
+        endpoint, self.now = leg.endpoint, now
         endpoint.health.faults[fault] += 1
         if fault is Fault.LOCAL:
             return False
@@ -184,7 +208,7 @@ class Health:
             return False
         stalls.listen(endpoint, now)
         peers = self._peers(endpoint)
-        if stalls.is_forgotten(leg, peers, now, stalls.MIN_OVERDUE_SECONDS):
+        if stalls.seems_forgotten(leg, peers, now):
             return True
         is_silent = stalls.silent_seconds(leg, now) >= stalls.MIN_OVERDUE_SECONDS
         return is_silent and leg in stalls.overdue(endpoint, peers, now)
@@ -218,35 +242,34 @@ class Health:
                 self._rescue_from_outage(endpoint, now)
             else:
                 self._watch(endpoint, now)
-                if now - endpoint.health.short_since >= stalls.LONE_OVERDUE_SECONDS:
+                if stalls.is_short(endpoint):
                     self._rescue_forgotten(endpoint, now)
 
     # Silence
 
     def _watch(self, endpoint: Endpoint, now: float) -> None:
-        health_state, late = endpoint.health, []
+        health_state, late, peers = endpoint.health, [], []
         if now - health_state.heard_at >= stalls.MIN_OVERDUE_SECONDS:
-            late = stalls.overdue(endpoint, self._peers(endpoint), now)
-        if not (late and (health_state.quiet or stalls.is_suspect(late, now))):
+            peers = self._peers(endpoint)
+            late = stalls.overdue(endpoint, peers, now)
+        if not (late and (health_state.quiet or stalls.is_suspect(endpoint, late, now))):
             health_state.quiet_since = None
         elif not health_state.quiet:
             health_state.quiet_since, health_state.quiet_scrapes = now, 0
             self.wary_of[endpoint] = None
-        elif stalls.is_hung(endpoint, late, now):
+        elif stalls.is_hung(endpoint, peers, late, now):
             if endpoint.healthy and len(late) >= stalls.OVERDUE_TO_SUSPECT:
                 evidence = f"it has hung: {len(late)} requests are overdue, and it shows no work"
                 self._eject(endpoint, Fault.SILENT, evidence, now)
             for leg in late if endpoint.healthy else list(endpoint.legs):
                 if leg.flight and not leg.paused:
-                    leg.flight.rescue(
-                        leg, now, stalls.silent_seconds(leg, now) >= LAST_RESORT_SECONDS
-                    )
+                    waited = stalls.silent_seconds(leg, now) >= LAST_RESORT_SECONDS
+                    leg.flight.rescue(leg, now, last_resort=waited and self._has_other_place(leg))
 
     def _rescue_forgotten(self, endpoint: Endpoint, now: float) -> None:
         """It may only be slow after all, so a request that cannot move is left to run."""
-        peers = self._peers(endpoint)
-        for leg in list(endpoint.legs):
-            if leg.flight and stalls.is_forgotten(leg, peers, now, stalls.LONE_OVERDUE_SECONDS):
+        for leg in stalls.forgotten(endpoint, self._peers(endpoint), now):
+            if leg.flight:
                 leg.flight.rescue(leg, now, last_resort=False)
 
     def _rescue_from_outage(self, endpoint: Endpoint, now: float) -> None:
@@ -259,7 +282,16 @@ class Health:
         )
         for leg in list(endpoint.legs):
             if leg.flight and stalls.silent_seconds(leg, now) >= limit:
-                leg.flight.rescue(leg, now, last_resort=bool(health_state.down_because))
+                last_resort = bool(health_state.down_because) and self._has_other_place(leg)
+                leg.flight.rescue(leg, now, last_resort)
+
+    def _has_other_place(self, leg: Leg) -> bool:
+        """Without one, ending it would gain nothing, and the server may yet answer."""
+        request = leg.cycle.request
+        name = request.base_model if request.catalog_name else request.adapter or request.model
+        peers = self._peers(leg.endpoint)
+        is_listed = name in (leg.endpoint.models or ())
+        return any(not (is_listed and peer.models) or name in (peer.models or ()) for peer in peers)
 
     # Passing a server by
 

@@ -13,7 +13,7 @@ from warmroute.core.api.request import Refusal, Request
 from warmroute.core.fleet import stalls
 from warmroute.core.fleet.parties import party_of
 from warmroute.core.fleet.pools import is_covered, stages
-from warmroute.core.fleet.retry_budget import CRASHES_TO_STOP
+from warmroute.core.lifecycle import quarantine
 from warmroute.core.lifecycle.dispatcher import Dispatcher
 from warmroute.core.scheduling import candidates
 
@@ -35,8 +35,9 @@ class Attempts:
     _asked_in_vain: tuple[Server, ...] = ()
     # The largest context limit that an engine has found too short.
     _outgrown: float = 0.0
-    # Sound servers that broke off before a first token, each with its restarts until then.
-    _crashes: tuple[tuple[Endpoint, int], ...] = ()
+    # Failures that may have been crashes, and its prompt's name in the quarantine.
+    _strikes: tuple[quarantine.Strike, ...] = ()
+    _prompt_key: quarantine.Key | None = None
 
     @property
     def has_retries_left(self) -> bool:
@@ -54,7 +55,11 @@ class Attempts:
     def candidates(self, now: float) -> Sequence[Endpoint]:
         """The healthy servers for the request, never empty. Raises Refusal."""
         fleet, adapters = self._dispatcher.fleet, self._dispatcher.adapters
-        return candidates.narrow(fleet, adapters, self._request, self._outgrown, now)
+        found = candidates.narrow(fleet, adapters, self._request, self._outgrown, now)
+        if not self._dispatcher.quarantine.suspects:
+            return found
+        self._prompt_key = self._prompt_key or quarantine.key_of(self._request)
+        return self._dispatcher.quarantine.confine(self._prompt_key, found, now)
 
     def untried(self, now: float) -> list[Endpoint]:
         tried, asked = self.tried, self._asked_in_vain
@@ -90,8 +95,7 @@ class Attempts:
             return self.untried(now) if self._dispatcher.retries else ()
         if not self.has_retries_left or (self._request.outlives_reply and fault.may_have_begun):
             return ()
-        if len(self._crashes) >= CRASHES_TO_STOP:
-            self._dispatcher.quarantine.add(self._request, self._crashes, now)
+        if quarantine.must_stop(self._strikes):
             return ()
         others = [endpoint for endpoint in self.untried(now) if endpoint is not leg.endpoint]
         if fault.sent:  # A request that never arrived has added no load.
@@ -191,10 +195,9 @@ class Attempts:
         self._seen += (leg,)
         if leg is self._excused:
             return
-        was_sound = not any(failed for _, failed, _ in endpoint.health.outcomes)
-        was_sound = was_sound and not endpoint.health.misses_in_a_row
-        if fault is Fault.BROKEN and leg.first_token_at is None and was_sound:
-            self._crashes += ((endpoint, endpoint.resets),)
+        if strike := quarantine.strike_of(leg, fault, now):
+            self._strikes += (strike,)
+            self._prompt_key = self._prompt_key or quarantine.key_of(self._request)
         if not health.faulted(leg, fault, now):
             return
         if fault.sent:
@@ -207,16 +210,21 @@ class Attempts:
         if self._request.runs_model:
             stalls.learn_wait(leg, now)
             health.answered(leg.endpoint, now, party_of(self._request))
-        if self.unsettled and leg.stage == "decode":
+        if (self.unsettled or self._prompt_key) and leg.stage == "decode":
             self.clear_request(now)
 
     def clear_request(self, now: float) -> None:
         """A server has begun to answer it, so the earlier failures were not the request's."""
+        self._strikes = ()
+        if self._prompt_key:
+            self._dispatcher.quarantine.clear(self._prompt_key)
         unsettled, self.unsettled = self.unsettled, ()
         for endpoint, fault in unsettled:
             self._dispatcher.fleet.health.blame(endpoint, fault, True, now, party_of(self._request))
 
     def ended_unanswered(self, now: float) -> None:
+        if self._strikes and self._prompt_key:
+            self._dispatcher.quarantine.add(self._prompt_key, self._strikes, now)
         unsettled, self.unsettled = self.unsettled, ()
         if len(unsettled) == 1:
             self._dispatcher.fleet.health.blame(*unsettled[0], False, now, party_of(self._request))

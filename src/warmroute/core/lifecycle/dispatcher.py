@@ -13,7 +13,7 @@ from warmroute.core.autoscaling.demand import Demand
 from warmroute.core.fleet.failed_turns import FailedTurns
 from warmroute.core.fleet.fleet import Fleet
 from warmroute.core.fleet.ledger import Ledger
-from warmroute.core.fleet.retry_budget import Quarantine
+from warmroute.core.lifecycle.quarantine import Quarantine
 from warmroute.core.scheduling.name_search import NameSearch
 from warmroute.core.scheduling.scheduler import Scheduler
 

@@ -7,6 +7,7 @@ import msgspec
 from warmroute.core.admission.team_limits import Use
 from warmroute.core.api.health_state import Party
 from warmroute.core.api.records import Outcome, Usage
+from warmroute.core.api.request import MOST_TOKENS
 from warmroute.core.autoscaling.demand import Report
 from warmroute.core.fleet.drains import Order
 
@@ -38,6 +39,8 @@ class Sent(_Event, tag=0):
     # follow all the same, for peers that cannot skim.
     brief: bool = False
     team: str = ""
+    # Of its body, in bytes. It bounds the time for which its prompt may stall the server.
+    size: Annotated[int, msgspec.Meta(ge=0, le=MOST_TOKENS)] = 0
 
 
 class FirstToken(_Event, tag=1):

@@ -178,6 +178,7 @@ class StateSync(Plugin):
                 {plugin.name: plugin.share(leg) for plugin in self._sharers},
                 plain=leg.stage == "decode" and not (cycle.prefill or request.adapter),
                 team=request.team,
+                size=request.size,
             )
             self._legs_sent += 1
             self._say(sent)
@@ -277,7 +278,7 @@ class StateSync(Plugin):
     ) -> None:
         fleet, request = self._dispatcher.fleet, Request("", event.model, (), event.stream)
         fleet.resolve(request)
-        request.team = event.team
+        request.team, request.size = event.team, event.size
         request.generates, request.arrived_at = event.generates, now - event.waited
         request.ttft_target, request.tpot_target = event.ttft_target, event.tpot_target
         cycle = Cycle(request, (endpoint,), now, self._dispatcher.rng)
