@@ -35,6 +35,7 @@ fuzz: .venv/dev
 
 soak: .venv/dev
 	$(BIN)/python -m tests.sim.test_outages 1000000
+	$(BIN)/python -m tests.sim.test_healthy_fleets 2000
 	$(BIN)/python -m tests.test_soak 200000 100000
 
 .venv/base: pyproject.toml
