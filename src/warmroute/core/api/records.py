@@ -341,9 +341,11 @@ class Hooks(NamedTuple):
 
 
 class Rescuer(Protocol):
-    """A flight, as the watch for hung servers sees it."""
+    """A flight, as those who may take it off its server see it."""
 
     def rescue(self, leg: Leg, now: float, last_resort: bool) -> None: ...
+
+    def give_way(self, now: float) -> bool: ...
 
 
 class Leg:

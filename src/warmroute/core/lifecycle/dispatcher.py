@@ -53,7 +53,7 @@ class Dispatcher:
         """For requests from now on."""
         self.scheduler = scheduler
         self.ledger.use(scheduler.plugins)
-        self.admission.use(scheduler.flow_rules, scheduler.detector)
+        self.admission.use(scheduler.flow_rules, scheduler.detector, scheduler.priority_policy)
 
     def saturation(self, now: float, group: str = "") -> float:
         """Of one group of servers, or else of the whole fleet."""

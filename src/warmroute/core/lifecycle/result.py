@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 from warmroute.core.admission.admission import Wait
-from warmroute.core.api.hold import ADAPTER_LOAD, PAUSED
+from warmroute.core.api.hold import ADAPTER_LOAD, BACKGROUND, PAUSED
 from warmroute.core.api.long_prompt import LongPrompt
 from warmroute.core.api.records import NO_USAGE, Cycle, Leg, Outcome, Usage
 from warmroute.core.api.request import BYTES_PER_TOKEN, Media, Request
@@ -27,7 +27,7 @@ MEDIA_TOKENS = 225
 # A guess, for a whole answer of which the router could read nothing.
 UNSEEN_OUTPUT_TOKENS = 256
 # The waits that are stages of their own.
-_WAIT_STAGES = {PAUSED: "paused", ADAPTER_LOAD: "adapter"}
+_WAIT_STAGES = {PAUSED: "paused", ADAPTER_LOAD: "adapter", BACKGROUND: "background"}
 _MAY_HAVE_RUN = (Outcome.DONE, Outcome.BROKEN, Outcome.CANCELLED)
 # Statuses below 500 with which a server admits that it could not cope.
 _OVERLOADED = ("408", "429")
@@ -114,7 +114,7 @@ class RequestResult:
         if self.leg:
             self._measure(self.leg, whole_usage)
         has_targets = (request.ttft_target or request.tpot_target) and request.runs_model
-        self.verdict = self._verdict() if has_targets else None
+        self.verdict = self._verdict() if has_targets and not request.is_background else None
         self.grade = self._grade()
 
     def tokens(self) -> Tokens:
@@ -178,6 +178,11 @@ class RequestResult:
     def held_seconds(self) -> float | None:
         """Its wait in the router, if it was ever sent."""
         return self.attempts[0][0].sent_at - self.request.arrived_at if self.attempts else None
+
+    @property
+    def retries(self) -> int:
+        """Giving way is none."""
+        return max(len(self.attempts) - 1 - self.request.gave_way, 0)
 
     @property
     def paused_seconds(self) -> float:
@@ -271,6 +276,8 @@ class RequestResult:
     def _is_late_without_target(self) -> bool:
         """A whole reply may rightly take minutes, so only its wait in the router counts."""
         request = self.request
+        if request.is_background:
+            return False
         if request.ttft_target or self.until - request.arrived_at <= LATE_WITHOUT_TARGET_SECONDS:
             return False
         waited = self.ttft_seconds if request.stream else self.held_seconds

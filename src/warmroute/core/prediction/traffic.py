@@ -92,6 +92,8 @@ class Traffic:
         # seconds, which would be stale whenever the learned speeds move.
         self.prompt_tokens = self.prefill_tokens = self._positions = self._context_tokens = 1.0
         self.answer_tokens = fmean(FIRST_ANSWER_TOKENS)
+        # The lengths of background work's answers, which count in none of the means above.
+        self.background_answers = Recent(FIRST_ANSWER_TOKENS)
         # Seconds between a stream's tokens, pauses included.
         self.tpots = Recent()
         # Of the answers with a `max_tokens`, the share that ran up to it.

@@ -41,6 +41,8 @@ class Sent(_Event, tag=0):
     team: str = ""
     # Of its body, in bytes. It bounds the time for which its prompt may stall the server.
     size: Annotated[int, msgspec.Meta(ge=0, le=MOST_TOKENS)] = 0
+    priority: int = 0
+    is_background: bool = False
 
 
 class FirstToken(_Event, tag=1):

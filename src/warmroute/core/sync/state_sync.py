@@ -179,6 +179,8 @@ class StateSync(Plugin):
                 plain=leg.stage == "decode" and not (cycle.prefill or request.adapter),
                 team=request.team,
                 size=request.size,
+                priority=request.priority,
+                is_background=request.is_background,
             )
             self._legs_sent += 1
             self._say(sent)
@@ -281,6 +283,7 @@ class StateSync(Plugin):
         request.team, request.size = event.team, event.size
         request.generates, request.arrived_at = event.generates, now - event.waited
         request.ttft_target, request.tpot_target = event.ttft_target, event.tpot_target
+        request.priority, request.is_background = event.priority, event.is_background
         cycle = Cycle(request, (endpoint,), now, self._dispatcher.rng)
         if event.prefill:
             cycle.prefill = fleet.endpoints.get(event.prefill)

@@ -14,6 +14,7 @@ STAGES = {
     "router": "waiting in the router",
     "paused": "paused for room in a cache",
     "adapter": "waiting for the adapter to load",
+    "background": "waiting for room, as background work",
     "retries": "on attempts that failed",
     "prefill": "in the server's queue and prefill",
     "decode": "in decode",

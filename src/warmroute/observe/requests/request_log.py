@@ -150,12 +150,14 @@ def summary(result: RequestResult) -> Facts:
         "session": request.session or None,
         "priority": request.priority,
         "outcome": result.error or ("done" if not result.is_open else "open" if leg else "waiting"),
-        "retries": max(0, len(result.attempts) - 1),
+        "retries": result.retries,
         "endpoint": leg.endpoint.name if leg else None,
     }
     if name := request.catalog_name:
         asked = facts["client_model"] if request.client_model != name else None
         facts |= {"model": name, "client_model": asked, "version": version_of(request.model)}
+    if request.is_background:
+        facts["background"], facts["gave_way"] = True, request.gave_way
     if result.continuations:
         facts["continuations"] = list(result.continuations)
     if result.waits and (paused := result.paused_seconds):

@@ -32,7 +32,7 @@ def expected_harm(estimate: Estimate, now: float) -> float:
     for placed in islice(reversed(server.placed), 0, None, stride):
         leg = placed.leg
         gain = (leg.cycle.request.tpot_target or group.implied_tpot) - step
-        if gain <= 0 or not placed.decodes:
+        if gain <= 0 or not placed.decodes or leg.cycle.request.is_background:
             continue
         # By the time that this prefill begins: the tokens made, and the time lost to others.
         if leg.first_token_at is None and leg.cycle.prefill and placed.tells:

@@ -87,6 +87,8 @@ class Sessions(Producer[Turn | None], type="session-producer"):
         request = cycle.request
         if cycle.blind_ranks and cycle.blind_ranks.issuperset(cycle.candidates):
             return  # No room can be kept for it, so it must not wait for any.
+        if request.is_background:
+            return  # Its cache gives way to the others' sessions.
         prompt = self.tracker.tokens.tokens(request).total
         is_long = prompt >= self._least_tokens or request.stored_path
         if is_long and request.generates and len(request.prompts) == 1:

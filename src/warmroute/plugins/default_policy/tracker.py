@@ -75,8 +75,8 @@ class Tracker(Producer[dict[Endpoint, ServerLoad]], LearnsSpeeds, type="speed-pr
 
     def estimator(self, cycle: Cycle, group: ModelGroup) -> Estimator:
         request = cycle.request
-        prompt, match = self.tokens.tokens(request).total, self.prefix.of(cycle)
-        return Estimator(group, prompt, match, request.adapter, self.placements)
+        prompt = self.tokens.tokens(request).total + request.progress_tokens
+        return Estimator(group, prompt, self.prefix.of(cycle), request.adapter, self.placements)
 
     def transfer_seconds_per_token(self, source: Endpoint, target: Endpoint) -> float:
         return self._learner.transfer_seconds[self._topology.distance(source, target)]
@@ -99,7 +99,7 @@ class Tracker(Producer[dict[Endpoint, ServerLoad]], LearnsSpeeds, type="speed-pr
             estimate, harm = self._estimate_after_sending(leg, server), 0.0
         placed = cycle.data[leg] = PlacedRequest()
         placed.leg, placed.server = leg, server
-        placed.prompt = prompt = self.tokens.tokens(request).total
+        placed.prompt = prompt = self.tokens.tokens(request).total + request.progress_tokens
         placed.new = new = estimate.new_tokens
         placed.positions = new * (prompt - new / 2)
         placed.prefill = estimate.prefill

@@ -180,12 +180,14 @@ class SessionCache:
         if not self.idle:
             self.short_tokens = min(self.short_tokens, capacity)
 
-    def victims(self, tokens: float, spared: Session) -> Iterator[tuple[Context, float]]:
+    def victims(
+        self, tokens: float, spared: Session | None = None
+    ) -> Iterator[tuple[Context, float]]:
         """Who would lose how many, if this many had to be evicted."""
         for context in self.idle:
             if tokens <= 0:
                 return
-            if context.session is not spared:
+            if spared is None or context.session is not spared:
                 yield context, min(context.tokens, tokens)
                 tokens -= context.tokens
 

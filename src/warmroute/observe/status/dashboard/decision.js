@@ -9,7 +9,7 @@ import { aside, note, table } from "./table.js";
 
 const STAGES = {
   router: "Waiting in the router", paused: "Paused for room", adapter: "Adapter load", retries: "Failed attempts",
-  prefill: "Queue and prefill", decode: "Decode", server: "On the server",
+  background: "Waiting for room", prefill: "Queue and prefill", decode: "Decode", server: "On the server",
 };
 const FIRST_CANDIDATES = 8;
 
