@@ -227,3 +227,20 @@ def test_a_burst_that_the_servers_cope_with_is_no_flood(monkeypatch):
     world = World(monkeypatch, 1, THREE)
     Streams(world, 5000).run(10, batch=20)
     assert not world.problems()
+
+
+@pytest.mark.parametrize("is_background", [True, False])
+def test_a_long_queue_shows_as_waiting_and_is_no_problem_if_it_is_background_work(
+    is_background, monkeypatch
+):
+    world = World(monkeypatch, 1, THREE)
+    (worker,) = world.workers
+    for _ in range(100):
+        flight = worker.unsent("batch", "base")
+        flight.request.is_background = is_background
+        worker.router.dispatcher.admission.wait(flight, Hold(1e9), None, worker.router.now)
+    Streams(world, 200).run(20, chat=3)
+    teams = {team["name"]: team for team in world.status.everything(())["teams"]}
+    assert teams["batch"]["waiting"] == teams["batch"]["requests"] == 100
+    problems = {"Team batch is flooding model base", "Model base has stuck requests"}
+    assert set(world.problems()) == (set() if is_background else problems)
