@@ -4,7 +4,10 @@ import json
 
 from tests.harness import config
 from warmroute.config.loader import preset_text
+from warmroute.core.api.faults import Fault
 from warmroute.core.fleet import failed_turns
+from warmroute.core.lifecycle import quarantine
+from warmroute.core.lifecycle.lifecycle import refusal_for
 from warmroute.core.lifecycle.result import RequestResult
 from warmroute.core.scheduling import name_search
 from warmroute.observe.requests.recorder import Recorder, new_recording
@@ -18,6 +21,15 @@ def test_the_servers_that_failed_a_turn_are_remembered(monkeypatch):
     turns, bad = failed_turns.FailedTurns(), frozenset({"bad"})
     turns.add([("quiet", 1), *(("flood", n) for n in range(10))], bad, 0, is_certain=True)
     assert len(turns.recent) == 4 and turns.take([("quiet", 1)], 1) == bad
+
+
+def test_a_prompt_stays_under_suspicion(monkeypatch):
+    monkeypatch.setattr(quarantine, "MAX_QUARANTINED", 4)
+    router = Router([], [endpoint("a")])
+    for number, team in enumerate(["quiet"] + ["flood"] * 6):
+        call = router.send(request(str(number), team=team))
+        call.flight.fault(Fault.BROKEN, refusal_for(Fault.BROKEN), router.now)
+    assert [team for team, _ in router.dispatcher.quarantine.suspects] == ["quiet"] + ["flood"] * 3
 
 
 def test_tokens_stay_cached():

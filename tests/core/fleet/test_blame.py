@@ -5,6 +5,7 @@ from random import Random
 
 import pytest
 
+from tests.core.fleet import test_health
 from tests.core.fleet.test_health import BROKE, ejections
 from warmroute.config.loader import preset_text
 from warmroute.core.api.faults import Fault
@@ -21,27 +22,20 @@ def fleet_of(names="ab", retries=2, holders="a"):
 
 
 def play(router, status_of=lambda _: 200, **fields):
-    """One request to its end. Gives the servers that it met, and the client's status."""
-    call = router.send(request(**fields))
-    while not call.refusal:
-        router.advance(0.01)
-        status = status_of(call.endpoint)
-        if call.flight.respond(status, router.now) is not None:
-            call.flight.finish(status, router.now)
-            return [leg.endpoint.name for leg in call.legs], status
-    return [leg.endpoint.name for leg in call.legs], call.refusal.status
+    return test_health.play(router, status_of, request(**fields))
 
 
 def on_a(status):
     return lambda name: status if name == "a" else 200
 
 
-def test_a_team_whose_requests_fail_everywhere_spends_no_other_team_s_retries():
+@pytest.mark.parametrize(("bad", "good", "begun"), [("bad", "good", False), ("", "", True)])
+def test_requests_that_fail_everywhere_spend_nobody_else_s_retries(bad, good, begun):
     router = fleet_of("abc")
-    streams = [router.send(request(team="good", stream=True)).first_token() for _ in range(90)]
+    calls = [router.send(request(team=good, stream=True)) for _ in range(90)]
     for _ in range(100):
-        play(router, lambda _: 500, team="bad")
-    cut = [call for call in streams if call.endpoint == "a"]
+        play(router, lambda _: 500, team=bad)
+    cut = [call.first_token() if begun else call for call in calls if call.endpoint == "a"]
     assert len(cut) > BUDGET_BURST
     assert all(call.flight.resume(Fault.BROKEN, router.now) for call in cut)
 

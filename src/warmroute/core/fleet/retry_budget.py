@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from xxhash import xxh3_64
 
-from warmroute.core.api.records import Endpoint
+from warmroute.core.api.records import Endpoint, Leg
 from warmroute.core.api.request import Media, Request
 from warmroute.core.api.shares import Shares
 from warmroute.core.fleet.misses import is_failing
@@ -28,15 +28,17 @@ class RetryBudget:
             payer = _payer(request)
             debts.add(payer if payer in debts.held else debts.who_gives_way(payer), -1)
 
-    def allow(self, request: Request, others: Sequence[Endpoint], now: float) -> Sequence[Endpoint]:
+    def allow(self, failed: Leg, others: Sequence[Endpoint], now: float) -> Sequence[Endpoint]:
         """Those of `others` that a retry may go to.
 
         A server that has not just failed such requests costs nothing, so all the requests of a dead
         server can move at once. In an overload there is no such server for long.
         """
-        party, payer = party_of(request), _payer(request)
+        party, payer = party_of(failed.cycle.request), _payer(failed.cycle.request)
         if sound := [each for each in others if not is_failing(each.health, party, now)]:
             return sound
+        if failed.first_token_at is not None:  # A stream that had begun is no part of a flood.
+            return others
         if others and self._debts.has_room(payer, REQUESTS_PER_RETRY):
             self._debts.add(payer, REQUESTS_PER_RETRY)
             return others

@@ -101,7 +101,7 @@ class Attempts:
         if fault.sent:  # A request that never arrived has added no load.
             decoders = [endpoint for endpoint in others if "decode" in stages(endpoint)]
             budget = self._dispatcher.fleet.pools.of(self._request).retry_budget
-            allowed = budget.allow(self._request, decoders or others, now)
+            allowed = budget.allow(leg, decoders or others, now)
             others = [e for e in others if allowed and (e in allowed or "decode" not in stages(e))]
         if others:
             self.tried += (leg.endpoint,)

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from warmroute.core.api.faults import Fault
 from warmroute.core.api.records import Endpoint, Leg, Server
 from warmroute.core.api.request import Refusal, Request
+from warmroute.core.api.shares import SharedTable
 from warmroute.core.fleet.health import TICK_SECONDS
 from warmroute.core.fleet.retry_budget import prompt_digest
 
@@ -71,25 +72,22 @@ def must_stop(strikes: Sequence[Strike]) -> bool:
 class Quarantine:
     def __init__(self) -> None:
         # The strikes of prompts that got no answer, oldest first.
-        self.suspects: dict[Key | None, Sequence[Strike]] = {}
+        self._table = SharedTable[Key | None, Sequence[Strike]](MAX_QUARANTINED)
+        self.suspects = self._table.entries
 
     def add(self, key: Key, strikes: Sequence[Strike], now: float) -> None:
-        kept = [strike for strike in self.suspects.pop(key, ()) if _still_counts(strike, now)]
-        self.suspects[key] = [*kept, *strikes][-MAX_STRIKES_KEPT:]
-        if len(self.suspects) > MAX_QUARANTINED:
-            del self.suspects[next(iter(self.suspects))]
+        kept = [strike for strike in self.suspects.get(key, ()) if _still_counts(strike, now)]
+        self._table.put(key[0], key, [*kept, *strikes][-MAX_STRIKES_KEPT:])
 
     def clear(self, key: Key) -> None:
         """A server has begun to answer it."""
-        self.suspects.pop(key, None)
+        self._table.pop(key)
 
     def check(self, request: Request, now: float) -> None:
         """Raises Refusal if servers have really died under its prompt."""
-        self.suspects = {
-            key: strikes
-            for key, strikes in self.suspects.items()
-            if any(_still_counts(strike, now) for strike in strikes)
-        }
+        for key, strikes in list(self.suspects.items()):
+            if not any(_still_counts(strike, now) for strike in strikes):
+                self._table.pop(key)
         crashes = len(_crashes(self.suspects.get(key_of(request), ())))
         if crashes >= CRASHES_TO_STOP:
             message = f"This prompt has crashed {crashes} model servers, so it is refused."
