@@ -5,7 +5,6 @@ import pytest
 from msgspec.structs import replace
 
 from tests import processes
-from warmroute.core.prediction.timing import SEQUENCE_TOKENS
 from warmroute.sim import recorded
 from warmroute.sim.spec import EngineSpec
 from warmroute.workload import traces
@@ -35,4 +34,4 @@ def test_a_recording_keeps_the_targets_the_fleet_and_the_speeds(workers, tmp_pat
     assert (setup.servers, setup.prefill_servers, setup.cache_tokens) == (2, 0, 65536)
     assert setup.samples > 0 and setup.step_seconds > 0
     simulated = recorded.engine(replace(setup, samples=recorded.LEAST_SAMPLES), EngineSpec())
-    assert simulated.decode_seconds == SEQUENCE_TOKENS * simulated.decode_context_seconds > 0
+    assert simulated.decode_seconds == setup.sequence_seconds > 0

@@ -16,7 +16,6 @@ from warmroute.config.loader import preset_text
 from warmroute.core import Metrics, Usage
 from warmroute.core.api.faults import Fault
 from warmroute.core.lifecycle.lifecycle import refusal_for
-from warmroute.core.prediction.timing import SEQUENCE_TOKENS
 from warmroute.core.scheduling.scheduler import Scheduler
 from warmroute.plugins.default_policy.cost import Costs
 from warmroute.plugins.default_policy.speeds import learned_speeds
@@ -379,25 +378,3 @@ def test_in_a_large_fleet_servers_that_cannot_win_are_skipped():
         router.send(f"{number} " * 900).finish()
     call = router.send("Remember this. " * 900 + "And?")
     assert list(call.record["profiles"]["default"]["reasons"]) == [home]
-
-
-def speeds_for_any_load(rate, **spec):
-    rng, at, items = Random(1), 0.0, []
-    for number in range(200):
-        items.append(Item(at := at + rng.expovariate(1), [(number, 48)], 12))
-    slow = {"step_seconds": 0.055, "prefill_token_seconds": 1.6e-3}
-    simulation = simulate(items, rate, clients=Clients(), servers=1, **slow, **spec)
-    plugins = simulation.dispatcher.scheduler.plugins
-    return [learned_speeds(plugins, any_load)["base"].speeds for any_load in (False, True)]
-
-
-def test_a_high_cost_for_each_sequence_is_told_apart_from_the_fixed_step():
-    _, speeds = speeds_for_any_load(1.5, decode_seconds=0.01)
-    assert speeds.step == pytest.approx(0.055, rel=0.15)
-    assert speeds.context_token * (SEQUENCE_TOKENS + 54) == pytest.approx(0.01, rel=0.3)
-
-
-@pytest.mark.parametrize(("rate", "decode_seconds"), [(1.5, 1e-5), (0.05, 0.01)])
-def test_speeds_stay_as_fitted_if_crowding_costs_little_or_was_never_seen(rate, decode_seconds):
-    fitted, corrected = speeds_for_any_load(rate, decode_seconds=decode_seconds)
-    assert corrected == fitted

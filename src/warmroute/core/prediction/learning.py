@@ -4,7 +4,7 @@ from itertools import islice
 from statistics import fmean
 
 from warmroute.core.prediction.estimate import Estimate
-from warmroute.core.prediction.load import PlacedRequest, ServerLoad
+from warmroute.core.prediction.load import PlacedRequest, ServerLoad, Totals
 from warmroute.core.prediction.self_check import SAMPLES_TO_TRUST
 from warmroute.core.prediction.timing import (
     BATCH_TOKENS_RANGE,
@@ -101,7 +101,7 @@ class Learner:
             if made - before <= placed.new / BATCH_TOKENS_RANGE[0] + event_tokens:
                 timing.observe_batches(placed.new, made - before)
         steps = STEPS_TO_FIRST_TOKEN + placed.new * timing.steps_per_prefill_token
-        _observe(server, server.work_since(start, steps, 1, now), seconds)
+        _observe(server, start, server.work_since(start, steps, 1, now), seconds)
 
     def transferred(self, placed: PlacedRequest, distance: int, seconds: float) -> None:
         """`seconds` is from the end of its prefill to its first token."""
@@ -148,10 +148,9 @@ class Learner:
                 group.timing.observe_batches(work.prefill_tokens, steps)
         if tokens > SHORTEST_TIMED_ANSWER_TOKENS:
             group.traffic.tpots.add(seconds / steps)
-            group.crowding.observe(server.pace, work, seconds)
         if group.timing.samples >= SAMPLES_TO_TRUST:
             group.check.compare("tpot", group.timing.seconds(server.pace, work), seconds)
-        _observe(server, work, seconds)
+        _observe(server, start, work, seconds)
 
     def ended_early(self, placed: PlacedRequest, now: float) -> None:
         """Whatever a server did quickly before it failed or stalled was not speed."""
@@ -194,9 +193,10 @@ def _step_seconds(server: ServerLoad) -> float:
     return (speeds.step + speeds.context_token * server.context) * server.pace.decode
 
 
-def _observe(server: ServerLoad, work: Work, seconds: float) -> None:
+def _observe(server: ServerLoad, start: Totals, work: Work, seconds: float) -> None:
     group = server.group
     group.timing.observe(server.pace, work, seconds)
+    group.engine_fit.observe(server.pace, work, server.sequences_since(start), seconds)
     group.update_implied_tpot()
     # Seldom enough in a large fleet that this loop costs a request no more than in a small one.
     if group.timing.frozen or group.timing.samples % max(FIT_BATCH_SAMPLES, len(group.servers)):

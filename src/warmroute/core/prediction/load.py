@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from warmroute.core.api.records import Endpoint, Leg
 from warmroute.core.prediction.adapter_reads import DiskReads, RecentAdapters
-from warmroute.core.prediction.crowding import Crowding
+from warmroute.core.prediction.engine_fit import EngineFit
 from warmroute.core.prediction.self_check import SelfCheck
 from warmroute.core.prediction.sessions.cache import SessionCache
 from warmroute.core.prediction.sessions.traffic import SessionTraffic
@@ -35,7 +35,7 @@ class ModelGroup:
 
     def __init__(self, timing: TimingModel) -> None:
         self.timing, self.traffic, self.check = timing, Traffic(), SelfCheck()
-        self.reads, self.crowding = DiskReads(), Crowding()
+        self.reads, self.engine_fit = DiskReads(), EngineFit()
         self.sessions = SessionTraffic()
         self.servers: dict[ServerLoad, None] = {}
         # Those that joined after the rest were at work, for as long as they count as new.
@@ -57,6 +57,7 @@ class Totals(NamedTuple):
     prefill_tokens: float
     prefill_positions: float
     adapter_loads: float
+    sequence_seconds: float
     # These two are as of the last scrape.
     generated_tokens: float
     stream_seconds: float
@@ -277,14 +278,20 @@ class ServerLoad:
             self._tokens_done,
             self._positions_done,
             self.adapter_loads,
+            self._stream_seconds,
             self._generated_total,
             self._scraped_stream_seconds,
         )
 
     def work_since(self, start: Totals, steps: float, latencies: int, now: float) -> Work:
-        seconds, token_seconds, tokens, positions, loads, _, _ = map(sub, self.totals(now), start)
+        seconds, token_seconds, tokens, positions, loads, *_ = map(sub, self.totals(now), start)
         context = token_seconds / seconds if seconds else 0.0
         return Work(steps, steps * context, tokens, positions, loads, latencies)
+
+    def sequences_since(self, start: Totals) -> float:
+        """How many were decoding, on average, until its totals were last taken."""
+        seconds = self._updated_at - start.at
+        return (self._stream_seconds - start.sequence_seconds) / seconds if seconds > 0 else 0.0
 
     def tokens_since(self, start: Totals, now: float) -> float:
         """What one stream has made, by the server's generation counter; 0 if that cannot tell.

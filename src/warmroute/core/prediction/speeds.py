@@ -38,12 +38,9 @@ class LearnedSpeeds:
     mode: Mode = Mode.PREDICTIVE
 
 
-def learned_speeds(plugins: Iterable[Plugin], any_load: bool = False) -> dict[str, LearnedSpeeds]:
-    """By base model; "" for servers that list none. Empty if the config learns no speeds.
-
-    `any_load` corrects the speeds for loads unlike the present one. It takes a few ms a model.
-    """
-    return {model: _copy(group, any_load) for model, group in model_groups(plugins).items()}
+def learned_speeds(plugins: Iterable[Plugin]) -> dict[str, LearnedSpeeds]:
+    """By base model; "" for servers that list none. Empty if the config learns no speeds."""
+    return {model: _copy(group) for model, group in model_groups(plugins).items()}
 
 
 def model_groups(plugins: Iterable[Plugin]) -> dict[str, ModelGroup]:
@@ -53,9 +50,9 @@ def model_groups(plugins: Iterable[Plugin]) -> dict[str, ModelGroup]:
     return {model: group for model, group in groups.items() if group.servers}
 
 
-def _copy(group: ModelGroup, any_load: bool) -> LearnedSpeeds:
+def _copy(group: ModelGroup) -> LearnedSpeeds:
     timing, traffic = group.timing, group.traffic
-    speeds = group.crowding.corrected(timing) if any_load else timing.speeds
+    speeds = timing.speeds
     return LearnedSpeeds(
         speeds,
         1 / timing.steps_per_prefill_token,

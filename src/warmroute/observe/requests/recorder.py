@@ -24,8 +24,7 @@ from warmroute.core.api.shares import Shares
 from warmroute.core.fleet.pools import role_of
 from warmroute.core.lifecycle.dispatcher import Dispatcher
 from warmroute.core.lifecycle.result import RequestResult
-from warmroute.core.prediction.speeds import learned_speeds
-from warmroute.core.prediction.timing import SEQUENCE_TOKENS
+from warmroute.core.prediction.speeds import model_groups
 from warmroute.observe.logs import LineFile
 from warmroute.workload.reader import RECORDING, RECORDING_VERSION
 from warmroute.workload.setup import Setup
@@ -126,28 +125,30 @@ class Recorder:
 
     def _write_setup(self) -> None:
         self._setup_at = monotonic()
-        by_model = learned_speeds(self._dispatcher.scheduler.plugins, any_load=True)
-        learned = max(by_model.values(), key=lambda each: each.samples, default=None)
+        groups = model_groups(self._dispatcher.scheduler.plugins)
+        group = max(groups.values(), key=lambda each: each.timing.samples, default=None)
+        timed = {server.endpoint for server in group.servers} if group else set()
         servers = [
             endpoint
             for endpoint in self._dispatcher.fleet.endpoints.values()
-            if endpoint.healthy and (not learned or endpoint.name in learned.paces)
+            if endpoint.healthy and (not group or endpoint in timed)
         ]
         setup = Setup(
             ttft_target_ms=_usual(ttft * 1000 for ttft, _ in self._targets),
             tpot_target_ms=_usual(tpot * 1000 for _, tpot in self._targets),
-            models=len(by_model),
+            models=len(groups),
             servers=len(servers),
             prefill_servers=sum(role_of(each) == "prefill" for each in servers),
             cache_tokens=int(_usual(each.metrics.cache_tokens for each in servers)),
             block_tokens=int(_usual(each.metrics.block_tokens for each in servers)),
             adapter_slots=int(_usual(each.metrics.max_adapters for each in servers)),
         )
-        if learned:
-            speeds = {f"{name}_seconds": each for name, each in learned.speeds._asdict().items()}
-            speeds["sequence_seconds"] = SEQUENCE_TOKENS * learned.speeds.context_token
+        if group and (costs := group.engine_fit.costs()):
             setup = msgspec.structs.replace(
-                setup, samples=learned.samples, batch_tokens=round(learned.batch_tokens), **speeds
+                setup,
+                samples=group.timing.samples,
+                batch_tokens=round(1 / group.timing.steps_per_prefill_token),
+                **{f"{name}_seconds": cost for name, cost in costs._asdict().items()},
             )
         self.file.write(setup)
 
