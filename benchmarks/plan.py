@@ -25,14 +25,20 @@ LOAD = 0.8
 FRESH_SEED = 101
 
 
-def planned(workload, engine, rate, flags):
-    """The plan, and the CPU seconds and the seconds on the clock that it took."""
+def timed_plan(flags):
+    """The report, and the CPU seconds and the seconds on the clock that it took."""
     before, began = resource.getrusage(resource.RUSAGE_CHILDREN), time.monotonic()
-    words = ["plan", "--workload", workload, "--engine", engine, "--rate", str(rate), *flags]
-    output = subprocess.check_output([sys.executable, "-m", "warmroute", *words, "--json"])
+    command = [sys.executable, "-m", "warmroute", "plan", *flags, "--json"]
+    # The exit status is 1 if no fleet was found, and there is a report all the same.
+    output = subprocess.run(command, stdout=subprocess.PIPE, check=False).stdout
     after = resource.getrusage(resource.RUSAGE_CHILDREN)
-    seconds = sum(after[:2]) - sum(before[:2]), time.monotonic() - began
-    return json.loads(output)["plan"], seconds
+    return json.loads(output), (sum(after[:2]) - sum(before[:2]), time.monotonic() - began)
+
+
+def planned(workload, engine, rate, flags):
+    words = ["--workload", workload, "--engine", engine, "--rate", str(rate), "--no-find-limit"]
+    report, seconds = timed_plan([*words, *flags])
+    return report["plan"], seconds
 
 
 def long_runs(workload, plan, servers, options):

@@ -10,10 +10,11 @@ from tests.released.served import FILES
 from tests.report import made_up
 from tests.report.made_up import at_rate, comparison, load_test, pair, searched
 from warmroute.cli import main, provenance
-from warmroute.report import bench_diff, bench_run
+from warmroute.report import bench_diff, bench_run, plan
 from warmroute.report import comparison as compare
 from warmroute.report.bench_verdict import UNLIKE
 from warmroute.report.stages import Run
+from warmroute.sim.planner.resources import RESOURCES
 
 DESKTOP, PHONE = 1200, 360
 LONG_PATH = "/srv/experiments/routing/december/overnight/candidates/tuned"
@@ -314,3 +315,35 @@ def test_names_from_users_stay_text(show):
     for html in (one_run(report), diff(runs, [MARKUP, "b"]), named):
         page = show(html)
         assert MARKUP in page.opening and not page.texts("img, b")
+
+
+@pytest.fixture
+def plan_page(show):
+    """Three servers at a recording's speeds, under the plan's policy and under another."""
+    report = json.loads((FILES / "plan-report.json").read_text())
+    fleet = report["plan"]
+    fleet |= {"engine": "as recorded", "gpus": None, "servers": 3, "price": 2.0}
+    fleet["next_cheaper"] = fleet["run"] | {"servers": 2, "attainment": 0.5}
+    prefill = next(resource for resource in RESOURCES if resource.name == "prefill")
+    limit = {"resources": [vars(prefill)], "servers": 2, "scaled": False}
+    report |= {"limit": limit, "curve": [fleet], "other_policies": [fleet | {"policy": "llm-d"}]}
+    return show(plan.html(report, {}))
+
+
+def test_a_plan_gives_its_limit_with_the_saving_and_a_remedy(plan_page):
+    assert "needs 3 servers (at the recorded speeds)." in plan_page.opening
+    assert (
+        "The limit is prefill: with prompts computed 2 times as fast, it would need 2 servers,"
+        " 1 fewer, which saves 2.00 an hour. Try GPUs with more compute"
+    ) in plan_page.opening
+    assert plan_page.pairs("#terms")["Passes"].startswith("At least 92% of requests")
+
+
+def test_equal_points_of_a_chart_all_show(plan_page):
+    plan_page.tab.locator("figure").scroll_into_view_if_needed()
+    dots = plan_page.tab.locator("circle")
+    is_on_top_at_its_edge = """dot => {
+        const box = dot.getBoundingClientRect();
+        return document.elementFromPoint(box.x + box.width / 2, box.y + 1.5) === dot;
+    }"""
+    assert [dot.evaluate(is_on_top_at_its_edge) for dot in dots.all()] == [True, True]

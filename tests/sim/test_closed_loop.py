@@ -113,7 +113,9 @@ def test_plan_finds_the_servers_whose_caches_hold_the_agents(run):
     flags = "--sessions 7 --against none --batch-tokens 8192 --json"
     report = json.loads(run("plan least-in-flight --sessions 3 --against none --json").stdout)
     assert report["servers"] == 1
-    plan = json.loads(run(f"plan {flags}").stdout)["plan"]
+    report = json.loads(run(f"plan {flags}").stdout)
+    plan = report["plan"]
+    assert (plan["limit"], report["limit"]["servers"]) == ("KV memory", 1)
     assert plan["servers"] >= 2
     assert plan["run"]["attainment"] >= 0.92 > plan["next_cheaper"]["attainment"]
 

@@ -24,7 +24,7 @@ from warmroute.workload.item import Item
 
 # Few requests fit in this cache, so a short run is steady.
 SMALL = ("--workload", "uniform", "--cache-tokens", 12_000, "--requests", 400, "--jobs", 1)
-ONE_DESIGN = ("--batch-tokens", 8192, "--no-disaggregate", "--against", "none")
+ONE_DESIGN = ("--batch-tokens", 8192, "--no-disaggregate", "--against", "none", "--no-find-limit")
 HEAD = {"format": "warmroute-trace", "version": 2, "block_tokens": 128}
 SETUP = {
     "kind": "setup",
@@ -64,7 +64,7 @@ def described(*words):
 @given(needed=st.integers(1, 300), guess=st.integers(1, 200), ended_early=st.booleans())
 def test_the_search_ends_on_a_pass_whose_next_cheaper_fleet_fails(needed, guess, ended_early):
     def run(servers):
-        return Outcome(servers, servers, 0, servers >= needed, None if ended_early else 1, "")
+        return Outcome(servers, servers, 0, servers >= needed, None if ended_early else 1)
 
     passed, failed = bracket(run, guess, 1, 200)
     if needed > 200:
@@ -79,7 +79,7 @@ def test_the_search_ends_on_a_pass_whose_next_cheaper_fleet_fails(needed, guess,
 def test_a_growing_backlog_decides_no_plan_until_it_is_confirmed(needed, warming_up, guess):
     def run(servers):
         passed = servers >= needed + warming_up
-        return Outcome(servers, servers, 0, passed, 1, "", requests_to_confirm=int(not passed))
+        return Outcome(servers, servers, 0, passed, 1, requests_to_confirm=int(not passed))
 
     def confirm(outcome):
         confirmed.append(outcome.servers)
@@ -105,10 +105,11 @@ def test_misses_while_the_caches_fill_do_not_fail_a_fleet(monkeypatch):
 
 
 def test_the_plan_holds_on_another_seed_and_one_server_fewer_does_not():
-    report = planned(*SMALL, *ONE_DESIGN, "--rate", 8, "--spares", 2)
+    report = planned(*SMALL, *ONE_DESIGN, "--rate", 8, "--spares", 2, "--find-limit")
     servers = report["plan"]["run"]["servers"]
     assert (report["version"], report["servers"]) == (1, servers + 2)
-    assert f"The limit is KV memory. With {servers - 1} servers in service" in sentences(report)[2]
+    assert f"With {servers - 1} servers in service" in sentences(report)[2]
+    assert report["plan"]["limit"] == "KV memory" and 2 < report["limit"]["servers"] < servers + 2
     run = ("--rate", 8, "--seed", 9, "--seeds", 1, "--json")
     shares = [
         json.loads(invoke("compare", "default", *SMALL, *run, "--servers", count).stdout)
@@ -132,7 +133,6 @@ def test_prices_choose_the_engine(prices, engine):
 def test_more_adapter_slots_are_chosen_when_they_are_the_limit():
     flags = ("--adapters", 12, "--zipf", 0, "--rate", 10, "--requests", 400, *ONE_DESIGN)
     pinned, free = planned(*flags, "--adapter-slots", 4), planned(*flags)
-    assert pinned["plan"]["limit"] == "adapter slots"
     assert free["plan"]["adapter_slots"] > 4 and free["servers"] < pinned["servers"]
     assert f"and {free['plan']['adapter_slots']} adapter slots" in sentences(free)[1]
 
@@ -145,6 +145,7 @@ def test_no_adapter_slots_are_added_that_save_no_server():
 
 def test_a_large_fleet_says_that_it_is_scaled_and_the_page_has_its_curve(tmp_path):
     flags = ("--max-requests", 300, "--batch-tokens", 8192, "--no-disaggregate", "--rate", 100)
+    flags += ("--no-find-limit",)
     page = tmp_path / "plan.html"
     said = invoke("plan", "least-in-flight", *SMALL, *flags, "--against", "none", "--html", page)
     assert "needs about" in said.stdout and "scaled from a simulation of 4" in said.stdout
@@ -153,7 +154,7 @@ def test_a_large_fleet_says_that_it_is_scaled_and_the_page_has_its_curve(tmp_pat
 
 def test_a_split_fleet_has_spares_in_each_role():
     flags = ("--rate", 3, "--disaggregate", "--spares", 1, "--batch-tokens", 8192)
-    report = planned(*SMALL, *flags, "--against", "round-robin")
+    report = planned(*SMALL, *flags, "--against", "round-robin", "--no-find-limit")
     plan, (rival,) = report["plan"], report["other_policies"]
     assert plan["prefill_servers"] == plan["run"]["prefill_servers"] + 1 >= 2
     assert plan["servers"] == plan["run"]["servers"] + 2
@@ -220,7 +221,7 @@ def test_a_run_outlasts_the_growth_of_generated_chats():
 
 def test_the_first_guess_goes_by_chats_that_have_grown():
     chat = catalog.BUILT_IN["chat"]
-    sampled = fmean(item.prompt_tokens for item in Bounds(chat, EngineSpec(), 1).items)
+    sampled = fmean(item.prompt_tokens for item in Bounds(chat, EngineSpec(), 1).sample.items)
     late = fmean(item.prompt_tokens for item in chat.items(6000, 1, skip=20_000))
     assert sampled == pytest.approx(late, rel=0.1)
 
@@ -240,7 +241,7 @@ def test_a_recording_describes_the_fleet_and_flags_override_it(tmp_path):
     assert len(other.servers) == 5 and other.servers[0].spec.cache_tokens > 9000
     report = planned("--workload", path, "--requests", 400, *ONE_DESIGN)
     assert (report["rate"], report["plan"]["engine"]) == (pytest.approx(5), "as recorded")
-    assert "GPU" not in sentences(report)[0]
+    assert sentences(report)[0].endswith("needs 1 server (at the recorded speeds).")
 
 
 def test_a_setup_line_may_have_its_keys_in_any_order_and_its_numbers_in_any_form(tmp_path):

@@ -10,6 +10,8 @@ from warmroute.report.words import number
 
 # The share of requests that must meet their targets.
 ATTAINMENT = 0.9
+# A plan's one run must pass by this much, so that runs on other seeds pass too.
+SEED_MARGIN = 0.02
 # The furthest that one step goes from the last rate.
 LONGEST_STEP = 4.0
 # Two runs this close to the mark lie on a gentle slope, which interpolates well from further off.

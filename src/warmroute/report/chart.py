@@ -1,6 +1,7 @@
 """Line and bar charts. Places are percentages, so labels keep their size on any screen."""
 
 import math
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from html import escape
 from itertools import cycle
@@ -13,6 +14,10 @@ COLOURS = (
     "#3056d3", "#ee7733", "#117733", "#aa4499", "#33bbee",
     "#999933", "#882255", "#777777", "#44aa99", "#cc6677",
 )  # fmt: skip
+
+# In pixels. A dot that others will cover is larger by a ring for each, so that all show.
+# The rings narrow if there are many.
+DOT_RADIUS, RING_WIDTH, ALL_RINGS_WIDTH = 3, 3, 6
 
 Line = Sequence[tuple[float, float]]
 
@@ -45,11 +50,15 @@ def lines(
     shapes += [_text(x_label, (50, 100), 0, 36), _text(y_label, (0, 0), -48, -14, "start")]
     if mark is not None:
         shapes.append(level(mark, 'stroke="#161b26" stroke-dasharray="5 4"'))
-    keys = []
+    keys, undrawn = [], Counter(at for line in named.values() for at in {place(*p) for p in line})
+    ring = min(RING_WIDTH, ALL_RINGS_WIDTH / max(max(undrawn.values()) - 1, 1))
     for (name, line), colour in zip(named.items(), cycle(COLOURS)):
         if not line:
             continue
-        shapes.append(_line(name, [place(*point) for point in line], colour))
+        placed = [place(*point) for point in line]
+        undrawn.subtract(set(placed))
+        radii = [DOT_RADIUS + ring * undrawn[at] for at in placed]
+        shapes.append(_line(name, placed, radii, colour))
         keys.append(f'<span class="key"><i style="background:{colour}"></i>{prose(name)}</span>')
     return (
         f'<figure>{heading(title, caption)}<div class="plot">'
@@ -86,8 +95,11 @@ def _text(text: str, at: tuple[float, float], dx: int, dy: int, anchor: str = "m
     return f'<text {place} text-anchor="{anchor}">{escape(text)}</text>'
 
 
-def _line(name: str, placed: Line, colour: str) -> str:
-    dots = (f'<circle cx="{x}%" cy="{y}%" r="3"/>' for x, y in placed[:: len(placed) // 40 + 1])
+def _line(name: str, placed: Line, radii: Sequence[float], colour: str) -> str:
+    dots = [
+        f'<circle cx="{x}%" cy="{y}%" r="{radius:.3g}"/>'
+        for (x, y), radius in zip(placed, radii, strict=True)
+    ][:: len(placed) // 40 + 1]
     # A polyline takes no percentages, so it gets a stretched canvas of its own.
     return (
         f'<g fill="{colour}"><title>{escape(name)}</title>{"".join(dots)}'

@@ -66,7 +66,7 @@ def _targets(report: Report) -> str:
 def _of_plan(report: Report) -> Iterator[str]:
     plan = report["plan"]
     run, cheaper = plan["run"], plan["next_cheaper"]
-    parts = [plan["engine"]]
+    parts = [_engine(plan)]
     if plan["gpus"]:
         parts.append(words.count(plan["gpus"], "GPU"))
     if prefill := plan["prefill_servers"]:
@@ -86,7 +86,8 @@ def _of_plan(report: Report) -> Iterator[str]:
         )
     if cheaper:
         fewer = words.count(cheaper["servers"], "server") + " in service" * bool(plan["spares"])
-        yield f"The limit is {plan['limit']}. With {fewer}, {_achieved(cheaper)}."
+        yield f"With {fewer}, {_achieved(cheaper)}."
+        yield from _of_limit(report, plan)
     else:
         yield "No fleet of this design is smaller, so it may have room for more traffic."
     if tiered := report.get("with_host_cache"):
@@ -119,10 +120,39 @@ def _of_no_plan(report: Report) -> Iterator[str]:
     yield f"{_load(report)}: no fleet was found that meets the targets."
     for fleet in report["other_designs"][:1]:
         run = fleet["next_cheaper"]
-        yield (
-            f"Even with {run['servers']} servers of {fleet['engine']}, {_achieved(run)}."
-            f" The limit is {fleet['limit']}."
-        )
+        yield f"Even with {run['servers']} servers ({_engine(fleet)}), {_achieved(run)}."
+        yield from _of_limit(report, fleet)
+
+
+def _of_limit(report: Report, fleet: dict[str, Any]) -> Iterator[str]:
+    if not (limit := report.get("limit")):
+        # Reports of earlier releases have only its name.
+        if fleet["limit"]:
+            yield f"The limit is {fleet['limit']}."
+    elif limit["resources"]:
+        first, *equals = limit["resources"]
+        gain = _gain(report, limit)
+        yield f"The limit is {first['name']}: with {first['change']}, {gain}. {first['remedy']}"
+        for other in equals:
+            yield f"It would do as well with {other['change']}. {other['remedy']}"
+    else:
+        yield "No one resource is the limit: none helps enough when it alone is relaxed."
+
+
+def _gain(report: Report, limit: dict[str, Any]) -> str:
+    servers = "about " * limit["scaled"] + words.count(limit["servers"], "server")
+    if not (plan := report["plan"]):
+        return f"it would need {servers}"
+    if saved := plan["servers"] - limit["servers"]:
+        money = plan["price"] and f", which saves {saved * plan['price']:,.2f} an hour"
+        return f"it would need {servers}, {saved:,} fewer{money or ''}"
+    load = words.load(report, limit["rate"])
+    return f"it would still need {servers}, but they could carry {load}, which they cannot now"
+
+
+def _engine(fleet: dict[str, Any]) -> str:
+    name: str = fleet["engine"]
+    return "at the recorded speeds" if name == recorded.ENGINE_NAME else name
 
 
 def _load(report: Report) -> str:

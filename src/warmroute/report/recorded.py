@@ -4,6 +4,9 @@ from typing import Any
 
 from warmroute.report import words
 
+# What a report calls the engine whose speeds come from a recording.
+ENGINE_NAME = "as recorded"
+
 
 def flags(report: dict[str, Any]) -> dict[str, str]:
     return {flag: words.setting(value) for flag, value in report["flags"].items()}

@@ -1,6 +1,7 @@
 """What the words on the pages mean."""
 
 from warmroute.report import noise
+from warmroute.report.capacity import ATTAINMENT, SEED_MARGIN
 
 _LATENCY = {
     "TTFT": "Time to first token: from sending a request until its answer begins.",
@@ -58,7 +59,10 @@ COMPARE_COLUMNS = {
 }
 
 PLAN = _LATENCY | {
-    "Passes": "At least 90% of requests are on target, in a steady run.",
+    "Passes": f"At least {ATTAINMENT + SEED_MARGIN:.0%} of requests are on target in a steady run,"
+    f" so that runs on other seeds reach {ATTAINMENT:.0%}.",
+    "Limit": "The resource that saves the most servers when it alone is relaxed in the simulation."
+    " If several save as many, it is the one with which the fleet then carries the most.",
     "Next cheaper": "The largest fleet of the plan's design that did not pass.",
     "Prefill": "How many of the servers only compute prompts.",
     "Batch": "The most tokens that a server computes in one step.",

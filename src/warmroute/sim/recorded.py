@@ -5,7 +5,6 @@ from dataclasses import replace
 from warmroute.sim.spec import EngineSpec
 from warmroute.workload.setup import Setup
 
-NAME = "as recorded"
 # With fewer timings, the learned speeds are still mostly the policy's first guesses.
 LEAST_SAMPLES = 50
 

@@ -72,6 +72,11 @@ _ONE_SERVER = {
     metavar="POLICY",
     help='Also size the fleet under this policy. Repeat it for several; "none" skips them.',
 )
+@click.option(
+    "--find-limit/--no-find-limit",
+    default=True,
+    help="Relax each resource in turn, to find the one that limits the fleet.",
+)
 @scenario_flags.traffic_options
 @scenario_flags.rack_speed_option
 @scenario_flags.noise_option
@@ -95,6 +100,7 @@ def command(
     prices: Sequence[float],
     disaggregate: bool | None,
     against: Sequence[str],
+    find_limit: bool,
     max_requests: int,
     html: Path | None,
     force: bool,
@@ -135,6 +141,7 @@ def command(
         split=_split(designs[0], disaggregate),
         curve=html is not None,
         try_host_cache=given["host_cache_tokens"] is None,
+        find_limit=find_limit,
     )
     with output.progress("planning", question.steps) as step:
         report = summary(question, search(question, jobs, step), mean_rate)

@@ -6,6 +6,7 @@ import click
 
 from warmroute.cli.common import show_warnings
 from warmroute.cli.options import agent_inputs, inputs
+from warmroute.report.recorded import ENGINE_NAME
 from warmroute.sim import recorded
 from warmroute.sim.spec import EngineSpec
 from warmroute.workload import catalog, reader, traces
@@ -43,7 +44,7 @@ def engine(workload: str, default: EngineSpec) -> EngineSpec:
 
 def engine_name(workload: str) -> str:
     setup = _setup(workload)
-    return recorded.NAME if setup and recorded.has_speeds(setup) else "8B on H100"
+    return ENGINE_NAME if setup and recorded.has_speeds(setup) else "8B on H100"
 
 
 def _setup(workload: str) -> Setup | None:

@@ -4,16 +4,16 @@ import logging
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from statistics import fmean
 
-from warmroute.report.capacity import ATTAINMENT
-from warmroute.report.steadiness import scored
+from warmroute.report.capacity import ATTAINMENT, SEED_MARGIN
 from warmroute.sim.agent_experiment import AgentExperiment
 from warmroute.sim.experiment import Experiment
 from warmroute.sim.network import labels
 from warmroute.sim.planner.choice import BATCH_TOKENS, CURVE_LOADS, Answer, Question
+from warmroute.sim.planner.limit import relaxed
+from warmroute.sim.planner.resources import Resource
 from warmroute.sim.planner.sizing import Sized, bracket
-from warmroute.sim.planner.trial import SEED_MARGIN, Design, Outcome
+from warmroute.sim.planner.trial import Design, Outcome
 from warmroute.sim.workers import worker_pool
 
 # A larger fleet is scaled from a model of this size, with as many agents on each server.
@@ -58,6 +58,8 @@ def answer(question: Question, jobs: int | None, on_step: Callable[[], None]) ->
                 found.with_host_cache = pool.submit(_size, tiered, sessions, most).result()
             found.rivals = [future.result() for future in rivals]
             found.curve = [future.result() for future in curve]
+        on_step()
+        found.add_limit(question, pool, _attempt)
     on_step()
     return found
 
@@ -77,7 +79,7 @@ def _variants(question: Question, design: Design) -> Iterator[Design]:
 
 def _size(design: Design, sessions: int, most: int | None = None) -> Sized:
     """With `most`, one run there decides whether the design is worth a search."""
-    trials, least = _Trials(design, sessions), design.least_servers
+    trials, least = _Trials(_base, design, sessions), design.least_servers
     # With a server for each agent, it is not the load that makes a fleet fail.
     enough = sessions * least
     guess = math.ceil(sessions / trials.experiment(1).sessions_in_cache)
@@ -85,35 +87,35 @@ def _size(design: Design, sessions: int, most: int | None = None) -> Sized:
     return Sized(design, sessions, *bracket(trials.run, start, least, most or enough))
 
 
+def _attempt(resource: Resource | None, design: Design, sessions: float, servers: int) -> Outcome:
+    base, design = relaxed(resource, _base, design)
+    assert isinstance(base, AgentExperiment)
+    return _Trials(base, design, math.ceil(sessions)).run(servers)
+
+
 @dataclass(frozen=True)
 class _Trials:
+    base: AgentExperiment
     design: Design
     sessions: int
 
     def experiment(self, servers: int) -> AgentExperiment:
         server, prefill = self.design.server, self.design.prefill_servers(servers)
         return replace(
-            _base,
+            self.base,
             servers=[replace(server, labels=labels(n, prefill, 0, 1)) for n in range(servers)],
-            network=replace(_base.network, bytes_per_token=server.spec.kv_token_bytes),
+            network=replace(self.base.network, bytes_per_token=server.spec.kv_token_bytes),
         )
 
     def run(self, servers: int) -> Outcome:
         modelled = min(servers, MODEL_SERVERS)
-        chats = _base.chats_per_second * modelled / servers
+        chats = self.base.chats_per_second * modelled / servers
         run = replace(self.experiment(modelled), chats_per_second=chats)
-        point, turns = run.record(self.design.config_text, self.sessions * modelled / servers)
+        point, _ = run.record(self.design.config_text, self.sessions * modelled / servers)
         margin, doubt = point.attainment - ATTAINMENT, ""
         if 0 <= margin < SEED_MARGIN:
             doubt = f"that is too near {ATTAINMENT:.0%} to rely on"
         elif margin >= 0 and point.timeouts:
             doubt = "some clients would give up"
-        targets, counted = run.workload, turns[scored(len(turns))]
-        late = sum(turn.waited(point.seconds) > targets.ttft_target for turn in counted)
-        slow = sum((turn.tpot or 0) > targets.tpot_target for turn in counted)
-        tokens = fmean([turn.prompt_tokens for turn in counted] or [0]) * point.rate
-        limit = "prefill" if late >= slow else "decode"
-        if tokens > modelled * self.design.server.spec.kept_tokens:
-            limit = "KV memory"
         passed = margin >= 0 and not doubt
-        return Outcome(servers, modelled, point.turns, passed, point, limit, doubt)
+        return Outcome(servers, modelled, point.turns, passed, point, doubt)

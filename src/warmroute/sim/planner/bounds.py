@@ -1,26 +1,16 @@
 """What arithmetic alone says about a workload on an engine. All of it is optimistic."""
 
 import math
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from statistics import fmean, median
 from typing import NamedTuple
 
-from warmroute.core.api import hashing
 from warmroute.report.capacity import ATTAINMENT
-from warmroute.report.steadiness import scored
-from warmroute.sim.kv_cache import KvCache
-from warmroute.sim.planner.traffic import growing_requests
+from warmroute.sim.planner.sample import SAMPLE_REQUESTS, Sample
 from warmroute.sim.spec import EngineSpec
 from warmroute.workload.catalog import Workload
-from warmroute.workload.item import Item
-
-# Enough for the hit rate of the built-in workloads to settle.
-SAMPLE_REQUESTS = 6000
-# Coarse blocks keep the replay quick. They cost a hit rate a point or two.
-SAMPLE_BLOCK_TOKENS = 256
 
 
 class Load(NamedTuple):
@@ -48,8 +38,8 @@ class Bounds:
     follows_prefixes: bool = True
 
     @cached_property
-    def items(self) -> list[Item]:
-        return self.workload.items(SAMPLE_REQUESTS, self.seed, growing_requests(self.workload))
+    def sample(self) -> Sample:
+        return Sample(self.workload, self.seed)
 
     def load(self, servers: int) -> Load:
         """More servers hold more prefixes, which leaves less to prefill."""
@@ -90,36 +80,11 @@ class Bounds:
     def _loads(self) -> dict[int, Load]:
         return {}
 
-    @cached_property
-    def _blocks(self) -> list[Sequence[int]]:
-        size = self._block_tokens * 4
-        return [
-            hashing.chain(text := item.text(), hashing.root(item.adapter, ""), size, len(text))[
-                : len(text) // size
-            ]
-            for item in self.items
-        ]
-
-    @cached_property
-    def _block_tokens(self) -> int:
-        """Short prompts need the engine's own blocks, or they would have no hits."""
-        eighth = int(median(item.prompt_tokens for item in self.items)) // 8
-        return max(self.spec.block_tokens, min(eighth, SAMPLE_BLOCK_TOKENS))
-
     def _with_hits(self, servers: int) -> list[tuple[int, int, int]]:
-        """The scored requests, each as its cached, prompt and output tokens."""
-        count, size = 1 if self.follows_prefixes else servers, self._block_tokens
-        tokens = self.spec.kept_tokens * servers // count
-        caches: dict[int, KvCache] = defaultdict(lambda: KvCache(tokens, size))
-        requests = []
-        for place, (item, blocks) in enumerate(zip(self.items, self._blocks, strict=True)):
-            cache, prompt = caches[place % count], item.prompt_tokens
-            cached = min(cache.leading(blocks) * size, prompt - 1)
-            if prompt < tokens:
-                cache.take(blocks, 0)
-                cache.release(blocks, 0, len(blocks))
-            requests.append((cached, prompt, item.output_tokens))
-        return requests[scored(len(requests))]
+        caches, spec = 1 if self.follows_prefixes else servers, self.spec
+        return self.sample.with_hits(
+            caches, spec.kept_tokens * servers // caches, spec.block_tokens
+        )
 
     def _load(self, requests: Sequence[tuple[int, int, int]]) -> Load:
         spec = self.spec

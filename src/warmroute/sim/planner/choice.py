@@ -3,10 +3,12 @@
 import logging
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import Executor, ProcessPoolExecutor
 from dataclasses import dataclass, field, replace
 
 from warmroute.sim.experiment import Experiment
+from warmroute.sim.planner.limit import Attempt, Limit, find_limit, relaxed
+from warmroute.sim.planner.resources import Resource
 from warmroute.sim.planner.sizing import Sized, next_cheaper, size
 from warmroute.sim.planner.trial import Design, Outcome, Trials
 from warmroute.sim.workers import worker_pool
@@ -25,6 +27,8 @@ CURVE_LOADS = (0.25, 0.5, 2.0)
 HOST_CACHE_MULTIPLE = 4
 # A tier that takes less than this share off the prefill is not simulated.
 LEAST_PREFILL_SAVED = 0.02
+# A policy can pass the ceiling a little, by letting some requests miss.
+MOST_SHARE_OF_CEILING = 1.1
 
 _base: Experiment
 
@@ -43,6 +47,14 @@ def _run_to_the_end(design: Design, rate: float, servers: int) -> Outcome:
     return Trials(_base, design, rate).run(servers, to_the_end=True)
 
 
+def _attempt(resource: Resource | None, design: Design, rate: float, servers: int) -> Outcome:
+    trials = Trials(*relaxed(resource, _base, design), rate)
+    if rate > MOST_SHARE_OF_CEILING * trials.ceiling(servers):
+        return Outcome(servers, servers, requests=0, passed=False, point=None)
+    outcome = trials.run(servers)
+    return trials.confirm(outcome) if outcome.requests_to_confirm else outcome
+
+
 @dataclass(frozen=True)
 class Question:
     base: Experiment
@@ -59,10 +71,11 @@ class Question:
     split: bool | None = None
     curve: bool = False
     try_host_cache: bool = False
+    find_limit: bool = False
 
     @property
     def steps(self) -> int:
-        return len(self.designs) * len(_Search.STAGES) + 1
+        return len(self.designs) * len(_Search.STAGES) + 2
 
     def spares_of(self, design: Design) -> int:
         return self.spares * design.least_servers
@@ -106,6 +119,14 @@ class Answer:
     curve: list[Sized] = field(default_factory=list)
     # The best design with a CPU tier. It has `passed` only if that saves servers.
     with_host_cache: Sized | None = None
+    # Of the best design, or of the first if none passed. None if it was not looked for.
+    limit: Limit | None = None
+
+    def add_limit(self, question: Question, pool: Executor, attempt: Attempt) -> None:
+        """A fleet of the least size has no server to save, and may be far from any limit."""
+        sized = self.best or next(iter(self.tried), None)
+        if question.find_limit and sized and sized.failed:
+            self.limit = find_limit(pool, attempt, question.base, sized)
 
 
 def answer(question: Question, jobs: int | None, on_step: Callable[[], None]) -> Answer:
@@ -140,6 +161,8 @@ class _Search:
         if best := self.answer.best:
             self._put_in_context(best)
         on_step()
+        self.answer.add_limit(question, self.pool, _attempt)
+        on_step()
         return self.answer
 
     def _first(self, design: Design) -> Iterator[Design]:
@@ -154,7 +177,7 @@ class _Search:
         (own,) = (
             each.server.spec for each in self.question.designs if each.engine == design.engine
         )
-        adapters = len({item.adapter for item in self._trials(design).bounds.items} - {""})
+        adapters = len({item.adapter for item in self._trials(design).bounds.sample.items} - {""})
         tried = ADAPTER_SLOTS if self.question.choose_slots else ()
         counts = {min(slots, adapters, own.host_adapters or slots) for slots in tried}
         choices = []
@@ -214,10 +237,7 @@ class _Search:
     def _could_do(self, design: Design, servers: int) -> bool:
         if servers < design.least_servers:
             return False
-        load = self._trials(design).bounds.load(servers)
-        # Servers that only prefill take no decode steps, so a split has a higher ceiling.
-        each = 1 / (load.prefill_seconds + load.decode_seconds)
-        return servers * (each if design.prefill_share else load.rate) >= self.question.rate
+        return self._trials(design).ceiling(servers) >= self.question.rate
 
     def _put_in_context(self, best: Sized) -> None:
         assert best.passed

@@ -1,24 +1,19 @@
-"""Tries one fleet at one rate, whole or as a scale model, and says what held it back."""
+"""Tries one fleet at one rate, whole or as a scale model."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
-from statistics import fmean
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
 
 from warmroute.config import load_text
-from warmroute.core.fleet.pools import role_of
-from warmroute.report.capacity import ATTAINMENT
-from warmroute.report.stats import Record
-from warmroute.report.steadiness import LEAST_STAYS, SCORED, scored
+from warmroute.report.capacity import ATTAINMENT, SEED_MARGIN
+from warmroute.report.steadiness import LEAST_STAYS
 from warmroute.sim.experiment import Experiment, Point
 from warmroute.sim.network import labels
 from warmroute.sim.planner.bounds import Bounds
 from warmroute.sim.planner.traffic import growing_requests, scaled_down, shared_openings
-from warmroute.sim.simulation import SimulatedServer, Simulation
+from warmroute.sim.simulation import SimulatedServer
 
-# One run must pass by this much, so that runs on other seeds pass too.
-SEED_MARGIN = 0.02
 # Fewer servers than this leave a policy too little choice to stand for a large fleet.
 LEAST_MODEL_SERVERS = 4
 # The stay is only estimated, so a first run is this much longer than it seems to need.
@@ -27,11 +22,6 @@ LENGTH_MARGIN = 1.15
 GROWTH_LENGTHS = 2.5
 # A run that leaves doubt is repeated, up to this many times `most_requests` or its length.
 MOST_LENGTHENING = 2
-# The KV cache or the adapter slots are the limit if they are this full, on average. A guess.
-FULL_SHARE = 0.8
-# Full slots are no limit to a fleet that reaches this share of its ceiling. A guess.
-NEAR_CEILING = 0.8
-GAUGE_SAMPLES = 40
 
 
 @dataclass(frozen=True)
@@ -51,8 +41,8 @@ class Design:
     def least_servers(self) -> int:
         return 2 if self.prefill_share else 1
 
-    def with_spec(self, **changes: int) -> "Design":
-        spec = replace(self.server.spec, **changes)  # type: ignore[arg-type]
+    def with_spec(self, **changes: Any) -> "Design":
+        spec = replace(self.server.spec, **changes)
         return replace(self, server=replace(self.server, spec=spec))
 
     def prefill_servers(self, servers: int) -> int:
@@ -74,40 +64,10 @@ class Outcome:
     passed: bool
     # None if the run was ended early, because it was sure to fail.
     point: Point | None
-    limit: str
     # Why a run with enough requests on target did not count as a pass.
     doubt: str = ""
     # It may have failed only for its warm-up. A run of this length would tell.
     requests_to_confirm: int = 0
-
-
-@dataclass(frozen=True)
-class _Watched(Experiment):
-    """Reads the gauges of the servers that decode, and keeps the records."""
-
-    kv_usage: list[float] = field(default_factory=list)
-    slots_full: list[bool] = field(default_factory=list)
-    records: list[Record] = field(default_factory=list)
-
-    def _simulation(self, config_text: str, rate: float) -> Simulation:
-        simulation = super()._simulation(config_text, rate)
-        start, end = (share * self.items[-1].at / rate for share in SCORED)
-        for sample in range(GAUGE_SAMPLES):
-            at = start + (end - start) * sample / GAUGE_SAMPLES
-            simulation.later(at, partial(self._read_gauges, simulation))
-        return simulation
-
-    def _finish(self, simulation: Simulation, rate: float) -> tuple[Point, list[Record]]:
-        point, records = super()._finish(simulation, rate)
-        self.records.extend(records[scored(len(records))])
-        return point, records
-
-    def _read_gauges(self, simulation: Simulation) -> None:
-        for endpoint, engine in simulation.engines.items():
-            if role_of(endpoint) != "prefill":
-                metrics = engine.metrics()
-                self.kv_usage.append(metrics.kv_usage or 0.0)
-                self.slots_full.append(len(metrics.running_adapters) >= metrics.max_adapters)
 
 
 @dataclass(frozen=True)
@@ -121,6 +81,12 @@ class Trials:
     def bounds(self) -> Bounds:
         follows = any("prefix" in name for name in self.design.plugin_types)
         return Bounds(self.base.workload, self.design.server.spec, self.base.seed, follows)
+
+    def ceiling(self, servers: int) -> float:
+        """Servers that only prefill take no decode steps, so a split has a higher one."""
+        load = self.bounds.load(servers)
+        each = 1 / (load.prefill_seconds + load.decode_seconds)
+        return servers * (each if self.design.prefill_share else load.rate)
 
     def model_servers(self, servers: int) -> int:
         """A model is half of the largest whole fleet, because a large fleet takes more runs."""
@@ -140,7 +106,7 @@ class Trials:
         """A scale model gets the same share of its ceiling as the fleet would."""
         design, bounds, modelled = self.design, self.bounds, self.model_servers(servers)
         of_model = bounds
-        if modelled < servers and len(shared_openings(bounds.items)) > 1:
+        if modelled < servers and len(shared_openings(bounds.sample.items)) > 1:
             of_model = replace(bounds, workload=scaled_down(bounds.workload, modelled / servers))
         rate = self.rate * of_model.ceiling(modelled) / bounds.ceiling(servers)
         if prefill := design.prefill_servers(modelled):
@@ -169,21 +135,22 @@ class Trials:
         reason = doubt.reason if doubt and margin >= 0 else ""
         if 0 <= margin < SEED_MARGIN:
             reason = f"that is too near {ATTAINMENT:.0%} to rely on"
-        passed, limit = enough and not doubt, self._limit(run, rate)
-        return Outcome(servers, modelled, run.requests, passed, point, limit, reason, to_confirm)
+        passed = enough and not doubt
+        return Outcome(servers, modelled, run.requests, passed, point, reason, to_confirm)
 
     @cached_property
     def _least_requests(self) -> int:
         past_growth = math.ceil(GROWTH_LENGTHS * growing_requests(self.base.workload))
-        return max(self.base.requests, min(past_growth, self.base.most_requests))
+        warm = max(past_growth, self.bounds.sample.requests_to_warm_up())
+        return max(self.base.requests, min(warm, self.base.most_requests))
 
     def _steady_requests(self, rate: float, servers: int) -> int:
         seconds = LEAST_STAYS * LENGTH_MARGIN * self.bounds.load(servers).stay_seconds
         return math.ceil(rate * seconds)
 
-    def _experiment(self, modelled: int, servers: int, requests: int) -> _Watched:
+    def _experiment(self, modelled: int, servers: int, requests: int) -> Experiment:
         base, prefill = self.base, self.design.prefill_servers(modelled)
-        return _Watched(
+        return Experiment(
             scaled_down(base.workload, modelled / servers),
             [replace(self.design.server, labels=labels(n, prefill, 0, 1)) for n in range(modelled)],
             requests,
@@ -197,24 +164,3 @@ class Trials:
             wait_for_answers=base.wait_for_answers,
             max_pause=base.max_pause,
         )
-
-    def _limit(self, run: _Watched, rate: float) -> str:
-        load = self.bounds.load(len(run.servers))
-        if _mean(run.kv_usage) >= FULL_SHARE:
-            return "KV memory"
-        far_from_ceiling = rate < NEAR_CEILING * self.bounds.ceiling(len(run.servers))
-        if _mean(run.slots_full) >= FULL_SHARE and far_from_ceiling:
-            return "adapter slots"
-        workload = run.workload
-        late = sum((record.ttft or 0) > workload.ttft_target for record in run.records)
-        slow = sum((record.tpot or 0) > workload.tpot_target for record in run.records)
-        if self.design.prefill_share and late != slow:
-            return "prefill" if late > slow else "decode"
-        if late and not slow and far_from_ceiling:
-            return "prefill"
-        # The two share each step, so the one that takes more of it is the limit.
-        return "prefill" if load.prefill_seconds > load.decode_seconds else "decode"
-
-
-def _mean(values: Sequence[float]) -> float:
-    return fmean(values) if values else 0.0
