@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from xxhash import xxh3_64
 
+from warmroute.core.api.long_prompt import LongPrompt
 from warmroute.core.api.records import Endpoint, Leg
 from warmroute.core.api.request import Media, Request
 from warmroute.core.api.shares import Shares
@@ -53,6 +54,9 @@ def _payer(request: Request) -> str:
 def prompt_digest(request: Request) -> int:
     digest = xxh3_64(request.model.encode("utf-8", "surrogatepass"))
     for prompt in request.prompts:
+        if type(prompt) is LongPrompt:
+            digest.update(prompt.digest.to_bytes(8))
+            continue
         for part in prompt:
             digest.update(part.digest if isinstance(part, Media) else part)
     return digest.intdigest()
