@@ -53,7 +53,8 @@ def test_a_large_fleet_is_not_credited_with_a_burst_that_it_absorbs(tmp_path):
     (row,) = [line for line in result.stdout.splitlines() if line.startswith(" default")]
     assert "not found" in row
     for text in (result.stderr, (tmp_path / "page").read_text()):
-        assert "no capacity was found for default: with 600 requests, at " in text.lower()
+        said = "no capacity was found for default and round-robin: under default, with 600 requests"
+        assert text.lower().count(said) == 1
         assert "times as long as a request stays" in text
 
 
