@@ -241,6 +241,19 @@ def test_compare_defines_its_terms_and_every_dashed_line(show):
     assert len(captions) == 3 and all("The dashed line is the" in each for each in captions)
 
 
+@pytest.mark.parametrize("width", [PHONE, DESKTOP])
+def test_the_ceiling_has_its_own_label_and_a_capacity_stands_by_its_name(show, width):
+    page = show(policies(searched("default", 70, [75, 76])), width)
+    figure = page.tab.locator("figure").first
+    name, value, line, label = (
+        figure.locator(each).first.bounding_box()
+        for each in (".bar span", ".bar span + span", "s", ".mark")
+    )
+    assert figure.locator(".mark").inner_text() == "ceiling 98/s"
+    assert label["x"] + label["width"] == pytest.approx(line["x"], abs=2)
+    assert value["x"] - name["x"] < 80
+
+
 def test_compare_records_each_flag_that_changes_the_result(show):
     given = "--tail 3 --die-at 0.5 --burst 4 --no-stream --adapter-slots 2 --no-cache-answers"
     with main.get_command(None, "compare").make_context("compare", given.split()):

@@ -10,7 +10,7 @@ from warmroute.report.bench_run import TOO_SHORT, why_missed
 from warmroute.report.leads import Lead
 from warmroute.report.stages import PASS_PERCENT, Run, Stage, gravity
 
-UNLIKE = "The runs cannot be ranked: more than the servers could explain a difference."
+UNLIKE = "The runs cannot be ranked, because they were not alike."
 
 
 @dataclass(frozen=True)

@@ -73,6 +73,7 @@ def bars(
     named: Mapping[str, float | None],
     mark: float | None = None,
     caption: str = "",
+    mark_name: str = "target",
 ) -> str:
     """A name with no value keeps its row, and so its colour in the page's other charts."""
     if not any(value is not None for value in named.values()):
@@ -87,7 +88,15 @@ def bars(
         f'background:{colour}"></i>{dashes}</div></div>'
         for (name, value), colour in zip(named.items(), cycle(COLOURS))
     )
-    return f"<figure>{heading(title, caption)}{''.join(rows)}</figure>"
+    label = _under(mark / top, f"{mark_name} {words.number(mark)}{unit}") if mark else ""
+    return f"<figure>{heading(title, caption)}{''.join(rows)}{label}</figure>"
+
+
+def _under(place: float, text: str) -> str:
+    """The label of a bar chart's dashed line, on the side of it that has more room."""
+    side, share = ("right", 1 - place) if place > 0.5 else ("left", place)
+    style = f"text-align:{side};margin-{side}:{100 * share:.1f}%"
+    return f'<p class="mark" style="{style}">{escape(text)}</p>'
 
 
 def _text(text: str, at: tuple[float, float], dx: int, dy: int, anchor: str = "middle") -> str:

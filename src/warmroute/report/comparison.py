@@ -173,7 +173,7 @@ def _search_charts(report: Report) -> Iterator[str]:
         return
     caption = "The dashed line is the ceiling." * bool(report["ceiling"])
     unit, by = (" agents", "agents") if words.has_agents(report) else ("/s", "rate")
-    yield chart.bars("Capacity", unit, capacities, report["ceiling"], caption)
+    yield chart.bars("Capacity", unit, capacities, report["ceiling"], caption, "ceiling")
     rate, target = report.get("load_unit", words.REQUESTS_A_SECOND), 1000 * report["ttft_target"]
     on_target = lines(lambda point: 100 * point["attainment"])
     caption = f"The first seed only. {_PASS_LINE}"

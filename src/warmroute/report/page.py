@@ -19,7 +19,7 @@ header p { margin-top: .4rem }
   margin: .4rem 0 .7rem }
 section, figure { background: #fff; border: 1px solid var(--line); border-radius: 10px;
   padding: 1rem; margin-bottom: 1rem; min-width: 0 }
-.caption { color: var(--quiet); font-size: .87rem }
+.caption, .mark { color: var(--quiet); font-size: .87rem }
 .warnings { background: #fff8eb; border-color: #f0cf94; padding: .7rem 1rem }
 .warnings ul { padding-left: 1.1rem }
 /* The shade at the right edge shows only while there is more to scroll to. */
@@ -50,8 +50,11 @@ svg { overflow: visible }
 .keys { display: flex; flex-wrap: wrap; gap: 0 1rem; font-size: .87rem }
 .key { min-width: 0 }
 .key i { display: inline-block; width: .7em; height: .7em; margin-right: .4em; border-radius: 50% }
-.bar { display: grid; grid-template-columns: minmax(0, 1fr) auto; column-gap: 1rem;
+/* A value follows its name. At the far end, it would seem to label the dashed line. */
+.bar { display: grid; grid-template-columns: minmax(0, max-content) 1fr; column-gap: .6rem;
   margin-top: .6rem; font-size: .9rem }
+.bar > :nth-child(2) { font-weight: 600; white-space: nowrap }
+.mark { margin-top: .2rem }
 .track { grid-column: 1 / -1; position: relative; height: .7rem; background: #f0f2f5 }
 .track i { position: absolute; height: 100% }
 .track s { position: absolute; inset-block: -.2rem; border-left: 2px dashed #161b26 }

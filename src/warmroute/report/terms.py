@@ -20,7 +20,10 @@ BENCH = _LATENCY | {
     " differ. It cannot show what changes from one run to the next, or more slowly than a slice.",
 }
 BENCH_COLUMNS = {
-    "Out tok/s": "Output tokens received in each second.",
+    "Out tok/s": "Output tokens received in each second of a stage's steady part: from when the"
+    " first answers have ended until the last request leaves. A stage with no such part is marked"
+    " as not steady, and its figure is too low.",
+    "Share": "The part of the requests that went to an adapter or a server.",
     "Cached": "The share of prompt tokens that the server said it had in its prefix cache.",
 }
 SWEEP = {
