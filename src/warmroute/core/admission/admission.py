@@ -75,7 +75,7 @@ class Admission:
         self,
         rules: FlowRules | None,
         detector: Detector | None,
-        policy: PriorityPolicy | None = None,
+        policy: PriorityPolicy | None,
     ) -> None:
         """For requests from now on. Flow control that is switched off still lets its own go."""
         self._policy, queues = policy, self.last_flow_control

@@ -96,7 +96,7 @@ class Learner:
         if events := [leg.progress.events - old for leg, old in placed.watched if not leg.outcome]:
             event_tokens = server.group.traffic.event_size.tokens
             made = fmean(events) * event_tokens
-            before = timing.speeds.latency / _step_seconds(server) + STEPS_TO_FIRST_TOKEN
+            before = timing.speeds.latency / server.step_seconds() + STEPS_TO_FIRST_TOKEN
             # More than the smallest batches explain means that it waited for something else.
             if made - before <= placed.new / BATCH_TOKENS_RANGE[0] + event_tokens:
                 timing.observe_batches(placed.new, made - before)
@@ -108,7 +108,7 @@ class Learner:
         if placed.new >= SHORTEST_TIMED_TRANSFER_TOKENS and seconds > 0:
             server = placed.server
             other = (
-                STEPS_TO_FIRST_TOKEN * _step_seconds(server) + server.group.timing.speeds.latency
+                STEPS_TO_FIRST_TOKEN * server.step_seconds() + server.group.timing.speeds.latency
             )
             # Towards the median, which a decode server's other delays do not move.
             slower = (seconds - other) / placed.new > self.transfer_seconds[distance]
@@ -118,14 +118,16 @@ class Learner:
         leg, server, start = placed.leg, placed.server, placed.totals
         request, group, usage = leg.cycle.request, server.group, leg.usage
         tokens = leg.estimated_tokens = _answer_tokens(placed, now)
-        if request.ttft_target or request.tpot_target:
+        if (request.ttft_target or request.tpot_target) and not request.is_background:
             _judge_targets(placed, tokens, now)
         if start is None:
             return
         if usage.cached_tokens is not None and usage.prompt_tokens and not leg.cycle.prefill:
             missed_share = max(1 - usage.cached_tokens / usage.prompt_tokens, 0.0)
             group.check.compare_prefill(placed.new, missed_share * placed.prompt)
-        if tokens:
+        if tokens and request.is_background:
+            group.traffic.background_answers.add(tokens + request.progress_tokens)
+        elif tokens:
             group.traffic.answered(placed.lengths, tokens, request.max_output_tokens)
         if leg.first_token_at is None and not request.stream:
             # Without usage its work is unknown, and a split one spent time elsewhere.
@@ -156,7 +158,7 @@ class Learner:
         """Whatever a server did quickly before it failed or stalled was not speed."""
         leg, group = placed.leg, placed.server.group
         tokens = (leg.progress.events + 1) * group.traffic.event_size.tokens
-        expected = tokens * max(group.traffic.tpots.mean, _step_seconds(placed.server))
+        expected = tokens * max(group.traffic.tpots.mean, placed.server.step_seconds())
         began_at = leg.first_token_at
         if leg.fault or (began_at is not None and now - began_at > STALLED_FACTOR * expected):
             placed.server.pace.failed()
@@ -186,11 +188,6 @@ def _judge_targets(placed: PlacedRequest, tokens: int, now: float) -> None:
     slow = 0 < budget < now - began_at
     paused = server.prefill_seconds - placed.stalled_before
     server.group.check.finished(not (late or slow), slow and now - began_at - paused <= budget)
-
-
-def _step_seconds(server: ServerLoad) -> float:
-    speeds = server.group.timing.speeds
-    return (speeds.step + speeds.context_token * server.context) * server.pace.decode
 
 
 def _observe(server: ServerLoad, start: Totals, work: Work, seconds: float) -> None:

@@ -101,6 +101,7 @@ class PlacedRequest:
 class ServerLoad:
     # Without slots, Python 3.11 keeps 30 or more attributes in a dict, which is slower to read.
     __slots__ = (
+        "_background_prompts",
         "_counter",
         "_foreign_requests",
         "_foreign_tokens",
@@ -158,6 +159,7 @@ class ServerLoad:
         self._tokens_done = self._positions_done = self._token_seconds = 0.0
         self._stream_seconds = self._scraped_stream_seconds = self._generated_total = 0.0
         self._counter: float | None = None
+        self._background_prompts = 0
 
     @property
     def gpu_tokens(self) -> float:
@@ -176,16 +178,28 @@ class ServerLoad:
     def session_capacity(self) -> float:
         return self.gpu_tokens * self.tier_depth
 
+    @property
+    def background_context(self) -> float:
+        """The part of `context` that is background work's."""
+        return self.context * self._background_prompts / (self._prompts or 1)
+
+    def step_seconds(self, context: float | None = None) -> float:
+        """One decode step that reads so many tokens, or else those that it reads now."""
+        speeds, tokens = self.group.timing.speeds, self.context if context is None else context
+        return (speeds.step + speeds.context_token * tokens) * self.pace.decode
+
     def add(self, placed: PlacedRequest, now: float, reaches_engine_at: float) -> None:
         self._advance(now)
-        if placed.prompt < self.least_session_tokens:
+        if placed.leg.cycle.request.is_background:
+            self.sessions.short_tokens += placed.new + self.group.traffic.background_answers.mean
+        elif placed.prompt < self.least_session_tokens:
             self.sessions.short_tokens += placed.new + self.group.traffic.answer_tokens
             if self.group.sessions.pauses.lengths:
                 self.group.sessions.others.add(placed.prompt, placed.new, placed.lengths.mean)
         if not self.pending:
             self.prefilling_since = now
         self.placed[placed] = self.pending[placed] = None
-        self._take(placed.prompt + SEQUENCE_TOKENS)
+        self._take(placed, placed.prompt + SEQUENCE_TOKENS)
         self._pending_prompts += placed.prompt + SEQUENCE_TOKENS
         self._pending_seconds += placed.queue_seconds
         self.pending_prefill += placed.prefill
@@ -197,7 +211,7 @@ class ServerLoad:
         """Like `add`, for a request that takes no place in the line for prefill."""
         self._advance(now)
         self.placed[placed] = None
-        self._take(placed.prompt + SEQUENCE_TOKENS)
+        self._take(placed, placed.prompt + SEQUENCE_TOKENS)
         placed.stalled_before, placed.first_token_at = self.prefill_seconds, now + placed.prefill
         self._starts += placed.first_token_at
 
@@ -223,7 +237,7 @@ class ServerLoad:
         else:
             self._starts -= placed.first_token_at
         del self.placed[placed]
-        self._take(-placed.prompt - SEQUENCE_TOKENS)
+        self._take(placed, -placed.prompt - SEQUENCE_TOKENS)
         if self._grown_tokens:
             self._count_answers(now)
 
@@ -304,7 +318,9 @@ class ServerLoad:
             return 0.0
         return (self._generated_total - start.generated_tokens) * seconds / stream_seconds
 
-    def _take(self, tokens: int) -> None:
+    def _take(self, placed: PlacedRequest, tokens: int) -> None:
+        if placed.leg.cycle.request.is_background:
+            self._background_prompts += tokens
         self._prompts += tokens
         self.context += tokens
         self.kv.reserve(tokens)

@@ -98,6 +98,10 @@ class FlowMetrics:
         }
 
     def families(self) -> Iterator[Metric]:
+        waiting = self._dispatcher.admission.waiting_by_group(background=True)
+        rows = [([name], waiting[name]) for name in self._dispatcher.fleet.pools.by_name or [""]]
+        meaning = "Background requests that wait for room."
+        yield gauge("warmroute_background_waiting", meaning, ["model_name"], rows)
         if flow_control := self._dispatcher.admission.flow_control:
             now, meaning = monotonic(), "Of the ceiling on saturation, what lower priorities get."
             queues = flow_control.queues.items()

@@ -6,6 +6,7 @@ cost     what an estimate is worth, one function a term; `harm` and `pairs` are 
 holding  when a request waits in the router, and what wakes it
 pausing  where a session's turn may go, and whether it must wait for room
 sessions the plugin that recognises sessions, and follows them through the caches
+priorities  the room that lower priorities and background work get
 simple   prefix-and-load routing, for when the predictions are wrong
 tracker  the plugin that switches prediction on, and tells it of each request
 

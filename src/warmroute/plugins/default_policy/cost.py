@@ -92,6 +92,19 @@ class Costs:
             terms["transfer"] = self.per_transfer * estimate.transfer
         return terms
 
+    def of_background(self, server: ServerLoad, now: float) -> float:
+        """The part of a price that is due to background work, which is taken off it.
+
+        That work fills whatever is left. Requests that avoided it would crowd onto a few servers.
+        """
+        step = server.step_seconds(server.background_context) - server.step_seconds(0)
+        wait = sum(each.prefill for each in server.pending if each.leg.cycle.request.is_background)
+        if wait:
+            wait = min(wait, server.wait(now, now))
+        return (
+            self.per_step + self.per_delay * STEPS_TO_FIRST_TOKEN
+        ) * step + self.per_delay * wait
+
     def slots(self, estimate: Estimate) -> float:
         return sum(self.slot(each)[0] for each in {estimate.prefiller, estimate.decoder})
 
