@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Callable
 
-from warmroute.core.api.shares import SharedMemory
+from warmroute.core.api.shares import SharedMemory, Shares
 from warmroute.wire import content_codings, errors
 from warmroute.wire.body import Body
 
@@ -17,6 +17,8 @@ class Budget(SharedMemory):
         super().__init__(total_bytes)
         self.by_group: Counter[str] = Counter()
         self.max_body_bytes = max_body_bytes
+        # Background work may wait for hours. With a quarter, it leaves others room to pause in.
+        self.background = Shares(total_bytes // 4)
 
     def has_room_to_pause(self, team: str) -> bool:
         """Asked as each body arrives, it keeps paused ones to half of the total."""
@@ -27,7 +29,16 @@ class Budget(SharedMemory):
 class HeldBody:
     """One request's body. It counts against the budget until it is released."""
 
-    __slots__ = ("_budget", "_group", "_was_dropped", "charged", "data", "on_evicted", "team")
+    __slots__ = (
+        "_budget",
+        "_group",
+        "_is_background",
+        "_was_dropped",
+        "charged",
+        "data",
+        "on_evicted",
+        "team",
+    )
 
     def __init__(self, budget: Budget) -> None:
         self.data: Body = b""
@@ -36,7 +47,7 @@ class HeldBody:
         self.team = ""
         # Set once a request is under way with it. That must then end, and release the body.
         self.on_evicted: Callable[[], None] | None = None
-        self._was_dropped = False
+        self._was_dropped = self._is_background = False
         self._budget = budget
         self._group: str | None = None
 
@@ -85,6 +96,13 @@ class HeldBody:
         self._group = group
         return True
 
+    def charge_to_background(self) -> bool:
+        """When it first has to wait as background work. False if that holds its share already."""
+        if not self._is_background and self._budget.background.has_room(self.team, self.charged):
+            self._budget.background.add(self.team, self.charged)
+            self._is_background = True
+        return self._is_background
+
     def release(self) -> None:
         """Safe to call twice."""
         self._stop_counting()
@@ -101,5 +119,8 @@ class HeldBody:
         if self._group is not None:
             self._budget.by_group[self._group] -= self.charged
             self._group = None
+        if self._is_background:
+            self._budget.background.add(self.team, -self.charged)
+            self._is_background = False
         self._budget.release(self.team, self, self.charged)
         self.charged = 0

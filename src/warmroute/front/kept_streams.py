@@ -4,7 +4,7 @@ import zlib
 from collections.abc import Iterator, Sequence
 from itertools import chain
 
-from warmroute.core.api.shares import SharedMemory
+from warmroute.core.api.shares import SharedMemory, Shares
 from warmroute.front.pacing import Pacer
 from warmroute.wire.body import Body
 from warmroute.wire.transcript import CannotContinue
@@ -34,6 +34,8 @@ class MemoryBudget(SharedMemory):
         super().__init__(total_bytes)
         # All the streams of a server are cut at once. They are parsed one at a time.
         self.parsing, self.continuing = Pacer(1), Pacer(CONTINUED_BODY_BYTES)
+        # Those that gave way cannot be let go, so most of the room is kept for the others.
+        self.pinned = Shares(total_bytes // 4)
 
 
 class ReplayBuffer:
@@ -48,12 +50,24 @@ class ReplayBuffer:
         self._recent: list[bytes] = []
         # What is left of the block that `_recent` fills. It is paid for in advance.
         self._space = BLOCK_BYTES
-        self._size = self._charged = 0
+        self._size = self._charged = self._pinned = 0
         # Why nothing is kept any more.
         self._lost = ""
         # What was added last, even if nothing else is kept.
         self.latest = b""
         self._charge(len(body) + sum(map(len, token_ids)) + BLOCK_BYTES)
+
+    @property
+    def can_be_pinned(self) -> bool:
+        return bool(self._pinned) or self._memory.pinned.has_room(self._team, self._charged)
+
+    def pin(self) -> None:
+        """No other team can take its room from now on, since the answer would be lost with it."""
+        memory = self._memory
+        memory.release(self._payer, self, self._charged)
+        memory.pinned.add(self._team, self._charged - self._pinned)
+        self._pinned = self._charged
+        memory.charge(self._payer, self, self._charged)
 
     def add(self, events: bytes) -> None:
         self.latest = events
@@ -83,9 +97,17 @@ class ReplayBuffer:
     def release(self, why: str = "it has ended") -> None:
         """Safe to call twice."""
         self._lost = self._lost or why
-        self._memory.release(self._team, self, self._charged)
+        self._memory.release(self._payer, self, self._charged)
+        if self._pinned:
+            self._memory.pinned.add(self._team, -self._pinned)
+            self._pinned = 0
         self._body, self._blocks, self._recent, self._charged = b"", [], [], 0
         self.token_ids = ()
+
+    @property
+    def _payer(self) -> str:
+        """Room that is charged to no team is never taken back."""
+        return "" if self._pinned else self._team
 
     def _check_kept(self) -> None:
         if self._lost:
@@ -103,5 +125,5 @@ class ReplayBuffer:
 
     def _charge(self, size: int) -> None:
         self._charged += size
-        if not self._memory.charge(self._team, self, size):
+        if not self._memory.charge(self._payer, self, size):
             self.give_way()

@@ -36,7 +36,7 @@ class State(StrEnum):
     BUFFERING = "buffering"
     # The server's bytes go to the client, whether or not they are events.
     STREAMING = "streaming"
-    # The stream was cut, and another server has been asked for the rest.
+    # The stream was cut or gave way, and another server is to write the rest.
     RESUMING = "resuming"
     DONE = "done"
 
@@ -177,6 +177,13 @@ class Response:
         latest = self._latest
         is_open = self.streamed and self.state is not DONE and not verdicts.ends_stream(latest)
         return is_open and not self._has_failed and sse.whole_events_end(latest) == len(latest)
+
+    @property
+    def is_interruptible(self) -> bool:
+        """Whether its server is still at work, and the client is owed nothing that has come."""
+        if self.state is STREAMING:
+            return self.is_between_events and self.is_mid_answer and not self._error
+        return self._opening is None or self._opening.streamed
 
     def early_headers(self) -> dict[str, str]:
         """To add to a head that goes out before `begin`. A retry may yet change the server."""
@@ -381,6 +388,12 @@ class Response:
         lifecycle.fault(fault, refusal_for(fault), monotonic())
         return None
 
+    def await_rest(self) -> None:
+        """The stream has given way. What a later server is sent will be written anew."""
+        if self.state is STREAMING:
+            self._move(RESUMING)
+        self._routed.body.release()
+
     def complete(self, end: bytes) -> bytes:
         """A cut stream turns out to lack only these last events. Gives what the client gets."""
         assert self.resumption is not None
@@ -394,7 +407,7 @@ class Response:
         """A stream that was to go on elsewhere cannot after all."""
         assert self.resumption is not None
         self.resumption.rule_out(obstacle)
-        self._routed.abort(refusal_for(self.resumption.first_leg.fault or Fault.BROKEN))
+        self._routed.abort(self.resumption.cause)
 
     # Ends without an answer
 

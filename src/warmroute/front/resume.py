@@ -6,6 +6,7 @@ from contextlib import suppress
 
 from warmroute.core import Endpoint, Leg, Refusal, Usage
 from warmroute.core.api.faults import Fault
+from warmroute.core.lifecycle.lifecycle import refusal_for
 from warmroute.front.kept_streams import MemoryBudget, NotKept, ReplayBuffer
 from warmroute.front.pacing import Ticket
 from warmroute.front.routed import RoutedRequest
@@ -24,7 +25,7 @@ AskServer = Callable[
     [Endpoint, bool, Continuation, str], Awaitable[tuple[Mapping[str, Tokenized], int | None]]
 ]
 # The depth was checked when the request came in.
-_ANY_DEPTH = 1 << 20
+ANY_DEPTH = 1 << 20
 _NO_SERVER = "no other server could take it"
 # Parsed in one turn of the event loop: about 500 events, or 2 ms that other streams wait.
 _BLOCKS_PER_TURN = 4
@@ -49,6 +50,8 @@ class Resumption:
         self._seam: Seam | None = None
         self._splice: Splice | None = None
         self._obstacle: CannotContinue | None = None
+        # Whether the router itself made the present break in the stream. That is no cut.
+        self._gave_way = False
         # Only of a known engine can it be said that a stream without [DONE] has been cut.
         self.is_watched = dialect_of(self.first_leg.endpoint.metrics.engine).continues_streams
         if self.is_watched:
@@ -76,6 +79,20 @@ class Resumption:
         """Whether the request that continues it after the latest cut has been written."""
         return self._seam is not None
 
+    @property
+    def cause(self) -> Refusal:
+        """What to tell the client if the rest does not come."""
+        if self._gave_way:
+            return Refusal(503, "backend_failed", "The request was stopped for more urgent ones.")
+        return refusal_for(self.first_leg.fault or Fault.BROKEN)
+
+    def fields(self) -> Fields:
+        """The request's. Raises CannotContinue."""
+        try:
+            return body.parse(self.kept.body(), ANY_DEPTH)
+        except Refusal:  # The body was passed on unread.
+            raise CannotContinue("its request is not a JSON object") from None
+
     def pass_on(self, events: bytes) -> bytes:
         """Gives what the client is to get of whole events. Raises CannotContinue."""
         if self._splice:
@@ -98,7 +115,7 @@ class Resumption:
         """
         if not self._obstacle:
             try:
-                fields, ending = self._fields(), self.kept.ending()
+                fields, ending = self.fields(), self.kept.ending()
                 events = next(self.kept.blocks()) + ending
                 continuation.check(self._api, fields, events, verdicts.has_finished(ending))
                 self._recall_prompt(fields)
@@ -112,10 +129,25 @@ class Resumption:
             return b""
         try:
             if verdicts.has_finished(ending := self.kept.ending()):
-                return self._end_without_server(self._fields(), transcript.read(ending))
+                return self._end_without_server(self.fields(), transcript.read(ending))
         except CannotContinue as obstacle:
             self.rule_out(obstacle)
         return None
+
+    def step_aside(self, is_streaming: bool) -> bool:
+        """Prepares for a stop of any length. False means not now, and CannotContinue never."""
+        if not self.kept.can_be_pinned:
+            return False
+        ending = self.kept.ending()
+        transcript.check_plain(next(self.kept.blocks()) + ending)
+        if verdicts.has_finished(ending):
+            raise CannotContinue("it has finished")
+        self._recall_prompt(self.fields())
+        self.kept.pin()
+        self._gave_way = self._gave_way or is_streaming
+        self._leave_line()
+        self.moved_on()
+        return True
 
     def moved_on(self) -> None:
         """After a cut, the request has been placed again."""
@@ -124,7 +156,7 @@ class Resumption:
     async def plan(self, ask: AskServer) -> Next | bytes:
         """The next request, or the stream's last events. Raises CannotContinue."""
         sent = await self._read_in_turn()
-        fields = self._fields()
+        fields = self.fields()
         if (end := self._end_without_server(fields, sent)) is not None:
             return end
         rest = Continuation(self._api, self.kept.body(), fields, sent)
@@ -142,6 +174,7 @@ class Resumption:
         self._engine_said = ""
         self._leave_line()
         self.count("continued")
+        self._gave_way = False
 
     def completed_by(self, end: bytes) -> None:
         """The router wrote the last events itself, so no leg has reported their counts."""
@@ -165,8 +198,12 @@ class Resumption:
         return Refusal(refusal.status, refusal.code, message, refusal.reason)
 
     def count(self, outcome: str) -> None:
-        self._counts[outcome] += 1
-        self._lifecycle.continuations += (outcome,)
+        """Giving way counts only if it loses the answer."""
+        is_cut = not self._gave_way or outcome not in ("continued", "completed", "client_closed")
+        if is_cut:
+            self._counts[outcome] += 1
+        if is_cut or outcome == "completed":  # No leg shows that such a request was answered.
+            self._lifecycle.continuations += (outcome,)
 
     def end(self, last_leg: Leg) -> None:
         """The last leg's server took the text so far for prompt, so its counts are corrected."""
@@ -223,12 +260,6 @@ class Resumption:
         if ticket := self._ticket:
             self._ticket = None
             self._memory.continuing.leave(ticket)
-
-    def _fields(self) -> Fields:
-        try:
-            return body.parse(self.kept.body(), _ANY_DEPTH)
-        except Refusal:  # The body was passed on unread.
-            raise CannotContinue("its request is not a JSON object") from None
 
 
 class ServerDeclined(CannotContinue):

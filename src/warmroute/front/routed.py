@@ -10,6 +10,8 @@ from typing import NamedTuple, Protocol
 import msgspec
 
 from warmroute.core import Endpoint, Leg, Outcome, Refusal, Request, Usage
+from warmroute.core.admission.admission import Wait
+from warmroute.core.api.hold import BACKGROUND
 from warmroute.core.fleet import failed_turns
 from warmroute.core.lifecycle.dispatcher import Dispatcher
 from warmroute.core.lifecycle.lifecycle import Front, RequestLifecycle
@@ -61,6 +63,7 @@ class RoutedRequest:
     """`lifecycle` is for `front/` alone. A transport reports here, or to its `Response`."""
 
     __slots__ = (
+        "_gave_way",
         "_is_retry",
         "_model_sent",
         "_preparing",
@@ -94,6 +97,8 @@ class RoutedRequest:
             body.on_evicted = self._evicted
         self.lifecycle = RequestLifecycle(shared.dispatcher, request, transport)
         self.lifecycle.may_rescue = transport.holds_connection
+        if request.priority < 0:
+            self.lifecycle.on_wait = self._began_to_wait
         # Set if the router has asked for the stream's usage, and the client has not.
         self.usage_stripper: UsageStripper | None = None
         # Told of each attempt's leg, if its team is charged for it.
@@ -106,6 +111,8 @@ class RoutedRequest:
         # What the body calls the adapter, if the router has changed that.
         self._model_sent = ""
         self._is_retry = False
+        # `request.gave_way` at the latest attempt.
+        self._gave_way = 0
         # What a client's retry of it would be known by. They outlive the prompt.
         self._retry_keys: tuple[failed_turns.Key, ...] = ()
         self._stats = shared.telemetry.model(request.model, request.client_model)
@@ -135,7 +142,9 @@ class RoutedRequest:
     def prepare_attempt(self, first: Leg, is_continuation: bool) -> None:
         """Writes the body for the server that is to answer. `first` may be its prefill."""
         request, telemetry = self.request, self.shared.telemetry
-        if self._is_retry:
+        if request.gave_way != self._gave_way:
+            self._gave_way = request.gave_way
+        elif self._is_retry:
             telemetry.retries += 1
         elif self.shared.counts_tokens:
             self._ask_for_tokens(first)
@@ -218,11 +227,21 @@ class RoutedRequest:
         self.lifecycle.error = error
         self.shared.turn.accounting.add(partial(self._account, relayed_bytes))
 
+    def _began_to_wait(self, wait: Wait) -> None:
+        """One that has been sent is never refused for its body."""
+        is_new = wait.reason == BACKGROUND and self.lifecycle.leg is None
+        if is_new and not self.body.charge_to_background():
+            self.shared.turn.finishing.add(self._refuse_if_unsent)
+
+    def _refuse_if_unsent(self) -> None:
+        if self.lifecycle.leg is None:
+            self.abort(errors.buffer_full())
+
     def _evicted(self) -> None:
         """It happens while another request is being read, so this one ends a moment later."""
-        self.shared.turn.finishing.add(self._give_way)
+        self.shared.turn.finishing.add(self._end_evicted)
 
-    def _give_way(self) -> None:
+    def _end_evicted(self) -> None:
         is_sent = self.lifecycle.leg is not None
         # A body that a gateway is being given is about to be released anyway.
         if self.body.on_evicted and (self.lifecycle.may_rescue or not is_sent):

@@ -8,10 +8,11 @@ from warmroute.backends.connections import Connections
 from warmroute.config.settings import Settings
 from warmroute.core import Cycle, Leg, Refusal
 from warmroute.core.api.faults import Fault
+from warmroute.front.giving_way import GivingWay
 from warmroute.front.keep_alive import KeepAliveTimer
 from warmroute.front.kept_streams import MemoryBudget
 from warmroute.front.response import BUFFERING, DONE, RESUMING, STREAMING, Response
-from warmroute.front.resume import Resumption
+from warmroute.front.resume import AskServer, Resumption
 from warmroute.front.routed import RoutedRequest
 from warmroute.net.client import Connection, Failure, FetchError
 from warmroute.proxy import counting
@@ -35,6 +36,7 @@ class Exchange:
         "_coalescer",
         "_connections",
         "_cycle",
+        "_giving_way",
         "_head_sent",
         "_heard_at_tick",
         "_id_line",
@@ -75,6 +77,7 @@ class Exchange:
         self._coalescer = coalescer
         self._is_sidecar = is_sidecar
         self._keep_alive_timer: KeepAliveTimer | None = None
+        self._giving_way: GivingWay | None = None
         self._upstream: Connection | None = None
         # Of the latest attempt.
         self._cycle: Cycle | None = None
@@ -137,6 +140,8 @@ class Exchange:
         if cycle is not self._cycle:
             self._cycle, self._split = cycle, None
             response.begin_attempt(leg)
+            if cycle.request.is_background and not (self._giving_way or self._is_sidecar):
+                self._giving_way = GivingWay(self._routed, response)
         if response.state is RESUMING and (rest := response.resumption) and not rest.is_planned:
             self._unplanned += (leg,)
             self._planning = self._planning or asyncio.create_task(self._plan(rest))
@@ -226,11 +231,9 @@ class Exchange:
     async def _plan(self, resumption: Resumption) -> None:
         """The server that is to write the rest of the answer counts its tokens first."""
         response = self._response
-        lines = headers.forwarded(self._incoming.headers)
-        ask = partial(counting.tokenize, self._connections, lines, self._settings.response_timeout)
         step: Next | bytes | FetchError | CannotContinue
         try:
-            step = await resumption.plan(ask)
+            step = await resumption.plan(self._asker())
         except (FetchError, CannotContinue) as error:
             step = error
         except Exception:
@@ -247,6 +250,10 @@ class Exchange:
             self._routed.body.data = step.body
             for leg in legs:
                 self.send(leg)
+
+    def _asker(self) -> AskServer:
+        lines = headers.forwarded(self._incoming.headers)
+        return partial(counting.tokenize, self._connections, lines, self._settings.response_timeout)
 
     @property
     def _has_sidecars(self) -> bool:
@@ -296,6 +303,8 @@ class Exchange:
             if leg.outcome is not None and not done:  # The request has moved on, or ended.
                 reply.abandon()
             return
+        if self._giving_way and not done:
+            self._giving_way.reply_began(self._asker())
         if done and not (self._head_sent or response.streamed):
             # By then `reply` may be carrying another request.
             lines = self._head_lines(reply, by_name, headers.lines(added) if added else b"")

@@ -57,7 +57,7 @@ _OBSTACLES = {
     "thinking_token_budget": "its budget for reasoning would start again",
 }
 # What a prompt's tokens depend on, besides the prompt.
-_RENDERING = (
+RENDERING = (
     "model",
     "add_special_tokens",
     "add_generation_prompt",
@@ -101,6 +101,12 @@ def check(api: Api, fields: Fields, events: bytes, finished: bool) -> None:
     transcript.check_plain(events)
     if not finished:
         _check_sampling(fields)
+
+
+def holds_back_text(fields: Fields) -> bool:
+    """Whether vLLM keeps the last characters from the stream, to look for stop strings."""
+    keeps_stop = fields.get("include_stop_str_in_output")
+    return not keeps_stop and any(len(stop) > 1 for stop in _stops(fields))
 
 
 class Continuation:
@@ -229,8 +235,7 @@ class Continuation:
         and a model goes on badly from half a token. So the last word is drawn again, and the splice
         goes on only if it begins as it did before. That leaves the odds of each answer unchanged.
         """
-        holds_back = not self._keeps_stop and any(len(stop) > 1 for stop in _stops(self._fields))
-        if self._sent.finish_reason or not holds_back:
+        if self._sent.finish_reason or not holds_back_text(self._fields):
             return ""
         if found := _LAST_WORD.search(self._said[-MAX_WORD_CHARS:]):
             return found[0]
@@ -258,7 +263,7 @@ class Continuation:
 
     def _rendering(self) -> Fields:
         fields = self._fields
-        found = {name: fields[name] for name in _RENDERING if name in fields}
+        found = {name: fields[name] for name in RENDERING if name in fields}
         # The chat route hands these to the template. /tokenize has no such fields.
         more = {k: fields[k] for k in ("documents", "reasoning_effort") if fields.get(k)}
         if more:
