@@ -168,3 +168,12 @@ def test_a_turn_says_how_much_of_its_cache_was_evicted():
     for number in range(8):
         session_of(router, f"Task {number}." * 15_000, "other")
     assert router.send(prompt + "Go on.").flight.request.recomputed_tokens == 20_000
+
+
+def test_a_fork_whose_turns_add_little_is_recognised():
+    router, parent = replica(), SYSTEM + "Fix it. " * 900
+    session_of(router, parent, "parent")
+    session_of(router, parent + "Go on. " * 300, "next")
+    # Each turn adds a little under one block.
+    names = [session_of(router, parent + "A fork. " * 60 * n, str(n)) for n in range(1, 7)]
+    assert names[-3:] == [names[2]] * 3

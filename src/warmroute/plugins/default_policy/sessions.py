@@ -237,9 +237,10 @@ class Sessions(Producer[Turn | None], type="session-producer"):
         if session is None or is_busy or prompt < session.prompt_tokens:
             session, found_by = self._new_session(cycle, chain[0]), 0
         _came_back(session, request.arrived_at)
-        place = len(chain) - _KEY_FROM_END_BLOCKS
-        is_own = place * prompt >= session.inherited_tokens * len(chain)
-        keys = (chain[place] ^ team,) if is_own else ()
+        # A turn that adds little to an inherited prefix is known by its first block beyond that.
+        first_own = session.inherited_tokens * len(chain) // prompt
+        place = max(len(chain) - _KEY_FROM_END_BLOCKS, first_own)
+        keys = (chain[place] ^ team,) if place < len(chain) - 1 else ()
         return Turn(session, prompt, found_by, (*keys, name_key) if name_key else keys)
 
     def _changed_start(self, leg: Leg, session: Session) -> MissCause | None:
