@@ -87,7 +87,9 @@ class Pausing:
         prefill = traffic.cold_seconds(group.timing.speeds)
         spacing = prefill / len(group.servers) / FORCED_PREFILL_SHARE
         if now >= paused.deadline or (its_turn_on and line.is_overdue(spacing, now)):
-            return fitting or rooms
+            # Memory that answers are using may not come free before its client gives up.
+            can_start = [r for r in rooms if turn.prompt_tokens <= r.server.kv.free_tokens]
+            return fitting or can_start or rooms
         look = max(traffic.cycle_seconds / LOOKS_A_CYCLE, SHORTEST_LOOK_SECONDS)
         # The others look now and then too, in case the first is refused and so wakes nobody.
         seconds = (look if its_turn_on else longest / 8) * (0.5 + cycle.rng.random())
