@@ -71,7 +71,9 @@ class Probe:
             return
         # A system prompt stays on the GPU, and may be longer than the session is known to share.
         beyond_shared = (group.sessions.shared_tokens + group.sessions.prompts.mean) / 2
-        if found > on_gpu + NOISE_SHARE * self.own and self.shared + found > beyond_shared:
+        is_hit = found > on_gpu + NOISE_SHARE * self.own and self.shared + found > beyond_shared
+        # Turns that overlap share their tokens but are each counted, so depths seem greater.
+        if is_hit and not group.sessions.keeps_timetable:
             tiers.hit((self.ahead + found) / gpu_tokens)
         if found < (1 - NOISE_SHARE) * self.own:
             tiers.missed((self.ahead + found) / gpu_tokens)

@@ -12,6 +12,7 @@ from warmroute.core.prediction.tier_probe import restore_seconds
 from warmroute.core.prediction.timing import SCALE_SAMPLES
 from warmroute.plugins.default_policy import blind_ranks
 from warmroute.plugins.default_policy.cost import Costs
+from warmroute.plugins.default_policy.full_memory import lasting_match
 from warmroute.plugins.default_policy.harm import expected_harm
 from warmroute.plugins.default_policy.holding import Holding, give_way
 from warmroute.plugins.default_policy.pairs import best_pairs
@@ -104,11 +105,15 @@ class Risk(Picker, type="risk-picker"):
         group = roles.decoder_list[0].group
         filling = _short_of_their_share(group, cycle.now) if group.newcomers else ()
         estimator = tracker.estimator(cycle, group)
+        turn = request.derived.get(self._sessions)
+        # While sessions are being kept warm, their own account of each cache places them.
+        if turn and not group.sessions.worth_keeping:
+            estimator.match = lasting_match(cycle, estimator.match, tracker)
         costs = Costs(request, estimator, self.params, len(endpoints), filling, cycle.first)
         choice = cycle.data[self] = _Choice(costs)
         scores = dict(zip(endpoints, totals, strict=True)) if any(totals) else {}
         check, may_skip = group.check, not (scores or filling)
-        if turn := request.derived.get(self._sessions):
+        if turn:
             anywhere = roles.hosts(cycle)
             estimator.restores = estimator.restores or restore_seconds(turn.session, anywhere)
             if (hosts := self._pausing.hosts(cycle, turn, estimator, anywhere)) is not anywhere:

@@ -58,6 +58,10 @@ class SessionTraffic:
     def shared_tokens(self) -> int:
         return int(self.shared.quantile(0.5))
 
+    @property
+    def keeps_timetable(self) -> bool:
+        return self._early_share > MOST_EARLY_SHARE
+
     def continued(self, is_early: bool) -> None:
         self._early_share += (is_early - self._early_share) / _EARLY_MEMORY_TURNS
 
@@ -97,7 +101,7 @@ class SessionTraffic:
         self._cache_tokens = cache_tokens or inf
         work = self.work_seconds(speeds, self.prompts.mean)
         self.cycle_seconds = pauses.usual_seconds + self.answers.mean * speeds.step + work
-        if not (pauses.lengths and cache_tokens) or self._early_share > MOST_EARLY_SHARE:
+        if not (pauses.lengths and cache_tokens) or self.keeps_timetable:
             self.worth_keeping = False
             return
         times = (pauses.lengths[int(share * len(pauses.lengths))] for share in _KEPT_SHARES)
