@@ -79,7 +79,7 @@ agent:
       kind: EndpointPickerConfig
       plugins:
       - {type: lmetric-scorer}
-  targets: {batch_tokens: 512}
+  targets: {batch_tokens: 1024}
   no-targets: {batch_tokens: 1024}
 azure-code:
   peer:
