@@ -25,6 +25,7 @@ REAL_PAGE_BYTES = 73_000
 REPLY = Completion("0123456789abcdef", "base", 1_800_000_000, include_usage=True)
 WITHOUT_USAGE = Completion(REPLY.id, REPLY.model, REPLY.created, include_usage=False)
 ASKS_FOR_USAGE = re.compile(rb'"include_usage": ?true')
+STREAM_INTERVAL = re.compile(rb'"stream_interval": ?(\d+)')
 # Fields stand before the prompt, or after it if a router has rewritten the body.
 FIELDS_BYTES = 512
 # Agents always ask for a stream. Theirs has one token, and comes in one piece.
@@ -57,7 +58,7 @@ PAGES = {
     b"/v1/models": whole(json.dumps(MODELS).encode()),
 }
 NOT_FOUND = whole(b"{}", status=b"404 Not Found")
-# How many events each server's open stream has had.
+# How many tokens each server's open stream has made.
 streams = {}
 
 
@@ -103,7 +104,23 @@ class Server(asyncio.Protocol):
 
     def begin_stream(self):
         self.transport.write(STREAM_HEAD + chunk(REPLY.token(0)))
+        self.per_event = self.asked_interval()
+        self.event = chunk(REPLY.tokens(range(self.per_event)))
         streams[self] = 1
+
+    def asked_interval(self):
+        """The tokens that each event after the first waits for, as in vLLM."""
+        asked = STREAM_INTERVAL.search(self.first + self.last)
+        return int(asked[1]) if asked else 1
+
+    def write_next(self, sent, length):
+        """`sent` tokens have been made. The last event takes those that are left."""
+        if sent == length:
+            left = (length - 1) % self.per_event
+            last = chunk(REPLY.tokens(range(left))) if left else b""
+            self.transport.write(last + self.ending(length))
+        elif sent % self.per_event == 0:
+            self.transport.write(self.event)
 
     def ending(self, tokens):
         """As from vLLM: a chunk for each event, and the usage only if it was asked for."""
@@ -116,7 +133,6 @@ async def main(rate, length, *ports):
     loop = asyncio.get_running_loop()
     for port in ports:
         await loop.create_server(Server, "127.0.0.1", port, backlog=8192)
-    token = chunk(REPLY.token(0))
     due = loop.time()
     while True:
         due = max(due + 1 / rate, loop.time())
@@ -126,7 +142,7 @@ async def main(rate, length, *ports):
             if sent == length:
                 del streams[server]
             if not server.transport.is_closing():
-                server.transport.write(token if sent < length else server.ending(length))
+                server.write_next(sent, length)
 
 
 if __name__ == "__main__":

@@ -15,6 +15,8 @@ class Listener:
     def __init__(self, on_tokens: Callable[[list[range]], None] | None) -> None:
         self.on_tokens = on_tokens
         self.delivered = self.events = 0
+        # As its request asked.
+        self.stream_interval = 1
         self.finished = asyncio.Event()
 
 
@@ -53,9 +55,10 @@ class Runner:
         self._schedule()
 
     def _deliver(self, job: Job[Listener]) -> None:
-        listener, per_event = job.owner, self.engine.spec.tokens_per_event
+        listener = job.owner
         if not listener.on_tokens:
             return
+        per_event = self.engine.spec.tokens_per_event_at(listener.stream_interval)
         sent, events = tokens_sent(job, per_event), []
         while listener.delivered < sent:
             end = min(1 + int(listener.events * per_event), sent)

@@ -258,6 +258,11 @@ class MockServer:
             fields = self._store.with_history(fields)
         body.describe(fields, _ROUTES[http.path.encode()], request)
         job, words = self._job(request, api, fields)
+        if (
+            api in ("chat", "completions")
+            and type(interval := fields.get("stream_interval")) is int
+        ):
+            job.owner.stream_interval = interval
         options = fields.get("stream_options")
         with_usage = isinstance(options, dict) and bool(options.get("include_usage"))
         name = http.headers.get("x-request-id") or secrets.token_hex(8)

@@ -77,7 +77,12 @@ class EngineSpec:
     @property
     def tokens_per_event(self) -> float:
         """The mean, after the first. An event holds whole steps."""
-        return math.ceil(self.stream_interval / self.tokens_per_step) * self.tokens_per_step
+        return self.tokens_per_event_at(self.stream_interval)
+
+    def tokens_per_event_at(self, asked_interval: int) -> float:
+        """As in vLLM, a request can raise the server's stream interval, but not lower it."""
+        interval = max(asked_interval, self.stream_interval)
+        return math.ceil(interval / self.tokens_per_step) * self.tokens_per_step
 
     def prefill_seconds(self, start: int, count: int) -> float:
         position = start + count / 2
