@@ -16,6 +16,7 @@ from warmroute.wire import (
     sessions,
     splitting,
     stored,
+    stream_interval,
     system_messages,
     turns,
 )
@@ -85,6 +86,8 @@ def describe(
         request.max_output_tokens = limit
     if api.read_prompts:
         request.prompts = prompts or api.read_prompts(fields)
+    if request.stream and len(request.prompts) == 1:
+        request.may_batch_events = stream_interval.may_set(fields)
     if api is MESSAGES:
         request.billing_hash = system_messages.billing_hash(get("system"))
         request.renders_billing = engines.renders_billing_block
@@ -151,7 +154,7 @@ def _cleaned(body: Body, fields: Fields, api: Api, check: Check) -> Body:
     return edited(body, changes)
 
 
-def with_more(body: Body, members: bytes) -> Body:
+def with_more(body: Body | memoryview, members: bytes) -> Body:
     """For an object that has some and ends the body. A bytearray is changed in place."""
     if isinstance(body, bytearray):
         body[-1:] = b",%b}" % members

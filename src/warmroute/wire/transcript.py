@@ -35,8 +35,12 @@ def check_plain(events: bytes) -> None:
     """Raises CannotContinue if an engine's parser has taken the answer apart. It parses nothing."""
     if _TOOL_CALL.search(events):
         raise CannotContinue("a tool call had begun")
-    if _REASONING.search(events):
+    if shows_reasoning(events):
         raise CannotContinue("it has reasoning, which cannot be handed back")
+
+
+def shows_reasoning(events: bytes) -> bool:
+    return _REASONING.search(events) is not None
 
 
 def read(events: bytes) -> Transcript:

@@ -143,6 +143,8 @@ class Request:
     team: str = ""
     # A stream's `stream_options`, as the client wrote them.
     stream_options: object = field(default=NOT_GIVEN, repr=False)
+    # Whether the router may ask for several tokens in each event of its stream.
+    may_batch_events: bool = False
     # Its prompts' tokens by their size, if the router counts tokens. It outlives the prompts.
     prompt_estimate: int = 0
     # Each keeps those of the given servers that may have it, or raises Refusal if none may.

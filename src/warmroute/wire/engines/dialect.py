@@ -123,6 +123,8 @@ class Dialect:
     usage_by_default: bool = False
     # Whether `continuous_usage_stats` takes effect without `include_usage`.
     running_usage_alone: bool = False
+    # The routes that take `stream_interval`. Another engine might refuse the field.
+    stream_interval_routes: frozenset[str] = frozenset()
     # The routes on which a request's `cache_salt` reaches its prefix cache.
     salted_routes: frozenset[str] = frozenset()
     # The routes on which a data-parallel rank is chosen by header, and by `routed_dp_rank`.

@@ -82,6 +82,8 @@ VLLM = Dialect(
     # /pause shows in no metric.
     pause_routes=((b"/is_sleeping", "is_sleeping"), (b"/is_paused", "is_paused")),
     continues_streams=True,
+    # Versions without the field ignore it, since those of December 2024.
+    stream_interval_routes=frozenset(("/v1/completions", "/v1/chat/completions")),
     salted_routes=frozenset(_SALTED_ROUTES.split()),
     rank_header_routes=frozenset(_RANK_ROUTES.split()),
     adapters=AdapterRoutes(
