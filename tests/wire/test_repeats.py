@@ -7,9 +7,10 @@ from random import Random
 import pytest
 
 from benchmarks import agent_requests
-from warmroute.core import Refusal, Request
+from warmroute.core import Cycle, Endpoint, Leg, Refusal, Request
 from warmroute.core.api import hashing
 from warmroute.core.api.long_prompt import LongPrompt
+from warmroute.core.fleet import stalls
 from warmroute.wire import apis, body, repeats
 from warmroute.wire.repeats import Repeats
 
@@ -73,6 +74,18 @@ def test_a_turn_decodes_little_more_than_what_it_adds(name, decoded):
         assert sum(decoded) < len(data) / 10 if turn else decoded == [len(data)]
         alone = read(data, APIS[name], reader())[0].prompts[0]
         assert hashes == (list(alone.chain(7, 256)), alone.digest)
+
+
+def test_the_watch_for_hung_servers_decodes_no_long_prompt(decoded):
+    agent, known, endpoint = session("chat", calls=100), reader(), Endpoint("a")
+    read(agent.body(), apis.CHAT, known)
+    agent.grow()
+    request, _ = read(agent.body(), apis.CHAT, known)
+    request.size = 1
+    decoded.clear()
+    leg = Leg(Cycle(request, [endpoint], 0.0, Random(0)), "", endpoint)
+    assert 0 < stalls._prompt_seconds(endpoint, [leg]) < stalls.MEDIA_FETCH_SECONDS
+    assert decoded == []
 
 
 def changed(rng, data, field):

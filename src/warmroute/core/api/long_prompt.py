@@ -1,7 +1,7 @@
 """A prompt whose start repeats an earlier request's, and so is known by its hashes alone."""
 
 from array import array
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -9,6 +9,7 @@ from typing import Any
 from xxhash import xxh3_64_intdigest
 
 from warmroute.core.api import hashing
+from warmroute.core.api.request import Media, Prompt
 
 # A start's last block is filled by the text that follows it, so that must be as long as a block.
 LEAST_REST_BYTES = 2048
@@ -66,3 +67,9 @@ class LongPrompt(Sequence[bytes]):
             filling = xxh3_64_intdigest(text[end - offset : covering * block_bytes - offset])
             self._next_start.chains[key] = blocks[:covering], filling
         return blocks
+
+
+def media_in(prompts: Iterable[Prompt]) -> Iterator[Media]:
+    """A long prompt has none, and going through its parts would decode its whole body."""
+    others = (prompt for prompt in prompts if type(prompt) is not LongPrompt)
+    return (part for prompt in others for part in prompt if isinstance(part, Media))

@@ -17,8 +17,8 @@ import math
 from collections.abc import Sequence
 from statistics import median
 
+from warmroute.core.api.long_prompt import media_in
 from warmroute.core.api.records import Endpoint, Leg, Metrics
-from warmroute.core.api.request import Media
 
 # A request is overdue after this many times the longest recent wait, and never before the floor.
 TIMES_USUAL_WAIT, MIN_OVERDUE_SECONDS = 3.0, 0.5
@@ -258,11 +258,11 @@ def _prompt_seconds(endpoint: Endpoint, legs: Sequence[Leg], most_bytes: float =
     per_byte = max(COLD_SECONDS_PER_BYTE, endpoint.health.token_seconds / BYTES_PER_OUTPUT_TOKEN)
     per_byte *= 1 + max(sizes, default=0) / DOUBLING_BYTES
     adapters = {request.adapter for request in requests if request.adapter}
-    parts = (part for request in requests for prompt in request.prompts for part in prompt)
+    has_media = any(media_in(prompt for request in requests for prompt in request.prompts))
     return (
         per_byte * min(sum(sizes), most_bytes)
         + ADAPTER_LOAD_SECONDS * min(len(adapters), MAX_LOADS_IN_STEP)
-        + MEDIA_FETCH_SECONDS * any(isinstance(part, Media) for part in parts)
+        + MEDIA_FETCH_SECONDS * has_media
     )
 
 

@@ -4,7 +4,8 @@ from typing import Self
 
 from pydantic import Field
 
-from warmroute.core import Cycle, Endpoint, Leg, Media, Outcome, Parameters, Producer, Wiring
+from warmroute.core import Cycle, Endpoint, Leg, Outcome, Parameters, Producer, Wiring
+from warmroute.core.api.long_prompt import media_in
 
 # llm-d's guess at the size of one item's embedding.
 ITEM_MIB = 2
@@ -36,8 +37,7 @@ class MediaCache(Producer[Sequence[bytes]], type="mm-embeddings-cache-producer")
 
     def produce(self, cycle: Cycle) -> Sequence[bytes]:
         """The digests of the request's distinct items."""
-        parts = (part for prompt in cycle.request.prompts for part in prompt)
-        return list(dict.fromkeys(part.digest for part in parts if isinstance(part, Media)))
+        return list(dict.fromkeys(item.digest for item in media_in(cycle.request.prompts)))
 
     def on_send(self, leg: Leg) -> None:
         if leg.is_blind or not (leg.cycle.request.runs_model and (digests := self.of(leg.cycle))):
