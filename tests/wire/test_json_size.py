@@ -34,6 +34,15 @@ def test_the_count_ignores_what_strings_hold_and_where_pieces_end(value, piece_b
     assert expected([value]) <= len(body) * json_size.MOST_PER_BYTE
 
 
+@given(VALUES, st.integers(1, 40), st.sampled_from(["utf-8", "utf-16"]))
+def test_a_body_is_refused_from_one_value_over_the_limit(value, piece_bytes, encoding):
+    body = json.dumps([value], ensure_ascii=False, separators=",:").encode(encoding)
+    with patch.object(json_size, "PIECE_BYTES", piece_bytes):
+        json_size.check(body, expected([value]))
+        with pytest.raises(Refusal):
+            json_size.check(body, expected([value]) - 1)
+
+
 @pytest.mark.parametrize("value", [b'"a",', b"[],", b"{},", b"1,", b"NaN,", b'{"a":[1]},'])
 def test_tiny_values_are_refused_without_being_decoded(value):
     body = b'{"x":[%b0]}' % (value * ((31 << 20) // len(value)))
