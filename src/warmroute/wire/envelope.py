@@ -6,7 +6,7 @@ bytes can only tell that parsing is needless. What is not named here is skipped 
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Sequence
 from typing import Any
 
 import msgspec
@@ -87,8 +87,20 @@ def read_all(data: bytes | Raw) -> list[Envelope]:
     return found if isinstance(found, list) else [found]
 
 
-def in_events(data: bytes) -> Iterator[tuple[int, Envelope]]:
-    """Each with the place where its line begins."""
-    for line in _DATA_LINE.finditer(data):
-        for event in read_all(line[1]):
-            yield line.start(), event
+Line = tuple[int, int, Envelope]
+_latest: tuple[bytes, Sequence[Line]] = b"", ()
+
+
+def in_events(data: bytes) -> Sequence[Line]:
+    """Each with the places where its line begins and ends.
+
+    A stream's first and last events are asked several questions in a row: about failures, text,
+    usage and the finish. So the latest answer is kept, and callers must not change it.
+    """
+    global _latest
+    latest = _latest
+    if latest[0] is not data:
+        lines = _DATA_LINE.finditer(data)
+        found = [(*line.span(), event) for line in lines for event in read_all(line[1])]
+        _latest = latest = data, found
+    return latest[1]

@@ -41,16 +41,16 @@ def is_plain(data: bytes) -> bool:
 
 def has_text(events: bytes) -> bool:
     """Whether any of these events has a token."""
-    if not TEXT.search(events):
-        return False
     if b'"response":' not in events:
-        return True
+        return TEXT.search(events) is not None
     # A response's first events repeat its request's tools and metadata, with any keys they like.
-    for line in events.split(b"\n"):
-        whole = next((event.response for _, event in envelope.in_events(line)), None)
-        if TEXT.search(whole.output if isinstance(whole, envelope.Envelope) else line):
-            return True
-    return False
+    searched = 0
+    for line_at, line_end, event in envelope.in_events(events):
+        if isinstance(whole := event.response, envelope.Envelope):
+            if TEXT.search(events, searched, line_at) or TEXT.search(whole.output):
+                return True
+            searched = line_end
+    return TEXT.search(events, searched) is not None
 
 
 class StreamWatcher:
@@ -72,9 +72,10 @@ class StreamWatcher:
             data, self._rest = lines, rest[-MAX_LINE_BYTES:]
         self.events += data.count(b"data:")
         if b'_tokens"' in data:
-            events = [event for _, event in envelope.in_events(data)]
-            for event in events:
-                self._count(event)
+            events = envelope.in_events(data)
+            for line_at, line_end, event in events:
+                if data.find(b'_tokens"', line_at, line_end) >= 0:
+                    self._count(event)
             if not events:  # Only the end of a very long event is here, and its usage is near that.
                 self._counts.update(_COUNT.findall(data.rpartition(b'"usage":')[2]))
         if not self.has_text and has_text(data):

@@ -74,9 +74,11 @@ def in_events(data: bytes, had_text: bool = False) -> Failed | None:
         return None
     named = _ERROR_LINE.search(data)
     named_at = _event_start(data, named.start()) if named else len(data)
-    for line_at, event in envelope.in_events(data):
+    for line_at, line_end, event in envelope.in_events(data):
         if line_at >= named_at:
             break
+        if not may_fail(data[line_at:line_end]):
+            continue
         if _is_error(event):
             return Failed(Fault.ERROR_EVENT, _event_start(data, line_at), _status(event))
         if _is_aborted(event) or (
@@ -87,7 +89,7 @@ def in_events(data: bytes, had_text: bool = False) -> Failed | None:
         return None
     # llama.cpp has the error on the line that names it.
     told = (named[1] or data[named.end() :]).strip()
-    statuses = (_status(event) for _, event in envelope.in_events(told))
+    statuses = (_status(event) for _, _, event in envelope.in_events(told))
     return Failed(Fault.ERROR_EVENT, named_at, next(statuses, 500))
 
 
@@ -130,7 +132,7 @@ def has_finished(data: bytes) -> bool:
         or event.finish_reasons
         or event.reply.stop_reason
         or event.reply.finish_reason
-        for _, event in envelope.in_events(data)
+        for _, _, event in reversed(envelope.in_events(data))
     )
 
 
