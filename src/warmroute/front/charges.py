@@ -46,7 +46,7 @@ class Charges:
         reader, share = cycle.prefill or leg.endpoint, 0.0
         if reader.metrics.caches_prefixes is not False:
             cached = predicted_cached_tokens(cycle, reader).get(reader.name, 0)
-            share = min(cached / max(estimate_prompt(cycle.request), 1), 1.0) if cached else 0.0
+            share = min(cached / max(cycle.request.prompt_estimate, 1), 1.0) if cached else 0.0
         self._limits.placed(admitted[1], share, monotonic())
 
     def follow_streams(self, now: float) -> None:

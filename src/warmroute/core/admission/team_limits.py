@@ -59,6 +59,7 @@ class _Account:
         self.team = team
         # The part of its limits that this replica may use.
         self.share = 1.0
+        self.tokens_per_minute = float(team.tokens_per_minute)
         self.open_here = 0
         self.open_at_peers: dict[str, int] = {}
         self.prompt_ratio, self.output_ratio = _Ratio(), _Ratio()
@@ -68,10 +69,6 @@ class _Account:
         self._clear_at = -math.inf
         # The first turn that was given to a waiting client, and the end of the last.
         self._promised_at, self._line_ends_at = math.inf, -math.inf
-
-    @property
-    def tokens_per_minute(self) -> float:
-        return self.team.tokens_per_minute * self.share
 
     @property
     def max_open_requests(self) -> int:
@@ -113,6 +110,7 @@ class _Account:
         """A debt is kept, and paid off at the new rate."""
         owed, rate_before = self.owed(now), self.tokens_per_minute
         self.team, self.share = team, share
+        self.tokens_per_minute = team.tokens_per_minute * share
         if self.tokens_per_minute != rate_before:
             self._clear_at = now + self._seconds(owed) if owed else self._clear_at
             self._line_ends_at = -math.inf

@@ -60,6 +60,7 @@ class RequestResult:
 
     __slots__ = (
         "_refused_for_client",
+        "_tokens",
         "answered",
         "attempts",
         "continuations",
@@ -111,6 +112,7 @@ class RequestResult:
         self.ttft_seconds: float | None = None
         self.tpot_seconds: float | None = None
         self.duration_seconds: float | None = None
+        self._tokens: Tokens | None = None
         if self.leg:
             self._measure(self.leg, whole_usage)
         has_targets = (request.ttft_target or request.tpot_target) and request.runs_model
@@ -119,6 +121,10 @@ class RequestResult:
 
     def tokens(self) -> Tokens:
         """What it used: its server's count, or a marked estimate. Nothing while it is open."""
+        self._tokens = self._tokens or self._count_tokens()
+        return self._tokens
+
+    def _count_tokens(self) -> Tokens:
         request, leg, usage = self.request, self.leg, self.usage
         if leg is None or not request.runs_model or self.is_open:
             return NO_TOKENS

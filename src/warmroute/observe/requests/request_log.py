@@ -241,9 +241,11 @@ def predicted_cached_tokens(cycle: Cycle, only: Endpoint | None = None) -> dict[
 
     With `only`, the other candidates are not worked out.
     """
-    wanted = [each for each in cycle.candidates if each is only] if only else cycle.candidates
+    wanted = (only,) if only else cycle.candidates
     asked = [each for each in cycle.data if isinstance(each, Producer)]
-    for producer in sorted(asked, key=lambda each: not each.precise):
+    if len(asked) > 1:
+        asked.sort(key=lambda each: not each.precise)
+    for producer in asked:
         with guarded(producer, "cached_tokens"):
             if (tokens := producer.cached_tokens(cycle)) is not None:
                 return _as_counted(cycle, wanted, tokens, producer.precise)
