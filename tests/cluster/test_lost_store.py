@@ -51,10 +51,8 @@ def test_a_share_of_the_open_requests_locks_nobody_out(most, here):
     assert sum(not wait_for(found, 0, prompt=1) for _ in range(12)) == here
 
 
-async def test_two_routers_halve_a_limit_when_their_store_goes(lab, monkeypatch):
-    monkeypatch.setattr(peers, "HEARTBEAT_SECONDS", 0.01)
-    monkeypatch.setattr(replicas, "SILENCE_SECONDS", 0.3)
-    monkeypatch.setattr(redis, "RETRY_SECONDS", 60)
+async def mock_store(lab):
+    """Its URL, and its clients' connections."""
     writers, subscribers = [], []
 
     def array(*words):
@@ -78,7 +76,14 @@ async def test_two_routers_halve_a_limit_when_their_store_goes(lab, monkeypatch)
 
     server = await asyncio.start_server(store, "127.0.0.1", 0)
     lab.stack.callback(server.close)
-    url = f"redis://127.0.0.1:{server.sockets[0].getsockname()[1]}?protocol=2"
+    return f"redis://127.0.0.1:{server.sockets[0].getsockname()[1]}?protocol=2", writers
+
+
+async def test_two_routers_halve_a_limit_when_their_store_goes(lab, monkeypatch):
+    monkeypatch.setattr(peers, "HEARTBEAT_SECONDS", 0.01)
+    monkeypatch.setattr(replicas, "SILENCE_SECONDS", 0.3)
+    monkeypatch.setattr(redis, "RETRY_SECONDS", 60)
+    url, writers = await mock_store(lab)
     engine = await lab.scripted()
     routers = [await lab.router(engine, store=url, store_keys=("none",)) for _ in range(2)]
     await until(lambda: all(router.runtime._peers.sharing.peers for router in routers))

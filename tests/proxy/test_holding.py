@@ -16,7 +16,7 @@ class HoldForTarget(Plugin, type="test-hold-for-target"):
 
 async def test_a_held_request_leaves_when_due_and_headers_replace_the_flag(lab):
     server = await lab.scripted()
-    router = await lab.router(server, config=CONFIG, ttft_target_ms=60_000)
+    router = await lab.router(server, config=CONFIG, ttft_target_ms=60_000, drain_timeout=0.1)
     slow = asyncio.create_task(router.post())
     await until(lambda: router.runtime.dispatcher.admission.waiting)
     for header in ("x-llm-d-slo-ttft-ms", "x-slo-ttft-ms"):

@@ -280,7 +280,7 @@ async def test_a_client_that_hears_nothing_is_paused_only_as_long_as_it_waits(la
 
 async def test_behind_envoy_a_pause_leaves_time_for_the_prefill_and_ends_at_shutdown(lab):
     server = await lab.scripted(slow(0))
-    router = await lab.picker(server, config=PAUSING, max_pause=3600)
+    router = await lab.picker(server, config=PAUSING, max_pause=3600, drain_timeout=0.2)
     (waiting,) = await paused_requests(router, saying(400_000))
     assert round(waiting.max_pause_seconds) == 220
     draining = asyncio.create_task(router.proxy.drain(delay=0))

@@ -6,9 +6,11 @@ from time import monotonic
 import click
 import pytest
 
-from tests.harness import STREAM_HEAD, TOKEN, chunk, until
+from tests.harness import STREAM_HEAD, TOKEN, chunk, config, until
 from warmroute.cli.options import serving
+from warmroute.config.endpoints import from_urls
 from warmroute.observe.metrics.stop_cuts import NOTICE_SECONDS
+from warmroute.observe.requests.recorder import new_recording
 
 
 async def test_a_router_without_servers_is_ready_so_that_a_request_can_raise_the_demand(lab):
@@ -45,6 +47,22 @@ async def test_a_server_that_cuts_a_stream_as_it_stops_is_reported(lab, caplog, 
     page = (await router.get("/metrics", admin=True)).body
     assert b"warmroute_stop_cuts_total %d.0" % count in page
     assert caplog.text.count("--shutdown-timeout") == count
+
+
+async def test_a_request_that_is_queued_when_the_router_stops_is_still_served(lab):
+    router = await lab.router(config=config("queue-scorer", featureGates=["flowControl"]))
+    queued = asyncio.create_task(router.post())
+    await until(lambda: router.runtime.dispatcher.admission.waiting)
+    draining = asyncio.create_task(router.proxy.drain(delay=0))
+    await until(lambda: not router.proxy._server.is_serving())
+    router.runtime.set_endpoints(from_urls(server.url for server in await lab.vllm()))
+    assert (await queued).status == 200
+    await draining
+
+
+def test_each_start_records_to_a_new_file_in_a_folder(tmp_path):
+    with new_recording(tmp_path, 1000), new_recording(tmp_path, 1000):
+        assert [each.suffix for each in tmp_path.iterdir()] == [".jsonl"] * 2
 
 
 WAITS = {

@@ -233,7 +233,13 @@ class Runtime:
             store = Store(settings.store, settings.store_channel, peers, group, settings.store_keys)
             self._store = store
             self._started.callback(store.stop)
+            self.readiness.catching_up = True
+            self._started.callback(asyncio.create_task(self._catch_up(peers)).cancel)
         self._started.callback(peers.stop)
+
+    async def _catch_up(self, peers: Peers) -> None:
+        await peers.catch_up()
+        self.readiness.catching_up = False
 
     def _is_store_connected(self) -> bool:
         return self._store is not None and self._store.connected

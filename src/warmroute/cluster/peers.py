@@ -4,6 +4,7 @@ import asyncio
 import logging
 import secrets
 from collections.abc import Callable
+from contextlib import suppress
 from time import monotonic
 
 from warmroute.cluster.messages import LedgerEvents, News
@@ -20,6 +21,11 @@ BATCH_SECONDS = 0.005
 # Past `BUSY_EVENTS` in a batch, messages are a large part of the CPU, and one request is a small
 # part of the load. So they are gathered for longer.
 BUSY_BATCH_SECONDS = 0.02
+# A new replica listens for this long before it takes traffic: enough for a peer to reconnect to a
+# store that has just restarted, send a heartbeat, and answer.
+LISTEN_SECONDS = 2.0
+# It then does without what the others know, so that a store that is down stops no rollout.
+LONGEST_CATCH_UP_SECONDS = 10.0
 
 
 class Peers:
@@ -35,6 +41,7 @@ class Peers:
         self._timer: asyncio.Handle | None = None
         self._sent_at, self._pause = 0.0, BATCH_SECONDS
         self._task: asyncio.Task[None] | None = None
+        self._started = asyncio.Event()
 
     def link_workers(self, workers: WorkerLinks) -> None:
         def hear(news: News) -> None:
@@ -47,6 +54,19 @@ class Peers:
     def start(self) -> None:
         """Once the endpoints are known: news about any other server is dropped."""
         self._task = self._task or asyncio.create_task(self._beat())
+        self._started.set()
+
+    async def catch_up(self) -> None:
+        """Returns when other replicas, if there are any, have told their caches and drains."""
+        await self._started.wait()
+        with suppress(TimeoutError):
+            async with asyncio.timeout(LONGEST_CATCH_UP_SECONDS):
+                while not self.has_store():
+                    await asyncio.sleep(BUSY_BATCH_SECONDS)
+                await asyncio.sleep(LISTEN_SECONDS)
+                # Servers are told one by one, with no mark at the end.
+                while monotonic() - self.sharing.warmed_at < HEARTBEAT_SECONDS:
+                    await asyncio.sleep(BUSY_BATCH_SECONDS)
 
     def stop(self) -> None:
         if self._task:

@@ -82,7 +82,7 @@ class ExtProcServer:
         """Fail readiness, accept for `delay` more while gateways notice, then finish up."""
         self._readiness.draining = True
         await asyncio.sleep(delay)
-        self._handler.stop_holding()
+        self._handler.wind_down(self._settings.drain_timeout)
         await self._servers[0].drain(self._settings.drain_timeout)
 
     async def stop(self) -> None:
@@ -123,9 +123,8 @@ class ExtProcServer:
     async def _check(self, call: grpc.Call) -> None:
         """An empty pool is still served, with a 503 of our own that says why."""
         service = messages.parse(await call.read(), HealthCheckRequest).service
-        readiness = self._readiness
         if service not in ("liveness", *_READINESS_NAMES):
             raise grpc.Status(grpc.NOT_FOUND, "unknown service")
-        serving = service == "liveness" or (readiness.settled and not readiness.draining)
+        serving = service == "liveness" or self._readiness.wants_traffic
         answer = HealthCheckResponse(status="SERVING" if serving else "NOT_SERVING")
         await call.write(answer.SerializeToString())

@@ -204,6 +204,10 @@ class RequestHandler:
             # Start.
             routed.start(preparing)
 
+    def wind_down(self, drain_seconds: float) -> None:
+        """Requests that wait keep their places for half of the drain, and have the rest to run."""
+        asyncio.get_running_loop().call_later(drain_seconds / 2, self.stop_holding)
+
     def stop_holding(self) -> None:
         """For draining: every request that waits goes on or is refused, and no other will wait."""
         self._dispatcher.admission.timers.close(monotonic())

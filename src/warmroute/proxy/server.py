@@ -73,7 +73,7 @@ class Proxy:
         self._readiness.draining = True
         await asyncio.sleep(delay)
         self._server.close()
-        self._handler.stop_holding()
+        self._handler.wind_down(self._settings.drain_timeout)
         deadline = monotonic() + self._settings.drain_timeout
         while self.connections and monotonic() < deadline:
             for connection in list(self.connections):

@@ -38,7 +38,8 @@ def _not_too_often(_: click.Context, __: click.Parameter, seconds: float) -> flo
 record_option = click.option(
     "--record",
     type=click.Path(path_type=Path),
-    help="Record the traffic to this file for replay, without its text.",
+    help="Record the traffic for replay, without its text, to this file or a new one in this"
+    " folder.",
 )
 
 options = common.together(

@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from itertools import chain, count, repeat
+from math import inf
 from typing import Any
 
 import msgspec
@@ -62,6 +63,8 @@ class StateSync(Plugin):
         # A new peer is asked what is warm if it has sent more messages than the last one asked.
         # The older a peer, the more it knows; one that started along with us knows nothing.
         self.warm_above = 0
+        # When a peer last told us what is warm on some server.
+        self.warmed_at = -inf
         self._dispatcher, self._wake = dispatcher, wake
         self._ledger = Ledger()
         self.follow_config()
@@ -260,6 +263,7 @@ class StateSync(Plugin):
                 self._answer(message.sender, event.warm)
                 self._limits.tell_all(now)
             elif type(event) is Warm and event.peer == self.name:
+                self.warmed_at = now
                 self._warm(event)
 
     def _warm(self, event: Warm) -> None:

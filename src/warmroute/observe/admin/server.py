@@ -47,11 +47,10 @@ async def start(views: Views, readiness: Readiness, settings: Settings) -> web.A
         return web.Response(text="ok\n")
 
     async def readyz(_: web.Request) -> web.Response:
-        # Requests must reach an empty pool's router, or no demand would ever scale the pool up.
-        if readiness.ready or (readiness.settled and not readiness.draining):
+        if readiness.wants_traffic:
             return web.Response(text="ok\n")
-        why = "draining" if readiness.draining else "looking for model servers"
-        return web.Response(status=503, text=why + "\n")
+        why = "learning from other replicas" if readiness.settled else "looking for model servers"
+        return web.Response(status=503, text=("draining" if readiness.draining else why) + "\n")
 
     async def endpoints(_: web.Request) -> web.Response:
         absent = views.draining.absent()

@@ -5,9 +5,11 @@ Now and then a setup line adds the targets, the fleet's sizes and the learned sp
 
 import logging
 import os
+import secrets
 from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from datetime import UTC, datetime
 from hashlib import blake2b
 from pathlib import Path
 from statistics import median_low
@@ -44,10 +46,13 @@ OPEN_TO_ALL_SHARE = 0.75
 
 @contextmanager
 def new_recording(path: Path, max_bytes: int) -> Iterator[Recording]:
-    """Raises OSError, also if the file exists.
+    """Raises OSError, also if the file exists. A folder gets a new file, as restarts need.
 
     A recording that stays empty is removed, so that a failed start can simply be tried again.
     """
+    if path.is_dir():
+        # Replicas may share the folder, and start in the same second.
+        path /= f"{datetime.now(UTC):%Y%m%d-%H%M%S}-{secrets.token_hex(4)}.jsonl"
     descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL | os.O_APPEND, 0o600)
     head = {"format": RECORDING, "version": RECORDING_VERSION, "block_tokens": BLOCK_TOKENS}
     empty_bytes = os.write(descriptor, msgspec.json.encode(head) + b"\n")
