@@ -97,8 +97,8 @@ def running(command, env=None, cwd=None):
             program.kill()
 
 
-def listens(port):
-    with socket.create_connection(("127.0.0.1", port)):
+def listens(port, host="127.0.0.1"):
+    with socket.create_connection((host, port)):
         return True
 
 

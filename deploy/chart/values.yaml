@@ -1,9 +1,12 @@
+# See docs/guides/kubernetes.md. values.schema.json refuses any key that is not listed here.
+
 # standalone: the router is the proxy, on port 8080.
 # picker: a gateway's endpoint picker on port 9002, or with envoy.enabled, Envoy's on port 8080.
 mode: standalone
 
 # Build it from the Dockerfile; none is published.
 image: warmroute:0.3.0
+imagePullPolicy: ""
 imagePullSecrets: []
 
 pool:
@@ -35,19 +38,47 @@ teams:
 metricsToken:
   secret: ""
 
+# Processes in each pod. Each uses one core.
 workers: 1
 replicas: 1
-# Needed for more than one replica: a Valkey or Redis URL, or a Secret that has one under "url".
+# Of the router's container. CPU and memory that you leave out are requested for each worker:
+# one core and 1Gi.
+resources: {}
+
+# Through a store, replicas share what they know, and a new pod learns it from the one it replaces.
+# The chart runs a Valkey for that, unless `store` names your own. It keeps no data, so has no volume.
+valkey:
+  enabled: true
+  image: valkey/valkey:9.1.0-alpine
+  # A Secret that has a password of letters and digits under "password". Without one, the chart
+  # makes a password.
+  passwordSecret: ""
+  resources:
+    requests: {cpu: 100m, memory: 128Mi}
+  podAnnotations: {}
+  podLabels: {}
 store:
+  # Your own Valkey or Redis: its URL, or a Secret that has the URL under "url".
   url: ""
   secret: ""
   # A Secret with the keys that encrypt what replicas share, one a line, under "keys".
   # Without one, the chart makes a key.
   keysSecret: ""
 
+# How long an old pod keeps running beside its successor, which meanwhile learns the servers' speeds
+# and the agents' habits from its requests.
+minReadySeconds: 30
+# How long a stopping pod still accepts requests, while Services and gateways notice.
 drainDelaySeconds: 5
 # As long as the router lets an answer take. A pod ends as soon as its requests have.
 drainTimeoutSeconds: 600
+
+# Each start of a router writes a new file in /recordings; see docs/reference/recordings.md.
+recording:
+  enabled: false
+  maxSize: 256Mi
+  # Such as {persistentVolumeClaim: {claimName: recordings}}. Without one, files go with their pod.
+  volume: {}
 
 envoy:
   enabled: false
@@ -92,18 +123,69 @@ destinationRule:
   clusterDomain: cluster.local
   tls: {mode: SIMPLE, insecureSkipVerify: true}
 
-# For mode picker without envoy.enabled: who may call the picker, as a NetworkPolicy's `from`.
+# Only the release's routers may reach its Valkey. Each list below is a NetworkPolicy's `from`.
 networkPolicy:
   enabled: true
-  # The pods of the Gateways in the release's namespace.
+  # Who may send requests to the router or its Envoy. Empty is anyone.
+  clients: []
+  # Who may reach the metrics port, and any port that a config opens for KV events. Empty is anyone.
+  otherPorts: []
+  # For mode picker without envoy.enabled: who may call the picker. By default, the pods of the
+  # Gateways in the release's namespace.
   gateways:
   - podSelector:
       matchExpressions: [{key: gateway.networking.k8s.io/gateway-name, operator: Exists}]
 
+service:
+  # With NodePort or LoadBalancer, the metrics port moves to a Service of its own, RELEASE-metrics,
+  # which stays inside the cluster.
+  type: ClusterIP
+  # For clients. A picker's is always 9002.
+  port: 8080
+  annotations: {}
+  labels: {}
+  nodePort: null
+  externalTrafficPolicy: ""
+  loadBalancerClass: ""
+  loadBalancerSourceRanges: []
+
+serviceAccount:
+  # false uses an existing one. The chart binds its Role to it either way.
+  create: true
+  # By default, the release's name.
+  name: ""
+  annotations: {}
+
+# With several replicas, evictions stop one at a time.
+podDisruptionBudget:
+  enabled: true
+
+# For the router's container.
 extraArgs: []
 extraEnv: []
-resources:
-  requests: {cpu: "1", memory: 1Gi}
+extraEnvFrom: []
+extraVolumeMounts: []
+
+# For the router's pods.
+extraVolumes: []
+# /tmp is the only other place that the router can write to.
+tmpSizeLimit: 512Mi
+podAnnotations: {}
+podLabels: {}
+topologySpreadConstraints: []
+# Valkey's pod takes only its nodeAffinity.
+affinity: {}
+
+# For Valkey's pod too.
 nodeSelector: {}
 tolerations: []
-affinity: {}
+priorityClassName: ""
+podSecurityContext:
+  runAsNonRoot: true
+  runAsUser: 65532
+  seccompProfile: {type: RuntimeDefault}
+# Of every container.
+securityContext:
+  allowPrivilegeEscalation: false
+  readOnlyRootFilesystem: true
+  capabilities: {drop: [ALL]}

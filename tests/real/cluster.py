@@ -1,8 +1,11 @@
 """A real kube-apiserver with etcd, and Valkey, on loopback. Pods are only records."""
 
 import json
+import ssl
 import subprocess
+import urllib.request
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
 
 import trustme
 import yaml
@@ -11,6 +14,8 @@ from tests import processes
 from tests.real.servers import REAL
 
 BIN = REAL / "k8s/bin"
+CHART = processes.ROOT / "deploy/chart"
+EVERY_OPTION = yaml.safe_load(Path(__file__).with_name("every_option.yaml").read_text())
 
 
 @contextmanager
@@ -35,6 +40,10 @@ class Cluster(ExitStack):
         authority.private_key_pem.write_to_path(folder / "accounts.key")
         (folder / "tokens.csv").write_text("admin-token,admin,1,system:masters\n")
         self._admin = self.kubeconfig("admin-token", "admin")
+        trust = urllib.request.HTTPSHandler(
+            context=ssl.create_default_context(cafile=folder / "ca.crt")
+        )
+        self._opener = urllib.request.build_opener(urllib.request.ProxyHandler({}), trust)
         flags = f"--listen-client-urls {self._etcd} --advertise-client-urls {self._etcd}"
         command = [BIN / "etcd", "--data-dir", folder / "etcd", "--listen-peer-urls", peer]
         self.enter_context(processes.running([*command, *flags.split()]))
@@ -53,6 +62,30 @@ class Cluster(ExitStack):
         """
         self.api = self.enter_context(processes.running([BIN / "kube-apiserver", *flags.split()]))
         self.api.wait_until(lambda: self.kubectl("get", "--raw", "/readyz", check=False), 120)
+
+    def start_controllers(self):
+        """Kubernetes' own, which then make and replace the pods of each Deployment."""
+        flags = f"""
+            --kubeconfig {self._admin} --leader-elect=false --secure-port 0
+            --controllers deployment,replicaset,garbagecollector
+        """
+        self.enter_context(processes.running([BIN / "kube-controller-manager", *flags.split()]))
+
+    def call(self, path, body=None, method=None):
+        """For loops, where starting kubectl each time would take too much CPU."""
+        kind = "merge-patch+json" if method == "PATCH" else "json"
+        headers = {"authorization": "Bearer admin-token", "content-type": f"application/{kind}"}
+        url = f"https://127.0.0.1:{self._port}/api/v1/namespaces/default/{path}"
+        data = None if body is None else json.dumps(body).encode()
+        with self._opener.open(urllib.request.Request(url, data, headers, method=method)) as reply:
+            return json.load(reply)
+
+    def install(self, values, chart=CHART):
+        """Or upgrades."""
+        return self.helm("upgrade", "--install", "router", chart, "-f-", given=values)
+
+    def helm(self, *arguments, given=None):
+        return _helm(*arguments, "--kubeconfig", self._admin, given=given)
 
     def kubeconfig(self, token, name):
         server = {"server": f"https://127.0.0.1:{self._port}", "certificate-authority": "ca.crt"}
@@ -88,13 +121,28 @@ class Cluster(ExitStack):
 
     def set_status(self, name, ready, **status):
         status["conditions"] = [{"type": "Ready", "status": str(ready)}]
-        patch = json.dumps({"status": status})
-        self.kubectl("patch", "pod", name, "--subresource=status", "--type=merge", "-p", patch)
+        self.call(f"pods/{name}/status", {"status": status}, "PATCH")
 
 
 def render(values):
-    command = [BIN / "helm", "template", "router", processes.ROOT / "deploy/chart", "-f-"]
-    command += ["--kube-version", "1.34.3"]
-    done = subprocess.run(command, input=json.dumps(values), capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
+    return _helm("template", "router", CHART, "-f-", "--kube-version", "1.34.3", given=values)
+
+
+def rendered(values):
+    """By kind and name."""
+    found = filter(None, yaml.safe_load_all(render(values)))
+    return {(each["kind"], each["metadata"]["name"]): each for each in found}
+
+
+def guide_blocks(page):
+    """The YAML examples of a guide."""
+    text = (processes.ROOT / "docs/guides" / page).read_text()
+    return [yaml.safe_load(part.split("```")[0]) for part in text.split("```yaml")[1:]]
+
+
+def _helm(*arguments, given):
+    command = [BIN / "helm", *arguments]
+    done = subprocess.run(command, input=json.dumps(given), capture_output=True, text=True)
+    # The API server's warnings, such as those of a Pod Security Standard, come this way.
+    assert done.returncode == 0 and "Warning" not in done.stderr, done.stderr
     return done.stdout

@@ -1,18 +1,17 @@
 """The chart's adapter catalog, as real Helm renders it."""
 
 import pytest
-import yaml
 
-from tests.real.cluster import render
+from tests.real import cluster
 from warmroute.config.adapters import from_text
 
-POOL = {"pool": {"name": "pool"}}
+# Without a store, the chart makes no random Secret.
+POOL = {"pool": {"name": "pool"}, "valkey": {"enabled": False}}
 VOLUME = {"persistentVolumeClaim": {"claimName": "adapters"}}
 
 
 def rendered(**adapters):
-    objects = yaml.safe_load_all(render(POOL | {"adapters": adapters}))
-    named = {(each["kind"], each["metadata"]["name"]): each for each in objects if each}
+    named = cluster.rendered(POOL | {"adapters": adapters})
     return named["Deployment", "router"]["spec"]["template"], named
 
 

@@ -8,7 +8,7 @@ import yaml
 from benchmarks.scaling_fleet import CHART_WINDOW_SECONDS
 from tests import processes
 from tests.harness import PROMPT, config
-from tests.real.cluster import render
+from tests.real.cluster import guide_blocks, render
 from tests.real.prometheus import prometheus
 
 # What a ServiceMonitor adds to the series of the release that `render` makes.
@@ -57,18 +57,17 @@ def test_the_settings_reach_keda_and_the_router():
 
 
 def test_the_guide_s_values_make_a_scaled_object():
-    guide = (processes.ROOT / "docs/guides/autoscaling.md").read_text()
-    assert "kind: ScaledObject" in render(yaml.safe_load(guide.split("```yaml")[1].split("```")[0]))
+    assert "kind: ScaledObject" in render(guide_blocks("autoscaling.md")[0])
 
 
 @pytest.mark.parametrize(
     ("target", "more", "message"),
     [
         (TARGET, {"prometheus": ""}, "needs autoscaling.prometheus"),
-        (TARGET, {"more": {"replicas": 2}}, "needs a store"),
+        (TARGET, {"more": {"replicas": 2, "valkey": {"enabled": False}}}, "needs a store"),
         (TARGET, {"more": {"serviceMonitor": {"enabled": False}}}, "seriesLabels"),
-        (TARGET | {"model": ""}, {}, r"targets\[0\] needs model"),
-        (TARGET | {"minReplica": 0}, {}, 'no setting "minReplica"'),
+        (TARGET | {"model": ""}, {}, "targets/0/model"),
+        (TARGET | {"minReplica": 0}, {}, "'minReplica' not allowed"),
         (TARGET | {"minReplicas": 9}, {}, "above maxReplicas"),
     ],
 )

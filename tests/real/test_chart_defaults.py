@@ -3,9 +3,8 @@
 from base64 import b64decode
 
 import pytest
-import yaml
 
-from tests.real.cluster import render
+from tests.real import cluster
 from warmroute.config import store_keys
 from warmroute.config.settings import Settings
 
@@ -13,8 +12,7 @@ STORE, TEAMS = {"store": {"url": "redis://valkey"}}, {"teams": {"secret": "teams
 
 
 def rendered(**values):
-    found = yaml.safe_load_all(render({"pool": {"name": "pool"}} | values))
-    return {(each["kind"], each["metadata"]["name"]): each for each in found if each}
+    return cluster.rendered({"pool": {"name": "pool"}} | values)
 
 
 def pod(objects):
@@ -50,9 +48,9 @@ def test_no_secret_is_made_where_the_user_gives_one():
 
 @pytest.mark.parametrize("values", [TEAMS, {"adapters": {"list": [{"name": "a", "path": "/a"}]}}])
 def test_replicas_with_teams_or_adapters_need_a_store(values):
-    assert rendered(replicas=2, **values, **STORE)
+    assert rendered(replicas=2, **values)
     with pytest.raises(AssertionError, match="need a store"):
-        rendered(replicas=2, **values)
+        rendered(replicas=2, **values, valkey={"enabled": False})
 
 
 def test_only_gateways_reach_the_picker():
@@ -60,6 +58,43 @@ def test_only_gateways_reach_the_picker():
     assert gateways["from"] and gateways["ports"] == [{"port": 9002}]
     open_ports = {n for each in anyone["ports"] for n in range(each["port"], each["endPort"] + 1)}
     assert 9002 not in open_ports and {9003, 9090} <= open_ports
+
+
+def test_only_the_routers_reach_valkey_and_no_policy_admits_everyone():
+    objects = rendered()
+    assert ("NetworkPolicy", "router") not in objects
+    policy = objects["NetworkPolicy", "router-valkey"]["spec"]
+    routers, valkey = (
+        objects["Deployment", name]["spec"]["selector"] for name in ("router", "router-valkey")
+    )
+    assert policy["podSelector"] == valkey != routers
+    assert policy["ingress"] == [{"from": [{"podSelector": routers}], "ports": [{"port": 6379}]}]
+
+
+@pytest.mark.parametrize(
+    ("values", "port"), [({}, 8080), ({"mode": "picker", "envoy": {"enabled": True}}, 8081)]
+)
+def test_listed_clients_alone_reach_the_pod_s_own_port(values, port):
+    clients = [{"podSelector": {"matchLabels": {"app": "agent"}}}]
+    policy = rendered(**values, networkPolicy={"clients": clients})["NetworkPolicy", "router"]
+    callers, anyone = policy["spec"]["ingress"]
+    assert callers == {"from": clients, "ports": [{"port": port}]}
+    assert not any(each["port"] <= port <= each["endPort"] for each in anyone["ports"])
+
+
+@pytest.mark.parametrize("store", [{"url": "redis://mine"}, {"secret": "mine"}])
+def test_the_user_s_store_takes_the_place_of_the_chart_s(store):
+    assert "router-valkey" in str(rendered()) and "router-valkey" not in str(rendered(store=store))
+
+
+def test_a_load_balancer_does_not_publish_the_metrics_port():
+    objects = rendered(service={"type": "LoadBalancer"}, serviceMonitor={"enabled": True})
+    outer, inner = (objects["Service", name]["spec"] for name in ("router", "router-metrics"))
+    assert [each["port"] for each in outer["ports"]] == [8080] and "type" not in inner
+    (scrape,) = objects["ServiceMonitor", "router"]["spec"]["endpoints"]
+    assert scrape["port"] == inner["ports"][0]["name"]
+    # The autoscaler's query goes by this label.
+    assert {"targetLabel": "service", "replacement": "router"} in scrape["relabelings"]
 
 
 def test_a_pod_outlasts_the_longest_answer():

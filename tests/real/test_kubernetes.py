@@ -13,8 +13,10 @@ import yaml
 
 from tests import processes
 from tests.harness import PROMPT, config
-from tests.real.cluster import Cluster, render
+from tests.real.cluster import EVERY_OPTION, Cluster, guide_blocks, render
+from tests.real.test_replicas import PREVIOUS_RELEASE
 from tests.real.traffic import failures, next_servers, steady
+from warmroute.config.settings import Settings
 
 CRDS = Path(__file__).parents[3] / "shared/data/crds"
 PORT = processes.free_port()
@@ -71,6 +73,8 @@ def cluster(tmp_path_factory):
             for kind in ("InferenceObjective", "InferenceModelRewrite"):
                 cluster.apply(schemaless("llm-d.ai", "v1alpha2", kind))
         cluster.apply(schemaless("monitoring.coreos.com", "v1", "ServiceMonitor"))
+        cluster.apply(schemaless("monitoring.coreos.com", "v1", "PrometheusRule"))
+        cluster.apply(schemaless("keda.sh", "v1alpha1", "ScaledObject"))
         cluster.apply(schemaless("networking.istio.io", "v1", "DestinationRule"))
         cluster.kubectl("wait", "crd", "--all", "--for=condition=Established")
         with ExitStack() as stack:
@@ -87,7 +91,7 @@ def install(cluster):
     def start(name):
         cluster.apply(text := render(VALUES[name]))
         stack.callback(cluster.kubectl, "delete", "-f-", given=text)
-        objects = {each["kind"]: each for each in yaml.safe_load_all(text)}
+        objects = by_kind(text)
         command, *flags = objects["Deployment"]["spec"]["template"]["spec"]["containers"][0]["args"]
         flags = [flag for flag in flags if not flag.startswith("--config-file")]
         if text := objects["ConfigMap"]["data"]["config.yaml"]:
@@ -104,6 +108,12 @@ def install(cluster):
     cluster.kubectl("delete", "pods", "--all", "--force", "--wait=false", check=False)
 
 
+def by_kind(text):
+    """The router's own objects, without Valkey's."""
+    found = yaml.safe_load_all(text)
+    return {each["kind"]: each for each in found if each["metadata"]["name"] != "router-valkey"}
+
+
 def has(router, *pods):
     names = [f"{pod}-rank-0" for pod in pods]
     router.wait_until(
@@ -112,14 +122,76 @@ def has(router, *pods):
     return set(names)
 
 
-@pytest.mark.parametrize("name", VALUES)
-def test_the_chart_passes_server_side_validation_and_the_restricted_standard(cluster, name):
+@pytest.fixture
+def restricted(cluster):
+    """The API server then warns of any pod that falls short of that Pod Security Standard."""
     level = "pod-security.kubernetes.io/warn"
     cluster.kubectl("label", "--overwrite", "namespace", "default", f"{level}=restricted")
-    try:
-        assert "deployment.apps/router" in cluster.apply(render(VALUES[name]), "--dry-run=server")
-    finally:
-        cluster.kubectl("label", "namespace", "default", f"{level}-")
+    yield cluster
+    cluster.helm("uninstall", "router", "--ignore-not-found")
+    cluster.kubectl("label", "namespace", "default", f"{level}-")
+
+
+INSTALLS = VALUES | {
+    "defaults": {"pool": {"selector": {"app": "vllm"}}},
+    "every option": EVERY_OPTION,
+    "every option, standalone": EVERY_OPTION | {"mode": "standalone", "envoy": {}},
+    "every option, for a gateway": EVERY_OPTION
+    | {
+        "envoy": {},
+        "service": {"type": "NodePort"},
+        "destinationRule": {"enabled": True, "clusterDomain": "example", "tls": {"sni": "picker"}},
+        "networkPolicy": {"gateways": [{"ipBlock": {"cidr": "10.0.0.0/8"}}]},
+    },
+}
+
+
+@pytest.mark.parametrize("name", INSTALLS)
+def test_the_chart_installs_under_the_restricted_standard(restricted, name):
+    assert "STATUS: deployed" in restricted.install(INSTALLS[name])
+    assert "deployment.apps/router\n" in restricted.kubectl("get", "deployments", "-oname")
+
+
+@pytest.mark.parametrize(
+    ("values", "key"),
+    [
+        ({"podAnotations": {}}, "podAnotations"),
+        ({"tolerations": [{"efect": "NoExecute"}]}, "efect"),
+    ],
+)
+def test_a_misspelt_key_fails_the_install(restricted, values, key):
+    with pytest.raises(AssertionError, match=key):
+        restricted.install(INSTALLS["defaults"] | values)
+
+
+def test_the_previous_release_upgrades_with_its_values_and_secrets_then_stay(restricted, tmp_path):
+    archive = ["git", "archive", f"{PREVIOUS_RELEASE}:deploy/chart"]
+    tar = subprocess.run(archive, cwd=processes.ROOT, capture_output=True, check=True).stdout
+    subprocess.run(["tar", "-x"], input=tar, cwd=tmp_path, check=True)
+    values = yaml.safe_load((tmp_path / "values.yaml").read_text())
+    values |= {"pool": POOL, "teams": {"secret": "teams"}}
+
+    def generated():
+        found = restricted.call("secrets?labelSelector=app.kubernetes.io/instance")["items"]
+        return {key: value for each in found for key, value in each["data"].items()}
+
+    restricted.install(values, tmp_path)
+    restricted.install(values)
+    assert (first := generated()).keys() == {"keys", "password", "token"}
+    restricted.install(values | {"image": "warmroute:next"})
+    assert generated() == first
+
+
+def test_the_guide_s_servers_get_time_to_finish_their_streams(cluster):
+    found = {each.get("kind"): each for each in guide_blocks("autoscaling.md")}
+    for kind in ("Deployment", "HorizontalPodAutoscaler"):
+        cluster.apply(found[kind], "--dry-run=server")
+    pod = found["Deployment"]["spec"]["template"]["spec"]
+    (vllm,) = pod["containers"]
+    finishing = int(dict(arg.partition("=")[::2] for arg in vllm["args"])["--shutdown-timeout"])
+    noticing = vllm["lifecycle"]["preStop"]["sleep"]["seconds"]
+    assert finishing >= Settings.drain_timeout and noticing > 0
+    assert pod["terminationGracePeriodSeconds"] > noticing + finishing
 
 
 def test_pods_come_and_go_and_the_api_restarts_with_no_failed_request(cluster, install):
@@ -233,7 +305,7 @@ def test_the_sidecar_s_allow_list_is_the_pool(cluster, install):
 
 
 def rendered(name):
-    return {each["kind"]: each for each in yaml.safe_load_all(render(VALUES[name]))}
+    return by_kind(render(VALUES[name]))
 
 
 @pytest.mark.parametrize("name", ["standalone", "for a gateway", "with Envoy"])

@@ -9,10 +9,48 @@ namespace: {{ .Release.Namespace | quote }}
 labels: {{- include "warmroute.labels" . | nindent 2 }}
 {{- end }}
 
-{{- define "warmroute.restricted" -}}
-allowPrivilegeEscalation: false
-readOnlyRootFilesystem: true
-capabilities: {drop: [ALL]}
+{{/* Takes an indent, and labels or annotations. Kubernetes wants even a number there as a string. */}}
+{{- define "warmroute.strings" -}}
+{{- range $key, $value := index . 1 }}
+{{- $key | quote | nindent (first $) }}: {{ $value | quote }}
+{{- end }}
+{{- end }}
+
+{{/* What the pods of the router and of Valkey have in common. */}}
+{{- define "warmroute.podSettings" -}}
+enableServiceLinks: false
+imagePullSecrets: {{ toJson .Values.imagePullSecrets }}
+nodeSelector: {{ toJson .Values.nodeSelector }}
+tolerations: {{ toJson .Values.tolerations }}
+{{- with .Values.priorityClassName }}
+priorityClassName: {{ . | quote }}
+{{- end }}
+securityContext: {{ toJson .Values.podSecurityContext }}
+{{- end }}
+
+{{/* What all containers have in common. */}}
+{{- define "warmroute.containerSettings" -}}
+securityContext: {{ toJson .Values.securityContext }}
+{{- with .Values.imagePullPolicy }}
+imagePullPolicy: {{ . }}
+{{- end }}
+{{- end }}
+
+{{/* Where only a limit is given, Kubernetes requests that. A larger request would be refused. */}}
+{{- define "warmroute.resources" -}}
+{{- $resources := deepCopy (.Values.resources | default dict) }}
+{{- $requests := $resources.requests | default dict }}
+{{- $workers := int .Values.workers }}
+{{- range $name, $amount := dict "cpu" (toString $workers) "memory" (printf "%dGi" $workers) }}
+{{- if not (or (hasKey $requests $name) (hasKey ($resources.limits | default dict) $name)) }}
+{{- $_ := set $requests $name $amount }}
+{{- end }}
+{{- end }}
+{{- set $resources "requests" $requests | toJson -}}
+{{- end }}
+
+{{- define "warmroute.serviceAccount" -}}
+{{- .Values.serviceAccount.name | default .Release.Name | quote -}}
 {{- end }}
 
 {{/* Not empty if a gateway outside the pod calls the picker. */}}
@@ -20,44 +58,29 @@ capabilities: {drop: [ALL]}
 {{- if and (eq .Values.mode "picker") (not .Values.envoy.enabled) }}true{{ end -}}
 {{- end }}
 
+{{/* Not empty if the chart runs the store itself. */}}
+{{- define "warmroute.runsValkey" -}}
+{{- if and .Values.valkey.enabled (not (or .Values.store.url .Values.store.secret)) }}true{{ end -}}
+{{- end }}
+
 {{- define "warmroute.hasStore" -}}
-{{- if or .Values.store.url .Values.store.secret }}true{{ end -}}
+{{- if or .Values.valkey.enabled .Values.store.url .Values.store.secret }}true{{ end -}}
 {{- end }}
 
-{{/* The names of two Secrets, the user's or else the chart's own. Empty if there is none. */}}
-{{- define "warmroute.storeKeysSecret" -}}
-{{- $own := ternary (print .Release.Name "-store-keys") "" (not (empty (include "warmroute.hasStore" .))) }}
-{{- .Values.store.keysSecret | default $own -}}
-{{- end }}
-
-{{- define "warmroute.metricsTokenSecret" -}}
-{{- $own := ternary (print .Release.Name "-metrics-token") "" (not (empty .Values.teams.secret)) }}
-{{- .Values.metricsToken.secret | default $own -}}
-{{- end }}
-
-{{/* Takes the root, a name and a key. An upgrade keeps the value that the cluster has. */}}
-{{- define "warmroute.randomSecret" -}}
-{{- $root := index . 0 }}{{ $name := index . 1 }}{{ $key := index . 2 }}
-{{- $existing := lookup "v1" "Secret" $root.Release.Namespace $name -}}
----
-apiVersion: v1
-kind: Secret
-metadata:
-  name: {{ $name | quote }}
-  namespace: {{ $root.Release.Namespace | quote }}
-  labels: {{- include "warmroute.labels" $root | nindent 4 }}
-data:
-  {{ $key }}: {{ dig "data" $key (randAlphaNum 48 | b64enc) $existing | quote }}
-{{- end }}
-
+{{/* The mistakes that values.schema.json cannot see, because each takes several values. */}}
 {{- define "warmroute.check" -}}
 {{- $v := .Values }}
-{{- if not (has $v.mode (list "standalone" "picker")) }}{{ fail "mode must be standalone or picker" }}{{ end }}
 {{- if not (or $v.pool.name $v.pool.selector) }}{{ fail "set pool.name or pool.selector" }}{{ end }}
 {{- if and $v.pool.create (not (and $v.pool.name $v.pool.selector)) }}{{ fail "pool.create needs pool.name and pool.selector" }}{{ end }}
 {{- if and $v.pool.name $v.pool.selector (not $v.pool.create) }}{{ fail "an existing pool has its own selector: remove pool.selector, or set pool.create" }}{{ end }}
 {{- $sharesState := or $v.teams.secret $v.adapters.dir $v.adapters.list }}
 {{- if and $sharesState (gt (int $v.replicas) 1) (not (include "warmroute.hasStore" .)) }}{{ fail "teams or adapters with several replicas need a store: without one, limits multiply and replicas unload each other's adapters" }}{{ end }}
+{{- if and $v.store.url $v.store.secret }}{{ fail "set store.url or store.secret, not both" }}{{ end }}
+{{- if and $v.valkey.passwordSecret (not (include "warmroute.runsValkey" .)) }}{{ fail "valkey.passwordSecret is for the chart's own Valkey. Put the password of yours in the URL of store.secret" }}{{ end }}
+{{- if and $v.recording.volume (not $v.recording.enabled) }}{{ fail "recording.volume needs recording.enabled" }}{{ end }}
+{{- if not (or $v.serviceAccount.create $v.serviceAccount.name) }}{{ fail "without serviceAccount.create, set serviceAccount.name" }}{{ end }}
+{{- if and $v.networkPolicy.clients (include "warmroute.forGateway" .) }}{{ fail "a picker has no clients of its own: list its callers in networkPolicy.gateways" }}{{ end }}
+{{- if and (ne (int $v.service.port) 8080) (include "warmroute.forGateway" .) }}{{ fail "service.port is for clients. A picker's port is always 9002" }}{{ end }}
 {{- if and $v.envoy.enabled (ne $v.mode "picker") }}{{ fail "envoy.enabled needs mode picker" }}{{ end }}
 {{- if and $v.destinationRule.enabled (not (include "warmroute.forGateway" .)) }}{{ fail "destinationRule.enabled needs mode picker, without envoy.enabled" }}{{ end }}
 {{- end }}

@@ -11,6 +11,4 @@ metadata:
   labels: {{- include "warmroute.labels" . | nindent 4 }}
 data:
   adapters.yaml: {{ dict "version" 1 "adapters" .Values.adapters.list | toYaml | quote }}
-{{- else if .Values.adapters.list }}
-{{- fail "adapters.list must be a list" }}
 {{- end }}

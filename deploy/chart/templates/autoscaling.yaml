@@ -1,6 +1,6 @@
 {{- $a := .Values.autoscaling }}
 {{- if and $a.targets (not $a.prometheus) }}{{ fail "autoscaling.targets needs autoscaling.prometheus" }}{{ end }}
-{{- if and $a.targets (gt (int .Values.replicas) 1) (not (or .Values.store.url .Values.store.secret)) }}{{ fail "autoscaling with several replicas needs a store: without one, each replica counts only its own requests" }}{{ end }}
+{{- if and $a.targets (gt (int .Values.replicas) 1) (not (include "warmroute.hasStore" .)) }}{{ fail "autoscaling with several replicas needs a store: without one, each replica counts only its own requests" }}{{ end }}
 {{- $labels := $a.seriesLabels }}
 {{- if not (kindIs "map" $labels) }}
 {{- if and $a.targets (not .Values.serviceMonitor.enabled) }}{{ fail "autoscaling needs serviceMonitor.enabled, or autoscaling.seriesLabels if Prometheus finds the router another way" }}{{ end }}
@@ -9,12 +9,6 @@
 {{- $release := "" }}
 {{- range $key, $value := $labels }}{{ $release = printf "%s,%s=%q" $release $key (toString $value) }}{{ end }}
 {{- range $number, $target := $a.targets }}
-{{- range $key := list "name" "model" "maxReplicas" }}
-{{- if not (get $target $key) }}{{ fail (printf "autoscaling.targets[%d] needs %s" $number $key) }}{{ end }}
-{{- end }}
-{{- range $key := keys (omit $target "name" "model" "role" "minReplicas" "maxReplicas" "apiVersion" "kind") }}
-{{- fail (printf "autoscaling.targets[%d] has no setting %q" $number $key) }}
-{{- end }}
 {{- $least := int (dig "minReplicas" 1 $target) }}
 {{- if gt $least (int .maxReplicas) }}{{ fail (printf "autoscaling.targets[%d]: minReplicas is above maxReplicas" $number) }}{{ end }}
 {{- $own := printf "max(warmroute_desired_replicas{model_name=%q,role=%q%s})" (toString .model) (.role | default "both") $release }}

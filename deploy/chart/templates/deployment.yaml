@@ -7,6 +7,7 @@ kind: Deployment
 metadata: {{- include "warmroute.metadata" . | nindent 2 }}
 spec:
   replicas: {{ $v.replicas }}
+  minReadySeconds: {{ int $v.minReadySeconds }}
   strategy:
     rollingUpdate: {maxUnavailable: 0, maxSurge: 1}
   selector:
@@ -14,20 +15,19 @@ spec:
   template:
     metadata:
       labels: {{- include "warmroute.labels" . | nindent 8 }}
+        {{- include "warmroute.strings" (list 8 $v.podLabels) }}
       annotations:
-        checksum/config: {{ include (print .Template.BasePath "/config.yaml") . | sha256sum }}
+        checksum/config: {{ include (print .Template.BasePath "/config.yaml") . | sha256sum | quote }}
+        checksum/secrets: {{ include "warmroute.generated" . | sha256sum | quote }}
+        {{- include "warmroute.strings" (list 8 $v.podAnnotations) }}
     spec:
-      serviceAccountName: {{ .Release.Name | quote }}
+      serviceAccountName: {{ include "warmroute.serviceAccount" . }}
+      # The router watches pods, even under an account that mounts no token by default.
+      automountServiceAccountToken: true
       terminationGracePeriodSeconds: {{ add $drain 5 }}
-      enableServiceLinks: false
-      imagePullSecrets: {{ toJson $v.imagePullSecrets }}
-      nodeSelector: {{ toJson $v.nodeSelector }}
-      tolerations: {{ toJson $v.tolerations }}
+      {{- include "warmroute.podSettings" . | nindent 6 }}
       affinity: {{ toJson $v.affinity }}
-      securityContext:
-        runAsNonRoot: true
-        runAsUser: 65532
-        seccompProfile: {type: RuntimeDefault}
+      topologySpreadConstraints: {{ toJson $v.topologySpreadConstraints }}
       containers:
       - name: warmroute
         image: {{ $v.image | quote }}
@@ -70,6 +70,10 @@ spec:
         {{- if $v.teams.secret }}
         - --teams-file=/etc/warmroute-teams/teams.yaml
         {{- end }}
+        {{- if $v.recording.enabled }}
+        - --record=/recordings
+        - --record-max-bytes={{ $v.recording.maxSize }}
+        {{- end }}
         {{- if $v.envoy.enabled }}
         - --secure-serving=false
         {{- end }}
@@ -84,6 +88,10 @@ spec:
           valueFrom: {secretKeyRef: {name: {{ $v.store.secret | quote }}, key: url}}
         {{- else if $v.store.url }}
         - {name: WARMROUTE_STORE, value: {{ $v.store.url | quote }}}
+        {{- else if $v.valkey.enabled }}
+        - name: VALKEY_PASSWORD
+          valueFrom: {secretKeyRef: {name: {{ include "warmroute.valkeyPasswordSecret" . | quote }}, key: password}}
+        - {name: WARMROUTE_STORE, value: "valkey://:$(VALKEY_PASSWORD)@{{ .Release.Name }}-valkey:6379"}
         {{- end }}
         {{- with include "warmroute.storeKeysSecret" . }}
         - name: WARMROUTE_STORE_KEYS
@@ -96,6 +104,7 @@ spec:
         {{- range $v.extraEnv }}
         - {{ toJson . }}
         {{- end }}
+        envFrom: {{ toJson $v.extraEnvFrom }}
         ports:
         - {name: metrics, containerPort: 9090}
         {{- if eq $v.mode "standalone" }}
@@ -114,8 +123,8 @@ spec:
           httpGet: {path: /readyz, port: metrics}
           {{- end }}
           periodSeconds: 2
-        resources: {{ toJson $v.resources }}
-        securityContext: {{- include "warmroute.restricted" . | nindent 10 }}
+        resources: {{ include "warmroute.resources" . }}
+        {{- include "warmroute.containerSettings" . | nindent 8 }}
         volumeMounts:
         - {name: config, mountPath: /etc/warmroute}
         - {name: tmp, mountPath: /tmp}
@@ -127,6 +136,12 @@ spec:
         {{- end }}
         {{- if $listsAdapters }}
         - {name: adapters-file, mountPath: /etc/warmroute-adapters}
+        {{- end }}
+        {{- if $v.recording.enabled }}
+        - {name: recordings, mountPath: /recordings}
+        {{- end }}
+        {{- range $v.extraVolumeMounts }}
+        - {{ toJson . }}
         {{- end }}
       {{- if $v.envoy.enabled }}
       # As an init container that keeps running, it is stopped only after the picker has drained.
@@ -146,13 +161,13 @@ spec:
           preStop: {sleep: {seconds: {{ $v.drainTimeoutSeconds }}}}
         {{- end }}
         resources: {{ toJson $v.envoy.resources }}
-        securityContext: {{- include "warmroute.restricted" . | nindent 10 }}
+        {{- include "warmroute.containerSettings" . | nindent 8 }}
         volumeMounts:
         - {name: config, mountPath: /etc/warmroute}
       {{- end }}
       volumes:
       - {name: config, configMap: {name: {{ .Release.Name | quote }}}}
-      - {name: tmp, emptyDir: {sizeLimit: 16Mi}}
+      - {name: tmp, emptyDir: {sizeLimit: {{ $v.tmpSizeLimit | quote }}}}
       {{- with $v.teams.secret }}
       - {name: teams, secret: {secretName: {{ . | quote }}}}
       {{- end }}
@@ -161,4 +176,11 @@ spec:
       {{- end }}
       {{- if $listsAdapters }}
       - {name: adapters-file, configMap: {name: {{ print .Release.Name "-adapters" | quote }}}}
+      {{- end }}
+      {{- if $v.recording.enabled }}
+      {{- /* No sizeLimit: the router caps each file, and a pod that passes the limit is evicted. */}}
+      - {{ merge (dict "name" "recordings") ($v.recording.volume | default (dict "emptyDir" dict)) | toJson }}
+      {{- end }}
+      {{- range $v.extraVolumes }}
+      - {{ toJson . }}
       {{- end }}

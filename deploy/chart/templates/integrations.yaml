@@ -3,9 +3,7 @@
 apiVersion: monitoring.coreos.com/v1
 kind: ServiceMonitor
 metadata: {{- include "warmroute.metadata" $ | nindent 2 }}
-  {{- range $key, $value := .labels }}
-    {{ $key | quote }}: {{ $value | quote }}
-  {{- end }}
+    {{- include "warmroute.strings" (list 4 .labels) }}
 spec:
   selector:
     matchLabels: {{- include "warmroute.labels" $ | nindent 6 }}
@@ -13,6 +11,12 @@ spec:
   - port: metrics
     path: /metrics
     interval: {{ .interval | quote }}
+    {{- if ne $.Values.service.type "ClusterIP" }}
+    # The port is then on another Service, and queries still go by the release's name.
+    relabelings:
+    - {targetLabel: service, replacement: {{ $.Release.Name | quote }}}
+    - {targetLabel: job, replacement: {{ $.Release.Name | quote }}}
+    {{- end }}
     {{- with include "warmroute.metricsTokenSecret" $ }}
     authorization: {credentials: {name: {{ . | quote }}, key: token}}
     {{- end }}
@@ -37,9 +41,7 @@ spec:
 apiVersion: monitoring.coreos.com/v1
 kind: PrometheusRule
 metadata: {{- include "warmroute.metadata" $ | nindent 2 }}
-  {{- range $key, $value := .labels }}
-    {{ $key | quote }}: {{ $value | quote }}
-  {{- end }}
+    {{- include "warmroute.strings" (list 4 .labels) }}
 spec: {{- $.Files.Get "alerts.yaml" | nindent 2 }}
 {{- end }}
 {{- end }}

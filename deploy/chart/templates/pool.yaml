@@ -7,10 +7,7 @@ metadata:
   labels: {{- include "warmroute.labels" . | nindent 4 }}
 spec:
   selector:
-    matchLabels:
-      {{- range $key, $value := .Values.pool.selector }}
-      {{ $key | quote }}: {{ $value | quote }}
-      {{- end }}
+    matchLabels: {{- include "warmroute.strings" (list 6 .Values.pool.selector) }}
   targetPorts:
   {{- range .Values.pool.targetPorts }}
   - number: {{ . }}

@@ -1,7 +1,15 @@
+{{- if .Values.serviceAccount.create }}
 apiVersion: v1
 kind: ServiceAccount
-metadata: {{- include "warmroute.metadata" . | nindent 2 }}
+metadata:
+  name: {{ include "warmroute.serviceAccount" . }}
+  namespace: {{ .Release.Namespace | quote }}
+  labels: {{- include "warmroute.labels" . | nindent 4 }}
+  {{- with .Values.serviceAccount.annotations }}
+  annotations: {{- include "warmroute.strings" (list 4 .) }}
+  {{- end }}
 ---
+{{- end }}
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
 metadata: {{- include "warmroute.metadata" . | nindent 2 }}
@@ -22,4 +30,4 @@ kind: RoleBinding
 metadata: {{- include "warmroute.metadata" . | nindent 2 }}
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: {{ .Release.Name | quote }}}
 subjects:
-- {kind: ServiceAccount, name: {{ .Release.Name | quote }}, namespace: {{ .Release.Namespace | quote }}}
+- {kind: ServiceAccount, name: {{ include "warmroute.serviceAccount" . }}, namespace: {{ .Release.Namespace | quote }}}

@@ -1,7 +1,11 @@
-{{- $v := .Values }}
-{{- if and (include "warmroute.hasStore" .) (not $v.store.keysSecret) }}
-{{ include "warmroute.randomSecret" (list . (include "warmroute.storeKeysSecret" .) "keys") }}
-{{- end }}
-{{- if and $v.teams.secret (not $v.metricsToken.secret) }}
-{{ include "warmroute.randomSecret" (list . (include "warmroute.metricsTokenSecret" .) "token") }}
+{{- range $key, $secret := include "warmroute.generated" . | fromJson }}
+---
+apiVersion: v1
+kind: Secret
+metadata:
+  name: {{ $secret.name | quote }}
+  namespace: {{ $.Release.Namespace | quote }}
+  labels: {{- include "warmroute.labels" $ | nindent 4 }}
+data:
+  {{ $key }}: {{ $secret.value | quote }}
 {{- end }}
