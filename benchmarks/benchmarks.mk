@@ -115,4 +115,5 @@ bench-signal: .venv/dev
 .PHONY: bench-plan
 bench-plan: .venv/dev
 	$(BIN)/python -m benchmarks.plan_limits
+	$(BIN)/python -m benchmarks.plan_speeds
 	$(BIN)/python -m benchmarks.plan

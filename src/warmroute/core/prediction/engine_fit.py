@@ -72,7 +72,7 @@ class EngineFit:
             self._samples.append((pace, work, sequences, seconds))
 
     def costs(self) -> EngineCosts | None:
-        """Of the median server. It takes a few ms."""
+        """Of the median server. It takes up to 20 ms."""
         if not self._samples:
             return None
         rows, seconds = self._rows(), [sample[-1] for sample in self._samples]
