@@ -7,7 +7,7 @@ import pytest
 import yaml
 
 from tests.harness import config
-from warmroute.config import ConfigError, catalog, load_text, older
+from warmroute.config import ConfigError, catalog, load_file, load_text, older
 from warmroute.testing import Router, endpoint
 
 PRECISE, SCORER = "precise-prefix-cache-producer", "precise-prefix-cache-scorer"
@@ -58,23 +58,48 @@ def test_inline_thresholds_become_a_detector_that_filters_nothing():
     assert "now parameters of a utilization-detector" in str(loaded.warnings[0])
 
 
-def test_an_old_file_may_carry_stray_parameters_but_no_typos():
-    stray = config(("load-aware-scorer", {"colour": "red"}))
-    assert "has no such parameter" in str(load_text(old(stray)).warnings[0])
-    for text in (stray, old(stray.replace("colour", "treshold"))):
-        with pytest.raises(ConfigError, match="has no parameter"):
-            load_text(text)
+@pytest.mark.parametrize("version", [str, old])
+def test_a_file_may_carry_stray_parameters_at_any_depth_but_no_typos(version):
+    deep = {"indexerConfig": {"kvBlockIndexConfig": {"colour": 256}}}
+    stray = version(config(("load-aware-scorer", {"colour": "red"}), (SCORER, deep)))
+    warnings = "".join(map(str, load_text(stray).warnings))
+    assert "[0].parameters.colour: has no effect" in warnings
+    assert "kvBlockIndexConfig.colour: has no effect" in warnings
+    for typo in ("treshold", "inMemoryConfg"):
+        with pytest.raises(ConfigError, match=f'has no parameter "{typo}"'):
+            load_text(stray.replace("colour", typo))
 
 
-def test_an_old_file_may_carry_a_stray_key_at_any_depth():
-    stray = config(
-        (SCORER, {"indexerConfig": {"kvBlockIndexConfig": {"maxPrefixBlocksToMatch": 256}}})
-    )
-    warnings = "".join(map(str, load_text(old(stray)).warnings))
-    assert "kvBlockIndexConfig.maxPrefixBlocksToMatch: has no effect" in warnings
-    for text in (stray, old(stray.replace("maxPrefixBlocksToMatch", "inMemoryConfg"))):
-        with pytest.raises(ConfigError, match="has no parameter"):
-            load_text(text)
+def test_the_parameters_of_a_newer_llm_d_each_give_a_warning():
+    loaded = load_file(Path(__file__).parents[1] / "fixtures/inputs/llm-d-newer-parameters.yaml")
+    assert [(each.line, each.place[-1]) for each in loaded.warnings] == [
+        (6, "stalenessPolicy"),
+        (11, "prefillOnly"),
+        (12, "omitMMKwargs"),
+        (13, "endpointDiscovery"),
+    ]
+    assert loaded.needs.tokenizer.engine
+    (warning,) = load_text(config("queue-scorer", dataLayer={"sharding": 2})).warnings
+    assert "dataLayer.sharding: has no effect" in str(warning)
+
+
+MISTAKES = {
+    "swapped letters": ("token-producer", {"vllm": {"ulr": "http://a"}}),
+    "a wrong letter": ("token-producer", {"vllm": {"uri": "http://a"}}),
+    "snake case": ("utilization-detector", {"queue_depth_threshold": 3}),
+    "a word left out": ("utilization-detector", {"queueThreshold": 3}),
+    "shortened": ("utilization-detector", {"staleness": "1s"}),
+    "no space after the colon": ("utilization-detector", {"aggregation:min": None}),
+    "not indented": ("token-producer", {"url": "http://a"}),
+    "indented too far": ("queue-scorer", {"weight": 3}),
+    "a type that llm-d lacks": ("risk-picker", {"colour": "red"}),
+}
+
+
+@pytest.mark.parametrize("plugin", MISTAKES.values(), ids=MISTAKES)
+def test_a_likely_mistake_is_not_taken_for_a_newer_parameter(plugin):
+    with pytest.raises(ConfigError, match="has no parameter"):
+        load_text(config(plugin))
 
 
 def test_a_v1_file_names_its_discovery_and_is_warned_of_fields_without_effect():
@@ -142,6 +167,7 @@ def test_the_docs_give_each_type_its_true_status():
     listed = listed_types()
     assert {name for name in listed if listed[name] == "no"} == catalog.LLM_D_ONLY
     assert {name for name in listed if listed[name] == "yes"} <= catalog.built_in().keys()
+    assert {name for name in listed if listed[name] == "yes"} == catalog.SHARED_WITH_LLM_D
     upgraded = {*older.RENAMED_TYPES, SCORER, "pd-profile-handler"}
     assert {name for name in listed if listed[name] == "older"} == upgraded
 

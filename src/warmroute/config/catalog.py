@@ -28,6 +28,31 @@ LLM_D_ONLY = frozenset(
     """.split()  # noqa: SIM905
 )
 
+# Those that both have.
+SHARED_WITH_LLM_D = frozenset(
+    """
+    active-request-scorer agent-identity always-disagg-multimodal-decider always-disagg-pd-decider
+    anthropic-parser approx-prefix-cache-producer burst-prefix-cache-producer by-label
+    concurrency-detector context-length-aware core-metrics-extractor data-parallel-profile-handler
+    decision-tree-filter decode-filter disagg-headers-handler disagg-profile-handler
+    disaggregatedset-rollout-screener edf-ordering-policy encode-filter endpoint-notification-source
+    fcfs-ordering-policy file-discovery global-strict-fairness-policy header-profile-handler
+    inflight-load-producer kv-cache-utilization-scorer label-selector-filter latency-scorer
+    latency-slo-admitter least-kv-cache-filter least-queue-filter load-aware-scorer
+    lora-affinity-filter lora-affinity-scorer low-queue-filter max-score-picker metrics-data-source
+    mm-embeddings-cache-producer mm-embeddings-cache-scorer models-data-extractor models-data-source
+    no-hit-lru-scorer openai-parser p2p-source-producer passthrough-parser
+    precise-prefix-cache-producer predicted-latency-producer prefill-filter prefix-based-pd-decider
+    prefix-cache-affinity-filter prefix-cache-scorer probabilistic-admitter program-aware-fairness
+    queue-scorer random-picker round-robin-fairness-policy running-requests-size-scorer
+    session-affinity-filter session-affinity-scorer sglanghttp-parser single-profile-handler
+    slo-deadline-ordering-policy slo-headroom-tier-filter soft-reflective-ceiling-policy
+    static-usage-limit-policy token-load-scorer token-producer topology-affinity-filter
+    topology-affinity-scorer topology-extractor utilization-detector utilization-filter
+    vllmhttp-parser weighted-random-picker
+    """.split()  # noqa: SIM905
+)
+
 
 @cache
 def built_in() -> Mapping[str, type[Plugin]]:

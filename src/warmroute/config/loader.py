@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from importlib.resources import files
 from pathlib import Path
 
-from warmroute.config import flow_control, older
+from warmroute.config import flow_control, newer, older
 from warmroute.config.assembly import Assembly
 from warmroute.config.document import MAX_BYTES, Document, Place, Problem, read_text, suggest
 from warmroute.config.needs import Needs, find_needs
@@ -74,6 +74,7 @@ def load_text(text: str, name: str = "config", running: Config | None = None) ->
         place = ("plugins", index)
         if entry := validate(PluginEntry, raw, document, place):
             for current in older.upgrade_plugin(entry, document, place):
+                newer.drop_from_plugin(current, document, place)
                 assembly.declare(current, place)
     profiles = build_profiles(root.scheduling_profiles, assembly)
     assembly.profiles = tuple(profiles)
@@ -108,6 +109,7 @@ def _read_root(document: Document) -> Root:
         document.error((), found, hint)
         document.raise_errors()
     older.upgrade_root(document)
+    newer.drop_from_sections(document)
     if root := validate(Root, document.data, document, ()):
         return root
     # Go on with the lists, so that their problems are reported in the same run.

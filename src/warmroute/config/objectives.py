@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 from pydantic import Field, model_validator
 
+from warmroute.config import newer
 from warmroute.config.document import Document, Place
 from warmroute.config.validate import validate
 from warmroute.core import Parameters
@@ -105,6 +106,7 @@ def from_text(text: str, name: str) -> tuple[Objectives, Document]:
         if not (entry := validate(_Object, raw, document, place)):
             continue
         model = _Objective if entry.kind == "InferenceObjective" else _Rewrite
+        newer.drop_from(entry.spec, model, document, (*place, "spec"))
         if not (spec := validate(model, entry.spec, document, (*place, "spec"))):
             continue
         refs = [spec.pool_ref] if spec.pool_ref else getattr(spec, "pool_refs", [])

@@ -2,12 +2,9 @@
 
 from typing import Any
 
-from pydantic import BaseModel
-
-from warmroute.config import catalog
-from warmroute.config.document import Document, Place, nearest
+from warmroute.config.document import Document, Place
 from warmroute.config.schema import PluginEntry
-from warmroute.config.validate import fields, nested_model, validate
+from warmroute.config.validate import validate
 from warmroute.plugins.flow.utilization import Utilization
 
 RENAMED_TYPES = {
@@ -92,33 +89,11 @@ def upgrade_plugin(entry: PluginEntry, document: Document, place: Place) -> list
         document.warn((*place, "type"), message)
         kind, entries = "disagg-profile-handler", _from_pd(name, parameters, document, place)
     entries.append(_entry(kind, name, parameters))
-    if _is_old(document):
-        for each in entries:
-            if plugin := catalog.built_in().get(each.type):
-                where = (*place, "parameters")
-                _drop_strays(each.parameters, plugin.Params, each.type, document, where)
     return entries
 
 
 def _is_old(document: Document) -> bool:
-    return bool(_get(document.data, "apiversion") == _OLD_API)
-
-
-def _drop_strays(
-    given: object, model: type[BaseModel], kind: str, document: Document, place: Place
-) -> None:
-    """llm-d used to skip unknown parameters, at any depth. A likely typo stays an error."""
-    if isinstance(given, list):
-        for index, item in enumerate(given):
-            _drop_strays(item, model, kind, document, (*place, index))
-    elif isinstance(given, dict):
-        known = fields(model)
-        for key in list(given):
-            if not (meant := nearest(str(key), known)):
-                del given[key]
-                document.warn((*place, key), f"has no effect: {kind} has no such parameter")
-            elif inner := nested_model(known[meant].annotation):
-                _drop_strays(given[key], inner, kind, document, (*place, key))
+    return str(_get(document.data, "apiversion")).lower() == _OLD_API
 
 
 def _take_mode(parameters: dict[str, Any], document: Document, place: Place) -> str:

@@ -12,7 +12,7 @@ from pydantic import Field, field_validator
 
 from warmroute.config import cuts
 from warmroute.config.document import ConfigError, Document, Place, Problem, printable
-from warmroute.config.validate import fields, validate
+from warmroute.config.validate import fields, validate, without_secrets
 from warmroute.core import Parameters
 from warmroute.core.api.parameters import Quantity
 from warmroute.core.api.team import DEFAULT_CACHED_TOKEN_WEIGHT, Team
@@ -35,9 +35,6 @@ _KEY = re.compile(r"[!-~]+")
 _TEAMS_FIELD = re.compile(r"""\b(teams|keys)["']? ?:""", re.IGNORECASE)
 # What hashing an unset shell variable gives.
 _HASHES_OF_NOTHING = (sha256(b"").digest(), sha256(b"\n").digest())
-# The parts of other modules' messages that repeat what the file holds.
-_FOUND = re.compile(r"; found .*", re.DOTALL)
-_QUOTED = re.compile(r"""(?<!\w)(["']).{2,}\1""", re.DOTALL)
 
 
 @dataclass(frozen=True)
@@ -114,7 +111,8 @@ def from_text(text: str, name: str) -> Teams:
     try:
         return _read(Document(text, name), cuts.marks_its_end(text))
     except ConfigError as error:
-        raise ConfigError(map(_without_secrets, error.problems)) from None
+        known = {*fields(_File), *fields(_Entry)}
+        raise ConfigError(without_secrets(each, known) for each in error.problems) from None
 
 
 def keys_from_text(text: str, name: str) -> frozenset[bytes]:
@@ -223,15 +221,3 @@ def _digest_of(key: object, document: Document, place: Place) -> bytes | None:
     else:
         return bytes.fromhex(digits)
     return None
-
-
-def _without_secrets(problem: Problem) -> Problem:
-    """A misplaced comma or bracket can turn a key into any field's value, or into its name."""
-    known = {name.lower() for name in (*fields(_File), *fields(_Entry))}
-    place = problem.place
-    unknown = [i for i, p in enumerate(place) if isinstance(p, str) and p.lower() not in known]
-    message = _FOUND.sub("", problem.message)
-    if message.startswith("unknown key"):
-        message = "has an unknown field"
-    message = _QUOTED.sub(lambda m: m[0] if m[0][1:-1].lower() in known else "(not shown)", message)
-    return problem._replace(place=place[: min(unknown, default=len(place))], message=message)

@@ -1,21 +1,25 @@
 """Checks part of a document against a model, and words pydantic's findings for people."""
 
 import json
+import re
 import types
 import typing
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin
 
 from pydantic import BaseModel, ValidationError
 from pydantic.fields import FieldInfo
 
-from warmroute.config.document import Document, Place, nearest
+from warmroute.config.document import Document, Place, Problem, nearest
 
 M = TypeVar("M", bound=BaseModel)
 
 _NO_EFFECT = "No effect: "
 _NOUNS = {bool: "true or false", int: "whole number", float: "number", str: "text"}
 _BOUNDS = {"gt": "above", "ge": "at least", "lt": "below", "le": "at most"}
+# The parts of messages that repeat what the file holds.
+_FOUND = re.compile(r"; found .*", re.DOTALL)
+_QUOTED = re.compile(r"""(?<!\w)(["']).{2,}\1""", re.DOTALL)
 
 
 def validate(
@@ -45,6 +49,32 @@ def nested_model(annotation: Any) -> type[BaseModel] | None:
     if isinstance(annotation, type) and issubclass(annotation, BaseModel):
         return annotation
     return next(filter(None, map(nested_model, get_args(annotation))), None)
+
+
+def names_within(model: type[BaseModel]) -> set[str]:
+    """Of its fields, at any depth."""
+    names, seen, waiting = set[str](), {model}, [model]
+    while waiting:
+        names.update(found := fields(waiting.pop()))
+        inner = {each for field in found.values() if (each := nested_model(field.annotation))}
+        waiting += inner - seen
+        seen |= inner
+    return names
+
+
+def without_secrets(problem: Problem, names: Iterable[str]) -> Problem:
+    """A misplaced comma or bracket can turn a key into any field's value, or into its name.
+
+    So only `names`, which are those of the file's fields, are quoted.
+    """
+    known = {name.lower() for name in names}
+    place = problem.place
+    unknown = [i for i, p in enumerate(place) if isinstance(p, str) and p.lower() not in known]
+    message = _FOUND.sub("", problem.message)
+    if message.startswith("unknown key"):
+        message = "has an unknown field"
+    message = _QUOTED.sub(lambda m: m[0] if m[0][1:-1].lower() in known else "(not shown)", message)
+    return problem._replace(place=place[: min(unknown, default=len(place))], message=message)
 
 
 def is_ignored(field: FieldInfo) -> bool:

@@ -2,7 +2,7 @@
 
 import math
 import re
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal, get_args, get_origin
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 from pydantic.alias_generators import to_camel
@@ -55,7 +55,8 @@ class Parameters(BaseModel):
     def _match_any_case(cls, given: object) -> object:
         if not isinstance(given, dict):
             return given
-        known = {key.lower(): key for key in (f.alias or n for n, f in cls.model_fields.items())}
+        types = {field.alias or name: field.annotation for name, field in cls.model_fields.items()}
+        known = {key.lower(): key for key in types}
         matched = {}
         for key, value in given.items():
             spelled = known.get(str(key).lower())
@@ -63,8 +64,18 @@ class Parameters(BaseModel):
                 raise ValueError(f'"{spelled}" is given twice, in different letter case')
             # A key with no value counts as left out, as it does in llm-d.
             if value is not None or spelled is None:
-                matched[spelled or str(key)] = value
+                matched[spelled or str(key)] = _choice(value, types.get(spelled or ""))
         return matched
+
+
+def _choice(value: object, annotation: object) -> object:
+    """Of a field with fixed choices, the one that is meant: https by HTTPS, and 1 by "1"."""
+    if isinstance(value, str):
+        for each in (annotation, *get_args(annotation)):
+            for choice in get_args(each) if get_origin(each) is Literal else ():
+                if str(choice).lower() == value.strip().lower():
+                    return choice
+    return value
 
 
 def ignored(why: str, alias: str | None = None) -> Any:
