@@ -51,7 +51,8 @@ async def test_bench_sends_its_part_of_a_bursty_trace_at_the_rate(lab, bench, bu
     flags = ("--rate", 100, "--requests", 21, "--per-request")
     run = await bench(server.url, "--workload", bursty, *flags)
     planned = [each["info"]["scheduled_time"] for each in run.file("per_request")]
-    assert max(planned) - min(planned) == pytest.approx(0.2)
+    # A request may leave half a millisecond early, and that then counts as its plan.
+    assert max(planned) - min(planned) == pytest.approx(0.2, abs=1e-3)
 
 
 def compared(*words):

@@ -19,6 +19,7 @@ from warmroute.loadgen.target import Target
 from warmroute.report.results import Gaps
 from warmroute.sim import spec_file
 from warmroute.sim.spec import EngineSpec
+from warmroute.workload.chats import Chat
 
 SPLIT = [{"name": "a", "split": 0.7}, {"name": "b", "split": 0.2}, {"name": "base", "split": 0.1}]
 STAGES = [{"rate": 10, "duration": 10}]
@@ -187,7 +188,7 @@ def test_datasets(tmp_path):
     chat = [{"role": "user", "content": "q"}, {"role": "assistant", "content": "a"}]
     rows = [{"Prompt": "p", "max_tokens": 3}, {"messages": chat}, {"conversations": []}]
     (file := tmp_path / "f").write_text("\ufeff" + "\r\n\r\n".join(map(json.dumps, rows)))
-    assert datasets.read(str(file)) == [([("user", "p")], 3, None), ([("user", "q")], "a", None)]
+    assert datasets.read(str(file)) == [Chat([("user", "p")], 3), Chat([("user", "q")], "a")]
     file.write_text('{"prompt": "p"}\n{"text": "p"}')
     with pytest.raises(ConfigError, match='f:2: needs "prompt"'):
         datasets.read(str(file))

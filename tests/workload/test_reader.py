@@ -10,9 +10,13 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from warmroute.workload import catalog, reader, rows, traces
+from warmroute.workload.chats import Chat
 from warmroute.workload.rows import Text, TraceError
 
 INPUTS = Path(__file__).parents[1] / "fixtures/inputs"
+TRACES_AND_DATA_SETS = sorted(
+    path for path in INPUTS.iterdir() if path.suffix != ".yaml" and "adapter" not in path.name
+)
 AZURE_HEAD = "TIMESTAMP,ContextTokens,GeneratedTokens\n"
 RECORDING_HEAD = '{"format": "warmroute-trace", "version": 1, "block_tokens": 4}\n'
 
@@ -104,7 +108,7 @@ SHAREGPT = {
 @pytest.mark.parametrize("name", SHAREGPT)
 def test_sharegpt_begins_with_a_question(name):
     reading, (chat, skipped) = sample(name), SHAREGPT[name]
-    assert (reading.chats, reading.skipped.total()) == ([chat], skipped)
+    assert (reading.chats, reading.skipped.total()) == ([Chat(*chat)], skipped)
 
 
 def test_a_batch_line_keeps_its_tools_and_ends_with_the_result_of_one():
@@ -259,7 +263,7 @@ def test_every_container_gives_the_same_requests_wherever_its_pieces_end(drawn, 
 
 
 @settings(derandomize=True)
-@given(st.sampled_from(sorted(INPUTS.iterdir())), st.integers(0, 400), st.binary(max_size=3))
+@given(st.sampled_from(TRACES_AND_DATA_SETS), st.integers(0, 400), st.binary(max_size=3))
 def test_a_damaged_file_is_read_or_refused(path, at, noise):
     data = path.read_bytes()
     try:
@@ -267,7 +271,7 @@ def test_a_damaged_file_is_read_or_refused(path, at, noise):
     except TraceError as error:
         assert str(error)
     else:
-        assert reading.bad_rows <= 1 and reading.requests <= 3
+        assert reading.bad_rows <= 1 and reading.requests <= max(3, sample(path.name).requests)
 
 
 UNTIDY = {

@@ -181,7 +181,7 @@ def base_model_at(path: str) -> str:
     with suppress(Unfit, OSError):
         if os.path.isfile(config := f"{path}/{CONFIG}"):
             with open(config, "rb") as file:
-                return _base_model(file.read(MAX_CONFIG_BYTES))
+                return base_model_in(file.read(MAX_CONFIG_BYTES))
     return ""
 
 
@@ -236,7 +236,7 @@ def _read(files: _Files) -> Found:
     """Raises Unfit or OSError. The fingerprint has no inode, so that replicas agree on it."""
     with open(f"{files.path}/{CONFIG}", "rb") as file:
         text = file.read(MAX_CONFIG_BYTES)
-    base_model = _base_model(text)
+    base_model = base_model_in(text)
     _, size, written_at = files.marks[1]
     digest = sha256(repr((files.path, text, size, written_at)).encode())
     with open(f"{files.path}/{files.weights}", "rb") as file:
@@ -248,7 +248,7 @@ def _read(files: _Files) -> Found:
     return Found(files.path, base_model, digest.hexdigest())
 
 
-def _base_model(config: bytes) -> str:
+def base_model_in(config: bytes) -> str:
     try:
         fields = json.loads(config)
     except (ValueError, RecursionError):

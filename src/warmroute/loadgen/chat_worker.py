@@ -33,7 +33,7 @@ class ChatWorker(Worker):
         """An open loop: each turn leaves at its time, or as soon after that as the user can."""
         free_at = 0.0
         for planned in plans:
-            self._tally[Count.HELD] += free_at > planned
+            self._tally[Count.HELD] += free_at > planned and user.has_set_time
             await _sleep_until(due := max(planned, free_at))
             free_at = await self._take_turn(user, due)
 

@@ -104,6 +104,11 @@ class User:
     def think_seconds(self) -> float:
         return draw_amount(self._think_time, self._name, self._asked) if self._think_time else 0.0
 
+    @property
+    def has_set_time(self) -> bool:
+        """Whether its next turn is meant to leave at its planned time, and not after a pause."""
+        return True
+
     def _fit(self, room: int) -> None:
         history = self._history
         while history and self._tokens + len(history) * TEMPLATE_TOKENS_PER_TURN > room:

@@ -16,6 +16,7 @@ from warmroute.loadgen.request_spec import BenchError, RequestSpec, Slot, Source
 from warmroute.loadgen.schema import MAX_STAGES, BenchConfig, Data, Stage
 from warmroute.loadgen.target import Target, check_names, context_tokens
 from warmroute.loadgen.tokens import Counter
+from warmroute.loadgen.trace_turns import TraceUser
 from warmroute.workload import split
 from warmroute.workload.agents import RAMP_SECONDS, Agents, Session
 from warmroute.workload.catalog import Workload
@@ -154,7 +155,9 @@ class Plan:
 
         concurrency = stage.concurrency_level or 0 if closed else 0
         schedule = Schedule(number, count, times, concurrency, None if closed else stage.rate, ask)
-        if self._workload and self.config.load.real_answers:
+        if self._workload and any(item.pause is not None for item in items):
+            users = self._users_of_sessions(items, times)
+        elif self._workload and self.config.load.real_answers:
             users = self._users_of_items(items, first)
         elif any(isinstance(each, Script) for each in sources.values()):
             users = self._users_of_scripts(schedule, adapters, ordinals, first)
@@ -182,6 +185,17 @@ class Plan:
         def open_at(index: int) -> User:
             turns = conversations.from_items([items[i] for i in users.requests_from(index)], writer)
             return User(items[index].adapter, turns, (self.seed, first + index), think_time)
+
+        users = Users(np.array([item.conversation for item in items]), open_at)
+        return users
+
+    def _users_of_sessions(self, items: Sequence[Item], times: NDArray[np.float64] | None) -> Users:
+        writer = Writer(self.seed, self.counter.words())
+
+        def open_at(index: int) -> User:
+            places = list(users.requests_from(index))
+            planned = None if times is None else times[places].tolist()
+            return TraceUser([items[place] for place in places], planned, writer)
 
         users = Users(np.array([item.conversation for item in items]), open_at)
         return users

@@ -3,6 +3,8 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from warmroute.workload.api_bodies import Original
+
 # A piece of a chat message, as the API spells it.
 Part = dict[str, Any]
 Content = str | list[Part]
@@ -26,6 +28,8 @@ class RequestSpec(NamedTuple):
     session: str = ""
     # Fields of a chat request that are sent as a data set has them, in place of `messages`.
     verbatim: Mapping[str, Any] | None = None
+    # A file's request goes to its own API as the file has it, since translating loses fields.
+    original: Original | None = None
 
 
 class Slot(NamedTuple):

@@ -28,11 +28,12 @@ def source(data: Data, seed: int, counter: Counter, files: DataSets) -> Source:
     samples = _chosen(data, seed, counter, files)
 
     def ask(slot: Slot) -> RequestSpec:
-        messages, answer, verbatim = samples[slot.number % len(samples)].chat
+        messages, answer, verbatim, original = samples[slot.number % len(samples)].chat
         if data.draws_answer_lengths:
             answer = draw(data.output_distribution, seed, slot.number)
         tokens = sum(len(text) for _, text in messages) // BYTES_PER_TOKEN
-        return RequestSpec(messages, _answer_tokens(answer, counter), tokens, verbatim=verbatim)
+        output = _answer_tokens(answer, counter)
+        return RequestSpec(messages, output, tokens, verbatim=verbatim, original=original)
 
     return ask
 

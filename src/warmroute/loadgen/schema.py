@@ -99,6 +99,7 @@ class Data(Section):
     workload: str = ""  # ours
     trace_time_unit: Literal["s", "ms", "us", "ns"] | None = None  # ours
     trace_block_tokens: int | None = Field(None, ge=1, le=10_000_000)  # ours
+    trace_prompts: Literal["added", "whole"] | None = None  # ours
     read_requests: int | None = Field(None, ge=2)  # ours
     use_chat_template: Any = ignored("use api.type chat, and the server applies its template")
     synthetic_agentic: Any = ignored("that data type is not supported")

@@ -9,6 +9,9 @@ from warmroute.config.validate import validate
 from warmroute.loadgen.schema import DATA_SETS, MAX_REQUESTS, TEXT_SETS, BenchConfig, Data, Load
 from warmroute.workload import split
 
+MESSAGES_END_EARLY = (
+    "messages cannot force an answer's length, so answers may be shorter than those asked for"
+)
 _USED_BY = {
     "path": DATA_SETS,
     "corpus_file_path": ("synthetic",),
@@ -22,7 +25,7 @@ _USED_BY = {
 }
 
 
-def read(document: Document, flags: Mapping[str, Any]) -> BenchConfig:
+def read(document: Document, flags: Mapping[str, Any], default_url: str = "") -> BenchConfig:
     """`flags` are keyed by dotted path. Raises ConfigError; warnings stay on the document."""
     if document.data is None and not flags:
         document.error((), "is empty")
@@ -40,6 +43,8 @@ def read(document: Document, flags: Mapping[str, Any]) -> BenchConfig:
         )
     else:
         document.error(("loadgen",), "should be a mapping of keys to values")
+    if default_url and isinstance(server := root.get("server"), dict | None):
+        root["server"] = {"base_url": default_url} | _lower(server)
     for path, value in flags.items():
         *sections, key = path.split(".")
         holder = root
@@ -98,8 +103,7 @@ def _check(config: BenchConfig, document: Document) -> None:
     _check_sweep(load, bool(constraints), document)
     _check_media(config, document)
     if config.api.type == "messages" and config.server.ignore_eos:
-        why = "cannot force an answer's length, so answers may be shorter than those asked for"
-        document.warn(("api", "type"), f"messages {why}")
+        document.warn(("api", "type"), MESSAGES_END_EARLY)
     if load.sweep and load.type in ("concurrent", "trace_replay", "sessions"):
         document.error(("load", "sweep"), f"varies a rate, which a {load.type} load does not have")
     for name, value in (*config.api.headers.items(), ("api_key", config.server.api_key)):

@@ -111,6 +111,8 @@ class Target:
 
 
 def _prompt_fields(api: str, ask: RequestSpec) -> dict[str, Any]:
+    if ask.original and ask.original.api == api and ask.original.prompt_fields:
+        return ask.original.prompt_fields
     if api == "completion":
         return {"prompt": "".join([str(text) for _, text in ask.messages])}
     messages = [

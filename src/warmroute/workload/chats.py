@@ -1,7 +1,8 @@
-"""Data sets of prompts: ShareGPT's conversations, OpenAI's chats, and plain prompts."""
+"""Data sets of prompts: ShareGPT's conversations, chats, requests and plain prompts."""
 
 import json
 import math
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import count
 from random import Random
@@ -10,11 +11,15 @@ from typing import Any, NamedTuple
 from xxhash import xxh3_64_intdigest
 
 from warmroute.core.api.request import BYTES_PER_TOKEN
+from warmroute.workload import api_bodies
+from warmroute.workload.api_bodies import Original
 from warmroute.workload.formats import BadRow, Fields, NoRequest
 from warmroute.workload.item import Item, Segment
 from warmroute.workload.rows import key
 
-FORMAT_NAMES = SHAREGPT, OPENAI = "ShareGPT", "OpenAI"
+SHAREGPT, OPENAI = "ShareGPT", "OpenAI"
+_FORMATS_BY_API = {"messages": "Messages", "responses": "Responses"}
+FORMAT_NAMES = (SHAREGPT, OPENAI, *_FORMATS_BY_API.values())
 # As in inference-perf, for a chat with neither an answer nor a limit.
 DEFAULT_OUTPUT_TOKENS = 30
 MAX_OUTPUT_TOKENS = 2_000_000
@@ -26,7 +31,7 @@ _ROLES = {
     "human": "user",
     **dict.fromkeys(("gpt", "chatgpt", "bard", "bing", "model"), "assistant"),
 }
-_LIMITS = ("maxtokens", "maxcompletiontokens", "outputtokens")
+_LIMITS = ("maxtokens", "maxcompletiontokens", "outputtokens", "outputlength")
 _CHAT_FIELDS = ("conversations", "messages", "prompt")
 _TOOL_FIELDS = ("tools", "tool_choice", "parallel_tool_calls")
 # The columns of CNN/DailyMail and of BillSum: a document, and its summary.
@@ -41,38 +46,63 @@ class Chat(NamedTuple):
     answer: str | int | None
     # Fields of the request's body as the file has them, if roles and texts do not say it all.
     verbatim: dict[str, Any] | None = None
+    # If the row was a request to an API.
+    original: Original | None = None
 
 
 def format_name(fields: Fields) -> str:
     """Or "" if the row is not a data set's."""
-    fields = _request(fields)
-    if "conversations" in fields:
+    body = _request(fields)
+    if "conversations" in body:
         return SHAREGPT
-    return OPENAI if "messages" in fields or "prompt" in fields else ""
+    if original := api_bodies.recognise(fields, body):
+        return _FORMATS_BY_API.get(original.api, OPENAI)
+    return OPENAI if "messages" in body or "prompt" in body else ""
 
 
 def chat(fields: Fields) -> Chat:
     """Raises BadRow or NoRequest."""
-    fields = _request(fields)
+    fields, original = api_bodies.read(fields, _request(fields))
     limit = next((fields[name] for name in _LIMITS if fields.get(name) is not None), None)
     if isinstance(limit, float) and limit.is_integer():  # As pandas writes a column with gaps.
         limit = int(limit)
     if limit is not None and not (type(limit) is int and 1 <= limit <= MAX_OUTPUT_TOKENS):
-        raise BadRow(f"max_tokens must be a whole number from 1 to {MAX_OUTPUT_TOKENS:,}")
+        name = "max_output_tokens" if original and original.api == "responses" else "max_tokens"
+        raise BadRow(f"{name} must be a whole number from 1 to {MAX_OUTPUT_TOKENS:,}")
     if isinstance(prompt := fields.get("prompt"), str):
         if not prompt:
             raise NoRequest(_NO_QUESTION)
-        return Chat([("user", prompt)], limit)
+        return Chat([("user", prompt)], limit, original=original)
     turns = fields.get("conversations", fields.get("messages"))
     if not isinstance(turns, list):
         raise BadRow('needs "prompt" (text), or "messages" or "conversations" (a list)')
     found = _first_exchange(turns) if "conversations" in fields else _whole_chat(turns, fields)
-    return found._replace(answer=limit or found.answer)
+    return found._replace(answer=limit or found.answer, original=original)
+
+
+def api_of(found: Sequence[Chat]) -> str:
+    """The API that most of the requests were for, or "" if the rows are no requests."""
+    originals = [each.original for each in found if each.original]
+    apis = Counter(each.api for each in originals if each.is_sure)
+    return max(
+        apis := apis or Counter(each.api for each in originals), key=apis.__getitem__, default=""
+    )
+
+
+def notes(found: Sequence[Chat]) -> Iterator[str]:
+    """What a file of requests leaves open, and what is left out of them."""
+    originals = [each.original for each in found if each.original]
+    if {each.is_sure for each in originals if each.api == "responses"} == {False}:
+        yield 'rows with "input" were read as requests to Responses, but may be for embeddings'
+    if unlimited := sum(1 for each in found if each.original and each.answer is None):
+        yield f"{unlimited:,} requests have no token limit, and get {DEFAULT_OUTPUT_TOKENS} tokens"
+    if unsent := sorted({name for each in originals for name in each.unsent}):
+        yield f"only prompts, tools and token limits are used, and not {', '.join(unsent)}"
 
 
 def exchanges(fields: Fields) -> list[tuple[str, str]]:
     """Each question of a row that `chat` takes, with its answer or "". Raises BadRow."""
-    fields = _request(fields)
+    fields, _ = api_bodies.read(fields, _request(fields))
     if isinstance(prompt := fields.get("prompt"), str):
         return [(prompt, "")]
     turns: Any = fields.get("conversations", fields.get("messages"))
@@ -84,13 +114,15 @@ def exchanges(fields: Fields) -> list[tuple[str, str]]:
 
 
 def _request(fields: Fields) -> Fields:
-    """A line of OpenAI's Batch API has the request in `body`. A summary is a chat of one turn."""
+    """A batch's entry holds the request in a field. A summary is a chat of one turn."""
     for document, summary in _SUMMARY_FIELDS:
         if document in fields and summary in fields and fields.keys().isdisjoint(_CHAT_FIELDS):
             said = (("user", fields[document]), ("assistant", fields[summary]))
             return {"conversations": [{"from": role, "value": text or ""} for role, text in said]}
-    body = fields.get("body") if fields.keys().isdisjoint(_CHAT_FIELDS) else None
-    return {key(name): v for name, v in body.items()} if isinstance(body, dict) else fields
+    for wrapper in api_bodies.WRAPPERS if fields.keys().isdisjoint(_CHAT_FIELDS) else ():
+        if isinstance(body := fields.get(wrapper), dict):
+            return {key(name): v for name, v in body.items()}
+    return fields
 
 
 def _first_exchange(turns: Sequence[Any]) -> Chat:

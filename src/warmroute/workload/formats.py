@@ -83,10 +83,12 @@ class Requests:
 
     def item(self, line: int, fields: Fields) -> Item:
         """Raises BadRow or NoRequest."""
+        return self.item_at(self.seconds(fields.get("timestamp")), line, fields)
+
+    def item_at(self, at: float, line: int, fields: Fields) -> Item:
         form = self.format
         if not isinstance(adapter := fields.get("adapter") or "", str):
             raise BadRow("adapter must be text")
-        at = self._seconds(fields.get("timestamp"))
         prompt = whole_number(fields.get(self._prompt_key), form.prompt_field)
         output = whole_number(fields.get(self._output_key), form.output_field)
         if form.zero_output_is_failure and not output:
@@ -95,7 +97,7 @@ class Requests:
         # A request with no tokens still takes one.
         segments = self._segments(line, max(1, prompt), fields.get("hashids"))
         given = fields.get("durationms") if form is RECORDED else None
-        duration = _number(given or 0, "duration_ms", _MAX_SECONDS) / 1000
+        duration = number(given or 0, "duration_ms", _MAX_SECONDS) / 1000
         conversation = self._conversation(fields)
         return Item(at, segments, max(1, output), adapter, conversation, duration=duration)
 
@@ -112,13 +114,13 @@ class Requests:
             return "they have fractions, as seconds do", not is_mooncakes
         return ("" if is_mooncakes else "the rows lack Mooncake's hash_ids"), False
 
-    def _seconds(self, stamp: Any) -> float:
+    def seconds(self, stamp: Any) -> float:
         if not self._unit:
             return _date_seconds(str(stamp))
         per_second = TICKS_PER_SECOND[self._unit]
         if isinstance(stamp, str) and _DECIMAL_COMMA.fullmatch(stamp):
             stamp = stamp.replace(",", ".")
-        ticks = _number(stamp, "timestamp", math.inf)
+        ticks = number(stamp, "timestamp", math.inf)
         if ticks / per_second > _MAX_SECONDS:
             raise BadRow(f'timestamp "{stamp}" is too large; is --trace-time-unit {self._unit}?')
         if self._first_stamp is None:
@@ -154,10 +156,10 @@ class Requests:
         known = self._conversations
         if self.format is BAILIAN:
             # A turn names the turn before it, and a first turn names -1.
-            number = known.get(str(fields.get("parentchatid")), self._count)
+            first = known.get(str(fields.get("parentchatid")), self._count)
             if fields.get("chatid") not in (None, -1):
-                known[str(fields["chatid"])] = number
-            return number
+                known[str(fields["chatid"])] = first
+            return first
         if self.format is BURSTGPT and "sessionid" in fields:
             session = fields["sessionid"]
             return known.setdefault(str(session), self._count) if session else self._count
@@ -184,22 +186,22 @@ def _whole_seconds(texts: tuple[str, ...]) -> int | None:
     return timegm(parts) if is_date and is_time else None
 
 
-def _number(value: Any, name: str, limit: float) -> float:
+def number(value: Any, name: str, limit: float) -> float:
     if value is None or value == "":
         raise BadRow(f"{name} is missing")
     try:
-        number = math.nan if isinstance(value, bool) else float(value)
+        found = math.nan if isinstance(value, bool) else float(value)
     except (TypeError, ValueError, OverflowError):
-        number = math.nan
-    if not 0 <= number < limit:
+        found = math.nan
+    if not 0 <= found < limit:
         bound = f" and below {limit:,}" if limit < math.inf else ""
         raise BadRow(f'{name} must be a number, 0 or more{bound}; found "{value}"')
-    return number
+    return found
 
 
 def whole_number(value: Any, name: str) -> int:
-    number = _number(value, name, MAX_TOKENS)
+    found = number(value, name, MAX_TOKENS)
     # "1.000" would pass for 1, but a spreadsheet may have meant a thousand.
-    if not number.is_integer() or (isinstance(value, str) and _THOUSANDS.fullmatch(value)):
+    if not found.is_integer() or (isinstance(value, str) and _THOUSANDS.fullmatch(value)):
         raise BadRow(f'{name} must be a whole number in plain digits; found "{value}"')
-    return int(number)
+    return int(found)

@@ -26,6 +26,10 @@ class Item(NamedTuple):
     base_model: str = ""
     # In a recording: the seconds until its answer ended.
     duration: float = 0.0
+    # Unless it is None, the turn waits until the answer before it has ended. With 0, it also waits
+    # for its own time. Otherwise it leaves this many seconds after that end, and `at` is when that
+    # would be if answers took no time.
+    pause: float | None = None
 
     @property
     def prompt_tokens(self) -> int:

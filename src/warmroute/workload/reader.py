@@ -5,15 +5,16 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from itertools import pairwise
+from itertools import islice, pairwise
 from pathlib import Path
 from typing import Any
 
-from warmroute.workload import chats, formats
+from warmroute.workload import chats, formats, session_rows
 from warmroute.workload.chats import Chat
 from warmroute.workload.formats import BadRow, Fields, NoRequest, Requests
 from warmroute.workload.item import Item
 from warmroute.workload.rows import GZIP_MAGIC, Row, Text, TraceError, rows
+from warmroute.workload.session_rows import Prompts, SessionRequests
 from warmroute.workload.setup import KIND
 
 RECORDING, RECORDING_VERSION = "warmroute-trace", 3
@@ -33,7 +34,7 @@ _UNKNOWN = (
 )
 _UNKNOWN_ROW = (
     'has neither a trace\'s "input_length", nor a data set\'s "prompt", "messages" or'
-    ' "conversations"'
+    ' "conversations", nor a request\'s "model" and "input"'
 )
 
 
@@ -54,6 +55,8 @@ class Options:
     wants_text: bool = False
     # Fill `Reading.exchanges`.
     keeps_exchanges: bool = False
+    # What the rows of a session give. None leaves it to them.
+    prompts: Prompts | None = None
 
 
 @dataclass
@@ -67,6 +70,7 @@ class Reading:
     exchanges: list[list[tuple[str, str]]] = field(default_factory=list)
     is_whole: bool = True
     has_hashes: bool = False
+    has_sessions: bool = False
     # Sound rows with nothing to send, by kind.
     skipped: Counter[str] = field(default_factory=Counter)
     bad_rows: int = 0
@@ -135,14 +139,20 @@ def read(text: Text, options: Options) -> Reading:
 
 
 def is_data_set(text: Text) -> bool:
-    """By the first row that tells. Raises TraceError."""
-    for row in rows(text, formats.CSV_HEADERS, _UNKNOWN):
+    """Raises TraceError."""
+    return format_name(text) in chats.FORMAT_NAMES
+
+
+def format_name(text: Text) -> str:
+    """By the first row that tells, or "" if none near the start does. Raises TraceError."""
+    for row in islice(rows(text, formats.CSV_HEADERS, _UNKNOWN), _BAD_ROWS_TO_JUDGE):
         fields = row.fields or {}
-        if any(form.fits(fields) for form in formats.FORMATS):
-            return False
-        if chats.format_name(fields):
-            return True
-    return False
+        if fields.get("format") == RECORDING:
+            return formats.RECORDED.name
+        trace = next((form.name for form in formats.FORMATS if form.fits(fields)), "")
+        if name := trace or chats.format_name(fields):
+            return name
+    return ""
 
 
 class _Reader:
@@ -192,11 +202,28 @@ class _Reader:
             raise self._refusal(reading.first_bad)
         if self._trace and self._trace.format is formats.MOONCAKE and not self._options.time_unit:
             self._check_time_unit(self._trace)
-        is_sorted = all(a.at <= b.at for a, b in pairwise(reading.items))
+        if isinstance(self._trace, SessionRequests):
+            self._link_sessions(self._trace)
+        reading.doubts += chats.notes(reading.chats)
+        # A session's later turns stand beside its first, whenever they are sent.
+        starts = (
+            item
+            for place, item in enumerate(reading.items)
+            if not reading.has_sessions or item.conversation == place
+        )
+        is_sorted = all(a.at <= b.at for a, b in pairwise(starts))
         # A recording's lines are in the order in which requests ended, which is close enough.
         if not (reading.is_whole or is_sorted or reading.format == formats.RECORDED.name):
             reading.doubts.append("the rows are not in order of time, so that part may have gaps")
         return reading
+
+    def _link_sessions(self, trace: SessionRequests) -> None:
+        reading = self.reading
+        reading.items = trace.linked(reading.items, self._options.prompts, MAX_BLOCKS)
+        reading.doubts += trace.doubts
+        reading.has_sessions = any(item.conversation is not None for item in reading.items)
+        if any(item.pause is not None for item in reading.items):
+            reading.format = session_rows.NAME
 
     def _add(self, line: int, fields: Fields) -> None:
         reading = self.reading
@@ -223,7 +250,9 @@ class _Reader:
         form = next((each for each in formats.FORMATS if each.fits(fields)), None)
         if self._options.wants_text and chats.format_name(fields):
             form = None
-        if form:
+        if form is formats.MOONCAKE:
+            self._trace = SessionRequests(self._options.time_unit, self._options.block_tokens)
+        elif form:
             self._trace = Requests(form, self._options.time_unit, self._options.block_tokens)
         self.reading.format = form.name if form else chats.format_name(fields)
         if not self.reading.format:

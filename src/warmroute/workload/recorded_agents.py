@@ -25,11 +25,20 @@ def agents_of(trace: Sequence[Item]) -> Agents:
     for thread in threads:
         shared = list(takewhile(lambda block: sharers[block] >= least, _whole_blocks(thread[0])))
         opening = openings.add(shared, len(shared) * block_tokens)
-        prompts, turns = PromptRuns(block_tokens, count(FIRST_OWN_RUN)), []
+        names = count(FIRST_OWN_RUN)
+        prompts, turns = PromptRuns(block_tokens, names), list[Turn]()
         idle_since = thread[0].at
         for item in thread:
-            segments = prompts.add(_whole_blocks(item), item.prompt_tokens, opening)
-            turns.append(Turn(max(item.at - idle_since, 0.0), item._replace(segments=segments)))
+            if turns and (before := turns[-1].item).answer is not None:
+                # The file gave only what this turn adds, so its hashes are not those of prefixes.
+                added = item.prompt_tokens - before.prompt_tokens - before.output_tokens
+                said = [(before.answer, before.output_tokens), (next(names), added)]
+                segments = [*before.segments, *said]
+            else:
+                segments = prompts.add(_whole_blocks(item), item.prompt_tokens, opening)
+            answer = None if item.answer is None else next(names)
+            made = item._replace(segments=segments, answer=answer)
+            turns.append(Turn(max(item.at - idle_since, 0.0), made))
             idle_since = item.at + item.duration
         sessions.append(Session(turns))
     return Agents(sessions)

@@ -29,6 +29,8 @@ _SPACE = re.compile(r"\s*")
 _CELL_ERROR = r"(?:N/A|[A-Z/0]++[!?]|#++)[,;\t|]"
 # Empty cells, a comment or a Markdown fence.
 _BLANK = re.compile(rf"[\s,;]*+$|\s*+(?://|```|#(?!{_CELL_ERROR}))")
+# The body that makes a batch with Anthropic's API.
+_BATCH = re.compile(r'\s*\{\s*"requests"\s*:\s*\[')
 _DECODER = json.JSONDecoder()
 _TOO_LONG = f"is longer than the limit of {MAX_ROW_CHARACTERS:,} characters for one row"
 
@@ -128,7 +130,13 @@ def rows(text: Text, headers: Sequence[Collection[str]], unknown: str) -> Iterat
     """A CSV needs all the columns of one of `headers`, or is refused with the words `unknown`."""
     number, piece = text.first_piece()
     if re.match(r"\s*\[\s*(?:[{\]]|$)", piece):
-        return _Array(text, piece, number).rows()
+        return _Json(text, piece, number).array()
+    if piece.strip() == "{":
+        piece += text.piece(to_line_end=False)
+        if not _BATCH.match(piece):
+            return _Json(text, piece, number).objects()
+    if _BATCH.match(piece):
+        return _Json(text, piece, number).array(closing="}")
     lines = text.lines(piece, number)
     head = list(islice(lines, 2))
     if any(line.lstrip().startswith(("{", "[")) for _, line in head):
@@ -158,14 +166,20 @@ def _json_line(number: int, line: str) -> Row:
         return Row(number, None, fault, is_cut="}" not in line.rpartition("]")[2])
 
 
-class _Array:
+class _Json:
     """Parses one element at a time, so that a row means the same as in JSON Lines."""
 
     def __init__(self, text: Text, start: str, line: int) -> None:
         self._text, self._line = text, line
-        self._held, self._at = start, start.index("[") + 1
+        self._held, self._at = start, 0
 
-    def rows(self) -> Iterator[Row]:
+    def objects(self) -> Iterator[Row]:
+        """Indented ones that follow each other, as jq prints them."""
+        while self._next_character() not in ("", "`"):
+            yield _object(self._line, self._element())
+
+    def array(self, closing: str = "") -> Iterator[Row]:
+        self._advance(self._held.index("[") + 1)
         while self._next_character() != "]":
             yield _object(self._line, self._element())
             if (after := self._next_character()) == ",":
@@ -173,6 +187,8 @@ class _Array:
             elif after != "]":
                 raise TraceError(self._line, 'is not valid JSON: a "," or "]" is missing')
         self._at += 1
+        if closing and self._next_character() == closing:
+            self._at += 1
         if self._next_character() not in ("", "`"):
             raise TraceError(self._line, "is not valid JSON: text follows the array")
 

@@ -36,7 +36,10 @@ def in_order(unsorted: Sequence[Item]) -> list[Item]:
     items = sorted(unsorted, key=lambda item: item.at)
     if len(items) < 2 or items[-1].at - items[0].at < _LEAST_SPAN_SECONDS:
         raise TraceError(0, "a trace needs at least two requests, at different times")
-    times = list(_spread([item.at - items[0].at for item in items]))
+    times = [item.at - items[0].at for item in items]
+    # Moving turns would change the pauses between them.
+    if all(item.pause is None for item in items):
+        times = list(_spread(times))
     return [item._replace(at=at - times[0]) for item, at in zip(items, times, strict=True)]
 
 
@@ -88,5 +91,10 @@ def replay(trace: Sequence[Item], start: int) -> Iterator[Item]:
     for index in count(start):
         lap, item = index // len(trace), trace[index % len(trace)]
         at = (item.at - trace[start].at) * scale + lap * len(trace)
-        segments = [(name + (lap << 40), tokens) for name, tokens in item.segments]
-        yield item._replace(at=at, segments=segments)
+        shift = lap << 40
+        yield item._replace(
+            at=at,
+            segments=[(name + shift, tokens) for name, tokens in item.segments],
+            answer=None if item.answer is None else item.answer + shift,
+            conversation=None if item.conversation is None else item.conversation + shift,
+        )

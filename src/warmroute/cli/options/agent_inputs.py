@@ -30,10 +30,12 @@ def names_agents(name: str) -> bool:
 
 def load(name: str) -> Agents:
     """For a name that `names_agents` accepts."""
-    if name == BUILT_IN:
-        return coding_agents()
+    return coding_agents() if name == BUILT_IN else from_files(Path(name))
+
+
+def from_files(path: Path) -> Agents:
     try:
-        return session_files.read(Path(name))
+        return session_files.read(path)
     except session_files.SessionFileError as error:
         raise Failed(printable(str(error), 600)) from None
 
@@ -45,7 +47,7 @@ def of_trace(name: str, trace: Sequence[Item]) -> Agents:
             f'--sessions: "{printable(name, 200)}" has no sessions. Give the workload {BUILT_IN},'
             " session files, or a recording in which prompts continue earlier ones"
         )
-    if not any(item.duration for item in trace):
+    if not any(item.duration or item.pause for item in trace):
         show_warnings([f"{name} does not say when answers ended, so its pauses include them"])
     return agents
 

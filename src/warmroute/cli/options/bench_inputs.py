@@ -1,5 +1,6 @@
 """Reads the traces and data sets that a load test's config names."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -10,7 +11,7 @@ from warmroute.loadgen.conversations import SPARE_TOKENS
 from warmroute.loadgen.datasets import DataSets
 from warmroute.loadgen.plan import Plan
 from warmroute.loadgen.schema import BenchConfig, Stage
-from warmroute.workload import formats, reader
+from warmroute.workload import chats, formats, reader
 from warmroute.workload.agents import Agents
 from warmroute.workload.catalog import Workload
 
@@ -60,20 +61,35 @@ def _with_data_sets(config: BenchConfig, how: reader.Options) -> Loaded:
     shares = config.load.lora_traffic_split or config.load.traffic_split
     sections = [config.data, *(share.data for share in shares if share.data)]
     files = DataSets(replace(how, keeps_exchanges=config.load.real_answers))
-    chats = [chat for data in sections if data.is_data_set for chat in files.reading(data).chats]
+    found = [chat for data in sections if data.is_data_set for chat in files.reading(data).chats]
     for name in inputs.FLAGS:
         if any(getattr(data, name) for data in sections[1:]):
             show_warnings([f"{name} has no effect in an adapter's own data; set data.{name}"])
     show_warnings(inputs.idle_flags(how, next(iter(files.readings.values()), None)))
     for path, reading in files.readings.items():
         show_warnings(inputs.notes(path, reading))
-    if config.load.real_answers and any(chat.verbatim for chat in chats):
-        show_warnings(["with real answers, only the text of each user's questions is sent"])
-    elif config.api.type == "completion" and any(chat.verbatim for chat in chats):
-        if "type" in config.api.model_fields_set:
-            show_warnings(["content parts and tool calls need --api chat; only their text is sent"])
-        else:
-            api = config.api.model_copy(update={"type": "chat"})
-            config = config.model_copy(update={"api": api})
+    config = _with_api_for(found, config)
     read = {path: reading.summary() for path, reading in files.readings.items()}
     return Loaded(config, config.load.stages, None, files, read)
+
+
+def _with_api_for(found: Sequence[chats.Chat], config: BenchConfig) -> BenchConfig:
+    """Unless the user has named an API, requests go to the one that they were written for."""
+    has_more_than_text = any(chat.verbatim for chat in found)
+    if config.load.real_answers and has_more_than_text:
+        show_warnings(["with real answers, only the text of each user's questions is sent"])
+        has_more_than_text = False
+    if "type" in config.api.model_fields_set:
+        if config.api.type == "completion" and has_more_than_text:
+            show_warnings(["content parts and tool calls need --api chat; only their text is sent"])
+        return config
+    api = chats.api_of(found) or "completion"
+    if api == "completion" and has_more_than_text:
+        api = "chat"
+    if any(each.is_sure and each.api != api for chat in found if (each := chat.original)):
+        show_warnings([f"the requests are for several APIs, and all go to {api}; see --api"])
+    if api == "messages" and config.server.ignore_eos:
+        show_warnings([settings.MESSAGES_END_EARLY])
+    if api == config.api.type:
+        return config
+    return config.model_copy(update={"api": config.api.model_copy(update={"type": api})})

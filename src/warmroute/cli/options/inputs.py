@@ -26,17 +26,23 @@ options = together(
         help="Tokens that each of a trace's hashes stands for.  [default: its format's]",
     ),
     click.option(
+        "--trace-prompts",
+        type=click.Choice(["added", "whole"]),
+        help="Whether a session's rows give the tokens that each turn added, or whole prompts."
+        "  [default: as the rows show]",
+    ),
+    click.option(
         "--read-requests",
         type=click.IntRange(2),
         help="Requests to read from the start of a trace or data set.  [default: as needed]",
     ),
 )
-FLAGS = ("trace_time_unit", "trace_block_tokens", "read_requests")
+FLAGS = ("trace_time_unit", "trace_block_tokens", "trace_prompts", "read_requests")
 
 
 def reader_options(given: Mapping[str, Any], needed: int) -> reader.Options:
-    unit, block_tokens, exactly = (given[name] for name in FLAGS)
-    return reader.Options(unit or "", block_tokens or 0, needed, exactly or 0)
+    unit, block_tokens, prompts, exactly = (given[name] for name in FLAGS)
+    return reader.Options(unit or "", block_tokens or 0, needed, exactly or 0, prompts=prompts)
 
 
 def workload(name: str, how: reader.Options, wants_whole: bool = False) -> Workload:
@@ -44,9 +50,14 @@ def workload(name: str, how: reader.Options, wants_whole: bool = False) -> Workl
     if name in catalog.BUILT_IN:
         show_warnings(idle_flags(how, None))
         return catalog.BUILT_IN[name]
-    if not (path := Path(name)).exists():
+    if not Path(name).exists():
         hint = suggest(name, [*catalog.BUILT_IN, agent_inputs.BUILT_IN], "Built in")
         raise Failed(f'"{name}" is neither a workload nor a file. {hint}')
+    return from_file(name, how, wants_whole)
+
+
+def from_file(name: str, how: reader.Options, wants_whole: bool) -> Workload:
+    path = Path(name)
     try:
         with reader.opened(path) as text:
             if path.is_file() and reader.unpacked_bytes(path) <= traces.MAX_BYTES:
@@ -85,6 +96,8 @@ def idle_flags(how: reader.Options, reading: reader.Reading | None) -> Iterator[
         yield "--trace-time-unit has no effect without a trace"
     if how.block_tokens and not (reading and reading.has_hashes):
         yield "--trace-block-tokens has no effect without a trace that has hash_ids"
+    if how.prompts and not (reading and reading.has_sessions):
+        yield "--trace-prompts has no effect without a trace whose rows share a session_id"
     if how.exactly and not reading:
         yield "--read-requests has no effect without a trace or a data set"
 
