@@ -84,6 +84,8 @@ def test_a_misspelt_key_is_named_at_every_depth():
     ("values", "message"),
     [
         ({"workers": 0}, "/workers"),
+        ({"recording": {"enabled": True, "maxSize": None}}, "missing property 'maxSize'"),
+        ({"drainTimeoutSeconds": None}, "missing property 'drainTimeoutSeconds'"),
         ({"config": {"plugins": []}}, "/config"),
         ({"podLabels": {"app.kubernetes.io/name": "mine"}}, "/podLabels"),
         ({"store": {"url": "redis://a", "secret": "b"}}, "not both"),
