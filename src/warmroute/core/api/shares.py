@@ -110,6 +110,9 @@ class SharedTable(Generic[_K, _V]):
         while shares.used > shares.capacity:
             self.pop(next(iter(self._sizes[shares.who_gives_way(team)])))
 
+    def owner(self, key: _K) -> str:
+        return self._owners[key]
+
     def pop(self, key: _K) -> _V | None:
         if (team := self._owners.pop(key, None)) is None:
             return None

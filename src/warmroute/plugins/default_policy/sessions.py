@@ -13,6 +13,7 @@ from warmroute.core.api.miss_causes import MissCause
 from warmroute.core.api.request import MOST_TOKENS, History
 from warmroute.core.api.shares import SharedTable
 from warmroute.core.prediction.load import ServerLoad
+from warmroute.core.prediction.sessions import handover
 from warmroute.core.prediction.sessions.cache import Context, Session
 from warmroute.core.prediction.sessions.traffic import SessionTraffic
 from warmroute.core.prediction.tier_probe import Probe
@@ -214,6 +215,18 @@ class Sessions(Producer[Turn | None], type="session-producer"):
         if data is not None:
             self.adopt(leg, data)
             self.on_send(leg)
+
+    def snapshot(self, endpoint: Endpoint) -> list[handover.IdleSession]:
+        # These two hooks are not told the time. The latest scrape's is near enough.
+        now = endpoint.scraped_at or endpoint.ready_at
+        return handover.tell(self.tracker.server(endpoint).sessions, self._by_key, now)
+
+    def restore(self, endpoint: Endpoint, data: object) -> None:
+        cache, now = (
+            self.tracker.server(endpoint).sessions,
+            endpoint.scraped_at or endpoint.ready_at,
+        )
+        handover.take_over(data, endpoint.name, cache, self._by_key, now)
 
     def _recognise(self, cycle: Cycle, prompt: int) -> Turn:
         request, by_key = cycle.request, self._by_key.entries

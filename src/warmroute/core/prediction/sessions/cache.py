@@ -163,6 +163,13 @@ class SessionCache:
         self._idle_tokens += tokens
         self.idle[context] = None
 
+    def add_oldest(self, context: Context) -> None:
+        """An idle one that was not counted here, and that is the next to be evicted."""
+        self.idle[context] = None
+        self.idle.move_to_end(context, last=False)
+        self._idle_tokens += context.tokens
+        self._count_family(context, 1)
+
     def evict(self, capacity: float) -> None:
         if capacity > self._capacity:
             self._take_back(min(capacity - self._capacity, capacity - self.tokens))
@@ -196,9 +203,7 @@ class SessionCache:
         while self._evicted and room >= 1:
             context, lost = self._evicted.popitem()
             if context not in self.idle:
-                self.idle[context] = None
-                self.idle.move_to_end(context, last=False)
-                self._count_family(context, 1)
+                self.add_oldest(context)
             back = min(lost, room)
             context.tokens += back
             self._idle_tokens += back
