@@ -1,7 +1,7 @@
 """The tokens that a router on one core carries, and how long it delays them.
 
 The servers and the clients share this process and another core. Each token's text is the time at
-which it was written.
+which it was made. The servers obey `stream_interval`, which no client sets.
 """
 
 import argparse
@@ -29,22 +29,31 @@ SERVERS = 16
 PROMPTS = {2_000: 0.6, 32_000: 0.35, 400_000: 0.05}
 ANSWER_TOKENS, TOKENS_PER_SECOND = (200, 600), (20, 100)
 RAMP_SECONDS, SETTLE_SECONDS, MEASURE_SECONDS = 1.5, 0.5, 2.5
+# The first wave shows each server's speed, and the next whether it obeys `stream_interval`.
+WARM_UP_WAVES, WARM_UP_STREAMS, WARM_UP_TOKENS = 3, 16 * SERVERS, 24
 # Reading the time in every stream would take the clients' core from making load.
 TIMED_ONE_IN = 4
 DIRECT, BATCHED = "no router", "warmroute, every 50 ms"
+# In this router's turns, the servers ignore `stream_interval`.
+GATHERED = "warmroute, every 50 ms, older servers"
 ROUTERS = {
     "warmroute": rig.deployed,
     BATCHED: lambda urls: rig.deployed(urls, "--relay-interval", "50ms"),
+    GATHERED: lambda urls: rig.deployed(urls, "--relay-interval", "50ms"),
     "vllm-router": partial(rig.peer, "vllm-router", threads=1),
     "smg": partial(rig.peer, "smg", threads=1),
     "nginx": partial(rig.peer, "nginx"),
 }
 
-SLOT = "@" * 16
-TOKEN = chunk(Completion(instant.REPLY.id, "base", instant.REPLY.created, False, [SLOT]).token(0))
-TOKEN = TOKEN.replace(SLOT.encode(), b"%016d")
-STAMP = re.compile(rb'"text":"(\d{16})"')
+SLOT = "@"
+EVENT = Completion(instant.REPLY.id, "base", instant.REPLY.created, False, [SLOT]).token(0)
+EVENT = EVENT.replace(SLOT.encode(), b"%b")
+TOKEN_MARK, STAMP = b"~", re.compile(rb"~(\d{15})")
 MAX_TOKENS = re.compile(rb'"max_tokens": ?(\d+)')
+
+
+def token():
+    return b"%b%015d" % (TOKEN_MARK, time.monotonic_ns() // 1000)
 
 
 class Engines:
@@ -52,6 +61,7 @@ class Engines:
 
     def __init__(self):
         self.rng, self.due, self.step = Random(0), defaultdict(list), 0
+        self.obey_interval = True
 
     def add(self, server):
         server.gap_ms = round(1000 / self.rng.uniform(*TOKENS_PER_SECOND))
@@ -75,7 +85,9 @@ class Server(instant.Server):
 
     def begin_stream(self):
         self.length, self.sent = int(MAX_TOKENS.search(self.first + self.last)[1]), 1
-        self.transport.write(STREAM_HEAD + TOKEN % (time.monotonic_ns() // 1000))
+        self.per_event = self.asked_interval() if self.engines.obey_interval else 1
+        self.unsent = []
+        self.transport.write(STREAM_HEAD + chunk(EVENT % token()))
         self.engines.add(self)
 
     def write_token(self):
@@ -86,11 +98,21 @@ class Server(instant.Server):
             self.transport.write(self.ending(self.length))
             return False
         self.sent += 1
-        self.transport.write(TOKEN % (time.monotonic_ns() // 1000))
+        self.unsent.append(token())
+        if len(self.unsent) == self.per_event or self.sent == self.length:
+            self.transport.write(chunk(EVENT % b"".join(self.unsent)))
+            self.unsent.clear()
         return True
 
 
-class TimedClient(rig.Client):
+class Client(rig.Client):
+    """Its `events` are tokens, however many an event has."""
+
+    def on_body(self, data):
+        self.events += data.count(TOKEN_MARK)
+
+
+class TimedClient(Client):
     def __init__(self, requests, delays_us):
         super().__init__(requests)
         self.delays_us = delays_us
@@ -121,13 +143,23 @@ def requests(rng, prompts):
         yield prompts[size].request(True, max(2, round(share * rng.randint(*ANSWER_TOKENS))))
 
 
+async def warm_up(url, prompts):
+    """Whole answers, from which a router can learn its servers. A turn is shorter than most."""
+    for _ in range(WARM_UP_WAVES):
+        requests = (prompts.request(True, WARM_UP_TOKENS) for _ in range(WARM_UP_STREAMS))
+        clients = [await rig.connect(url, iter(())) for _ in range(WARM_UP_STREAMS)]
+        await rig.send_on(clients, requests)
+        for client in clients:
+            client.transport.close()
+
+
 async def turn(urls, clock, streams, prompts, seed):
     loop, rng, delays_us, clients = asyncio.get_running_loop(), Random(seed), [], []
     began = time.monotonic()
     for number in range(streams):
         mine = requests(Random(rng.random()), prompts)
         timed = number % TIMED_ONE_IN == 0
-        make = partial(TimedClient, mine, delays_us) if timed else partial(rig.Client, mine)
+        make = partial(TimedClient, mine, delays_us) if timed else partial(Client, mine)
         port = int(urls[number % len(urls)].rpartition(":")[2])
         clients.append(loop.create_task(loop.create_connection(make, "127.0.0.1", port)))
         if (ahead := began + RAMP_SECONDS * number / streams - time.monotonic()) > 0:
@@ -190,10 +222,14 @@ async def measure(args):
             targets[name] = ([router.url], rig.cpu_clock(router))
         rig.pin(os.getpid(), cores[-1])
         prompts = {size: rig.Prompts(size) for size in PROMPTS}
+        for name in args.only:
+            engines.obey_interval = name != GATHERED
+            await warm_up(targets[name][0][0], rig.Prompts(min(PROMPTS), shared_part=0))
         for streams in args.streams:
             turns = {name: [] for name in targets}
             for seed in range(args.rounds):
                 for name in reversed(targets) if seed % 2 else targets:
+                    engines.obey_interval = name != GATHERED
                     turns[name].append(await turn(*targets[name], streams, prompts, seed))
             report(streams, turns)
     writing.cancel()

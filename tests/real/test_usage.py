@@ -13,6 +13,7 @@ import pytest
 
 from tests import processes
 from tests.real import servers
+from warmroute.wire import sse, transcript
 
 TEXT = "The first three colours of the rainbow are red, orange and"
 CHAT = "/v1/chat/completions", {"messages": [{"role": "user", "content": TEXT}]}
@@ -53,11 +54,11 @@ def vllm():
 
 
 @contextmanager
-def counting(engine, folder, command="serve", **each_team):
+def counting(engine, folder, command="serve", more_flags=(), **each_team):
     teams = [{"name": name, "keys": [f"key-of-{name}"], **each_team} for name in TEAMS]
     (folder / "teams.yaml").write_text(json.dumps({"version": 1, "teams": teams}))
     flags = ["--access-log", folder / "log", "--teams-file", folder / "teams.yaml"]
-    with processes.router([engine.url], *flags, command=command) as router:
+    with processes.router([engine.url], *flags, *more_flags, command=command) as router:
         router.wait_until(lambda: all(each["models"] for each in router.endpoints()))
         router.lines = lambda: [*map(json.loads, (folder / "log").read_bytes().splitlines())]
         if command == "serve":
@@ -115,6 +116,38 @@ def assert_same_streams(engine, router, requests):
 def test_a_client_cannot_tell_that_vllm_was_asked_for_usage(vllm, tmp_path):
     with counting(vllm, tmp_path) as router:
         assert_same_streams(vllm, router, [each for each in OPENAI if "stream" in each[1]])
+
+
+def heard(stream):
+    """A stream's number of events, and all else that its client learns from it."""
+    events = [json.loads(data) for data in sse.payloads(stream) if data != b"[DONE]"]
+    choices = [choice for event in events for choice in event["choices"]]
+    text = "".join(map(transcript.text_of, choices))
+    ends = [(c["finish_reason"], c.get("stop_reason")) for c in choices if c["finish_reason"]]
+    usage = [event["usage"] for event in events if event.get("usage")]
+    counts = [(each["prompt_tokens"], each["completion_tokens"]) for each in usage]
+    return len(events), (text, ends, counts)
+
+
+def test_a_relay_interval_gives_fewer_events_with_the_same_text_and_usage(vllm, tmp_path):
+    long = STREAM | {"max_tokens": 41, "ignore_eos": True}
+    ways = [long, long | {"stream_options": {"include_usage": True}}, long | {"stop": [".", "\n"]}]
+    with counting(vllm, tmp_path, more_flags=["--relay-interval", "200ms"]) as router:
+        # The first answer shows the server's speed, and the second that it obeys.
+        requests = [(CHAT[0], CHAT[1] | long)] * 2
+        requests += [(path, fields | way) for path, fields in (CHAT, COMPLETION) for way in ways]
+        routed = [heard(ask(router.url, *each)) for each in requests]
+        assert all(logged(router, "search", len(requests)))
+        lengths = [line["output_tokens"] for line in router.lines()]
+        for request, (events, answer), length in list(zip(requests, routed, lengths, strict=True))[
+            2:
+        ]:
+            direct_events, direct_answer = heard(ask(vllm.url, *request))
+            print(request, direct_events, "events directly,", events, "through the router")
+            assert answer == direct_answer
+            if "stop" not in request[1]:
+                assert length == long["max_tokens"]
+                assert events < 0.6 * direct_events
 
 
 def test_a_client_cannot_tell_that_llama_cpp_was_asked_for_usage(tmp_path):

@@ -98,7 +98,8 @@ class Settings:
     @property
     def counts_tokens(self) -> bool:
         """Whether anything needs each request's tokens, so that streams are asked for them."""
-        return self.access_log is not None or self.teams_file is not None
+        # With a relay interval, a stream's events may not tell how many tokens it had.
+        return self.access_log is not None or self.teams_file is not None or self.relay_interval > 0
 
     @property
     def backend_lines(self) -> bytes:

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from functools import partial
+from time import monotonic
 
 from warmroute.backends.connections import Connections
 from warmroute.config.settings import Settings
@@ -15,7 +16,8 @@ from warmroute.front.response import BUFFERING, DONE, RESUMING, STREAMING, Respo
 from warmroute.front.resume import AskServer, Resumption
 from warmroute.front.routed import RoutedRequest
 from warmroute.net.client import Connection, Failure, FetchError
-from warmroute.proxy import counting
+from warmroute.proxy import batched_events, counting
+from warmroute.proxy.batched_events import BatchedEvents
 from warmroute.proxy.connection import ClientConnection
 from warmroute.proxy.read_coalescer import ReadCoalescer
 from warmroute.proxy.reader import Incoming
@@ -32,6 +34,7 @@ log = logging.getLogger(__name__)
 
 class Exchange:
     __slots__ = (
+        "_batches",
         "_client",
         "_coalescer",
         "_connections",
@@ -75,6 +78,8 @@ class Exchange:
         self._settings = settings
         self._replay_memory = replay_memory
         self._coalescer = coalescer
+        # Set if the latest attempt has asked its engine for several tokens in each event.
+        self._batches: BatchedEvents | None = None
         self._is_sidecar = is_sidecar
         self._keep_alive_timer: KeepAliveTimer | None = None
         self._giving_way: GivingWay | None = None
@@ -204,6 +209,8 @@ class Exchange:
             return
         else:
             self._pass_on(*response.feed(data, done))
+            if self._batches:
+                self._batches.judge(monotonic())
             if self._coalescer and verdicts.has_finished(data):
                 self._coalescer = None  # The last events follow at once.
             if self._upstream is not reply or not response.is_mid_answer:
@@ -273,6 +280,10 @@ class Exchange:
         if leg.endpoint.rank is not None:
             lines += headers.lines(ranks.header(leg))
             data = ranks.with_field(data, leg)
+        if interval := self._settings.relay_interval:
+            is_new = self._response.state is BUFFERING
+            self._batches = batched_events.plan(leg, interval, monotonic()) if is_new else None
+            data = self._batches.asked_for(data) if self._batches else data
         if self._is_sidecar and (rank := cycle.request.header(ranks.HEADER)).isdecimal():
             lines += headers.lines({ranks.HEADER: rank})  # The router's choice.
         if self._routed.api is INVOCATIONS:
@@ -305,6 +316,8 @@ class Exchange:
             return
         if self._giving_way and not done:
             self._giving_way.reply_began(self._asker())
+        if self._coalescer:
+            self._choose_relay(leg, opening, done)
         if done and not (self._head_sent or response.streamed):
             # By then `reply` may be carrying another request.
             lines = self._head_lines(reply, by_name, headers.lines(added) if added else b"")
@@ -315,8 +328,6 @@ class Exchange:
             self._hang_up()
             self._client.write(self._as_event(reply.status, response.feed(opening, True)[0]), True)
             return
-        if self._coalescer and not done:
-            leg.read_interval = self._settings.relay_interval
         data, cut = response.feed(opening, done)
         if self._head_sent:
             self.pause(self._paused)
@@ -330,6 +341,16 @@ class Exchange:
         if not (done or response.streamed or response.edits) and b"content-length" in by_name:
             length = int(by_name[b"content-length"])
         self._send_head(reply, by_name, headers.lines(added) if added else b"", length, data, done)
+
+    def _choose_relay(self, leg: Leg, opening: bytes, done: bool) -> None:
+        """Tokens that have waited in the engine must not wait here too."""
+        batched_events.note_opening(leg, opening)
+        if self._batches and self._batches.follow(leg):
+            self._coalescer = None
+            return
+        self._batches = None
+        if not done:
+            leg.read_interval = self._settings.relay_interval
 
     def _keep_alive(self) -> None:
         """The first may have to open the stream, and so settles its status."""
