@@ -248,7 +248,7 @@ def test_the_picker_follows_objectives_rewrites_and_a_changed_pool(cluster, inst
         url, ask = envoy.url + "/v1/completions", PROMPT | {"model": "sql"}
         picker.wait_until(lambda: json.loads(processes.fetch(url, ask))["model"] == "sql")
         assert picker.metric("llm_d_epp_request_total", target_model_name="v2")
-        assert "priorities above 0 have no effect" in picker.output
+        assert "the highest priority of the objectives is" in picker.output
         patch = '{"spec":{"selector":{"matchLabels":{"app":"next"}}}}'
         with steady(envoy.url) as results:
             cluster.add_pod("c", "127.0.0.4")
@@ -274,7 +274,7 @@ def test_v1_objectives_are_followed_as_the_pool_s_labels_change(cluster, install
     cluster.kubectl("create", "--raw", path, "-f-", given=given | {"spec": spec})
     cluster.add_pod("a", "127.0.0.2")
     has(router := install("standalone"), "a")
-    applied = "priorities above 0 have no effect"
+    applied = "the highest priority of the objectives is"
     assert applied not in router.output
     cluster.kubectl("label", "inferencepool", "pool", "tier=gold")
     router.wait_until(lambda: applied in router.output)

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import secrets
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
 from random import Random
 from time import monotonic
@@ -170,7 +170,7 @@ class Runtime:
             self._peers.sharing.follow_config()
 
     def _fit_flow_control(self) -> None:
-        if flow_control := self.dispatcher.admission.flow_control:
+        if flow_control := self.dispatcher.admission.last_flow_control:
             # Or low priorities could fill the buffer, and high ones be refused unread.
             flow_control.max_bytes = self.settings.max_buffered_bytes // 2
 
@@ -184,11 +184,17 @@ class Runtime:
     def _set_teams(self, teams: Teams) -> None:
         self.dispatcher.team_limits.use(teams.listed, monotonic())
         self.status.team_names = [team.name for team in teams.listed]
-        if (
-            any(team.priority > 0 for team in teams.listed)
-            and not self.dispatcher.admission.flow_control
-        ):
-            log.warning("priorities above 0 have no effect without the flowControl feature gate")
+        self._expect_priorities("teams", [team.priority for team in teams.listed])
+
+    def _expect_priorities(self, source: str, priorities: Iterable[int]) -> None:
+        admission, highest = self.dispatcher.admission, max(priorities, default=0)
+        admission.expect_priority(source, highest)
+        if highest > 0 and admission.orders_priorities:
+            log.info("the highest priority of the %s is %d", source, highest)
+        elif highest > 0:
+            log.warning(
+                "priorities above 0 need the default policy or the flowControl feature gate"
+            )
 
     def _start_outputs(self) -> None:
         settings, request_log = self.settings, self.request_log
@@ -214,9 +220,8 @@ class Runtime:
 
     def _set_objectives(self, objectives: Objectives) -> None:
         before, self.dispatcher.objectives = self.dispatcher.objectives, objectives
-        raised = objectives != before and any(p > 0 for p in objectives.priorities.values())
-        if raised and not self.dispatcher.admission.flow_control:
-            log.warning("priorities above 0 have no effect without the flowControl feature gate")
+        if objectives != before:
+            self._expect_priorities("objectives", objectives.priorities.values())
         if self._leader:
             self._leader.tell_objectives()
 
@@ -308,11 +313,12 @@ class Runtime:
         while True:
             try:
                 learned = trusted_costs(dispatcher.scheduler.plugins)
+                waiting = dispatcher.admission.waiting_by_group()
                 dispatcher.demand.tick(
                     monotonic(),
-                    dispatcher.admission.waiting,
+                    waiting.total(),
                     learned,
-                    dispatcher.admission.waiting_by_group(),
+                    waiting,
                     dispatcher.admission.paused_by_group(),
                 )
             except Exception:

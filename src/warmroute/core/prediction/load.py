@@ -8,7 +8,7 @@ from math import inf
 from operator import sub
 from typing import NamedTuple
 
-from warmroute.core.api.records import Endpoint, Leg
+from warmroute.core.api.records import Cycle, Endpoint, Leg
 from warmroute.core.prediction.adapter_reads import DiskReads, RecentAdapters
 from warmroute.core.prediction.engine_fit import EngineFit
 from warmroute.core.prediction.self_check import SelfCheck
@@ -28,6 +28,13 @@ IMPLIED_TPOT_STEPS = 4
 SCRAPED_SHARE = 0.5
 # For a server that does not report its cache: more than most have, yet a bound on what is kept.
 UNKNOWN_CACHE_TOKENS = 8_000_000
+# In `Cycle.data`, for a request of a lower priority that goes where a full pool has room.
+FILLS_ROOM = "fills room"
+
+
+def is_filler(cycle: Cycle) -> bool:
+    """Whether it takes what is left, so that less of its kind goes wherever others do."""
+    return cycle.request.is_background or FILLS_ROOM in cycle.data
 
 
 class ModelGroup:
@@ -101,8 +108,8 @@ class PlacedRequest:
 class ServerLoad:
     # Without slots, Python 3.11 keeps 30 or more attributes in a dict, which is slower to read.
     __slots__ = (
-        "_background_prompts",
         "_counter",
+        "_filler_prompts",
         "_foreign_requests",
         "_foreign_tokens",
         "_generated_total",
@@ -159,7 +166,7 @@ class ServerLoad:
         self._tokens_done = self._positions_done = self._token_seconds = 0.0
         self._stream_seconds = self._scraped_stream_seconds = self._generated_total = 0.0
         self._counter: float | None = None
-        self._background_prompts = 0
+        self._filler_prompts = 0
 
     @property
     def gpu_tokens(self) -> float:
@@ -179,9 +186,13 @@ class ServerLoad:
         return self.gpu_tokens * self.tier_depth
 
     @property
-    def background_context(self) -> float:
-        """The part of `context` that is background work's."""
-        return self.context * self._background_prompts / (self._prompts or 1)
+    def filler_context(self) -> float:
+        """The part of `context` that only fills what others leave."""
+        return self.context * self._filler_prompts / (self._prompts or 1)
+
+    @property
+    def has_only_filler(self) -> bool:
+        return self._prompts <= self._filler_prompts
 
     def step_seconds(self, context: float | None = None) -> float:
         """One decode step that reads so many tokens, or else those that it reads now."""
@@ -319,8 +330,8 @@ class ServerLoad:
         return (self._generated_total - start.generated_tokens) * seconds / stream_seconds
 
     def _take(self, placed: PlacedRequest, tokens: int) -> None:
-        if placed.leg.cycle.request.is_background:
-            self._background_prompts += tokens
+        if is_filler(placed.leg.cycle):
+            self._filler_prompts += tokens
         self._prompts += tokens
         self.context += tokens
         self.kv.reserve(tokens)

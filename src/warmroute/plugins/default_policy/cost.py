@@ -9,7 +9,7 @@ from math import inf
 
 from warmroute.core import Endpoint, Request
 from warmroute.core.prediction.estimate import Estimate, Estimator
-from warmroute.core.prediction.load import ServerLoad
+from warmroute.core.prediction.load import ServerLoad, is_filler
 from warmroute.core.prediction.timing import STEPS_TO_FIRST_TOKEN
 from warmroute.plugins.default_policy.weights import Weights
 
@@ -92,13 +92,13 @@ class Costs:
             terms["transfer"] = self.per_transfer * estimate.transfer
         return terms
 
-    def of_background(self, server: ServerLoad, now: float) -> float:
-        """The part of a price that is due to background work, which is taken off it.
+    def of_filler(self, server: ServerLoad, now: float) -> float:
+        """The part of a price that is due to lower priorities, which is taken off it.
 
-        That work fills whatever is left. Requests that avoided it would crowd onto a few servers.
+        They fill whatever is left. Requests that avoided it would crowd onto a few servers.
         """
-        step = server.step_seconds(server.background_context) - server.step_seconds(0)
-        wait = sum(each.prefill for each in server.pending if each.leg.cycle.request.is_background)
+        step = server.step_seconds(server.filler_context) - server.step_seconds(0)
+        wait = sum(each.prefill for each in server.pending if is_filler(each.leg.cycle))
         if wait:
             wait = min(wait, server.wait(now, now))
         return (

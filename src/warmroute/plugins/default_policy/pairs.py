@@ -10,6 +10,8 @@ from warmroute.plugins.default_policy.cost import Costs
 
 # Only the cheapest are paired, which keeps the work in step with the fleet and not its square.
 MOST_PREFILLERS_PAIRED = 4
+# Simple routing and background work split a prompt of this size. Less is not worth a transfer.
+SPLIT_TOKENS = 1024
 
 
 def best_pairs(

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from warmroute.core import Cycle, Endpoint, Leg, Picker, Wiring
 from warmroute.core.fleet.pools import stages
 from warmroute.core.prediction.estimate import Estimate
-from warmroute.core.prediction.load import ModelGroup, ServerLoad
+from warmroute.core.prediction.load import ModelGroup, ServerLoad, is_filler
 from warmroute.core.prediction.tier_probe import restore_seconds
 from warmroute.core.prediction.timing import SCALE_SAMPLES
 from warmroute.plugins.default_policy import blind_ranks
@@ -15,8 +15,9 @@ from warmroute.plugins.default_policy.cost import Costs
 from warmroute.plugins.default_policy.full_memory import lasting_match
 from warmroute.plugins.default_policy.harm import expected_harm
 from warmroute.plugins.default_policy.holding import Holding, give_way
-from warmroute.plugins.default_policy.pairs import best_pairs
+from warmroute.plugins.default_policy.pairs import SPLIT_TOKENS, best_pairs
 from warmroute.plugins.default_policy.pausing import Pausing
+from warmroute.plugins.default_policy.priorities.plugin import Priorities
 from warmroute.plugins.default_policy.sessions import Sessions
 from warmroute.plugins.default_policy.simple import simple_prices
 from warmroute.plugins.default_policy.tracker import Tracker
@@ -32,8 +33,6 @@ MOST_SERVERS_ALWAYS_COSTED = 16
 MOST_SERVERS_SAMPLED = 64
 # Sets of candidates whose roles are remembered: one for each model, in all but odd fleets.
 MOST_CANDIDATE_LISTS = 64
-# Simple routing splits a request with this much to prefill. Less is not worth a transfer.
-SIMPLE_SPLIT_TOKENS = 1024
 
 
 class _Roles(NamedTuple):
@@ -90,6 +89,7 @@ class Risk(Picker, type="risk-picker"):
     def setup(self, wiring: Wiring) -> None:
         self._tracker = wiring.plugin(Tracker)
         self._sessions = wiring.plugin(Sessions)
+        self._priorities = wiring.plugin(Priorities)
         self._holding, self._pausing = Holding(), Pausing()
         # With several profiles, it is for their handler to split requests.
         self._splits = len(wiring.profiles) == 1
@@ -109,7 +109,8 @@ class Risk(Picker, type="risk-picker"):
         # While sessions are being kept warm, their own account of each cache places them.
         if turn and not group.sessions.worth_keeping:
             estimator.match = lasting_match(cycle, estimator.match, tracker)
-        costs = Costs(request, estimator, self.params, len(endpoints), filling, cycle.first)
+        is_traffic = cycle.first and not request.is_background
+        costs = Costs(request, estimator, self.params, len(endpoints), filling, is_traffic)
         choice = cycle.data[self] = _Choice(costs)
         scores = dict(zip(endpoints, totals, strict=True)) if any(totals) else {}
         check, may_skip = group.check, not (scores or filling)
@@ -123,12 +124,23 @@ class Risk(Picker, type="risk-picker"):
             anywhere = roles.hosts(cycle)
             if (hosts := blind_ranks.hosts(cycle, anywhere)) is not anywhere:
                 roles, may_skip = roles.with_hosts(cycle, hosts), False
+        if (request.is_background or self._priorities.is_in_use) and not turn:
+            decoders, prefillers = self._priorities.narrow(
+                cycle, estimator, roles.decoder_list, roles.prefillers
+            )
+            if decoders is not roles.decoder_list:
+                roles, may_skip = (
+                    roles._replace(decoder_list=decoders, prefillers=prefillers),
+                    False,
+                )
         if check.simple_share and cycle.rng.random() < check.simple_share:
             self._choose_simply(cycle, choice, roles, scores)
         else:
             may_skip = len(endpoints) > MOST_SERVERS_ALWAYS_COSTED and may_skip
             self._choose(cycle, choice, roles, scores, may_skip)
         best = choice.best
+        if best.blocked and not request.is_background and self._priorities.runs_background:
+            self._priorities.needs_slot(roles.decoder_list)
         if (
             request.ttft_target
             and not cycle.hold
@@ -224,7 +236,8 @@ class Risk(Picker, type="risk-picker"):
         if roles.prefillers and cycle.may_split:
             transfer = self._tracker.transfer_seconds_per_token
             pairs = best_pairs(cycle, costs, roles.prefillers, servers, transfer)
-            servers = [] if pairs and cycle.must_split else servers
+            if pairs and (cycle.must_split or cycle.request.is_background):
+                servers = []
         elif may_skip and not (servers := self._shortlist(cycle, choice, roles)):
             return
         prices = costs.prices(servers, cycle.now)
@@ -264,6 +277,9 @@ class Risk(Picker, type="risk-picker"):
     ) -> None:
         """Adds the risk, cheapest price first, until no other placement can win."""
         costs, now = choice.costs, cycle.now
+        if self._priorities.is_in_use and not is_filler(cycle):
+            for index, server in enumerate(servers):
+                prices[index] -= costs.of_filler(server, now)
         choice.servers, choice.prices, choice.weighed, choice.total = servers, prices, [], inf
         # From a random place, so that ties do not all fall to one server.
         start = int(cycle.rng.random() * len(prices))
@@ -300,7 +316,7 @@ class Risk(Picker, type="risk-picker"):
         price, decoder = cheapest(roles.decoder_list)
         best = costs.estimator.on(decoder, cycle.now)
         prefillers = [each for each in roles.prefillers if each is not decoder]
-        worth_splitting = cycle.must_split or best.new_tokens >= SIMPLE_SPLIT_TOKENS
+        worth_splitting = cycle.must_split or best.new_tokens >= SPLIT_TOKENS
         if prefillers and cycle.may_split and worth_splitting:
             price, prefiller = cheapest(prefillers)
             best = costs.estimator.on(prefiller, cycle.now)

@@ -12,6 +12,9 @@ from warmroute.plugins.default_policy.priorities.targets import Aim
 # Background work leaves once the others are expected to use this share of a target. It is well
 # above the share up to which servers are filled, so that little work is done twice. Searched.
 TPOT_SHARE, TTFT_SHARE = 0.9, 0.5
+# A prefill that is predicted to take this many TTFT targets is past help. The speed of long prompts
+# may have been learned from short ones, so it is well above one.
+HOPELESS_TARGETS = 2
 # A request that has given way this often runs to its end, so that none is repeated for ever.
 MOST_TIMES = 16
 # After one has left, none starts there for this many tokens' times: the burst may go on.
@@ -20,15 +23,13 @@ CLOSED_TOKENS = 20
 
 def relieve(room: ServerRoom, aim: Aim, now: float) -> Iterator[Leg]:
     """Gives each leg that it has stopped."""
-    server = room.server
-    if not aim.is_contested or len(server.placed) <= len(room.background):
+    if room.server.has_only_filler or not _is_crowded(room, aim, now):
         return
-    if _is_crowded(room, aim, now):
-        for leg in latest_first(room):
-            if stop(room, leg, aim, now):
-                yield leg
-                if not _is_crowded(room, aim, now):
-                    break
+    for leg in latest_first(room):
+        if stop(room, leg, aim, now):
+            yield leg
+            if not _is_crowded(room, aim, now):
+                return
 
 
 def stop(room: ServerRoom, leg: Leg, aim: Aim, now: float) -> bool:
@@ -71,7 +72,7 @@ def _is_crowded(room: ServerRoom, aim: Aim, now: float) -> bool:
 
 
 def _is_getting_late(placed: PlacedRequest, now: float) -> bool:
-    """Unless it would be late on an empty server too."""
-    request = placed.leg.cycle.request
+    """Unless it would clearly be late on an empty server too."""
+    target = placed.leg.cycle.request.ttft_target
     ttft = max(placed.first_token_at, now) - placed.leg.sent_at
-    return placed.prefill < request.ttft_target and ttft > TTFT_SHARE * request.ttft_target
+    return placed.prefill < HOPELESS_TARGETS * target and ttft > TTFT_SHARE * target

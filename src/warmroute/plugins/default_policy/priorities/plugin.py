@@ -1,18 +1,21 @@
 """Follows the requests of each priority, and tells admission and the picker where room is."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from math import inf
 from typing import Self
 
-from warmroute.core import Cycle, Endpoint, Leg, PluginMetric, Producer, Wiring
+from warmroute.core import Cycle, Endpoint, Hold, Leg, PluginMetric, Producer, Wiring
+from warmroute.core.admission.flow_control import POLICY_SECONDS
 from warmroute.core.admission.queues import BandRules, FlowRules
 from warmroute.core.admission.throttle import seconds_per_token
+from warmroute.core.api.hold import BACKGROUND
 from warmroute.core.fleet.pools import stages
 from warmroute.core.prediction.estimate import Estimate, Estimator
-from warmroute.core.prediction.load import PlacedRequest, ServerLoad
+from warmroute.core.prediction.load import FILLS_ROOM, PlacedRequest, ServerLoad, is_filler
 from warmroute.plugins.default_policy.harm import expected_harm
+from warmroute.plugins.default_policy.pairs import SPLIT_TOKENS
 from warmroute.plugins.default_policy.priorities import giving_way
 from warmroute.plugins.default_policy.priorities.room import ServerRoom
 from warmroute.plugins.default_policy.priorities.targets import Aim, Targets
@@ -33,6 +36,8 @@ CACHE_PATIENCE = 4
 # If it has been passed over this long for lack of memory, one server keeps room for it. That lapses
 # this long after its latest try.
 KEEP_ROOM_AFTER_SECONDS, KEEP_ROOM_SECONDS = 5.0, 1.0
+# For this long after a priority has had to wait, it goes only to the servers that have room for it.
+FULL_SECONDS = 2.0
 # In a larger fleet, only so many of the servers with room are weighed, the emptiest first.
 MOST_SERVERS_WEIGHED = 16
 
@@ -57,7 +62,8 @@ class Priorities(Producer[None], type="priority-producer"):
         band = BandRules(self._fairness, Fcfs(self.name, self.params), MOST_WAITING, inf, inf)
         limit = StaticLimit(self.name, StaticLimit.Params())
         self.rules = FlowRules(limit, {}, band, band, inf, inf, NO_SERVER_SECONDS)
-        self.has_seen_background = False
+        # Whether any request has been background work, or has had to wait for its priority.
+        self.is_in_use = False
         self._rooms: dict[Endpoint, ServerRoom] = {}
         # Those with background work of this process, and those of them that are to free a slot.
         self._busy: dict[ServerRoom, None] = {}
@@ -65,10 +71,13 @@ class Priorities(Producer[None], type="priority-producer"):
         # By pool. Only servers add names.
         self._targets: defaultdict[str, Targets] = defaultdict(Targets)
         self._gave_way: Counter[str] = Counter()
+        self._stages: dict[str, tuple[Sequence[Endpoint], Sequence[Sequence[Endpoint]]]] = {}
+        # The latest priority from 0 up that found no room, and until when the pool counts as full.
+        self._full: dict[str, tuple[int, float]] = {}
 
     def inherit(self, old: Self) -> None:
         self._fairness.inherit(old._fairness)
-        self.has_seen_background = old.has_seen_background
+        self.is_in_use = old.is_in_use
         self._targets, self._gave_way = old._targets, old._gave_way
         if old._tracker.servers is self._tracker.servers:
             self._rooms, self._busy = old._rooms, old._busy
@@ -86,13 +95,15 @@ class Priorities(Producer[None], type="priority-producer"):
         """A fleet with servers that only prefill needs room on one of those too."""
         aim = self._targets[endpoints[0].pool.name].above(priority, now)
         takes = ServerRoom.takes_background if priority < 0 else ServerRoom.takes_lower
-        decoders = [each for each in endpoints if "decode" in stages(each)]
-        prefillers = [each for each in endpoints if stages(each) == {"prefill"}]
-        return all(
+        has_room = all(
             any(takes(self._room(each), aim, now) for each in alike)
-            for alike in (decoders, prefillers)
+            for alike in self._by_stage(endpoints)
             if alike
         )
+        if priority >= 0 and not has_room:
+            self.is_in_use = True
+            self._full[endpoints[0].pool.name] = priority, now + FULL_SECONDS
+        return has_room
 
     def relieve(self, now: float) -> None:
         while self._short_of_slots:
@@ -104,15 +115,50 @@ class Priorities(Producer[None], type="priority-producer"):
                 self._gave_way[leg.endpoint.pool.name] += 1
 
     def stop_one(self, endpoints: Sequence[Endpoint], now: float) -> None:
-        rooms = [room for room in self._busy if room.server.endpoint in endpoints]
+        rooms = self._busy_among(endpoints)
         for room in sorted(rooms, key=lambda room: -room.server.endpoint.in_flight):
             if any(self._stop(room, leg, now) for leg in giving_way.latest_first(room)):
                 return
 
     # What the picker asks
 
-    def hosts(
-        self, cycle: Cycle, estimator: Estimator, servers: Sequence[ServerLoad]
+    def narrow(
+        self,
+        cycle: Cycle,
+        estimator: Estimator,
+        decoders: list[ServerLoad],
+        prefillers: list[ServerLoad],
+    ) -> tuple[list[ServerLoad], list[ServerLoad]]:
+        """Those with room for the request. Without any, background work is held, and gets all.
+
+        Background work that is given prefill servers is to be split, since they are there for it.
+        """
+        request, now = cycle.request, cycle.now
+        if not request.is_background:
+            pool = decoders[0].endpoint.pool.name
+            priority, until = self._full.get(pool, (0, 0.0))
+            if request.priority > priority or now >= until:
+                return decoders, prefillers
+            cycle.data[FILLS_ROOM] = True
+            aim = self._targets[pool].above(request.priority, now)
+            roomy = [each for each in decoders if self._room(each.endpoint).takes_lower(aim, now)]
+            return roomy or decoders, prefillers
+        is_worth_it = cycle.must_split or estimator.prompt >= SPLIT_TOKENS
+        splits = bool(prefillers and cycle.may_split and is_worth_it)
+        helpers = self._hosts(cycle, estimator, prefillers) if splits else []
+        if (helpers or not splits) and (
+            hosts := self._hosts(cycle, estimator, decoders, not splits)
+        ):
+            return hosts, helpers
+        cycle.hold = Hold(now + POLICY_SECONDS, BACKGROUND)
+        return decoders, prefillers
+
+    def _hosts(
+        self,
+        cycle: Cycle,
+        estimator: Estimator,
+        servers: Sequence[ServerLoad],
+        prefills: bool = True,
     ) -> list[ServerLoad]:
         """Those of `servers` that have room for this background request."""
         now, prompt, aim = cycle.now, estimator.prompt, self._aim(servers[0], cycle.now)
@@ -131,13 +177,16 @@ class Priorities(Producer[None], type="priority-producer"):
             estimate.decoder
             for estimate in estimates
             if self._leaves_a_slot(estimate, estimator.adapter, aim)
-            and _is_worth_its_miss(estimate, estimator.new_tokens(best), tried_seconds)
-            and _is_harmless(estimate, tried_seconds, now)
+            and (
+                not prefills
+                or _is_worth_its_miss(estimate, estimator.new_tokens(best), tried_seconds)
+            )
+            and (not prefills or _is_harmless(estimate, tried_seconds, now))
         ]
 
     def needs_slot(self, servers: Sequence[ServerLoad]) -> None:
         """Another request finds no adapter slot on these. Background work is to free one."""
-        rooms = [room for room in self._busy if room.server in servers]
+        rooms = self._busy_among(server.endpoint for server in servers)
         counts = {room: count for room in rooms if (count := len(self._slot_holders(room)))}
         if counts:
             self._short_of_slots[min(counts, key=counts.__getitem__)] = None
@@ -150,7 +199,7 @@ class Priorities(Producer[None], type="priority-producer"):
             return
         request, server, now = leg.cycle.request, placed.server, leg.sent_at
         self._targets[leg.endpoint.pool.name].saw(request, server.group.timing.speeds.step, now)
-        self.has_seen_background |= request.is_background
+        self.is_in_use |= request.is_background
         if not self._rooms:  # No request has had to ask for room.
             return
         room = self._room(leg.endpoint)
@@ -174,9 +223,9 @@ class Priorities(Producer[None], type="priority-producer"):
             del room.background[leg]
             if not room.background:
                 self._busy.pop(room, None)
-        elif request.tpot_target and self._rooms.get(leg.endpoint) in self._busy:
+        elif request.tpot_target and not is_filler(leg.cycle) and leg.endpoint in self._rooms:
             tpot = seconds_per_token(leg, leg.finished_at or 0.0)
-            if tpot is not None and not request.is_background:
+            if tpot is not None and self._rooms[leg.endpoint].server.filler_context:
                 self._targets[leg.endpoint.pool.name].answered(tpot > request.tpot_target)
 
     def on_metrics(self, endpoint: Endpoint) -> None:
@@ -208,9 +257,21 @@ class Priorities(Producer[None], type="priority-producer"):
             ("model_name",),
         )
 
+    def _by_stage(self, endpoints: Sequence[Endpoint]) -> Sequence[Sequence[Endpoint]]:
+        """Kept for as long as the pool hands over the same list."""
+        pool = endpoints[0].pool.name
+        if pool not in self._stages or self._stages[pool][0] is not endpoints:
+            decoders = [each for each in endpoints if "decode" in stages(each)]
+            prefillers = [each for each in endpoints if stages(each) == {"prefill"}]
+            self._stages[pool] = endpoints, (decoders, prefillers)
+        return self._stages[pool][1]
+
     def _room(self, endpoint: Endpoint) -> ServerRoom:
         server = self._tracker.server(endpoint)
         return self._rooms.get(endpoint) or self._rooms.setdefault(endpoint, ServerRoom(server))
+
+    def _busy_among(self, endpoints: Iterable[Endpoint]) -> list[ServerRoom]:
+        return [room for room in map(self._rooms.get, endpoints) if room and room.background]
 
     def _aim(self, server: ServerLoad, now: float) -> Aim:
         return self._targets[server.endpoint.pool.name].above(-1, now)

@@ -8,19 +8,19 @@ from math import exp, inf
 
 from warmroute.core import Leg
 from warmroute.core.prediction.load import IMPLIED_TPOT_STEPS, ServerLoad
+from warmroute.core.prediction.sessions.pauses import Pauses
 from warmroute.core.prediction.timing import SCALE_SAMPLES
-from warmroute.plugins.default_policy.priorities.targets import MOST_FILL, Aim
+from warmroute.plugins.default_policy.priorities.targets import Aim
 
-# With nobody to protect, a token may take this many empty steps. That is nine tenths of the most
-# that a server can make. Its steps alone stay short enough for the targets to be expected, or
-# within the second number of empty ones.
+# With nobody to protect and no target, a token may take this many empty steps, which gives nine
+# tenths of the most that a server can make. With a target, it may take at least the second number.
 UNCONTESTED_STEPS, LEAST_UNCONTESTED_STEPS = 10, 2
 # The bounds on a server's slack, in tokens' times. More credit would let prefills come in bursts.
 MOST_CREDIT_TOKENS, MOST_DEBT_TOKENS = 1, 20
 # A priority that is lower but not below 0 has targets of its own, so it is kept out only by a
 # debt of this many tokens' times, or by prefills that take this share of the TTFT target. Without
 # such a target, that is this many tokens' times. Searched.
-LOWER_DEBT_TOKENS, LOWER_BACKLOG_SHARE, TTFT_TOKENS = 4, 0.1, 40
+LOWER_DEBT_TOKENS, LOWER_BACKLOG_SHARE, TTFT_TOKENS = 2, 0.1, 40
 # Of the KV memory and of the seats, background work leaves this share free for bursts. Searched.
 HEADROOM_SHARE = 0.15
 # Of their mean answer, what running background requests are taken to have yet to grow by, all at
@@ -34,6 +34,8 @@ SEATS_MEMORY_SECONDS = 300.0
 # Hence the whole headroom must be of no use and next to go, and not only what it needs itself.
 # A session is of use if it has this chance of coming back within so many seconds. A guess.
 RETURN_CHANCE, RETURN_SECONDS = 0.3, 60.0
+# Until so many turns have been seen, sessions that come back at all count as worth keeping.
+TURNS_TO_TELL = 50
 # A large session is as long as this share of them.
 LARGE_SESSION_SHARE = 0.9
 # The others' share of prefill is a mean over this many tokens' times.
@@ -90,7 +92,7 @@ class ServerRoom:
             self.seats, self._seats_until = running, now + SEATS_MEMORY_SECONDS
 
     def tpot_target(self, aim: Aim) -> float:
-        return aim.tpot or IMPLIED_TPOT_STEPS * self.server.step_seconds(0) / MOST_FILL
+        return aim.tpot or IMPLIED_TPOT_STEPS * self.server.step_seconds(0)
 
     def prefilled_for_others(self, seconds: float, aim: Aim, now: float) -> None:
         self._prefill_seconds, self._prefilled_at = self._recent_prefill(aim, now) + seconds, now
@@ -114,7 +116,10 @@ class ServerRoom:
         )
 
     def takes_background(self, aim: Aim, now: float, prompt: int = 0) -> bool:
-        server, budget = self.server, self._budget(aim)
+        server = self.server
+        if not (aim.is_contested or server.has_only_filler):  # A long answer is still running.
+            aim = aim._replace(is_contested=True)
+        budget = self._budget(aim)
         slack = self._background_slack.of(server, budget, now)
         if server.placed:
             if now < self.closed_until or self._stuck_at is not None:
@@ -123,7 +128,7 @@ class ServerRoom:
                 has_time = len(self.background) < MOST_BACKGROUND_UNTIMED
             else:
                 step = server.step_seconds(server.context + prompt)
-                has_time = slack >= 0 and step <= self._longest_step(aim)
+                has_time = slack >= 0 and step <= budget
             # One prefill at a time, or several short ones, so that nobody waits long behind them.
             if not has_time or server.wait(now, now) > budget / 2:
                 return False
@@ -147,39 +152,46 @@ class ServerRoom:
     def _headroom_tokens(self) -> float:
         """Beside agents, it is enough for a large session to arrive."""
         capacity, sessions = self.server.kv.capacity_tokens, self.server.group.sessions
-        session = sessions.prompts.quantile(LARGE_SESSION_SHARE) if sessions.worth_keeping else 0.0
+        session = sessions.prompts.quantile(LARGE_SESSION_SHARE) if self._keeps_sessions() else 0.0
         return max(HEADROOM_SHARE * capacity, min(session, capacity / 2))
 
     def _first_token(self) -> float:
         return self.server.group.timing.speeds.latency + 2 * self.server.step_seconds()
 
     def _budget(self, aim: Aim) -> float:
-        """The mean time per token up to which it is filled."""
+        """The mean time per token up to which it is filled, even before the others come."""
         if aim.is_contested:
             return aim.fill * self.tpot_target(aim)
-        return max(UNCONTESTED_STEPS * self.server.step_seconds(0), aim.tpot)
-
-    def _longest_step(self, aim: Aim) -> float:
-        if aim.is_contested or not aim.tpot:
-            return self._budget(aim)
-        return max(aim.fill * aim.tpot, LEAST_UNCONTESTED_STEPS * self.server.step_seconds(0))
+        steps = LEAST_UNCONTESTED_STEPS if aim.tpot else UNCONTESTED_STEPS
+        return max(steps * self.server.step_seconds(0), aim.fill * aim.tpot)
 
     def _recent_prefill(self, aim: Aim, now: float) -> float:
         memory = PREFILL_MEMORY_TOKENS * self.tpot_target(aim)
         return self._prefill_seconds * exp(min(self._prefilled_at - now, 0.0) / memory)
 
+    def _keeps_sessions(self) -> bool:
+        sessions = self.server.group.sessions
+        has_seen_one_return = bool(sessions.growth.ordered)
+        return sessions.worth_keeping or (
+            has_seen_one_return and sessions.turns_sent < TURNS_TO_TELL
+        )
+
     def _evicts_sessions(self, prompt: int, now: float) -> bool:
         server = self.server
         cache, traffic = server.sessions, server.group.sessions
-        if not (cache.idle and traffic.worth_keeping):
+        if not (cache.idle and self._keeps_sessions()):
             return False
         cache.evict(capacity := server.session_capacity)
         # What is running cannot be evicted, however old it is.
-        excess = (
-            cache.tokens + server.background_context + prompt - capacity + self._headroom_tokens()
-        )
+        excess = cache.tokens + server.filler_context + prompt - capacity + self._headroom_tokens()
         return any(
-            traffic.pauses.return_chance(now - context.idle_since, RETURN_SECONDS) > RETURN_CHANCE
+            _may_return(traffic.pauses, now - context.idle_since)
             for context, _ in cache.victims(excess)
             if context.session and context.idle_since is not None
         )
+
+
+def _may_return(pauses: Pauses, idle_seconds: float) -> bool:
+    if not pauses.lengths:
+        return idle_seconds < RETURN_SECONDS
+    return pauses.return_chance(idle_seconds, RETURN_SECONDS) > RETURN_CHANCE

@@ -48,13 +48,13 @@ class Targets:
         seen = self._by_priority.get(request.priority)
         if seen and now - seen.since < PROTECT_SECONDS:
             seen.at, seen.ttft, seen.tpot = now, min(seen.ttft, ttft), min(seen.tpot, tpot)
-            if tpot == seen.tpot:
+            if (ttft, tpot) == (seen.ttft, seen.tpot):
                 seen.since = now
         elif seen or len(self._by_priority) < MOST_PRIORITIES:
             self._by_priority[request.priority] = _Seen(now, ttft, tpot, now)
 
     def answered(self, is_missed: bool) -> None:
-        """Of a request that shared its server with background work. This corrects the model."""
+        """Of a request that shared its server with lower priorities. This corrects the model."""
         self._fill = min(
             max(self._fill * FILL_FALL ** (is_missed - MISSED_SHARE), LEAST_FILL), MOST_FILL
         )
