@@ -1,6 +1,6 @@
 # Run benchmarks one at a time, on a quiet machine. See docs/benchmarks.md.
 .PHONY: bench-overhead bench-scale bench-policies bench-robustness bench-live bench-client bench-events bench-overload \
-	bench-picker bench-tokens bench-replicas bench-sharing bench-faults bench-scrape bench-adapters
+	bench-picker bench-tokens bench-replicas bench-sharing bench-faults bench-scrape bench-adapters bench-background
 
 # A folder with Mooncake's conversation_trace.jsonl and synthetic_trace.jsonl.
 TRACES ?= ../shared/data/traces
@@ -77,6 +77,9 @@ bench-client: .venv/dev .real/ready
 
 bench-events: .venv/dev
 	$(BIN)/python -m benchmarks.kv_events
+
+bench-background: .venv/dev
+	$(BIN)/python -m benchmarks.background
 
 bench-overload: .venv/dev
 	$(BIN)/python -m benchmarks.overload
