@@ -9,9 +9,9 @@ from warmroute.core.prediction.load import PlacedRequest
 from warmroute.plugins.default_policy.priorities.room import ServerRoom
 from warmroute.plugins.default_policy.priorities.targets import Aim
 
-# Background work leaves once the others are expected to use this share of a target. It is well
-# above the share up to which servers are filled, so that little work is done twice. Searched.
-TPOT_SHARE, TTFT_SHARE = 0.9, 0.5
+# Background work leaves once the others would use this share of a target even if no more of it
+# were sent. That is seldom at a steady load, so little work is done twice. Searched.
+TPOT_SHARE, TTFT_SHARE = 0.8, 0.5
 # A prefill that is predicted to take this many TTFT targets is past help. The speed of long prompts
 # may have been learned from short ones, so it is well above one.
 HOPELESS_TARGETS = 2

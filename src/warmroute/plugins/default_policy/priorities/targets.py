@@ -11,7 +11,7 @@ from warmroute.core.admission.throttle import PROTECT_SECONDS
 MOST_PRIORITIES = 64
 # Lower priorities fill a server until its mean time per token is at most this share of the target.
 # The rest is for the spread around the mean. Searched.
-MOST_FILL = 0.8
+MOST_FILL = 0.75
 # The share falls by this factor for each answer that misses beside them, and settles where this
 # share of answers does. It has a floor, since a target may be missed for other reasons.
 FILL_FALL, MISSED_SHARE, LEAST_FILL = 0.98, 0.01, 0.4
