@@ -1,10 +1,12 @@
 import asyncio
 import json
 from collections import Counter
+from time import monotonic
 
 import pytest
 
 from tests.harness import PROMPT, config, hang, post, reply, until
+from warmroute.observe.requests.request_log import summary
 
 API = "apiVersion: llm-d.ai/v1alpha2\n"
 OBJECTIVES = f"""{API}kind: InferenceObjective
@@ -57,6 +59,30 @@ async def test_priorities_bounds_and_leaving_over_http(lab, objectives):
     calls["gold"].cancel()
     await router.settled()
     assert [request.json["user"] for request in server.requests] == ["busy", "gold"]
+
+
+async def test_background_work_waits_with_no_config_and_shows_in_metrics_and_log(lab, objectives):
+    server = await lab.scripted(hang)
+    router = await lab.router(server, objectives_file=objectives)
+    admission = router.runtime.dispatcher.admission
+    assert admission.top_priority == 10
+
+    def send(objective):
+        return asyncio.create_task(router.post(headers={"x-llm-d-inference-objective": objective}))
+
+    calls = [send("batch") for _ in range(20)]
+    await until(lambda: (len(server.requests), admission.waiting) == (16, 4))
+    assert await router.metric("warmroute_background_running") == 16
+    assert await router.metric("warmroute_background_waiting") == 4
+    assert await router.metric("warmroute_background_gave_way_total") == 0
+    calls.append(send("gold"))
+    await until(lambda: len(server.requests) == 17)
+    results = [each.result(monotonic()) for each in router.runtime.request_log.open]
+    assert Counter(summary(result).get("background") for result in results) == {True: 20, None: 1}
+    for call in calls:
+        call.cancel()
+    await until(lambda: not admission.waiting)
+    await router.settled()
 
 
 async def test_a_request_waits_for_the_pool_to_scale_up(lab, tmp_path):

@@ -4,6 +4,7 @@ With such a policy, priorities need no config. A request below the highest prior
 control's queues while the servers are full, and one below 0 is background work.
 """
 
+from collections import Counter
 from collections.abc import Sequence
 from typing import Protocol, runtime_checkable
 
@@ -13,6 +14,9 @@ from warmroute.core.api.records import Endpoint
 
 @runtime_checkable
 class PriorityPolicy(Protocol):
+    # By pool: the times that background work was stopped.
+    gave_way: Counter[str]
+
     @property
     def rules(self) -> FlowRules:
         """For the queues, unless the config has its own."""
@@ -20,6 +24,9 @@ class PriorityPolicy(Protocol):
     @property
     def runs_background(self) -> bool:
         """Whether any background request of this process is on a server."""
+
+    def running_by_pool(self) -> Counter[str]:
+        """How many are."""
 
     def has_room(self, priority: int, endpoints: Sequence[Endpoint], now: float) -> bool:
         """Whether they could take another request of this priority, and keep the higher on time."""

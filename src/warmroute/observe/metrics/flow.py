@@ -11,11 +11,12 @@ from time import monotonic, perf_counter
 from prometheus_client.metrics_core import Metric
 
 from warmroute.core import Request
+from warmroute.core.admission.priorities import PriorityPolicy
 from warmroute.core.api.flow_plugins import QueuedRequest
 from warmroute.core.api.request import DEFAULT_TENANT
 from warmroute.core.lifecycle.dispatcher import Dispatcher
 from warmroute.core.lifecycle.phases import WAITING
-from warmroute.observe.metrics.plugins import OLDER_PREFIX, PREFIX, gauge
+from warmroute.observe.metrics.plugins import OLDER_PREFIX, PREFIX, counter, gauge
 from warmroute.observe.metrics.requests import LABELS, SECONDS, RequestMetrics, is_label
 from warmroute.observe.metrics.series import (
     OTHER,
@@ -98,10 +99,8 @@ class FlowMetrics:
         }
 
     def families(self) -> Iterator[Metric]:
-        waiting = self._dispatcher.admission.waiting_by_group(background=True)
-        rows = [([name], waiting[name]) for name in self._dispatcher.fleet.pools.by_name or [""]]
-        meaning = "Background requests that wait for room."
-        yield gauge("warmroute_background_waiting", meaning, ["model_name"], rows)
+        if policy := self._dispatcher.scheduler.priority_policy:
+            yield from self._background(policy)
         if flow_control := self._dispatcher.admission.flow_control:
             now, meaning = monotonic(), "Of the ceiling on saturation, what lower priorities get."
             queues = flow_control.queues.items()
@@ -113,6 +112,17 @@ class FlowMetrics:
             labels = ["endpoint_name", "namespace", "producer_name", *_FLOW]
             meaning = "Tokens sent to a server that it has yet to compute."
             yield gauge(PREFIX + "inflight_tokens", meaning, labels, tokens.items())
+
+    def _background(self, policy: PriorityPolicy) -> Iterator[Metric]:
+        waiting = self._dispatcher.admission.waiting_by_group(background=True)
+        for kind, name, meaning, counts in (
+            (gauge, "waiting", "Background requests that wait for room.", waiting),
+            (gauge, "running", "Background requests on a server.", policy.running_by_pool()),
+            (counter, "gave_way", "Times that one was stopped to make room.", policy.gave_way),
+        ):
+            pools = dict.fromkeys([*self._dispatcher.fleet.pools.by_name, *counts] or [""])
+            rows = [([pool], counts[pool]) for pool in pools]
+            yield kind(f"warmroute_background_{name}", meaning, ["model_name"], rows)
 
     def _flow(self, request: Request) -> tuple[str, str]:
         return (

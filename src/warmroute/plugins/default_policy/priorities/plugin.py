@@ -1,12 +1,12 @@
 """Follows the requests of each priority, and tells admission and the picker where room is."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from math import inf
 from typing import Self
 
-from warmroute.core import Cycle, Endpoint, Hold, Leg, PluginMetric, Producer, Wiring
+from warmroute.core import Cycle, Endpoint, Hold, Leg, Producer, Wiring
 from warmroute.core.admission.flow_control import POLICY_SECONDS
 from warmroute.core.admission.queues import BandRules, FlowRules
 from warmroute.core.admission.throttle import seconds_per_token
@@ -70,7 +70,7 @@ class Priorities(Producer[None], type="priority-producer"):
         self._short_of_slots: dict[ServerRoom, None] = {}
         # By pool. Only servers add names.
         self._targets: defaultdict[str, Targets] = defaultdict(Targets)
-        self._gave_way: Counter[str] = Counter()
+        self.gave_way: Counter[str] = Counter()
         self._stages: dict[str, tuple[Sequence[Endpoint], Sequence[Sequence[Endpoint]]]] = {}
         # The latest priority from 0 up that found no room, and until when the pool counts as full.
         self._full: dict[str, tuple[int, float]] = {}
@@ -78,7 +78,7 @@ class Priorities(Producer[None], type="priority-producer"):
     def inherit(self, old: Self) -> None:
         self._fairness.inherit(old._fairness)
         self.is_in_use = old.is_in_use
-        self._targets, self._gave_way = old._targets, old._gave_way
+        self._targets, self.gave_way = old._targets, old.gave_way
         if old._tracker.servers is self._tracker.servers:
             self._rooms, self._busy = old._rooms, old._busy
 
@@ -90,6 +90,9 @@ class Priorities(Producer[None], type="priority-producer"):
     @property
     def runs_background(self) -> bool:
         return bool(self._busy)
+
+    def running_by_pool(self) -> Counter[str]:
+        return Counter(leg.endpoint.pool.name for room in self._busy for leg in room.background)
 
     def has_room(self, priority: int, endpoints: Sequence[Endpoint], now: float) -> bool:
         """A fleet with servers that only prefill needs room on one of those too."""
@@ -112,7 +115,7 @@ class Priorities(Producer[None], type="priority-producer"):
                 self._stop(room, leg, now)
         for room in list(self._busy):
             for leg in giving_way.relieve(room, self._aim(room.server, now), now):
-                self._gave_way[leg.endpoint.pool.name] += 1
+                self.gave_way[leg.endpoint.pool.name] += 1
 
     def stop_one(self, endpoints: Sequence[Endpoint], now: float) -> None:
         rooms = self._busy_among(endpoints)
@@ -239,24 +242,6 @@ class Priorities(Producer[None], type="priority-producer"):
         if room := self._rooms.pop(endpoint, None):
             self._busy.pop(room, None)
 
-    def metrics(self, endpoints: Sequence[Endpoint]) -> Iterator[PluginMetric]:
-        models = [name for name, group in self._tracker.groups.items() if group.servers]
-        running = Counter(leg.endpoint.pool.name for room in self._busy for leg in room.background)
-        yield PluginMetric(
-            "warmroute_background_running",
-            "gauge",
-            "Background requests that are on a server.",
-            {(name,): running[name] for name in models},
-            ("model_name",),
-        )
-        yield PluginMetric(
-            "warmroute_background_gave_way",
-            "counter",
-            "Times that background work was stopped to make room for other requests.",
-            {(name,): self._gave_way[name] for name in models},
-            ("model_name",),
-        )
-
     def _by_stage(self, endpoints: Sequence[Endpoint]) -> Sequence[Sequence[Endpoint]]:
         """Kept for as long as the pool hands over the same list."""
         pool = endpoints[0].pool.name
@@ -278,7 +263,7 @@ class Priorities(Producer[None], type="priority-producer"):
 
     def _stop(self, room: ServerRoom, leg: Leg, now: float) -> bool:
         is_stopped = giving_way.stop(room, leg, self._aim(room.server, now), now)
-        self._gave_way[leg.endpoint.pool.name] += is_stopped
+        self.gave_way[leg.endpoint.pool.name] += is_stopped
         return is_stopped
 
     def _slot_holders(self, room: ServerRoom) -> list[Leg]:
