@@ -309,7 +309,9 @@ class Risk(Picker, type="risk-picker"):
 
         def cheapest(servers: Sequence[ServerLoad]) -> tuple[float, ServerLoad]:
             prices = simple_prices(cycle, costs, servers)
-            prices = [p - scores.get(s.endpoint, 0.0) for p, s in zip(prices, servers, strict=True)]
+            if scores:
+                pairs = zip(prices, servers, strict=True)
+                prices = [price - scores.get(s.endpoint, 0.0) for price, s in pairs]
             choice.servers, choice.prices = servers, prices
             return min(zip(prices, servers, strict=True), key=lambda p: (p[0], cycle.rng.random()))
 
