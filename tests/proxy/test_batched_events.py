@@ -5,6 +5,8 @@ import json
 import pytest
 
 from tests.harness import STREAM_HEAD, chunk, reply, until
+from tests.proxy import test_continuation as cuts
+from tests.wire.reciter import heard
 from warmroute.core import Usage
 from warmroute.mock.replies import Chat
 from warmroute.proxy import batched_events
@@ -97,17 +99,38 @@ async def test_a_stream_that_is_left_early_counts_as_its_tokens(lab):
     assert await engine.router.metric("warmroute_tokens_total", kind="output") == TOKENS + 22
 
 
+async def test_a_batched_stream_that_is_cut_goes_on_elsewhere(lab, monkeypatch):
+    kind, bodies = batched_events.BatchedEvents, []
+    asked_for = kind.asked_for
+    monkeypatch.setattr(
+        batched_events.BatchedEvents,
+        "asked_for",
+        lambda *args: bodies.append(1) or asked_for(*args),
+    )
+
+    async def fail(stream, reader, writer):
+        writer.write(STREAM_HEAD + chunk(cuts.events(stream, 5)))
+        writer.close()
+
+    router = await cuts.start(lab, fail, relay_interval=0.05)
+    for endpoint in router.endpoints:
+        endpoint.health.token_seconds = 0.015
+    assert heard((await router.post(cuts.CHAT, cuts.ROUTE)).body) == cuts.WHOLE
+    assert await cuts.outcomes(router) == ["continued"]
+    assert len(bodies) == 1  # The rest is spliced on token by token.
+
+
 @pytest.mark.parametrize("options", [None, {"include_usage": True}])
 async def test_the_mock_s_text_and_usage_are_the_same_in_fewer_events(lab, options):
     (server,) = await lab.vllm(speed=100)
     router = await lab.router(server, relay_interval=0.2)
     await until(lambda: router.endpoints[0].metrics.engine)
     body = CHAT | {"model": server.model, "max_tokens": TOKENS, "stream_options": options}
-    heard = []
+    seen = []
     for _ in range(2):
         stream = (await router.post(body, ROUTE)).body
         events = [json.loads(data) for data in sse.payloads(stream) if data != b"[DONE]"]
         usage = [event["usage"]["completion_tokens"] for event in events if "usage" in event]
-        heard.append((len(events), transcript.read(stream).text, usage))
-    (events, *answer), (fewer_events, *same_answer) = heard
+        seen.append((len(events), transcript.read(stream).text, usage))
+    (events, *answer), (fewer_events, *same_answer) = seen
     assert (fewer_events, same_answer) == (events - 20, answer)
