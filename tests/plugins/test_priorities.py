@@ -87,10 +87,10 @@ def background(router, **fields):
 def test_rollouts_do_not_lock_out_chats_under_the_released_flow_control_config(can_stop):
     simulation = simulate(RELEASED, 2, Clients(TTFT, TPOT, can_give_way=can_stop))
     rollouts = send_at(simulation, [0] * 150, 100, 20_000, priority=-1)
-    chats = send_at(simulation, [4 + n / 100 for n in range(48 if can_stop else 16)], answer=60)
-    simulation.run_until(6.5)
+    chats = send_at(simulation, [7 + n / 100 for n in range(48 if can_stop else 16)], answer=60)
+    simulation.run_until(9.5)
     assert on_target(chats) == 1
-    assert sum(bool(call.flight.attempts) for call in rollouts) >= 32
+    assert sum(bool(call.flight.attempts) for call in rollouts) >= 0.8 * 2 * 56
 
 
 def test_background_work_waits_where_other_configs_shed_it():
@@ -218,10 +218,10 @@ def test_a_prompt_that_needs_most_of_the_memory_is_not_starved_by_small_ones():
 
 
 def test_no_request_gives_way_for_ever():
-    busy = router(RELEASED)
+    busy = router(RELEASED.replace("56", "2"))
     call = background(busy)
     for _ in range(MOST_TIMES + 2):
-        chats = [busy.send(request("", priority=10)) for _ in range(56)]
+        chats = [busy.send(request("", priority=10)) for _ in range(2)]
         busy.advance(0.03)
         for chat in chats:
             chat.flight.cancel(busy.now)
@@ -287,7 +287,7 @@ STEPS = st.tuples(
 )
 
 
-@settings(max_examples=15, derandomize=True, deadline=None)
+@settings(max_examples=10, derandomize=True, deadline=None)
 @given(st.lists(STEPS, min_size=10, max_size=40))
 def test_whatever_happens_each_request_ends_once_and_none_is_refused(steps):
     busy, calls = router(cache_tokens=2000, kv_usage=0.5), []

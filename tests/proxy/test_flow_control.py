@@ -68,17 +68,20 @@ async def test_background_work_waits_with_no_config_and_shows_in_metrics_and_log
     assert admission.top_priority == 10
 
     def send(objective):
-        return asyncio.create_task(router.post(headers={"x-llm-d-inference-objective": objective}))
+        body = PROMPT | {"stream": True, "prompt": "word " * 200_000}
+        headers = {"x-llm-d-inference-objective": objective}
+        return asyncio.create_task(router.post(body, headers=headers))
 
-    calls = [send("batch") for _ in range(20)]
-    await until(lambda: (len(server.requests), admission.waiting) == (16, 4))
-    assert await router.metric("warmroute_background_running") == 16
-    assert await router.metric("warmroute_background_waiting") == 4
+    # The first prompt is expected to take most of a minute, which keeps the others out.
+    calls = [send("batch") for _ in range(4)]
+    await until(lambda: (len(server.requests), admission.waiting) == (1, 3))
+    assert await router.metric("warmroute_background_running") == 1
+    assert await router.metric("warmroute_background_waiting") == 3
     assert await router.metric("warmroute_background_gave_way_total") == 0
     calls.append(send("gold"))
-    await until(lambda: len(server.requests) == 17)
+    await until(lambda: len(server.requests) == 2)
     results = [each.result(monotonic()) for each in router.runtime.request_log.open]
-    assert Counter(summary(result).get("background") for result in results) == {True: 20, None: 1}
+    assert Counter(summary(result).get("background") for result in results) == {True: 4, None: 1}
     for call in calls:
         call.cancel()
     await until(lambda: not admission.waiting)

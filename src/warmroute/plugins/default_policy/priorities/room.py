@@ -26,8 +26,9 @@ HEADROOM_SHARE = 0.15
 # Of their mean answer, what running background requests are taken to have yet to grow by, all at
 # once. Mostly, some end while others grow.
 GROWTH_SHARE = 0.25
-# On each server, until the hardware's speed is known.
-MOST_BACKGROUND_UNTIMED = 16
+# Until the hardware's speed is known, a server takes this many more every so many seconds. Long
+# answers give their first timings late, and scrapes show meanwhile whether the engine copes.
+UNTIMED_REQUESTS, UNTIMED_SECONDS = 16, 2.0
 # A limit on an engine's batch is found again after this long, in case it was a coincidence.
 SEATS_MEMORY_SECONDS = 300.0
 # An engine evicts by age, so what background work leaves behind goes only after older sessions.
@@ -125,7 +126,9 @@ class ServerRoom:
             if now < self.closed_until or self._stuck_at is not None:
                 return False
             if server.group.timing.samples < SCALE_SAMPLES:
-                has_time = len(self.background) < MOST_BACKGROUND_UNTIMED
+                began_at = next((leg.sent_at for leg in self.background), now)
+                rounds = 1 + (now - began_at) // UNTIMED_SECONDS
+                has_time = len(self.background) < UNTIMED_REQUESTS * rounds
             else:
                 step = server.step_seconds(server.context + prompt)
                 has_time = slack >= 0 and step <= budget
