@@ -193,7 +193,7 @@ def show(name, flood, alone, beside):
     print(f"| {' | '.join(cells)} |", flush=True)
 
 
-def main(seed="7", *names):
+def main(seed="11", *names):
     columns = ["Traffic", "Flood", "Start", "Half load", "Jump to 90%", "Cached"]
     columns += ["Output tokens", "All tokens", "Stops", "Refused"]
     print(f"| {' | '.join(columns)} |\n{'|---' * len(columns)}|")
