@@ -5,6 +5,7 @@ was cut. Anything else runs to its end.
 """
 
 import asyncio
+import logging
 from collections.abc import Sequence
 from contextlib import suppress
 
@@ -20,6 +21,8 @@ from warmroute.wire import body, stopping
 from warmroute.wire.apis import RESPONSES, Api
 from warmroute.wire.engines import dialect_of
 from warmroute.wire.transcript import CannotContinue
+
+log = logging.getLogger(__name__)
 
 # For each server. There is one for each model or adapter, and each set of template options.
 MAX_REHEARSALS = 256
@@ -107,6 +110,9 @@ async def _rehearse(endpoint: Endpoint, api: Api, stand_in: bytes, ask: AskServe
     except FetchError:
         return None
     except CannotContinue:
+        return False
+    except Exception:  # It would otherwise surface in the timer that all waiting requests share.
+        log.exception("trying out a continuation failed")
         return False
     return True
 
