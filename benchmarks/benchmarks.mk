@@ -120,3 +120,7 @@ bench-plan: .venv/dev
 	$(BIN)/python -m benchmarks.plan_limits
 	$(BIN)/python -m benchmarks.plan_speeds
 	$(BIN)/python -m benchmarks.plan
+
+.PHONY: bench-live-background
+bench-live-background: .venv/dev
+	$(BIN)/python -m benchmarks.live_background --jobs 3 $(addprefix --only ,$(ONLY))

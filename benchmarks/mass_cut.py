@@ -43,7 +43,9 @@ def chat(image_bytes):
     return {"model": "base", "stream": True, "messages": [{"role": "user", "content": content}]}
 
 
-async def play_outside(pipe: Connection, streams, tokens, image_bytes):
+async def two_servers(stack, tokens):
+    """The first writes so many tokens of each answer, and no more. The second writes the rest."""
+
     async def dying(request, reader, writer):
         request.body = b""
         writer.write(STREAM_HEAD)
@@ -62,27 +64,37 @@ async def play_outside(pipe: Connection, streams, tokens, image_bytes):
         else:
             writer.write(STREAM_HEAD + chunk(event("!", "stop") + b"data: [DONE]\n\n") + chunk(b""))
 
-    async def ending_of(reader):
+    servers = [await Lab(stack).scripted(script) for script in (dying, sound)]
+    for server in servers:
+        server.pages["/metrics"] = reply(200, b"vllm:num_requests_running 0\n")
+    return servers
+
+
+async def open_stream(stack, port, request):
+    """Returns at its first event. The task reads the rest, and says whether it ended well."""
+
+    async def ends_well():
         tail = b""
         while not tail.endswith(b"\r\n0\r\n\r\n") and (data := await reader.read(1 << 20)):
             tail = (tail + data)[-100:]
-        return tail
+        return b"[DONE]" in tail
 
+    reader, writer = await asyncio.open_connection("127.0.0.1", port)
+    stack.callback(writer.close)
+    writer.write(request)
+    await reader.readuntil(b"data:")
+    return asyncio.create_task(ends_well())
+
+
+async def play_outside(pipe: Connection, streams, tokens, image_bytes):
     async with AsyncExitStack() as stack:
-        servers = [await Lab(stack).scripted(script) for script in (dying, sound)]
-        for server in servers:
-            server.pages["/metrics"] = reply(200, b"vllm:num_requests_running 0\n")
+        servers = await two_servers(stack, tokens)
         pipe.send([server.url for server in servers])
-        port, endings = await asyncio.to_thread(pipe.recv), []
-        for _ in range(streams):
-            reader, writer = await asyncio.open_connection("127.0.0.1", port)
-            stack.callback(writer.close)
-            writer.write(post(chat(image_bytes), path=ROUTE))
-            await reader.readuntil(b"data:")
-            endings.append(asyncio.create_task(ending_of(reader)))
+        port, request = await asyncio.to_thread(pipe.recv), post(chat(image_bytes), path=ROUTE)
+        endings = [await open_stream(stack, port, request) for _ in range(streams)]
         await asyncio.to_thread(pipe.recv)
         servers[0].stop()
-        pipe.send(sum(b"[DONE]" in tail for tail in await asyncio.gather(*endings)))
+        pipe.send(sum(await asyncio.gather(*endings)))
 
 
 def outside(*args):
