@@ -7,6 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from tests.cluster.test_lost_store import mock_store
 from tests.harness import STREAM_HEAD, chunk, post, reply, until
 from tests.proxy import test_keep_alives as alive
 from tests.proxy.test_continuation import CHAT, END, ENGINE, ROUTE, events
@@ -17,6 +18,12 @@ from warmroute.front.kept_streams import BLOCK_BYTES, MemoryBudget, ReplayBuffer
 
 BATCH, URGENT = (b"authorization: Bearer %b-key\r\n" % name for name in (b"batch", b"chat"))
 TEXT = {"prompt": QUESTION} | {name: CHAT[name] for name in CHAT if name != "messages"}
+CACHE_TOKENS = 4096
+METRICS = b"""vllm:num_requests_running 0
+vllm:num_requests_waiting 0
+vllm:kv_cache_usage_perc 0
+vllm:cache_config_info{block_size="16",num_gpu_blocks="%d"} 1
+""" % (CACHE_TOKENS // 16)
 TOOL_CALL = b'data: {"choices":[{"index":0,"delta":{"tool_calls":[{"index":0}]}}]}\n\n'
 
 
@@ -24,7 +31,7 @@ class Scene:
     """A router whose servers stall after each of `stalls` in turn, and then answer in full."""
 
     def __init__(self, lab, teams_file):
-        self._lab, self._teams_file = lab, teams_file
+        self._lab, self.teams_file = lab, teams_file
         self.asked, self.hang_ups, self.go_on = [], 0, asyncio.Event()
 
     async def start(
@@ -33,9 +40,9 @@ class Scene:
         """A stall is how many events to send first. None sends not even the head."""
         self._stalls, self._engine, self._answer = list(stalls), engine, answer or engine.stream
         self.server = await self._lab.scripted(self._script)
-        self.server.pages["/metrics"] = reply(200, b"vllm:num_requests_running 0\n")
+        self.server.pages["/metrics"] = reply(200, METRICS)
         start = getattr(self._lab, front)
-        self.router = await start(self.server, *beside, teams_file=self._teams_file, **options)
+        self.router = await start(self.server, *beside, teams_file=self.teams_file, **options)
         self.endpoint = self.router.endpoints[0]
         await until(lambda: all(each.metrics.engine for each in self.router.endpoints))
         return self.router
@@ -170,6 +177,23 @@ async def test_the_rest_of_a_stream_waits_for_an_engine_that_can_write_it(scene,
     assert gives_way(lifecycle)
     assert lifecycle._candidates(monotonic()) == [scene.endpoint]
     assert heard((await answer).body) == heard(ENGINE.stream(CHAT))
+
+
+async def test_a_request_at_one_router_stops_background_work_at_another(scene, lab):
+    shared = {"store": (await mock_store(lab))[0], "store_keys": ("none",)}
+    ours = await scene.start(4, None, **shared)
+    theirs = await lab.router(scene.server, teams_file=scene.teams_file, **shared)
+    await until(lambda: all(each.runtime._peers.sharing.peers for each in (ours, theirs)))
+    answer = scene.ask()
+    await scene.stalled()
+    fills_the_cache = [{"role": "user", "content": "x" * 4 * CACHE_TOKENS}]
+    urgent = theirs.raw(post(CHAT | {"messages": fills_the_cache}, URGENT, ROUTE.encode()))
+    urgent = asyncio.create_task(urgent)
+    await until(lambda: scene.hang_ups)
+    scene.go_on.set()
+    assert (await urgent).status == 200
+    assert heard((await answer).body) == heard(ENGINE.stream(CHAT))
+    assert (await scene.record())["gave_way"] == 1
 
 
 INEXACT = {
