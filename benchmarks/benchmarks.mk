@@ -17,7 +17,7 @@ SEEDS ?=
 AGAINST ?=
 PARTS ?= adapters orders
 
-bench-overhead: .venv/dev .peers/ready
+bench-overhead: .venv/dev .peers/ready .peers/older/ready
 	$(BIN)/python -m benchmarks.overhead $(if $(AGAINST),--against $(AGAINST))
 
 bench-tokens: .venv/dev .peers/ready
@@ -64,11 +64,11 @@ bench-live: .venv/dev .peers/ready
 	$(BIN)/python -m benchmarks.live $(TRACES)
 
 .PHONY: bench-live-agents
-bench-live-agents: .venv/dev .peers/python-agents/ready
+bench-live-agents: .venv/dev .peers/ready
 	$(BIN)/python -m benchmarks.live_agents $(DATA)/agent-sessions/traces.tar.xz
 
 .PHONY: bench-live-tiers
-bench-live-tiers: .venv/dev .peers/python-agents/ready
+bench-live-tiers: .venv/dev .peers/ready
 	$(BIN)/python -m benchmarks.live_tiers $(DATA)/agent-sessions/traces.tar.xz
 
 bench-client: .venv/dev .real/ready
@@ -96,10 +96,10 @@ bench-sharing: .venv/dev .real/k8s
 bench-faults: .venv/dev .venv/envoy .peers/ready
 	$(BIN)/python -m benchmarks.faults $(TRACES) http healthy
 
-# Apart, because the other benchmarks' figures are against 0.1.14, which has no program scheduling.
-.peers/python-agents/ready:
+# The CPU benchmark runs an older vllm-router too, and compares with the cheaper.
+.peers/older/ready:
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/pip install -q vllm-router==0.1.17
+	$(@D)/bin/pip install -q vllm-router==0.1.14
 	touch $@
 
 .peers/ready: benchmarks/requirements.txt
