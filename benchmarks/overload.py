@@ -2,6 +2,11 @@
 
 One tenant sends 90% of the requests, a small one 7%, and 3% have a high priority. A second
 table shows what a flood of one model does to another.
+
+The small tenant's fair share is all the tokens that it asks for, or half of the tokens served if
+that is less. The figures include the flood's first seconds, before the brake has acted. Those weigh
+more in a shorter run or on fewer servers, where round-robin with very long prompts can have under
+95% of high-priority requests on target.
 """
 
 import asyncio

@@ -1,4 +1,8 @@
-"""Checks `warmroute plan`: its fleet passes long runs on fresh seeds, and a cheaper one fails."""
+"""Checks `warmroute plan`: its fleet passes long runs on fresh seeds, and a cheaper one fails.
+
+It asks for a fleet at 80% of the rate that arithmetic allows 5 or 60 servers. The published small
+fleets are from `--sizes 5 --alone --seeds 1`, and the large one from `--sizes 60 --longer 1`.
+"""
 
 import argparse
 import json

@@ -3,6 +3,17 @@
 The setups are those of benchmarking/37-capacity and 73-capacity in llm-d/llm-d-kv-cache.
 `published` runs their policies, `causes` changes one thing at a time in their approximate router,
 and `default` runs ours. The figures in TIMINGS/routing_llm_d.csv are read for display only.
+
+In the simulator, approximate routing collapses because of the queue scorer, and not the index. That
+scorer gives 0 to the longest queue and 1 to the shortest, even if they differ by one request. With
+equal weights, this moves a request away from its prefix, and the second copy evicts other prefixes.
+The collapse remains with a precise index, and ends once the prefix outweighs the queue. The
+published 32B experiment changed the weights together with the index.
+
+Two things remain unexplained. With the 70B's published weights of 2, 1, 1, a full match cannot be
+outscored, so it should not have collapsed; with 1, 1, 1 the replay comes close to its figures. And
+with --late-gauges, which is closer to vLLM's reporting, the 32B only begins to collapse at the last
+stage, and the 70B does not.
 """
 
 from collections.abc import Callable, Sequence

@@ -5,6 +5,10 @@ Usage: python -m benchmarks.scaling TRACE_OR_WORKLOAD
 All three use the default routing policy. The signal has nothing to tune, so it sets the share of
 requests on target. Each rival is then tightened or eased until two of its runs enclose that share,
 and its hours are interpolated. --tune tries every form of each rival, to find the cheapest.
+
+The threshold rule is the best of the few forms that were tried on seed 1. Without its limits on how
+fast servers come and go, it swung between 2 and 32 servers. Compressing the day makes its slopes
+twelve times steeper, and leaves the bursts and the start-up time as they are.
 """
 
 import math

@@ -1,4 +1,8 @@
-"""What it costs to apply a peer's request of 1 KB, over what it costs to proxy one."""
+"""What it costs to apply a peer's request of 1 KB, over what it costs to proxy one.
+
+The recording rows replay a busy peer's messages inside one process. The last row is a real replica
+with no traffic of its own, which listens through Valkey to one that proxies as fast as it can.
+"""
 
 import argparse
 import gc

@@ -1,4 +1,9 @@
-"""The conditions: a workload, a fleet, and the way that its servers stream."""
+"""The conditions: a workload, a fleet, and the way that its servers stream.
+
+A suffix says what differs from the plain condition: the model or GPU, the tokens in each stream
+event (1, 4, 48), streams without usage, speculative decoding, a fixed latency in every TTFT, a
+scored cold start, the fleet's size, slow adapter loads, or 99% on target in place of 90%.
+"""
 
 import gzip
 from dataclasses import dataclass, fields, replace
