@@ -156,11 +156,15 @@ def test_warnings(text, message):
 
 
 def listed_types():
-    page = (Path(__file__).parents[2] / "docs/reference/llm-d.md").read_text()
-    rows = [
-        row.split("|") for row in page.splitlines() if re.match(r"\| `.*\| (yes|older|no) ", row)
-    ]
-    return {name: row[2].strip() for row in rows for name in re.findall(r"`([\w-]+)`", row[1])}
+    page = (Path(__file__).parents[2] / "docs/reference/plugins.md").read_text()
+    listed = {}
+    for section in re.split(r"^#+ ", page, flags=re.MULTILINE):
+        title, _, text = section.partition("\n")
+        if status := {"Older types": "older", "Unsupported types": "no"}.get(title):
+            listed |= dict.fromkeys(re.findall(r"^- `(.*)`", text, re.MULTILINE), status)
+        elif re.fullmatch(r"[a-z0-9-]+", title) and "llm-d lacks this type." not in text:
+            listed[title] = "yes"
+    return listed
 
 
 def test_the_docs_give_each_type_its_true_status():

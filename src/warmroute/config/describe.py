@@ -2,11 +2,11 @@
 
 import inspect
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from pydantic import BaseModel
 
-from warmroute.config import catalog
+from warmroute.config import catalog, older
 from warmroute.config.document import printable
 from warmroute.config.loader import Config
 from warmroute.config.validate import (
@@ -18,6 +18,14 @@ from warmroute.config.validate import (
 )
 from warmroute.core import Plugin
 
+# What someone who keeps the default policy may want to set, the likeliest first.
+_FOR_DEFAULT_POLICY = (
+    "risk-picker",
+    "approx-prefix-cache-producer",
+    "precise-prefix-cache-producer",
+    "token-producer",
+    "metrics-data-source",
+)
 _HEADINGS = {
     "scorer": "Scorers",
     "filter": "Filters",
@@ -75,30 +83,59 @@ def pipeline(config: Config) -> str:
 
 
 def reference() -> str:
+    types = dict(sorted(catalog.built_in().items()))
     lines = [
         "# Plugin reference",
         "",
         "This page lists every built-in plugin type and its parameters.",
-        "The [config reference](config.md) shows how to declare a plugin in a config file,",
-        "and [Concepts](../concepts.md) defines the terms used here.",
-        "You can write a parameter's name in any letter case.",
+        "The [config reference](config.md) shows how to declare a plugin in a config file.",
         "",
         "`make docs` generates this page from the plugins' source code. Do not edit it by hand.",
+        "",
+        "## Types for the default policy",
+        "",
+        "[The default policy](default-policy.md) needs no config.",
+        "If you do write one for it, these are the types that you may want to set.",
+    ]
+    for name in _FOR_DEFAULT_POLICY:
+        lines += _section(types.pop(name), "###")
+    lines += [
+        "",
+        "## Appendix: llm-d's types",
+        "",
+        "You need these only to run an llm-d config, or to build a policy of your own.",
+        "They have llm-d's formulas and defaults, apart from [the known differences](llm-d.md).",
+        "The few that llm-d lacks are marked.",
     ]
     for heading in (*dict.fromkeys(_HEADINGS.values()), _OTHERS):
-        lines += ["", f"## {heading}", "", _INTRODUCTIONS[heading]]
-        for name, cls in sorted(catalog.built_in().items()):
-            if _HEADINGS.get(cls.kind, _OTHERS) != heading:
-                continue
-            lines += ["", f"### {name}", "", inspect.cleandoc(cls.__doc__ or "")]
-            if rows := list(_rows(cls.Params, "", ())):
-                lines += [
-                    "",
-                    "| Parameter | Type | Default | Meaning |",
-                    "|---|---|---|---|",
-                    *rows,
-                ]
+        lines += ["", f"### {heading}", "", _INTRODUCTIONS[heading]]
+        for cls in types.values():
+            if _HEADINGS.get(cls.kind, _OTHERS) == heading:
+                lines += _section(cls, "####")
+    lines += _listing(
+        "Older types",
+        "llm-d has replaced these. Each keeps its old meaning, and a warning gives today's form.",
+        (*older.RENAMED_TYPES, *older.REPLACED_TYPES),
+    )
+    lines += _listing(
+        "Unsupported types",
+        "warmroute lacks these, and refuses a config that has one.",
+        catalog.LLM_D_ONLY,
+    )
     return "\n".join(lines) + "\n"
+
+
+def _section(cls: type[Plugin], level: str) -> list[str]:
+    lines = ["", f"{level} {cls.type}", "", inspect.cleandoc(cls.__doc__ or "")]
+    if cls.type not in catalog.SHARED_WITH_LLM_D:
+        lines += ["", "llm-d lacks this type."]
+    if rows := list(_rows(cls.Params, "", ())):
+        lines += ["", "| Parameter | Type | Default | Meaning |", "|---|---|---|---|", *rows]
+    return lines
+
+
+def _listing(heading: str, introduction: str, names: Iterable[str]) -> list[str]:
+    return ["", f"### {heading}", "", introduction, "", *(f"- `{name}`" for name in sorted(names))]
 
 
 def _rows(model: type[BaseModel], prefix: str, outer: tuple[type, ...]) -> Iterator[str]:

@@ -15,6 +15,9 @@ RENAMED_TYPES = {
     "prefill-header-handler": "disagg-headers-handler",
     "tokenizer": "token-producer",
 }
+# Each of these becomes several of today's plugins.
+_PD_HANDLER, _PRECISE_SCORER = "pd-profile-handler", "precise-prefix-cache-scorer"
+REPLACED_TYPES = (_PD_HANDLER, _PRECISE_SCORER)
 INLINE_DETECTOR = "saturation-detector"
 REMOVED_GATES = frozenset({"dataLayer", "prepareDataPlugins", "enableLegacyMetrics"})
 
@@ -68,7 +71,7 @@ def upgrade_plugin(entry: PluginEntry, document: Document, place: Place) -> list
         document.warn((*place, "type"), f'"{entry.type}" is now called "{kind}"')
     entries = []
     mode = _take_mode(parameters, document, place) if kind == "prefix-cache-scorer" else ""
-    if kind == "precise-prefix-cache-scorer" or mode == "cache_tracking":
+    if kind == _PRECISE_SCORER or mode == "cache_tracking":
         kind, entries = "prefix-cache-scorer", _from_precise(name, parameters, document, place)
     elif kind == _INDEX and (size := _take(parameters, ("blocksize",))):
         document.warn((*place, "parameters"), '"blockSize" is now called "blockSizeTokens"')
@@ -84,7 +87,7 @@ def upgrade_plugin(entry: PluginEntry, document: Document, place: Place) -> list
         entries.append(_entry(_INDEX, f"{name}-index", _scorer_index(index)))
     elif kind == "disagg-profile-handler":
         _nest_stages(parameters, document, (*place, "parameters"))
-    elif kind == "pd-profile-handler":
+    elif kind == _PD_HANDLER:
         message = 'is now "disagg-profile-handler", with "profiles" and "deciders"'
         document.warn((*place, "type"), message)
         kind, entries = "disagg-profile-handler", _from_pd(name, parameters, document, place)
