@@ -3,7 +3,15 @@
     python -m benchmarks.profiles check TIMINGS    the error in TPOT, on rows that no fit has seen
     python -m benchmarks.profiles fit TIMINGS      rewrites src/warmroute/sim/profiles/
 
-TIMINGS is a folder of tables drawn from aiconfigurator, as docs/guides/simulator.md describes.
+TIMINGS is a folder of tables drawn from aiconfigurator, which are not in this repository:
+
+    step_tokens.csv              profile, tokens in a step, and the whole model's matmul_ms,
+                                 experts_ms, allreduce_ms and head_ms
+    step_decode_attention.csv    profile, sequences, context_each, attention_ms
+    step_prefill_attention.csv   profile, prompt_tokens, attention_ms
+    serving.csv                  model, engine, precision, gpus, prompt_tokens, output_tokens,
+                                 concurrency, tpot_ms
+
 Kernel timings give the shape of a step's time. They leave out the engine's own work, for which
 two more numbers are fitted to every other row of whole-server measurements.
 """

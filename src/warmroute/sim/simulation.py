@@ -1,7 +1,8 @@
 """The simulator's front end: the real scheduler against modelled servers, in virtual time.
 
 The scheduler is told only what a live router would see: prompt text, scrapes, the first token,
-the events and bytes so far, usage if clients ask for it, and KV events if the config does.
+the events so far, usage if clients ask for it, and KV events if the config does. It never sees an
+answer's length in advance, or the engine's constants.
 """
 
 from __future__ import annotations

@@ -36,7 +36,8 @@ class EngineSpec:
     bend: tuple[tuple[int, float], ...] = ()
     gpus: int = 1
     kv_token_bytes: int = 128 << 10
-    # A step in which any adapter runs takes this much longer, as a share of its time.
+    # A step in which any adapter runs takes this much longer, as a share of its time. vLLM's pull
+    # request 11267 measured about 0.5 for a 7B model on an A100.
     adapter_cost: float = 0.0
     # An answer's whole blocks stay in the prefix cache, like a prompt's.
     cache_answers: bool = False

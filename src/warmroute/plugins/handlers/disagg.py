@@ -90,4 +90,5 @@ def _picks(cycle: Cycle, profile: str) -> Sequence[Endpoint]:
 
 
 def _decoders(cycle: Cycle) -> list[Endpoint]:
+    """Under prefill-first none is picked yet, so a decider goes by the best match of them all."""
     return Decode.among(cycle.candidates)
