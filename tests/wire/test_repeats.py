@@ -1,5 +1,6 @@
 """A turn that is read with the help of the one before must read as it would alone."""
 
+import dataclasses
 import gc
 import json
 from random import Random
@@ -45,7 +46,7 @@ def read(data, api, known=None, team="", check=None):
     return request, body.read(data, api, request, DEPTH, check=check, decoded=found)
 
 
-def facts(data, api, known=None):
+def facts(data, api, known=None, block_bytes=256):
     """All that routing learns from a body."""
     try:
         request, forwarded = read(data, api, known)
@@ -53,13 +54,13 @@ def facts(data, api, known=None):
         return refusal.message
     prompt = request.prompts[0]
     if type(prompt) is LongPrompt:
-        blocks, size = list(prompt.chain(7, 256)), prompt.size
+        blocks, size = list(prompt.chain(7, block_bytes)), prompt.size
         text = b"".join(prompt)
     else:
         text = b"".join(part if type(part) is bytes else part.digest for part in prompt)
-        blocks, size = hashing.chain(text, 7, 256, len(text)), len(text)
-    names = "model session split_obstacle billing_hash may_move_system adapter_field stored_path"
-    others = [getattr(request, name) for name in [*names.split(), "preamble_tokens"]]
+        blocks, size = hashing.chain(text, 7, block_bytes, len(text)), len(text)
+    names = (each.name for each in dataclasses.fields(request) if each.name != "prompts")
+    others = {name: getattr(request, name) for name in names}
     return text, size, blocks, bytes(forwarded), others
 
 
@@ -147,6 +148,14 @@ def test_what_earlier_turns_say_of_system_messages_and_tools_is_not_forgotten():
         assert facts(data := agent.body(), apis.MESSAGES, known) == facts(data, apis.MESSAGES)
 
 
+def test_no_turn_of_an_agent_with_tools_has_its_events_batched():
+    agent, known = session("chat"), reader()
+    for _ in range(3):
+        agent.grow()
+        request, _ = read(agent.body(), apis.CHAT, known)
+        assert request.stream and not request.may_batch_events
+
+
 def test_a_block_that_its_client_has_named_is_always_shown_whole_to_a_team_s_check():
     agent, known, shown = session("chat"), reader(), []
     for turn in range(4):
@@ -165,6 +174,19 @@ def test_one_team_s_turn_spares_another_nothing(decoded):
         read(data, apis.CHAT, known, team)
     assert decoded[:2] == [len(data)] * 2
     assert decoded[2] < len(data) / 2
+
+
+def test_one_team_cannot_reach_another_s_conversation_by_a_hash_that_collides(decoded, monkeypatch):
+    monkeypatch.setattr(repeats, "xxh3_64_intdigest", lambda _: 1)
+    test_one_team_s_turn_spares_another_nothing(decoded)
+
+
+def test_a_new_system_prompt_cannot_pass_for_the_old_one_by_a_hash_that_collides(monkeypatch):
+    monkeypatch.setattr(repeats, "xxh3_64_intdigest", lambda _: 1)
+    data, known = session("Messages").body(), reader()
+    read(data, apis.MESSAGES, known)
+    data = data[:-1] + b',"system":"Another."}'
+    assert facts(data, apis.MESSAGES, known) == facts(data, apis.MESSAGES)
 
 
 def test_none_of_a_client_s_text_is_kept():

@@ -34,6 +34,10 @@ _SPACE = rb"[ \t\r\n]*"
 _BEFORE_ITEM = re.compile(rb"%b[\[,]%b" % (_SPACE, _SPACE))
 
 
+# A team, and a hash of a sample of its conversation.
+_Key = tuple[str, int]
+
+
 class _Span(NamedTuple):
     """Bytes of a body, and a value that passes and fails the same checks as theirs did."""
 
@@ -43,12 +47,12 @@ class _Span(NamedTuple):
 
 
 class _Seen(NamedTuple):
-    key: int = 0
+    key: _Key | None = None
     # From the list's opening bracket to the end of a turn.
     turns: _Span = _Span()
     tools: _Span = _Span()
-    # A hash of the text before the turns, apart from the tools.
-    preamble: int = 0
+    # A tag of the text before the turns, apart from the tools.
+    preamble: bytes = b""
     start: Start = Start()
 
 
@@ -60,7 +64,7 @@ class Repeats:
         self._tag = partial(AESGCM(secret[:16]).encrypt, bytes(12), b"")
         self._placeholder = secret[16:].hex()
         self._max_depth = max_depth
-        self._seen: SharedTable[int, _Seen] = SharedTable(REMEMBERED_BYTES)
+        self._seen: SharedTable[_Key | None, _Seen] = SharedTable(REMEMBERED_BYTES)
 
     def read(self, data: Body, api: Api, team: str) -> Decoded | None:
         """None if it is no long conversation. Raises Refusal, as `body.parse` does.
@@ -99,7 +103,7 @@ class Repeats:
             return None
         del items[0]
         rest = turns.read(items)
-        if not _is_plain(fields, api, rest) or _preamble(fields, api) != seen.preamble:
+        if not _is_plain(fields, api, rest) or self._tag(_preamble(fields, api)) != seen.preamble:
             return None
         decoded = self._remember(conversation, seen, short, fields, rest)
         items[:0] = seen.turns.stand_in
@@ -141,7 +145,7 @@ class Repeats:
                 conversation.key(size // _STEP_BYTES),
                 _Span(size, tag, stand_in),
                 seen.tools if seen.key else self._tools(fields.get("tools"), encoded.tools),
-                seen.preamble or _preamble(fields, api),
+                seen.preamble or self._tag(_preamble(fields, api)),
                 Start(seen.start.size + len(text) - newest_bytes),
             )
             self._seen.pop(seen.key)
@@ -152,7 +156,8 @@ class Repeats:
     def _tools(self, tools: object, encoded: msgspec.Raw) -> _Span:
         if not tools:
             return _Span()
-        stand_in = () if splitting.are_the_client_s(tools) else (None,)
+        # Never empty, since some checks ask only whether there are any.
+        stand_in = ({"type": "function"} if splitting.are_the_client_s(tools) else None,)
         return _Span(len(encoded), self._tag(memoryview(encoded)), stand_in)
 
 
@@ -163,11 +168,11 @@ class _Conversation(NamedTuple):
     # Where its list of turns seems to begin.
     at: int
 
-    def key(self, steps: int) -> int:
+    def key(self, steps: int) -> _Key:
         """With the team's name, so that no team can tell from its speed what another has sent."""
         end = self.at + steps * _STEP_BYTES
-        scope = f"{steps} {self.api.path} {self.team} ".encode()
-        return xxh3_64_intdigest(scope + self.data[end - _SAMPLE_BYTES : end])
+        scope = f"{steps} {self.api.path} ".encode()
+        return self.team, xxh3_64_intdigest(scope + self.data[end - _SAMPLE_BYTES : end])
 
     def span(self, known_bytes: int, encoded: list[msgspec.Raw], count: int) -> int:
         """The bytes up to the end of `count` more turns. 0 if the list does not begin at `at`."""
@@ -195,7 +200,7 @@ def _encoded(data: Body, turns_field: str) -> _Encoded | None:
     """None for what only Python's parser takes."""
     try:
         return _decoder(turns_field).decode(data)
-    except ValueError:
+    except (ValueError, RecursionError):
         return None
 
 
@@ -228,10 +233,8 @@ def _stand_in(items: list[Any]) -> tuple[object, ...]:
     return ({"role": "user"},) * system_messages.has_late([*items, {"role": "system"}])
 
 
-def _preamble(fields: Fields, api: Api) -> int:
-    return xxh3_64_intdigest(
-        _text(fields | {api.turns_field: [], "tools": bool(fields.get("tools"))}, api)
-    )
+def _preamble(fields: Fields, api: Api) -> bytes:
+    return _text(fields | {api.turns_field: [], "tools": bool(fields.get("tools"))}, api)
 
 
 def _whole_text(data: Body, api: Api, max_depth: int) -> bytes:
