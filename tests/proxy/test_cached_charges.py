@@ -8,9 +8,11 @@ from tests.harness import hang, post, reply, until
 from tests.proxy.test_teams import key, teams  # noqa: F401
 from warmroute.config import ConfigError
 from warmroute.config import teams as teams_file
-from warmroute.core import Refusal
+from warmroute.core import Refusal, Usage
 from warmroute.core.admission.team_limits import TeamLimits
 from warmroute.core.api.team import Team
+from warmroute.front import charges
+from warmroute.testing import Router, endpoint, request
 from warmroute.wire.replies import BodyWatcher
 
 # ruff: noqa: F811
@@ -97,6 +99,29 @@ async def test_a_warm_turn_is_charged_less_before_and_after_its_reply(
     assert await router.metric("llm_d_epp_request_input_tokens_sum") == 200_000
     server.script = hang
     assert await charged_for(sent()) == pytest.approx(share * 100_000, rel=0.03)
+
+
+@pytest.mark.parametrize(("gave_way", "cost"), [(0, 101), (1, 551)])
+@pytest.mark.parametrize("reported", [1000, None])
+def test_a_request_that_gave_way_gets_no_discount_for_what_it_cached_itself(
+    gave_way, cost, reported, monkeypatch
+):
+    """Half of its prompt was cached when it first came, and all of it at its second attempt."""
+    predictions = iter((500, 1000))
+    monkeypatch.setattr(charges, "predicted_cached_tokens", lambda *_: {"a": next(predictions)})
+    monkeypatch.setattr(charges, "monotonic", lambda: 0.0)
+    limits = TeamLimits()
+    limits.use([Team("t", tokens_per_minute=600_000)], 0)
+    teller = charges.Charges(limits)
+    call = Router([], [endpoint("a")]).send(asked := request("a" * 4000, team="t"))
+    asked.prompt_estimate = 1000
+    teller.admit(call.flight, 0)
+    teller.placed(call.legs[0])
+    asked.gave_way = gave_way
+    teller.placed(call.legs[0])
+    teller.settle(call.finish(Usage(1000, 1, reported)).flight.result(0))
+    use = limits.take()["t"]
+    assert use.admitted + use.corrected == pytest.approx(cost)
 
 
 @pytest.mark.parametrize("value", ["", "-0.1", "2", "10%", "true", ".nan"])

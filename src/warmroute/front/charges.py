@@ -47,6 +47,8 @@ class Charges:
         if reader.metrics.caches_prefixes is not False:
             cached = predicted_cached_tokens(cycle, reader).get(reader.name, 0)
             share = min(cached / max(cycle.request.prompt_estimate, 1), 1.0) if cached else 0.0
+        if cycle.request.gave_way:  # What it has cached itself earns it no discount.
+            share = min(share, admitted[1].cached_share)
         self._limits.placed(admitted[1], share, monotonic())
 
     def follow_streams(self, now: float) -> None:
@@ -60,4 +62,6 @@ class Charges:
             (_, reservation), used = admitted, result.tokens()
             exact = used.prompt > 0 and not used.estimated
             cached = used.cached or result.usage.cached_tokens
+            if cached and result.request.gave_way:  # Only the prediction leaves out its own cache.
+                cached = min(cached, round(used.prompt * reservation.cached_share))
             self._limits.settle(reservation, used.prompt, used.output, monotonic(), exact, cached)
