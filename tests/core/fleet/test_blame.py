@@ -105,7 +105,7 @@ def test_a_server_that_fails_everyone_is_ejected_at_its_fifth_failure(senders, r
 def test_a_team_that_fails_everywhere_does_not_hide_a_server_that_fails_everyone():
     router = fleet_of("abcd", retries=0)
     lost = 0
-    for _ in range(80):
+    for _ in range(160):  # The good team soon passes it by, so a fifth failure is long in coming.
         for _ in range(4):
             play(router, lambda _: 500, team="bad")
         lost += play(router, on_a(500), team="good")[1] != 200

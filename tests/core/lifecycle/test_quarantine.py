@@ -56,6 +56,20 @@ def test_a_crash_counts_even_if_the_server_s_other_requests_fail_first():
     assert len(call.legs) == 2
 
 
+@pytest.mark.parametrize("retries", [0, 2], ids=["blamed", "only missed"])
+@pytest.mark.parametrize(("failing", "reached"), [("careless", 2), ("", 4)])
+def test_one_team_s_failures_do_not_let_a_prompt_crash_more_servers(retries, failing, reached):
+    """Without teams, the same failures are the servers' own, so the prompt keeps its retries."""
+    router, servers = fleet_of("abcdef", "round-robin", retries)
+    for number in range(12):
+        play(router, lambda _: 500, request(f"bad {number}", team=failing))
+    assert all(server.health.misses_in_a_row for server in servers)
+    router.dispatcher.retries = 3
+    router.advance(1)
+    poison = request("poison", team="other" if failing else "")
+    assert len(play(router, lambda _: 500, poison)[0]) == reached
+
+
 def test_a_lone_server_is_crashed_only_twice():
     router, servers = fleet_of("a")
     for _ in range(2):

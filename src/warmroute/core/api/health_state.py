@@ -38,6 +38,7 @@ class Streak:
     """One party's misses on a server, since that last answered anyone."""
 
     misses: int = 0
+    began_at: float = 0.0
     missed_at: float = 0.0
     # The party's requests that will pass the server by.
     turns_to_skip: int = 0

@@ -20,7 +20,7 @@ def note(health_state: HealthState, party: Party, peers: int, now: float, after:
     streaks, before = health_state.streaks, health_state.last_missed
     health_state.last_missed = party
     for group in {party, common(party, before) if streaks else party}:
-        streak = streaks[group] = streaks.pop(group, Streak())
+        streak = streaks[group] = streaks.pop(group, Streak(began_at=now))
         streak.misses, streak.missed_at = streak.misses + 1, now
         if (misses := streak.misses - after) > 0:
             turns = min(2 ** min(misses - 1, MAX_TURNS_SKIPPED), MAX_TURNS_SKIPPED)
@@ -43,6 +43,12 @@ def is_passed_by(health_state: HealthState) -> bool:
 
 def is_failing(health_state: HealthState, party: Party, now: float) -> bool:
     return any(now - each.missed_at < FAILING_SECONDS for each in _streaks(health_state, party))
+
+
+def had_missed(health_state: HealthState, team: str, before: float) -> bool:
+    """Whether a streak had begun by then, other than one of another team alone."""
+    streaks = health_state.streaks.items()
+    return any(whose in (None, team) and each.began_at < before for (whose, _), each in streaks)
 
 
 def _streaks(health_state: HealthState, party: Party) -> list[Streak]:

@@ -33,6 +33,18 @@ def is_excused(endpoint: Endpoint, peers: Sequence[Endpoint], party: Party, cert
     return any(parties.includes(culprit, party) for culprit in found)
 
 
+def had_failed(endpoint: Endpoint, peers: Sequence[Endpoint], before: float) -> bool:
+    """Whether it had failed a request by then, other than those that follow one team."""
+    failures = [
+        (at, team) for at, failed, (team, _) in endpoint.health.outcomes if failed and at < before
+    ]
+    if not failures:
+        return False
+    found = parties.culprits(endpoint, peers[:MAX_PEERS_COMPARED], failures[0][0], certain=False)
+    at_fault = {team for team, _ in found if team}
+    return any(team not in at_fault for _, team in failures)
+
+
 def stands_out(endpoint: Endpoint, peers: Sequence[Endpoint], certain: bool) -> str:
     """The evidence in words, or "" if there is not enough."""
     own, peers = endpoint.health.outcomes, peers[:MAX_PEERS_COMPARED]

@@ -195,7 +195,7 @@ class Attempts:
         self._seen += (leg,)
         if leg is self._excused:
             return
-        if strike := quarantine.strike_of(leg, fault, now):
+        if strike := quarantine.strike_of(leg, fault, self._dispatcher.fleet.healthy, now):
             self._strikes += (strike,)
             self._prompt_key = self._prompt_key or quarantine.key_of(self._request)
         if not health.faulted(leg, fault, now):

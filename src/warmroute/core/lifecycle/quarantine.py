@@ -11,7 +11,9 @@ from warmroute.core.api.faults import Fault
 from warmroute.core.api.records import Endpoint, Leg, Server
 from warmroute.core.api.request import Refusal, Request
 from warmroute.core.api.shares import SharedTable
+from warmroute.core.fleet import misses, outliers
 from warmroute.core.fleet.health import TICK_SECONDS
+from warmroute.core.fleet.pools import peers_of
 from warmroute.core.fleet.retry_budget import prompt_digest
 
 # One crash under a request is chance. A second is not.
@@ -49,14 +51,14 @@ class Strike(NamedTuple):
         return is_open and self.was_sound and not has_answered
 
 
-def strike_of(leg: Leg, fault: Fault, now: float) -> Strike | None:
+def strike_of(leg: Leg, fault: Fault, healthy: Sequence[Endpoint], now: float) -> Strike | None:
     """A crash fails the server's other requests too, perhaps first, so those say nothing."""
     if fault not in _FAULTS_OF_A_CRASH or leg.first_token_at is not None:
         return None
-    health_state, sent_at = leg.endpoint.health, leg.sent_at
-    had_missed = health_state.misses_in_a_row and health_state.missing_since < sent_at
-    had_failed = any(failed and at < sent_at for at, failed, _ in health_state.outcomes)
-    return Strike(leg.endpoint, sent_at, now, not (had_missed or had_failed))
+    endpoint, sent_at = leg.endpoint, leg.sent_at
+    had_missed = misses.had_missed(endpoint.health, leg.cycle.request.team, sent_at)
+    was_doubted = had_missed or outliers.had_failed(endpoint, peers_of(endpoint, healthy), sent_at)
+    return Strike(endpoint, sent_at, now, not was_doubted)
 
 
 def key_of(request: Request) -> Key | None:
