@@ -1,15 +1,24 @@
 """A flood from one team pushes nothing of another's out of the tables that they share."""
 
 import json
+import os
 
+from tests.core.admission.test_waits import PAUSE
 from tests.harness import config
 from warmroute.config.loader import preset_text
+from warmroute.config.tracing import Tracing
+from warmroute.core import Usage
+from warmroute.core.admission import admission
 from warmroute.core.api.faults import Fault
 from warmroute.core.fleet import failed_turns
 from warmroute.core.lifecycle import quarantine
 from warmroute.core.lifecycle.lifecycle import refusal_for
 from warmroute.core.lifecycle.result import RequestResult
 from warmroute.core.scheduling import name_search
+from warmroute.net.client import Origin
+from warmroute.observe import logs
+from warmroute.observe.metrics import requests, series, usage
+from warmroute.observe.requests import spans
 from warmroute.observe.requests.recorder import Recorder, new_recording
 from warmroute.plugins.default_policy import sessions
 from warmroute.testing import Router, endpoint, request
@@ -65,6 +74,65 @@ def test_mistyped_names_do_not_end_the_search_for_another_team_s_adapter():
     search, flood = name_search.NameSearch(), request(model="typo", team="flood")
     assert sum(search.may_try_another(flood, 0) for _ in range(100)) == name_search.BURST_TRIES
     assert search.may_try_another(request(model="new", team="quiet"), 0)
+
+
+def test_a_request_can_still_wait_in_the_router(monkeypatch):
+    monkeypatch.setattr(admission, "MAX_HELD", 4)
+    router = Router(config(PAUSE), [endpoint("a")])
+    calls = [router.send(request(tenant="cooling", team=team)) for team in "fffffqqq"]
+    assert [call.held for call in calls] == [True] * 4 + [False, True, True, False]
+    calls[5].flight.cancel(router.now)
+    assert router.send(request(tenant="cooling", team="q")).held
+
+
+def test_lines_still_reach_a_slow_log(monkeypatch):
+    monkeypatch.setattr(logs, "MAX_WAITING", 4)
+    reading, writing = os.pipe()
+    lines = logs.LineFile(writing, "log")
+    for _ in range(20):
+        lines.write_line(b"x" * 100_000, "flood")  # More than a pipe holds.
+    lines.write_line(b"quiet", "quiet")
+    with open(reading, "rb") as pipe:
+        written = [pipe.readline() for _ in range(21 - lines.dropped)]
+    lines.close()
+    os.close(writing)
+    assert len(written) <= 6 and written[-1] == b"quiet\n"
+
+
+async def test_spans_stay_queued_for_a_slow_collector(monkeypatch):
+    async def collect(origin, path, lines, seconds, body):
+        sent.extend(json.loads(body)["resourceSpans"][0]["scopeSpans"][0]["spans"])
+        return 200, b""
+
+    monkeypatch.setattr(spans, "MAX_WAITING", 4)
+    monkeypatch.setattr(spans, "fetch", collect)
+    tracer, sent = spans.Spans(Origin("http://127.0.0.1", None, 1, None), Tracing()), []
+    for team in ["quiet"] + ["flood"] * 9:
+        tracer.started(asked := request(team=team))
+        tracer.ended(RequestResult(asked, 1.0))
+    await tracer._send()
+    tracer.stop()
+    assert ["quiet" in str(span) for span in sent] == [True, False, False, False]
+
+
+def test_models_still_get_labels_of_their_own(monkeypatch):
+    for cap in ("MAX_SERIES", "MAX_UNKNOWN_SERIES"):
+        monkeypatch.setattr(requests, cap, 4)
+    monkeypatch.setattr(usage, "MAX_SERIES", 4)
+    teams = dict.fromkeys("abcdef", "flood") | {"z": "quiet"}
+    router = Router([], [endpoint("a", models=list(teams))])
+    models, tokens = requests.RequestMetrics(router.dispatcher), usage.UsageMetrics()
+    table = series.Table(series.Layout(), ("model", "outcome"), most=4, kept=1)
+    labels = [*"abcd", "other", "z"]
+    for unlisted in ("", "?"):
+        targets = [models.of(name + unlisted, "", team).target for name, team in teams.items()]
+        assert [each.rstrip("?") for each in dict.fromkeys(targets)] == labels
+    for name, team in teams.items():
+        table.of((name, "done"), team)
+        tokens.ended(router.send(request("", name, team=team)).finish(Usage(1, 1)).flight.result(0))
+    assert [row.labels.decode().split('"')[1] for row in table.rows()] == labels
+    *_, counts = tokens.families()
+    assert list(dict.fromkeys(each.labels["model_name"] for each in counts.samples)) == labels
 
 
 def test_a_recording_has_room_left(tmp_path, caplog):

@@ -202,7 +202,9 @@ class Runtime:
             lines = self.telemetry.outputs["access_log"] = LineFile(
                 settings.access_log, "access log"
             )
-            request_log.on_end.append(lambda flight: lines.write(log_entry(flight)))
+            request_log.on_end.append(
+                lambda result: lines.write(log_entry(result), result.request.team)
+            )
             self.handler.refusals.write = lines.write
             self._started.callback(lines.close)
         if settings.recording:

@@ -115,7 +115,7 @@ class RoutedRequest:
         self._gave_way = 0
         # What a client's retry of it would be known by. They outlive the prompt.
         self._retry_keys: tuple[failed_turns.Key, ...] = ()
-        self._stats = shared.telemetry.model(request.model, request.client_model)
+        self._stats = shared.telemetry.model(request.model, request.client_model, request.team)
         transport.attach(self)
         self._stats.began(self.lifecycle)
         shared.request_log.started(self.lifecycle)

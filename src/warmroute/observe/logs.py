@@ -5,9 +5,10 @@ import math
 import os
 import queue
 import threading
-from contextlib import suppress
 
 import msgspec
+
+from warmroute.core.api.shares import Shares
 
 log = logging.getLogger(__name__)
 
@@ -23,7 +24,9 @@ class LineFile:
         # As of its last write, with what other workers have added.
         self.size_bytes = 0
         self._descriptor, self._what, self._max_bytes = descriptor, what, max_bytes
-        self._waiting: queue.Queue[bytes] = queue.Queue(MAX_WAITING)
+        # Each line with its team. An empty line ends the thread.
+        self._waiting: queue.SimpleQueue[tuple[bytes, str]] = queue.SimpleQueue()
+        self._shares, self._shares_lock = Shares(MAX_WAITING), threading.RLock()
         # Two counts, because different threads add to them.
         self._overflowed = self._failed = 0
         self._failing = self._line_is_cut = False
@@ -35,26 +38,32 @@ class LineFile:
         """Lines that found no room to wait, or whose write failed."""
         return self._overflowed + self._failed
 
-    def write(self, row: object) -> None:
+    def write(self, row: object, team: str = "") -> None:
         """As JSON."""
-        self.write_line(msgspec.json.encode(row))
+        self.write_line(msgspec.json.encode(row), team)
 
-    def write_line(self, line: bytes) -> None:
-        try:
-            if self.open:
-                self._waiting.put_nowait(line + b"\n")
-        except queue.Full:
-            self._overflowed += 1
-            if self._overflowed == 1:
-                log.warning("the %s cannot be written fast enough; lines are lost", self._what)
+    def write_line(self, line: bytes, team: str = "") -> None:
+        if not self.open:
+            return
+        with self._shares_lock:
+            if self._shares.take(team):
+                self._waiting.put((line + b"\n", team))
+                return
+        self._overflowed += 1
+        if self._overflowed == 1:
+            log.warning("the %s cannot be written fast enough; lines are lost", self._what)
 
     def close(self) -> None:
-        with suppress(queue.Full):
-            self._waiting.put(b"", timeout=1)
+        self._waiting.put((b"", ""))
         self._thread.join(2)
 
     def _run(self) -> None:
-        while self.open and (line := self._waiting.get()):
+        while self.open:
+            line, team = self._waiting.get()
+            if not line:
+                return
+            with self._shares_lock:
+                self._shares.add(team, -1)
             try:
                 self._append(line)
             except OSError as error:

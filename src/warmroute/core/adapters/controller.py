@@ -141,7 +141,7 @@ class Controller:
         """Those that have the request's version or may load it, never empty. Raises Refusal."""
         self._follow_fleet(now)
         version, servers = self._version_of(request), self._copies.servers
-        base, can_wait = self._copies.base_of(version), self._admission.has_room(request.group)
+        base, can_wait = self._copies.base_of(version), self._admission.has_room(request)
         found = [
             endpoint
             for endpoint in healthy
@@ -190,7 +190,7 @@ class Controller:
         # The loads run side by side. If the first ends early, the request comes back for the rest.
         commands = [copies.load(version, endpoint, now) for endpoint in missing]
         waiters = commands[0].waiters
-        if len(waiters) >= MAX_HELD:
+        if len(waiters) % MAX_HELD == 0:  # Clears out those that have stopped waiting.
             waiters[:] = [each for each in waiters if each.waiting]
         waiters.append(hold)
         for endpoint in missing:

@@ -8,7 +8,7 @@ recorded and cancelled here.
 from __future__ import annotations
 
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -21,10 +21,11 @@ from warmroute.core.admission.timers import Timers
 from warmroute.core.api.flow_plugins import Detector
 from warmroute.core.api.hold import BACKGROUND, FLOW_CONTROL, PAUSED, Hold
 from warmroute.core.api.request import Refusal, Request
+from warmroute.core.api.shares import Shares
 from warmroute.core.fleet.fleet import Fleet
 
 # For each pool: a bound on the work of placing held requests again. Past it, requests go to their
-# pick at once.
+# pick at once, unless their team is within its share.
 MAX_HELD = 2048
 # A request's record keeps the latest. The router's own reasons come to less than half of this.
 MAX_RECORDED_WAITS = 64
@@ -69,7 +70,7 @@ class Admission:
         # Each request that waits now, and how to take it out of the place where it does.
         self._open: dict[Request, tuple[Wait, Callable[[], None]]] = {}
         # Those on the timers, by pool.
-        self._held: Counter[str] = Counter()
+        self._held = defaultdict[str, Shares](partial(Shares, MAX_HELD))
 
     def use(
         self,
@@ -124,11 +125,11 @@ class Admission:
         waits = self._open.items()
         return Counter(request.group for request, (wait, _) in waits if wait.reason == PAUSED)
 
-    def has_room(self, group: str) -> bool:
-        return not self.timers.closed and self._held[group] < MAX_HELD
+    def has_room(self, request: Request) -> bool:
+        return not self.timers.closed and self._held[request.group].has_room(request.team, 1)
 
     def may_hold(self, request: Request, hold: Hold, now: float) -> bool:
-        return self.has_room(request.group) and now < hold.until < math.inf and not hold.waiting
+        return self.has_room(request) and now < hold.until < math.inf and not hold.waiting
 
     def queue(self, waiter: Waiter, resume: Resume, now: float) -> None:
         """Until flow control lets it go. If that is at once, it has not waited."""
@@ -168,19 +169,19 @@ class Admission:
 
     def wait(self, waiter: Waiter, hold: Hold, resume: Callable[[float], None], now: float) -> None:
         """Until `hold` falls due or is woken. It is never refused."""
-        request, group = waiter.request, waiter.request.group
+        request, held = waiter.request, self._held[waiter.request.group]
 
         def leave() -> None:
             if hold.waiting and hold.on_hang_up:
                 hold.on_hang_up(wait.ended_at or now)
             self.timers.remove(hold)
-            self._held[group] -= 1
+            held.add(request.team, -1)
 
         def due(now: float) -> None:
             self.cancel(request, now)
             resume(now)
 
-        self._held[group] += 1
+        held.add(request.team, 1)
         self.timers.add(hold, due)
         wait = Wait(hold.reason, now, max(hold.until, now))
         last = waiter.waits[-1] if waiter.waits else None

@@ -46,6 +46,12 @@ class Shares:
         """For what cannot be taken back. The nth team to come can pass the bound by an nth."""
         return amount <= self.free or self.is_within_part(team, self.capacity, amount)
 
+    def take(self, team: str) -> bool:
+        """One more, if `has_room`."""
+        if has_room := self.has_room(team, 1):
+            self.add(team, 1)
+        return has_room
+
     def is_within_part(self, team: str, whole: int, more: int = 0) -> bool:
         """Whether, with `more`, it holds no more than an equal part of `whole`."""
         teams = len(self.held) + (team not in self.held)

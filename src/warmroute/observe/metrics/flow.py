@@ -80,16 +80,16 @@ class FlowMetrics:
 
     def entered(self, request: Request, seconds: float, refused: bool) -> None:
         outcome = "RejectedCapacity" if refused else "NotYetFinalized"
-        _ENQUEUED.add(self._arrivals.of((*self._flow(request), outcome)), seconds)
+        _ENQUEUED.add(self._arrivals.of((*self._flow(request), outcome), request.team), seconds)
 
     def looked(self, seconds: float) -> None:
         self._cycles.add(seconds)
 
     def left(self, entry: QueuedRequest, outcome: str) -> None:
         request = entry.request
-        names = self._models.of(request.model, request.client_model).key
-        series = self._waits.of((*names, *self._flow(request), self._pool, _OUTCOMES[outcome]))
-        _WAITED.add(series, monotonic() - entry.queued_at)
+        names = self._models.of(request.model, request.client_model, request.team).key
+        key = (*names, *self._flow(request), self._pool, _OUTCOMES[outcome])
+        _WAITED.add(self._waits.of(key, request.team), monotonic() - entry.queued_at)
 
     def rows(self) -> dict[str, list[Row]]:
         return {

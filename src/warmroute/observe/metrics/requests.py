@@ -7,6 +7,7 @@ To add a family, declare it on `LAYOUT` and add to it in `ModelStats`. To add a 
 from collections.abc import Iterator
 from time import monotonic
 
+from warmroute.core.api.shares import Shares
 from warmroute.core.lifecycle.dispatcher import Dispatcher
 from warmroute.core.lifecycle.lifecycle import RequestLifecycle
 from warmroute.core.lifecycle.result import RequestResult
@@ -118,7 +119,8 @@ class RequestMetrics:
     def __init__(self, dispatcher: Dispatcher) -> None:
         self._dispatcher = dispatcher
         self._series: dict[tuple[str, ...], ModelStats] = {}
-        self._unknown = 0
+        # A series counts for the team that first used its names.
+        self._known, self._unknown = Shares(MAX_SERIES), Shares(MAX_UNKNOWN_SERIES)
 
     def __iter__(self) -> Iterator[ModelStats]:
         return iter(self._series.values())
@@ -126,18 +128,14 @@ class RequestMetrics:
     def has(self, key: tuple[str, ...]) -> bool:
         return key in self._series
 
-    def of(self, name: str, asked: str) -> ModelStats:
+    def of(self, name: str, asked: str, team: str) -> ModelStats:
         """`asked` is the client's name for the model, if that differs."""
         key: tuple[str, ...] = (asked or name, name)
         if stats := self._series.get(key):
             return stats
-        if not all(map(is_label, key)) or len(self._series) >= MAX_SERIES:
+        shares = self._known if self._is_known(name, asked) else self._unknown
+        if not (all(map(is_label, key)) and shares.take(team)):
             key = _OTHER
-        elif not self._is_known(name, asked):
-            if self._unknown < MAX_UNKNOWN_SERIES:
-                self._unknown += 1
-            else:
-                key = _OTHER
         return self._series.get(key) or self._series.setdefault(key, ModelStats(key))
 
     def rows(self) -> list[Row]:

@@ -57,10 +57,11 @@ class SchedulingMetrics:
         server, cycle = leg.endpoint, leg.cycle
         port = server.address.rpartition(":")[2]
         key = (stats.target, server.name, server.namespace, port, "success")
-        _ATTEMPTS.add(self._attempts.of(key), 1)
+        _ATTEMPTS.add(self._attempts.of(key, cycle.request.team), 1)
         for predictor in self._predictors:
             if server in (predicted := cycle.data.get(predictor, ())):
-                series = self._predictions.of((*stats.key, predictor.name, predictor.type))
+                names = (*stats.key, predictor.name, predictor.type)
+                series = self._predictions.of(names, cycle.request.team)
                 _TTFT.add(series, predicted.get(cycle.prefill, predicted[server]).ttft)
                 if tpot := predicted[server].tpot:
                     _TPOT.add(series, tpot)

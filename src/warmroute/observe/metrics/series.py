@@ -13,6 +13,8 @@ from typing import Literal, NamedTuple
 
 from prometheus_client.metrics_core import HistogramMetricFamily, Metric
 
+from warmroute.core.api.shares import Shares
+
 # The value of a label past its cap.
 OTHER = "other"
 # Buckets for work that the router does in one go.
@@ -61,13 +63,15 @@ class Table:
 
     def __init__(self, layout: Layout, labels: Sequence[str], most: int, kept: int) -> None:
         """Past `most` series, new ones keep only their last `kept` labels, which are bounded."""
-        self._layout, self._labels, self._most, self._kept = layout, labels, most, kept
+        self._layout, self._labels, self._kept = layout, labels, kept
+        self._shares = Shares(most)
         self._series: dict[tuple[str, ...], Series] = {}
 
-    def of(self, key: tuple[str, ...]) -> Series:
+    def of(self, key: tuple[str, ...], team: str = "") -> Series:
+        """A new series counts toward the share of `team`."""
         if series := self._series.get(key):
             return series
-        if len(self._series) >= self._most:
+        if not self._shares.take(team):
             key = (OTHER,) * (len(key) - self._kept) + key[-self._kept :]
         if key not in self._series:
             self._series[key] = Series(self._layout, dict(zip(self._labels, key, strict=True)))

@@ -102,8 +102,8 @@ class Telemetry:
         self._version = version("warmroute")
         self._process = ProcessCollector(registry=None)
 
-    def model(self, name: str, asked: str = "") -> ModelStats:
-        return self._models.of(name, asked)
+    def model(self, name: str, asked: str = "", team: str = "") -> ModelStats:
+        return self._models.of(name, asked, team)
 
     def follow_config(self) -> None:
         self.scheduling.watch(self._dispatcher.scheduler)

@@ -5,13 +5,14 @@ from collections.abc import Iterator
 
 from prometheus_client.metrics_core import Metric
 
+from warmroute.core.api.shares import Shares
 from warmroute.core.lifecycle.result import NO_TOKENS, RequestResult
 from warmroute.observe.metrics.plugins import counter
 from warmroute.observe.metrics.requests import is_label
 from warmroute.observe.metrics.series import OTHER
 
-# Room for 2,000 adapters that each have one team, with and without estimates. Past it, a team's
-# further models share one label, so the team's total stays right.
+# Room for 2,000 adapters that each have one team, with and without estimates. Past its share of
+# that, a team's further models have one label, so the team's total stays right.
 MAX_SERIES = 5000
 _KINDS = ("prompt", "output", "cached")
 
@@ -22,6 +23,7 @@ class UsageMetrics:
         self.requests: Counter[tuple[str, str]] = Counter()
         # One count for each of `_KINDS`, by team, model and whether they are estimates.
         self._tokens: dict[tuple[str, str, bool], list[int]] = {}
+        self._shares = Shares(MAX_SERIES)
 
     def ended(self, result: RequestResult) -> None:
         request, tokens = result.request, result.tokens()
@@ -31,7 +33,7 @@ class UsageMetrics:
         model = request.client_model or request.catalog_name or request.model
         counts = self._tokens.get((request.team, model, tokens.estimated))
         if counts is None:
-            if len(self._tokens) >= MAX_SERIES or not is_label(model):
+            if not (is_label(model) and self._shares.take(request.team)):
                 model = OTHER
             counts = self._tokens.setdefault((request.team, model, tokens.estimated), [0, 0, 0])
         counts[0] += tokens.prompt

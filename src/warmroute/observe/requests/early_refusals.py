@@ -30,8 +30,8 @@ class _Allowance:
 
 class EarlyRefusals:
     def __init__(self, request_log: RequestLog, usage: UsageMetrics) -> None:
-        # Set if there is an access log.
-        self.write: Callable[[Facts], None] | None = None
+        # Set if there is an access log. It takes a line's facts and its team.
+        self.write: Callable[[Facts, str], None] | None = None
         self._request_log, self._usage = request_log, usage
         self._allowances: dict[tuple[str, str], _Allowance] = {}
 
@@ -62,7 +62,7 @@ class EarlyRefusals:
         self._request_log.refused(result)
         if self.write:
             more = {"status": refusal.status, "path": _text(path), "skipped": allowance.skipped}
-            self.write(log_entry(result) | more)
+            self.write(log_entry(result) | more, team)
         allowance.lines -= 1
         allowance.skipped = 0
         return request_id

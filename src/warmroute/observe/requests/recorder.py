@@ -120,7 +120,7 @@ class Recorder:
             written.capacity = min(written.capacity, written.used)
         if not team or written.has_room(team, len(line)):
             written.add(team, len(line))
-            self.file.write_line(line)
+            self.file.write_line(line, team)
         elif team not in self._left_out:
             self._left_out.add(team)
             log.warning("the recording leaves out team %s from here: it has used its share", team)

@@ -9,7 +9,7 @@ import random
 import re
 import secrets
 import ssl
-from collections import deque
+from itertools import islice
 from typing import Any, NamedTuple
 from urllib.parse import quote
 
@@ -17,6 +17,7 @@ import msgspec
 
 from warmroute.config.tracing import Tracing
 from warmroute.core import Leg, Parameters, Plugin, Request
+from warmroute.core.api.shares import SharedTable
 from warmroute.core.lifecycle.result import RequestResult
 from warmroute.net.client import FetchError, Origin, fetch
 from warmroute.observe.requests.request_log import summary
@@ -48,7 +49,8 @@ class Spans(Plugin):
         if origin.tls:  # What is trusted for model servers says nothing about the collector.
             origin.tls = _tls(tracing)
         self._open: dict[Request, _Trace] = {}
-        self._waiting: deque[dict[str, Any]] = deque(maxlen=MAX_WAITING)
+        # By their ids.
+        self._waiting = SharedTable[str, dict[str, Any]](MAX_WAITING)
         self._task = asyncio.create_task(self._run())
 
     def stop(self) -> None:
@@ -76,26 +78,28 @@ class Spans(Plugin):
         start = facts.pop("time")
         facts["continuations"] = ",".join(result.continuations) or None
         whole = _span(trace, parent, "warmroute.request", _SERVER, facts)
-        self._waiting.append(whole | _times(start, start + (facts["duration_ms"] or 0) / 1000))
+        whole |= _times(start, start + (facts["duration_ms"] or 0) / 1000)
+        self._waiting.put(result.request.team, whole["spanId"], whole)
         offset = start - result.request.arrived_at
         for leg in (leg for legs in result.attempts for leg in legs):
             said = {"endpoint": leg.endpoint.name, "outcome": leg.outcome and leg.outcome.value}
             span = _span(trace, whole["spanId"], f"warmroute.{leg.stage}", _CLIENT, said)
             span["spanId"] = leg.traceparent.split("-")[2]
             ended_at = leg.finished_at or leg.sent_at
-            self._waiting.append(span | _times(offset + leg.sent_at, offset + ended_at))
+            span |= _times(offset + leg.sent_at, offset + ended_at)
+            self._waiting.put(result.request.team, span["spanId"], span)
 
     async def _run(self) -> None:
         trouble = ""
         while True:
             await asyncio.sleep(SEND_SECONDS)
-            while self._waiting:
+            while self._waiting.entries:
                 before, trouble = trouble, await self._send()
                 if trouble and trouble != before:
                     log.warning("spans are lost: the collector %s", trouble)
 
     async def _send(self) -> str:
-        spans = [self._waiting.popleft() for _ in range(min(BATCH, len(self._waiting)))]
+        spans = [self._waiting.pop(each) for each in list(islice(self._waiting.entries, BATCH))]
         tracing = self._tracing
         named = tracing.resource.items()
         resource = {"attributes": [{"key": k, "value": {"stringValue": v}} for k, v in named]}
