@@ -40,10 +40,10 @@ class OllamaLines:
         lines, _, rest = (self._rest + data + b"\n" * done).rpartition(b"\n")
         self._rest = rest[:MAX_LINE_BYTES]
         if lines := lines.strip():
-            self._last = lines.rpartition(b"\n")[2]
+            self._last = lines.rpartition(b"\n")[2].strip()
             if not self._has_begun:
                 self._has_begun = True
-                if failed := _in_first(lines.partition(b"\n")[0]):
+                if failed := _in_first(lines.partition(b"\n")[0].strip()):
                     return failed
         return self._in_last() if done else None
 
