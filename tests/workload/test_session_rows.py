@@ -41,6 +41,15 @@ def test_hashes_that_differ_show_added_tokens_without_a_delay():
     assert [(item.at, item.conversation) for item in reading.items] == [(0, 0), (0.3, 0), (0.6, 0)]
 
 
+@pytest.mark.parametrize("session", ["s", None])
+def test_a_bad_row_moves_no_later_turn_to_another_session(session):
+    bad = turn(9, timestamp=1, hash_ids="none", session_id=session)
+    other = turn(70, timestamp=2000, session_id="other")
+    reading = read(lines(turn(100, timestamp=0), bad, turn(10, delay=5), other))
+    assert (reading.bad_rows, sizes(reading)) == (1, [100, 115, 70])
+    assert [item.conversation for item in reading.items] == [0, 0, 2]
+
+
 FIRST = turn(600, timestamp=0, hash_ids=[1, 2])
 MEANINGS = {  # the rows, the second prompt's size, and whether the rows leave that open
     "hashes repeat": ([FIRST, turn(900, timestamp=9, hash_ids=[1, 3])], 900, False),

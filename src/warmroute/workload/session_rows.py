@@ -40,6 +40,8 @@ class SessionRequests(Requests):
         # The places of each session's rows among the file's requests, and its last row's time.
         self._places: dict[str, list[int]] = {}
         self._last_at: dict[str, float] = {}
+        # So far. A row that is skipped as bad has no place among them.
+        self._requests = 0
         self._mode: Prompts | None = None
         self._has_delays = self._is_untimed = False
         self.doubts: list[str] = []
@@ -52,10 +54,15 @@ class SessionRequests(Requests):
         session, mode = str(session), self._stated_mode(fields.get("contextmode"))
         at, pause = self._time(session, fields)
         item = self.item_at(at, line, {**fields, "hashids": fields.get("hashids") or None})
-        self._places.setdefault(session, []).append(self._count - 1)
+        self._places.setdefault(session, []).append(self._requests - 1)
         self._last_at[session], self._mode = at, mode
         self._has_delays |= pause is not None
         return item._replace(pause=pause)
+
+    def item_at(self, at: float, line: int, fields: Fields) -> Item:
+        item = super().item_at(at, line, fields)
+        self._requests += 1
+        return item
 
     def doubt_of_time_unit(self) -> tuple[str, bool]:
         # Only aiperf has such rows, and its milliseconds have fractions.
