@@ -27,7 +27,8 @@ docs: .venv/base
 	$(BIN)/python -m warmroute.cli.reference > docs/reference/flags.md
 
 FUZZ_SECONDS ?= 600
-FUZZ_TARGETS ?= http grpc reply splice metrics events trace form verdict usage size coding peers teams_file adapters_file
+FUZZ_TARGETS ?= http grpc reply splice metrics events trace form verdict usage size coding peers teams_file adapters_file \
+	repeat inlining stored_id ollama long_body aiperf batch session_file any_file
 
 fuzz: .venv/dev
 	$(BIN)/pip install -q atheris==3.0.0

@@ -2,28 +2,39 @@
 
 import asyncio
 import gzip
+import io
 import json
 import re
 import sys
+import tarfile
 import tempfile
+import zipfile
 import zlib
-from contextlib import suppress
+from contextlib import redirect_stderr, redirect_stdout, suppress
+from itertools import islice
 from pathlib import Path
+from random import Random
 
 import atheris
+import click
 import msgspec
 from backports import zstd
 
 with atheris.instrument_imports(include=["warmroute"]):
     from tests import odd_peer
     from tests.extproc.wire import Wire, echo, frame
+    from tests.wire import test_repeats
+    from warmroute.cli.commands import check
     from warmroute.cluster.cipher import Cipher
     from warmroute.config import ConfigError, adapters, teams
+    from warmroute.config.loader import preset_text
     from warmroute.core import Refusal, Request
     from warmroute.core.api.request import NOT_GIVEN
     from warmroute.extproc import http2
     from warmroute.extproc.grpc import GrpcServer
     from warmroute.front.budget import Budget, HeldBody
+    from warmroute.loadgen.request_spec import RequestSpec
+    from warmroute.loadgen.target import _prompt_fields
     from warmroute.plugins.prefix.known_caches import KnownCaches
     from warmroute.proxy.reader import Incoming, Reader
     from warmroute.testing import endpoint
@@ -35,7 +46,11 @@ with atheris.instrument_imports(include=["warmroute"]):
         forms,
         hidden_usage,
         json_size,
+        relayed,
+        repeats,
         sse,
+        stored_ids,
+        system_messages,
         transcript,
         verdicts,
     )
@@ -45,17 +60,24 @@ with atheris.instrument_imports(include=["warmroute"]):
     from warmroute.wire.replies import BodyWatcher, StreamWatcher
     from warmroute.wire.reply_edits import Editor
     from warmroute.wire.splice import Splice
-    from warmroute.workload import catalog, traces
+    from warmroute.workload import catalog, chats, recorded_agents, session_files, traces
     from warmroute.workload.reader import Options, read
     from warmroute.workload.rows import Text, TraceError
 
 FIXTURES = Path(__file__).parent / "fixtures"
 LOOP = asyncio.new_event_loop()
+# For the readers that take a path.
+FOLDER = tempfile.TemporaryDirectory()
 
 
 def halves(data):
     cut = data[0] * len(data) // 256 if data else 0
     return data[1:cut], data[max(cut, 1) :]
+
+
+def written(name, data):
+    (path := Path(FOLDER.name, name)).write_bytes(data)
+    return path
 
 
 def http(data):
@@ -281,6 +303,150 @@ def adapters_file(data):
     assert all(adapters.is_adapter_name(e.name) and e.path.startswith("/") for e in found)
 
 
+def repeat(data):
+    """A byte that picks the API. Then a body's start and end, and what each turn adds between.
+
+    Zeros separate them. A turn that begins with "=" is a whole body instead.
+    """
+    # So that a body of a few hundred bytes is a long conversation.
+    repeats.LEAST_BYTES, repeats.LEAST_REST_BYTES, repeats._NEWEST_TURNS = 0, 8, 1
+    repeats._STEP_BYTES, repeats._SAMPLE_BYTES = 32, 4
+    api = (apis.CHAT, apis.MESSAGES, apis.RESPONSES)[sum(data[:1]) % 3]
+    start, _, rest = data[1:].partition(b"\0")
+    end, *additions = rest.split(b"\0")
+    known = repeats.Repeats(bytes(32), test_repeats.DEPTH)
+    for added in additions:
+        if added.startswith(b"="):
+            sent = added[1:]
+        else:
+            start += added
+            sent = start + end
+        alone = test_repeats.facts(sent, api, block_bytes=8)
+        # As text, since NaN is not equal to itself.
+        assert repr(test_repeats.facts(bytearray(sent), api, known, 8)) == repr(alone)
+
+
+def inlining(data):
+    with suppress(Refusal):
+        before = body.parse(data, 16)
+        after = body.parse(once := body.with_system_messages_inlined(data, 16), 32)
+        assert len(after) <= len(before)
+        if not system_messages.has_late(before.get("messages")):
+            assert once is data
+        assert repr(body.loads(body.with_system_messages_inlined(once, 32))) == repr(after)
+
+
+def stored_id(data):
+    """No id opens for a team that it was not made for. Any name comes back from a video's."""
+    name = data.decode(errors="replace")
+    assert not (stored_ids.read_response(name, "other") or stored_ids.read_video(name, [b"other"]))
+    for found in (stored_ids.read_response(name, "a"), stored_ids.read_video(name, [b"a"])):
+        assert found is None or (found.server, found.model) == ("s", "m")
+    video = stored_ids.StoredId("v", "s", name[:50])
+    assert stored_ids.read_video(stored_ids.for_video(video, b"a"), [b"old", b"a"]) == video
+
+
+def same_in_pieces(judge, data):
+    """Gives the verdict, which must not depend on where the reply was cut."""
+    first, second = halves(data)
+    cut, whole = judge(), judge().feed(first + second, True)
+    assert (cut.feed(first, False) or cut.feed(second, False) or cut.feed(b"", True)) == whole
+    return whole
+
+
+def ollama(data):
+    same_in_pieces(relayed.OllamaLines, data)
+    watcher = BodyWatcher()
+    for piece in halves(data):
+        watcher.feed(piece)
+    assert all(n is None or n >= 0 for n in watcher.usage)
+    # Whatever a model writes, it is only text.
+    text, last = "a" + data.decode("latin-1"), OLLAMA.splitlines(keepends=True)[-1]
+    for said in ({"response": text}, {"message": {"content": text}}):
+        line = json.dumps(said | {"done": False}).encode() + b"\n"
+        assert relayed.OllamaLines().feed(line + last, True) is None
+        assert relayed.OllamaLines().feed(line, True)
+
+
+def long_body(data):
+    try:
+        json.loads(data[1:].decode())
+    except (ValueError, RecursionError):
+        relayed.LongBody().feed(data[1:], True)
+    else:
+        same_in_pieces(relayed.LongBody, data)
+
+
+def can_be_replayed(agents):
+    for session in islice(agents.with_pauses_cut(300).replays(0), 3):
+        assert session.turns and all(0 <= turn.pause <= 300 for turn in session.turns)
+        for item in session.items():
+            assert item.prompt_tokens > 0 and item.output_tokens > 0
+            assert all(tokens >= 0 for _, tokens in item.segments)
+
+
+def aiperf(data):
+    """A byte that says what the rows' lengths mean, and a trace with sessions."""
+    options = Options(prompts=(None, "added", "whole")[sum(data[:1]) % 3])
+    with suppress(TraceError):
+        items = traces.in_order(read(Text.of(data[1:]), options).items)
+        assert all(0 <= item.at < float("inf") for item in items)
+        agents = recorded_agents.agents_of(items)
+        assert agents.turn_count == len(items)
+        can_be_replayed(agents)
+
+
+def batch(data):
+    """Each request that is read can be simulated, and sent to every API."""
+    with suppress(TraceError):
+        reading = read(Text.of(data), Options(wants_text=True, keeps_exchanges=True))
+        assert len(reading.exchanges) == len(reading.chats)
+        for chat in reading.chats:
+            assert chats.item(chat).output_tokens > 0
+            ask = RequestSpec(chat.messages, 1, 1, verbatim=chat.verbatim, original=chat.original)
+            for api in ("completion", "chat", "messages", "responses"):
+                json.dumps(_prompt_fields(api, ask))
+
+
+def session_file(data):
+    """A byte that picks the file's ending, and its content."""
+    name = ("a.json", "a.zip", "a.tar")[sum(data[:1]) % 3]
+    with suppress(session_files.SessionFileError):
+        can_be_replayed(session_files.read(written(name, data[1:])))
+
+
+def any_file(data):
+    """`warmroute check` tells its kind, and sums it up or says what is wrong."""
+    path, shown = written("a.json", data), io.StringIO()
+    with (
+        redirect_stdout(shown),
+        redirect_stderr(shown),
+        suppress(click.ClickException, ConfigError),
+    ):
+        check.command.main([str(path)], standalone_mode=False)
+    assert all(line.isprintable() for line in shown.getvalue().split("\n"))
+
+
+def conversation(field, turns, more):
+    """A seed for `repeat`. Its last turn is a whole body, with the fields in another order."""
+    said, tools = [json.dumps(turn).encode() for turn in turns * 2], json.dumps(TOOLS).encode()
+    start = b'{"model":"m","stream":true,"tools":%b,"%b":[%b' % (tools, field, said[0])
+    last = b'={"%b":[%b],%b,"tools":%b}' % (field, b",".join(said), more, tools)
+    return b"\0".join((start, b"],%b}" % more, *(b"," + turn for turn in said[1:]), last))
+
+
+def archives(content):
+    with zipfile.ZipFile(zipped := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as archive:
+        archive.writestr(zipfile.ZipInfo("a/b.json"), content)
+    (entry := tarfile.TarInfo("a/b.json")).size = len(content)
+    tarred = entry.tobuf() + content + bytes(-len(content) % tarfile.BLOCKSIZE)
+    return b"\1" + zipped.getvalue(), b"\2" + tarred, b"\2" + gzip.compress(tarred, mtime=0)
+
+
+def inputs(pattern):
+    return [path.read_bytes() for path in sorted(FIXTURES.glob(f"inputs/{pattern}"))]
+
+
 CHAT = b'{"model":"m","tools":[1],"messages":[{"role":"user","content":[{"type":"image_url",'
 CHAT += b'"image_url":{"url":"data:image/png;base64,iVBORw0KGgo="}}]}],"prompt":[[1],"a"]}'
 POST = b"\x80POST /v1/completions HTTP/1.1\r\nexpect: 100-continue\r\n"
@@ -289,7 +455,7 @@ REMOVED = {"type": "BlockRemoved", "block_hashes": [1], "medium": "GPU"}
 ASKED = b'{"max_tokens":9,"stop":[" b"],"stream_options":{"include_usage":true},%b}'
 SAID = b'data: {"id":"1","choices":[{"delta":{"content":"a "},"finish_reason":null}]}\n\n'
 COUNTED = b'data: {"choices":[],"usage":{"completion_tokens":1}}\n\ndata: [DONE]\n\n'
-INPUTS = [path.read_bytes() for path in sorted(FIXTURES.glob("inputs/*"))]
+INPUTS = inputs("*")
 AZURE = b"TIMESTAMP,ContextTokens,GeneratedTokens\n2024-05-10 00:00:00.5+00:00,9,1\n"
 RECORDED = b'{"format":"warmroute-trace","version":2,"block_tokens":16}\n{"kind":"setup"}\n'
 PART = b'--b\r\ncontent-disposition: form-data; name="%b"%b\r\n\r\n%b\r\n'
@@ -312,7 +478,61 @@ adapters:
 - <<: *sql
   name: "chat"
 """
+TOOLS = [{"type": "function", "name": "f", "cache_control": {}}]
+ASKS, NOTE = {"role": "user", "content": "Is it dry?"}, {"role": "system", "content": "Be brief."}
+CALLS = {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": "{}"}}]}
+USES = {"role": "assistant", "content": [{"type": "tool_use", "name": "f", "input": {"a": 1}}]}
+RESULT = {"role": "user", "content": [{"type": "tool_result", "content": "It is dry."}]}
+OUTPUT = {"type": "function_call_output", "output": [{"type": "input_text", "text": "It is dry."}]}
+SHOWS = {"role": "user", "content": [{"type": "image_url", "image_url": "a", "uuid": "b"}]}
+OLLAMA = b'{"message":{"content":"a"},"done":false}\n{"response":"b","done":false}\n'
+OLLAMA += b'{"response":"","done":true,"done_reason":"stop","prompt_eval_count":9,"eval_count":2}\n'
+SESSION = b"""{"block_size":4,"hash_id_scope":"local","tool_tokens":4,"system_tokens":2,"requests":[
+{"in":13,"out":2,"hash_ids":[1,2,3]},
+{"duration_ms":1500,"system_tokens":4,"requests":[{"in":9,"out":0,"hash_ids":[7,8]}]},
+{"in":21,"out":5,"hash_ids":[1,2,3,4,5],"think_time":2.5},
+{"in":12,"out":1,"hash_ids":[1,2,6],"think_time":null},{"requests":[{"in":0}]}]}"""
+HASHED = b"".join(
+    b'{"session_id":"%b","timestamp":%d,"input_length":%d,"output_length":9,"hash_ids":%b}\n' % row
+    for row in ((b"a", 0, 600, b"[1,2]"), (b"b", 5000, 9, b"[7]"), (b"a", 9000, 1100, b"[1,3,4]"))
+)
+OBJECTIVE = b"""apiVersion: inference.networking.x-k8s.io/v1alpha2
+kind: InferenceObjective
+metadata: {name: a}
+spec: {priority: 1, poolRef: {name: p}}
+"""
 SEEDS = {
+    repeat: [
+        b"\0" + conversation(b"messages", [NOTE, ASKS, CALLS], b'"n":1,"kv_transfer_params":{}'),
+        b"\0" + conversation(b"messages", [ASKS, CALLS, ASKS, SHOWS], b'"a":{"messages":[]}'),
+        b"\1" + conversation(b"messages", [ASKS, USES, RESULT, NOTE], b'"system":"Be kind."'),
+        b"\2" + conversation(b"input", [ASKS, OUTPUT], b'"instructions":"a","store":false'),
+    ],
+    inlining: [json.dumps({"messages": [NOTE, ASKS, NOTE, USES, NOTE, RESULT, NOTE]}).encode()],
+    stored_id: [
+        stored_ids.for_response(Request(chain=bytes(7), team="a"), bytes(8), "s", "m").encode(),
+        stored_ids.for_video(stored_ids.StoredId("v", "s", "m"), b"a").encode(),
+    ],
+    ollama: [
+        b"\x80" + OLLAMA,
+        b"\x40" + OLLAMA[:72] + b'{"error":"a"}',
+        b'\x80{"response":"","done":true,"done_reason":"stop"}\n',
+    ],
+    long_body: [
+        b'\x80{"choices":[{"text":"a\\"}","logprobs":{"a":[[1]]},"finish_reason":"abort"}]}',
+        b'\x40[{"text": "a", "meta_info": {"finish_reason": {"type": "abort"}}}]',
+        b'\xc0{"predictions":[{"error":{"code":400}}],"eval_count":0}',
+    ],
+    aiperf: [bytes([n]) + rows for rows in (*inputs("aiperf-*"), HASHED) for n in range(3)],
+    batch: [*inputs("*-batch.jsonl"), *inputs("openai-*"), *inputs("sharegpt-*")],
+    session_file: [b"\0" + SESSION, *archives(SESSION)],
+    any_file: [
+        *INPUTS,
+        *(preset_text(name).encode() for name in ("default", "llm-d")),
+        *(TEAMS.encode(), ADAPTERS, SESSION, OBJECTIVE, RECORDED + HASHED),
+        f"{TEAM_KEY * 2}\n".encode(),
+        b"endpoints:\n- {address: 127.0.0.1, port: 8000, labels: {llm-d.ai/role: decode}}\n",
+    ],
     form: [b'multipart/form-data; boundary="b"\0' + FORM],
     verdict: [SAID + FAILED, SAID + ENDED + COUNTED, SAID.replace(b"null", b'"abort"')],
     usage: [
@@ -365,6 +585,25 @@ SEEDS = {
     events: [msgspec.msgpack.encode([1.0, [STORED, REMOVED, REMOVED, ["AllBlocksCleared"]], 0])],
 }
 
+# Changing bytes seldom leaves JSON valid, so these also get whole values changed.
+TAKE_JSON = (repeat, inlining, ollama, long_body, aiperf, batch, session_file, any_file)
+STRING = rb'"(?:[^"\\\0]|\\.)*"'
+VALUE = re.compile(rb"%b|-?\d[\d.]*|true|false|null" % STRING)
+CONTAINER = re.compile(rb"\[[^][]*\]|\{[^{}]*\}")
+ODD = b"null true 0 -1 0.5 1e308 1e999 NaN 99999999999999999999 [] [[]] {} [{}]"
+ODD += rb' "" "\ud800" "\u001b"'
+
+
+def with_other_value(data, most_bytes, seed):
+    """An odd one, or one from elsewhere in the input. Names count as values."""
+    rng = Random(seed)
+    found = [*VALUE.finditer(data), *CONTAINER.finditer(data)]
+    if not found or rng.random() < 0.3:
+        return atheris.Mutate(data, most_bytes)
+    old, new = rng.choice(found), rng.choice((rng.choice(found)[0], rng.choice(ODD.split())))
+    return (data[: old.start()] + new + data[old.end() :])[:most_bytes]
+
+
 if __name__ == "__main__":
     target = {each.__name__: each for each in SEEDS}[sys.argv[1]]
     with tempfile.TemporaryDirectory() as corpus:
@@ -372,5 +611,6 @@ if __name__ == "__main__":
             Path(corpus, str(number)).write_bytes(seed)
         flags = [f"-max_total_time={sys.argv[2]}", "-seed=1", "-timeout=30", "-verbosity=1"]
         flags.append(f"-artifact_prefix={tempfile.gettempdir()}/warmroute-{sys.argv[1]}-")
-        atheris.Setup([sys.argv[0], *flags, corpus], target)
+        mutator = {"custom_mutator": with_other_value} if target in TAKE_JSON else {}
+        atheris.Setup([sys.argv[0], *flags, corpus], target, **mutator)
         atheris.Fuzz()
