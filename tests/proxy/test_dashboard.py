@@ -373,7 +373,6 @@ def test_a_lock_out_a_flood_refusals_and_a_drain_are_told_as_they_happen(
         f"- {{name: capped, keys: [{capped[7:]}], maxOpenRequests: 1}}\n"
     )
     server = world.run(world.lab.scripted(hang))
-    server.pages["/v1/models"] = reply(body=b'{"data": [{"id": "base"}]}')
     router = world.run(world.lab.router(server, teams_file=teams, ttft_target_ms=50))
     world.run(until(lambda: router.endpoints[0].models))
     send(world, router, times=5, authorization="Bearer wrong")
