@@ -7,7 +7,7 @@ running sequence a cost of its own, and is solved afresh whenever it is asked fo
 
 import math
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from operator import mul
 from statistics import median
 from typing import NamedTuple
@@ -73,20 +73,33 @@ class EngineFit:
 
     def costs(self) -> EngineCosts | None:
         """Of the median server. It takes up to 20 ms."""
+        *_, costs = self.solving()
+        return costs
+
+    def solving(self) -> Iterator[EngineCosts | None]:
+        """As `costs`, which comes last, with a None after every few milliseconds of work.
+
+        It fits the samples that there are when it begins.
+        """
         if not self._samples:
-            return None
+            yield None
+            return
         rows, seconds = self._rows(), [sample[-1] for sample in self._samples]
+        yield None
         columns = list(zip(*rows, strict=True))
         scale = median(s / _dot(row, _USUAL) for row, s in zip(rows, seconds, strict=True))
         costs = [scale * cost for cost in _USUAL]
         for _ in range(PASSES):
+            yield None
             weights = [_weight(row, costs, s) for row, s in zip(rows, seconds, strict=True)]
+            yield None
             weighted = [list(map(mul, column, weights)) for column in columns]
             gram = [[_dot(one, other) for other in columns] for one in weighted]
             moment = [_dot(one, seconds) for one in weighted]
+            yield None
             for _ in range(STEPS):
                 costs = _improved(costs, gram, moment)
-        return EngineCosts(*costs)
+        yield EngineCosts(*costs)
 
     def _rows(self) -> list[tuple[float, ...]]:
         """The work of each sample as the median server's, in the order of `EngineCosts`."""

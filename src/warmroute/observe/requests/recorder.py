@@ -3,6 +3,7 @@
 Now and then a setup line adds the targets, the fleet's sizes and the learned speeds.
 """
 
+import asyncio
 import logging
 import os
 import secrets
@@ -75,6 +76,7 @@ class Recorder:
         self._dispatcher = dispatcher
         self._targets: deque[tuple[float, float]] = deque(maxlen=TARGET_REQUESTS)
         self._setup_at = monotonic()
+        self._setup_task: asyncio.Task[None] | None = None
 
     def started(self, request: Request) -> None:
         key = self._recording.key
@@ -106,11 +108,15 @@ class Recorder:
             self._write(request.team, msgspec.json.encode(row))
             self._targets.append((request.ttft_target, request.tpot_target))
             if monotonic() - self._setup_at >= SETUP_SECONDS:
-                self._write_setup()
+                self._setup_at = monotonic()
+                self._setup_task = asyncio.create_task(self._write_setup_between_requests())
 
     def close(self) -> None:
+        if self._setup_task:
+            self._setup_task.cancel()
         if self._targets:
-            self._write_setup()
+            for _ in self._writing_setup():
+                pass
         self.file.close()
 
     def _write(self, team: str, line: bytes) -> None:
@@ -128,8 +134,13 @@ class Recorder:
     def _milliseconds(self) -> float:
         return (monotonic() - self._recording.began_at) * 1000
 
-    def _write_setup(self) -> None:
-        self._setup_at = monotonic()
+    async def _write_setup_between_requests(self) -> None:
+        """In one piece, fitting the speeds would hold up every stream for 20 ms."""
+        for _ in self._writing_setup():
+            await asyncio.sleep(0)
+
+    def _writing_setup(self) -> Iterator[None]:
+        """Yields wherever other work may come in."""
         groups = model_groups(self._dispatcher.scheduler.plugins)
         group = max(groups.values(), key=lambda each: each.timing.samples, default=None)
         timed = {server.endpoint for server in group.servers} if group else set()
@@ -148,7 +159,11 @@ class Recorder:
             block_tokens=int(_usual(each.metrics.block_tokens for each in servers)),
             adapter_slots=int(_usual(each.metrics.max_adapters for each in servers)),
         )
-        if group and (costs := group.engine_fit.costs()):
+        costs = None
+        for so_far in group.engine_fit.solving() if group else ():
+            costs = so_far
+            yield
+        if group and costs:
             setup = msgspec.structs.replace(
                 setup,
                 samples=group.timing.samples,
