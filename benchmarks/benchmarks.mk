@@ -9,7 +9,8 @@ TIMINGS ?= ../shared/data/timings
 .PHONY: bench-profiles bench-replay
 # A folder with traces/ and more-traces/. docs/benchmarks.md lists their files.
 DATA ?= ../shared/data
-# Conditions of bench-robustness or bench-agents, or rules of bench-ablation. Empty is all.
+# Conditions of bench-robustness or bench-agents, rules of bench-ablation, or parts of
+# bench-interfaces. Empty is all.
 ONLY ?=
 # Seeds of bench-robustness. Empty is its three held-out seeds.
 SEEDS ?=
@@ -124,3 +125,7 @@ bench-plan: .venv/dev
 .PHONY: bench-live-background
 bench-live-background: .venv/dev
 	$(BIN)/python -m benchmarks.live_background --jobs 3 $(addprefix --only ,$(ONLY))
+
+.PHONY: bench-interfaces
+bench-interfaces: .venv/dev .real/k8s bytecode
+	$(BIN)/python -m benchmarks.interfaces $(if $(ONLY),--only $(ONLY))
