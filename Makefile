@@ -3,7 +3,9 @@ BIN := .venv/bin
 
 .PHONY: test test-minimum bytecode lint demo docs fuzz soak
 
-test: lint .venv/envoy .venv/browser bytecode
+# mypy uses one core, so the last installs run beside it.
+test: .venv/dev
+	$(MAKE) --no-print-directory -j 2 lint .venv/envoy .venv/browser bytecode
 	$(BIN)/pytest -q -n 3 --dist loadfile
 
 test-minimum: .venv-minimum/installed .venv/envoy .venv/browser

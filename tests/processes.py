@@ -11,6 +11,7 @@ import tempfile
 import time
 import urllib.request
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 
 from prometheus_client.parser import text_string_to_metric_families
@@ -21,6 +22,8 @@ ENVOY = ROOT / ".venv/envoy/envoy/_bin/envoy"
 # The environment of routers that share a store.
 STORE_KEY = {"WARMROUTE_STORE_KEYS": secrets.token_hex()}
 _given = set()
+# While the fixture `forked_commands` sets it, WARMROUTE starts as a fork.
+fork = None
 
 
 def free_port():
@@ -80,21 +83,36 @@ class Program:
 
 
 @contextmanager
+def _started(command, stdout, stderr, env, cwd):
+    words = [str(part) for part in command]
+    is_forked = fork and words[: len(WARMROUTE)] == WARMROUTE
+    start = fork if is_forked else partial(subprocess.Popen, start_new_session=True)
+    program = Program(start(words, stdout=stdout, stderr=stderr, env=env, cwd=cwd), stdout)
+    try:
+        yield program
+    finally:
+        program.kill()
+
+
+@contextmanager
 def running(command, env=None, cwd=None):
-    with tempfile.TemporaryFile() as log:
-        process = subprocess.Popen(
-            [str(part) for part in command],
-            stdout=log,
-            stderr=log,
-            env=os.environ | (env or {}),
-            cwd=cwd,
-            start_new_session=True,
-        )
-        program = Program(process, log)
-        try:
-            yield program
-        finally:
-            program.kill()
+    with (
+        tempfile.TemporaryFile() as log,
+        _started(command, log, log, os.environ | (env or {}), cwd) as program,
+    ):
+        yield program
+
+
+def finished(command, whole_env=os.environ, cwd=None, timeout=120):
+    """Runs it to its end, and gives its `returncode`, `stdout` and `stderr`."""
+    with (
+        tempfile.TemporaryFile() as stdout,
+        tempfile.TemporaryFile("w+") as stderr,
+        _started(command, stdout, stderr, whole_env, cwd) as program,
+    ):
+        status = program.process.wait(timeout)
+        stderr.seek(0)
+        return subprocess.CompletedProcess(command, status, program.output, stderr.read())
 
 
 def listens(port, host="127.0.0.1"):

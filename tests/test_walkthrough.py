@@ -6,7 +6,9 @@ import shlex
 import shutil
 import subprocess
 import sys
+import tempfile
 from contextlib import ExitStack
+from functools import cache
 
 import anthropic
 import openai
@@ -16,6 +18,15 @@ from tests import processes, walkthrough
 
 ADDRESS = re.compile(r"(?<=://)[^/\s\"']+")
 HELLO = {"model": "base", "max_tokens": 2, "messages": [{"role": "user", "content": "Hello"}]}
+
+
+@cache
+def demo():
+    """It takes a quarter of a minute, so the tests share one run."""
+    with tempfile.TemporaryDirectory() as folder:
+        done = processes.finished([*processes.WARMROUTE, "demo"], cwd=folder, timeout=90)
+    assert done.returncode == 0, done.stderr
+    return done
 
 
 class Reader:
@@ -54,7 +65,9 @@ class Reader:
                 return self._fleet(words[1:])
             case "sh", ["warmroute", "serve", *_]:
                 return self._serve(words[1:])
-            case "sh", ["warmroute", "demo"] | ["warmroute", "explain", _, "--url", _]:
+            case "sh", ["warmroute", "demo"]:
+                return demo().stdout
+            case "sh", ["warmroute", "explain", _, "--url", _]:
                 return self._finish([*processes.WARMROUTE, *words[1:]])
         raise AssertionError(f"no test runs this: {step.code}")
 
@@ -123,6 +136,12 @@ def test_getting_started_prints_what_it_shows(reader):
     assert questions in page
     cached = re.search(r"it had an estimated ([\d,]+) tokens", explanation)[1].replace(",", "")
     assert f"{int(cached):,} tokens of the prompt cached" in page
+
+
+def test_a_demo_that_does_not_stay_prints_no_address(reader):
+    output = demo().stdout + demo().stderr
+    assert "round-robin" in output and "With --stay" in output
+    assert "http://" not in output
 
 
 @pytest.mark.parametrize(

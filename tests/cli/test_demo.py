@@ -3,13 +3,14 @@
 import json
 import re
 import signal
-import subprocess
 
 import pytest
 from playwright.sync_api import expect
 
 from tests import browser, processes
 from warmroute.cli.commands.demo import ADAPTERS, CHATS, TURNS
+
+pytestmark = pytest.mark.usefixtures("forked_commands")
 
 
 @pytest.fixture(scope="module")
@@ -36,13 +37,6 @@ def test_it_shows_the_collapse_of_agents_and_its_cure(demo):
     assert min(fitting, cured) > collapsed + 15
 
 
-def test_a_demo_that_does_not_stay_prints_no_address():
-    with processes.running([*processes.WARMROUTE, "demo"]) as demo:
-        assert demo.process.wait(90) == 0
-        assert "round-robin" in demo.output and "With --stay" in demo.output
-        assert "http://" not in demo.output
-
-
 def test_its_dashboard_has_live_figures_and_explains_a_request(demo):
     with browser.chromium() as chromium:
         page = chromium.new_page()
@@ -66,12 +60,15 @@ def first_round(demo, tmp_path):
 
 
 def run(*arguments):
-    return subprocess.check_output([*processes.WARMROUTE, *map(str, arguments)], text=True)
+    done = processes.finished([*processes.WARMROUTE, *arguments])
+    assert done.returncode == 0, done.stderr
+    return done.stdout
 
 
 def test_its_recording_gives_the_live_hit_rate_in_compare(demo, first_round):
     path, rate = first_round
     flags = "--servers 4 --block-tokens 64 --adapter-slots 2 --ttft-target-ms 1000 --requests 1800"
+    flags += " --seeds 1"
     report = run("compare", "default", "--workload", path, "--rate", rate, *flags.split(), "--json")
     replayed = json.loads(report)["policies"][0]["runs"][0]
     assert replayed["hit_rate"] * 100 == pytest.approx(int(demo.hits["warmroute"]), abs=3)

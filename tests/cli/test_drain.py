@@ -13,6 +13,8 @@ from warmroute.cli import main
 from warmroute.core import Endpoint
 from warmroute.core.api.health_state import State
 
+pytestmark = pytest.mark.usefixtures("forked_commands")
+
 
 def name_of(server):
     return server.url.removeprefix("http://")

@@ -3,6 +3,8 @@ import pytest
 
 from tests import processes
 
+pytestmark = pytest.mark.usefixtures("forked_commands")
+
 
 def lives(process):
     try:

@@ -18,6 +18,8 @@ from warmroute.app import supervisor
 from warmroute.cli.options import serving
 from warmroute.net import tls
 
+pytestmark = pytest.mark.usefixtures("forked_commands")
+
 SUITE = "TLS_ECDHE_ECDSA_WITH_AES_256_GCM_SHA384"
 
 

@@ -11,6 +11,8 @@ from tests import processes
 from tests.harness import PROMPT, config
 from warmroute.app import heartbeat
 
+pytestmark = pytest.mark.usefixtures("forked_commands")
+
 OBJECTIVES = """
 apiVersion: inference.networking.x-k8s.io/v1alpha2
 kind: InferenceModelRewrite
@@ -87,11 +89,10 @@ def test_new_workers_run_the_last_good_reloaded_config(fleet, tmp_path, by_signa
             assert b"kv-cache-utilization-scorer" in decision and b"queue-scorer" not in decision
 
 
-def test_a_frozen_worker_is_replaced_and_its_waiting_connections_are_served(fleet, monkeypatch):
-    impatient = "from warmroute.app import pulse; pulse.FROZEN_SECONDS = 2"
+def test_a_frozen_worker_is_replaced_and_its_waiting_connections_are_served(fleet):
+    impatient = "from warmroute.app import heartbeat; heartbeat.FROZEN_SECONDS = 3"
     command = [sys.executable, "-c", f"{impatient}; import warmroute.cli as c; c.main()"]
-    monkeypatch.setattr(processes, "WARMROUTE", command)
-    with processes.router(fleet.urls, "--workers=2") as router:
+    with processes.router(fleet.urls, "--workers=2", launcher=command) as router:
         router.wait_until(lambda: router.metric("warmroute_peers") == 2)
         frozen, other = workers(router)
         frozen.suspend()

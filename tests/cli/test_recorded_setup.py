@@ -9,6 +9,8 @@ from warmroute.sim import recorded
 from warmroute.sim.spec import EngineSpec
 from warmroute.workload import traces
 
+pytestmark = pytest.mark.usefixtures("forked_commands")
+
 
 @pytest.mark.parametrize("workers", [1, 2])
 def test_a_recording_keeps_the_targets_the_fleet_and_the_speeds(workers, tmp_path):

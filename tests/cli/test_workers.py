@@ -1,7 +1,6 @@
 import json
 import os
 import signal
-import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
@@ -10,6 +9,8 @@ import pytest
 
 from tests import processes
 from tests.harness import PROMPT
+
+pytestmark = pytest.mark.usefixtures("forked_commands")
 
 REQUESTS = "llm_d_epp_request_total"
 
@@ -115,7 +116,7 @@ def test_mistakes(fleet, flags, message, tmp_path):
     flags = [flag.format(taken=fleet.urls[0].rpartition(":")[2], keys=keys) for flag in flags]
     env = {"KUBECONFIG": str(tmp_path / "absent"), "PATH": os.environ["PATH"]}
     command = [*processes.WARMROUTE, "serve", *ports, *flags]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=30, env=env)
+    done = processes.finished(command, env, timeout=30)
     assert done.returncode == 2 and message in done.stderr and "Traceback" not in done.stderr
 
 

@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import os
 import signal
 import ssl
 from collections import Counter
@@ -16,6 +15,8 @@ from tokenizers import Tokenizer
 
 from tests import processes
 from tests.harness import STREAM_HEAD, TOKEN, chunk, ok, reply, until
+
+pytestmark = pytest.mark.usefixtures("forked_commands")
 
 DONE = chunk(b"data: [DONE]\n\n") + chunk(b"")
 ODD_NAMES = ["team/a", "../up", "two words", "<b>[red]"]
@@ -36,23 +37,15 @@ class Run:
 def bench(tmp_path):
     async def run(*args, out="out", meanwhile=None):
         out_flags = ["--out", out] if out else []
-        process = await asyncio.create_subprocess_exec(
-            *processes.WARMROUTE,
-            *map(str, ("bench", *args, *out_flags)),
-            cwd=tmp_path,
-            env=os.environ | {"HF_HUB_OFFLINE": "1", "OPENAI_API_KEY": ""},
-            stdout=asyncio.subprocess.PIPE,
-            stderr=asyncio.subprocess.STDOUT,
-        )
-        try:
+        command = [*processes.WARMROUTE, "bench", *args, *out_flags]
+        env = {"HF_HUB_OFFLINE": "1", "OPENAI_API_KEY": ""}
+        with processes.running(command, env, tmp_path) as program:
             if meanwhile:
-                await meanwhile(process)
-            output = (await asyncio.wait_for(process.communicate(), 60))[0].decode()
-        finally:
-            if process.returncode is None:
-                process.kill()
+                await meanwhile(program.process)
+            await until(lambda: program.process.poll() is not None, timeout=60)
+            output = program.output
         assert "Traceback" not in output, output
-        return Run(process.returncode, output, tmp_path / (out or ""))
+        return Run(program.process.returncode, output, tmp_path / (out or ""))
 
     return run
 

@@ -3,7 +3,6 @@
 import hashlib
 import json
 import os
-import subprocess
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
@@ -12,6 +11,8 @@ import yaml
 
 from tests import processes
 from warmroute.loadgen.hub import Published, fetch
+
+pytestmark = pytest.mark.usefixtures("forked_commands")
 
 # Each type's repository, its file there, and the file that stands in for it.
 SETS = {
@@ -63,9 +64,7 @@ def test_data_sets_are_fetched_once_and_without_the_hub_the_file_is_named(hub, e
         env |= {"HF_HOME": str(tmp_path / home), "HF_HUB_DISABLE_TELEMETRY": "1"}
         flags = ["-c", "config", "--requests", "5", "--rate", "100", "--out", "out", "--force"]
         command = [*processes.WARMROUTE, "bench", engine.url, *flags]
-        return subprocess.run(
-            command, cwd=tmp_path, env=env, capture_output=True, text=True, timeout=120
-        )
+        return processes.finished(command, env, tmp_path)
 
     engine.adapters.roots |= dict.fromkeys(SETS, "")
     split = [{"name": name, "split": 0.2, "data": {"type": name}} for name in SETS]

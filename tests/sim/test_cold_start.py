@@ -1,5 +1,6 @@
 """Shared prefixes on empty caches: at first every request has a long and harmful prefill."""
 
+from functools import cache
 from statistics import fmean
 
 from warmroute.config import load_text
@@ -12,6 +13,7 @@ PREFIX = BUILT_IN["prefix"]
 TARGETS = PREFIX.ttft_target, PREFIX.tpot_target
 
 
+@cache
 def missed_share(policy, **clients):
     config = load_text(preset_text(policy))
     simulation = Simulation(config, [SimulatedServer()] * 8, Clients(*TARGETS, **clients), 1)

@@ -4,7 +4,7 @@ import re
 
 import pytest
 from httptools import HttpResponseParser
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.harness import FIXTURES, TOKEN
@@ -23,12 +23,16 @@ VALUES = st.recursive(LEAVES, lambda v: st.lists(v) | st.dictionaries(KEYS, v), 
 ONE_FOR_EACH_READER = list({api.read_prompts: api for api in apis.APIS}.values())
 
 
-@pytest.mark.parametrize("api", ONE_FOR_EACH_READER, ids=lambda api: api.path)
+@settings(max_examples=300)
 @given(fields=st.dictionaries(KEYS, VALUES, max_size=5))
-def test_any_json_object_is_forwarded_untouched(api, fields):
-    raw, request = json.dumps(fields).encode(), Request()
-    assert body.read(raw, api, request, 128) is raw
-    assert all(isinstance(part, bytes | Media) for prompt in request.prompts for part in prompt)
+def test_any_json_object_is_forwarded_untouched(fields):
+    """Every reader gets each object, since making one costs far more than reading it."""
+    raw = json.dumps(fields).encode()
+    for api in ONE_FOR_EACH_READER:
+        request = Request()
+        assert body.read(raw, api, request, 128) is raw, api.path
+        parts = [part for prompt in request.prompts for part in prompt]
+        assert all(isinstance(part, bytes | Media) for part in parts), api.path
 
 
 @pytest.mark.parametrize("inner", [b"", b"1"])
