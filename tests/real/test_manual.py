@@ -66,6 +66,10 @@ def shortened(words):
         return [*words, "--duration", "0.5s"]
     if words[0] == "bench" and "--concurrency" in words:
         return [*words, "--requests", 64]
+    if words[0] == "bench" and "--sessions" in words:
+        return [*words, "--duration", "15s"]  # Enough for some agents' cold first turns.
+    if "--sessions" in words or "agent" in words:
+        words = [*words, "--duration", "5m"]  # Simulated agents would work for an hour.
     return [*words, *SHORT.get(words[0], [])]
 
 
@@ -86,7 +90,7 @@ def write_inputs(words, world, folder):
     texts["inference-perf.yaml"] = yaml.safe_dump(bench)
     texts["teams.yaml"] = yaml.safe_dump({"version": 1, "teams": [{"name": "a", "keys": [KEY]}]})
     texts["store.key"] = secrets.token_hex() + "\n"
-    texts["my.yaml"] = preset_text("llm-d")
+    texts["my.yaml"] = texts["router.yaml"] = preset_text("llm-d")
     for name in texts if "--record" not in words else ["endpoints.yaml"]:
         (folder / name).write_text(texts[name])
     if words[0] == "explain":

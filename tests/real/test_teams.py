@@ -7,11 +7,10 @@ import urllib.error
 from contextlib import ExitStack
 
 import pytest
-import yaml
 
 from tests import processes
 from tests.real import servers
-from tests.real.cluster import render, valkey
+from tests.real.cluster import rendered, valkey
 
 TOKENS_A_MINUTE = 120_000
 FILE = f"""version: 1
@@ -90,12 +89,12 @@ def test_retry_after_from_one_replica_holds_at_the_other(stack):
     assert ask(one, "search-key")[0] == 200
 
 
-def test_the_limit_goes_on_in_each_replica_when_the_store_is_lost(stack):
+def test_each_replica_keeps_to_its_half_of_the_limit_when_the_store_is_lost(stack):
     one = stack.replicas[0]
     stack.store.kill()
-    one.wait_until(lambda: "no store at" in one.output)
+    one.wait_until(lambda: "no store at" in one.output and not one.metric("warmroute_peers"))
     share_of_rate([one], 3)
-    assert share_of_rate([one], 15) == pytest.approx(1, rel=0.1)
+    assert share_of_rate([one], 30) == pytest.approx(0.5, rel=0.1)
 
 
 def test_a_removed_key_stops_working_everywhere_within_three_seconds(stack):
@@ -167,8 +166,8 @@ def test_a_team_gets_no_cached_tokens_from_another_s_prompt(vllm, tmp_path, path
 def test_the_chart_takes_the_teams_and_the_metrics_token_from_secrets():
     values = {"teams": {"secret": "teams"}, "metricsToken": {"secret": "scrape"}}
     values |= {"pool": {"name": "pool"}, "serviceMonitor": {"enabled": True}}
-    objects = {each["kind"]: each for each in yaml.safe_load_all(render(values)) if each}
-    pod = objects["Deployment"]["spec"]["template"]["spec"]
+    objects = rendered(values)
+    pod = objects["Deployment", "router"]["spec"]["template"]["spec"]
     (container,) = pod["containers"]
     flags = dict(arg.partition("=")[::2] for arg in container["args"])
     folder, _, file = flags["--teams-file"].rpartition("/")
@@ -178,5 +177,5 @@ def test_the_chart_takes_the_teams_and_the_metrics_token_from_secrets():
     token = {"name": "scrape", "key": "token"}
     variable = {"name": "WARMROUTE_METRICS_TOKEN", "valueFrom": {"secretKeyRef": token}}
     assert variable in container["env"]
-    (scrape,) = objects["ServiceMonitor"]["spec"]["endpoints"]
+    (scrape,) = objects["ServiceMonitor", "router"]["spec"]["endpoints"]
     assert scrape["authorization"] == {"credentials": token}
