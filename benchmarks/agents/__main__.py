@@ -25,6 +25,8 @@ from benchmarks.agents.policies import OURS, OURS_WITHOUT_IDS
 from benchmarks.agents.results import Results
 
 CHOICES = policies.TUNED / "agents.yaml"
+# The policy has been revised after a look at the first, so that one proves less.
+SEED = FIRST_HELD_OUT_SEED + 1
 
 
 class Benchmark:
@@ -158,8 +160,8 @@ def main():
     parser.add_argument(
         "--seed",
         type=int,
-        default=FIRST_HELD_OUT_SEED,
-        help="one below the default, %(default)s, runs the development sessions",
+        default=SEED,
+        help=f"default: {SEED}; one below {FIRST_HELD_OUT_SEED} runs the development sessions",
     )
     parser.add_argument("--results", type=Path, default=Path("build/agents.jsonl"))
     options = parser.parse_args()
