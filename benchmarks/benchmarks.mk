@@ -21,7 +21,7 @@ PARTS ?= adapters orders
 bench-overhead: .venv/dev .peers/ready .peers/older/ready
 	$(BIN)/python -m benchmarks.overhead $(if $(AGAINST),--against $(AGAINST))
 
-bench-tokens: .venv/dev .peers/ready
+bench-tokens: .venv/dev .peers/ready .peers/older/ready
 	$(BIN)/python -m benchmarks.tokens
 
 bench-scale: .venv/dev
@@ -97,7 +97,7 @@ bench-sharing: .venv/dev .real/k8s
 bench-faults: .venv/dev .venv/envoy .peers/ready
 	$(BIN)/python -m benchmarks.faults $(TRACES) http healthy
 
-# The CPU benchmark runs an older vllm-router too, and compares with the cheaper.
+# The CPU benchmarks run an older vllm-router too, and compare with the cheaper.
 .peers/older/ready:
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/pip install -q vllm-router==0.1.14

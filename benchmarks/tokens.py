@@ -41,6 +41,7 @@ ROUTERS = {
     BATCHED: lambda urls: rig.deployed(urls, "--relay-interval", "50ms"),
     GATHERED: lambda urls: rig.deployed(urls, "--relay-interval", "50ms"),
     "vllm-router": partial(rig.peer, "vllm-router", threads=1),
+    "vllm-router 0.1.14": partial(rig.peer, "vllm-router", threads=1, is_older=True),
     "smg": partial(rig.peer, "smg", threads=1),
     "nginx": partial(rig.peer, "nginx"),
 }
