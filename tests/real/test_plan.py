@@ -8,7 +8,7 @@ import json
 import math
 import signal
 import subprocess
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import pytest
@@ -48,6 +48,8 @@ class Stages:
     url: str
     folder: Path
     lone_step_seconds: float
+    # By seed, the first stage that missed a target. The one called busy may be below capacity.
+    overloaded: dict = field(default_factory=dict)
 
     def recording(self, seed, name):
         return self.folder / f"{seed}-{name}.jsonl"
@@ -67,6 +69,8 @@ class Stages:
             found["time_to_first_token"]["p90"] / ttft, found["time_per_output_token"]["p90"] / tpot
         )
         print(f"run {seed}, {name}: at {rate:.3g}/s the P90 is {strain:.2f} of its target")
+        if strain > 1:
+            self.overloaded.setdefault(seed, name)
         return strain
 
     def capacity(self, seed, guess):
@@ -91,7 +95,8 @@ def measure(url, folder):
     capacity, runs = GUESSED_REQUESTS_A_STEP / stages.lone_step_seconds, {}
     for seed in SEEDS:
         capacity = stages.capacity(seed, capacity)
-        runs[seed] = capacity, {name: stages.recording(seed, name) for name in LOADS}
+        names = [*LOADS, stages.overloaded[seed]]
+        runs[seed] = capacity, {name: stages.recording(seed, name) for name in names}
     return runs
 
 
