@@ -67,7 +67,9 @@ def shortened(words):
     if words[0] == "bench" and "--concurrency" in words:
         return [*words, "--requests", 64]
     if words[0] == "bench" and "--sessions" in words:
-        return [*words, "--duration", "15s"]  # Enough for some agents' cold first turns.
+        # Open turns get their answers, which takes minutes if many agents share two servers.
+        few = [max(int(word) // 16, 1) if word.isdecimal() else word for word in words]
+        return [*few, "--duration", "15s"]  # Enough for some agents' cold first turns.
     if "--sessions" in words or "agent" in words:
         words = [*words, "--duration", "5m"]  # Simulated agents would work for an hour.
     return [*words, *SHORT.get(words[0], [])]
