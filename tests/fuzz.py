@@ -310,7 +310,7 @@ def repeat(data):
     """
     # So that a body of a few hundred bytes is a long conversation.
     repeats.LEAST_BYTES, repeats.LEAST_REST_BYTES, repeats._NEWEST_TURNS = 0, 8, 1
-    repeats._STEP_BYTES, repeats._SAMPLE_BYTES = 32, 4
+    repeats._STEP_BYTES, repeats._SAMPLE_BYTES, repeats._LEAST_NEW_BYTES = 32, 4, 24
     api = (apis.CHAT, apis.MESSAGES, apis.RESPONSES)[sum(data[:1]) % 3]
     start, _, rest = data[1:].partition(b"\0")
     end, *additions = rest.split(b"\0")

@@ -67,7 +67,7 @@ def facts(data, api, known=None, block_bytes=256):
 @pytest.mark.parametrize("name", APIS)
 def test_a_turn_decodes_little_more_than_what_it_adds(name, decoded):
     agent, known = session(name, calls=100), reader()
-    for turn in range(4):
+    for turn in range(12):
         agent.grow()
         decoded.clear()
         prompt = read(data := agent.body(), APIS[name], known)[0].prompts[0]
@@ -119,8 +119,12 @@ def changed(rng, data, field):
     return json.dumps(dict(pairs), separators=(",", ":"), ensure_ascii=False).encode()
 
 
+@pytest.mark.parametrize("least_new_bytes", [0, repeats._LEAST_NEW_BYTES])
 @pytest.mark.parametrize("name", APIS)
-def test_no_change_between_turns_makes_a_body_read_otherwise_than_alone(name):
+def test_no_change_between_turns_makes_a_body_read_otherwise_than_alone(
+    name, least_new_bytes, monkeypatch
+):
+    monkeypatch.setattr(repeats, "_LEAST_NEW_BYTES", least_new_bytes)
     api, rng, known = APIS[name], Random(name), reader()
     for seed in range(15):
         agent, spaced = session(name, seed), rng.random() < 0.2
@@ -177,12 +181,12 @@ def test_one_team_s_turn_spares_another_nothing(decoded):
 
 
 def test_one_team_cannot_reach_another_s_conversation_by_a_hash_that_collides(decoded, monkeypatch):
-    monkeypatch.setattr(repeats, "xxh3_64_intdigest", lambda _: 1)
+    monkeypatch.setattr(repeats, "xxh3_64_intdigest", lambda *_: 1)
     test_one_team_s_turn_spares_another_nothing(decoded)
 
 
 def test_a_new_system_prompt_cannot_pass_for_the_old_one_by_a_hash_that_collides(monkeypatch):
-    monkeypatch.setattr(repeats, "xxh3_64_intdigest", lambda _: 1)
+    monkeypatch.setattr(repeats, "xxh3_64_intdigest", lambda *_: 1)
     data, known = session("Messages").body(), reader()
     read(data, apis.MESSAGES, known)
     data = data[:-1] + b',"system":"Another."}'

@@ -3,7 +3,6 @@
 import binascii
 import re
 import struct
-from collections.abc import Iterator
 from typing import Any, Literal
 
 from xxhash import xxh3_64_digest
@@ -41,19 +40,22 @@ def from_value(value: str) -> Media | None:
     return _media("image", value) if _BINARY.match(value) else None
 
 
-def named(items: object) -> Iterator[dict[str, Any]]:
+def named(items: object) -> list[dict[str, Any]]:
     """The blocks to which a client has given a name of its own."""
-    if type(items) is not list or {dict, list}.isdisjoint(map(type, items)):
-        return  # Quick, for a long list of token ids.
-    for item in items:
+    found: list[dict[str, Any]] = []
+    unread: list[Any] = [items] if type(items) is list else []
+    while unread:
+        item = unread.pop()
         if type(item) is dict:
-            if type(item.get("uuid")) is str:
-                yield item
-            for inner in (item.get("content"), item.get("output")):
-                if type(inner) is list:
-                    yield from named(inner)
-        elif type(item) is list:
-            yield from named(item)
+            if "uuid" in item and type(item["uuid"]) is str:
+                found.append(item)
+            for field in ("content", "output"):
+                if field in item and type(item[field]) is list:
+                    unread += item[field]
+        # The second test spares going through a long list of token ids.
+        elif type(item) is list and not {dict, list}.isdisjoint(map(type, item)):
+            unread += item
+    return found
 
 
 def _media(kind: Literal["image", "video", "audio"], source: str) -> Media:

@@ -27,11 +27,14 @@ LEAST_BYTES = 32 << 10
 REMEMBERED_BYTES = 512 << 20
 # Clients move cache markers among their newest turns, so those are never taken to be repeated.
 _NEWEST_TURNS = 3
+# Until this much text follows the known turns, decoding it again costs less than a new tag does.
+_LEAST_NEW_BYTES = 12 << 10
 # A conversation is filed under a sample of its bytes, from the last multiple of the step in it.
 _STEP_BYTES, _SAMPLE_BYTES = 8 << 10, 1 << 10
 
 _SPACE = rb"[ \t\r\n]*"
 _BEFORE_ITEM = re.compile(rb"%b[\[,]%b" % (_SPACE, _SPACE))
+_COLON = b"%b:%b" % (_SPACE, _SPACE)
 
 
 # A team, and a hash of a sample of its conversation.
@@ -73,10 +76,10 @@ class Repeats:
         """
         if len(data) < LEAST_BYTES or not api.turns_field:
             return None
-        if not (name := _name(api.turns_field).search(data)):
+        if not (at := _value_at(data, api.turns_field, 0, len(data))):
             return None
-        conversation = _Conversation(data, api, team, name.end())
-        for steps in range((len(data) - name.end()) // _STEP_BYTES, 0, -1):
+        conversation = _Conversation(data, api, team, at)
+        for steps in range((len(data) - at) // _STEP_BYTES, 0, -1):
             if seen := self._seen.entries.get(conversation.key(steps)):
                 if decoded := self._read_rest(conversation, seen):
                     return decoded
@@ -116,10 +119,11 @@ class Repeats:
         data, at, quoted = conversation.data, conversation.at, f'"{self._placeholder}"'.encode()
         places = [(at, seen.turns, b"[" + quoted)]
         if seen.tools.size:
-            search = _name("tools").search
-            if not (name := search(data, 0, at) or search(data, at + seen.turns.size)):
+            after = at + seen.turns.size
+            tools_at = _value_at(data, "tools", 0, at) or _value_at(data, "tools", after, len(data))
+            if not tools_at:
                 return None
-            places.append((name.end(), seen.tools, quoted))
+            places.append((tools_at, seen.tools, quoted))
         pieces: list[bytes | memoryview] = []
         view, end = memoryview(data), 0
         for start, span, placeholder in sorted(places):
@@ -135,7 +139,8 @@ class Repeats:
         """`short` is the body that gave `fields`. `rest` is the text that follows `seen`."""
         data, api = conversation.data, conversation.api
         items, text = fields[api.turns_field], b"".join(rest)  # type: ignore[arg-type]
-        count, newest_bytes = _settled(items)
+        is_due = not seen.key or len(text) >= _LEAST_NEW_BYTES
+        count, newest_bytes = _settled(items) if is_due else (0, 0)
         encoded = _encoded(short, api.turns_field) if count else None
         now = seen
         if encoded and (size := conversation.span(seen.turns.size, encoded.turns, count)):
@@ -171,8 +176,8 @@ class _Conversation(NamedTuple):
     def key(self, steps: int) -> _Key:
         """With the team's name, so that no team can tell from its speed what another has sent."""
         end = self.at + steps * _STEP_BYTES
-        scope = f"{steps} {self.api.path} ".encode()
-        return self.team, xxh3_64_intdigest(scope + self.data[end - _SAMPLE_BYTES : end])
+        sample = self.data[end - _SAMPLE_BYTES : end]
+        return self.team, xxh3_64_intdigest(self.api.path.encode() + sample, steps)
 
     def span(self, known_bytes: int, encoded: list[msgspec.Raw], count: int) -> int:
         """The bytes up to the end of `count` more turns. 0 if the list does not begin at `at`."""
@@ -204,10 +209,13 @@ def _encoded(data: Body, turns_field: str) -> _Encoded | None:
         return None
 
 
-@cache
-def _name(field: str) -> re.Pattern[bytes]:
-    """A match is only a guess, since the name may be that of a field deeper down."""
-    return re.compile(rb'"%b"%b:%b' % (field.encode(), _SPACE, _SPACE))
+def _value_at(data: Body, field: str, start: int, end: int) -> int:
+    """Only a guess, since the name may be that of a field deeper down. 0 if there is none."""
+    name = f'"{field}"'.encode()
+    # `find` takes a quarter of a pattern's time to get near it.
+    near = data.find(name, start, end)
+    found = re.compile(name + _COLON).search(data, near, end) if near >= 0 else None
+    return found.end() if found else 0
 
 
 def _is_plain(fields: Fields, api: Api, parts: Prompt) -> bool:
@@ -215,7 +223,7 @@ def _is_plain(fields: Fields, api: Api, parts: Prompt) -> bool:
     items = fields.get(api.turns_field)
     if type(items) is not list or fields.get("previous_response_id"):
         return False
-    return Media not in map(type, parts) and not any(media.named(items))
+    return Media not in map(type, parts) and not media.named(items)
 
 
 def _settled(items: list[Any]) -> tuple[int, int]:

@@ -57,13 +57,15 @@ class LongPrompt(Sequence[bytes]):
         key, text, offset = (seed, block_bytes), self._rest, self._start.size
         blocks, filling = self._start.chains.get(key, (array("Q"), None))
         gap = -offset % block_bytes
-        if not blocks or filling != xxh3_64_intdigest(text[:gap]):
+        is_known = bool(blocks) and filling == xxh3_64_intdigest(text[:gap])
+        if not is_known:
             blocks, text, offset, gap = array("Q"), self.text, 0, 0
         more = hashing.chain(text[gap:], blocks[-1] if blocks else seed, block_bytes, self.size)
         blocks = blocks + array("Q", more)
         end = self._next_start.size
         covering = -(-end // block_bytes)
-        if self._next_start is not self._start and covering * block_bytes <= self.size:
+        is_news = not is_known or self._next_start is not self._start
+        if is_news and covering * block_bytes <= self.size:
             filling = xxh3_64_intdigest(text[end - offset : covering * block_bytes - offset])
             self._next_start.chains[key] = blocks[:covering], filling
         return blocks

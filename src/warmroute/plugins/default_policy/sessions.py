@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import repeat
+from operator import xor
 from typing import NamedTuple, Self
 
 from xxhash import xxh3_64_intdigest
@@ -241,7 +243,7 @@ class Sessions(Producer[Turn | None], type="session-producer"):
             keys = (name_key,) if name_key else ()
             return Turn(Session(request.session or request.id, 0, 0), prompt, 0, keys)
         chain = self._chain(cycle)
-        hashes = map(team.__xor__, reversed(chain)) if team else reversed(chain)
+        hashes = map(xor, reversed(chain), repeat(team)) if team else reversed(chain)
         found_by = next(filter(by_key.__contains__, hashes), 0)
         session = by_key.get(found_by)
         is_busy = session is not None and (session.running or session.paused)

@@ -7,7 +7,7 @@ but not for whom, nor since when it has been idle.
 
 from __future__ import annotations
 
-from collections import Counter, OrderedDict
+from collections import OrderedDict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from math import inf
@@ -102,7 +102,7 @@ class SessionCache:
     _capacity: float = inf
     _idle_tokens: float = 0.0
     # For each family of prompts: how many contexts share how many tokens.
-    _families: dict[int, Counter[int]] = field(default_factory=dict)
+    _families: dict[int, dict[int, int]] = field(default_factory=dict)
     _shared_tokens: int = 0
 
     @property
@@ -227,9 +227,9 @@ class SessionCache:
         if not context.shared_tokens:
             return
         family, before = context.family, self.shared(context.family)
-        self._families[family] = self._families.get(family, Counter()) + Counter(
-            {context.shared_tokens: change}
-        )
-        if not self._families[family]:
+        sharers = self._families.setdefault(family, {})
+        if (count := sharers.pop(context.shared_tokens, 0) + change) > 0:
+            sharers[context.shared_tokens] = count
+        elif not sharers:
             del self._families[family]
         self._shared_tokens += self.shared(family) - before
