@@ -8,7 +8,7 @@ from tests.harness import chunk, post
 from warmroute.config.settings import Settings
 from warmroute.core import Refusal
 from warmroute.front.budget import Budget
-from warmroute.proxy.reader import Reader
+from warmroute.proxy.reader import MAX_PIPELINED, Reader
 
 START = b"POST /v1/completions HTTP/1.1\r\n"
 CHUNKED = START + b"transfer-encoding: chunked\r\n\r\n"
@@ -21,7 +21,7 @@ def read(data, cuts=()):
     reader = Reader(Settings.max_header_bytes, budget)
     edges = [0, *sorted(cuts), len(data) + 600]
     for start, end in itertools.pairwise(edges):
-        reader.feed(data[start:end])
+        reader.feed(memoryview(data)[start:end])
     found = [r.status if isinstance(r, Refusal) else bytes(r.body.data) for r in reader.ready]
     reader.close()
     assert budget.free == 1 << 20
@@ -37,6 +37,10 @@ def test_requests_read_the_same_wherever_they_are_cut(requests, cuts):
 
     data = b"".join(framed(*request) for request in requests)
     assert read(data, cuts) == [body for body, _ in requests]
+
+
+def test_one_read_cannot_fill_the_memory_with_pipelined_requests():
+    assert read(b"GET / HTTP/1.1\r\n\r\n" * 50_000) == [*[b""] * MAX_PIPELINED, 429]
 
 
 AMBIGUOUS = {

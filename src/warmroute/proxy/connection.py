@@ -21,6 +21,8 @@ LINGER_SECONDS = 2.0
 IDLE_SECONDS = 650.0
 # A body must average this rate, or a trickle could hold buffer room for ever.
 SLOWEST_BYTES_PER_SECOND = 1024
+# One read can take an agent's whole request, whose pieces then need no joining.
+READ_BYTES = 1 << 20
 
 _STATUS_LINES = {s.value: b"HTTP/1.1 %d %b\r\n" % (s, s.phrase.encode()) for s in HTTPStatus}
 
@@ -43,7 +45,7 @@ class OpenRequest(Protocol):
     def tick(self, seconds: float) -> None: ...
 
 
-class ClientConnection(asyncio.Protocol):
+class ClientConnection(asyncio.BufferedProtocol):
     transport: asyncio.Transport
 
     def __init__(
@@ -53,12 +55,16 @@ class ClientConnection(asyncio.Protocol):
         everyone: set[ClientConnection],
         outbox: Outbox,
         readiness: Readiness,
+        read_buffer: memoryview,
     ) -> None:
-        """It is a member of `everyone` for as long as it is open."""
+        """It is a member of `everyone` for as long as it is open.
+
+        They all share `read_buffer`, since each read is parsed before the next.
+        """
         self.exchange: OpenRequest | None = None
         self.blocked = False
         self._reader, self._handle, self._everyone = reader, handle, everyone
-        self._outbox, self._readiness = outbox, readiness
+        self._outbox, self._readiness, self._read_buffer = outbox, readiness, read_buffer
         self._request = _NO_REQUEST
         self._chunked = self._closing = self._reading_paused = self._serving = False
         # For `tick`: what the connection was waiting for, and for how long.
@@ -204,9 +210,12 @@ class ClientConnection(asyncio.Protocol):
         self.transport = cast(asyncio.Transport, transport)
         self._everyone.add(self)
 
-    def data_received(self, data: bytes) -> None:
+    def get_buffer(self, sizehint: int) -> memoryview:
+        return self._read_buffer
+
+    def buffer_updated(self, nbytes: int) -> None:
         reader = self._reader
-        reader.feed(data)
+        reader.feed(self._read_buffer[:nbytes])
         if reader.ready or reader.wants_continue:
             self._outbox.turn.reading.add(self._serve, self.transport.abort)
 

@@ -14,6 +14,9 @@ from warmroute.wire import errors
 from warmroute.wire.apis import Api
 from warmroute.wire.headers import refuse_websocket
 
+# Requests that one connection may send ahead of their answers. One read could hold 50,000.
+MAX_PIPELINED = 4096
+
 
 class Incoming:
     __slots__ = (
@@ -65,7 +68,7 @@ class Reader:
         self._unparsed = 0
         self._upgrading = False
 
-    def feed(self, data: bytes) -> None:
+    def feed(self, data: bytes | memoryview) -> None:
         while data and self._parser:
             self._unparsed += len(data)
             try:
@@ -127,6 +130,9 @@ class Reader:
     # httptools' callbacks
 
     def on_message_begin(self) -> None:
+        if len(self.ready) >= MAX_PIPELINED:
+            message = f"The connection has {MAX_PIPELINED:,} requests waiting for an answer."
+            raise Refusal(429, "too_many_pipelined", message)
         self.partial = Incoming(self._budget)
         self.in_body = False
         self._head_bytes = 0

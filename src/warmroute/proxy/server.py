@@ -14,7 +14,7 @@ from warmroute.core.fleet.readiness import Readiness
 from warmroute.front.handler import RequestHandler
 from warmroute.front.keep_alive import tick_seconds
 from warmroute.front.kept_streams import MemoryBudget
-from warmroute.proxy.connection import ClientConnection
+from warmroute.proxy.connection import READ_BYTES, ClientConnection
 from warmroute.proxy.exchange import Exchange
 from warmroute.proxy.read_coalescer import ReadCoalescer
 from warmroute.proxy.reader import Incoming, Reader
@@ -52,6 +52,7 @@ class Proxy:
         self.replay_memory = MemoryBudget(settings.max_continuation_bytes) if continues else None
         self._listener, self._handler, self._backends = listener, handler, connections
         self._readiness, self._settings = readiness, settings
+        self._read_buffer = memoryview(bytearray(READ_BYTES))
         self._coalescer = (
             ReadCoalescer(settings.relay_interval) if settings.relay_interval else None
         )
@@ -158,6 +159,7 @@ class Proxy:
             self.connections,
             self._backends.outbox,
             self._readiness,
+            self._read_buffer,
         )
 
     async def _tick(self) -> None:
