@@ -16,7 +16,11 @@ def guarded(plugin: Plugin, hook: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        _warn_once(plugin.name, hook, f"{type(error).__name__}: {error}")
+        leave_out(plugin, hook, error)
+
+
+def leave_out(plugin: Plugin, hook: str, error: Exception) -> None:
+    _warn_once(plugin.name, hook, f"{type(error).__name__}: {error}")
 
 
 @lru_cache(maxsize=256)  # Pages are read every few seconds, and would repeat it each time.

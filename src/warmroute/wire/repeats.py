@@ -34,6 +34,7 @@ _STEP_BYTES, _SAMPLE_BYTES = 8 << 10, 1 << 10
 
 _SPACE = rb"[ \t\r\n]*"
 _BEFORE_ITEM = re.compile(rb"%b[\[,]%b" % (_SPACE, _SPACE))
+_COMMA = re.compile(rb"%b,%b" % (_SPACE, _SPACE))
 _COLON = b"%b:%b" % (_SPACE, _SPACE)
 
 
@@ -181,13 +182,15 @@ class _Conversation(NamedTuple):
 
     def span(self, known_bytes: int, encoded: list[msgspec.Raw], count: int) -> int:
         """The bytes up to the end of `count` more turns. 0 if the list does not begin at `at`."""
-        end = self.at + known_bytes
-        for turn in encoded[bool(known_bytes) :][:count]:
-            before = _BEFORE_ITEM.match(self.data, end)
-            if not (before and self.data.startswith(turn, before.end())):
-                return 0
-            end = before.end() + len(turn)
-        return end - self.at if end - self.at >= _STEP_BYTES else 0
+        more = encoded[bool(known_bytes) :][:count]
+        before = _BEFORE_ITEM.match(self.data, self.at + known_bytes)
+        # An encoder puts the same spaces around every comma of a list.
+        comma = before and _COMMA.match(self.data, before.end() + len(more[0]))
+        if not (before and comma):
+            return 0
+        joined = comma[0].join(map(memoryview, more))
+        size = before.end() + len(joined) - self.at
+        return size if size >= _STEP_BYTES and self.data.startswith(joined, before.end()) else 0
 
 
 class _Encoded(msgspec.Struct):
@@ -238,7 +241,7 @@ def _settled(items: list[Any]) -> tuple[int, int]:
 def _stand_in(items: list[Any]) -> tuple[object, ...]:
     if system_messages.has_late(items):
         return {"role": "user"}, {"role": "system"}
-    return ({"role": "user"},) * system_messages.has_late([*items, {"role": "system"}])
+    return ({"role": "user"},) * system_messages.has_late([items[-1], {"role": "system"}])
 
 
 def _preamble(fields: Fields, api: Api) -> bytes:

@@ -3,6 +3,7 @@
 from hashlib import sha256
 
 from warmroute.core import Refusal, Request
+from warmroute.core.api.long_prompt import LongPrompt
 from warmroute.core.api.team import Team
 from warmroute.wire import media
 from warmroute.wire.apis import Api
@@ -24,7 +25,7 @@ def edits(fields: Fields, api: Api, team: Team, request: Request, salted: bool) 
 
     Raises Refusal.
     """
-    changes = _scoped_media(fields, team) if salted else {}
+    changes = _scoped_media(fields, api, team, request) if salted else {}
     if (holder := api.fields_in) and type(inner := fields.get(holder) or {}) is dict:
         edited = inner | _flat_edits(inner, team, request, salted)
         changes[holder] = {name: value for name, value in edited.items() if value is not REMOVED}
@@ -64,13 +65,15 @@ def _within(team: Team, name: str) -> str:
     return sha256((team.cache_salt + name).encode("utf-8", "surrogatepass")).hexdigest()
 
 
-def _scoped_media(fields: Fields, team: Team) -> Fields:
+def _scoped_media(fields: Fields, api: Api, team: Team, request: Request) -> Fields:
     """vLLM caches an image under the name that the client gives it, whatever the salt.
 
     Another team could use the image by that name, or store a different one under it.
     """
     changes: Fields = {}
     for name in _PROMPT_FIELDS.intersection(fields):
+        if name == api.turns_field and LongPrompt in map(type, request.prompts):
+            continue  # It was found to have none.
         for part in media.named(fields[name]):
             part["uuid"] = _within(team, part["uuid"])
             changes[name] = fields[name]

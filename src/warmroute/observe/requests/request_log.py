@@ -13,7 +13,7 @@ from warmroute.core import Cycle, Endpoint, Leg, Producer, Request
 from warmroute.core.api.shares import SharedRing
 from warmroute.core.lifecycle.lifecycle import RequestLifecycle
 from warmroute.core.lifecycle.result import Grade, RequestResult
-from warmroute.observe.guard import guarded
+from warmroute.observe.guard import leave_out
 
 log = logging.getLogger(__name__)
 
@@ -246,9 +246,11 @@ def predicted_cached_tokens(cycle: Cycle, only: Endpoint | None = None) -> dict[
     if len(asked) > 1:
         asked.sort(key=lambda each: not each.precise)
     for producer in asked:
-        with guarded(producer, "cached_tokens"):
+        try:
             if (tokens := producer.cached_tokens(cycle)) is not None:
                 return _as_counted(cycle, wanted, tokens, producer.precise)
+        except Exception as error:
+            leave_out(producer, "cached_tokens", error)
     return {}
 
 

@@ -13,6 +13,7 @@ from array import array
 from collections import OrderedDict
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Generic, TypeVar
 
 H = TypeVar("H", bound=Hashable)
@@ -57,9 +58,11 @@ class PrefixIndex(Generic[H]):
         """How many leading blocks each holder has. Those with none are left out."""
         path, depth = self._walk(hashes)
         self._matched = hashes, path, depth
-        matched: dict[H, int] = {}
-        for node in path:
-            matched.update(dict.fromkeys(node.holders, node.end if node.end < depth else depth))
+        matched = dict.fromkeys(path[0].holders, depth) if path else {}
+        # An agent's prompt has a node for each of its turns, and nearly all have the same holders.
+        for node, after in pairwise(path):
+            if len(node.holders) > len(after.holders):
+                matched.update(dict.fromkeys(node.holders.keys() - after.holders, node.end))
         return matched
 
     def add(self, holder: H, hashes: Sequence[int], capacity: int) -> Write:
