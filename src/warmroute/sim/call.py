@@ -159,7 +159,9 @@ class Call:
             if fault.kind in _SEEN_AS:
                 self.fail(leg, _SEEN_AS[fault.kind])
             return
-        del world.jobs[leg]
+        # The leg points back at the job. With that cycle left to the garbage collector, a run
+        # took a tenth longer.
+        del world.jobs[leg], job.owner
         cached = self.record.cached_tokens if world.clients.cached_tokens else None
         usage = Usage(job.prompt_tokens, job.output_tokens, cached)
         if leg.stage != "decode":
@@ -248,8 +250,8 @@ class Call:
         record.finished_at = result.until if result.answered else None
         if result.request.stream:
             record.first_token_at = result.first_token_at
-        # Only the garbage collector frees a call, and late. With agents' prompts of 400 KB left
-        # until then, 1,400 turns took 775 MB.
+        # A timer or a cycle may keep a call long after its end. With agents' prompts of 400 KB
+        # kept too, 1,400 turns took 775 MB.
         self.text = b""
         result.request.forget_prompt()
         self._may_have_ended()

@@ -264,14 +264,12 @@ class Engine(Generic[T]):
 
     def _admit(self, now: float) -> bool:
         """Start the oldest waiting job whose adapter has a slot, if there is room for it."""
-        spec, queues = self.spec, self._queues
-        full = len(self._active) >= spec.adapter_slots
-        heads = [
-            queues[name][0] for name in (("", *self._active) if full else queues) if name in queues
-        ]
-        if not heads or len(self.running) >= spec.max_sequences:
+        spec, queues, job = self.spec, self._queues, None
+        for name in ("", *self._active) if len(self._active) >= spec.adapter_slots else queues:
+            if name in queues and (job is None or queues[name][0].order < job.order):
+                job = queues[name][0]
+        if job is None or len(self.running) >= spec.max_sequences:
             return False
-        job = heads[0] if len(heads) == 1 else min(heads, key=lambda head: head.order)
         private = self._private(job)
         if not self.cache.fits(job.blocks, private + (len(self.running) + 1) * self._stride):
             return False
@@ -373,9 +371,12 @@ class Engine(Generic[T]):
 
     def _steps_done(self, now: float) -> int:
         """The inverse of `_step_end`, within the run."""
-        elapsed, linear = max(now - self._started_at, 0.0), self._first - self._growth / 2
+        elapsed, linear = now - self._started_at, self._first - self._growth / 2
+        if elapsed <= 0:
+            return 0
         steps = 2 * elapsed / (linear + math.sqrt(linear * linear + 2 * self._growth * elapsed))
-        return min(int(steps + 1e-6), self._count - 1)
+        whole = int(steps + 1e-6)
+        return whole if whole < self._count else self._count - 1
 
     def _end_run_after_this_step(self, now: float) -> None:
         if self._count > 1:

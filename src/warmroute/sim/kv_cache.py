@@ -6,16 +6,12 @@ from collections.abc import Sequence
 
 class KvCache:
     def __init__(self, capacity_tokens: int, block_tokens: int) -> None:
-        self.capacity = capacity_tokens
         self.block_tokens = block_tokens
-        # Tokens that belong to one sequence alone: a partial last block, and its output.
-        self.private = 0
+        # The tokens that no sequence holds. Each holds its prompt's whole blocks, which it may
+        # share, and private tokens: a partial last block, and its output.
+        self.room = capacity_tokens
         self._users: dict[int, int] = {}
         self._unused: OrderedDict[int, None] = OrderedDict()
-
-    @property
-    def room(self) -> int:
-        return self.capacity - len(self._users) * self.block_tokens - self.private
 
     def leading(self, blocks: Sequence[int]) -> int:
         users, unused = self._users, self._unused
@@ -32,19 +28,20 @@ class KvCache:
 
     def take(self, blocks: Sequence[int], private: int) -> None:
         users, unused = self._users, self._unused
+        in_use = len(users)
         for block in blocks:
             if block in users:
                 users[block] += 1
             else:
                 users[block] = 1
                 unused.pop(block, None)
+        self.room -= (len(users) - in_use) * self.block_tokens
         self.grow(private)
 
     def grow(self, tokens: int) -> None:
-        self.private += tokens
-        unused = self._unused
-        room = self.room
-        while unused and len(unused) * self.block_tokens > room:
+        self.room -= tokens
+        unused, fitting = self._unused, self.room // self.block_tokens
+        while len(unused) > fitting and unused:
             unused.popitem(last=False)
 
     def keep(self, prompt: Sequence[int], answer: Sequence[int]) -> None:
@@ -55,8 +52,8 @@ class KvCache:
 
     def release(self, blocks: Sequence[int], private: int, computed: int) -> None:
         """Tails become unused first, so they are evicted first. `computed` blocks are kept."""
-        self.private -= private
         users, unused = self._users, self._unused
+        in_use = len(users)
         for index in range(len(blocks) - 1, -1, -1):
             block = blocks[index]
             if users[block] > 1:
@@ -65,6 +62,7 @@ class KvCache:
                 del users[block]
                 if index < computed:
                     unused[block] = None
+        self.room += (in_use - len(users)) * self.block_tokens + private
 
     def clear_unused(self) -> None:
         self._unused.clear()
