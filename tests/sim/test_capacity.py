@@ -1,5 +1,6 @@
 """A capacity is given only when steady runs establish it."""
 
+import gc
 import math
 from dataclasses import replace
 from random import Random
@@ -9,8 +10,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from warmroute.config.loader import preset_text
-from warmroute.report.capacity import ATTAINMENT, Limits, Trial, search
+from warmroute.report.capacity import ATTAINMENT, Limits, Trial, scout, search
 from warmroute.report.steadiness import Doubt, Visit, judge
+from warmroute.sim.call import Call
 from warmroute.sim.experiment import Experiment
 from warmroute.sim.simulation import SimulatedServer
 from warmroute.sim.spec import EngineSpec
@@ -42,6 +44,34 @@ def test_a_good_guess_needs_few_runs(off_by, most_runs):
     tried = []
     search(curve(10, 5, tried), 10 * off_by, 1.04, 1, LIMITS)
     assert len(tried) <= most_runs
+
+
+@pytest.mark.parametrize(("guess", "better"), [(150, 10), (25, 10), (19, 19), (2, 2)])
+def test_scouting_replaces_only_a_guess_that_is_far_too_high(guess, better):
+    tried = []
+    try_at = curve(10, 5, tried)
+    assert scout(lambda rate: try_at(rate, 1).margin, guess) == pytest.approx(better, rel=0.1)
+    assert len(tried) == len(set(tried))
+    assert (len(tried) == 1) == (better == guess)
+
+
+def test_scouting_that_never_passes_leaves_the_verdict_to_whole_runs():
+    assert scout(lambda rate: -ATTAINMENT, 100) == 100
+
+
+def test_no_whole_run_is_spent_near_a_ceiling_that_is_out_of_reach():
+    experiment = Experiment(
+        catalog.BUILT_IN["lora"], [SimulatedServer()], 1200, 0, most_requests=1200
+    )
+    whole_runs = []
+
+    class Watched(Experiment):
+        def attempt(self, config_text, rate):
+            whole_runs.extend([rate] * (self.requests == experiment.requests))
+            return super().attempt(config_text, rate)
+
+    Watched(**vars(experiment)).capacity(ROUND_ROBIN)
+    assert 0 < max(whole_runs) < experiment.ceiling() / 4
 
 
 def test_a_search_that_never_fails_gives_no_figure():
@@ -96,3 +126,16 @@ def test_only_a_hopeless_run_is_ended_early():
     assert experiment.attempt(ROUND_ROBIN, 25) is None
     assert experiment.run(ROUND_ROBIN, 25).attainment < 0.5
     assert experiment.attempt(ROUND_ROBIN, 10) == experiment.run(ROUND_ROBIN, 10)
+
+
+@pytest.mark.parametrize("policy", ["default", "llm-d-lora"])
+def test_answered_requests_are_freed_without_the_garbage_collector(policy):
+    experiment = Experiment(catalog.BUILT_IN["lora"], [SimulatedServer()] * 2, 100, 0)
+    simulation = experiment.simulation(preset_text(policy), 10)
+    gc.disable()
+    try:
+        simulation.run(experiment.items, 10)
+        kept = [each for each in gc.get_objects() if type(each) is Call]
+    finally:
+        gc.enable()
+    assert not [call for call in kept if call.world is simulation]

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
 from typing import NamedTuple
 
 from warmroute.report.steadiness import Doubt
@@ -18,6 +19,8 @@ LONGEST_STEP = 4.0
 GENTLE_MARGIN = 0.05
 # If a rate this far below the guess fails, it is not for the load.
 LOWEST_SHARE = 1e-3
+# Short runs misjudge a capacity by tens of percent, so it is no use to scout more finely.
+SCOUTING_STEP, SCOUTING_PRECISION, SCOUTING_RUNS = 2.0, 1.2, 8
 
 
 class Trial(NamedTuple):
@@ -96,6 +99,19 @@ def search(
             rate = _beyond(last, run, step, limits.precision)
             last, step = run, min(step**2, LONGEST_STEP)
     return Capacity(None, length, _what_is_known(good, bad))
+
+
+def scout(margin_at: Callable[[float], float], guess: float) -> float:
+    """A better guess, if this one is far too high, from runs that are too short to be steady.
+
+    Such runs err both ways: an empty fleet absorbs them, and its caches are cold. So the guess
+    stands unless they fail a whole step below it.
+    """
+    try_at = cache(lambda rate, _: Trial(margin_at(rate)))
+    if try_at(guess / SCOUTING_STEP, 1).margin >= 0:
+        return guess
+    limits = Limits(SCOUTING_PRECISION, SCOUTING_RUNS, longest=1)
+    return search(try_at, guess, SCOUTING_STEP, 1, limits).rate or guess
 
 
 def _closed(good: _Run, bad: _Run, precision: float) -> bool:

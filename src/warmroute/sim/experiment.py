@@ -12,7 +12,7 @@ from warmroute.config import load_text
 from warmroute.core.api import hashing
 from warmroute.core.api.request import DEFAULT_MAX_PAUSE_SECONDS
 from warmroute.report import words
-from warmroute.report.capacity import ATTAINMENT, Capacity, Limits, Trial, search
+from warmroute.report.capacity import ATTAINMENT, Capacity, Limits, Trial, scout, search
 from warmroute.report.stats import Record, spread
 from warmroute.report.steadiness import Steadiness, Visit, judge, scored
 from warmroute.sim.faults import InjectedFault
@@ -33,6 +33,9 @@ LEAST_REQUESTS = 300
 MOST_REQUESTS = 200_000
 # Good policies reach about this share of the ceiling, give or take the factor.
 SHARE_OF_CEILING, ROUGH_STEP = 0.9, 1.17
+# With many adapters a policy may reach only a fifteenth of the ceiling. So a search scouts first,
+# with runs of this share of the length.
+SCOUTING_SHARE = 0.25
 # A search ends a run once requests that are already late and still wait are this share of those
 # scored. That is half as many again as may miss in the whole run.
 HOPELESS_SHARE = 1.5 * (1 - ATTAINMENT)
@@ -180,10 +183,17 @@ class Experiment:
                 points.append(point)
             return self.trial(point, tail)
 
-        guess = guess or SHARE_OF_CEILING * self.ceiling() or 1.0
+        guess = guess or self._first_guess(config_text, tail)
         requests = min(max(self.requests, LEAST_REQUESTS), longest)
         found = search(try_at, guess, step, requests, Limits(PRECISION, MOST_RUNS, longest))
         return found, sorted(points, key=attrgetter("rate"))
+
+    def _first_guess(self, config_text: str, tail: float | None) -> float:
+        guess = SHARE_OF_CEILING * self.ceiling() or 1.0
+        short = replace(self, requests=int(SCOUTING_SHARE * self.requests))
+        if short.requests < LEAST_REQUESTS:
+            return guess
+        return scout(lambda rate: short.trial(short.attempt(config_text, rate), tail).margin, guess)
 
     def _simulation(self, config_text: str, rate: float) -> Simulation:
         return self.simulation(config_text, self.items[-1].at / rate)
