@@ -1,6 +1,7 @@
 """With a relay interval, vLLM is asked for several tokens in each event."""
 
 import json
+from types import SimpleNamespace
 
 import pytest
 
@@ -8,6 +9,7 @@ from tests.harness import STREAM_HEAD, chunk, reply, until
 from tests.proxy import test_continuation as cuts
 from tests.wire.reciter import heard
 from warmroute.core import Usage
+from warmroute.core.fleet import stalls
 from warmroute.mock.replies import Chat
 from warmroute.proxy import batched_events
 from warmroute.wire import sse, transcript
@@ -61,6 +63,25 @@ async def test_a_server_that_ignores_it_is_not_asked_again_until_it_restarts(lab
     assert [await engine.asked() for _ in range(2)] == [2, None]
     engine.router.runtime.dispatcher.ledger.endpoint_reset(engine.endpoint)
     assert await engine.asked() == 2
+
+
+@pytest.mark.parametrize(
+    ("paces_ms", "asked"),
+    [([15] * 40, 4), ([13, 15, 17, 15] * 10, 3), ([10, 12, 45, 14, 30] * 8, None)],
+    ids=["one pace", "sized for the slower", "too unlike"],
+)
+async def test_batches_follow_how_alike_a_server_s_streams_are(lab, paces_ms, asked):
+    engine = await Engine().start(lab)
+    await engine.asked()
+    progress = SimpleNamespace(events=100)
+    leg = SimpleNamespace(
+        endpoint=engine.endpoint, sent_at=0, first_token_at=1, output_tokens=100, progress=progress
+    )
+    health = engine.endpoint.health
+    health.latest_token_seconds = 0.015
+    for pace_ms in paces_ms:
+        stalls.learn_wait(leg, 1 + 100 * pace_ms / 1000)
+    assert await engine.asked() == asked
 
 
 async def test_requests_that_batches_could_change_are_left_alone(lab):

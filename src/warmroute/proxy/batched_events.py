@@ -16,6 +16,9 @@ from warmroute.wire.replies import StreamWatcher
 
 # More would save little, and a server that slows down would leave long gaps in its streams.
 MOST_TOKENS = 16
+# A batch's size is chosen before its stream's pace is known. If a server's streams differ by more
+# than this share of their pace, one size would hold up the slow ones and save little on the fast.
+MOST_JITTER_SHARE = 0.25
 # A trial is counted as if the server ignored the field, so this is also the most that its count
 # can be off by while it runs.
 TRIAL_TOKENS = 2
@@ -89,15 +92,18 @@ class BatchedEvents:
 def plan(leg: Leg, interval_seconds: float, now: float) -> BatchedEvents | None:
     """None if the leg's stream is to come as its client asked."""
     request, endpoint = leg.cycle.request, leg.endpoint
-    token_seconds = endpoint.health.token_seconds
+    token_seconds, jitter = endpoint.health.token_seconds, endpoint.health.token_jitter_seconds
     # A server on trial has its first events held back, which batches would prolong.
     if not (request.may_batch_events and token_seconds) or leg.on_trial:
+        return None
+    if jitter > MOST_JITTER_SHARE * token_seconds:
         return None
     if request.route not in dialect_at(endpoint).stream_interval_routes:
         return None
     server, is_chat = _server(endpoint), request.route == CHAT.path
-    # A batch's first token waits for the others, and that is to take one interval at most.
-    tokens = min(1 + int(interval_seconds / token_seconds), MOST_TOKENS)
+    # A batch's first token waits for the others, and that is to take one interval at most, also in
+    # a stream that is slower than the mean.
+    tokens = min(1 + int(interval_seconds / (token_seconds + jitter)), MOST_TOKENS)
     if tokens == 1 or (is_chat and server.parses_reasoning):
         return None
     if not server.obeys:

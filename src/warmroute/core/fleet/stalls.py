@@ -77,6 +77,11 @@ def learn_wait(leg: Leg, now: float) -> None:
     if (tokens := leg.output_tokens) >= MIN_TIMED_TOKENS:
         usual, each = health_state.token_seconds, (now - (first_at or leg.sent_at)) / tokens
         health_state.token_seconds = usual + (each - usual) * ANSWER_WEIGHT if usual else each
+        if first_at is not None:
+            change = abs(each - (health_state.latest_token_seconds or each))
+            jitter = health_state.token_jitter_seconds
+            health_state.token_jitter_seconds = jitter + (change - jitter) * ANSWER_WEIGHT
+            health_state.latest_token_seconds = each
 
 
 def listen(endpoint: Endpoint, now: float) -> None:
