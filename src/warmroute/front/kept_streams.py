@@ -1,16 +1,16 @@
 """What is kept of open streams, so that another server can continue them."""
 
-import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import chain
 
 from warmroute.core.api.shares import SharedMemory, Shares
 from warmroute.front.pacing import Pacer
 from warmroute.wire.body import Body
+from warmroute.wire.content_codings import zstd
 from warmroute.wire.transcript import CannotContinue
 
 # Events are packed in blocks of this size. They repeat all but a few bytes of each other, so a
-# block shrinks many times over even at zlib's fastest level.
+# block shrinks many times over even at a fast level. zlib would take twice as long.
 BLOCK_BYTES = 32 << 10
 # Before packing. At the 250 bytes that vLLM sends for a token, it is over 250,000 tokens.
 MAX_STREAM_BYTES = 64 << 20
@@ -41,6 +41,22 @@ class MemoryBudget(SharedMemory):
 class ReplayBuffer:
     """One request's body and token ids, and the events that its client has been sent, unparsed."""
 
+    __slots__ = (
+        "_blocks",
+        "_body",
+        "_charged",
+        "_lost",
+        "_memory",
+        "_pinned",
+        "_recent",
+        "_size",
+        "_space",
+        "_team",
+        "before_read",
+        "latest",
+        "token_ids",
+    )
+
     def __init__(
         self, memory: MemoryBudget, body: Body, token_ids: Sequence[bytes] = (), team: str = ""
     ) -> None:
@@ -55,6 +71,8 @@ class ReplayBuffer:
         self._lost = ""
         # What was added last, even if nothing else is kept.
         self.latest = b""
+        # Set while there are events that have been sent and not yet added. It adds them.
+        self.before_read: Callable[[], None] | None = None
         self._charge(len(body) + sum(map(len, token_ids)) + BLOCK_BYTES)
 
     @property
@@ -84,12 +102,12 @@ class ReplayBuffer:
     def blocks(self) -> Iterator[bytes]:
         """All the events, unpacked a block at a time."""
         self._check_kept()
-        return chain(map(zlib.decompress, self._blocks[:]), [b"".join(self._recent)])
+        return chain(map(zstd.decompress, self._blocks[:]), [b"".join(self._recent)])
 
     def ending(self) -> bytes:
         """The last events. One with a finish reason is followed only by the usage and [DONE]."""
         self._check_kept()
-        return b"".join([*map(zlib.decompress, self._blocks[-2:]), *self._recent])
+        return b"".join([*map(zstd.decompress, self._blocks[-2:]), *self._recent])
 
     def give_way(self) -> None:
         self.release(_NO_ROOM)
@@ -110,6 +128,8 @@ class ReplayBuffer:
         return "" if self._pinned else self._team
 
     def _check_kept(self) -> None:
+        if self.before_read:
+            self.before_read()
         if self._lost:
             raise NotKept(self._lost)
 
@@ -120,7 +140,7 @@ class ReplayBuffer:
         if self._size > MAX_STREAM_BYTES:
             self.release("the answer is too long to keep")
         if not self._lost:
-            self._blocks.append(zlib.compress(b"".join(recent), 1))
+            self._blocks.append(zstd.compress(b"".join(recent), 1))
             self._charge(len(self._blocks[-1]))
 
     def _charge(self, size: int) -> None:

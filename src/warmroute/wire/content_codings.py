@@ -10,9 +10,9 @@ from warmroute.core import Refusal
 from warmroute.wire.body import Body
 
 if sys.version_info >= (3, 14):
-    from compression import zstd
+    from compression import zstd as zstd
 else:
-    from backports import zstd
+    from backports import zstd as zstd
 
 HEADER = b"content-encoding"
 # The most that RFC 9659 lets a sender use: 8 MiB. The library would allocate up to 128 MiB.
