@@ -8,6 +8,7 @@ import sys
 
 from warmroute.front.response import Response
 from warmroute.net import loop_batch
+from warmroute.proxy.plain_relay import PlainRelay
 
 
 def stages():
@@ -27,7 +28,12 @@ def shortcut():
     Response.took_plain = lambda *_: False
 
 
-TRICKS = {trick.__name__: trick for trick in (stages, shortcut)}
+def backlog():
+    """The response hears of each plain event at once."""
+    PlainRelay.__init__ = Response.defer = lambda *_: None
+
+
+TRICKS = {trick.__name__: trick for trick in (stages, shortcut, backlog)}
 
 
 def launcher(trick):

@@ -10,7 +10,6 @@ from hypothesis import strategies as st
 
 from tests.harness import PROMPT, STREAM_HEAD, answers, chunk, reply
 from warmroute.core.api.faults import Fault
-from warmroute.front import response as responding
 from warmroute.wire import verdicts
 from warmroute.wire.relayed import LongBody
 
@@ -225,7 +224,7 @@ async def test_an_ollama_stream_that_fails_before_its_text_goes_to_another_serve
 async def test_a_reply_that_is_relayed_before_it_fails_does_not_seem_to_end(
     lab, front, monkeypatch
 ):
-    monkeypatch.setattr(responding, "MAX_KEPT_BYTES", 100)
+    monkeypatch.setattr("warmroute.front.first_chunk.MAX_KEPT_BYTES", 100)
     monkeypatch.setattr("warmroute.extproc.stream.MAX_KEPT_BYTES", 100)
     router, ask = await one_server(lab, front)
     start = b'{"choices":[{"text":"%b",' % (b"word " * 30)

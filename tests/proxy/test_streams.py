@@ -14,7 +14,9 @@ from tests.proxy import test_continuation as cuts
 from tests.wire.reciter import heard
 from warmroute.front.response import Response
 from warmroute.net import outbox
-from warmroute.proxy.read_coalescer import ReadCoalescer
+from warmroute.proxy import plain_relay
+from warmroute.proxy.plain_relay import PlainRelay
+from warmroute.proxy.read_coalescer import STREAMS_PER_TURN, ReadCoalescer
 
 STREAM = PROMPT | {"stream": True}
 DONE, END = b"data: [DONE]\n\n", chunk(b"")
@@ -44,31 +46,33 @@ def pieces_of_a_stream(rng):
     return [piece for piece in pieces if piece]
 
 
-async def relayed(router, server, pieces, headers):
-    """What the client gets of each piece, and what the router then knows."""
+async def relayed(router, server, pieces, headers, seed):
+    """What the client gets of each piece, and what the router knows then and at the end."""
     _, writer = await router.connect()
     writer.write(post(STREAM, headers))
     await until(lambda: server.open_requests)
     (client,) = (c for c in router.proxy.connections if c.exchange)
     exchange, seen = client.exchange, []
     response, upstream = exchange._response, exchange._upstream
-    leg, write = exchange._routed.leg, exchange._client._outbox
-    client._outbox = Recorder(seen)
+    leg, rng = exchange._routed.leg, Random(seed)
+    client.transport, transport = Recorder(seen), client.transport
     upstream.data_received(STREAM_HEAD + chunk(TOKEN))
+    client._outbox.flush()
     seen.clear()  # The head has the request's id.
-    for piece in [*pieces, b""]:
+    for piece in pieces if seed % 3 == 0 else [*pieces, b""]:  # Or the client leaves first.
         if exchange._upstream is not upstream:
             break
         upstream.data_received(chunk(piece))
-        kept = response.resumption and (
-            response.resumption.is_whole,
-            response.resumption.kept._recent[:],
-        )
-        known = leg.progress.events, leg.progress.usage, leg.fault, leg.outcome
-        seen.append((*known, response.relayed_bytes, response._latest, kept))
-    client._outbox = write
+        client._outbox.flush()
+        seen.append((leg.progress.events, leg.progress.usage, leg.fault, leg.outcome))
+        if (resumption := response.resumption) and rng.random() < 0.1:
+            seen.append((resumption.kept.ending(), resumption.is_whole))
+        elif rng.random() < 0.1:
+            seen.append((response.is_between_events, response.relayed_bytes))
+    client.transport = transport
     writer.transport.abort()
     await router.settled()
+    seen.append((response.relayed_bytes, leg.progress.events, leg.outcome))
     upstream.abandon()
     await until(lambda: not server.open_requests)
     return seen
@@ -76,10 +80,10 @@ async def relayed(router, server, pieces, headers):
 
 class Recorder:
     def __init__(self, seen):
-        self.put = self.put_tokens = lambda _, data: seen.append(data)
+        self.write, self.writelines = seen.append, seen.extend
 
-    def flush(self):
-        pass
+    def is_closing(self):
+        return False
 
 
 @pytest.mark.parametrize("counts", [False, True], ids=["plain", "usage asked for"])
@@ -92,20 +96,22 @@ async def test_the_short_way_changes_nothing(lab, monkeypatch, tmp_path, counts)
     log = lab.stack.enter_context((tmp_path / "log").open("w"))
     router = await lab.router(server, retries=0, access_log=log.fileno() if counts else None)
     await until(lambda: router.endpoints[0].metrics.engine)
-    short_way, taken = Response.took_plain, []
+    short_way, relay, taken = Response.took_plain, PlainRelay.took, []
 
-    def counted(response, data):
-        taken.append(short_way(response, data))
+    def counted(backlog, data):
+        taken.append(relay(backlog, data))
         return taken[-1]
 
+    monkeypatch.setattr(PlainRelay, "took", counted)
+    monkeypatch.setattr(plain_relay, "MOST_EVENTS", 5)
     for seed in range(40):
         pieces = pieces_of_a_stream(Random(seed))
         headers = b"" if seed % 5 else b"x-llm-d-model-name-rewrite: other\r\n"
         monkeypatch.setattr(Response, "took_plain", lambda *_: False)
-        the_long_way = await relayed(router, server, pieces, headers)
-        monkeypatch.setattr(Response, "took_plain", counted)
-        assert await relayed(router, server, pieces, headers) == the_long_way, seed
-    assert 100 < sum(taken) < len(taken) - 100
+        the_long_way = await relayed(router, server, pieces, headers, seed)
+        monkeypatch.setattr(Response, "took_plain", short_way)
+        assert await relayed(router, server, pieces, headers, seed) == the_long_way, seed
+    assert 40 < sum(taken) < len(taken) - 40
 
 
 class Stream:
@@ -147,8 +153,7 @@ class Stream:
             await asyncio.sleep(0.003)
 
     def end_rest(self):
-        rests = self.router.proxy._coalescer
-        rests._wake(rests._resting)
+        self.router.proxy._coalescer._tick()
 
 
 async def test_tokens_wait_unread_and_leave_together(lab):
@@ -233,15 +238,26 @@ async def test_a_stream_that_is_cut_during_a_rest_goes_on_elsewhere(lab):
     assert await cuts.outcomes(router) == ["continued"]
 
 
+class Resting:
+    def rest(self):
+        self.resting = True
+
+    def wake(self):
+        self.resting = False
+
+
+async def test_a_tick_lets_other_work_in_between_its_streams():
+    rests, connections = ReadCoalescer(3600), [Resting() for _ in range(2 * STREAMS_PER_TURN + 1)]
+    for connection in connections:
+        rests.add(connection, 200)
+    rests._tick()
+    for left in (STREAMS_PER_TURN + 1, 1, 0):
+        assert sum(connection.resting for connection in connections) == left
+        await asyncio.sleep(0)
+
+
 async def test_every_rest_ends_by_itself():
-    class Connection:
-        def rest(self):
-            self.resting = True
-
-        def wake(self):
-            self.resting = False
-
-    rests, connections = ReadCoalescer(0.01), [Connection() for _ in range(6)]
+    rests, connections = ReadCoalescer(0.002), [Resting() for _ in range(6)]
     for connection in connections:
         rests.add(connection, 200)
         assert connection.resting

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from warmroute.front.response import FirstChunkBuffer
+from warmroute.front.first_chunk import FirstChunkBuffer
 from warmroute.wire import json_members, replies, verdicts
 from warmroute.wire.reply_edits import Editor, replacing
 

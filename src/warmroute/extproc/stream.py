@@ -10,10 +10,11 @@ from warmroute.extproc import messages, paths, unedited
 from warmroute.extproc.grpc import Call, Gone
 from warmroute.extproc.messages import Message
 from warmroute.front.budget import HeldBody
+from warmroute.front.first_chunk import MAX_KEPT_BYTES
 from warmroute.front.handler import RequestHandler
 from warmroute.front.keep_alive import KeepAliveTimer
 from warmroute.front.keys import NO_TEAM
-from warmroute.front.response import DONE, MAX_KEPT_BYTES, Response
+from warmroute.front.response import DONE, Response
 from warmroute.front.routed import RoutedRequest
 from warmroute.wire import errors, headers, keep_alives, ranks
 from warmroute.wire.apis import INVOCATIONS, PREFLIGHT, UNKNOWN, Api

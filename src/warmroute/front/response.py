@@ -10,9 +10,9 @@ from time import monotonic
 
 from warmroute.core import Leg, Refusal
 from warmroute.core.api.faults import Fault
-from warmroute.core.lifecycle.hold_back import may_show
 from warmroute.core.lifecycle.lifecycle import refusal_for
 from warmroute.core.lifecycle.phases import REPLYING
+from warmroute.front.first_chunk import FirstChunkBuffer
 from warmroute.front.kept_streams import MemoryBudget
 from warmroute.front.resume import Resumption, ServerDeclined
 from warmroute.front.routed import RoutedRequest
@@ -20,15 +20,13 @@ from warmroute.wire import adapter_calls, errors, sse, stream_errors, verdicts
 from warmroute.wire.apis import CHAT, COMPLETIONS, INPUT_TOKENS, INVOCATIONS
 from warmroute.wire.hidden_usage import UsageStripper
 from warmroute.wire.relayed import OLLAMA_STREAM, LongBody, OllamaLines
-from warmroute.wire.replies import BodyWatcher, StreamWatcher, has_text, is_plain
+from warmroute.wire.replies import Backlog, BodyWatcher, StreamWatcher, is_plain
 from warmroute.wire.reply_edits import Editor
 from warmroute.wire.transcript import CannotContinue
 from warmroute.wire.verdicts import Failed
 
 # A longer event is relayed in pieces rather than kept.
 MAX_EVENT_BYTES = 4 << 20
-# Past this, a reply is relayed as it comes, and can no longer be tried again.
-MAX_KEPT_BYTES = 1 << 20
 
 
 class State(StrEnum):
@@ -54,52 +52,6 @@ MOVES = {
 # What to write to the client, and a fault if the reply is to be cut after that. The transport
 # then hangs up on the server and calls `lost`.
 Output = tuple[bytes, Fault | None]
-
-
-class FirstChunkBuffer:
-    """One server's reply, until its first generated text or, if it is not streamed, its end."""
-
-    __slots__ = ("content_type", "data", "on_trial", "status", "streamed")
-
-    def __init__(self, status: int, content_type: bytes, on_trial: bool = False) -> None:
-        self.status, self.content_type, self.on_trial = status, content_type, on_trial
-        self.streamed = content_type.startswith(sse.CONTENT_TYPE)
-        self.data = b""
-
-    @property
-    def events(self) -> int:
-        return self.data.count(b"data:")
-
-    @property
-    def has_lines(self) -> bool:
-        return self.content_type.startswith(OLLAMA_STREAM)
-
-    def is_complete(self, done: bool) -> bool:
-        """Whether enough has come to judge it by."""
-        if done or len(self.data) > MAX_KEPT_BYTES:
-            return True
-        if not self.streamed:
-            return self.status < 300 and self.has_lines and b"\n" in self.data
-        events = self._whole_events()
-        if may_show(events.count(b"data:"), has_text(events), self.on_trial):
-            return True
-        return verdicts.in_events(events) is not None
-
-    def failure(self, done: bool) -> Failed | None:
-        """For a complete one with status 200."""
-        if not self.streamed:
-            if self.has_lines:
-                return OllamaLines().feed(self.data, done)
-            return verdicts.in_body(self.data, self.content_type) if done else None
-        events = self.data if done else self._whole_events()
-        if failed := verdicts.in_events(events):
-            return failed
-        if done and not (has_text(self._whole_events()) or verdicts.has_finished(events)):
-            return Failed(Fault.EMPTY, len(events))
-        return None
-
-    def _whole_events(self) -> bytes:
-        return self.data[: sse.whole_events_end(self.data)]
 
 
 class Response:
@@ -174,6 +126,7 @@ class Response:
     @property
     def is_between_events(self) -> bool:
         """Whether the client's stream has begun and not ended, and an event may be put into it."""
+        self._catch_up()
         latest = self._latest
         is_open = self.streamed and self.state is not DONE and not verdicts.ends_stream(latest)
         return is_open and not self._has_failed and sse.whole_events_end(latest) == len(latest)
@@ -196,6 +149,7 @@ class Response:
         """Ends the client's stream. It is empty if an earlier one has."""
         if self._has_failed:
             return b""
+        self._catch_up()
         self._has_failed, routed = True, self._routed
         response_id = self._response_id or f"resp_{routed.request.id}"
         return stream_errors.event(refusal, routed.api, response_id, self._latest)
@@ -204,6 +158,8 @@ class Response:
 
     def begin_attempt(self, first: Leg) -> None:
         """Before the first leg of each attempt leaves."""
+        if self._steady:
+            self._catch_up()
         self._opening, self._steady, self._half_event = None, None, b""
         if self.resumption and self.state is STREAMING:
             self._move(RESUMING)
@@ -315,12 +271,19 @@ class Response:
         watcher = self._steady
         if watcher is None or not is_plain(data):
             return False
-        watcher.events += data.count(b"data:")
-        if resumption := self.resumption:
-            resumption.kept.add(data)
-        self.relayed_bytes += len(data)
-        self._latest = data
+        self._catch_up()
+        self._note_plain(watcher, data)
         return True
+
+    def defer(self, backlog: Backlog) -> None:
+        """After `took_plain`, a transport may send on more such events by itself.
+
+        They count as progress at once. All else waits until the response needs to know of them.
+        """
+        assert self._steady is not None
+        self._steady.backlog = backlog
+        if self.resumption:
+            self.resumption.kept.before_read = self._catch_up
 
     def feed(self, data: bytes, done: bool) -> Output:
         """Takes more of the server's reply.
@@ -328,6 +291,8 @@ class Response:
         The request ends before the client hears the last piece, so that the client's next request
         finds this one gone. It may also end without `done`, if the server reports a failure.
         """
+        if self._steady:
+            self._catch_up()
         if self._has_failed:
             return self._pass_on(b"", done)
         if self.streamed:
@@ -371,6 +336,7 @@ class Response:
 
         If instead the answer is whole already, this ends it and gives what the client lacks.
         """
+        self._catch_up()
         lifecycle, resumption = self._lifecycle, self.resumption
         if resumption and lifecycle.phase is REPLYING:
             if (end := resumption.missing_end()) is not None:
@@ -426,6 +392,7 @@ class Response:
         A gateway does not say who hung up. Clients leave every server alike, so such ends tell
         against one that has far more of them.
         """
+        self._catch_up()
         lifecycle, may_be_cut = self._lifecycle, False
         if lifecycle.phase is REPLYING:
             # OpenAI's client hangs up at the last event, without waiting for the reply's end.
@@ -448,6 +415,22 @@ class Response:
         return (
             {"x-warmroute-endpoint": leg.endpoint.name} if self._routed.shared.name_endpoint else {}
         )
+
+    def _catch_up(self) -> None:
+        """Before anything reads what has been relayed, or changes how the rest is to be."""
+        if (watcher := self._steady) and (backlog := watcher.backlog):
+            watcher.backlog = None
+            if self.resumption:
+                self.resumption.kept.before_read = None
+            if events := backlog.hand_over():
+                self._note_plain(watcher, events)
+
+    def _note_plain(self, watcher: StreamWatcher, events: bytes) -> None:
+        watcher.count(events)
+        if resumption := self.resumption:
+            resumption.kept.add(events)
+        self.relayed_bytes += len(events)
+        self._latest = events
 
     def _whole_events(self, data: bytes, done: bool) -> bytes:
         """Clients parse each event as JSON, so half of one must never reach them."""
@@ -568,4 +551,6 @@ class Response:
     def _move(self, state: State) -> None:
         if state not in MOVES[self.state]:
             raise RuntimeError(f"a response cannot go from {self.state} to {state}")
+        if self._steady:
+            self._catch_up()
         self.state = state

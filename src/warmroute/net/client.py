@@ -43,6 +43,11 @@ class Receiver(Protocol):
     def on_failure(self, failure: Failure) -> None: ...
 
 
+class Shortcut(Protocol):
+    def took(self, data: bytes) -> bool:
+        """More of the body, but not its end. If False, it goes to the receiver."""
+
+
 class Origin:
     """One server's address, and its idle connections."""
 
@@ -92,10 +97,35 @@ class Origin:
 
 
 class Connection(asyncio.Protocol):
+    __slots__ = (
+        "_descriptor",
+        "_done",
+        "_gathered",
+        "_keep_alive",
+        "_opening",
+        "_origin",
+        "_parser",
+        "_parts",
+        "_paused",
+        "_reading",
+        "_receiver",
+        "_resend",
+        "_resting",
+        "_unparsed",
+        "headers",
+        "idle_since",
+        "on_body",
+        "shortcut",
+        "status",
+        "transport",
+    )
+
     def __init__(self, origin: Origin) -> None:
         self.status = 0
         self.headers: list[tuple[bytes, bytes]] = []
         self.idle_since = 0.0
+        # Set by the receiver, for the present reply only.
+        self.shortcut: Shortcut | None = None
         self.transport: asyncio.Transport | None = None
         self._origin = origin
         self._receiver: Receiver | None = None
@@ -230,7 +260,7 @@ class Connection(asyncio.Protocol):
             parts.clear()
             if self._done:
                 self._finish(receiver, body)
-            else:
+            elif not (self.shortcut and self.shortcut.took(body)):
                 receiver.on_data(self, body, False)
         else:
             self._unparsed += len(data)
@@ -256,7 +286,7 @@ class Connection(asyncio.Protocol):
             self._fail(Failure.BROKEN)
 
     def _finish(self, receiver: Receiver, body: bytes) -> None:
-        self._receiver = None
+        self._receiver = self.shortcut = None
         receiver.on_data(self, body, True)
         transport = self.transport
         # Bytes still unsent mean that the server answered without reading the whole request.

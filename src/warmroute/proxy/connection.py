@@ -24,6 +24,7 @@ SLOWEST_BYTES_PER_SECOND = 1024
 # One read can take an agent's whole request, whose pieces then need no joining.
 READ_BYTES = 1 << 20
 
+CHUNK = b"%x\r\n%b\r\n"
 _STATUS_LINES = {s.value: b"HTTP/1.1 %d %b\r\n" % (s, s.phrase.encode()) for s in HTTPStatus}
 
 
@@ -66,7 +67,7 @@ class ClientConnection(asyncio.BufferedProtocol):
         self._reader, self._handle, self._everyone = reader, handle, everyone
         self._outbox, self._readiness, self._read_buffer = outbox, readiness, read_buffer
         self._request = _NO_REQUEST
-        self._chunked = self._closing = self._reading_paused = self._serving = False
+        self.chunked = self._closing = self._reading_paused = self._serving = False
         # For `tick`: what the connection was waiting for, and for how long.
         self._waiting_for: object = None
         self._waited = 0.0
@@ -78,9 +79,9 @@ class ClientConnection(asyncio.BufferedProtocol):
         request = self._request
         if self._readiness.draining:
             request.keep_alive = False
-        self._chunked = length is None and not request.http10
+        self.chunked = length is None and not request.http10
         if length is None:
-            lines += b"transfer-encoding: chunked\r\n" if self._chunked else b""
+            lines += b"transfer-encoding: chunked\r\n" if self.chunked else b""
         elif status not in (204, 304):
             lines += b"content-length: %d\r\n" % length
         if not request.keep_alive:
@@ -89,7 +90,7 @@ class ClientConnection(asyncio.BufferedProtocol):
         self.write(data, done, b"%b%b\r\n" % (status_line, lines))
 
     def write(self, data: bytes, done: bool, head: bytes = b"") -> None:
-        if self._chunked:
+        if self.chunked:
             end = b"0\r\n\r\n" if done else b""
             data = b"%b%x\r\n%b\r\n%b" % (head, len(data), data, end) if data else head + end
         elif head:
@@ -106,7 +107,7 @@ class ClientConnection(asyncio.BufferedProtocol):
 
     def write_more(self, data: bytes) -> None:
         """Like `write`, for data that is neither empty nor the last."""
-        framed = b"%x\r\n%b\r\n" % (len(data), data) if self._chunked else data
+        framed = CHUNK % (len(data), data) if self.chunked else data
         self._outbox.put_tokens(self.transport, framed)
 
     def answer(self, status: int, body: bytes, lines: bytes = b"") -> None:

@@ -19,6 +19,7 @@ from warmroute.net.client import Connection, Failure, FetchError
 from warmroute.proxy import batched_events, counting
 from warmroute.proxy.batched_events import BatchedEvents
 from warmroute.proxy.connection import ClientConnection
+from warmroute.proxy.plain_relay import PlainRelay
 from warmroute.proxy.read_coalescer import ReadCoalescer
 from warmroute.proxy.reader import Incoming
 from warmroute.proxy.split import SplitAttempt
@@ -203,7 +204,10 @@ class Exchange:
         if done:
             self._upstream = None
         if not done and response.took_plain(data):
-            self._client.write_more(data)
+            client = self._client
+            client.write_more(data)
+            if client.chunked:
+                response.defer(PlainRelay(reply, client, self._connections.outbox, self._coalescer))
         elif response.state is not STREAMING:
             self._open_reply(reply, data, done)
             return

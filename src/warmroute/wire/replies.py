@@ -1,6 +1,7 @@
 """Watches a reply go by for its first token and its usage, however it is cut into pieces."""
 
 import re
+from typing import Protocol
 
 from warmroute.core import Usage
 from warmroute.core.api.records import NO_USAGE
@@ -53,13 +54,23 @@ def has_text(events: bytes) -> bool:
     return TEXT.search(events, searched) is not None
 
 
+class Backlog(Protocol):
+    """Plain events that the client has been sent, and that nothing else has seen yet."""
+
+    events: int
+
+    def hand_over(self) -> bytes:
+        """All of them. It takes no more after this."""
+
+
 class StreamWatcher:
     """For server-sent events. It looks only at whole lines."""
 
-    __slots__ = ("_counts", "_rest", "_totals", "events", "has_text")
+    __slots__ = ("_counts", "_events", "_rest", "_totals", "backlog", "has_text")
 
     def __init__(self) -> None:
-        self.events = 0
+        self._events = 0
+        self.backlog: Backlog | None = None
         self.has_text = False
         self._rest = b""
         self._counts: dict[bytes, bytes] = {}
@@ -70,7 +81,7 @@ class StreamWatcher:
         if self._rest or data[-1:] != b"\n":
             lines, _, rest = (self._rest + data).rpartition(b"\n")
             data, self._rest = lines, rest[-MAX_LINE_BYTES:]
-        self.events += data.count(b"data:")
+        self._events += data.count(b"data:")
         if b'_tokens"' in data:
             events = envelope.in_events(data)
             for line_at, line_end, event in events:
@@ -81,9 +92,16 @@ class StreamWatcher:
         if not self.has_text and has_text(data):
             self.has_text = True
 
+    def count(self, plain_events: bytes) -> None:
+        self._events += plain_events.count(b"data:")
+
+    @property
+    def events(self) -> int:
+        return self._events + self.backlog.events if self.backlog else self._events
+
     @property
     def is_steady(self) -> bool:
-        """Whether `feed` would do nothing with plain events but count them."""
+        """Whether `feed` would do nothing with plain events but `count` them."""
         return self.has_text and not self._rest
 
     @property
