@@ -67,8 +67,8 @@ async def test_a_server_that_ignores_it_is_not_asked_again_until_it_restarts(lab
 
 @pytest.mark.parametrize(
     ("paces_ms", "asked"),
-    [([15] * 40, 4), ([13, 15, 17, 15] * 10, 3), ([10, 12, 45, 14, 30] * 8, None)],
-    ids=["one pace", "sized for the slower", "too unlike"],
+    [([15] * 40, 4), ([12, 18] * 20, 3), (range(10, 50), None)],
+    ids=["one pace", "sized for the slower", "too unlike, and the fastest end first"],
 )
 async def test_batches_follow_how_alike_a_server_s_streams_are(lab, paces_ms, asked):
     engine = await Engine().start(lab)
@@ -78,7 +78,7 @@ async def test_batches_follow_how_alike_a_server_s_streams_are(lab, paces_ms, as
         endpoint=engine.endpoint, sent_at=0, first_token_at=1, output_tokens=100, progress=progress
     )
     health = engine.endpoint.health
-    health.latest_token_seconds = 0.015
+    health.stream_token_seconds = 0.015
     for pace_ms in paces_ms:
         stalls.learn_wait(leg, 1 + 100 * pace_ms / 1000)
     assert await engine.asked() == asked

@@ -94,8 +94,8 @@ class HealthState:
     whole_wait: float = 0.0
     # The mean time for an output token; 0 before the first answer.
     token_seconds: float = 0.0
-    # That time in its latest stream, and the mean difference from one stream to the next.
-    latest_token_seconds: float = 0.0
+    # The same for its streams alone, and how far a stream is from that on average.
+    stream_token_seconds: float = 0.0
     token_jitter_seconds: float = 0.0
 
     @property

@@ -78,10 +78,10 @@ def learn_wait(leg: Leg, now: float) -> None:
         usual, each = health_state.token_seconds, (now - (first_at or leg.sent_at)) / tokens
         health_state.token_seconds = usual + (each - usual) * ANSWER_WEIGHT if usual else each
         if first_at is not None:
-            change = abs(each - (health_state.latest_token_seconds or each))
+            mean = health_state.stream_token_seconds or each
             jitter = health_state.token_jitter_seconds
-            health_state.token_jitter_seconds = jitter + (change - jitter) * ANSWER_WEIGHT
-            health_state.latest_token_seconds = each
+            health_state.token_jitter_seconds += (abs(each - mean) - jitter) * ANSWER_WEIGHT
+            health_state.stream_token_seconds = mean + (each - mean) * ANSWER_WEIGHT
 
 
 def listen(endpoint: Endpoint, now: float) -> None:
