@@ -16,6 +16,7 @@ from warmroute.front import kept_streams
 from warmroute.front.budget import Budget, HeldBody
 from warmroute.front.kept_streams import MemoryBudget, NotKept, ReplayBuffer
 from warmroute.front.pacing import Pacer
+from warmroute.proxy import plain_relay
 from warmroute.wire import transcript
 
 FLOOD, QUIET = (b"authorization: Bearer %b-key\r\n" % name for name in (b"flood", b"quiet"))
@@ -167,6 +168,7 @@ def test_paced_work_goes_in_order_and_teams_take_turns():
 
 async def test_streams_that_are_cut_together_are_continued_in_turn(lab, monkeypatch):
     monkeypatch.setattr(kept_streams, "BLOCK_BYTES", 100)
+    monkeypatch.setattr(plain_relay, "MOST_EVENTS", 1)  # Or one backlog would fill many blocks.
     monkeypatch.setattr(kept_streams, "CONTINUED_BODY_BYTES", 1)
     together, parsed, copied, read = asyncio.Barrier(3), [], [], transcript.read
     monkeypatch.setattr(transcript, "read", lambda events: parsed.append(events) or read(events))
