@@ -177,3 +177,30 @@ def test_a_fork_whose_turns_add_little_is_recognised():
     # Each turn adds a little under one block.
     names = [session_of(router, parent + "A fork. " * 60 * n, str(n)) for n in range(1, 7)]
     assert names[-3:] == [names[2]] * 3
+
+
+def late_share(items, rate):
+    """On four servers with room to spare, in which a prompt of 2,400 tokens is a session."""
+    spec = EngineSpec(cache_tokens=120_000, block_tokens=128, prefill_token_seconds=2e-4)
+    config, clients = load_text(preset_text("default")), Clients(wait_for_answers=True)
+    records = Simulation(config, [SimulatedServer(spec)] * 4, clients, 1).run(items, rate)
+    later = records[len(records) // 3 :]
+    return fmean(each.ttft > 2 for each in later)
+
+
+def test_prompts_that_come_again_unchanged_are_not_paused():
+    """As inference-perf sends its shared prefixes."""
+    prompts = [[(n % 30, 3000), (100 + n, 3000)] for n in range(120)]
+    items = [Item(n, each, 100) for n, each in enumerate(Random(1).choices(prompts, k=600))]
+    assert late_share(items, 2) < 0.01
+
+
+def test_chats_behind_many_long_system_prompts_are_not_paused():
+    rng, chats, items = Random(1), {}, []
+    for n in range(900):
+        user, question, answer = rng.randrange(120), (1000 + 2 * n, 100), (1001 + 2 * n, 100)
+        history, chat = chats.pop(user, ([(user % 60, 4000)], n))
+        items.append(Item(n, [*history, question], 100, conversation=chat, answer=answer[0]))
+        if rng.random() < 0.8:
+            chats[user] = [*history, question, answer], chat
+    assert late_share(items, 10) < 0.01

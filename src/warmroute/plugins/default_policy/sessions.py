@@ -172,7 +172,7 @@ class Sessions(Producer[Turn | None], type="session-producer"):
                 sent.probe.judge(leg)
             _count_misses(leg, session, sent.suspect)
             cache_tokens = int(leg.endpoint.metrics.cache_tokens * server.tier_depth)
-            traffic.refresh(server.group.timing.speeds, cache_tokens, now)
+            traffic.refresh(server.group.timing.speeds, cache_tokens, self._least_tokens, now)
         left = session.own_tokens if is_latest else context.tokens
         server.sessions.finish(context, 0 if leg.outcome in _RAN_NOTHING else left, now)
 
@@ -209,7 +209,7 @@ class Sessions(Producer[Turn | None], type="session-producer"):
             session, found_by = Session(str(name), int(family), int(shared_tokens)), 0
             if shared_tokens:
                 self.tracker.server(leg.endpoint).group.sessions.shared.add(shared_tokens)
-        _came_back(session, request.arrived_at)
+        _came_back(session, prompt, request.arrived_at)
         session.admitted = admitted
         request.derived[self] = Turn(session, int(prompt), found_by, tuple(map(int, keys[:2])))
 
@@ -237,8 +237,8 @@ class Sessions(Producer[Turn | None], type="session-producer"):
         name_key = xxh3_64_intdigest(request.session.encode()) if request.session else 0
         if request.stored_path:  # Its prompt has only its preamble and what is new.
             if session := by_key.get(name_key):
-                _came_back(session, request.arrived_at)
                 added = max(prompt - request.preamble_tokens, 0)
+                _came_back(session, session.tokens + added, request.arrived_at)
                 return Turn(session, session.tokens + added, name_key, (name_key,))
             keys = (name_key,) if name_key else ()
             return Turn(Session(request.session or request.id, 0, 0), prompt, 0, keys)
@@ -251,7 +251,7 @@ class Sessions(Producer[Turn | None], type="session-producer"):
             self._traffic(cycle).continued(is_early=is_busy)
         if session is None or is_busy or prompt < session.prompt_tokens:
             session, found_by = self._new_session(cycle, chain[0]), 0
-        _came_back(session, request.arrived_at)
+        _came_back(session, prompt, request.arrived_at)
         # A turn that adds little to an inherited prefix is known by its first block beyond that.
         first_own = session.inherited_tokens * len(chain) // prompt
         place = max(len(chain) - _KEY_FROM_END_BLOCKS, first_own)
@@ -321,8 +321,9 @@ def _count_misses(leg: Leg, session: Session, suspect: MissCause | None) -> None
         request.miss_cause = suspect
 
 
-def _came_back(session: Session, at: float) -> None:
-    if spell := session.spell:
+def _came_back(session: Session, prompt_tokens: int, at: float) -> None:
+    """The same prompt again is no next turn: it did not wait for the answer before it."""
+    if (spell := session.spell) and prompt_tokens > session.prompt_tokens:
         spell.ended_at, session.spell = max(at, spell.began_at), None
 
 

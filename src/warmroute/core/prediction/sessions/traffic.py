@@ -94,14 +94,17 @@ class SessionTraffic:
             speeds.prefill_seconds(shared, new), self.tiers.compute_time(speeds, shared, new)
         )
 
-    def refresh(self, speeds: Speeds, cache_tokens: int, now: float) -> None:
+    def refresh(self, speeds: Speeds, cache_tokens: int, least_tokens: int, now: float) -> None:
+        """Computing fewer than `least_tokens` again takes less than a wait would."""
         pauses = self.pauses
         if not pauses.refresh(now):
             return
         self._cache_tokens = cache_tokens or inf
         work = self.work_seconds(speeds, self.prompts.mean)
         self.cycle_seconds = pauses.usual_seconds + self.answers.mean * speeds.step + work
-        if not (pauses.lengths and cache_tokens) or self.keeps_timetable:
+        # Chats behind long system prompts, which placing by room would copy to every server.
+        are_short = self.prompts.mean - self.shared_tokens < least_tokens
+        if not (pauses.lengths and cache_tokens) or self.keeps_timetable or are_short:
             self.worth_keeping = False
             return
         times = (pauses.lengths[int(share * len(pauses.lengths))] for share in _KEPT_SHARES)
