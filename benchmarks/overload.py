@@ -151,8 +151,10 @@ async def send(session, url, item, due):
         record.refusal, tail = reply.headers.get("x-llm-d-request-dropped-reason", ""), b""
         async for data in reply.content.iter_any():
             tail = tail[-20:] + data
-            if reply.status == 200:
+            if b'"choices"' in data:
                 record.first_token_at = record.first_token_at or monotonic()
+        if b'"ttl_expired"' in tail:  # After a keep-alive, it comes as an event.
+            record.refusal = "rejected-ttl-expired"
         record.finished_at = monotonic() if tail.endswith(b"[DONE]\n\n") else None
     return record
 
