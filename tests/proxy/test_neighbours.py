@@ -197,3 +197,15 @@ async def test_streams_that_are_cut_together_are_continued_in_turn(lab, monkeypa
     assert [heard(answer.body) for answer in answers] == [cuts.WHOLE] * 3
     assert max(copied) == 1
     assert max(events.count(b"data:") for events in parsed) <= 2
+
+
+@pytest.mark.parametrize("parts", [[b'{"a":1}'], [b'{"a"', b":1}"]])
+def test_what_is_added_to_a_body_is_there_once_however_it_is_read(parts):
+    held = HeldBody(Budget(100, 100))
+    for part in parts:
+        held.add(part)
+    held.extend(b'"salt":"x"')
+    assert b"".join(held.pieces()) == held.data == b'{"a":1,"salt":"x"}'
+    held.extend(b'"b":2')
+    held.data = b'{"model":"other"}'
+    assert b"".join(held.pieces()) == held.data == b'{"model":"other","b":2}'

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from warmroute.core.api.shares import SharedMemory, Shares
 from warmroute.wire import content_codings, errors
-from warmroute.wire.body import Body
+from warmroute.wire.body import Body, with_more
 
 # A group of servers is refused once it holds this many times what is free. One model's flood then
 # leaves a quarter for the others, and however many are flooded, something is left.
@@ -31,17 +31,20 @@ class HeldBody:
 
     __slots__ = (
         "_budget",
+        "_data",
         "_group",
         "_is_background",
+        "_members",
         "_was_dropped",
         "charged",
-        "data",
         "on_evicted",
         "team",
     )
 
     def __init__(self, budget: Budget) -> None:
-        self.data: Body = b""
+        self._data: Body = b""
+        # What `extend` has left to be done.
+        self._members = b""
         self.charged = 0
         # Set it before the first `add`.
         self.team = ""
@@ -50,6 +53,26 @@ class HeldBody:
         self._was_dropped = self._is_background = False
         self._budget = budget
         self._group: str | None = None
+
+    @property
+    def data(self) -> Body:
+        if self._members:
+            self._data, self._members = with_more(self._data, self._members), b""
+        return self._data
+
+    @data.setter
+    def data(self, data: Body) -> None:
+        self._data = data
+
+    def extend(self, members: bytes) -> None:
+        """Adds them to the end of its JSON object, or of any that replaces it."""
+        self._data, self._members = self.data, members
+
+    def pieces(self) -> tuple[Body | memoryview, ...]:
+        """`data`, to be sent. It spares an agent's turn a copy, and a twentieth of its CPU."""
+        if self._members and type(self._data) is bytes:
+            return memoryview(self._data)[:-1], b",%b}" % self._members
+        return (self.data,)
 
     def add(self, part: bytes) -> None:
         """Raises Refusal past either limit."""
@@ -61,12 +84,12 @@ class HeldBody:
         self.charged += len(part)
         if not budget.charge(self.team, self, len(part)):
             raise errors.buffer_full()
-        if not self.data:
-            self.data = part
-        elif isinstance(self.data, bytearray):
-            self.data += part
+        if not self._data:
+            self._data = part
+        elif isinstance(self._data, bytearray):
+            self._data += part
         elif part:
-            self.data = bytearray().join((self.data, part))
+            self._data = bytearray().join((self._data, part))
 
     def check_kept(self) -> None:
         """Once it is whole. Raises Refusal if it has had to give way."""
@@ -106,7 +129,7 @@ class HeldBody:
     def release(self) -> None:
         """Safe to call twice."""
         self._stop_counting()
-        self.data, self.on_evicted = b"", None
+        self._data, self._members, self.on_evicted = b"", b"", None
 
     def give_way(self) -> None:
         self._stop_counting()

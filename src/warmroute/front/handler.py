@@ -333,7 +333,7 @@ class RequestHandler:
         rewrite_to: str,
     ) -> None:
         decoded = self._repeats.read(held.data, api, request.team)
-        data = body.read(held.data, api, request, self._depth, rules, check, decoded)
+        data = body.read(held.data, api, request, self._depth, rules, check, decoded, held.extend)
         held.data = self._rewritten(request, data, rewrite_to)
         if request.adapter_field:
             self._dispatcher.fleet.join_adapter_field(request)

@@ -63,6 +63,7 @@ class Response:
         "_has_failed",
         "_has_finished",
         "_judge",
+        "_judged",
         "_latest",
         "_lifecycle",
         "_opening",
@@ -98,6 +99,8 @@ class Response:
         self._editor: Editor | None = None
         self._stripper: UsageStripper | None = None
         self._half_event = self._latest = self._content_type = b""
+        # An opening in which `buffer` has found no failure, until `feed` gets it.
+        self._judged = b""
         # For a reply that is no event stream, and that `feed` gets in pieces.
         self._judge: LongBody | OllamaLines | None = None
         # The stream's watcher, for as long as plain events need only be counted and kept.
@@ -207,6 +210,8 @@ class Response:
             if not tells_client and lifecycle.sent_leg.fault:
                 lifecycle.fault(failed.fault, refusal_for(failed.fault), monotonic())
                 return None
+        elif opening.streamed and opening.data.endswith(b"\n\n"):
+            self._judged = opening.data
         return opening.data
 
     def begin(
@@ -299,7 +304,8 @@ class Response:
             if self._half_event or data[-2:] != b"\n\n":
                 data = self._whole_events(data, done)
             had_text = self._watcher.has_text
-            failed = verdicts.in_events(data, had_text)
+            was_judged, self._judged = data is self._judged, b""
+            failed = None if was_judged else verdicts.in_events(data, had_text)
             owes_text = not (had_text or self._has_finished or self._error)
             if not failed and owes_text and self._routed.api.generates and self.status < 300:
                 failed = verdicts.ends_empty(data, done)

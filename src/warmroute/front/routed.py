@@ -319,7 +319,7 @@ class RoutedRequest:
             return
         request, turns, now = self.request, self.shared.dispatcher.failed_turns, monotonic()
         if request.generates:
-            self._retry_keys = failed_turns.keys_of(request)
+            self._retry_keys = failed_turns.keys_of(request, self._transport.holds_connection)
             if turns.recent:
                 request.failed_on = turns.take(self._retry_keys, now)
         self.lifecycle.start(now, request.arrived_at)

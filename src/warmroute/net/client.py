@@ -17,7 +17,7 @@ from urllib.parse import urlsplit
 from httptools import HttpParserError, HttpParserUpgrade, HttpResponseParser
 
 from warmroute.core.api.faults import Fault
-from warmroute.net.outbox import Outbox
+from warmroute.net.outbox import Outbox, Piece
 
 # uvicorn, which serves vLLM and SGLang, closes a connection after 5 idle seconds.
 IDLE_SECONDS = 3.0
@@ -26,7 +26,7 @@ MAX_FETCH_BYTES = 64 << 20
 # The most that is read at the end of a rest. A stream that has more gains nothing from resting.
 WAKE_READ_BYTES = 16 << 10
 
-Payload = tuple[bytes, bytes | bytearray]
+Payload = tuple[Piece, ...]
 
 
 # The errors that are the router's own: no descriptors, no free ports, no memory.
@@ -69,20 +69,21 @@ class Origin:
         method: bytes,
         target: bytes,
         lines: bytes,
-        body: bytes | bytearray,
+        body: Piece | Payload,
         to: Receiver,
         may_repeat: bool = True,
     ) -> Connection:
         """An idle connection may turn out to be dead, and then the request is sent again. Nothing
         tells whether it arrived the first time, so one that may not be repeated gets a new one."""
         head = b"%b %b%b%b%b\r\n" % (method, self._path, target, self._host_line, lines)
+        payload = (head, *body) if isinstance(body, tuple) else (head, body)
         # The newest, so that surplus connections grow old and are closed.
         while self.idle and may_repeat:
             connection = self.idle.popitem()[0]
-            if connection.reuse((head, body), to):
+            if connection.reuse(payload, to):
                 return connection
         connection = Connection(self)
-        connection.open((head, body), to)
+        connection.open(payload, to)
         return connection
 
     def close_idle(self, before: float) -> None:
@@ -153,7 +154,7 @@ class Connection(asyncio.Protocol):
             return False
         self._receiver, self._resend = receiver, payload
         self.status, self.headers, self._done = 0, [], False
-        self._origin.outbox.put_request(self.transport, *payload)
+        self._origin.outbox.put_request(self.transport, payload)
         return True
 
     def abandon(self) -> None:

@@ -12,10 +12,12 @@ from warmroute.net.loop_batch import LoopBatch
 # A large write goes at once, so that backpressure is felt before more is read.
 LARGE_BYTES = 8192
 
+Piece = bytes | bytearray | memoryview
+
 
 class Outbox:
     def __init__(self) -> None:
-        self._writes: list[tuple[asyncio.Transport, Sequence[bytes | bytearray]]] = []
+        self._writes: list[tuple[asyncio.Transport, Sequence[Piece]]] = []
         self.turn = LoopBatch()
 
     def put(self, transport: asyncio.Transport, *pieces: bytes | bytearray) -> None:
@@ -25,13 +27,11 @@ class Outbox:
         if len(pieces[-1]) > LARGE_BYTES:
             self.flush()
 
-    def put_request(
-        self, transport: asyncio.Transport, head: bytes, body: bytes | bytearray
-    ) -> None:
+    def put_request(self, transport: asyncio.Transport, pieces: Sequence[Piece]) -> None:
         """However large it is, it waits for the others, since it is in memory already."""
         if not self._writes:
             self.turn.writing.add(self.flush)
-        self._writes.append((transport, (head, body)))
+        self._writes.append((transport, pieces))
 
     def put_tokens(self, transport: asyncio.Transport, data: bytes) -> None:
         """For the middle of a stream. It waits only if it might overtake another write."""

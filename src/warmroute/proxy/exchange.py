@@ -158,7 +158,7 @@ class Exchange:
             )
         split = self._split
         if split is None:
-            self._send_decode(leg, self._id_line, self._routed.body.data)
+            self._send_decode(leg, self._id_line)
         elif leg.stage == "decode":
             split.when_ready(
                 leg, lambda: self._send_decode(leg, split.id_line, split.decode_body())
@@ -270,8 +270,9 @@ class Exchange:
     def _has_sidecars(self) -> bool:
         return CONNECTORS[self._settings.connector].handoff.delegated
 
-    def _send_decode(self, leg: Leg, lines: bytes, data: Body) -> None:
-        incoming, cycle = self._incoming, leg.cycle
+    def _send_decode(self, leg: Leg, lines: bytes, data: Body = b"") -> None:
+        """Without `data`, it sends the body that is held."""
+        incoming, cycle, held = self._incoming, leg.cycle, self._routed.body
         origin = self._connections.origins.get(leg.endpoint)
         if origin is None:  # It left while its helpers worked.
             asyncio.get_running_loop().call_soon(self._fail_if_open, leg)
@@ -283,24 +284,25 @@ class Exchange:
                 origin = self._connections.origin_on_port(leg.endpoint, cycle.primary_port)
         if leg.endpoint.rank is not None:
             lines += headers.lines(ranks.header(leg))
-            data = ranks.with_field(data, leg)
+            data = ranks.with_field(data or held.data, leg)
         if interval := self._settings.relay_interval:
             is_new = self._response.state is BUFFERING
             self._batches = batched_events.plan(leg, interval, monotonic()) if is_new else None
-            data = self._batches.asked_for(data) if self._batches else data
+            data = self._batches.asked_for(data or held.data) if self._batches else data
         if self._is_sidecar and (rank := cycle.request.header(ranks.HEADER)).isdecimal():
             lines += headers.lines({ranks.HEADER: rank})  # The router's choice.
         if self._routed.api is INVOCATIONS:
             lines += headers.lines(self._routed.model_header(leg))
+        pieces = (data,) if data else held.pieces()
         lines = b"%b%bcontent-length: %d\r\n" % (
             headers.forwarded(incoming.headers, leg.traceparent),
             lines,
-            len(data),
+            sum(map(len, pieces)),
         )
         self._silent_for = 0.0
         target = self._routed.naming.target or incoming.target
         may_repeat = not cycle.request.outlives_reply
-        self._upstream = origin.send(incoming.method, target, lines, data, self, may_repeat)
+        self._upstream = origin.send(incoming.method, target, lines, pieces, self, may_repeat)
 
     def _fail_if_open(self, leg: Leg) -> None:
         if leg.outcome is None:

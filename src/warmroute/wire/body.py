@@ -30,6 +30,8 @@ Body = bytes | bytearray
 Fields = dict[str, Any]
 # It sees a body's fields, and gives those to replace. It may raise Refusal.
 Check = Callable[[Fields], Fields] | None
+# It takes members that are only to be added to the body's end, and sees to that itself.
+Extend = Callable[[bytes], None] | None
 # As the new value of a field, it takes the field out.
 REMOVED = object()
 
@@ -47,6 +49,7 @@ def read(
     rules: Rules = splitting.in_vllm,
     check: Check = None,
     decoded: Decoded | None = None,
+    extend: Extend = None,
 ) -> Body:
     """Fill in `request`, and return the body to forward: the same object, if at all possible."""
     prompts = None
@@ -58,7 +61,7 @@ def read(
         fields = _parse_if_json(body, max_depth) if api is UNKNOWN else parse(body, max_depth)
     describe(fields, api, request, prompts)
     _note_ties(fields, api, request, rules)
-    return _cleaned(body, fields, api, check)
+    return _cleaned(body, fields, api, check, extend)
 
 
 def describe(
@@ -141,7 +144,7 @@ def _read_form(body: Body, api: Api, request: Request) -> Fields:
         raise
 
 
-def _cleaned(body: Body, fields: Fields, api: Api, check: Check) -> Body:
+def _cleaned(body: Body, fields: Fields, api: Api, check: Check, extend: Extend = None) -> Body:
     changes = check(fields) if check else {}
     peer_fields.refuse_nested(fields, api)
     if not peer_fields.NAMES.isdisjoint(fields):
@@ -150,7 +153,11 @@ def _cleaned(body: Body, fields: Fields, api: Api, check: Check) -> Body:
         return body
     if fields.keys().isdisjoint(changes) and body[:2] == b'{"' and body[-1:] == b"}":
         # Such as a team's salt. Adding it at the end spares reading a long prompt a second time.
-        return with_more(body, msgspec.json.encode(changes)[1:-1])
+        members = msgspec.json.encode(changes)[1:-1]
+        if extend is None:
+            return with_more(body, members)
+        extend(members)
+        return body
     return edited(body, changes)
 
 

@@ -28,7 +28,7 @@ REMEMBERED_BYTES = 512 << 20
 # Clients move cache markers among their newest turns, so those are never taken to be repeated.
 _NEWEST_TURNS = 3
 # Until this much text follows the known turns, decoding it again costs less than a new tag does.
-_LEAST_NEW_BYTES = 12 << 10
+_LEAST_NEW_BYTES = 10 << 10
 # A conversation is filed under a sample of its bytes, from the last multiple of the step in it.
 _STEP_BYTES, _SAMPLE_BYTES = 8 << 10, 1 << 10
 

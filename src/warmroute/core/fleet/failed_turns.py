@@ -20,11 +20,15 @@ MAX_REMEMBERED = 4096
 Key = tuple[str, int | str]
 
 
-def keys_of(request: Request) -> tuple[Key, ...]:
-    """The prompt's, then the session's: Codex retries with what it got added to the prompt."""
-    keys: tuple[Key, ...] = ((request.team, prompt_digest(request)),) if request.prompts else ()
-    if request.session and not request.session_is_provisional:
-        keys += ((request.team, request.session),)
+def keys_of(request: Request, knows_who_hung_up: bool = False) -> tuple[Key, ...]:
+    """The session's, since Codex retries with what it got added to the prompt.
+
+    The prompt's is needed without a session, and for failures that are not certain.
+    """
+    is_named = request.session and not request.session_is_provisional
+    keys: tuple[Key, ...] = ((request.team, request.session),) if is_named else ()
+    if request.prompts and not (is_named and knows_who_hung_up):
+        keys = ((request.team, prompt_digest(request)), *keys)
     return keys
 
 
