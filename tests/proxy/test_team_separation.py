@@ -66,6 +66,15 @@ async def test_a_team_s_cache_is_its_own_and_outlives_the_router(lab, teams, fro
     assert await cached(other, "new") > 0
 
 
+async def test_a_body_whose_model_is_rewritten_keeps_its_salt(lab, teams):
+    server = await listing(lab, "vllm", base=None, sql="base")
+    router = await lab.router(server, teams_file=teams())
+    await until(lambda: router.fleet.lists("sql"))
+    plain = (await sent(router, server, "a")).json
+    rewritten = await sent(router, server, "a", **{"x-llm-d-model-name-rewrite": "sql"})
+    assert rewritten.json == plain | {"model": "sql"} and plain["cache_salt"]
+
+
 async def test_only_teams_that_opt_in_share_a_cache(lab, teams):
     file = teams(c={"shareCache": True}, d={"shareCache": ["base"]}, e={"shareCache": ["other"]})
     router = await lab.router(*await lab.vllm(), teams_file=file)
