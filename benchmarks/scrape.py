@@ -26,6 +26,7 @@ from warmroute.app.runtime import Runtime
 SCRAPES = 5
 TICK_SECONDS = 0.001
 GAPS = "SCRAPE_GAPS_FOLDER"
+THIS = [sys.executable, "-m", "benchmarks.scrape"]
 
 
 async def watch_loop():
@@ -86,7 +87,7 @@ async def use_all(url, names):
 def measure(urls, names, workers):
     with (
         tempfile.TemporaryDirectory() as name,
-        processes.router(urls, "--workers", workers, env={GAPS: name}) as router,
+        processes.router(urls, "--workers", workers, env={GAPS: name}, launcher=THIS) as router,
     ):
         folder, page_url = Path(name), router.admin_url + "/metrics"
         router.wait_until(lambda: len(list(folder.iterdir())) == workers)
@@ -116,11 +117,10 @@ def measure(urls, names, workers):
 
 def main(adapters=2000, *worker_counts):
     names = [f"lora-{number}" for number in range(adapters)]
-    processes.WARMROUTE = [sys.executable, "-m", "benchmarks.scrape"]
     head = "| Workers | Series | Page (MB) | Scrape (s) | Stall, CPU (ms) | Stall, wall (ms) "
     print(head + "| Without scrapes, CPU (ms) | Without scrapes, wall (ms) |\n" + "|---" * 8 + "|")
     port = processes.free_port()
-    with processes.running([*processes.WARMROUTE, "server", port, *names]) as server:
+    with processes.running([*THIS, "server", port, *names]) as server:
         url = f"http://127.0.0.1:{port}"
         server.wait_for(url + "/health")
         for workers in worker_counts or (1, 2):
