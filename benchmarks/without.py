@@ -6,9 +6,12 @@ Usage: python -m benchmarks.without TRICK serve ...
 import runpy
 import sys
 
+from warmroute.front.budget import HeldBody
 from warmroute.front.response import Response
 from warmroute.net import loop_batch
+from warmroute.proxy import server
 from warmroute.proxy.plain_relay import PlainRelay
+from warmroute.wire.repeats import Repeats
 
 
 def stages():
@@ -33,7 +36,18 @@ def backlog():
     PlainRelay.__init__ = Response.defer = lambda *_: None
 
 
-TRICKS = {trick.__name__: trick for trick in (stages, shortcut, backlog)}
+def repeats():
+    """Every turn of a conversation is decoded whole."""
+    Repeats.read = lambda *_: None
+
+
+def copies():
+    """A long body is read in pieces, and is copied to take its team's salt."""
+    server.READ_BYTES = 256_000  # As the event loop reads by itself.
+    HeldBody.pieces = lambda held: (held.data,)
+
+
+TRICKS = {trick.__name__: trick for trick in (stages, shortcut, backlog, repeats, copies)}
 
 
 def launcher(trick):
