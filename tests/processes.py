@@ -141,7 +141,7 @@ def with_tls_to_picker(text):
 
 @contextmanager
 def router(urls, *flags, command="serve", env=None, launcher=WARMROUTE, timeout=30):
-    """`warmroute serve` or `epp`, once all its servers are healthy."""
+    """`warmroute serve` or `epp`, once all its servers are healthy, or drained by a replica."""
     port, metrics_port = free_port(), free_port()
     ports = ["--port", port, "--metrics-port", metrics_port]
     if command == "epp":
@@ -157,7 +157,10 @@ def router(urls, *flags, command="serve", env=None, launcher=WARMROUTE, timeout=
         program.endpoints = lambda: json.loads(fetch(program.admin_url + "/debug/endpoints"))[
             "endpoints"
         ]
-        yield program.wait_until(lambda: all(e["healthy"] for e in program.endpoints()), timeout)
+        yield program.wait_until(
+            lambda: all(e["healthy"] or e["state"] == "draining" for e in program.endpoints()),
+            timeout,
+        )
 
 
 @contextmanager
