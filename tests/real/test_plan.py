@@ -27,6 +27,9 @@ TTFT_TARGET_STEPS, TPOT_TARGET_STEPS, GUESSED_REQUESTS_A_STEP = 55, 4.5, 0.11
 LOADS = {"busy": 1.15, "light": 0.5}
 # Further stages go by this factor, until two this close enclose the capacity.
 RATE_STEP, MOST_STAGES = 1.35, 4
+# CPUs with the same lone step differ fourfold in how well they batch. So a run that is not judged
+# comes first, and finds the capacity roughly.
+SCOUTING_SEED, SCOUTING_RATE_STEP = 0, 2
 # Halvings of the range from half to twice the measured capacity. They leave 2%.
 PLAN_SEARCH_STEPS = 6
 
@@ -73,13 +76,22 @@ class Stages:
             self.overloaded.setdefault(seed, name)
         return strain
 
+    def rough_capacity(self):
+        rate = GUESSED_REQUESTS_A_STEP / self.lone_step_seconds
+        strain = self.strain(SCOUTING_SEED, "guess", rate)
+        return self.search(SCOUTING_SEED, rate, strain, SCOUTING_RATE_STEP)
+
     def capacity(self, seed, guess):
         """The busy recording is also the first stage of the search."""
         rate = LOADS["busy"] * guess
         strain = self.strain(seed, "busy", rate)
         self.strain(seed, "light", LOADS["light"] * guess)
+        return self.search(seed, rate, strain, RATE_STEP)
+
+    def search(self, seed, rate, strain, rate_step):
+        """The rate at which the strain is 1, starting from a stage that has been run."""
         for number in range(MOST_STAGES):
-            next_rate = rate / RATE_STEP if strain > 1 else rate * RATE_STEP
+            next_rate = rate / rate_step if strain > 1 else rate * rate_step
             next_strain = self.strain(seed, f"stage-{number}", next_rate)
             if (strain > 1) != (next_strain > 1):
                 share = math.log(strain) / math.log(strain / next_strain)
@@ -92,7 +104,7 @@ def measure(url, folder):
     """For each seed, the capacity and the recordings."""
     lone = latencies(url, folder / "lone", "--concurrency", 1, "--requests", 6)
     stages = Stages(url, folder, lone["time_per_output_token"]["median"])
-    capacity, runs = GUESSED_REQUESTS_A_STEP / stages.lone_step_seconds, {}
+    capacity, runs = stages.rough_capacity(), {}
     for seed in SEEDS:
         capacity = stages.capacity(seed, capacity)
         names = [*LOADS, stages.overloaded[seed]]
