@@ -10,15 +10,16 @@ MAX_OUTLINE_BYTES = 4 << 20
 # Longer than the protocols' names and words.
 _MAX_WORD_BYTES = 32
 
-_IN_STRING = rb'(?:[^"\\]++|\\.)*+'
+# The groups are atomic because Python before 3.11.5 keeps part of a failed round of `(?:...)*+`.
+_IN_STRING = rb'(?>[^"\\]++|\\.)*+'
 _FLAT = rb'[^"\[\]{}]++|"%b"' % _IN_STRING
 _NESTED = _FLAT
 # Logprobs nest four deep for each token. Passing over that in the pattern saves a step per bracket.
 for _ in range(4):
-    _NESTED = rb"%b|[\[{](?:%b)*+[\]}]" % (_FLAT, _NESTED)
+    _NESTED = rb"%b|[\[{](?>%b)*+[\]}]" % (_FLAT, _NESTED)
 _skip_string = re.compile(_IN_STRING, re.DOTALL).match
-_skip_nested = re.compile(rb"(?:%b)*+" % _NESTED, re.DOTALL).match
-_skip_to_comma = re.compile(rb'(?:[^"\[\]{},]++|"%b")*+' % _IN_STRING, re.DOTALL).match
+_skip_nested = re.compile(rb"(?>%b)*+" % _NESTED, re.DOTALL).match
+_skip_to_comma = re.compile(rb'(?>[^"\[\]{},]++|"%b")*+' % _IN_STRING, re.DOTALL).match
 _skip_scalars = re.compile(rb'[^"\[\]{}]*+').match
 _skip_space = re.compile(rb"\s*+").match
 
