@@ -113,6 +113,13 @@ def test_an_archive_is_read_in_place_and_a_cut_one_is_an_error(tmp_path, name, w
         session_files.read(path)
 
 
+def test_a_zip_with_a_damaged_name_is_an_error(tmp_path):
+    write_zip(path := tmp_path / "s.zip", {"é.json": session_file(request([1]))})
+    path.write_bytes(path.read_bytes().replace("é.json".encode(), b"\xff\xff.json"))
+    with pytest.raises(SessionFileError, match="cannot be unpacked"):
+        session_files.read(path)
+
+
 @pytest.mark.parametrize(
     ("data", "cause"),
     [

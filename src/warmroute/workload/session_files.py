@@ -29,7 +29,11 @@ MAX_RUNS = 20_000_000
 MAX_SUB_AGENT_DEPTH = 8
 
 _ARCHIVES = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz", ".txz", ".zip")
-_DAMAGE = (tarfile.TarError, zipfile.BadZipFile, lzma.LZMAError, zlib.error, EOFError)
+_DAMAGE = (
+    *(tarfile.TarError, zipfile.BadZipFile, lzma.LZMAError, zlib.error, EOFError),
+    # For an unknown compression, a password, and a name or an offset that makes no sense.
+    *(NotImplementedError, RuntimeError, ValueError, OverflowError),
+)
 # The files do not say what they share. Agents of one depth are given one system prompt.
 _MAIN_DEPTH = 0
 
@@ -88,7 +92,7 @@ def read(path: Path) -> Agents:
             sessions += [session] * bool(session.turns)
     except OSError as error:
         raise SessionFileError(f"{error.filename or path}: {error.strerror or error}") from None
-    except (*_DAMAGE, NotImplementedError, RuntimeError) as error:  # The last two are zip's.
+    except _DAMAGE as error:
         raise SessionFileError(f"{path}: cannot be unpacked: {error}") from None
     if not sessions:
         raise SessionFileError(f"{path}: holds no .json file with an agent's requests")
