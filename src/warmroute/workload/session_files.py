@@ -30,9 +30,15 @@ MAX_SUB_AGENT_DEPTH = 8
 
 _ARCHIVES = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz", ".txz", ".zip")
 _DAMAGE = (
-    *(tarfile.TarError, zipfile.BadZipFile, lzma.LZMAError, zlib.error, EOFError),
-    # For an unknown compression, a password, and a name or an offset that makes no sense.
-    *(NotImplementedError, RuntimeError, ValueError, OverflowError),
+    tarfile.TarError,
+    zipfile.BadZipFile,
+    lzma.LZMAError,
+    zlib.error,
+    EOFError,
+    NotImplementedError,  # An unknown compression.
+    RuntimeError,  # A password.
+    ValueError,  # A name that is not text.
+    OverflowError,  # An offset beyond any file.
 )
 # The files do not say what they share. Agents of one depth are given one system prompt.
 _MAIN_DEPTH = 0
